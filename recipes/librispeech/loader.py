@@ -1,0 +1,49 @@
+"""Feed training batches through a torch DataLoader."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from elaunch import UsageError
+
+from .batches import Batch, load_batch
+from .corpus import Utterance
+from .sizes import Masking
+
+
+@dataclass(frozen=True)
+class _Speech(Dataset[Any]):
+    utterances: list[Utterance]
+    masking: Masking | None
+
+    def __getitems__(self, rows: list[Any]) -> Batch | UsageError:
+        # The sampler's rows are ints that carry a seed, which a resumed run draws again.
+        seeds = [row.seed for row in rows]
+        try:
+            return load_batch([self.utterances[row] for row in rows], self.masking, seeds)
+        except UsageError as error:
+            # Returned, because DataLoader would rewrite a raised one around its traceback.
+            return error
+
+
+def _already_collated(batch: Any) -> Any:
+    return batch
+
+
+def training_batches(
+    utterances: list[Utterance], sampler: Any, masking: Masking | None, workers: int
+) -> Iterator[Batch]:
+    """The batches that `sampler`, from `job.sampler`, picks from the job's current step on."""
+    loader = DataLoader(
+        _Speech(utterances, masking),
+        batch_sampler=sampler,
+        generator=sampler.generator,
+        collate_fn=_already_collated,
+        num_workers=workers,
+    )
+    for batch in loader:
+        if isinstance(batch, UsageError):
+            raise batch
+        yield batch

@@ -1,0 +1,98 @@
+"""The recipe's settings. Their defaults and meanings are in configs/recipe/librispeech.yaml.
+
+The launcher runs `check` before it starts anything, so nothing here may import NumPy or torch.
+"""
+
+import difflib
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from elaunch import UsageError
+
+from .cache import cache_folder, check_writable
+from .catalog import NAMED_SETS
+from .layout import find_splits
+from .sizes import SIZES, Size
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str | None
+    steps: int
+    size: Literal["tiny", "small", "reference"]
+    framework: Literal["torch"]
+    optimizer: Literal["adamw"]
+    batch_size: int | None
+    learning_rate: float | None
+    warmup_steps: int | None
+    weight_decay: float
+    max_gradient_norm: float
+    spec_augment: bool
+    seed: int
+    eval_every: int
+    eval_sample: int
+    loader_workers: int | None
+    cache: str | None
+    mirror: str
+
+    def resolved_size(self) -> Size:
+        """The chosen size, with the user's own training settings in place of its defaults."""
+        size = SIZES[self.size]
+        return replace(
+            size,
+            batch_size=self.batch_size or size.batch_size,
+            learning_rate=self.learning_rate or size.learning_rate,
+            warmup_steps=self.warmup_steps or size.warmup_steps,
+        )
+
+    def check(self) -> None:
+        """Raise UsageError for what can be seen to be wrong without reading the corpus."""
+        self._check_numbers()
+        if self.data is not None and self.data not in NAMED_SETS:
+            _check_data_folder(self.data)
+        if not self.mirror.startswith(("http://", "https://")):
+            raise UsageError(f"recipe.mirror must be an http(s):// address, not {self.mirror!r}")
+        check_writable(cache_folder(self.cache))
+
+    def _check_numbers(self) -> None:
+        positive = {
+            "steps": self.steps,
+            "batch_size": self.batch_size,
+            "learning_rate": self.learning_rate,
+            "warmup_steps": self.warmup_steps,
+            "max_gradient_norm": self.max_gradient_norm,
+            "eval_every": self.eval_every,
+            "eval_sample": self.eval_sample,
+        }
+        for name, value in positive.items():
+            if value is not None and not 0 < value < math.inf:
+                raise UsageError(f"recipe.{name} must be a positive number, not {value}")
+        zero_or_more = {
+            "weight_decay": self.weight_decay,
+            "seed": self.seed,
+            "loader_workers": self.loader_workers,
+        }
+        for name, value in zero_or_more.items():
+            if value is not None and not 0 <= value < math.inf:
+                raise UsageError(f"recipe.{name} must be zero or more, not {value}")
+
+
+def _check_data_folder(data: str) -> None:
+    choices = f"Give a LibriSpeech folder, or a set to download: {', '.join(NAMED_SETS)}."
+    if not data:
+        raise UsageError(f"recipe.data is empty. {choices}")
+    folder = Path(data).expanduser()
+    try:
+        if folder.is_dir():
+            find_splits(folder)
+            return
+        is_file = folder.exists()
+    except OSError as error:
+        raise UsageError(f"recipe.data: cannot read {error.filename}: {error.strerror}") from None
+    if is_file:
+        raise UsageError(f"recipe.data: {folder} is a file; unpack it if need be. {choices}")
+    close = difflib.get_close_matches(data.lower(), NAMED_SETS, n=1)
+    advice = f"Did you mean recipe.data={close[0]}?" if close else choices
+    raise UsageError(f"recipe.data: there is no folder or named set {data!r}. {advice}")

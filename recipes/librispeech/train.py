@@ -1,0 +1,71 @@
+"""Train a Conformer-CTC on LibriSpeech. Every rank runs this file."""
+
+import math
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import elaunch
+
+from .evaluation import evaluate
+from .loader import training_batches
+from .model import Conformer, ctc_losses
+from .settings import Settings
+from .sizes import Size
+from .sources import introduce, prepare_corpus
+
+
+def main() -> None:
+    settings = elaunch.recipe_settings(Settings)
+    size = settings.resolved_size()
+    corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
+
+    job = elaunch.init("torch")
+    if size.batch_size < job.world_size:
+        raise elaunch.UsageError(
+            f"a batch of {size.batch_size} cannot be shared by {job.world_size} ranks. "
+            f"Set recipe.batch_size={job.world_size} or more."
+        )
+    if job.rank == 0:
+        print(introduce(settings, corpus), flush=True)
+
+    torch.manual_seed(settings.seed + job.rank)  # dropout differs by rank; DDP copies the weights
+    conformer = Conformer(size).to(job.device)
+    model = DistributedDataParallel(conformer)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), betas=(0.9, 0.98), weight_decay=settings.weight_decay, fused=True
+    )
+    state = job.restore({"model": model, "optimizer": optimizer})
+
+    lengths = [utterance.samples for utterance in corpus.train]
+    sampler = job.sampler(len(lengths), size.batch_size, lengths=lengths, seed=settings.seed)
+    workers = settings.loader_workers
+    if workers is None:
+        workers = 0 if job.device.type == "cpu" else 4  # on a CPU they would compete with training
+    masking = size.masking if settings.spec_augment else None
+    batches = training_batches(corpus.train, sampler, masking, workers)
+
+    for step, batch in zip(job.steps(settings.steps), batches, strict=False):
+        if step % settings.eval_every == 0:
+            evaluate(job, conformer, corpus, step, settings.eval_sample)
+
+        # DDP averages over ranks, whose shares may differ by a row; this weighs all rows alike.
+        loss = ctc_losses(model, batch, job.device).sum() * job.world_size / size.batch_size
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_gradient_norm)
+        optimizer.param_groups[0]["lr"] = learning_rate(step, size)
+        optimizer.step()
+        job.commit(state, loss=loss)
+
+    evaluate(job, conformer, corpus, job.step, settings.eval_sample, final=True)
+
+
+def learning_rate(step: int, size: Size) -> float:
+    """A linear warm-up, then an inverse square root, which more steps can simply continue."""
+    progress = (step + 1) / size.warmup_steps
+    return size.learning_rate * min(progress, 1 / math.sqrt(progress))
+
+
+if __name__ == "__main__":
+    main()
