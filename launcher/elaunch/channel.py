@@ -1,0 +1,99 @@
+"""Typed messages, and file descriptors with them, between two processes of one node."""
+
+import collections
+import os
+import select
+import socket
+import threading
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_LENGTH_BYTES = 4
+_MAX_DESCRIPTORS = 64
+
+
+class Channel(Generic[T]):
+    """One end of a Unix stream socket that receives messages of the type `incoming`."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self.closed = False  # by the other end; messages may still be waiting
+        self._socket = connection
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._buffer = bytearray()
+        self._descriptors: collections.deque[int] = collections.deque()
+        self._sending = threading.Lock()
+        connection.set_inheritable(False)
+        connection.settimeout(None)  # a script may have set a default
+
+    @classmethod
+    def connect(cls, path: str, incoming: Any) -> "Channel[T]":
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(path)
+        return cls(connection, incoming)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """A message to a process that is gone is dropped: the reading side learns of its end."""
+        body = msgspec.msgpack.encode(message)
+        data = len(body).to_bytes(_LENGTH_BYTES) + body
+        try:
+            with self._sending:
+                sent = socket.send_fds(self._socket, [data], descriptors) if descriptors else 0
+                self._socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+        except (BrokenPipeError, ConnectionResetError):
+            pass
+
+    def receive(self) -> T:
+        """Wait for the next message. Raises EOFError if there will be none."""
+        while (message := self._next()) is None:
+            if self.closed:
+                raise EOFError
+            self._read()
+        return message
+
+    def available(self) -> list[T]:
+        """The messages that have arrived, without waiting."""
+        waiting = select.poll()
+        waiting.register(self._socket, select.POLLIN)
+        messages = []
+        # Bounded, so that a chatty peer cannot starve the caller's other work.
+        for _ in range(64):
+            if self.closed or not waiting.poll(0):
+                break
+            self._read()
+        while (message := self._next()) is not None:
+            messages.append(message)
+        return messages
+
+    def take_descriptors(self, count: int) -> list[int]:
+        return [self._descriptors.popleft() for _ in range(count)]
+
+    def close(self) -> None:
+        self._socket.close()
+        for descriptor in self.take_descriptors(len(self._descriptors)):
+            os.close(descriptor)
+
+    def _read(self) -> None:
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, _MAX_DESCRIPTORS)
+        except ConnectionResetError:
+            data, descriptors = b"", []
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._descriptors.extend(descriptors)
+        self._buffer += data
+        self.closed = not data
+
+    def _next(self) -> T | None:
+        end = _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES])
+        if len(self._buffer) < end:
+            return None
+        message: T = self._decoder.decode(self._buffer[_LENGTH_BYTES:end])
+        del self._buffer[:end]
+        return message

@@ -1,0 +1,96 @@
+"""What the engine needs from an array, whichever framework owns it."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elaunch.checkpoint import boxes
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.manifest import ArrayInfo
+
+Raw = NDArray[Any]  # elements as opaque values of the right size; see `raw_dtype`
+Holders = tuple[int, ...] | None  # the ranks that hold a block; None is all of them
+
+
+class Block:
+    """The box of an array that this process holds. Boxes are in the whole array's coordinates."""
+
+    flat: memoryview | None = None  # its bytes, if they lie on the host in C order
+
+    def __init__(self, box: Box, holders: Holders) -> None:
+        self.box = box
+        self.holders = holders
+
+    def read(self, box: Box, out: Raw) -> None:
+        raise NotImplementedError
+
+    def write(self, box: Box, values: Raw) -> None:
+        raise NotImplementedError
+
+    def window(self, box: Box, low: int, high: int, item_size: int) -> memoryview | None:
+        """Elements `low` to `high` of `box` in place, if they lie side by side in this block."""
+        if self.flat is None:
+            return None
+        if box != self.box:
+            if box[1:] != self.box[1:]:
+                return None
+            shift = (box[0][0] - self.box[0][0]) * boxes.volume(box[1:])
+            low, high = low + shift, high + shift
+        inside = low >= 0 and high * item_size <= self.flat.nbytes
+        return self.flat[low * item_size : high * item_size] if inside else None
+
+
+class HostBlock(Block):
+    def __init__(self, box: Box, holders: Holders, array: NDArray[Any]) -> None:
+        super().__init__(box, holders)
+        self._raw = array.view(raw_dtype(array.itemsize))
+        if array.flags.c_contiguous:
+            self.flat = self._raw.reshape(-1).view(np.uint8).data
+
+    def read(self, box: Box, out: Raw) -> None:
+        out[...] = self._raw[boxes.index(box, self.box)]
+
+    def write(self, box: Box, values: Raw) -> None:
+        self._raw[boxes.index(box, self.box)] = values
+
+
+@dataclass(frozen=True)
+class Target:
+    """Blocks to fill, and how to get the array once they are full."""
+
+    blocks: list[Block]
+    finish: Callable[[], Any]
+
+
+class Adapter(Protocol):
+    def describe(self, array: Any) -> ArrayInfo:
+        """Raises TypeError with the reason if the array cannot be stored."""
+
+    def identity(self, array: Any) -> Hashable | None:
+        """Equal for arrays that are the same memory and are filled in place."""
+
+    def is_split(self, array: Any) -> bool:
+        """Whether some of the array is held only by other processes."""
+
+    def blocks(self, array: Any) -> list[Block]:
+        """This process's blocks, once every pending computation has written them."""
+
+    def target_like(self, array: Any, info: ArrayInfo) -> Target: ...
+
+    def new_target(self, info: ArrayInfo, beside: Any) -> Target:
+        """A new array on the host, or laid out like `beside` if that has the same shape."""
+
+
+@functools.cache
+def raw_dtype(item_size: int) -> np.dtype[Any]:
+    # NumPy copies integers faster than opaque bytes.
+    return np.dtype(f"u{item_size}" if item_size in (1, 2, 4, 8) else f"V{item_size}")
+
+
+def as_raw(buffer: memoryview, box: Box, item_size: int) -> Raw:
+    """The start of a buffer, seen as the elements of `box`."""
+    return np.ndarray(boxes.shape_of(box), raw_dtype(item_size), buffer)

@@ -1,0 +1,138 @@
+"""torch tensors, on the host or a device, whole or sharded as DTensors."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from elaunch.checkpoint import boxes, dtypes
+from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.manifest import ArrayInfo
+
+# NumPy lacks bf16 and fp8, but a view as a type of the same size works with any strides.
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+class DeviceBlock(Block):
+    """Moves a box at a time through pinned memory, which torch's allocator hands out again."""
+
+    def __init__(self, box: Box, holders: Holders, tensor: torch.Tensor) -> None:
+        super().__init__(box, holders)
+        self._tensor = tensor
+
+    def read(self, box: Box, out: Raw) -> None:
+        staging = self._staging(box)
+        with torch.inference_mode():
+            staging.copy_(self._tensor[boxes.index(box, self.box)])
+        out[...] = _as_numpy(staging).view(out.dtype)
+
+    def write(self, box: Box, values: Raw) -> None:
+        staging = self._staging(box)
+        _as_numpy(staging).view(values.dtype)[...] = values
+        with torch.inference_mode():
+            self._tensor[boxes.index(box, self.box)].copy_(staging)
+
+    def _staging(self, box: Box) -> torch.Tensor:
+        dtype, pinned = self._tensor.dtype, self._tensor.is_cuda
+        return torch.empty(boxes.shape_of(box), dtype=dtype, device="cpu", pin_memory=pinned)
+
+
+def describe(tensor: Any) -> ArrayInfo:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError("a sparse or nested tensor; store it dense, or store its parts")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise TypeError("a tensor with no data; materialize it first")
+    if not dtypes.item_size(name):
+        raise TypeError(f"a tensor of dtype {name}")
+    if _is_dtensor(tensor):
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise TypeError("a DTensor with a pending reduction; redistribute it first")
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {type(tensor).__name__}, which keeps its data in its own way")
+    return ArrayInfo("torch", name, tuple(tensor.shape))
+
+
+def identity(tensor: torch.Tensor) -> Hashable | None:
+    local = _local(tensor)
+    # A rank's shard can be empty, so its storage tells tensors apart where its address would not.
+    storage = local.untyped_storage()._cdata
+    view = (local.storage_offset(), local.stride(), local.is_conj(), local.is_neg())
+    return storage, view, tensor.shape, tensor.dtype
+
+
+def is_split(tensor: Any) -> bool:
+    return _is_dtensor(tensor) and any(
+        not placement.is_replicate() and tensor.device_mesh.size(axis) > 1
+        for axis, placement in enumerate(tensor.placements)
+    )
+
+
+def blocks(tensor: Any) -> list[Block]:
+    box: Box = boxes.whole(tensor.shape)
+    holders: Holders = None
+    if _is_dtensor(tensor):
+        if tensor.device_mesh.get_coordinate() is None:
+            return []
+        box, holders = _place(tensor) if tensor.numel() else (box, None)
+    local = _local(tensor)
+    if on_host(local):
+        return [HostBlock(box, holders, _as_numpy(local))]
+    if not local.is_cpu:
+        # Other threads do the copying, on streams that know nothing of the caller's.
+        torch.get_device_module(local.device).synchronize(local.device)
+    return [DeviceBlock(box, holders, local)]
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory can be used as it lies. Lazily negated views cannot."""
+    return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+
+
+def target_like(tensor: torch.Tensor, info: ArrayInfo) -> Target:
+    return Target(blocks(tensor), lambda: tensor)
+
+
+def new_target(info: ArrayInfo, beside: Any) -> Target:
+    dtype = getattr(torch, info.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"this version of torch has no dtype {info.dtype}")
+    if isinstance(beside, torch.Tensor) and info.shape and tuple(beside.shape) == info.shape:
+        return target_like(torch.empty_like(beside, dtype=dtype, requires_grad=False), info)
+    return target_like(torch.empty(info.shape, dtype=dtype, device="cpu"), info)
+
+
+def _as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy()
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor.detach()
+    if _is_dtensor(tensor):
+        local = tensor.detach().to_local()
+        # The result of a collective may still be on its way.
+        local = local.wait() if hasattr(local, "wait") else local
+    return local
+
+
+def _place(tensor: Any) -> tuple[Box, Holders]:
+    """Where this rank's shard lies in the whole, and which ranks hold the same shard."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    shape, start = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    line = tuple(
+        slice(None) if placement.is_replicate() else position
+        for placement, position in zip(placements, mesh.get_coordinate(), strict=True)
+    )
+    box = tuple((low, low + length) for low, length in zip(start, shape, strict=True))
+    return box, tuple(sorted(mesh.mesh[line].flatten().tolist()))

@@ -1,0 +1,95 @@
+"""Rectangular regions of an array, and how runs of C-ordered elements map onto them."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from types import EllipsisType
+
+Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
+
+MAX_SPLIT_AXES = 8  # keeps `tiles` linear in the number of boxes
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple((0, length) for length in shape)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def intersect(one: Box, other: Box) -> Box | None:
+    common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+    return common if all(start < stop for start, stop in common) else None
+
+
+def index(box: Box, within: Box) -> tuple[slice | EllipsisType, ...]:
+    """The index of `box` in an array that holds `within`. The ellipsis keeps 0-d views arrays."""
+    pairs = zip(box, within, strict=True)
+    return (*(slice(start - zero, stop - zero) for (start, stop), (zero, _) in pairs), ...)
+
+
+def span(box: Box, low: int, high: int) -> Iterator[Box]:
+    """The few boxes that make up elements `low` to `high` of `box`, in C order."""
+    if low >= high:
+        return
+    if high - low == volume(box):
+        yield box
+        return
+    (start, _), inner = box[0], box[1:]
+    row = volume(inner)
+    first, last = -(-low // row), high // row  # the whole rows are first..last
+    if low % row:
+        at = low // row
+        for rest in span(inner, low % row, min(high - at * row, row)):
+            yield ((start + at, start + at + 1), *rest)
+    if first < last:
+        yield ((start + first, start + last), *inner)
+    if high % row and first <= last:
+        for rest in span(inner, 0, high % row):
+            yield ((start + last, start + last + 1), *rest)
+
+
+def extent(box: Box, within: Box) -> tuple[int, int]:
+    """The first element of `within` that lies in `box`, and one past the last, in C order."""
+    low = high = 0
+    for (start, stop), (zero, end) in zip(box, within, strict=True):
+        low = low * (end - zero) + start - zero
+        high = high * (end - zero) + stop - 1 - zero
+    return low, high + 1
+
+
+def cut(box: Box, parts: int) -> list[Box]:
+    """Up to `parts` even slabs along the first axis that is longer than one."""
+    for axis, (start, stop) in enumerate(box):
+        if stop - start > 1 and parts > 1:
+            edges = sorted({start + (stop - start) * n // parts for n in range(parts + 1)})
+            return [(*box[:axis], edge, *box[axis + 1 :]) for edge in itertools.pairwise(edges)]
+    return [box]
+
+
+def tiles(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+    """Whether the boxes cover `shape` exactly once.
+
+    A box is the signed sum of the quadrants at its corners, so the boxes tile the shape just when
+    their signed corners cancel down to the shape's own.
+    """
+    full = whole(shape)
+    if len(boxes) == 1:
+        return boxes[0] == full
+    if any(len(box) != len(full) or any(a >= b for a, b in box) for box in boxes):
+        return False
+    split = [axis for axis in range(len(full)) if any(box[axis] != full[axis] for box in boxes)]
+    if len(split) > MAX_SPLIT_AXES:
+        return False
+    corners: Counter[tuple[int, ...]] = Counter()
+    for weight, box in [(-1, full), *((1, box) for box in boxes)]:
+        for sides in itertools.product((0, 1), repeat=len(split)):
+            corner = tuple(box[axis][side] for axis, side in zip(split, sides, strict=True))
+            corners[corner] += weight * (-1) ** sum(sides)
+    return not any(corners.values())

@@ -1,0 +1,129 @@
+"""Taking containers apart and putting them together, one level at a time."""
+
+import argparse
+import collections
+import copy
+import dataclasses
+import sys
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
+
+_GROUPS: dict[GroupKind, type] = {
+    "list": list,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "deque": collections.deque,
+}
+_MAPPINGS: dict[KeyedKind, type] = {
+    "counter": collections.Counter,
+    "ordered": collections.OrderedDict,
+    "dict": dict,
+}
+
+
+@dataclass(frozen=True)
+class Container:
+    """The node of a container with no items yet, and the children that go in it."""
+
+    node: ItemsNode | KeyedNode
+    children: Mapping[Any, Any]
+    rebuild: Callable[[dict[Any, Any]], Any] | None = None  # None: the stored kind will do
+    fixed: bool = False  # its class decides which children it has
+
+
+def take_apart(value: Any) -> Container | None:
+    """None if the value is no container."""
+    kind = type(value)
+    if kind is dict:
+        return Container(KeyedNode("dict", []), value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        node = KeyedNode("namedtuple", [], kind.__name__)
+        fields = dict(zip(value._fields, value, strict=True))
+        return Container(node, fields, lambda new: kind(*map(new.get, fields)), fixed=True)
+    builtin = kind.__module__ in ("builtins", "collections")
+    if not builtin and (pytree := _take_apart_pytree(value)):
+        return pytree
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return _record(value, names)
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+        return _record(value, list(vars(value)))
+    if isinstance(value, Mapping):
+        stored: KeyedKind = next((k for k, c in _MAPPINGS.items() if isinstance(value, c)), "dict")
+        refill = (lambda new: _refill(value, new)) if isinstance(value, dict) else None
+        return Container(KeyedNode(stored, []), value, refill)
+    for group, cls in _GROUPS.items():
+        if isinstance(value, cls):
+            items: Any = value
+            # A set's order differs between processes, and the ranks' outlines must not.
+            ordered = sorted(items, key=repr) if isinstance(value, set | frozenset) else items
+            limit = getattr(value, "maxlen", None)
+            return Container(ItemsNode(group, [], limit), dict(enumerate(ordered)))
+    return None
+
+
+def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
+    """The plain container that a node describes. A record becomes a dict: its class is unknown."""
+    try:
+        if isinstance(node, ItemsNode):
+            if node.kind == "deque":
+                return collections.deque(children.values(), node.limit)
+            return _GROUPS[node.kind](children.values())
+        if node.kind == "namedtuple":
+            return _named_tuple(node.name, tuple(children))(*children.values())
+        return _MAPPINGS.get(node.kind, dict)(children)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DamagedCheckpoint(f"the manifest holds a malformed {node.kind}: {error}") from None
+
+
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    # `namedtuple` accepts nothing but identifiers, so no text from the file is ever run.
+    return collections.namedtuple(name if name.isidentifier() else "Stored", fields, rename=True)
+
+
+def _record(value: Any, names: list[str]) -> Container:
+    def rebuild(children: dict[Any, Any]) -> Any:
+        rebuilt = copy.copy(value)
+        for name, child in children.items():
+            object.__setattr__(rebuilt, name, child)
+        return rebuilt
+
+    node = KeyedNode("record", [], type(value).__name__)
+    return Container(node, {name: getattr(value, name) for name in names}, rebuild, fixed=True)
+
+
+def _refill(mapping: dict[Any, Any], children: dict[Any, Any]) -> Any:
+    rebuilt = copy.copy(mapping)
+    rebuilt.clear()
+    for key, child in children.items():
+        rebuilt[key] = child
+    return rebuilt
+
+
+def _take_apart_pytree(value: Any) -> Container | None:
+    jax = sys.modules.get("jax")
+    if jax is None:
+        return None
+    leaves, structure = jax.tree_util.tree_flatten_with_path(value, lambda x: x is not value)
+    if leaves and not leaves[0][0]:
+        return None  # an empty path: JAX does not know the class
+    children = {_plain_key(path[0]): child for path, child in leaves}
+    if len(children) != len(leaves):
+        children = {position: child for position, (_, child) in enumerate(leaves)}
+    node = KeyedNode("record", [], type(value).__name__)
+    return Container(
+        node, children, lambda new: structure.unflatten([new[key] for key in children]), fixed=True
+    )
+
+
+def _plain_key(key: Any) -> Any:
+    for attribute in ("name", "key", "idx"):
+        if isinstance(plain := getattr(key, attribute, None), str | int):
+            return plain
+    return str(key)

@@ -1,0 +1,276 @@
+"""From a stored outline back to a live tree.
+
+Fitting comes first and changes nothing: it finds where each array goes and every path that does
+not fit. Only then are the arrays read, and only after that is the tree built.
+"""
+
+import enum
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from elaunch.checkpoint import containers, nodes, objects, values
+from elaunch.checkpoint.arrays import adapter_for, adapter_of
+from elaunch.checkpoint.arrays.blocks import Adapter, Target
+from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
+from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.marks import Beside, PerRank
+from elaunch.checkpoint.nodes import Node
+from elaunch.text import count
+
+Build = Callable[[], Any]
+
+_MAX_LISTED = 20
+
+
+class Fill:
+    """One stored array, and the memory that will receive it."""
+
+    def __init__(self, name: str, allocate: Callable[[], Target]) -> None:
+        self.name = name
+        self._allocate = allocate
+        self._target: Target | None = None
+        self._array: Any = None
+
+    def target(self) -> Target:
+        self._target = self._target or self._allocate()
+        return self._target
+
+    def build(self) -> Any:
+        if self._array is None:
+            self._array = self.target().finish()
+        return self._array
+
+
+@dataclass(frozen=True)
+class _Scope:
+    strict: bool = True  # false inside an object's state, whose shape is the object's business
+    private: bool = False  # inside a PerRank
+    beside: Any = None
+
+
+class Fitter:
+    def __init__(self, arrays: dict[str, ArrayInfo], rank: int, world_size: int) -> None:
+        self.fills: list[Fill] = []
+        self._arrays = arrays
+        self._rank, self._world_size = rank, world_size
+        self._problems: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": []}
+        self._filled: dict[Hashable, Fill] = {}
+
+    def fit(self, node: Node, like: Any, path: str = "") -> Build:
+        """Returns what builds the tree once `fills` are read. `like=None` takes it as stored."""
+        build = self._fit(node, like, path, _Scope())
+        if any(self._problems.values()):
+            raise StateMismatch(self._explain())
+        return build
+
+    def _fit(self, node: Node, like: Any, path: str, scope: _Scope) -> Build:
+        if isinstance(like, Beside):
+            return self._fit(node, like.value, path, replace(scope, beside=like.array))
+        if isinstance(node, nodes.PerRankNode) or isinstance(like, PerRank):
+            return self._per_rank(node, like, path, scope)
+        adapter = adapter_of(like)
+        if isinstance(node, nodes.ArrayNode) and adapter:
+            return self._array(node.name, adapter, like, path, scope)
+        if like is not None and not adapter and (handle := objects.stateful(like)):
+            return self._object(node, handle, like, path, scope)
+        if isinstance(node, nodes.ObjectNode):
+            return self._fit(node.state, like, path, scope)
+        container = None if like is None or adapter else containers.take_apart(like)
+        if isinstance(node, nodes.ItemsNode | nodes.KeyedNode) and container:
+            return self._container(node, container, path, scope)
+        if scope.strict and holds_state(like):
+            return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")
+        match node:
+            case nodes.ItemsNode() | nodes.KeyedNode():
+                return self._container(node, None, path, scope)
+            case nodes.ArrayNode():
+                return self._new_array(node.name, scope)
+        value = values.decode(node) if isinstance(node, nodes.ValueNode) else node
+        if isinstance(like, enum.Enum):
+            value = next((member for member in type(like) if member.value == value), value)
+        return lambda: value
+
+    def _array(self, name: str, adapter: Adapter, like: Any, path: str, scope: _Scope) -> Build:
+        stored = self._arrays[name]
+        try:
+            wanted = adapter.describe(like)
+        except TypeError as error:
+            return self._misshapen(path, f"cannot fill {error}")
+        identity = adapter.identity(like)
+        earlier = self._filled.get(identity)
+        if str(stored) != str(wanted):
+            problem = f"stored {stored}, wanted {wanted}"
+        elif earlier and earlier.name != name:
+            problem = f"tied to {earlier.name}, but the two were stored apart"
+        else:
+            fill = earlier or self._add(identity, name, lambda: adapter.target_like(like, stored))
+            return fill.build if identity is None else lambda: like
+        return self._misshapen(path, problem) if scope.strict else self._new_array(name, scope)
+
+    def _new_array(self, name: str, scope: _Scope) -> Build:
+        info = self._arrays[name]
+        adapter = adapter_for(info.kind)
+        key = ("new", name)
+        known = self._filled.get(key)
+        return (known or self._add(key, name, lambda: adapter.new_target(info, scope.beside))).build
+
+    def _add(self, key: Hashable | None, name: str, allocate: Callable[[], Target]) -> Fill:
+        fill = Fill(name, allocate)
+        self.fills.append(fill)
+        if key is not None:
+            self._filled[key] = fill
+        return fill
+
+    def _object(
+        self, node: Node, handle: objects.Stateful, like: Any, path: str, scope: _Scope
+    ) -> Build:
+        # A bare state dict is as good as the object that it came from.
+        if not isinstance(node, nodes.ObjectNode | nodes.KeyedNode):
+            return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")
+        stored = node.state if isinstance(node, nodes.ObjectNode) else node
+        if problem := handle.misfit(stored):
+            return self._misshapen(path, problem)
+        template = (handle.template or handle.state)()
+        state = self._fit(stored, template, path, replace(scope, strict=handle.strict))
+
+        def build() -> Any:
+            handle.load(state())
+            return like
+
+        return build
+
+    def _container(
+        self,
+        node: nodes.ItemsNode | nodes.KeyedNode,
+        like: containers.Container | None,
+        path: str,
+        scope: _Scope,
+    ) -> Build:
+        stored = _stored_children(node)
+        wanted = like.children if like else {}
+        same_keys = stored.keys() == wanted.keys()
+        if like and not same_keys and (like.fixed or (scope.strict and _any_state(wanted.values()))):
+            self._problems["missing"] += [nodes.join(path, k) for k in wanted if k not in stored]
+            self._problems["extra"] += [nodes.join(path, k) for k in stored if k not in wanted]
+            stored = {key: child for key, child in stored.items() if key in wanted}
+        # An enum key is stored as its value, and one that is equal to its value comes back whole.
+        keys = {key: key for key in wanted}
+        builds = {
+            keys.get(key, key): self._fit(child, wanted.get(key), nodes.join(path, key), scope)
+            for key, child in stored.items()
+        }
+
+        def build() -> Any:
+            children = {key: child() for key, child in builds.items()}
+            if like and like.rebuild and (like.fixed or isinstance(node, nodes.KeyedNode)):
+                return like.rebuild(children)
+            return containers.put_together(node, children)
+
+        return build
+
+    def _per_rank(self, node: Node, like: Any, path: str, scope: _Scope) -> Build:
+        inside = replace(scope, private=True)
+        if not isinstance(node, nodes.PerRankNode):
+            if not scope.private:
+                return self._misshapen(path, "stored once for all ranks, wanted PerRank")
+            mine = node
+        elif len(node.ranks) == self._world_size and like is not None:
+            mine = node.ranks[self._rank]
+        elif node.buffer:
+            mine = node.ranks[0]
+        elif like is None:
+            builds = [self._fit(entry, None, path, inside) for entry in node.ranks]
+            return lambda: [build() for build in builds]
+        elif isinstance(like, PerRank) and like.reset:
+            return lambda: like
+        else:
+            return self._misshapen(
+                path,
+                f"stored by {count(len(node.ranks), 'rank')}, wanted by {self._world_size}; "
+                "PerRank(..., reset=True) starts it afresh instead",
+            )
+        if not isinstance(like, PerRank):
+            return self._fit(mine, like, path, inside)
+        value = self._fit(mine, like.value, path, inside)
+
+        def build() -> Any:
+            like.value = value()
+            return like
+
+        return build
+
+    def _misshapen(self, path: str, problem: str) -> Build:
+        self._problems["misshapen"].append(f"{path or 'the tree'}: {problem}")
+        return lambda: None
+
+    def _describe(self, node: Node) -> str:
+        match node:
+            case nodes.ArrayNode():
+                return str(self._arrays[node.name])
+            case nodes.ItemsNode() | nodes.KeyedNode() | nodes.ValueNode():
+                return f"a {node.kind}"
+        return repr(node)[:40]
+
+    def _explain(self) -> str:
+        titles = {
+            "missing": "missing from the checkpoint",
+            "extra": "extra in the checkpoint",
+            "misshapen": "misshapen",
+        }
+        lines = ["the stored state does not fit; nothing was changed"]
+        for kind, paths in self._problems.items():
+            if paths:
+                lines += [f"  {titles[kind]}:", *(f"    {path}" for path in paths[:_MAX_LISTED])]
+            if len(paths) > _MAX_LISTED:
+                lines.append(f"    and {len(paths) - _MAX_LISTED} more")
+        return "\n".join(lines)
+
+
+def holds_state(like: Any) -> bool:
+    """Whether there is anything in it to fill. Plain data just comes back as it was saved."""
+    if like is None or isinstance(like, str | int | float):
+        return False
+    if adapter_of(like) or isinstance(like, PerRank) or objects.stateful(like):
+        return True
+    container = containers.take_apart(like)
+    return container is not None and _any_state(container.children.values())
+
+
+def needs_all_ranks(like: Any) -> bool:
+    """Whether filling the tree is a job that all ranks share."""
+    if isinstance(like, PerRank):
+        return True
+    if adapter := adapter_of(like):
+        return adapter.is_split(like)
+    if handle := objects.stateful(like):
+        return handle.template is not None and needs_all_ranks(handle.template())
+    if isinstance(like, Beside):
+        return needs_all_ranks(like.array)
+    container = containers.take_apart(like)
+    return container is not None and any(map(needs_all_ranks, container.children.values()))
+
+
+def _any_state(children: Iterable[Any]) -> bool:
+    return any(map(holds_state, children))
+
+
+def _kind(like: Any) -> str:
+    return "an array" if adapter_of(like) else f"a {type(like).__name__}"
+
+
+def _stored_children(node: nodes.ItemsNode | nodes.KeyedNode) -> dict[Any, Node]:
+    if isinstance(node, nodes.ItemsNode):
+        return dict(enumerate(node.items))
+    return {_key(key): child for key, child in node.items}
+
+
+def _key(node: Node) -> Hashable:
+    match node:
+        case nodes.ItemsNode(kind="tuple"):
+            return tuple(map(_key, node.items))
+        case nodes.ValueNode() if isinstance(key := values.decode(node), Hashable):
+            return key
+        case None | bool() | int() | float() | str():
+            return node
+    raise DamagedCheckpoint("the manifest holds a key that no dict could have")

@@ -1,0 +1,117 @@
+"""Ranks that save or load together, and succeed or fail together."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from elaunch.checkpoint import errors
+from elaunch.checkpoint.board import Board, jax_board, torch_board
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PAGE_BYTES = 4 << 20  # torch's store refuses values over 8 MiB
+_SHARED_ERRORS: dict[str, type[Exception]] = {
+    error.__name__: error
+    for error in (TypeError, errors.CheckpointError, *errors.CheckpointError.__subclasses__())
+}
+# One count for the process: every rank takes part in the same rounds, in the same order.
+_ROUNDS = itertools.count()
+
+
+class _Outcome(msgspec.Struct):
+    value: bytes
+    error: tuple[str, str] | None = None
+
+    def unwrap(self, kind: Any) -> Any:
+        if self.error:
+            raise _SHARED_ERRORS[self.error[0]](self.error[1])
+        return msgspec.msgpack.decode(self.value, type=kind)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    board: Board | None = None  # None: this rank acts alone
+    timeout: float = 3600.0
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0 or self.board is None
+
+    def collect(
+        self, work: Callable[[], T], part: Any, conclude: Callable[[list[T]], R], result: Any
+    ) -> R:
+        """Every rank works, the leader concludes, and every rank gets the conclusion.
+
+        `part` and `result` are the two functions' return types. A checkpoint error on any rank
+        is raised on all of them, and only after all have finished their work.
+        """
+        if self.board is None or self.size == 1:
+            return conclude([work()])
+        board, turn, others = self.board, next(_ROUNDS), range(1, self.size)
+        mine = _outcome_of(work)
+        if self.leads:
+            parts = [mine, *(self._fetch(board, f"{turn}/part/{rank}") for rank in others)]
+            verdict = _outcome_of(lambda: conclude([outcome.unwrap(part) for outcome in parts]))
+            keys = _post(board, f"{turn}/verdict", verdict)
+            # The leader may host the store, so it must not leave before the others have read.
+            for rank in others:
+                board.wait(f"{turn}/heard/{rank}", self.timeout)
+                board.remove(f"{turn}/heard/{rank}")
+            for key in keys:
+                board.remove(key)
+        else:
+            keys = _post(board, f"{turn}/part/{self.rank}", mine)
+            verdict = self._fetch(board, f"{turn}/verdict")
+            for key in keys:
+                board.remove(key)
+            board.put(f"{turn}/heard/{self.rank}", b"1")
+        conclusion: R = verdict.unwrap(result)
+        return conclusion
+
+    def lead(self, decide: Callable[[], R], result: Any) -> R:
+        """The leader decides for all."""
+        return self.collect(lambda: None, None, lambda _: decide(), result)
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Each rank keeps its own result, if the work succeeds on all of them."""
+        results: list[T] = []
+        self.collect(lambda: results.append(work()), None, lambda _: None, None)
+        return results[0]
+
+    def _fetch(self, board: Board, key: str) -> _Outcome:
+        pages = int(board.wait(f"{key}/pages", self.timeout))
+        data = b"".join(board.wait(f"{key}/page{page}", self.timeout) for page in range(pages))
+        return msgspec.msgpack.decode(data, type=_Outcome)
+
+
+def _post(board: Board, key: str, outcome: _Outcome) -> list[str]:
+    data = msgspec.msgpack.encode(outcome)
+    starts = range(0, len(data), _PAGE_BYTES)
+    pages = {f"{key}/page{n}": data[start : start + _PAGE_BYTES] for n, start in enumerate(starts)}
+    pages[f"{key}/pages"] = b"%d" % len(starts)
+    for name, page in pages.items():
+        board.put(name, page)
+    return list(pages)
+
+
+def _outcome_of(work: Callable[[], object]) -> _Outcome:
+    try:
+        return _Outcome(msgspec.msgpack.encode(work()))
+    except Exception as error:
+        if _SHARED_ERRORS.get(type(error).__name__) is not type(error):
+            raise
+        return _Outcome(b"", (type(error).__name__, str(error)))
+
+
+def joined_group() -> Group:
+    """The ranks of the torch or JAX group that this process has joined, or itself alone."""
+    for find in (torch_board, jax_board):
+        if (found := find()) and found[1] > 1:
+            return Group(*found)
+    return Group()

@@ -1,0 +1,87 @@
+"""Loading: the newest checkpoint that is good on every rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from elaunch.checkpoint import manifest, nodes, reader, series
+from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
+from elaunch.checkpoint.fitting import Fitter
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.nodes import Node
+from elaunch.checkpoint.storage import Folder
+from elaunch.errors import did_you_mean
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[T]):
+    folder: Folder
+    manifest: Manifest
+    fitted: T  # what `fit` returned; its arrays are now full
+    damaged: list[tuple[Folder, str]]  # the newer checkpoints that were passed over, and why
+
+
+def load_newest(folder: Folder, group: Group, fit: Callable[[Manifest, Fitter], T]) -> Loaded[T]:
+    """Read the checkpoint in `folder`, or else the newest good one of its steps."""
+
+    def read(candidate: Folder, stored: Manifest, fitter: Fitter) -> None:
+        wanted = ((fill.name, fill.target().blocks) for fill in fitter.fills)
+        reader.read_arrays(candidate, stored, wanted)
+
+    def attempt(candidate: Folder) -> tuple[Manifest, T]:
+        stored = group.together(lambda: reader.open_checkpoint(candidate))
+        fitter = Fitter(stored.arrays, group.rank, group.size)
+        # No rank changes anything until the state is known to fit on all of them.
+        fitted = group.together(lambda: fit(stored, fitter))
+        group.together(lambda: read(candidate, stored, fitter))
+        return stored, fitted
+
+    return first_good(folder, group, attempt)
+
+
+def first_good(
+    folder: Folder, group: Group, attempt: Callable[[Folder], tuple[Manifest, T]]
+) -> Loaded[T]:
+    damaged: list[tuple[Folder, str]] = []
+    for name in group.lead(lambda: candidates(folder), list[str]):
+        candidate = folder / name if name else folder
+        try:
+            return Loaded(candidate, *attempt(candidate), damaged)
+        except DamagedCheckpoint as error:
+            damaged.append((candidate, str(error)))
+        except StateMismatch as error:
+            raise StateMismatch(f"{candidate}: {error}") from None
+    if not damaged:
+        raise NoCheckpoint(f"there is no checkpoint at {folder}")
+    if damaged[0][0] == folder:
+        raise DamagedCheckpoint(f"{folder} is damaged: {damaged[0][1]}")
+    reasons = "".join(f"\n  {candidate.name}: {reason}" for candidate, reason in damaged)
+    raise DamagedCheckpoint(f"every checkpoint in {folder} is damaged:{reasons}")
+
+
+def candidates(folder: Folder) -> list[str]:
+    """The names of a folder's checkpoints, newest first. "" means that it is one itself."""
+    if folder.size(manifest.NAME) is not None:
+        return [""]
+    return [series.step_name(step) for step in reversed(series.committed_steps(folder))]
+
+
+def subtree(node: Node, path: str) -> Node:
+    """The node at a path such as `model` or `optimizer/state/0`."""
+    walked, rest = "", path.strip("/")
+    while rest:
+        inner = dict(nodes.children(node))
+        # A key may itself hold a slash, so the longest one that matches wins.
+        key = max((k for k in inner if f"{rest}/".startswith(f"{k}/")), key=len, default=None)
+        if key is None:
+            wanted = rest.partition("/")[0]
+            known = ", ".join(list(inner)[:12]) or "no keys"
+            raise StateMismatch(
+                f"there is no {nodes.join(walked, wanted)!r}: {walked or 'the tree'} holds "
+                f"{known}.{did_you_mean(wanted, inner)}"
+            )
+        node, walked, rest = inner[key], nodes.join(walked, key), rest[len(key) + 1 :]
+    return node

@@ -1,0 +1,206 @@
+"""`manifest.json`: its schema, and the one validator that accounts for every stored byte."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+
+from elaunch.checkpoint import boxes, dtypes, nodes
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat, NoCheckpoint
+from elaunch.checkpoint.nodes import Node
+from elaunch.checkpoint.storage import Folder
+from elaunch.text import format_size
+
+NAME = "manifest.json"
+FORMAT = "elaunch-checkpoint"
+VERSION = 1
+CHUNK_BYTES = 4 << 20
+MAX_BYTES = 256 << 20
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_AXES = 32
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Kind = Literal["numpy", "torch", "jax"]
+
+_FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
+_SEAL = re.compile(rb',"checksum":"([0-9a-f]{16})"}\s*\Z')
+
+
+class ArrayInfo(Struct, frozen=True, omit_defaults=True):
+    kind: Kind
+    dtype: str
+    shape: tuple[Count, ...]
+    prng: str | None = None  # a JAX key array's implementation; dtype and shape are its data's
+    weak: bool = False  # JAX's weak type, which steers promotion
+
+    def __str__(self) -> str:
+        return f"{'key data ' if self.prng else ''}{self.dtype}{list(self.shape)}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * dtypes.item_size(self.dtype)
+
+
+class Shard(Struct, frozen=True):
+    """One box of an array, lying in C order at `offset` in `file`."""
+
+    box: Box
+    file: str
+    offset: Count
+    checksums: list[str]
+
+
+class DataFile(Struct, frozen=True):
+    size: Count
+    header_size: Annotated[int, Meta(ge=10, le=MAX_HEADER_BYTES + 8)]
+    header_checksum: str
+
+
+class Origin(Struct, frozen=True):
+    """The job that wrote a checkpoint."""
+
+    run_id: str
+    generation: Count
+    attempt: Count
+    world_size: Count
+    experiment: dict[str, str] | None
+    metrics: dict[str, float | None]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    created: Annotated[float, Meta(ge=0, le=1e11)]
+    step: Count | None
+    skipped: list[Count]
+    origin: Origin | None
+    tree: Node
+    extras: Node  # what a job stores beside the user's tree
+    files: dict[str, DataFile]
+    arrays: dict[str, ArrayInfo]
+    shards: dict[str, list[Shard]]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+
+class _Stamp(Struct):
+    format: str
+    version: int
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def chunk_length(item_size: int) -> int:
+    """Elements per checksummed chunk."""
+    return CHUNK_BYTES // item_size
+
+
+def encode(manifest: Manifest) -> bytes:
+    """JSON whose last field is the checksum of all the bytes before it."""
+    body = msgspec.json.encode(manifest)[:-1]
+    if len(body) > MAX_BYTES - 64:
+        raise TypeError(
+            f"the tree's outline takes {format_size(len(body))}, over the limit of "
+            f"{format_size(MAX_BYTES)}; store long lists of numbers as arrays"
+        )
+    return b'%s,"checksum":"%s"}\n' % (body, checksum(body).encode())
+
+
+def decode(data: bytes) -> Manifest:
+    try:
+        stamp = msgspec.json.decode(data, type=_Stamp)
+        _require(stamp.format == FORMAT and stamp.version > 0, "is not an elaunch manifest")
+        seal = _SEAL.search(data, max(0, len(data) - 64))
+        # Before the checksum: a later version may define that differently.
+        if stamp.version > VERSION:
+            raise NewerFormat(
+                f"format version {stamp.version} is newer than {VERSION}, the latest that this "
+                "elaunch reads; upgrade elaunch"
+            )
+        intact = seal and seal[1].decode() == checksum(memoryview(data)[: seal.start()])
+        _require(intact, "fails its checksum: it was edited or damaged")
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except RecursionError:
+        raise DamagedCheckpoint(f"{NAME} is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DamagedCheckpoint(f"{NAME} is malformed: {error}") from None
+    validate(manifest)
+    return manifest
+
+
+def read(folder: Folder) -> Manifest:
+    size = folder.size(NAME)
+    if size is None:
+        raise NoCheckpoint(f"there is no checkpoint at {folder}")
+    _require(size <= MAX_BYTES, f"is over the limit of {format_size(MAX_BYTES)}")
+    try:
+        return decode(folder.read(NAME))
+    except NewerFormat as error:
+        raise NewerFormat(f"{folder}: {error}") from None
+
+
+def validate(manifest: Manifest) -> None:
+    for name in manifest.files:
+        _require(_FILE_NAME.fullmatch(name), f"names {name[:80]!r}, not a data file in its folder")
+    _require(manifest.shards.keys() == manifest.arrays.keys(), "lists arrays with no shards")
+    stretches: dict[str, list[tuple[int, int]]] = {name: [] for name in manifest.files}
+    for name, info in manifest.arrays.items():
+        item_size = _validate_array(name, info, manifest.shards[name])
+        for shard in manifest.shards[name]:
+            length = boxes.volume(shard.box)
+            _require(shard.file in stretches, f"puts {name!r} in a file that it does not list")
+            chunks = -(-length // chunk_length(item_size))
+            _require(len(shard.checksums) == chunks, f"lacks checksums for {name!r}")
+            stretches[shard.file].append((shard.offset, length * item_size))
+    for name, file in manifest.files.items():
+        end = file.header_size
+        for offset, size in sorted(stretches[name]):
+            _require(offset == end, f"leaves a gap or an overlap in {name}")
+            end += size
+        _require(end == file.size, f"does not account for the size of {name}")
+    for root in (manifest.tree, manifest.extras):
+        _validate_node(root, manifest, 0)
+
+
+def _validate_array(name: str, info: ArrayInfo, shards: list[Shard]) -> int:
+    item_size = dtypes.item_size(info.dtype)
+    known = item_size and (info.kind == "numpy" or not dtypes.is_numpy_only(info.dtype))
+    _require(known, f"gives {name!r} an unknown dtype")
+    possible = len(info.shape) <= MAX_AXES and math.prod(filter(None, info.shape)) < 2**40
+    _require(possible, f"gives {name!r} an impossible shape")
+    covered = boxes.tiles([shard.box for shard in shards], info.shape)
+    _require(covered, f"has shards that do not cover {name!r} exactly once")
+    return item_size
+
+
+def _validate_node(node: Node, manifest: Manifest, depth: int) -> None:
+    _require(depth <= nodes.MAX_DEPTH, "is nested too deeply")
+    inner: list[Node] = []
+    match node:
+        case nodes.ArrayNode():
+            _require(node.name in manifest.arrays, "refers to an array that it does not list")
+        case nodes.ItemsNode():
+            inner = node.items
+        case nodes.KeyedNode():
+            inner = [part for item in node.items for part in item]
+        case nodes.ObjectNode():
+            inner = [node.state]
+        case nodes.PerRankNode():
+            _require(node.ranks, "has per-rank state of no rank")
+            inner = node.ranks
+    for child in inner:
+        if isinstance(child, Struct):
+            _validate_node(child, manifest, depth + 1)
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise DamagedCheckpoint(f"{NAME} {problem}")

@@ -1,0 +1,89 @@
+"""The stored outline of a tree: JSON scalars as themselves, all else as a tagged node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+MAX_DEPTH = 100
+
+GroupKind: TypeAlias = Literal["list", "tuple", "set", "frozenset", "deque"]
+KeyedKind: TypeAlias = Literal["dict", "ordered", "counter", "namedtuple", "record"]
+
+
+class _Tagged(Struct, frozen=True, omit_defaults=True, tag_field="type"):
+    pass
+
+
+class ArrayNode(_Tagged, frozen=True, tag="array"):
+    name: str  # a key of the manifest's `arrays`; tied tensors share one
+
+
+class ValueNode(_Tagged, frozen=True, tag="value"):
+    """A scalar that JSON lacks, spelled as text."""
+
+    kind: str
+    text: str
+
+
+class ItemsNode(_Tagged, frozen=True, tag="items"):
+    kind: GroupKind
+    items: list[Node]
+    limit: int | None = None  # a deque's maxlen
+
+
+class KeyedNode(_Tagged, frozen=True, tag="keyed"):
+    kind: KeyedKind
+    items: list[tuple[Node, Node]]
+    name: str = ""  # the class, for people to read; it is never imported
+
+
+class ObjectNode(_Tagged, frozen=True, tag="object"):
+    state: Node
+
+
+class PerRankNode(_Tagged, frozen=True, tag="per_rank"):
+    ranks: list[Node]
+    buffer: bool = False  # a module's buffer: rank 0's copy serves at another world size
+
+
+Node: TypeAlias = (
+    bool
+    | int
+    | float
+    | str
+    | ArrayNode
+    | ValueNode
+    | ItemsNode
+    | KeyedNode
+    | ObjectNode
+    | PerRankNode
+    | None
+)
+
+
+def label(key: Node) -> str:
+    """A stored key as it appears in a path."""
+    match key:
+        case ValueNode():
+            return key.text
+        case ItemsNode():
+            return ",".join(map(label, key.items))
+    return str(key)
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}/{key}" if path else str(key)
+
+
+def children(node: Node) -> Iterator[tuple[str, Node]]:
+    """The labelled children of a node. An object is transparent: it has its state's children."""
+    match node:
+        case KeyedNode():
+            yield from ((label(key), child) for key, child in node.items)
+        case ItemsNode(items=items) | PerRankNode(ranks=items):
+            yield from ((str(position), child) for position, child in enumerate(items))
+        case ObjectNode():
+            yield from children(node.state)

@@ -1,0 +1,43 @@
+"""Objects that hand out their state and take it back: modules, optimizers, generators."""
+
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from elaunch.checkpoint.nodes import Node
+
+
+@dataclass(frozen=True)
+class Stateful:
+    """Any object with a state. Its own `load` judges whether a stored state fits."""
+
+    state: Callable[[], Any]
+    load: Callable[[Any], object]
+    template: Callable[[], Any] | None = None  # what to fill, where that is not `state`
+    strict: bool = False  # the stored state must have just the template's arrays
+    misfit: Callable[[Node], str | None] = lambda stored: None
+
+
+def stateful(value: Any) -> Stateful | None:
+    if isinstance(value, type):
+        return None
+    if "torch" in sys.modules:
+        from elaunch.checkpoint import torch_objects
+
+        if known := torch_objects.stateful(value):
+            return known
+    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+        return Stateful(value.state_dict, value.load_state_dict)
+    match value:
+        case random.Random():
+            return Stateful(value.getstate, value.setstate)
+        case np.random.Generator():
+            source = value.bit_generator
+            return Stateful(lambda: source.state, lambda state: setattr(source, "state", state))
+        case np.random.RandomState():
+            return Stateful(lambda: value.get_state(legacy=False), value.set_state)
+    return None

@@ -1,0 +1,152 @@
+"""From a live tree to its outline: the nodes, and the arrays that they name. Nothing is copied."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from elaunch.checkpoint import containers, manifest, nodes, objects, values
+from elaunch.checkpoint.arrays import adapter_of
+from elaunch.checkpoint.arrays.blocks import Adapter, Block
+from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.marks import Buffer, PerRank
+from elaunch.checkpoint.nodes import Node
+from elaunch.text import encodable
+
+_EXTRAS = "__extras__"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    info: ArrayInfo
+    blocks: list[Block]
+    owner: int | None  # the one rank whose copy counts; None if its blocks say who holds them
+    private: bool  # other ranks do not know of it
+
+
+@dataclass
+class Outline:
+    """One rank's view of a tree. Per-rank nodes are left empty, for the commit to fill."""
+
+    rank: int
+    tree: Node = None
+    extras: Node = None
+    leaves: dict[str, Leaf] = field(default_factory=dict)
+    holes: dict[str, nodes.PerRankNode] = field(default_factory=dict)
+    own: dict[str, Node] = field(default_factory=dict)  # this rank's entry for each hole
+    needs_all_ranks: bool = False
+
+
+def outline_of(tree: Any, rank: int, extras: Any = None) -> Outline:
+    """Raises TypeError, with the path, for a leaf that cannot be stored."""
+    walker = _Walker(Outline(rank))
+    # A top-level key is its tensor's name, so no nested path may take that name first.
+    if isinstance(tree, dict):
+        walker.reserved.update(key for key in tree if isinstance(key, str))
+    walker.outline.tree = walker.walk(tree, "", 0, False)
+    walker.outline.extras = walker.walk(extras, _EXTRAS, 0, False)
+    return walker.outline
+
+
+class _Walker:
+    def __init__(self, outline: Outline) -> None:
+        self.outline = outline
+        self.reserved: set[str] = set()
+        # The arrays are kept here, so that a freed temporary cannot pass its identity on.
+        self._seen: dict[Hashable, tuple[str, Any]] = {}
+
+    def walk(self, value: Any, path: str, depth: int, private: bool) -> Node:
+        if depth > nodes.MAX_DEPTH:
+            raise _refusal(path[:200], f"nested over {nodes.MAX_DEPTH} deep, or contains itself")
+        if adapter := adapter_of(value):
+            owner = self.outline.rank if private else None
+            return self._array(adapter, value, path, depth, owner, private)
+        try:
+            return values.encode(value)
+        except values.NotAValue:
+            pass
+        except TypeError as error:
+            raise _refusal(path, str(error)) from None
+        if isinstance(value, PerRank):
+            self.outline.needs_all_ranks = True
+            return self._per_rank(value.value, path, depth, private, buffer=False)
+        if isinstance(value, Buffer):
+            return self._buffer(value, path, depth, private)
+        if handle := objects.stateful(value):
+            return nodes.ObjectNode(self.walk(handle.state(), path, depth + 1, private))
+        if container := containers.take_apart(value):
+            return self._container(container, path, depth + 1, private)
+        raise _refusal(
+            path,
+            f"a {type(value).__qualname__}, and nothing is pickled. Use arrays, plain values "
+            "and containers, or give it state_dict() and load_state_dict()",
+        )
+
+    def _container(self, of: containers.Container, path: str, depth: int, private: bool) -> Node:
+        for key, child in of.children.items():
+            if isinstance(of.node, nodes.ItemsNode):
+                of.node.items.append(self.walk(child, nodes.join(path, key), depth, private))
+            else:
+                stored = _key(key, path, depth)
+                inner = nodes.join(path, nodes.label(stored))
+                of.node.items.append((stored, self.walk(child, inner, depth, private)))
+        return of.node
+
+    def _buffer(self, buffer: Buffer, path: str, depth: int, private: bool) -> Node:
+        adapter = adapter_of(buffer.value)
+        if private or adapter is None or adapter.is_split(buffer.value):
+            return self.walk(buffer.value, path, depth, private)
+        if buffer.by_rank:
+            return self._per_rank(buffer.value, path, depth, private, buffer=True)
+        return self._array(adapter, buffer.value, path, depth, 0, private)
+
+    def _per_rank(self, value: Any, path: str, depth: int, private: bool, buffer: bool) -> Node:
+        if private:
+            return self.walk(value, path, depth, private)
+        name = _unused(path, self.outline.holes, set())
+        hole = self.outline.holes[name] = nodes.PerRankNode([], buffer)
+        self.outline.own[name] = self.walk(value, path, depth + 1, True)
+        return hole
+
+    def _array(
+        self, adapter: Adapter, array: Any, path: str, depth: int, owner: int | None, private: bool
+    ) -> Node:
+        try:
+            info = adapter.describe(array)
+            if len(info.shape) > manifest.MAX_AXES:
+                raise TypeError(f"an array with over {manifest.MAX_AXES} axes")
+            identity = adapter.identity(array)
+            if identity is not None and (identity, owner, private) in self._seen:
+                return nodes.ArrayNode(self._seen[identity, owner, private][0])
+            if adapter.is_split(array):
+                if private:
+                    raise TypeError("sharded over the ranks already; take it out of PerRank")
+                self.outline.needs_all_ranks = True
+            leaf = Leaf(info, adapter.blocks(array), owner, private)
+        except TypeError as error:
+            raise _refusal(path, str(error)) from None
+        wanted = encodable(path or "value") + (f"@rank{self.outline.rank}" if private else "")
+        name = _unused(wanted, self.outline.leaves, self.reserved if depth > 1 else set())
+        self.outline.leaves[name] = leaf
+        self._seen[identity, owner, private] = name, array
+        return nodes.ArrayNode(name)
+
+
+def _key(key: Any, path: str, depth: int) -> Node:
+    if isinstance(key, tuple) and depth < nodes.MAX_DEPTH:
+        return nodes.ItemsNode("tuple", [_key(part, path, depth + 1) for part in key])
+    try:
+        return values.encode(key)
+    except values.NotAValue:
+        raise _refusal(path, f"keyed by a {type(key).__qualname__}; use plain keys") from None
+
+
+def _unused(wanted: str, taken: dict[str, Any], reserved: set[str]) -> str:
+    name, number = wanted, 1
+    while name in taken or name in reserved or name == "__metadata__":
+        number += 1
+        name = f"{wanted}~{number}"
+    return name
+
+
+def _refusal(path: str, reason: str) -> TypeError:
+    return TypeError(f"cannot store {path or 'the tree'}: it is {reason}")

@@ -1,0 +1,68 @@
+"""Overlapping work on batches of chunks, in a fixed amount of memory."""
+
+import collections
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from elaunch.checkpoint.manifest import CHUNK_BYTES
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BATCH_BYTES = CHUNK_BYTES
+BATCH_CHUNKS = 512  # a vectored read or write takes at most 1,024 buffers
+
+
+def batched(
+    chunks: Iterable[T],
+    size_of: Callable[[T], int],
+    follows: Callable[[T, T], bool] = lambda before, after: True,
+) -> Iterator[list[T]]:
+    """Group neighbours, so that small arrays share a system call or a request."""
+    batch: list[T] = []
+    total = 0
+    for chunk in chunks:
+        size = size_of(chunk)
+        full = total + size > BATCH_BYTES or len(batch) == BATCH_CHUNKS
+        if batch and (full or not follows(batch[-1], chunk)):
+            yield batch
+            batch, total = [], 0
+        batch.append(chunk)
+        total += size
+    if batch:
+        yield batch
+
+
+def overlap(work: Callable[[T, memoryview], R], batches: Iterable[T], threads: int) -> Iterator[R]:
+    """Run `work` ahead of the consumer and yield its results in order.
+
+    Each call gets a scratch buffer, which stays untouched until the consumer asks for the next
+    result. Scratch that is never written costs no memory.
+    """
+    window = threads + 2
+    scratch = memoryview(mmap.mmap(-1, window * BATCH_BYTES, mmap.MAP_PRIVATE))
+    pending: collections.deque[Future[R]] = collections.deque()
+    with ThreadPoolExecutor(threads, thread_name_prefix="elaunch-checkpoint") as pool:
+        for number, batch in enumerate(batches):
+            if len(pending) == window:
+                yield pending.popleft().result()
+            start = number % window * BATCH_BYTES
+            pending.append(_submit(pool, work, batch, scratch[start : start + BATCH_BYTES]))
+        while pending:
+            yield pending.popleft().result()
+
+
+def _submit(
+    pool: ThreadPoolExecutor,
+    work: Callable[[T, memoryview], R],
+    batch: T,
+    scratch: memoryview,
+) -> Future[R]:
+    try:
+        return pool.submit(work, batch, scratch)
+    except RuntimeError:  # no threads start once the interpreter is exiting
+        done: Future[R] = Future()
+        done.set_result(work(batch, scratch))
+        return done

@@ -1,0 +1,97 @@
+"""Removing the checkpoints that a newer commit has made needless, and nothing else."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from elaunch.checkpoint import manifest, series
+from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat
+from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.series import Author
+from elaunch.checkpoint.storage import Folder
+
+_DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Keep:
+    newest: int = 3
+    every: int | None = None  # also the first checkpoint at or past each multiple of this step
+    best: str | None = None  # also the one with the best value of this metric
+    best_is: Literal["min", "max"] = "min"
+
+
+@dataclass(frozen=True)
+class _Commit:
+    files: frozenset[str]
+    metrics: Metrics
+
+
+def steps_to_keep(metrics: dict[int, Metrics], keep: Keep) -> set[int]:
+    steps = sorted(metrics)
+    kept = set(steps[-keep.newest :])
+    if keep.every:
+        # A timed cadence rarely lands on a multiple, so each stretch keeps its first checkpoint.
+        firsts = {step // keep.every: step for step in reversed(steps) if step >= keep.every}
+        kept.update(firsts.values())
+    if keep.best:
+        scores = {s: score for s in steps if (score := metrics[s].get(keep.best)) is not None}
+        if scores:
+            kept.add((min if keep.best_is == "min" else max)(scores, key=scores.__getitem__))
+    return kept
+
+
+class Pruner:
+    """Remembers the manifests that it has read, so that each is read once."""
+
+    def __init__(self, root: Folder, keep: Keep) -> None:
+        self._root = root
+        self._keep = keep
+        self._commits: dict[int, _Commit | None] = {}  # None: not a job's, or unreadable
+
+    def prune(self, author: Author, step: int, stored: Manifest) -> None:
+        """Tidy up after `author` has committed `stored` at `step`."""
+        series.require_newest(self._root, author.generation)
+        self._commits[step] = _commit_of(stored)
+        self._sweep(step, author)
+        present = series.step_folders(self._root)
+        for other in present:
+            if other not in self._commits:
+                self._look_at(other, author)
+        ours = {s: commit.metrics for s in present if s <= step and (commit := self._commits.get(s))}
+        for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
+            # The manifest goes first: what is left after a crash is then a partial save.
+            self._folder(old).remove(manifest.NAME)
+            del self._commits[old]
+            self._sweep(old, author)
+
+    def _look_at(self, step: int, author: Author) -> None:
+        if self._folder(step).size(manifest.NAME) is None:
+            self._sweep(step, author)
+            return
+        try:
+            self._commits[step] = _commit_of(manifest.read(self._folder(step)))
+        except (DamagedCheckpoint, NewerFormat):
+            self._commits[step] = None
+        if self._commits[step]:
+            self._sweep(step, author)
+
+    def _sweep(self, step: int, author: Author) -> None:
+        """Remove what earlier saves left in a step's folder and its manifest does not name."""
+        folder, commit = self._folder(step), self._commits.get(step)
+        for name in folder.entries():
+            wrote = series.author_of(name)
+            abandoned = wrote and wrote < author and not (commit and name in commit.files)
+            if abandoned or _DRAFT.fullmatch(name) or (name == series.FINISHED and not commit):
+                folder.remove(name)
+        if not commit:
+            folder.remove_if_empty()
+
+    def _folder(self, step: int) -> Folder:
+        return self._root / series.step_name(step)
+
+
+def _commit_of(stored: Manifest) -> _Commit | None:
+    return _Commit(frozenset(stored.files), stored.origin.metrics) if stored.origin else None

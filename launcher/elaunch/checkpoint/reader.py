@@ -1,0 +1,137 @@
+"""Reading just the chunks that some blocks need, and checking each against its checksum."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from elaunch.checkpoint import boxes, dtypes, manifest, pipeline
+from elaunch.checkpoint.arrays.blocks import Block, as_raw
+from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.manifest import Manifest, Shard, checksum
+from elaunch.checkpoint.storage import Folder
+
+_THREADS = 4
+
+
+class _Chunk(NamedTuple):
+    array: str
+    shard: Shard
+    number: int
+    low: int
+    high: int
+    item_size: int
+    blocks: Sequence[Block]
+
+    def offset(self) -> int:
+        return self.shard.offset + self.low * self.item_size
+
+    def size(self) -> int:
+        return (self.high - self.low) * self.item_size
+
+
+def open_checkpoint(folder: Folder) -> Manifest:
+    """The manifest, once the files are seen to be as long as it says."""
+    stored = manifest.read(folder)
+    sizes = folder.entries()
+    for name, file in stored.files.items():
+        if sizes.get(name) is None:
+            raise DamagedCheckpoint(f"{name} is missing")
+        if sizes[name] != file.size:
+            raise DamagedCheckpoint(f"{name} has {sizes[name]} bytes instead of {file.size}")
+    return stored
+
+
+def read_arrays(
+    folder: Folder, stored: Manifest, wanted: Iterable[tuple[str, Sequence[Block]]]
+) -> None:
+    """Fill blocks with their parts of the named arrays."""
+    chunks = [chunk for name, blocks in wanted for chunk in _needed(stored, name, blocks)]
+    _read(folder, stored, chunks, {chunk.shard.file for chunk in chunks})
+
+
+def verify(folder: Folder) -> Manifest:
+    """Check every byte of a checkpoint, keeping none."""
+    stored = open_checkpoint(folder)
+    chunks = [
+        chunk
+        for name, shards in stored.shards.items()
+        for shard in shards
+        for chunk in _chunks(stored, name, shard, 0, boxes.volume(shard.box), ())
+    ]
+    _read(folder, stored, chunks, stored.files)
+    return stored
+
+
+def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_Chunk]:
+    for shard in stored.shards[name]:
+        if len(blocks) == 1 and blocks[0].box == shard.box:
+            yield from _chunks(stored, name, shard, 0, boxes.volume(shard.box), blocks)
+            continue
+        parts = {b: common for b in blocks if (common := boxes.intersect(b.box, shard.box)) is not None}
+        if not parts:
+            continue
+        lows, highs = zip(*(boxes.extent(box, shard.box) for box in parts.values()), strict=True)
+        for chunk in _chunks(stored, name, shard, min(lows), max(highs), ()):
+            span = list(boxes.span(shard.box, chunk.low, chunk.high))
+            if users := [b for b in parts if any(boxes.intersect(b.box, x) is not None for x in span)]:
+                yield chunk._replace(blocks=users)
+
+
+def _chunks(
+    stored: Manifest, name: str, shard: Shard, low: int, high: int, blocks: Sequence[Block]
+) -> Iterator[_Chunk]:
+    """The chunks that hold elements `low` to `high` of a shard."""
+    item_size = dtypes.item_size(stored.arrays[name].dtype)
+    stride, length = manifest.chunk_length(item_size), boxes.volume(shard.box)
+    for number in range(low // stride, -(-high // stride)):
+        start = number * stride
+        yield _Chunk(name, shard, number, start, min(start + stride, length), item_size, blocks)
+
+
+def _read(folder: Folder, stored: Manifest, chunks: list[_Chunk], files: Iterable[str]) -> None:
+    def check_header(name: str, scratch: memoryview) -> None:
+        file = stored.files[name]
+        header = memoryview(bytearray(file.header_size))
+        folder.read_into(name, 0, [header])
+        if checksum(header) != file.header_checksum:
+            raise DamagedCheckpoint(f"the header of {name} fails its checksum")
+
+    chunks.sort(key=lambda chunk: (chunk.shard.file, chunk.offset()))
+    batches = pipeline.batched(chunks, _Chunk.size, _follows)
+    for _ in pipeline.overlap(check_header, files, _THREADS):
+        pass
+    for _ in pipeline.overlap(lambda b, scratch: _read_batch(folder, b, scratch), batches, _THREADS):
+        pass
+
+
+def _follows(before: _Chunk, after: _Chunk) -> bool:
+    same_file = before.shard.file == after.shard.file
+    return same_file and before.offset() + before.size() == after.offset()
+
+
+def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> None:
+    buffers, staged = [], []
+    for chunk in batch:
+        buffer = None
+        if len(chunk.blocks) == 1:
+            buffer = chunk.blocks[0].window(chunk.shard.box, chunk.low, chunk.high, chunk.item_size)
+        if buffer is None:
+            buffer, scratch = scratch[: chunk.size()], scratch[chunk.size() :]
+            staged.append((chunk, buffer))
+        buffers.append(buffer)
+    folder.read_into(batch[0].shard.file, batch[0].offset(), buffers)
+    for chunk, buffer in zip(batch, buffers, strict=True):
+        if checksum(buffer) != chunk.shard.checksums[chunk.number]:
+            raise DamagedCheckpoint(
+                f"{chunk.array} fails its checksum at byte {chunk.offset()} of {chunk.shard.file}"
+            )
+    for chunk, buffer in staged:
+        _scatter(chunk, buffer)
+
+
+def _scatter(chunk: _Chunk, data: memoryview) -> None:
+    for box in boxes.span(chunk.shard.box, chunk.low, chunk.high):
+        values = as_raw(data, box, chunk.item_size)
+        data = data[values.nbytes :]
+        for block in chunk.blocks:
+            if (common := boxes.intersect(box, block.box)) is not None:
+                block.write(common, values[boxes.index(common, box)])

@@ -1,0 +1,54 @@
+"""Checking that what the ranks should hold alike is alike."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from elaunch.checkpoint import nodes
+from elaunch.checkpoint.errors import ReplicaMismatch
+from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.nodes import Node
+from elaunch.checkpoint.outline import Outline
+
+_MAX_LISTED = 8
+
+
+class Shape(msgspec.Struct):
+    """All of an outline that must be the same on every rank."""
+
+    tree: Node
+    arrays: dict[str, ArrayInfo]
+
+
+def shape_of(outline: Outline) -> Shape:
+    shared = {name: leaf.info for name, leaf in outline.leaves.items() if not leaf.private}
+    return Shape(outline.tree, shared)
+
+
+def require_same_shape(mine: Shape, leaders: Shape, rank: int) -> None:
+    if msgspec.msgpack.encode(mine) == msgspec.msgpack.encode(leaders):
+        return
+    # Compared by path, since the order of a dict's keys may differ without harm.
+    ours, theirs = set(_facts(mine.tree, "", mine)), set(_facts(leaders.tree, "", leaders))
+    if differing := sorted({path for path, _ in ours ^ theirs}):
+        raise mismatch(differing, 0, rank)
+
+
+def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
+    listed = [path or "the tree" for path in dict.fromkeys(paths)]
+    more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
+    return ReplicaMismatch(
+        f"rank {rank} and rank {other} hold different values at {', '.join(listed[:_MAX_LISTED])}"
+        f"{more}, so nothing was stored. State is taken to be the same on every rank: wrap what "
+        "differs by design in elaunch.PerRank(...)"
+    )
+
+
+def _facts(node: Node, path: str, shape: Shape) -> Iterator[tuple[str, str]]:
+    inner = list(nodes.children(node))
+    if isinstance(node, nodes.ArrayNode):
+        yield path, repr((node.name, shape.arrays.get(node.name)))
+    elif not inner:
+        yield path, repr(node)
+    for label, child in inner:
+        yield from _facts(child, nodes.join(path, label), shape)

@@ -1,0 +1,119 @@
+"""Scalars that JSON lacks, as text. Decoding looks kinds up in a fixed table."""
+
+import base64
+import datetime
+import enum
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from elaunch.checkpoint import dtypes
+from elaunch.checkpoint.arrays import adapter_for, of_numpy
+from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.nodes import Node, ValueNode
+
+
+class NotAValue(Exception):
+    pass
+
+
+def encode(value: Any) -> Node:
+    """The node of a scalar. Raises NotAValue for anything else."""
+    match value:
+        case None | bool():
+            return value
+        case np.generic() if value.itemsize:  # before float and str, which some of these are too
+            return ValueNode("numpy", f"{of_numpy.name_of(value.dtype)} {_base64(value.tobytes())}")
+        case enum.Enum():
+            return encode(value.value)
+        case int():
+            # Past 2**53, readers that hold JSON numbers as doubles would round.
+            return int(value) if abs(value) <= 2**53 else ValueNode("int", hex(value))
+        case float():
+            return float(value) if math.isfinite(value) else ValueNode("float", repr(float(value)))
+        case str():
+            return _encode_text(str(value))
+        case bytes():
+            return ValueNode("bytes", _base64(value))
+        case bytearray():
+            return ValueNode("bytearray", _base64(value))
+        case complex():
+            return ValueNode("complex", repr(value))
+        case range():
+            return ValueNode("range", f"{value.start} {value.stop} {value.step}")
+        case PurePath():
+            return ValueNode("path", _base64(bytes(value)))
+        case datetime.datetime():
+            return ValueNode("datetime", value.isoformat())
+    if torch := sys.modules.get("torch"):
+        if isinstance(value, torch.dtype):
+            return ValueNode("torch.dtype", str(value).removeprefix("torch."))
+        if isinstance(value, torch.device):
+            return ValueNode("torch.device", str(value))
+    raise NotAValue
+
+
+def decode(node: ValueNode) -> Any:
+    try:
+        return _DECODERS[node.kind](node.text)
+    except (KeyError, ValueError, TypeError, RuntimeError):
+        raise DamagedCheckpoint(f"the manifest holds a malformed {node.kind[:40]!r} value") from None
+
+
+def _encode_text(text: str) -> Node:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return ValueNode("str", _base64(text.encode(errors="surrogatepass")))
+    return text
+
+
+def _base64(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _bytes(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _numpy_scalar(text: str) -> Any:
+    name, encoded = text.split(" ")
+    data = _bytes(encoded)
+    if not data or dtypes.item_size(name) != len(data):
+        raise ValueError(name)
+    if name[1] == "U":
+        return np.str_(data.decode("utf-32-le"))
+    return np.frombuffer(data, of_numpy.dtype_of(name))[0]
+
+
+def _torch() -> Any:
+    adapter_for("torch")  # for its error if torch is missing
+    return sys.modules["torch"]
+
+
+def _torch_dtype(name: str) -> Any:
+    # Not getattr: that imports some of torch's submodules by name.
+    dtype = vars(_torch())[name]
+    if not isinstance(dtype, _torch().dtype):
+        raise ValueError(name)
+    return dtype
+
+
+_DECODERS: dict[str, Callable[[str], Any]] = {
+    "int": lambda text: int(text, 16),
+    "float": float,
+    "complex": complex,
+    "str": lambda text: _bytes(text).decode(errors="surrogatepass"),
+    "bytes": _bytes,
+    "bytearray": lambda text: bytearray(_bytes(text)),
+    "range": lambda text: range(*map(int, text.split(" "))),
+    "path": lambda text: Path(_bytes(text).decode(errors="surrogateescape")),
+    "datetime": datetime.datetime.fromisoformat,
+    "numpy": _numpy_scalar,
+    "torch.dtype": _torch_dtype,
+    "torch.device": lambda text: _torch().device(text),
+}

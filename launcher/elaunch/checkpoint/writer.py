@@ -1,0 +1,87 @@
+"""Streaming pieces into safetensors files, a chunk at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from elaunch.checkpoint import boxes, manifest, pipeline
+from elaunch.checkpoint.arrays.blocks import as_raw
+from elaunch.checkpoint.header import encode_header
+from elaunch.checkpoint.manifest import DataFile, Shard, checksum
+from elaunch.checkpoint.shares import Piece
+from elaunch.checkpoint.storage import Folder
+
+_THREADS = 2  # they copy and hash, while the caller's thread writes
+
+Checksums = dict[Piece, list[str]]
+
+
+class _Chunk(NamedTuple):
+    piece: Piece
+    low: int
+    high: int
+
+    def size(self) -> int:
+        return (self.high - self.low) * self.piece.item_size
+
+
+def write_file(folder: Folder, name: str, pieces: list[Piece]) -> tuple[DataFile, list[Shard]]:
+    """Returns the file's entry, and a shard for each piece."""
+    tensors = ((_tensor_name(p), p.info.dtype, boxes.shape_of(p.box), p.size) for p in pieces)
+    header = encode_header(tensors, {"format": "pt", "elaunch": str(manifest.VERSION)})
+    sums: Checksums = {}
+
+    def content() -> Iterator[list[memoryview]]:
+        yield [memoryview(header)]
+        yield from _stream(pieces, sums)
+
+    folder.write(name, content)
+    shards, offset = [], len(header)
+    for piece in pieces:
+        shards.append(Shard(piece.box, name, offset, sums[piece]))
+        offset += piece.size
+    return DataFile(offset, len(header), checksum(header)), shards
+
+
+def checksums_of(pieces: list[Piece]) -> Checksums:
+    sums: Checksums = {}
+    for _ in _stream(pieces, sums):
+        pass
+    return sums
+
+
+def _stream(pieces: list[Piece], sums: Checksums) -> Iterator[list[memoryview]]:
+    """Yield the pieces' bytes in batches, and note their checksums in `sums`."""
+    sums.update((piece, []) for piece in pieces)
+    batches = pipeline.batched(_chunks(pieces), _Chunk.size)
+    for prepared in pipeline.overlap(_prepare, batches, _THREADS):
+        for piece, _, digest in prepared:
+            sums[piece].append(digest)
+        yield [data for _, data, _ in prepared]
+
+
+def _chunks(pieces: list[Piece]) -> Iterator[_Chunk]:
+    for piece in pieces:
+        length, stride = piece.size // piece.item_size, manifest.chunk_length(piece.item_size)
+        for low in range(0, length, stride):
+            yield _Chunk(piece, low, min(low + stride, length))
+
+
+def _prepare(batch: list[_Chunk], scratch: memoryview) -> list[tuple[Piece, memoryview, str]]:
+    prepared = []
+    for chunk in batch:
+        piece = chunk.piece
+        data = piece.block.window(piece.box, chunk.low, chunk.high, piece.item_size)
+        if data is None:
+            data = scratch[: chunk.size()]
+            for box in boxes.span(piece.box, chunk.low, chunk.high):
+                out = as_raw(scratch, box, piece.item_size)
+                piece.block.read(box, out)
+                scratch = scratch[out.nbytes :]
+        prepared.append((piece, data, checksum(data)))
+    return prepared
+
+
+def _tensor_name(piece: Piece) -> str:
+    if piece.box == boxes.whole(piece.info.shape):
+        return piece.array
+    return f"{piece.array}[{','.join(f'{start}:{stop}' for start, stop in piece.box)}]"

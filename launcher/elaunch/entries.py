@@ -1,0 +1,104 @@
+"""The journal's entries. They are stored, so a field may be added with a default but not changed."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+EndState: TypeAlias = Literal["finished", "failed", "preempted", "interrupted"]
+
+
+class _Entry(Struct, frozen=True, tag=True):
+    pass
+
+
+class Launched(_Entry, frozen=True):
+    run_id: str
+    name: str
+    host: str
+    pid: int
+    generation: int
+    experiment: dict[str, str]
+    checkpoint_url: str
+    step: int  # of the newest checkpoint there, or 0
+
+
+class AttemptStarted(_Entry, frozen=True):
+    attempt: int
+    world_size: int
+    reason: str
+
+
+class RanksStarted(_Entry, frozen=True):
+    attempt: int
+    host: str
+    pids: dict[int, int]
+
+
+class Resumed(_Entry, frozen=True):
+    attempt: int
+    step: int
+    source: str
+    steps_lost: int | None  # None if no attempt of this launch came before
+    seconds: float | None  # since the incident
+
+
+class Stored(_Entry, frozen=True):
+    attempt: int
+    step: int
+    seconds: float
+    size: int
+
+
+class Incident(_Entry, frozen=True):
+    attempt: int
+    kind: str
+    ranks: list[int]  # the culprits
+    step: int | None
+    summary: str
+    evidence: str
+    log: str | None = None
+
+
+class Restarting(_Entry, frozen=True):
+    failures: int
+    allowed: int
+    delay: float
+
+
+class Notice(_Entry, frozen=True):
+    text: str
+    warning: bool = False
+
+
+class RankGroup(Struct, frozen=True):
+    ranks: list[int]
+    step: int
+    phase: str
+
+
+class Progress(_Entry, frozen=True):
+    attempt: int
+    step: int
+    total: int | None
+    metrics: dict[str, float | None]  # None stands for a value that is not finite
+    groups: list[RankGroup]
+
+
+class Ended(_Entry, frozen=True):
+    state: EndState
+    exit_code: int
+    reason: str
+
+
+Entry: TypeAlias = (
+    Launched
+    | AttemptStarted
+    | RanksStarted
+    | Resumed
+    | Stored
+    | Incident
+    | Restarting
+    | Notice
+    | Progress
+    | Ended
+)

@@ -1,0 +1,19 @@
+"""The error for input that no restart can fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad input. The message names the cause and the fix; the run exits 2 with no traceback."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or nothing if none is close."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def install_hint(extra: str) -> str:
+    # With elaunch already installed, pip adds just the extra's packages.
+    return f"Install it with: pip install 'elaunch[{extra}]'"

@@ -1,0 +1,78 @@
+"""Durations, sizes and rank lists as people type and read them, and text made safe to show."""
+
+import math
+import re
+from collections.abc import Iterable
+
+_SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
+_URL_USER = re.compile(r"(?<=://)[^\s/@:]*:[^\s@]*@")
+_URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def parse_duration(value: float | str) -> float:
+    """Seconds from a number or from `90s`, `10m`, `2h`. Raises ValueError unless positive."""
+    seconds = math.nan
+    if isinstance(value, str):
+        if (match := _DURATION.fullmatch(value.lower())) and match[2] in _SECONDS:
+            seconds = float(match[1]) * _SECONDS[match[2]]
+    elif not isinstance(value, bool):
+        seconds = value
+    if not 0 < seconds < 1e9:
+        raise ValueError(f"{value!r} is not a duration; give seconds above 0, or 90s, 10m, 2h")
+    return float(seconds)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1 if seconds >= 0.1 else 2):g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes}m" if minutes else f"{hours}h"
+    if minutes:
+        return f"{minutes}m {rest}s" if rest else f"{minutes}m"
+    return f"{rest} s"
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 4-7`."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    listed = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def redact(text: str) -> str:
+    """Hide the passwords and query strings of URLs, which is where credentials travel."""
+    if "://" not in text:
+        return text
+    return _URL_QUERY.sub(r"\1***", _URL_USER.sub("***@", text))
+
+
+def printable(text: str) -> str:
+    """Make control characters visible, so that users' text cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def encodable(text: str) -> str:
+    """Escape the lone surrogates that stand for undecodable bytes in paths and arguments."""
+    return text.encode("utf-8", "backslashreplace").decode()

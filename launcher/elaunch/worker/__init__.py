@@ -1,0 +1,1 @@
+"""All that runs in a rank, and the fork server that starts ranks. Nothing here imports Ray."""

@@ -1,0 +1,91 @@
+"""A rank's entry point: run the script as `python` would, and report how it ends.
+
+Usage: boot SCRIPT ARGS... or boot -m MODULE ARGS...
+"""
+
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import runpy
+import signal
+import sys
+import types
+from pathlib import Path
+from typing import NoReturn
+
+from elaunch.events import Stage
+from elaunch.worker import probe
+from elaunch.worker.link import Link, this_rank
+
+
+def main() -> None:
+    link, rank_pid = this_rank(), os.getpid()
+    probe.install(link)
+    try:
+        if sys.argv[1] == "-m":
+            _run_module(sys.argv[2], sys.argv[3:])
+        else:
+            _run_script(sys.argv[1], sys.argv[2:])
+    except KeyboardInterrupt:
+        _leave(128 + signal.SIGINT)
+    except SystemExit as request:
+        if request.code in (None, 0):
+            raise
+        if not isinstance(request.code, int):
+            print(request.code, file=sys.stderr)
+        _leave(request.code if isinstance(request.code, int) else 1)
+    except BaseException as error:
+        if os.getpid() != rank_pid:
+            raise  # in a child that the script forked
+        _fail(link, error)
+    if os.getpid() == rank_pid and link.page.position().stage is Stage.LOOP:
+        link.page.set_stage(Stage.AFTER_LOOP)
+        link.say(
+            "the script ended without finishing its job.steps loop, so its last steps were not "
+            "stored; end a run early with job.stop()",
+            warning=True,
+        )
+
+
+def _run_script(path: str, arguments: list[str]) -> None:
+    file = os.path.abspath(path)
+    sys.argv[:] = [path, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    # Not runpy, which takes `__main__` away again before atexit handlers and threads are done.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    loader = importlib.machinery.SourceFileLoader("__main__", file)
+    vars(module).update(__file__=file, __loader__=loader, __builtins__=builtins, __cached__=None)
+    exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+
+
+def _run_module(name: str, arguments: list[str]) -> None:
+    sys.argv[:] = [name, *arguments]
+    sys.path.insert(0, os.getcwd())
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _fail(link: Link, error: BaseException) -> NoReturn:
+    frames = error.__traceback__
+    while frames and id(frames.tb_frame.f_globals) in (id(globals()), id(vars(runpy))):
+        frames = frames.tb_next
+    error.__traceback__ = frames
+    raised = link.report(error)
+    if raised.exit_code is None:  # otherwise the launcher shows the message, once
+        sys.excepthook(type(error), error, frames)
+    _leave(raised.exit_code or 1)
+
+
+def _leave(code: int) -> NoReturn:
+    jax = sys.modules.get("jax")
+    if jax and jax.distributed.is_initialized():
+        # At exit JAX waits for all ranks, and the others are waiting for this one in a collective.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

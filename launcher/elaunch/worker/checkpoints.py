@@ -1,0 +1,190 @@
+"""A job's checkpoints, as its ranks see them: restoring, storing, and riding out a sick store."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from elaunch.checkpoint import errors, loading, nodes, saving, series
+from elaunch.checkpoint.fitting import Build, Fitter
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.manifest import Manifest, Origin
+from elaunch.checkpoint.marks import PerRank
+from elaunch.checkpoint.outline import outline_of
+from elaunch.checkpoint.pruning import Keep, Pruner
+from elaunch.checkpoint.storage import open_folder
+from elaunch.events import Restored, Saved
+from elaunch.plan import Seat
+from elaunch.text import format_duration
+from elaunch.worker import metrics as metric_values
+from elaunch.worker import streams
+from elaunch.worker.link import Link, give_up
+
+_RETRY_PAUSE = 2.0
+_REST_FACTOR = 5  # after a failed save, train this many times as long before trying again
+
+
+@dataclass(frozen=True)
+class Resumption:
+    state: Any
+    step: int
+    streams: dict[str, Any] | None
+    finish: series.Finish | None
+
+
+class Checkpoints:
+    """Every method is called by all ranks, in the same order."""
+
+    def __init__(self, seat: Seat, group: Group, link: Link) -> None:
+        self.stored_step: int | None = None
+        self._run, self._attempt, self._group, self._link = seat.run, seat.attempt, group, link
+        self._settings = settings = seat.run.checkpoints
+        self._root = open_folder(settings.url)
+        keep = Keep(settings.keep, settings.keep_every, settings.keep_best, settings.best_is)
+        self._pruner = Pruner(self._root, keep)
+        self._saves = 0
+        self._has_saved = False
+        self._down_since: float | None = None
+        self._rest_until = 0.0
+
+    def source(self) -> str | None:
+        """Where there is something to resume from."""
+        stored = self._group.lead(lambda: bool(series.committed_steps(self._root)), bool)
+        return self._settings.url if stored else self._settings.start_from
+
+    def restore(self, like: Any) -> Resumption | None:
+        def fit(stored: Manifest, fitter: Fitter) -> tuple[Build, Build]:
+            ranks = dict(nodes.children(dict(nodes.children(stored.extras)).get("streams")))
+            # A rank that the stored run did not have keeps the streams that its script seeded.
+            return fitter.fit(stored.tree, like), fitter.fit(ranks.get(str(self._group.rank)), None)
+
+        with self._link.phase("restore", self._run.timeouts.checkpoint), _lasting_errors():
+            source = self.source()
+            if source is None:
+                return None
+            own = source == self._settings.url
+            loaded = loading.load_newest(open_folder(source), self._group, fit)
+            step = loaded.manifest.step or 0
+            finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
+            state, random_streams = (build() for build in loaded.fitted)
+        self.stored_step = step if own else None
+        if self._group.leads:
+            self._link.send(Restored(step, str(loaded.folder)))
+            if self._link.seat is None:
+                self._link.say(f"resumed from step {step} ({loaded.folder})")
+        return Resumption(state, step, random_streams, finish)
+
+    def store(self, step: int, state: Any, metrics: dict[str, Any], insist: bool) -> float:
+        """Store a step and return the seconds that took.
+
+        If the store fails, the save is dropped with a warning, or with `insist` tried again, until
+        the outage has outlasted `checkpoint.max_outage`.
+        """
+        started = time.monotonic()
+        size = None
+        if step != self.stored_step and (insist or not self._resting()):
+            while (size := self._try_to_store(step, state, metrics, insist)) is None and insist:
+                time.sleep(_RETRY_PAUSE)
+        seconds = time.monotonic() - started
+        if self._group.leads:
+            self._link.send(Saved(step, seconds, size))
+        return seconds
+
+    def mark_finished(self, steps: int | None) -> None:
+        """Record that the stored step ends the run, although the loop had further to go."""
+        if self.stored_step is not None:
+            folder = self._root / series.step_name(self.stored_step)
+            self._group.lead(lambda: series.mark_finished(folder, steps), None)
+
+    def unmark_finished(self) -> None:
+        if self.stored_step is not None:
+            folder = self._root / series.step_name(self.stored_step)
+            self._group.lead(lambda: folder.remove(series.FINISHED), None)
+
+    def _settle(self, loaded: loading.Loaded[Any], own: bool) -> series.Finish | None:
+        # Only now, with a good one in hand: a folder left empty would start the run over.
+        for folder, reason in loaded.damaged:
+            kept = ""
+            if own:
+                series.require_newest(self._root, self._run.generation)
+                kept = f"; it is kept as {series.set_aside_damaged(self._root, folder).name}"
+            self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
+        return series.finish_of(loaded.folder) if own else None
+
+    def _resting(self) -> bool:
+        if self._down_since is None:
+            return False
+        return self._group.lead(lambda: time.monotonic() < self._rest_until, bool)
+
+    def _try_to_store(
+        self, step: int, state: Any, metrics: dict[str, Any], insist: bool
+    ) -> int | None:
+        started = time.monotonic()
+        try:
+            with self._link.phase("checkpoint", self._run.timeouts.checkpoint):
+                size = self._write(step, state, metrics)
+        except errors.StorageError as error:
+            self._note_outage(step, error, started, insist)
+            return None
+        except (errors.Superseded, errors.ReplicaMismatch, TypeError) as error:
+            # Replicas that drift apart after a good save are a fault that a rollback may cure.
+            if isinstance(error, errors.Superseded) or not self._has_saved:
+                give_up(error)
+            raise
+        self.stored_step, self._has_saved, self._down_since = step, True, None
+        return size
+
+    def _note_outage(self, step: int, error: Exception, started: float, insist: bool) -> None:
+        now, limit = time.monotonic(), self._settings.max_outage
+        first = self._down_since is None
+        self._down_since = since = started if self._down_since is None else self._down_since
+        self._rest_until = now + _REST_FACTOR * (now - started)
+        if self._group.lead(lambda: now - since > limit, bool):
+            final = errors.StorageError(
+                f"no checkpoint could be stored for {format_duration(limit)} "
+                f"(checkpoint.max_outage): {error}"
+            )
+            give_up(final)
+            raise final from None
+        if self._group.leads and (first or not insist):
+            outlook = "trying again" if insist else "training goes on"
+            self._link.say(f"step {step} was not stored: {error}; {outlook}", warning=True)
+
+    def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
+        self._saves += 1
+        run, folder = self._run, self._root / series.step_name(step)
+        author = series.Author(run.generation, self._attempt, self._saves)
+
+        def commit(stored: Manifest) -> None:
+            values = metric_values.read(metrics).items()
+            finite = {name: value if math.isfinite(value) else None for name, value in values}
+            origin = Origin(
+                run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
+            )
+            stored = msgspec.structs.replace(stored, step=step, origin=origin)
+            committed = series.commit(self._root, run.generation, step, stored)
+            try:
+                if committed:
+                    self._pruner.prune(author, step, stored)
+                else:
+                    saving.discard(folder, author.prefix)
+            except errors.StorageError as error:
+                self._link.say(f"old checkpoint files were not removed: {error}", warning=True)
+
+        outline = outline_of(state, self._group.rank, {"streams": PerRank(streams.capture())})
+        return saving.save_outline(outline, folder, author.prefix, self._group, commit)
+
+
+@contextlib.contextmanager
+def _lasting_errors() -> Iterator[None]:
+    """Only the store's own trouble may have passed by the next attempt."""
+    try:
+        yield
+    except errors.CheckpointError as error:
+        if not isinstance(error, errors.StorageError):
+            give_up(error)
+        raise

@@ -1,0 +1,98 @@
+"""Joining a JAX process group, with elaunch's timeouts."""
+
+import datetime
+import functools
+import inspect
+import math
+import os
+import socket
+from typing import Any
+
+from elaunch.plan import Timeouts
+from elaunch.worker.link import Link
+
+# XLA aborts a collective that waits for as little as 30 s. A flag that it does not know is fatal,
+# so each release gets only the flags that it was seen to accept.
+_TIMEOUT_FLAGS = {
+    "0.10": (
+        "--xla_cpu_collective_call_terminate_timeout_seconds",
+        "--xla_cpu_collective_timeout_seconds",
+        "--xla_gpu_executable_terminate_timeout",
+        "--xla_gpu_first_collective_call_terminate_timeout_seconds",
+    )
+}
+# The supervisor's deadline comes first, because it can name the rank that never arrived.
+_RENDEZVOUS_MARGIN = 30
+
+
+def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
+    """Have `jax.distributed.initialize` fill in whatever the script leaves out."""
+    original = jax.distributed.initialize
+
+    @functools.wraps(original)
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        signature = inspect.signature(original)
+        given = {k: v for k, v in signature.bind(*args, **kwargs).arguments.items() if v is not None}
+        defaults = _prepare(jax, timeouts, given.get("coordinator_address"))
+        known = {name: value for name, value in defaults.items() if name in signature.parameters}
+        with link.rendezvous(given.get("initialization_timeout", 0)):
+            original(**known | given)
+
+    jax.distributed.initialize = initialize
+
+
+def join(link: Link, timeouts: Timeouts) -> Any:
+    """Join the group, unless the script has, and return this rank's first device."""
+    import jax
+
+    if "RANK" in os.environ and not jax.distributed.is_initialized():
+        if link.seat is None:  # otherwise the probe has seen to it
+            adapt(jax, link, timeouts)
+        jax.distributed.initialize()
+    return jax.local_devices()[0]
+
+
+def _prepare(jax: Any, timeouts: Timeouts, address: str | None) -> dict[str, Any]:
+    """Set XLA's timeouts, and return the default arguments."""
+    env, backstop = os.environ, math.ceil(timeouts.collective)
+    release = ".".join(jax.lib.__version__.split(".")[:2])
+    own = env.get("XLA_FLAGS", "")
+    # XLA_FLAGS may instead name a file of flags, to which nothing can be appended.
+    if not own.strip() or own.lstrip().startswith("-"):
+        ours = [f"{flag}={backstop}" for flag in _TIMEOUT_FLAGS.get(release, ()) if flag not in own]
+        env["XLA_FLAGS"] = " ".join([own, *ours]).strip()
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in env:
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+
+    address = address or env.get("JAX_COORDINATOR_ADDRESS") or _address_under_torchrun(timeouts)
+    defaults = {
+        "coordinator_address": address,
+        "num_processes": int(env["WORLD_SIZE"]),
+        "process_id": int(env["RANK"]),
+        # Detection takes a pod's index for the rank, and may call a metadata server.
+        "cluster_detection_method": "deactivate",
+        "initialization_timeout": math.ceil(timeouts.rendezvous) + _RENDEZVOUS_MARGIN,
+        "heartbeat_timeout_seconds": backstop,
+        "shutdown_timeout_seconds": backstop,
+    }
+    if address.startswith("127.0.0.1:") and "JAX_COORDINATOR_BIND_ADDRESS" not in env:
+        defaults["coordinator_bind_address"] = address
+    if int(env.get("LOCAL_WORLD_SIZE", "1")) > 1 and "JAX_LOCAL_DEVICE_IDS" not in env:
+        defaults["local_device_ids"] = [int(env["LOCAL_RANK"])]
+    return defaults
+
+
+def _address_under_torchrun(timeouts: Timeouts) -> str:
+    env = os.environ
+    host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return f"{host}:{port}"
+    # torchrun's own store has that port, so rank 0 picks another and posts it there.
+    from torch.distributed import TCPStore
+
+    store = TCPStore(host, port, timeout=datetime.timedelta(seconds=timeouts.rendezvous))
+    key = f"elaunch/{env.get('TORCHELASTIC_RESTART_COUNT', '0')}/jax-port"
+    if env["RANK"] == "0":
+        with socket.create_server(("", 0)) as free:
+            store.set(key, str(free.getsockname()[1]))
+    return f"{host}:{store.get(key).decode()}"

@@ -1,0 +1,284 @@
+"""`Job`: what a training loop sees of elaunch."""
+
+import contextlib
+import operator
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from elaunch.checkpoint.group import Group
+from elaunch.errors import UsageError
+from elaunch.events import Action, Stage
+from elaunch.plan import Seat
+from elaunch.text import format_duration, parse_duration
+from elaunch.worker import sampler, streams
+from elaunch.worker.checkpoints import Checkpoints, Resumption
+from elaunch.worker.link import Link
+from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break
+from elaunch.worker.metrics import Meter
+from elaunch.worker.orders import AmongRanks, FromAgent, Orders
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class _Commit:
+    step: int
+    state: Any
+    metrics: dict[str, Any]
+
+
+class Job:
+    """One rank's handle on the run. `elaunch.init` makes it."""
+
+    def __init__(self, seat: Seat, group: Group, device: Any, link: Link) -> None:
+        self.rank = group.rank
+        self.world_size = group.size
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.device = device
+        self.step = 0  # finished steps
+        self.run_id = seat.run.id
+        self.run_dir = Path(seat.run.dir)
+
+        self._run, self._link = seat.run, link
+        self._checkpoints = Checkpoints(seat, group, link) if seat.run.checkpoints.url else None
+        self._orders: Orders = (
+            FromAgent(link.page, link.channel)
+            if link.channel
+            else AmongRanks(group, timed=self._checkpoints is not None)
+        )
+        self._meter = Meter(link) if group.leads else None
+        self._stale_tree: StaleTreeWatch | None = StaleTreeWatch() if group.leads else None
+
+        self._looked_for_checkpoint = False
+        self._resumption: Resumption | None = None  # until the first loop has used it
+        self._total: int | None = None  # of the loop
+        self._running: int | None = None  # the step that the loop has handed out
+        self._last: _Commit | None = None
+        self._commits = 0
+        self._actions: frozenset[Action] = frozenset()  # due, and waiting for a commit
+        self._stopped = False
+        self._marked_finished = False
+        self._terminated = False
+
+    def restore(self, state: T) -> T:
+        """Load the newest good checkpoint into `state` and return it; with none, return it as is.
+
+        Tensors and objects are filled in place. JAX arrays and plain values cannot be, so use the
+        returned tree.
+        """
+        if self._looked_for_checkpoint:
+            raise UsageError("call job.restore once, with all of the state, before job.steps")
+        self._looked_for_checkpoint = True
+        resumption = self._checkpoints.restore(state) if self._checkpoints else None
+        if resumption is None:
+            return state
+        # Without the tree: this would keep its first JAX arrays alive beside the current ones.
+        self._resumption = Resumption(None, resumption.step, resumption.streams, resumption.finish)
+        self._set_step(resumption.step)
+        restored: T = resumption.state
+        return restored
+
+    def steps(self, total: int | None) -> Steps:
+        """The steps from the restored one up to `total`, or with None until `stop`."""
+        if total is not None and (not hasattr(total, "__index__") or total < 0):
+            raise UsageError(f"job.steps takes a whole number of steps or None, not {total!r}")
+        total = None if total is None else operator.index(total)
+        return Steps(lambda: self._loop(total), None if total is None else max(0, total - self.step))
+
+    def commit(self, state: Any, /, **metrics: Any) -> None:
+        """Say that the step is done and `state` is whole. Saves and planned stops happen here."""
+        if self._running != self.step:
+            raise UsageError("call job.commit once per step, last thing in the job.steps loop")
+        self._last = _Commit(self.step + 1, state, metrics)
+        self._finish_step()
+        if self._meter:
+            self._meter.offer(self.step, self._total, metrics)
+        if self._stale_tree and self._stale_tree.unchanged(state, self._commits):
+            self._stale_tree = None
+            self._warn("job.commit got the same JAX arrays twice; pass it the step's new state")
+        self._commits += 1
+        every = self._run.checkpoints.every_steps
+        if self._actions or self.step == self._total or (every and self.step % every == 0):
+            self._act()
+
+    def save(self) -> None:
+        """From any rank: store a checkpoint at the next step that all ranks can agree on."""
+        self._orders.ask(Action.SAVE, self.step)
+
+    def stop(self) -> None:
+        """From any rank: finish the run at the next step that all ranks can agree on."""
+        self._orders.ask(Action.FINISH, self.step)
+
+    def phase(
+        self, name: str, timeout: float | str | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Declare long work, such as an evaluation. Its deadline also covers the ranks that wait."""
+        longest = self._run.timeouts.collective
+        try:
+            seconds = longest if timeout is None else parse_duration(timeout)
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"the timeout of phase {name!r}: {error}") from None
+        if seconds > longest and self._link.seat:
+            raise UsageError(
+                f"phase {name!r} may take {format_duration(seconds)}, but ranks that wait for it "
+                f"would time out after {format_duration(longest)}; raise timeouts.collective"
+            )
+        return self._link.phase(name, seconds)
+
+    def indices(
+        self,
+        step: int,
+        size: int,
+        global_batch: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        shard: sampler.Shard | None = None,
+    ) -> sampler.Rows:
+        """This rank's rows of the step's global batch, out of `size` rows.
+
+        `shard=(which, of how many)` replaces (rank, world size), for ranks that share their data.
+        """
+        return sampler.indices(step, size, global_batch, seed, shuffle, shard or self._shard)
+
+    def sampler(
+        self,
+        size: int,
+        global_batch: int,
+        *,
+        lengths: Sequence[float] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        shard: sampler.Shard | None = None,
+    ) -> sampler.Sampler:
+        """`indices` as a DataLoader's `batch_sampler`. With `lengths` it buckets by length."""
+        return sampler.Sampler(
+            lambda: self.step, size, global_batch, lengths, seed, shuffle, shard or self._shard
+        )
+
+    def shard(self, size: int) -> range:
+        """This rank's part of a set of `size` rows. No row is repeated, so a part may be empty."""
+        return sampler.split(size, self._shard)
+
+    @property
+    def _shard(self) -> tuple[int, int]:
+        return self.rank, self.world_size
+
+    def _loop(self, total: int | None) -> Iterator[int]:
+        self._enter_loop(total)
+        with self._pausing_on_sigterm():
+            while not self._is_over():
+                self._running = self.step
+                try:
+                    yield self.step
+                except GeneratorExit:
+                    self._abandon_loop()
+                    raise
+                if self._running == self.step:
+                    self._finish_step()
+                    if self._actions and self._last is None:
+                        self._act()  # a loop that never commits can still be stopped
+            if self._last and self._last.step != self.step:
+                self._warn(f"step {self.step - 1} had no job.commit, so the end was not stored")
+            self._leave_loop()
+
+    def _enter_loop(self, total: int | None) -> None:
+        if not self._looked_for_checkpoint and self._checkpoints and self._checkpoints.source():
+            raise UsageError(
+                "there is a checkpoint to resume from, but the script did not call job.restore "
+                "before job.steps; add that, or start over with run.resume=never"
+            )
+        self._looked_for_checkpoint = True
+        self._total = total
+        if resumed := self._resumption:
+            self._resumption = None
+            if resumed.streams:
+                streams.put_back(resumed.streams)
+            if finish := resumed.finish:
+                extended = finish.steps is not None and (total is None or total > finish.steps)
+                self._stopped, self._marked_finished = not extended, True
+            if self._is_over() and self.rank == 0:
+                self._link.say(f"already finished at step {self.step}; more steps would extend it")
+        if self._marked_finished and self._checkpoints and not self._is_over():
+            self._checkpoints.unmark_finished()
+            self._marked_finished = False
+        self._link.page.set_stage(Stage.LOOP)
+
+    def _is_over(self) -> bool:
+        return self._stopped or (self._total is not None and self.step >= self._total)
+
+    def _abandon_loop(self) -> None:
+        if self._is_over():
+            self._leave_loop()
+        elif closed_by_break():
+            try:
+                if self._last and self._last.step == self.step:
+                    self._store(finished=True)
+                elif self._last:
+                    self._warn("the step before `break` had no job.commit, so it was not stored")
+            except Exception as error:
+                # Python only prints an error raised here, and the run would pass for finished.
+                self._link.report(error)
+                raise
+            self._leave_loop()
+
+    def _leave_loop(self) -> None:
+        self._running = None
+        self._link.page.set_stage(Stage.AFTER_LOOP)
+
+    def _set_step(self, step: int) -> None:
+        self.step = step
+        self._link.page.set_step(step)
+
+    def _finish_step(self) -> None:
+        if self._terminated:
+            self._terminated = False
+            self._orders.ask(Action.PAUSE, self.step)
+        self._set_step(self.step + 1)
+        self._actions |= self._orders.due(self.step)
+
+    def _act(self) -> None:
+        actions, self._actions = self._actions, frozenset()
+        self._stopped = Action.FINISH in actions
+        self._store(finished=self._stopped, insist=self._is_over() or Action.PAUSE in actions)
+        if Action.PAUSE in actions:
+            self._link.page.set_stage(Stage.PAUSED)
+            raise SystemExit(0)
+
+    def _store(self, finished: bool, insist: bool = True) -> None:
+        if self._checkpoints and (last := self._last):
+            self._orders.saved(self._checkpoints.store(last.step, last.state, last.metrics, insist))
+            if finished:
+                self._checkpoints.mark_finished(self._total)
+                self._marked_finished = True
+
+    @contextlib.contextmanager
+    def _pausing_on_sigterm(self) -> Iterator[None]:
+        """A scheduler may signal the ranks as well as their launcher. They still save first."""
+        default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if not (self._link.seat and default and threading.current_thread() is threading.main_thread()):
+            yield
+            return
+        rank_pid = os.getpid()
+
+        def note(*_: object) -> None:
+            self._terminated = True
+            if os.getpid() != rank_pid:  # a forked helper, which its pool expects to die
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, note)
+        try:
+            yield
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _warn(self, text: str) -> None:
+        if self.rank == 0:
+            self._link.say(text, warning=True)

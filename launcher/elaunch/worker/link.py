@@ -1,0 +1,97 @@
+"""A rank's connection to its agent, or what stands in for one under plain python or torchrun."""
+
+import contextlib
+import functools
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from elaunch.channel import Channel
+from elaunch.checkpoint import errors
+from elaunch.errors import UsageError
+from elaunch.events import IncidentKind, Order, Raised, RankMessage, Said, Stage
+from elaunch.plan import JOB_VARIABLE, Seat
+from elaunch.text import encodable, redact
+from elaunch.worker.page import Page
+
+_MAX_SUMMARY = 4000
+_MAX_TRACEBACK = 32_000
+
+
+@dataclass(frozen=True)
+class Link:
+    page: Page
+    seat: Seat | None = None
+    channel: Channel[Order] | None = None
+
+    def send(self, message: RankMessage) -> None:
+        if self.channel:
+            self.channel.send(message)
+
+    def say(self, text: str, warning: bool = False) -> None:
+        text = redact(encodable(text))
+        if self.channel:
+            self.channel.send(Said(text, warning))
+        else:
+            print(f"elaunch: {'warning: ' * warning}{text}", file=sys.stderr)
+
+    @contextlib.contextmanager
+    def phase(self, name: str, timeout: float) -> Iterator[None]:
+        outer = self.page.position()
+        self.page.set_phase(name, timeout)
+        try:
+            yield
+        finally:
+            self.page.set_phase(outer.phase, outer.timeout)
+
+    @contextlib.contextmanager
+    def rendezvous(self, own_timeout: float) -> Iterator[None]:
+        """Show that this rank has arrived and is waiting for the others."""
+        before = self.page.position().stage
+        self.page.set_stage(max(before, Stage.RENDEZVOUS))
+        with self.phase("", own_timeout):
+            yield
+        self.page.set_stage(max(before, Stage.JOINED))
+
+    def report(self, error: BaseException) -> Raised:
+        """Tell the agent of the error that is ending this rank."""
+        exit_code = exit_code_for(error)
+        summary = str(error) if exit_code else f"{type(error).__name__}: {error}".rstrip(": ")
+        kind: IncidentKind = "storage" if isinstance(error, errors.StorageError) else "crash"
+        raised = Raised(
+            time.time(),
+            encodable(summary[:_MAX_SUMMARY]),
+            encodable("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]),
+            kind,
+            exit_code,
+        )
+        self.send(raised)
+        return raised
+
+
+def give_up(error: BaseException) -> None:
+    """Mark an error as one that a restart would only meet again."""
+    vars(error)["elaunch_exit_code"] = 1
+
+
+def exit_code_for(error: BaseException) -> int | None:
+    """The run's exit code, if no restart could help."""
+    return 2 if isinstance(error, UsageError) else vars(error).get("elaunch_exit_code")
+
+
+@functools.cache
+def this_rank() -> Link:
+    # Taken out of the environment, so that the script's own children do not pose as this rank.
+    encoded = os.environ.pop(JOB_VARIABLE, None)
+    if encoded is None:
+        return Link(Page())
+    seat = msgspec.json.decode(encoded, type=Seat)
+    page = Page(seat.page)
+    os.close(seat.page)
+    return Link(page, seat, Channel(socket.socket(fileno=seat.channel), Order))

@@ -1,0 +1,98 @@
+"""Agreeing on the step at which all ranks save or stop, with no collective."""
+
+import time
+from typing import Protocol
+
+from elaunch import cadence
+from elaunch.channel import Channel
+from elaunch.checkpoint.group import Group
+from elaunch.events import Action, Asked, Order, covers
+from elaunch.worker.page import Page
+
+_NOTHING: frozenset[Action] = frozenset()
+
+
+class Orders(Protocol):
+    def ask(self, action: Action, step: int) -> None:
+        """Have all ranks act at one step after `step`, which this rank has finished."""
+
+    def due(self, step: int) -> frozenset[Action]:
+        """What to do now that `step` steps are finished. Every rank gets the same answer."""
+
+    def saved(self, seconds: float) -> None: ...
+
+
+class FromAgent:
+    """The supervisor holds the ranks, reads their steps, and orders the highest plus one.
+
+    A rank shows its step and then looks for a hold; the agent sets the hold and then reads the
+    step. So a rank that missed the hold was seen at its latest step, and meets it at the next.
+    """
+
+    def __init__(self, page: Page, channel: Channel[Order]) -> None:
+        self._page = page
+        self._channel = channel
+        self._read = 0
+        self._waiting: list[Order] = []
+
+    def ask(self, action: Action, step: int) -> None:
+        if not self._ordered(action):
+            self._channel.send(Asked(action, self._read))
+        # Waiting for the answer makes the step predictable when all ranks ask at once.
+        while not self._ordered(action):
+            self._receive()
+
+    def due(self, step: int) -> frozenset[Action]:
+        while self._read < self._page.holds:
+            self._receive()
+        if not self._waiting:
+            return _NOTHING
+        reached = [order.actions for order in self._waiting if order.step <= step]
+        self._waiting = [order for order in self._waiting if order.step > step]
+        return _NOTHING.union(*reached)
+
+    def saved(self, seconds: float) -> None:
+        pass  # the supervisor keeps the cadence
+
+    def _ordered(self, action: Action) -> bool:
+        return any(covers(order.actions, action) for order in self._waiting)
+
+    def _receive(self) -> None:
+        self._waiting.append(self._channel.receive())
+        self._read += 1
+
+
+class AmongRanks:
+    """With no agent: the first rank to claim a step on the board decides what happens there."""
+
+    _PLAIN = b"-"
+
+    def __init__(self, group: Group, timed: bool) -> None:
+        self._board = group.board if group.size > 1 else None
+        self._claims: dict[int, bytes] = {}
+        self._timed = timed and group.leads
+        self._started = time.monotonic()
+        self.saved(0)
+
+    def ask(self, action: Action, step: int) -> None:
+        wanted = action.value.encode()
+        step += 1
+        while self._claim(step, wanted) != wanted:
+            step += 1
+
+    def due(self, step: int) -> frozenset[Action]:
+        if self._timed and time.monotonic() >= self._next_save:
+            self._next_save = float("inf")
+            self.ask(Action.SAVE, step - 1)
+        decided = self._claim(step, self._PLAIN)
+        self._claims.pop(step, None)
+        return _NOTHING if decided == self._PLAIN else frozenset({Action(decided.decode())})
+
+    def saved(self, seconds: float) -> None:
+        now = time.monotonic()
+        self._next_save = now + cadence.auto_interval(seconds, now - self._started, 0)
+
+    def _claim(self, step: int, value: bytes) -> bytes:
+        if self._board:
+            return self._board.claim(f"at/{step}/", value)
+        return self._claims.setdefault(step, value)

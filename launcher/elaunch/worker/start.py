@@ -1,0 +1,79 @@
+"""`elaunch.init` and `elaunch.recipe_settings`: how a script gets its job and its settings."""
+
+import importlib.util
+import os
+import secrets
+from dataclasses import replace
+from typing import Any, Literal, TypeVar, overload
+
+import msgspec
+
+from elaunch.checkpoint import board, series
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.storage import open_folder
+from elaunch.config import settings
+from elaunch.errors import UsageError, install_hint
+from elaunch.plan import RECIPE_VARIABLE, Run, Seat, Timeouts
+from elaunch.worker import jax_group, torch_group
+from elaunch.worker.job import Job
+from elaunch.worker.link import Link, this_rank
+
+T = TypeVar("T")
+
+URL_VARIABLE = "ELAUNCH_CHECKPOINT_URL"
+
+_jobs: list[Job] = []
+
+
+def init(framework: Literal["torch", "jax"]) -> Job:
+    """Join the group of ranks, pick this rank's device and back end, and return the job."""
+    if framework not in ("torch", "jax"):
+        raise UsageError(f'elaunch.init takes "torch" or "jax", not {framework!r}')
+    if importlib.util.find_spec(framework) is None:
+        raise UsageError(f"{framework} is not installed. {install_hint(framework)}")
+    link = this_rank()
+    # A notebook may start one job after another; a rank has just the one that it was started for.
+    if link.seat and _jobs:
+        raise UsageError("elaunch.init was called twice; pass the first job on instead")
+    link.page.set_uses_api()
+    timeouts = link.seat.run.timeouts if link.seat else settings.timeouts(settings.Settings())
+    if framework == "torch":
+        device = torch_group.join(timeouts)
+        group = Group(*board.torch_board() or ())
+    else:
+        device = jax_group.join(link, timeouts)
+        group = Group(*board.jax_board() or ())
+    group = replace(group, timeout=timeouts.collective)
+    _jobs[:] = [Job(link.seat or _own_seat(group, link, timeouts), group, device, link)]
+    return _jobs[0]
+
+
+@overload
+def recipe_settings() -> dict[str, Any]: ...
+@overload
+def recipe_settings(schema: type[T]) -> T: ...
+def recipe_settings(schema: Any = dict) -> Any:
+    """The `recipe.*` settings of this run, as a dict or as an instance of a dataclass."""
+    try:
+        return msgspec.json.decode(os.environ.get(RECIPE_VARIABLE, "{}"), type=schema)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"bad recipe settings: {error}. Start this with `elaunch +recipe=NAME`") from None
+
+
+def _own_seat(group: Group, link: Link, timeouts: Timeouts) -> Seat:
+    """With no launcher, the first rank does its part: it names the run and claims the folder."""
+    url = os.environ.get(URL_VARIABLE, "")
+
+    def claim() -> tuple[str, int]:
+        if not url:
+            link.say(f"no launcher and no {URL_VARIABLE}, so no checkpoints are stored")
+            return secrets.token_hex(6), 0
+        root = open_folder(url)
+        newest = series.newest_manifest(root)
+        link.say(f"no launcher; checkpoints go to {root}")
+        run_id = newest.origin.run_id if newest and newest.origin else secrets.token_hex(6)
+        return run_id, series.claim_generation(root)
+
+    run_id, generation = group.lead(claim, tuple[str, int])
+    checkpoints = settings.checkpoints(settings.Settings(), url)
+    return Seat(Run(run_id, os.getcwd(), generation, None, timeouts, checkpoints), attempt=0)
