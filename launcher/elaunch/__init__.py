@@ -55,4 +55,6 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'elaunch' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"elaunch.{_HOMES.get(name, 'checkpoint.errors')}"), name)
+    return getattr(
+        importlib.import_module(f"elaunch.{_HOMES.get(name, 'checkpoint.errors')}"), name
+    )

@@ -56,7 +56,7 @@ class Seat(Struct, frozen=True):
     channel: int = -1
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, tag=True):
     run: Run
     restarts: Restarts
     workers_per_node: int

@@ -71,7 +71,9 @@ def load(
         collective = joined.size > 1 and fitting.needs_all_ranks(like)
     group = joined if collective else Group(joined.rank, joined.size)
     loaded = loading.load_newest(
-        folder, group, lambda stored, fitter: fitter.fit(loading.subtree(stored.tree, subtree), like)
+        folder,
+        group,
+        lambda stored, fitter: fitter.fit(loading.subtree(stored.tree, subtree), like),
     )
     for passed_over, reason in loaded.damaged:
         warnings.warn(f"passed over {passed_over}, which is damaged: {reason}", stacklevel=2)

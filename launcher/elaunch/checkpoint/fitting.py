@@ -150,7 +150,11 @@ class Fitter:
         stored = _stored_children(node)
         wanted = like.children if like else {}
         same_keys = stored.keys() == wanted.keys()
-        if like and not same_keys and (like.fixed or (scope.strict and _any_state(wanted.values()))):
+        if (
+            like
+            and not same_keys
+            and (like.fixed or (scope.strict and _any_state(wanted.values())))
+        ):
             self._problems["missing"] += [nodes.join(path, k) for k in wanted if k not in stored]
             self._problems["extra"] += [nodes.join(path, k) for k in stored if k not in wanted]
             stored = {key: child for key, child in stored.items() if key in wanted}

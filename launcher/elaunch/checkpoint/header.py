@@ -20,7 +20,11 @@ def encode_header(
         while name in entries:
             name += "~"
         declared, extent = dtypes.as_safetensors(dtype, shape)
-        entries[name] = {"dtype": declared, "shape": extent, "data_offsets": [offset, offset + size]}
+        entries[name] = {
+            "dtype": declared,
+            "shape": extent,
+            "data_offsets": [offset, offset + size],
+        }
         offset += size
     text = msgspec.json.encode(entries)
     text += b" " * (-(len(text) + 8) % _ALIGNMENT)

@@ -60,7 +60,9 @@ class Pruner:
         for other in present:
             if other not in self._commits:
                 self._look_at(other, author)
-        ours = {s: commit.metrics for s in present if s <= step and (commit := self._commits.get(s))}
+        ours = {
+            s: commit.metrics for s in present if s <= step and (commit := self._commits.get(s))
+        }
         for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
             # The manifest goes first: what is left after a crash is then a partial save.
             self._folder(old).remove(manifest.NAME)

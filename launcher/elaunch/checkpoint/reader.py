@@ -66,13 +66,17 @@ def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_C
         if len(blocks) == 1 and blocks[0].box == shard.box:
             yield from _chunks(stored, name, shard, 0, boxes.volume(shard.box), blocks)
             continue
-        parts = {b: common for b in blocks if (common := boxes.intersect(b.box, shard.box)) is not None}
+        parts = {
+            b: common for b in blocks if (common := boxes.intersect(b.box, shard.box)) is not None
+        }
         if not parts:
             continue
         lows, highs = zip(*(boxes.extent(box, shard.box) for box in parts.values()), strict=True)
         for chunk in _chunks(stored, name, shard, min(lows), max(highs), ()):
             span = list(boxes.span(shard.box, chunk.low, chunk.high))
-            if users := [b for b in parts if any(boxes.intersect(b.box, x) is not None for x in span)]:
+            if users := [
+                b for b in parts if any(boxes.intersect(b.box, x) is not None for x in span)
+            ]:
                 yield chunk._replace(blocks=users)
 
 
@@ -99,7 +103,9 @@ def _read(folder: Folder, stored: Manifest, chunks: list[_Chunk], files: Iterabl
     batches = pipeline.batched(chunks, _Chunk.size, _follows)
     for _ in pipeline.overlap(check_header, files, _THREADS):
         pass
-    for _ in pipeline.overlap(lambda b, scratch: _read_batch(folder, b, scratch), batches, _THREADS):
+    for _ in pipeline.overlap(
+        lambda b, scratch: _read_batch(folder, b, scratch), batches, _THREADS
+    ):
         pass
 
 

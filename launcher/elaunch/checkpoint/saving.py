@@ -47,7 +47,9 @@ def save_outline(
         return merged.size
 
     try:
-        return group.collect(lambda: _write_part(outline, folder, prefix, group), Part, conclude, int)
+        return group.collect(
+            lambda: _write_part(outline, folder, prefix, group), Part, conclude, int
+        )
     except Exception:
         # A commit that reported a failure may still have landed, so then its data stays.
         if group.leads and not committing:

@@ -61,7 +61,9 @@ def decode(node: ValueNode) -> Any:
     try:
         return _DECODERS[node.kind](node.text)
     except (KeyError, ValueError, TypeError, RuntimeError):
-        raise DamagedCheckpoint(f"the manifest holds a malformed {node.kind[:40]!r} value") from None
+        raise DamagedCheckpoint(
+            f"the manifest holds a malformed {node.kind[:40]!r} value"
+        ) from None
 
 
 def _encode_text(text: str) -> Node:

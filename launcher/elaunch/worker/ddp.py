@@ -16,10 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 @functools.cache
 def pin_buckets() -> None:
     ddp: Any = DistributedDataParallel
-    if not hasattr(ddp, "_build_parameters_for_reducer"):
+    if not hasattr(ddp, "_build_params_for_reducer"):
         _warn()
         return
-    build_parameters, construct = ddp._build_parameters_for_reducer, ddp.__init__
+    build_parameters, construct = ddp._build_params_for_reducer, ddp.__init__
 
     @functools.wraps(build_parameters)
     def last_first(self: Any) -> Any:
@@ -37,7 +37,7 @@ def pin_buckets() -> None:
             except AttributeError:
                 _warn()
 
-    ddp._build_parameters_for_reducer, ddp.__init__ = last_first, construct_and_regroup
+    ddp._build_params_for_reducer, ddp.__init__ = last_first, construct_and_regroup
 
 
 def _regroups(model: Any) -> bool:

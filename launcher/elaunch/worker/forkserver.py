@@ -101,7 +101,9 @@ class _Session:
 
     def _report(self, pid: int, status: int, when: float, by_us: bool) -> None:
         if pid in self._ranks:  # otherwise an orphan that we adopted
-            self.agent.send(Reaped(self._ranks.pop(pid), os.waitstatus_to_exitcode(status), when, by_us))
+            self.agent.send(
+                Reaped(self._ranks.pop(pid), os.waitstatus_to_exitcode(status), when, by_us)
+            )
 
     def _spawn(self, request: Spawn, descriptors: list[int]) -> None:
         pid = os.fork()

@@ -32,7 +32,9 @@ def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
     @functools.wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> None:
         signature = inspect.signature(original)
-        given = {k: v for k, v in signature.bind(*args, **kwargs).arguments.items() if v is not None}
+        given = {
+            k: v for k, v in signature.bind(*args, **kwargs).arguments.items() if v is not None
+        }
         defaults = _prepare(jax, timeouts, given.get("coordinator_address"))
         known = {name: value for name, value in defaults.items() if name in signature.parameters}
         with link.rendezvous(given.get("initialization_timeout", 0)):

@@ -88,7 +88,9 @@ class Job:
         if total is not None and (not hasattr(total, "__index__") or total < 0):
             raise UsageError(f"job.steps takes a whole number of steps or None, not {total!r}")
         total = None if total is None else operator.index(total)
-        return Steps(lambda: self._loop(total), None if total is None else max(0, total - self.step))
+        return Steps(
+            lambda: self._loop(total), None if total is None else max(0, total - self.step)
+        )
 
     def commit(self, state: Any, /, **metrics: Any) -> None:
         """Say that the step is done and `state` is whole. Saves and planned stops happen here."""
@@ -261,7 +263,9 @@ class Job:
     def _pausing_on_sigterm(self) -> Iterator[None]:
         """A scheduler may signal the ranks as well as their launcher. They still save first."""
         default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if not (self._link.seat and default and threading.current_thread() is threading.main_thread()):
+        if not (
+            self._link.seat and default and threading.current_thread() is threading.main_thread()
+        ):
             yield
             return
         rank_pid = os.getpid()

@@ -56,12 +56,13 @@ class Page:
 
     def set_uses_api(self) -> None:
         self._words[_USES_API] = 1
+        self._words[_MOVES] += 1
 
     def set_phase(self, name: str, timeout: float) -> None:
         size = _PHASE.stop - _PHASE.start
-        self._words[_MOVES] += 1
         self._memory[_PHASE] = name.encode(errors="replace")[:size].ljust(size, b"\0")
         self._words[_TIMEOUT_MS] = round(timeout * 1000)
+        self._words[_MOVES] += 1
 
     # The agent's side
 

@@ -25,7 +25,9 @@ class Row(int):
     seed: int
 
 
-def indices(step: int, size: int, global_batch: int, seed: int, shuffle: bool, shard: Shard) -> Rows:
+def indices(
+    step: int, size: int, global_batch: int, seed: int, shuffle: bool, shard: Shard
+) -> Rows:
     _check(size, global_batch, shard)
     if step < 0:
         raise UsageError(f"the step must be 0 or more, not {step}")
@@ -102,7 +104,9 @@ class Sampler:
         rows = np.stack([self._rows(step, (0, 1)) for step in steps])
         by_length = np.argsort(self._lengths[rows.ravel()], kind="stable").reshape(rows.shape)
         if self._shuffle:
-            order = _permute(np.arange(len(steps)), len(steps), _key(self._seed, _BATCHES, steps[0]))
+            order = _permute(
+                np.arange(len(steps)), len(steps), _key(self._seed, _BATCHES, steps[0])
+            )
             by_length = by_length[order]
         # Back in drawn order within a batch, so that no rank always gets the longest rows.
         return rows.ravel()[np.sort(by_length, axis=1)]

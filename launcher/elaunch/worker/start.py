@@ -57,7 +57,9 @@ def recipe_settings(schema: Any = dict) -> Any:
     try:
         return msgspec.json.decode(os.environ.get(RECIPE_VARIABLE, "{}"), type=schema)
     except msgspec.DecodeError as error:
-        raise UsageError(f"bad recipe settings: {error}. Start this with `elaunch +recipe=NAME`") from None
+        raise UsageError(
+            f"bad recipe settings: {error}. Start this with `elaunch +recipe=NAME`"
+        ) from None
 
 
 def _own_seat(group: Group, link: Link, timeouts: Timeouts) -> Seat:

@@ -1,0 +1,7 @@
+"""`python -m elaunch`."""
+
+import sys
+
+from elaunch.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The agent: one per node. It observes, reports and obeys, and decides nothing."""

@@ -1,0 +1,202 @@
+"""The agent's loop. It runs on one thread and knows nothing of Ray."""
+
+import functools
+import os
+import queue
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from elaunch import events
+from elaunch.agent import environment
+from elaunch.agent.output import Console, RankLog
+from elaunch.agent.worker import Worker, connect_worker
+from elaunch.channel import Channel
+from elaunch.events import AgentCommand, AgentEvent, Position
+from elaunch.plan import Plan, Seat
+from elaunch.worker import forkserver
+
+_REPORT_INTERVAL = 0.25
+# A processor may show a write to other cores a few nanoseconds late, so a rank's step could look
+# older than its look at the hold. By this long after the hold, that is ruled out.
+_SETTLE = 0.001
+
+
+class Agent:
+    def __init__(self, node: int, plan: Plan, emit: Callable[[AgentEvent], None]) -> None:
+        self.console = Console(plan.console_socket)
+        self._node, self._plan, self._emit = node, plan, emit
+        self._forks: Channel[forkserver.Reply] = Channel.connect(
+            plan.forks_socket, forkserver.Reply
+        )
+        self._commands: queue.SimpleQueue[AgentCommand] = queue.SimpleQueue()
+        self._wakeup = os.eventfd(0)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._wakeup, selectors.EVENT_READ, self._obey_commands)
+        self._selector.register(self._forks, selectors.EVENT_READ, self._hear_fork_server)
+        self._attempt: int | None = None
+        self._workers: dict[int, Worker] = {}  # by rank
+        self._measured: events.Relayed | None = None
+        self._ports: list[socket.socket] = []
+
+    def submit(self, command: AgentCommand) -> None:
+        """From any thread."""
+        self._commands.put(command)
+        os.eventfd_write(self._wakeup, 1)
+
+    def run(self) -> None:
+        # The answer shows that whatever an earlier agent started here is dead.
+        self._forks.send(forkserver.KillAll())
+        due = time.monotonic()
+        while True:
+            for key, _ in self._selector.select(due - time.monotonic()):
+                if self._selector.get_map().get(key.fd) is key:  # its attempt may just have ended
+                    key.data()
+            if time.monotonic() >= due:
+                due = time.monotonic() + _REPORT_INTERVAL
+                self._report()
+                for worker in self._workers.values():
+                    worker.log.flush_idle()
+
+    def _obey_commands(self) -> None:
+        os.eventfd_read(self._wakeup)
+        while not self._commands.empty():
+            command = self._commands.get()
+            if isinstance(command, events.Start):
+                self._start(command)
+            elif command.attempt == self._attempt:
+                self._obey(command)
+
+    def _obey(self, command: AgentCommand) -> None:
+        match command:
+            case events.Hold():
+                for worker in self._workers.values():
+                    worker.page.add_hold()
+                time.sleep(_SETTLE)
+                step = max(worker.page.position().step for worker in self._workers.values())
+                self._report()
+                self._emit(events.Held(self._node, command.attempt, command.round, step))
+            case events.Order():
+                for worker in self._workers.values():
+                    if not worker.exited:
+                        worker.channel.send(command)
+            case events.Forward():
+                self._forks.send(forkserver.SignalAll(command.signal))
+            case events.Kill():
+                self._forks.send(forkserver.KillAll())
+
+    def _start(self, start: events.Start) -> None:
+        plan, self._attempt = self._plan, start.attempt
+        logs = Path(plan.run.dir, "logs", f"attempt-{start.attempt}")
+        for local_rank in range(plan.workers_per_node):
+            variables = environment.variables(plan, start, local_rank)
+            rank = int(variables["RANK"])
+            worker, theirs = connect_worker(RankLog(logs / f"rank-{rank}.log", self.console))
+            self._workers[rank] = worker
+            seat, defaults = Seat(plan.run, start.attempt), environment.defaults(plan, start)
+            self._forks.send(forkserver.Spawn(rank, seat, variables, defaults), theirs)
+            for descriptor in theirs:
+                os.close(descriptor)
+            self._watch(worker.channel.fileno(), functools.partial(self._relay, rank))
+            for pipe in worker.pipes:
+                self._watch(pipe, functools.partial(worker.read_pipe, pipe))
+            self._hear_fork_server()  # or its answers would fill the socket
+
+    def _watch(self, descriptor: int, read: Callable[[], bool]) -> None:
+        def on_ready() -> None:
+            if not read():
+                self._selector.unregister(descriptor)
+
+        self._selector.register(descriptor, selectors.EVENT_READ, on_ready)
+
+    def _relay(self, rank: int) -> bool:
+        assert self._attempt is not None
+        channel = self._workers[rank].channel
+        for message in channel.available():
+            relayed = events.Relayed(self._node, self._attempt, rank, message)
+            if not isinstance(message, events.Measured):
+                self._emit(relayed)
+                continue
+            # Metrics go out with the reports, so traffic does not grow with the rate of steps.
+            if self._measured and isinstance(earlier := self._measured.message, events.Measured):
+                merged = events.Measured(
+                    message.step, message.total, earlier.metrics | message.metrics
+                )
+                relayed = events.Relayed(self._node, self._attempt, rank, merged)
+            self._measured = relayed
+        return not channel.closed
+
+    def _hear_fork_server(self) -> None:
+        for reply in self._forks.available():
+            match reply:
+                case forkserver.Spawned():
+                    self._spawned(reply)
+                case forkserver.Reaped():
+                    self._reaped(reply)
+                case forkserver.AllGone():
+                    self._clear()
+        if self._forks.closed:
+            raise ConnectionError("the fork server died, and its ranks with it")
+
+    def _spawned(self, reply: forkserver.Spawned) -> None:
+        assert self._attempt is not None
+        self._workers[reply.rank].pid = reply.pid
+        pids = {rank: worker.pid for rank, worker in self._workers.items() if worker.pid}
+        if len(pids) == self._plan.workers_per_node:
+            self._emit(events.Started(self._node, self._attempt, pids))
+
+    def _reaped(self, reply: forkserver.Reaped) -> None:
+        assert self._attempt is not None
+        worker = self._workers[reply.rank]
+        worker.exited = True
+        # Its last words come before the news of its death.
+        self._relay(reply.rank)
+        self._send_metrics()
+        worker.drain_pipes()
+        self._emit(
+            events.Exited(
+                self._node,
+                self._attempt,
+                reply.rank,
+                reply.code,
+                reply.time,
+                reply.by_us,
+                worker.page.position(),
+                worker.log.last_lines(),
+                str(worker.log.path),
+            )
+        )
+
+    def _clear(self) -> None:
+        for worker in self._workers.values():
+            for descriptor in (worker.channel.fileno(), *worker.pipes):
+                if descriptor in self._selector.get_map():
+                    self._selector.unregister(descriptor)
+            worker.close()
+        if self._attempt is not None:
+            self._emit(events.Cleared(self._node, self._attempt))
+        self._attempt, self._workers = None, {}
+        # The new ports are taken before the old are let go, so that they differ.
+        old, self._ports = self._ports, [environment.reserve_port() for _ in range(2)]
+        for holder in old:
+            holder.close()
+        store, coordinator = (holder.getsockname()[1] for holder in self._ports)
+        host, address = socket.gethostname(), environment.LOOPBACK
+        self._emit(events.NodeReady(self._node, host, address, (store, coordinator)))
+
+    def _report(self) -> None:
+        groups: dict[Position, list[int]] = {}
+        # Counted first: a report may then show more than it has counted, but never less.
+        moves = sum(worker.page.moves for worker in self._workers.values())
+        for rank, worker in self._workers.items():
+            if not worker.exited:
+                groups.setdefault(worker.page.position(), []).append(rank)
+        self._send_metrics()
+        self._emit(events.Observed(self._node, self._attempt, list(groups.items()), moves))
+
+    def _send_metrics(self) -> None:
+        if self._measured:
+            self._emit(self._measured)
+            self._measured = None

@@ -1,0 +1,50 @@
+"""A rank's environment: torchrun's, and the ports that an attempt meets at."""
+
+import socket
+
+from elaunch.events import Start
+from elaunch.plan import Plan
+
+LOOPBACK = "127.0.0.1"
+
+
+def reserve_port() -> socket.socket:
+    """Bound but not listening: no other job is handed this port, yet a rank can serve on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK, 0))
+    return holder
+
+
+def variables(plan: Plan, start: Start, local_rank: int) -> dict[str, str]:
+    rank = start.node_rank * plan.workers_per_node + local_rank
+    world_size = start.nodes * plan.workers_per_node
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": start.node_rank,
+        "ROLE_RANK": rank,
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": plan.workers_per_node,
+        "GROUP_WORLD_SIZE": start.nodes,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": start.address,
+        "MASTER_PORT": start.ports[0],
+        "JAX_COORDINATOR_ADDRESS": f"{start.address}:{start.ports[1]}",
+        "TORCHELASTIC_RESTART_COUNT": start.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
+        "TORCHELASTIC_RUN_ID": plan.run.id,
+        "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts a new store in each attempt
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def defaults(plan: Plan, start: Start) -> dict[str, str]:
+    """For the variables that the user has not set."""
+    values = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if plan.workers_per_node > 1:
+        values["OMP_NUM_THREADS"] = "1"
+    if start.address == LOOPBACK:
+        values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return values

@@ -1,0 +1,1 @@
+"""The `elaunch` command. Each subcommand imports what it needs, so the quick ones stay quick."""

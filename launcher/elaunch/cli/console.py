@@ -1,0 +1,177 @@
+"""What a running launch shows: ranks' output, elaunch's own lines, and a progress bar."""
+
+import collections
+import os
+import time
+
+from elaunch import entries
+from elaunch.entries import Entry
+from elaunch.events import Output
+from elaunch.launcher.request import Request
+from elaunch.plan import Checkpoints
+from elaunch.report.wording import incident_line, metrics_line, short_path
+from elaunch.text import count, encodable, format_duration, printable, redact
+
+_PLAIN_INTERVAL = 10.0
+_RATE_WINDOW = 60
+_BAR_WIDTH = 24
+_RED, _GREEN, _YELLOW = "31", "32", "33"
+_CLEAR_LINE = b"\r\x1b[K"
+
+
+class Console:
+    """elaunch's own lines go to standard error, so a script's standard output can be piped."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        self._colour = self._terminal and not os.environ.get("NO_COLOR")
+        self._shared = {2, 1} if _same_file(1, 2) else {2}  # the streams that the bar lies in
+        self._progress: entries.Progress | None = None
+        self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=_RATE_WINDOW)
+        self._good_step = 0
+        self._bar = ""  # as it stands on the screen
+        self._mid_line = False  # a rank has left the cursor after some text
+        self._plain_due = 0.0
+
+    def show(self, entry: Entry) -> None:
+        match entry:
+            case entries.Launched():
+                self._say(_opening(self._request, entry))
+            case entries.AttemptStarted():
+                self._progress = None
+                self._pace.clear()
+            case entries.Progress():
+                self._note_progress(entry)
+            case entries.Stored():
+                self._good_step = entry.step
+            case entries.Resumed():
+                self._good_step = entry.step
+                self._say(_resumed(entry), _GREEN)
+            case entries.Notice():
+                mark, colour = ("!", _YELLOW) if entry.warning else ("·", None)
+                self._say(f"{mark} {entry.text}", colour)
+            case entries.Incident() if entry.kind != "preempted":
+                log = f"\n  log: {short_path(entry.log)}" if entry.log else ""
+                where = f"\n{entry.evidence}" if entry.kind in ("hang", "rendezvous") else ""
+                self._say(f"✗ {incident_line(entry)}{where}".replace("\n", "\n  ") + log, _RED)
+            case entries.Restarting():
+                pause = f" in {format_duration(entry.delay)}" if entry.delay else ""
+                self._say(
+                    f"↻ restarting{pause} (failure {entry.failures} of {entry.allowed} allowed)"
+                )
+            case entries.Ended():
+                self._progress = None
+                if entry.state == "finished":
+                    self._say(f"✓ finished {entry.reason}".rstrip(), _GREEN)
+                elif entry.state == "failed":
+                    self._say(f"✗ failed: {entry.reason}", _RED)
+                else:
+                    self._say(f"■ {entry.state}: {entry.reason}", _YELLOW)
+
+    def relay(self, output: Output) -> None:
+        if output.stream in self._shared:
+            self._erase_bar()
+            self._mid_line = not output.data.endswith(b"\n")
+        _write(output.stream, output.data)
+
+    def redraw(self) -> None:
+        # A script's own bar or prompt keeps the line.
+        if not self._terminal or self._mid_line:
+            return
+        try:
+            columns = os.get_terminal_size(2).columns or 80
+        except OSError:  # the terminal has hung up
+            return
+        bar = self._progress_line(columns - 1)
+        if bar != self._bar:
+            _write(2, _CLEAR_LINE + bar.encode())
+            self._bar = bar
+
+    def _note_progress(self, progress: entries.Progress) -> None:
+        now = time.monotonic()
+        self._progress = progress
+        # From the first finished step on, so that start-up and compilation do not count.
+        stepping = progress.step > self._good_step or bool(self._pace)
+        if stepping and (not self._pace or progress.step > self._pace[-1][1]):
+            self._pace.append((now, progress.step))
+            if not self._terminal and now >= self._plain_due and len(self._pace) > 1:
+                self._plain_due = now + _PLAIN_INTERVAL
+                self._say(self._progress_line(None))
+
+    def _progress_line(self, width: int | None) -> str:
+        progress = self._progress
+        if progress is None or not (self._pace or progress.total):
+            return ""
+        step, total = progress.step, progress.total
+        parts = [
+            f"step {step}/{total}" if total else f"step {step}",
+            metrics_line(progress.metrics, 2),
+        ]
+        if len(self._pace) > 1:
+            (began, first), (ended, last) = self._pace[0], self._pace[-1]
+            rate = (last - first) / max(ended - began, 1e-3)
+            parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
+            parts += [f"{format_duration(round((total - step) / rate))} left"] if total else []
+        parts.append(f"last good {self._good_step}")
+        parts += sorted({group.phase for group in progress.groups} - {"step"})
+        text = printable("  ".join(filter(None, parts))).replace("\n", " ")
+        if width is None:
+            return text
+        room = min(_BAR_WIDTH, width - len(text) - 1)
+        if total and room >= 5:
+            done = min(room * step // total, room)
+            text = f"{'█' * done}{'░' * (room - done)} {text}"
+        return text[:width]
+
+    def _say(self, text: str, colour: str | None = None) -> None:
+        self._erase_bar()
+        head, newline, rest = printable(redact(encodable(text))).partition("\n")
+        if colour and self._colour:
+            head = f"\x1b[{colour}m{head}\x1b[0m"
+        _write(2, f"{chr(10) * self._mid_line}{head}{newline}{rest}\n".encode())
+        self._mid_line = False
+
+    def _erase_bar(self) -> None:
+        if self._bar:
+            _write(2, _CLEAR_LINE)
+            self._bar = ""
+
+
+def _opening(request: Request, launched: entries.Launched) -> str:
+    return (
+        f"▶ {launched.name}: {count(request.workers_per_node, 'worker')}, run folder "
+        f"{request.run_dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "
+        f"{_cadence(request.checkpoints)}"
+    )
+
+
+def _cadence(checkpoints: Checkpoints) -> str:
+    if checkpoints.every_steps:
+        return f"every {count(checkpoints.every_steps, 'step')}"
+    if checkpoints.every_seconds:
+        return f"every {format_duration(checkpoints.every_seconds)} of training"
+    return "as often as their cost allows"
+
+
+def _resumed(entry: entries.Resumed) -> str:
+    text = f"↻ resumed from step {entry.step} ({short_path(entry.source)})"
+    if entry.seconds is None or entry.steps_lost is None:
+        return text
+    return f"{text} in {format_duration(entry.seconds)}, {count(entry.steps_lost, 'step')} lost"
+
+
+def _same_file(one: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(one, other)
+    except OSError:
+        return False
+
+
+def _write(stream: int, data: bytes) -> None:
+    """A closed pipe or a lost terminal must not end the training."""
+    try:
+        while data:
+            data = data[os.write(stream, data) :]
+    except OSError:
+        pass

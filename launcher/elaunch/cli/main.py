@@ -1,0 +1,34 @@
+"""The entry point: pick the subcommand, and turn bad input into one message."""
+
+import importlib
+import os
+import signal
+import sys
+
+from elaunch.errors import UsageError
+from elaunch.text import encodable, printable, redact
+
+SUBCOMMANDS = ("status", "checkpoint")
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    name = words.pop(0) if words and words[0] in SUBCOMMANDS else "run"
+    try:
+        if sys.platform != "linux":
+            raise UsageError("elaunch needs Linux: it watches its ranks through /proc and memfd")
+        code: int = importlib.import_module(f"elaunch.cli.{name}").main(words)
+        sys.stdout.flush()
+    except UsageError as error:
+        complain(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        return 128 + signal.SIGPIPE
+    return code
+
+
+def complain(text: str) -> None:
+    print(f"elaunch: {printable(redact(encodable(text)))}", file=sys.stderr)

@@ -1,0 +1,62 @@
+"""`elaunch status RUN_DIR [--json]`."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+from elaunch.report import status
+from elaunch.report.wording import incident_line, metrics_line, short_path
+from elaunch.text import count, format_duration, printable
+
+_MOST_RANKS = 16
+_MOST_EVENTS = 10
+
+
+def main(words: list[str]) -> int:
+    parser = argparse.ArgumentParser("elaunch status", description="Show how a run is doing.")
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/librispeech")
+    parser.add_argument("--json", action="store_true", help="print everything, for programs")
+    arguments = parser.parse_args(words)
+    found = status.read(arguments.run_dir)
+    print(
+        json.dumps(status.as_json(found), indent=2) if arguments.json else printable(_text(found))
+    )
+    return 0
+
+
+def _text(found: status.Status) -> str:
+    facts = status.as_json(found)
+    total = f"/{facts['total_steps']}" if facts["total_steps"] else ""
+    age = format_duration(round(max(0, time.time() - found.updated)))
+    lines = [
+        f"{facts['name'] or 'run'}: {found.state}, step {found.step}{total}, attempt "
+        f"{found.attempt}, {count(found.world_size, 'rank')} (updated {age} ago)"
+    ]
+    if found.state == "dead":
+        lines.append("  the launcher vanished; run the same command to resume")
+    elif found.state != "finished" and found.reason:
+        lines.append(f"  {found.reason}")
+    if facts["metrics"]:
+        lines.append(f"  {metrics_line(facts['metrics'], most=8)}")
+    if found.good_step is not None:
+        lines.append(
+            f"  last good step: {found.good_step}, in {short_path(facts['checkpoint_url'])}"
+        )
+    if found.state == "running":
+        lines += ["", f"{'rank':>6} {'pid':>8} {'step':>9}  {'phase':12} host"]
+        row = "{rank:>6} {pid:>8} {step:>9}  {phase:12} {host}"
+        lines += [row.format_map(rank) for rank in facts["ranks"][:_MOST_RANKS]]
+        if len(facts["ranks"]) > _MOST_RANKS:
+            lines.append(f"  and {len(facts['ranks']) - _MOST_RANKS} more; --json lists all")
+    lines += _section("incident", [f"✗ {incident_line(each)}" for _, each in found.incidents])
+    lines += _section("warning", [f"! {text}" for _, text in found.warnings])
+    return "\n".join(lines)
+
+
+def _section(noun: str, items: list[str]) -> list[str]:
+    if not items:
+        return []
+    latest = f", the last {_MOST_EVENTS}" if len(items) > _MOST_EVENTS else ""
+    shown = [item.replace("\n", "\n  ") for item in items[-_MOST_EVENTS:]]
+    return ["", f"{count(len(items), noun)}{latest}:", *shown]

@@ -1,0 +1,179 @@
+"""Composing the settings with Hydra: the typed defaults, then a recipe, then the overrides.
+
+It uses `compose`, because `@hydra.main` would own argv, the exit code and an `outputs/` folder.
+"""
+
+import codecs
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+import msgspec
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from elaunch.config import overrides, recipes, settings
+from elaunch.config.recipes import Entry, Recipe
+from elaunch.config.settings import Settings
+from elaunch.errors import UsageError, did_you_mean
+
+_MAX_FILE_BYTES = 1 << 20
+_SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    recipe: Recipe | None
+
+
+class _SavedFiles(FileConfigSource):
+    """Hydra's file source, for files as editors save them: with a BOM, or in UTF-16."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "elaunch"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        text = _read_text(file)
+        try:
+            config = OmegaConf.create(text)
+        except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
+            reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+            raise UsageError(f"{file} is not valid YAML: {reason}") from None
+        if not isinstance(config, DictConfig):
+            raise UsageError(f"{file} must hold `key: value` lines, not a list")
+        header = self._get_header_dict(text[:512])
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def compose(words: list[str], config_dirs: list[Path]) -> Config:
+    for folder in config_dirs:
+        if not folder.is_dir():
+            raise UsageError(f"--config-dir {folder} is not a folder")
+    names = [word.partition("=")[2] for word in words if overrides.key_of(word) == "recipe"]
+    file = recipes.find(names[-1], config_dirs) if names else None
+    folders = [f"elaunch://{folder.resolve()}" for folder in [*config_dirs, recipes.PACKAGED]]
+    SourcesRegistry.instance().register(_SavedFiles)
+    root = {"defaults": ["elaunch_settings", "_self_"], "hydra": {"searchpath": folders}}
+    ConfigStore.instance().store("elaunch_settings", Settings)
+    ConfigStore.instance().store("elaunch", root)
+
+    with hydra.initialize(version_base="1.3", config_path=None):
+        chosen = [overrides.tidy(f"+recipe={file.stem}", is_text=True)] if file else []
+        config = _compose(chosen, file)
+        defaults = dict(_flatten(OmegaConf.to_container(config)))
+        if rest := [word for word in words if overrides.key_of(word) != "recipe"]:
+            config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
+    composed = _resolve(config)
+    return Config(composed, _recipe(file, composed.recipe, defaults) if file else None)
+
+
+def to_yaml(composed: Settings) -> str:
+    return yaml.safe_dump(dataclasses.asdict(composed), sort_keys=False, allow_unicode=True)
+
+
+def _compose(words: list[str], file: Path | None) -> DictConfig:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Hydra's advice on defaults lists
+            return hydra.compose("elaunch", words)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise _explain(error, file) from None
+
+
+def _resolve(config: DictConfig) -> Settings:
+    try:
+        composed = OmegaConf.to_object(config)
+    except (OmegaConfBaseException, TypeError) as error:
+        raise _explain(error, None) from None
+    assert isinstance(composed, Settings)
+    return composed
+
+
+def _checked(word: str, defaults: dict[str, Any]) -> str:
+    key = overrides.key_of(word)
+    adds_to_recipe = key.startswith("recipe.") and word.startswith("+")
+    if key not in defaults and not adds_to_recipe:
+        raise _unknown(key, defaults)
+    if word.startswith("~") and not key.startswith("recipe."):
+        raise UsageError(f"{key} cannot be removed; leave it out to get its default")
+    typed = dict(settings.fields()).get(key)
+    is_text = typed.type in (str, str | None) if typed else isinstance(defaults.get(key), str)
+    return overrides.tidy(word.lstrip("+") if key in defaults else word, is_text)
+
+
+def _unknown(key: str, known: dict[str, Any] | list[str]) -> UsageError:
+    leaves = [name for name in known if "." in name]
+    same_name = [name for name in leaves if name.endswith(f".{key}")]
+    hint = f" Did you mean {same_name[0]}?" if same_name else did_you_mean(key, leaves)
+    if key.startswith("recipe.") and not any(name.startswith("recipe.") for name in known):
+        hint = " Choose a recipe with +recipe=NAME."
+    return UsageError(
+        f"there is no setting {key}.{hint or ' Arguments for a script go after its name.'}"
+    )
+
+
+def _explain(error: BaseException, file: Path | None) -> UsageError:
+    while error.__cause__ and not isinstance(error, OmegaConfBaseException):
+        error = error.__cause__
+    prefix = f"{file}: " if file else ""
+    key, known = getattr(error, "full_key", None), dict(settings.fields())
+    if key and isinstance(error, KeyError | AttributeError) and key not in known:
+        return UsageError(prefix + str(_unknown(key, list(known))))
+    value = getattr(error, "value", None)
+    if key in known and type(error).__name__ == "ValidationError":
+        return UsageError(prefix + str(settings.invalid(key, "null" if value is None else value)))
+    reason = str(error).strip().splitlines()[0]
+    return UsageError(f"{prefix}{f'{key}: ' if key else ''}{reason}")
+
+
+def _recipe(file: Path, values: dict[str, Any], defaults: dict[str, Any]) -> Recipe:
+    values = dict(values)
+    try:
+        entry = msgspec.convert(values.pop("entry", {}), Entry)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{file}: bad `entry`: {error}") from None
+    if entry.schema is None:
+        for key, value in _flatten({"recipe": values}):
+            _require_type_of(defaults.get(key), key, value)
+    return Recipe(file.stem, file, entry, values)
+
+
+def _require_type_of(default: object, key: str, value: object) -> None:
+    """With no schema, a recipe's defaults give its settings their types."""
+    allowed = {type(default), type(None), *([int, float] if isinstance(default, float) else [])}
+    if type(default) in _SCALARS and type(value) not in allowed:
+        raise UsageError(f"{key}={value} is not valid: it takes {_SCALARS[type(default)]}")
+
+
+def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+
+
+def _read_text(file: Path) -> str:
+    try:
+        if file.stat().st_size > _MAX_FILE_BYTES:
+            raise UsageError(f"{file} is over 1 MiB, the limit for a config file")
+        data = file.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line}, is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,29 @@
+"""Hydra overrides as people type them."""
+
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+_PLAIN = re.compile(r"[\w./:-]*", re.ASCII)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def tidy(override: str, is_text: bool) -> str:
+    """Quote a value that Hydra's grammar would refuse or misread: `/data/naïve (2)`, `007`."""
+    key, equals, value = override.partition("=")
+    if not equals or value == "null" or (not is_text and _PLAIN.fullmatch(value)):
+        return override
+    quoted_already = value[:1] in "'\"" and value[-1:] == value[:1] and len(value) > 1
+    if quoted_already or not is_text:
+        try:
+            if not OverridesParser.create().parse_override(override).is_sweep_override():
+                return override
+        except HydraException:
+            pass
+    # In Hydra's quotes, a backslash is special only before a quote.
+    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
+    return f"{key}='{escaped}'"

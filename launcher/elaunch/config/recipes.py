@@ -1,0 +1,124 @@
+"""Finding recipes, and checking one before anything is started."""
+
+import importlib
+import importlib.util
+import sys
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import elaunch
+from elaunch.errors import UsageError, did_you_mean, install_hint
+
+PACKAGED = Path(elaunch.__file__).parent / "configs"
+
+
+class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`recipe.entry`: what a recipe runs."""
+
+    module: str | None = None
+    script: str | None = None  # relative to the config folder that holds the recipe
+    schema: str | None = None  # `module:Class`, a dataclass that types the settings
+    requires: list[str] = []
+    extra: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    file: Path
+    entry: Entry
+    settings: dict[str, Any]
+
+
+def available(config_dirs: list[Path]) -> dict[str, Path]:
+    """Recipe files by name. The user's own come before the packaged ones."""
+    found: dict[str, Path] = {}
+    for folder in [*config_dirs, PACKAGED]:
+        for file in sorted(folder.glob("recipe/*.yaml")):
+            found.setdefault(file.stem, file)
+    return found
+
+
+def find(name: str, config_dirs: list[Path]) -> Path:
+    known = available(config_dirs)
+    if file := known.get(name.removesuffix(".yaml")):
+        return file
+    for folder in config_dirs:
+        for stray in (
+            folder / f"recipe/{name}.yml",
+            folder / f"{name}.yaml",
+            folder / f"{name}.yml",
+        ):
+            if stray.is_file():
+                raise UsageError(f"to use {stray} as a recipe, name it {folder}/recipe/{name}.yaml")
+    raise UsageError(
+        f"there is no recipe {name!r}.{did_you_mean(name, known)} Recipes: {', '.join(known)}; "
+        "add your own with --config-dir."
+    )
+
+
+def check(recipe: Recipe) -> None:
+    """Refuse missing packages and bad settings."""
+    entry = recipe.entry
+    if missing := [name for name in entry.requires if not _importable(name)]:
+        fix = install_hint(entry.extra) if entry.extra else "Install it with pip."
+        raise UsageError(f"the {recipe.name} recipe needs {' and '.join(missing)}. {fix}")
+    if entry.module and not _importable(entry.module):
+        raise UsageError(f"{recipe.file}: there is no module {entry.module} here or installed")
+    if entry.schema is None:
+        return
+    schema = _load_schema(entry.schema, recipe.file)
+    try:
+        settings = msgspec.convert(recipe.settings, schema)
+    except msgspec.ValidationError as error:
+        raise _explain(recipe, schema, error) from None
+    fields = list(schema.__dataclass_fields__)
+    for key in recipe.settings.keys() - fields:
+        known = [f"recipe.{field}" for field in fields]
+        raise UsageError(f"there is no setting recipe.{key}.{did_you_mean(f'recipe.{key}', known)}")
+    if hasattr(settings, "check"):
+        settings.check()
+
+
+def _explain(recipe: Recipe, schema: Any, error: Exception) -> UsageError:
+    problem, _, where = str(error).partition(" - at `$.")
+    key = where.rstrip("`")
+    if key not in recipe.settings:
+        return UsageError(f"{recipe.file}: {error}")
+    value = recipe.settings[key]
+    hint = typing.get_type_hints(schema)[key]
+    if typing.get_origin(hint) is typing.Literal:
+        choices = [str(choice) for choice in typing.get_args(hint)]
+        problem = f"it takes {', '.join(choices)}.{did_you_mean(str(value), choices)}"
+    problem = problem.replace("`", "").replace("Expected", "it takes").replace(", got", ", not")
+    return UsageError(f"recipe.{key}={value} is not valid: {problem}")
+
+
+def _with_working_directory() -> None:
+    # The user's modules are found as `python -m` finds them, but after everything of ours.
+    if "" not in sys.path:
+        sys.path.append("")
+
+
+def _importable(name: str) -> bool:
+    _with_working_directory()
+    try:
+        return importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _load_schema(reference: str, file: Path) -> Any:
+    _with_working_directory()
+    module, _, name = reference.partition(":")
+    try:
+        schema = getattr(importlib.import_module(module), name)
+    except Exception as error:  # it is the user's code
+        raise UsageError(f"{file}: cannot load the schema {reference}: {error}") from None
+    if not hasattr(schema, "__dataclass_fields__"):
+        raise UsageError(f"{file}: the schema {reference} is not a dataclass")
+    return schema

@@ -1,0 +1,145 @@
+"""From the composed config and the command line to what is to be run. Nothing is written yet."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elaunch import plan
+from elaunch.checkpoint.manifest import checksum
+from elaunch.checkpoint.storage.folder import is_local
+from elaunch.config import recipes, settings
+from elaunch.config.compose import Config, to_yaml
+from elaunch.errors import UsageError, did_you_mean
+from elaunch.processes import python_command
+from elaunch.text import encodable, redact
+
+_LONGEST_FACT = 4000
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    run_dir: Path  # as the user gave it
+    resume: str
+    command: list[str]
+    variables: dict[str, str]  # for the ranks
+    experiment: dict[str, str]
+    workers_per_node: int
+    restarts: plan.Restarts
+    timeouts: plan.Timeouts
+    checkpoints: plan.Checkpoints
+    config_yaml: str
+
+
+def request_for(config: Config, script: list[str]) -> Request:
+    """`script` is the script's path and its arguments, or empty."""
+    given, recipe = config.settings, config.recipe
+    target = _target(recipe, script)
+    name = given.run.name or (recipe.name if recipe else Path(script[0]).stem)
+    run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
+    url = _absolute(given.checkpoint.url or str(run_dir / "checkpoints"))
+    start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
+    for text in (name, os.path.abspath(run_dir), url, start_from or ""):
+        if encodable(text) != text:
+            raise UsageError(f"{encodable(text)} is not valid UTF-8; choose another name")
+    request = Request(
+        name=name,
+        run_dir=run_dir,
+        resume=settings.resume_mode(given),
+        command=[*python_command("elaunch.worker.boot"), *target],
+        variables={plan.RECIPE_VARIABLE: json.dumps(recipe.settings, default=str)}
+        if recipe
+        else {},
+        experiment=_experiment(recipe, script),
+        workers_per_node=_workers(settings.workers_per_node(given), recipe is not None),
+        restarts=settings.restarts(given),
+        timeouts=settings.timeouts(given),
+        checkpoints=settings.checkpoints(given, url, start_from),
+        config_yaml=redact(to_yaml(given)),
+    )
+    if recipe:
+        recipes.check(recipe)
+    return request
+
+
+def _target(recipe: recipes.Recipe | None, script: list[str]) -> list[str]:
+    entry = recipe.entry if recipe else recipes.Entry()
+    if recipe and (entry.module or entry.script):
+        if script:
+            raise UsageError(
+                f"the {recipe.name} recipe has a program of its own, so {script[0]!r} has no place; "
+                "settings take the form key=value"
+            )
+        if entry.module:
+            return ["-m", entry.module]
+        script = [str(recipe.file.parents[1] / str(entry.script))]
+    if not script:
+        where = f"{recipe.file} has no `entry`" if recipe else "there is nothing to run"
+        raise UsageError(f"{where}: name a script, or try `elaunch +recipe=librispeech`")
+    path = Path(script[0])
+    if not path.is_file():
+        neighbours = [str(other) for other in path.parent.glob("*.py")]
+        raise UsageError(f"there is no script {path}.{did_you_mean(str(path), neighbours)}")
+    return script
+
+
+def _experiment(recipe: recipes.Recipe | None, script: list[str]) -> dict[str, str]:
+    """What must stay the same for a launch to count as the same experiment."""
+    facts: dict[str, Any] = {}
+    if script:
+        facts |= {"script": os.path.relpath(script[0]), "arguments": script[1:]}
+    if recipe:
+        facts["recipe"] = recipe.name
+        facts |= {f"recipe.{k}": v for k, v in recipe.settings.items() if k != "steps"}
+        # Shell completion adds a slash, and that is the same data.
+        if isinstance(data := facts.get("recipe.data"), str) and is_local(data):
+            facts["recipe.data"] = os.path.normpath(data)
+    return {key: _fact(value) for key, value in facts.items()}
+
+
+def _fact(value: Any) -> str:
+    text = redact(encodable(json.dumps(value, ensure_ascii=False, default=str)))
+    return text if len(text) <= _LONGEST_FACT else f"{text[:200]}… #{checksum(text.encode())}"
+
+
+def _absolute(url: str) -> str:
+    """A script may change its directory."""
+    return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
+
+
+def _workers(wanted: int | str | None, is_recipe: bool) -> int:
+    if isinstance(wanted, int):
+        return wanted
+    if wanted is None and not is_recipe:
+        return 1
+    gpus = _count_gpus()
+    if wanted == "gpu" and not gpus:
+        raise UsageError(
+            "workers.per_node=gpu, but no NVIDIA GPU is visible; give a number instead"
+        )
+    return gpus or 2
+
+
+def _count_gpus() -> int:
+    """Without loading CUDA, which takes seconds."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    gpus = 0
+    # CUDA stops at the first entry that names no device.
+    for entry in map(str.strip, visible.split(",")):
+        if not (entry.startswith(("GPU-", "MIG-")) or (entry.isdecimal() and int(entry) < present)):
+            break
+        gpus += 1
+    return gpus if present else 0

@@ -1,0 +1,154 @@
+"""Taking over a run folder and a checkpoint URL: the same experiment resumes, another does not."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from elaunch import journal
+from elaunch.checkpoint import loading, series
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.errors import UsageError
+from elaunch.launcher.request import Request
+from elaunch.report import status
+
+CONFIG_FILE = "resolved-config.yaml"
+LOGS = "logs"
+
+
+@dataclass(frozen=True)
+class Takeover:
+    run_id: str
+    generation: int
+    first_attempt: int
+    step: int
+    notices: list[str]
+
+
+def lock_run_dir(run_dir: Path) -> int:
+    """The descriptor that holds the lock."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock = journal.lock(run_dir)
+    except OSError as error:
+        raise unwritable(run_dir, error) from None
+    if lock is None:
+        launch = status.read(run_dir).launch if journal.segments(run_dir) else None
+        owner = f" (pid {launch.pid} on {launch.host})" if launch else ""
+        raise UsageError(
+            f"another launcher{owner} is running in {run_dir}; wait for it, stop it, or give this "
+            "job its own run.name"
+        )
+    return lock
+
+
+def unwritable(run_dir: Path, error: OSError) -> UsageError:
+    reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+    return UsageError(f"cannot write to {run_dir}: {reason}. Choose another folder with run.dir=")
+
+
+def take_over(request: Request) -> Takeover:
+    """Refuses before it changes anything. The caller holds the lock."""
+    try:
+        return _take_over(request, open_folder(request.checkpoints.url))
+    except CheckpointError as error:
+        raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
+    except OSError as error:
+        raise unwritable(request.run_dir, error) from None
+
+
+def _take_over(request: Request, root: Folder) -> Takeover:
+    notices: list[str] = []
+    before = status.read(request.run_dir) if journal.segments(request.run_dir) else None
+    steps = series.committed_steps(root) if request.resume != "never" else []
+    run_id = _resumed_run(request, root, notices) if steps else None
+    if start_from := request.checkpoints.start_from:
+        if steps:
+            notices.append("checkpoint.start_from is not used: checkpoint.url has checkpoints")
+        else:
+            _check_start_from(open_folder(start_from), root)
+
+    generation = series.claim_generation(root)
+    if request.resume == "never":
+        notices += _set_aside(request.run_dir, root, generation)
+        before = None
+    if before and before.launch:
+        if before.state in ("starting", "running", "dead"):
+            notices.append("the launcher before this one vanished without stopping the run")
+        if before.good_step and not steps:
+            _require_consent_to_start_over(request, before, root)
+        same = before.launch.experiment == request.experiment
+        if run_id is None and same and before.state != "finished":
+            run_id = before.launch.run_id
+    first_attempt = before.next_attempt if before else 0
+    return Takeover(
+        run_id or secrets.token_hex(6), generation, first_attempt, max(steps, default=0), notices
+    )
+
+
+def _require_consent_to_start_over(request: Request, before: status.Status, root: Folder) -> None:
+    if request.resume == "auto" and not request.checkpoints.start_from:
+        assert before.launch
+        raise UsageError(
+            f"the run in {request.run_dir} stored step {before.good_step} in "
+            f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url to "
+            "resume it, or start over with run.resume=never or another run.name"
+        )
+
+
+def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | None:
+    newest = series.newest_manifest(root)
+    if newest is None or newest.origin is None:
+        return None
+    then, now = newest.origin.experiment, request.experiment
+    # Under torchrun nobody records the experiment.
+    if then is not None and (changes := _changes(then, now)):
+        if request.resume == "auto":
+            raise UsageError(
+                f"{root} holds step {newest.step} of another experiment:\n  {changes}\n"
+                "Give this one its own run.name (or run.dir and checkpoint.url), resume that one "
+                "anyway with run.resume=always, or set it aside with run.resume=never."
+            )
+        notices.append(f"resuming although the experiment has changed:\n  {changes}")
+    return newest.origin.run_id
+
+
+def _changes(then: dict[str, str], now: dict[str, str]) -> str:
+    return "\n  ".join(
+        f"{key}: was {then.get(key, 'unset')}, is {now.get(key, 'unset')}"
+        for key in then | now
+        if then.get(key) != now.get(key)
+    )
+
+
+def _check_start_from(source: Folder, root: Folder) -> None:
+    if source.path == root.path or source.path.rpartition("/")[0] == root.path:
+        raise UsageError(
+            f"checkpoint.start_from lies in {root}, which this run writes to; "
+            "give the new run its own run.name or checkpoint.url"
+        )
+    if not loading.candidates(source):
+        raise UsageError(
+            f"checkpoint.start_from: there is no checkpoint at {source}; "
+            "name a step's folder, or the folder that holds the steps"
+        )
+
+
+def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
+    moved = []
+    if series.step_folders(root):
+        moved.append(str(series.set_aside_all(root, generation)))
+    if journal.segments(run_dir):
+        number = 1
+        while (destination := run_dir / series.SET_ASIDE / str(number)).exists():
+            number += 1
+        destination.mkdir(parents=True)
+        # Only what elaunch wrote: the user's own files may share the folder.
+        logs = [log.relative_to(run_dir) for log in run_dir.glob(f"{LOGS}/attempt-*")]
+        for name in (*logs, CONFIG_FILE, journal.FOLDER):
+            if (run_dir / name).exists():
+                (destination / name).parent.mkdir(exist_ok=True)
+                os.rename(run_dir / name, destination / name)
+        moved.append(str(destination))
+    return [f"the old run is set aside in {' and '.join(moved)}"] if moved else []

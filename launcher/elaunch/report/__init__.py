@@ -1,0 +1,1 @@
+"""What a run's journal says. Nothing here writes to a run."""

@@ -1,0 +1,122 @@
+"""A run's status, folded from its journal."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from elaunch import entries, journal
+from elaunch.errors import UsageError
+from elaunch.journal import Line
+
+
+@dataclass
+class Status:
+    launch: entries.Launched | None = None
+    state: str = "starting"
+    reason: str = ""
+    exit_code: int | None = None
+    attempt: int = 0
+    next_attempt: int = 0
+    world_size: int = 0
+    step: int = 0
+    good_step: int | None = None
+    progress: entries.Progress | None = None
+    workers: dict[int, tuple[int, str]] = field(default_factory=dict)  # pid and host, by rank
+    incidents: list[tuple[float, entries.Incident]] = field(default_factory=list)
+    warnings: list[tuple[float, str]] = field(default_factory=list)
+    updated: float = field(default_factory=time.time)
+
+    def apply(self, line: Line) -> None:
+        self.updated = line.time
+        match entry := line.entry:
+            case entries.Launched():
+                if self.launch and self.launch.run_id != entry.run_id:
+                    self.incidents, self.warnings = [], []
+                self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
+                self.step, self.good_step = entry.step, entry.step or None
+                self.workers, self.progress = {}, None
+            case entries.AttemptStarted():
+                self.attempt, self.next_attempt = entry.attempt, entry.attempt + 1
+                self.world_size, self.workers = entry.world_size, {}
+                self.step = self.good_step or 0
+            case entries.RanksStarted():
+                self.state = "running"
+                self.workers |= {rank: (pid, entry.host) for rank, pid in entry.pids.items()}
+            case entries.Resumed() | entries.Stored():
+                self.step = self.good_step = entry.step
+            case entries.Incident():
+                self.incidents.append((line.time, entry))
+            case entries.Notice(warning=True):
+                self.warnings.append((line.time, entry.text))
+            case entries.Progress() if entry.attempt == self.attempt:
+                self.progress, self.step = entry, max(self.step, entry.step)
+            case entries.Ended():
+                self.state, self.reason, self.exit_code = entry.state, entry.reason, entry.exit_code
+
+
+def read(run_dir: Path) -> Status:
+    try:
+        return _read(run_dir)
+    except OSError as error:
+        raise UsageError(f"cannot read the run in {run_dir}: {error.strerror}") from None
+
+
+def _read(run_dir: Path) -> Status:
+    # Tested on both sides of the reading: a launcher may start or end in between.
+    alive = run_dir.is_dir() and journal.is_locked(run_dir)
+    segments = journal.segments(run_dir)
+    if not segments and not alive:
+        runs = sorted(str(path.parent) for path in run_dir.glob(f"*/{journal.FOLDER}"))
+        hint = f"; it holds {', '.join(runs[:8])}" if runs else "; a run's folder is runs/<name>"
+        raise UsageError(f"there is no run in {run_dir}{hint}")
+    status = Status()
+    for segment in segments:
+        for line in journal.read_events(run_dir, segment):
+            status.apply(line)
+    if segments and (progress := journal.last_progress(run_dir, segments[-1])):
+        latest = max(status.updated, progress.time)
+        status.apply(progress)
+        status.updated = latest
+    if status.exit_code is None and not alive and not journal.is_locked(run_dir):
+        status.state = "dead"
+    return status
+
+
+def as_json(status: Status) -> dict[str, Any]:
+    launch, progress = status.launch, status.progress
+    groups = {
+        rank: group for group in (progress.groups if progress else []) for rank in group.ranks
+    }
+    return {
+        "state": status.state,
+        "step": status.step,
+        "world_size": status.world_size,
+        "attempt": status.attempt,
+        "ranks": [
+            {
+                "rank": rank,
+                "pid": pid,
+                "host": host,
+                "step": groups[rank].step if rank in groups else status.step,
+                "phase": groups[rank].phase if rank in groups else "starting",
+            }
+            for rank, (pid, host) in sorted(status.workers.items())
+        ],
+        "incidents": [
+            {**msgspec.structs.asdict(incident), "time": when}
+            for when, incident in status.incidents
+        ],
+        "warnings": [{"text": text, "time": when} for when, text in status.warnings],
+        "name": launch.name if launch else None,
+        "run_id": launch.run_id if launch else None,
+        "total_steps": progress.total if progress else None,
+        "good_step": status.good_step,
+        "metrics": progress.metrics if progress else {},
+        "checkpoint_url": launch.checkpoint_url if launch else None,
+        "exit_code": status.exit_code,
+        "reason": status.reason,
+        "updated": status.updated,
+    }

@@ -1,0 +1,1 @@
+"""The supervisor: a thin loop on Ray around a pure policy."""
