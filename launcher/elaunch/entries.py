@@ -1,4 +1,4 @@
-"""The journal's entries. They are stored, so a field may be added with a default but not changed."""
+"""The journal's entries. They are stored: add fields with defaults, and never change one."""
 
 from typing import Literal, TypeAlias
 

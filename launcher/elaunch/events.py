@@ -45,6 +45,7 @@ class Position(Struct, frozen=True):
     uses_api: bool = False
     phase: str = ""
     timeout: float = 0.0  # of the phase, or the script's own for its rendezvous
+    done: bool = False  # the script has succeeded and its exit handlers have run
 
 
 # From a rank to its agent

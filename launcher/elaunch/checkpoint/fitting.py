@@ -175,6 +175,7 @@ class Fitter:
 
     def _per_rank(self, node: Node, like: Any, path: str, scope: _Scope) -> Build:
         inside = replace(scope, private=True)
+        mine: Node
         if not isinstance(node, nodes.PerRankNode):
             if not scope.private:
                 return self._misshapen(path, "stored once for all ranks, wanted PerRank")

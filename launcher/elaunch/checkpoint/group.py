@@ -15,8 +15,9 @@ R = TypeVar("R")
 
 _PAGE_BYTES = 4 << 20  # torch's store refuses values over 8 MiB
 _SHARED_ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error
-    for error in (TypeError, errors.CheckpointError, *errors.CheckpointError.__subclasses__())
+    "TypeError": TypeError,
+    "CheckpointError": errors.CheckpointError,
+    **{error.__name__: error for error in errors.CheckpointError.__subclasses__()},
 }
 # One count for the process: every rank takes part in the same rounds, in the same order.
 _ROUNDS = itertools.count()

@@ -62,6 +62,7 @@ Node: TypeAlias = (
     | PerRankNode
     | None
 )
+BRANCHES = (ItemsNode, KeyedNode, ObjectNode, PerRankNode)
 
 
 def label(key: Node) -> str:

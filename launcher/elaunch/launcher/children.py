@@ -26,7 +26,7 @@ def make_node_dir() -> str:
         if len(os.fsencode(parent)) <= _LONGEST_TEMP_DIR and os.access(parent, os.W_OK):
             return tempfile.mkdtemp(prefix="elaunch-", dir=parent)
     raise UsageError(
-        f"found no writable temporary folder; set TMPDIR to one of {_LONGEST_TEMP_DIR} bytes or less"
+        "found no writable temporary folder; set TMPDIR to one with a short path, like /tmp"
     )
 
 

@@ -6,7 +6,7 @@ import select
 import signal
 import socket
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from elaunch import entries, journal, processes
 from elaunch.channel import Channel
@@ -107,8 +107,8 @@ class _Launch:
     def _turn(
         self, children: Children, signals: socket.socket, console: socket.socket
     ) -> Ended | None:
-        sources = [signals, console, children.supervisor, *self._consoles]
-        ready = select.select(sources, [], [], _REDRAW_INTERVAL)[0]  # type: ignore[type-var]
+        sources: list[Any] = [signals, console, children.supervisor, *self._consoles]
+        ready = select.select(sources, [], [], _REDRAW_INTERVAL)[0]
         if console in ready:
             self._consoles.append(Channel(console.accept()[0], Output))
         # Output comes first, so that a rank's last words stand before the news of its end.

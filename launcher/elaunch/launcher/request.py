@@ -71,7 +71,7 @@ def _target(recipe: recipes.Recipe | None, script: list[str]) -> list[str]:
     if recipe and (entry.module or entry.script):
         if script:
             raise UsageError(
-                f"the {recipe.name} recipe has a program of its own, so {script[0]!r} has no place; "
+                f"the {recipe.name} recipe has its own program, so {script[0]!r} has no place; "
                 "settings take the form key=value"
             )
         if entry.module:

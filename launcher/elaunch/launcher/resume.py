@@ -92,8 +92,8 @@ def _require_consent_to_start_over(request: Request, before: status.Status, root
         assert before.launch
         raise UsageError(
             f"the run in {request.run_dir} stored step {before.good_step} in "
-            f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url to "
-            "resume it, or start over with run.resume=never or another run.name"
+            f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url "
+            "to resume it, or start over with run.resume=never or another run.name"
         )
 
 
@@ -145,7 +145,7 @@ def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
             number += 1
         destination.mkdir(parents=True)
         # Only what elaunch wrote: the user's own files may share the folder.
-        logs = [log.relative_to(run_dir) for log in run_dir.glob(f"{LOGS}/attempt-*")]
+        logs = [str(log.relative_to(run_dir)) for log in run_dir.glob(f"{LOGS}/attempt-*")]
         for name in (*logs, CONFIG_FILE, journal.FOLDER):
             if (run_dir / name).exists():
                 (destination / name).parent.mkdir(exist_ok=True)

@@ -18,7 +18,7 @@ _CLOSE_TIMEOUT = 30.0
 class Cluster:
     def __init__(self, plan: Plan, inbox: queue.SimpleQueue[Event]) -> None:
         self._plan, self._inbox = plan, inbox
-        self._actor_class: Any = ray.remote(num_cpus=0, max_concurrency=4)(AgentActor)
+        self._actor_class: Any = ray.remote(AgentActor).options(num_cpus=0, max_concurrency=4)
         self._agents: dict[int, tuple[Any, itertools.count[int]]] = {}
         # A new agent is a new node, so nothing that a lost one still says can be mistaken for it.
         self._node_ids = itertools.count()

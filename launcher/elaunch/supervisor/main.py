@@ -4,6 +4,7 @@ It is apart from the launcher because a Ray driver exits when its cluster dies, 
 needs an environment of its own. Usage: main CHANNEL_FD
 """
 
+import contextlib
 import os
 import queue
 import shutil
@@ -55,10 +56,8 @@ def _supervise(
     while not policy.ended:
         event: Event = Tick()
         if now - ticked < _TICK:
-            try:
+            with contextlib.suppress(queue.Empty):
                 event = inbox.get(timeout=_TICK - (now - ticked))
-            except queue.Empty:
-                pass
         now, last = now + min(time.monotonic() - last, _LONGEST_WAIT), time.monotonic()
         ticked = now if isinstance(event, Tick) else ticked
         for output in policy.handle(event, now):

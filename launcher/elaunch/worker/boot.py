@@ -3,6 +3,7 @@
 Usage: boot SCRIPT ARGS... or boot -m MODULE ARGS...
 """
 
+import atexit
 import builtins
 import contextlib
 import importlib.machinery
@@ -22,6 +23,13 @@ from elaunch.worker.link import Link, this_rank
 def main() -> None:
     link, rank_pid = this_rank(), os.getpid()
     probe.install(link)
+    succeeded = False
+
+    @atexit.register  # the first to be registered is the last to run
+    def note_success() -> None:
+        if succeeded and os.getpid() == rank_pid:
+            link.page.set_done()
+
     try:
         if sys.argv[1] == "-m":
             _run_module(sys.argv[2], sys.argv[3:])
@@ -30,7 +38,7 @@ def main() -> None:
     except KeyboardInterrupt:
         _leave(128 + signal.SIGINT)
     except SystemExit as request:
-        if request.code in (None, 0):
+        if succeeded := request.code in (None, 0):
             raise
         if not isinstance(request.code, int):
             print(request.code, file=sys.stderr)
@@ -39,6 +47,7 @@ def main() -> None:
         if os.getpid() != rank_pid:
             raise  # in a child that the script forked
         _fail(link, error)
+    succeeded = True
     if os.getpid() == rank_pid and link.page.position().stage is Stage.LOOP:
         link.page.set_stage(Stage.AFTER_LOOP)
         link.say(

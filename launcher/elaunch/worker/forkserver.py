@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import time
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import msgspec
 
@@ -146,7 +146,8 @@ def main() -> None:
         session = _Session(Channel(listener.accept()[0], Request), sys.argv[3:])
         try:
             while not session.agent.closed:
-                ready = select.select([session.agent, exits, lifeline], [], [])[0]
+                sources: list[Any] = [session.agent, exits, lifeline]
+                ready = select.select(sources, [], [])[0]
                 if lifeline in ready:
                     return
                 if exits in ready:

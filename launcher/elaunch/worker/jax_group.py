@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import importlib
 import inspect
 import math
 import os
@@ -90,9 +91,8 @@ def _address_under_torchrun(timeouts: Timeouts) -> str:
     if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return f"{host}:{port}"
     # torchrun's own store has that port, so rank 0 picks another and posts it there.
-    from torch.distributed import TCPStore
-
-    store = TCPStore(host, port, timeout=datetime.timedelta(seconds=timeouts.rendezvous))
+    dist = importlib.import_module("torch.distributed")
+    store = dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeouts.rendezvous))
     key = f"elaunch/{env.get('TORCHELASTIC_RESTART_COUNT', '0')}/jax-port"
     if env["RANK"] == "0":
         with socket.create_server(("", 0)) as free:

@@ -119,7 +119,7 @@ class Job:
     def phase(
         self, name: str, timeout: float | str | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Declare long work, such as an evaluation. Its deadline also covers the ranks that wait."""
+        """Declare long work, such as an evaluation. Its deadline covers the waiting ranks too."""
         longest = self._run.timeouts.collective
         try:
             seconds = longest if timeout is None else parse_duration(timeout)

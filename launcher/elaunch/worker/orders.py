@@ -72,7 +72,7 @@ class AmongRanks:
         self._claims: dict[int, bytes] = {}
         self._timed = timed and group.leads
         self._started = time.monotonic()
-        self.saved(0)
+        self._next_save = self._started + cadence.SHORTEST
 
     def ask(self, action: Action, step: int) -> None:
         wanted = action.value.encode()

@@ -9,7 +9,7 @@ import os
 
 from elaunch.events import Position, Stage
 
-_STAGE, _STEP, _USES_API, _TIMEOUT_MS, _MOVES, _HOLDS = range(6)
+_STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _MOVES, _HOLDS = range(7)
 _PHASE = slice(64, 128)
 
 
@@ -32,8 +32,9 @@ class Page:
     def position(self) -> Position:
         words = self._words
         phase = self._memory[_PHASE].partition(b"\0")[0].decode(errors="ignore")
-        timeout = words[_TIMEOUT_MS] / 1000
-        return Position(Stage(words[_STAGE]), words[_STEP], bool(words[_USES_API]), phase, timeout)
+        stage, timeout = Stage(words[_STAGE]), words[_TIMEOUT_MS] / 1000
+        uses_api, done = bool(words[_USES_API]), bool(words[_DONE])
+        return Position(stage, words[_STEP], uses_api, phase, timeout, done)
 
     @property
     def moves(self) -> int:
@@ -57,6 +58,9 @@ class Page:
     def set_uses_api(self) -> None:
         self._words[_USES_API] = 1
         self._words[_MOVES] += 1
+
+    def set_done(self) -> None:
+        self._words[_DONE] = 1
 
     def set_phase(self, name: str, timeout: float) -> None:
         size = _PHASE.stop - _PHASE.start

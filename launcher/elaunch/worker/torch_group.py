@@ -18,7 +18,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def adapt(dist: Any, link: Link, timeouts: Timeouts) -> None:
-    """Set the default timeouts, and show the rendezvous on the page. A script's own timeout wins."""
+    """Set the default timeouts, and show the rendezvous on the page."""
     if not dist.is_available():
         return
     c10d, original = dist.distributed_c10d, dist.init_process_group
@@ -54,18 +54,18 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
 def join(timeouts: Timeouts) -> Any:
     """Join the default group, unless the script has, and return this rank's device."""
     import torch
-    import torch.distributed as dist
 
     from elaunch.worker import ddp
 
+    dist: Any = torch.distributed
     ddp.pin_buckets()
     device = torch.device("cpu")
     if torch.cuda.is_available():
         local_rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
         if local_rank >= gpus:
             raise UsageError(
-                f"local rank {local_rank} has no GPU: this node shows {gpus}, and NCCL cannot share "
-                "one between ranks. Set workers.per_node=gpu, or hide the GPUs with "
+                f"local rank {local_rank} has no GPU: this node shows {gpus}, and NCCL cannot "
+                "share one between ranks. Set workers.per_node=gpu, or hide the GPUs with "
                 "CUDA_VISIBLE_DEVICES= to train on the CPU"
             )
         device = torch.device("cuda", local_rank)

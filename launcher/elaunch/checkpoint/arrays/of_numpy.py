@@ -31,9 +31,10 @@ def dtype_of(name: str) -> np.dtype[Any]:
     try:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     except (ImportError, AttributeError):
         raise CheckpointError(f"NumPy needs a recent ml_dtypes package to hold {name}") from None
+    return extended
 
 
 def describe(array: NDArray[Any]) -> ArrayInfo:

@@ -21,6 +21,7 @@ from elaunch import cadence, entries, events
 from elaunch.entries import EndState, Entry
 from elaunch.events import Action, AgentCommand, Event, Stage
 from elaunch.plan import Checkpoints, Restarts, Timeouts
+from elaunch.processes import describe_exit
 from elaunch.supervisor.policy import deadlines, verdict
 from elaunch.supervisor.policy.attempt import Attempt, Holding
 from elaunch.supervisor.policy.budget import Budget
@@ -174,6 +175,11 @@ class Policy:
             case events.Exited():
                 attempt.exits.setdefault(event.rank, event)
                 self._budget.resumes_itself |= event.position.uses_api
+                if verdict.crashed_after_success(event):
+                    text = (
+                        f"rank {event.rank} {describe_exit(event.code)} after its script was done"
+                    )
+                    self._out.append(entries.Notice(text, warning=True))
                 # Ranks that were passed a signal may each take their time over it.
                 failed = verdict.left_early(event) and not attempt.signalled
                 if failed or len(attempt.exits) == attempt.world_size:

@@ -42,7 +42,13 @@ class _Failure:
 
 def left_early(exited: Exited) -> bool:
     """Whether a rank's own exit is a failure. Code 0 is one too, in the middle of its loop."""
-    return not exited.by_us and (exited.code != 0 or exited.position.stage is Stage.LOOP)
+    crashed = exited.code != 0 and not crashed_after_success(exited)
+    return not exited.by_us and (crashed or exited.position.stage is Stage.LOOP)
+
+
+def crashed_after_success(exited: Exited) -> bool:
+    """gloo's threads now and then abort a Python that is shutting down. The work is done by then."""
+    return exited.position.done and exited.code in (-signal.SIGABRT, -signal.SIGSEGV)
 
 
 def judge(attempt: Attempt) -> Verdict | None:
