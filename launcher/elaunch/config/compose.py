@@ -105,7 +105,8 @@ def _resolve(config: DictConfig) -> Settings:
 def _checked(word: str, defaults: dict[str, Any]) -> str:
     key = overrides.key_of(word)
     adds_to_recipe = key.startswith("recipe.") and word.startswith("+")
-    if key not in defaults and not adds_to_recipe:
+    is_group = "." not in key
+    if is_group or (key not in defaults and not adds_to_recipe):
         raise _unknown(key, defaults)
     if word.startswith("~") and not key.startswith("recipe."):
         raise UsageError(f"{key} cannot be removed; leave it out to get its default")
@@ -116,7 +117,7 @@ def _checked(word: str, defaults: dict[str, Any]) -> str:
 
 def _unknown(key: str, known: dict[str, Any] | list[str]) -> UsageError:
     leaves = [name for name in known if "." in name]
-    same_name = [name for name in leaves if name.endswith(f".{key}")]
+    same_name = [name for name in leaves if key in name.split(".")]
     hint = f" Did you mean {same_name[0]}?" if same_name else did_you_mean(key, leaves)
     if key.startswith("recipe.") and not any(name.startswith("recipe.") for name in known):
         hint = " Choose a recipe with +recipe=NAME."
@@ -126,8 +127,8 @@ def _unknown(key: str, known: dict[str, Any] | list[str]) -> UsageError:
 
 
 def _explain(error: BaseException, file: Path | None) -> UsageError:
-    while error.__cause__ and not isinstance(error, OmegaConfBaseException):
-        error = error.__cause__
+    while not isinstance(error, OmegaConfBaseException) and error.__context__:
+        error = error.__context__
     prefix = f"{file}: " if file else ""
     key, known = getattr(error, "full_key", None), dict(settings.fields())
     if key and isinstance(error, KeyError | AttributeError) and key not in known:

@@ -18,7 +18,7 @@ from elaunch.text import format_duration, parse_duration
 from elaunch.worker import sampler, streams
 from elaunch.worker.checkpoints import Checkpoints, Resumption
 from elaunch.worker.link import Link
-from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break
+from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break, was_donated
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import AmongRanks, FromAgent, Orders
 
@@ -54,6 +54,7 @@ class Job:
         self._meter = Meter(link) if group.leads else None
         self._stale_tree: StaleTreeWatch | None = StaleTreeWatch() if group.leads else None
 
+        self._first_step = 0
         self._looked_for_checkpoint = False
         self._resumption: Resumption | None = None  # until the first loop has used it
         self._total: int | None = None  # of the loop
@@ -79,6 +80,7 @@ class Job:
             return state
         # Without the tree: this would keep its first JAX arrays alive beside the current ones.
         self._resumption = Resumption(None, resumption.step, resumption.streams, resumption.finish)
+        self._first_step = resumption.step
         self._set_step(resumption.step)
         restored: T = resumption.state
         return restored
@@ -96,6 +98,7 @@ class Job:
         """Say that the step is done and `state` is whole. Saves and planned stops happen here."""
         if self._running != self.step:
             raise UsageError("call job.commit once per step, last thing in the job.steps loop")
+        previous = self._last.step if self._last else self._first_step
         self._last = _Commit(self.step + 1, state, metrics)
         self._finish_step()
         if self._meter:
@@ -105,7 +108,9 @@ class Job:
             self._warn("job.commit got the same JAX arrays twice; pass it the step's new state")
         self._commits += 1
         every = self._run.checkpoints.every_steps
-        if self._actions or self.step == self._total or (every and self.step % every == 0):
+        # Not `step % every`: a loop that commits only now and then might never land on that.
+        cadence_due = every and self.step // every > previous // every
+        if self._actions or self.step == self._total or cadence_due:
             self._act()
 
     def save(self) -> None:
@@ -219,10 +224,11 @@ class Job:
             self._leave_loop()
         elif closed_by_break():
             try:
-                if self._last and self._last.step == self.step:
+                last = self._last
+                if last and (last.step != self.step or was_donated(last.state)):
+                    self._warn("the end was not stored: call job.commit just before the `break`")
+                else:
                     self._store(finished=True)
-                elif self._last:
-                    self._warn("the step before `break` had no job.commit, so it was not stored")
             except Exception as error:
                 # Python only prints an error raised here, and the run would pass for finished.
                 self._link.report(error)

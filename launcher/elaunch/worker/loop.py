@@ -1,4 +1,4 @@
-"""What `job.steps` returns, and the two things about a loop that Python makes hard to see."""
+"""What `job.steps` returns, and the things about a loop that Python makes hard to see."""
 
 import dis
 import inspect
@@ -49,7 +49,6 @@ class StaleTreeWatch:
         jax = sys.modules.get("jax")
         if jax is None or commit % 1000 > 1:
             return False
-        # Unlike tree.leaves, this copes with dict keys that cannot be sorted.
         arrays = list(_jax_arrays(jax, state))
         last, self._last = self._last, (commit, [weakref.ref(array) for array in arrays])
         if not arrays or last is None or (last[0], len(last[1])) != (commit - 1, len(arrays)):
@@ -57,7 +56,14 @@ class StaleTreeWatch:
         return all(ref() is array for ref, array in zip(last[1], arrays, strict=True))
 
 
+def was_donated(state: Any) -> bool:
+    """Whether a later step has used up some of the tree's JAX arrays."""
+    jax = sys.modules.get("jax")
+    return jax is not None and any(array.is_deleted() for array in _jax_arrays(jax, state))
+
+
 def _jax_arrays(jax: Any, tree: Any) -> Iterator[Any]:
+    """Unlike `jax.tree.leaves`, this copes with dict keys that cannot be sorted."""
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):
         if isinstance(leaf, dict):
             yield from _jax_arrays(jax, list(leaf.values()))

@@ -336,6 +336,7 @@ class Policy:
     def _kill(self, attempt: Attempt, now: float) -> None:
         if attempt.uncleared is None:
             attempt.uncleared, attempt.ending_since = attempt.hosts.keys() - self._lost, now
+            attempt.holding = None
             self._send_to_all(attempt, events.Kill(attempt.number))
 
     def _conclude(self, attempt: Attempt, now: float) -> None:

@@ -47,7 +47,7 @@ def left_early(exited: Exited) -> bool:
 
 
 def crashed_after_success(exited: Exited) -> bool:
-    """gloo's threads now and then abort a Python that is shutting down. The work is done by then."""
+    """gloo's threads may abort a Python that is shutting down. The work is done by then."""
     return exited.position.done and exited.code in (-signal.SIGABRT, -signal.SIGSEGV)
 
 

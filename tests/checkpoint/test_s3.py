@@ -1,0 +1,144 @@
+"""Against a real S3 server: SeaweedFS, started here on loopback."""
+
+import concurrent.futures
+import json
+import os
+import shutil
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+import s3fs
+from jobs import checkpoints_at, require_whole, store
+from test_memory import extra_mib
+
+import elaunch
+from elaunch.checkpoint import series
+from elaunch.checkpoint.storage import open_folder
+from harness import elaunch as command
+from harness import free_port, wait_for, workload
+
+KEY, SECRET = "tester", "a-very-secret-value"
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.process = folder, None
+        self.ports = {part: free_port() for part in ("master", "volume", "filer", "s3")}
+        self.ports = {f"{part}.port": port for part, port in self.ports.items()}
+        self.ports |= {f"{name}.grpc": free_port() for name in self.ports}
+        credentials = [{"accessKey": KEY, "secretKey": SECRET}]
+        identity = {"name": KEY, "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+
+    def start(self):
+        options = {"dir": ".", "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true"}
+        options |= {"master.telemetry": "false", "master.peers": "none", "volume.max": 100}
+        options |= {"master.volumeSizeLimitMB": 256, "s3.config": "s3.json", "s3.port.iceberg": 0}
+        words = [f"-{name}={value}" for name, value in (options | self.ports).items()]
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                ["weed", "server", *words], cwd=self.folder, stdout=log, stderr=log
+            )
+        wait_for(self._takes_data, (self.folder / "log").read_text)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _takes_data(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        try:
+            socket.create_connection(("127.0.0.1", self.ports["s3.port"])).close()
+            filesystem = s3fs.S3FileSystem(skip_instance_cache=True)
+            filesystem.makedirs("bucket", exist_ok=True)
+            filesystem.pipe_file("bucket/ready", b"x" * 10_000)
+        except OSError:
+            return False
+        return True
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not shutil.which("weed") and not os.environ.get("CI"):
+        pytest.skip("needs SeaweedFS's `weed` on PATH")
+    running = Server(tmp_path_factory.mktemp("seaweed"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{running.ports['s3.port']}")
+        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_MAX_ATTEMPTS", "1")
+        try:
+            running.start()
+            yield running
+        finally:
+            running.stop()
+
+
+def test_a_large_array_goes_up_in_parts_and_comes_back_in_ranges(server):
+    tree = {"table": np.random.default_rng(0).integers(0, 255, 40 << 20, np.uint8), "n": 1}
+    elaunch.save(tree, "s3://bucket/large")
+    assert (elaunch.load("s3://bucket/large")["table"] == tree["table"]).all()
+    filesystem = s3fs.S3FileSystem(skip_instance_cache=True)
+    (file,) = filesystem.glob("bucket/large/*.safetensors")
+    assert filesystem.info(file)["ETag"].strip('"').endswith("-3")
+
+
+def test_memory_is_bounded_there_too(server, tmp_path):
+    assert max(extra_mib(tmp_path, "s3://bucket/memory", "transposed")["transposed"]) < 160
+
+
+def test_racing_launchers_get_different_generations(server):
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        claims = pool.map(series.claim_generation, [open_folder("s3://bucket/race")] * 6)
+    assert sorted(claims) == [1, 2, 3, 4, 5, 6]
+
+
+def test_pruning_damage_and_setting_aside(server):
+    url = "s3://bucket/series"
+    store(checkpoints_at(url, keep=2), 1, 2, 3)
+    newest = open_folder(url) / "step-00000003"
+    newest.replace(min(newest.entries()), b"cut")
+    assert require_whole(checkpoints_at(url).restore(None).state) == 2
+    assert set(open_folder(url).entries()) == {
+        "generations",
+        "step-00000002",
+        "damaged-step-00000003-1",
+    }
+
+
+def test_wrong_credentials_and_buckets_are_named_and_not_shown(server, tmp_path):
+    (tmp_path / "train.py").touch()
+    for url, env in [
+        ("s3://bucket/x", {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}),
+        ("s3://b_/x", {}),
+    ]:
+        done = command(f"checkpoint.url={url}", "train.py", cwd=tmp_path, **env)
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+        assert "checkpoint.url" in done.stderr
+        assert "secret" not in done.stderr
+
+
+def test_a_run_trains_through_an_outage_and_resumes_from_the_store_alone(server, launcher):
+    url = "s3://bucket/run"
+    words = ("workers.per_node=2", f"checkpoint.url={url}", "checkpoint.every=5")
+    run = launcher.start(*words, workload("counter_job"), 12, MISHAPS="wait 0 7")
+    run.until(lambda: run.notes("mishap"))
+    server.stop()
+    (run.folder / "notes/go").touch()
+    run.until(lambda: len(run.notes("step")) == 24)
+    server.start()
+    status = run.finish().status()
+    assert status["incidents"] == []
+    assert "step 10 was not stored" in status["warnings"][0]["text"]
+    assert not any(SECRET in path.read_text() for path in run.folder.glob("run/**/*.*"))
+
+    elsewhere = launcher.start("run.dir=elsewhere", *words, workload("counter_job"), 12).finish()
+    assert "already finished at step 12" in elsewhere.output
+    assert command("checkpoint", "verify", url, cwd=run.folder).stdout.count("intact") == 2

@@ -1,0 +1,209 @@
+"""The policy's rules, one at a time, on a clock that the test moves."""
+
+import signal
+
+import pytest
+from cluster_model import WORKERS, ready, rules
+
+from elaunch import cadence, entries, events
+from elaunch.events import Action, Position, Stage
+from elaunch.supervisor.policy.machine import Policy, Send
+
+PEER = "RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
+
+
+def looping(step, **more):
+    return Position(Stage.LOOP, step, uses_api=True, **more)
+
+
+class Scene:
+    def __init__(self, nodes=1, **settings):
+        self.policy, self.nodes = Policy(rules(nodes, **settings)), range(nodes)
+        self.now, self.moves, self.outputs = 0.0, 0, []
+        self.tell(*map(ready, self.nodes))
+
+    @property
+    def attempt(self):
+        return self.all(entries.AttemptStarted)[-1].attempt
+
+    def tell(self, *told):
+        for event in told:
+            self.outputs += self.policy.handle(event, self.now)
+
+    def all(self, kind):
+        plain = [each.command if isinstance(each, Send) else each for each in self.outputs]
+        return [each for each in plain if isinstance(each, kind)]
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.tell(*(events.Observed(node, None, [], 0) for node in self.nodes), events.Tick())
+
+    def stand(self, *positions):
+        self.moves += 1
+        for node in self.nodes:
+            ranks = range(node * WORKERS, (node + 1) * WORKERS)
+            self.tell(
+                events.Observed(
+                    node, self.attempt, [(positions[r], [r]) for r in ranks], self.moves
+                )
+            )
+
+    def says(self, rank, message):
+        self.tell(events.Relayed(rank // WORKERS, self.attempt, rank, message))
+
+    def exits(self, rank, code, time=0.0, at=None, lines=(), by_us=False):
+        facts = (code, time, by_us, at or looping(5), list(lines), "log")
+        self.tell(events.Exited(rank // WORKERS, self.attempt, rank, *facts))
+
+    def clears(self):
+        attempt = self.attempt
+        for node in self.nodes:
+            self.tell(events.Cleared(node, attempt), ready(node))
+
+    def blame(self):
+        return [(each.kind, each.ranks) for each in self.all(entries.Incident)]
+
+
+def test_the_verdict_and_the_restart_wait_for_every_node():
+    scene = Scene(nodes=2)
+    scene.exits(3, 1)
+    scene.tell(events.Cleared(1, 0), ready(1))
+    assert (scene.blame(), scene.attempt) == ([], 0)
+    scene.tell(events.Cleared(0, 0), ready(0))
+    assert (scene.blame(), scene.attempt) == ([("crash", [3])], 1)
+
+
+def test_news_of_an_older_attempt_is_ignored():
+    scene = Scene()
+    scene.exits(1, 1)
+    scene.clears()
+    scene.tell(events.Exited(0, 0, 0, 1, 0.0, False, looping(5), [], ""), events.Cleared(0, 0))
+    assert len(scene.all(events.Kill)) == len(scene.blame()) == 1
+
+
+def test_a_victim_that_reports_first_is_not_the_culprit():
+    scene = Scene(nodes=2)
+    scene.says(0, events.Raised(1.0, PEER, ""))
+    scene.exits(0, 1, time=1.1)
+    scene.exits(
+        1, -signal.SIGABRT, time=1.1, lines=["JAX distributed service detected fatal errors"]
+    )
+    scene.exits(3, -signal.SIGKILL, time=1.2)
+    scene.exits(2, -signal.SIGKILL, time=0.0, by_us=True)
+    scene.clears()
+    assert scene.blame() == [("crash", [3])]
+
+
+def test_with_only_victims_nobody_is_blamed():
+    scene = Scene()
+    scene.says(0, events.Raised(1.0, PEER, ""))
+    scene.exits(0, 1)
+    scene.clears()
+    assert scene.blame() == [("crash", [])]
+
+
+def test_a_lost_node_outranks_the_errors_that_it_caused():
+    scene = Scene(nodes=2)
+    scene.exits(0, 1)
+    scene.tell(events.Cleared(0, 0), events.NodeLost(1, "gone"))
+    assert scene.blame() == [("node-lost", [2, 3])]
+
+
+def test_a_rank_that_lingers_after_its_error_is_killed():
+    scene = Scene()
+    scene.says(1, events.Raised(0.0, "ValueError", ""))
+    scene.wait(4)
+    assert not scene.all(events.Kill)
+    scene.wait(2)
+    scene.clears()
+    assert scene.blame() == [("crash", [1])]
+
+
+def test_false_starts_back_off_up_to_five_seconds_and_a_step_ends_that():
+    scene = Scene(max_restarts=9)
+    for step in [0] * 6 + [1, 0]:
+        scene.exits(0, 1, at=looping(step))
+        scene.clears()
+        scene.wait(5)
+    assert [each.delay for each in scene.all(entries.Restarting)] == [0.5, 1, 2, 4, 5, 5, 0, 0.5]
+
+
+@pytest.mark.parametrize(("stretch", "state"), [(3599, ["failed"]), (3600, [])])
+def test_a_long_stretch_of_new_steps_resets_the_budget(stretch, state):
+    scene = Scene(max_restarts=1)
+    scene.exits(0, 1)
+    scene.clears()
+    scene.stand(looping(1), looping(1))
+    scene.now += stretch
+    scene.says(0, events.Saved(100, 0.1, 1))
+    scene.exits(0, 1)
+    scene.clears()
+    assert [ended.state for ended in scene.all(entries.Ended)] == state
+
+
+def test_the_order_is_for_the_highest_step_plus_one_and_is_given_once():
+    scene = Scene(nodes=2)
+    scene.says(0, events.Asked(Action.SAVE, 0))
+    scene.says(3, events.Asked(Action.FINISH, 0))
+    scene.tell(events.Held(0, 0, 0, 9))
+    assert not scene.all(events.Order)
+    scene.tell(events.Held(1, 0, 0, 7))
+    scene.says(2, events.Asked(Action.FINISH, 0))  # it crossed with the order
+    assert set(scene.all(events.Order)) == {
+        events.Order(0, 10, frozenset({Action.SAVE, Action.FINISH}))
+    }
+    assert len(scene.all(events.Hold)) == 2
+
+
+def test_a_phase_covers_the_ranks_that_wait_and_blames_the_one_in_it():
+    scene = Scene(step=10)
+    scene.stand(looping(3, phase="eval", timeout=100), looping(3))
+    scene.wait(99)
+    assert not scene.all(events.Kill)
+    scene.wait(2)
+    scene.clears()
+    assert scene.blame() == [("hang", [0])]
+
+
+@pytest.mark.parametrize(
+    ("position", "limit"),
+    [
+        (looping(0), 1800),
+        (looping(1), 600),
+        (Position(Stage.RENDEZVOUS), 300),
+        (Position(Stage.RENDEZVOUS, timeout=7200), 7200),
+        (Position(Stage.STARTING), None),
+        (Position(Stage.JOINED), None),
+        (Position(Stage.AFTER_LOOP, 9, uses_api=True), None),
+    ],
+)
+def test_each_stage_has_its_deadline(position, limit):
+    scene = Scene(every=5)
+    scene.wait(10_000)  # before the first arrival no clock runs
+    scene.stand(position, position)
+    scene.wait((limit or 10**6) - 1)
+    assert not scene.all(events.Kill)
+    scene.wait(2)
+    assert bool(scene.all(events.Kill)) == (limit is not None)
+
+
+def test_a_preemption_that_cannot_save_in_time_still_exits_75():
+    scene = Scene(max_restarts=0)
+    scene.stand(looping(3), looping(3))
+    scene.tell(events.Signalled(interrupt=False), events.Held(0, 0, 0, 3))
+    scene.wait(25)
+    scene.exits(0, -signal.SIGKILL, by_us=True)
+    scene.clears()
+    assert (scene.blame(), scene.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
+
+
+def test_an_agent_that_cannot_start_fails_the_run():
+    policy = Policy(rules())
+    outputs = [out for node in range(3) for out in policy.handle(events.NodeLost(node, "boom"), 0)]
+    assert outputs[-1] == entries.Ended("failed", 1, "the agent cannot start: boom")
+
+
+def test_dearer_saves_are_rarer_and_failures_make_them_more_frequent():
+    assert cadence.auto_interval(2, 0, 0) == 120
+    assert cadence.auto_interval(8, 0, 0) == 240
+    assert cadence.auto_interval(2, 0, 3) == 60

@@ -1,0 +1,105 @@
+"""The same command resumes, another experiment does not, and nothing silently starts over."""
+
+import shutil
+
+import pytest
+
+import elaunch
+from harness import Launcher, workload
+
+JOB = ("workers.per_node=2", "checkpoint.every=2", workload("counter_job"))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    with Launcher(tmp_path_factory.mktemp("finished")) as launcher:
+        return launcher.start(*JOB, 6).finish().folder / "run"
+
+
+@pytest.fixture
+def checkpoints(finished, tmp_path):
+    """Steps 2, 4 and 6 of a run in this test's folder."""
+    return shutil.copytree(finished, tmp_path / "run") / "checkpoints"
+
+
+def first_step(run):
+    return min(note["step"] for note in run.notes("step"))
+
+
+def spoil(checkpoint):
+    file = min(checkpoint.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+
+
+def test_another_experiment_is_refused_until_the_user_chooses(launcher, checkpoints):
+    refused = launcher.start(*JOB, 8).finish(2).output
+    assert 'arguments: was ["6"], is ["8"]' in refused
+    assert all(way in refused for way in ("run.name", "run.resume=always", "run.resume=never"))
+    assert first_step(launcher.start("run.resume=always", *JOB, 8).finish()) == 6
+
+
+def test_never_sets_the_old_run_aside_and_deletes_nothing(launcher, checkpoints):
+    (checkpoints.parent / "mine.txt").write_text("mine")
+    run = launcher.start("run.resume=never", *JOB, 3).finish()
+    assert (first_step(run), run.status()["step"]) == (0, 3)
+    (aside,) = checkpoints.glob("set-aside/*")
+    assert elaunch.load(aside)["count"][0] == 6
+    assert run.status("run/set-aside/1")["step"] == 6
+    assert (checkpoints.parent / "mine.txt").exists()
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_start_over_unasked(launcher, checkpoints):
+    shutil.rmtree(checkpoints)
+    assert "stored step 6" in launcher.start(*JOB, 6).finish(2).output
+
+
+def test_start_from_rewinds_on_another_world_size_and_only_reads(launcher, finished):
+    before = {path: path.stat().st_mtime_ns for path in finished.rglob("*")}
+    source = f"checkpoint.start_from={finished}/checkpoints/step-00000004"
+    run = launcher.start(source, workload("counter_job"), 9).finish()
+    assert first_step(run) == 4
+    assert elaunch.load(run.folder / "run/checkpoints")["count"][0] == 9
+    assert {path: path.stat().st_mtime_ns for path in finished.rglob("*")} == before
+
+
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over_by_all_ranks(launcher, checkpoints):
+    spoil(checkpoints / "step-00000006")
+    run = launcher.start(*JOB, 6).finish()
+    assert sorted(note["step"] for note in run.notes("step")) == [4, 4, 5, 5]
+    assert "step-00000006, which is damaged" in run.status()["warnings"][0]["text"]
+    assert (checkpoints / "damaged-step-00000006-1/manifest.json").exists()
+    assert elaunch.load(checkpoints / "step-00000006")["count"][0] == 6
+
+
+def test_with_all_damaged_the_run_stops_and_leaves_them_in_place(launcher, checkpoints):
+    for checkpoint in checkpoints.glob("step-*"):
+        (checkpoint / "manifest.json").write_text("{")
+    run = launcher.start(*JOB, 6).finish(1)
+    assert run.output.count("every checkpoint in") == 1
+    assert not run.notes("step")
+    assert len(list(checkpoints.glob("step-*/manifest.json"))) == 3
+
+
+def test_state_that_does_not_fit_stops_the_run_with_no_restart(launcher, checkpoints):
+    run = launcher.start(*JOB, 6, SIZE=5).finish(1)
+    assert "count: stored int64[4], wanted int64[5]" in run.output
+    assert "Traceback" not in run.output
+    assert len(run.blame()) == 1
+
+
+def test_state_that_differs_by_rank_is_refused_at_the_first_save(launcher):
+    run = launcher.start(*JOB, 6, DIFFER=1).finish(1)
+    assert "different values at count" in run.output
+    assert "PerRank" in run.output
+    assert not list(run.folder.glob("run/checkpoints/step-*"))
+
+
+def test_a_second_job_on_the_same_url_ends_the_first(launcher):
+    job = ("checkpoint.url=shared", "checkpoint.every=2", workload("counter_job"), 6)
+    first = launcher.start(*job, MISHAPS="wait 0 3")
+    first.until(lambda: first.notes("mishap"))
+    launcher.start("run.dir=other", *job).finish()
+    commits = {path: path.read_bytes() for path in launcher.folder.glob("shared/step-*/*")}
+    (launcher.folder / "notes/go").touch()
+    assert "a newer launcher has taken over" in first.finish(1).output
+    assert {path: path.read_bytes() for path in launcher.folder.glob("shared/step-*/*")} == commits

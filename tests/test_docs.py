@@ -1,0 +1,44 @@
+"""The docs' examples run, and the package keeps the shape that they describe."""
+
+import ast
+import re
+
+import pytest
+
+import elaunch
+from harness import ROOT
+
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/worker-api.md").read_text(), re.S)
+LAYERS = ["cli", "launcher", "report", "supervisor", "agent", "worker", "checkpoint", "config"]
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["torch", "jax"])
+def test_a_loop_from_the_manual_runs(launcher, number):
+    (launcher.folder / "train.py").write_text(EXAMPLES[number])
+    status = launcher.start("workers.per_node=2", "train.py").finish().status()
+    assert (status["good_step"], status["incidents"]) == (200, [])
+    assert status["metrics"]
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_downwards():
+    package = ROOT / "launcher/elaunch"
+    for depth, layer in enumerate([*LAYERS, None]):
+        files = list((package / layer).rglob("*.py") if layer else package.glob("[!_]*.py"))
+        above = tuple(f"elaunch.{name}." for name in LAYERS[:depth])
+        assert files
+        assert [(f, name) for f in files for name in imports_of(f) if name.startswith(above)] == []
+
+
+def test_recipes_use_only_the_public_api():
+    used = {name for file in ROOT.glob("recipes/*/*.py") for name in imports_of(file)}
+    ours = {name.removeprefix("elaunch.") for name in used if name.startswith("elaunch.")}
+    assert ours
+    assert ours <= set(elaunch.__all__)
