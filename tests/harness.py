@@ -14,7 +14,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = ROOT / "tests/workloads"
 ELAUNCH = str(Path(sys.executable).with_name("elaunch"))
-PATIENCE = 180
+PATIENCE = 120
 
 
 def workload(name):

@@ -37,6 +37,10 @@ def covers(actions: frozenset[Action], wanted: Action) -> bool:
     return wanted in actions or (wanted is Action.SAVE and bool(actions))
 
 
+# The phases that all ranks go through together, so that none leaves before all have entered.
+SAVING, RESTORING = "checkpoint", "restore"
+
+
 class Position(Struct, frozen=True):
     """What a rank's page says."""
 

@@ -106,11 +106,9 @@ def test_pruning_damage_and_setting_aside(server):
     newest = open_folder(url) / "step-00000003"
     newest.replace(min(newest.entries()), b"cut")
     assert require_whole(checkpoints_at(url).restore(None).state) == 2
-    assert set(open_folder(url).entries()) == {
-        "generations",
-        "step-00000002",
-        "damaged-step-00000003-1",
-    }
+    files = s3fs.S3FileSystem(skip_instance_cache=True).find(url)
+    folders = {file.split("/")[2] for file in files}
+    assert folders == {"generations", "step-00000002", "damaged-step-00000003-1"}
 
 
 def test_wrong_credentials_and_buckets_are_named_and_not_shown(server, tmp_path):

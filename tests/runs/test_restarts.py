@@ -56,8 +56,7 @@ def test_false_starts_back_off_and_spend_the_budget(launcher):
 def test_deadlines_and_early_exits_are_incidents_too(launcher):
     words = ("workers.per_node=2", "timeouts.step=3", "checkpoint.every=2", workload("counter_job"))
     run = launcher.start(*words, 12, MISHAPS="leave 1 3, hang 0 7").finish()
-    assert run.blame()[0] == ("silent-exit", [1], 3)
-    assert [kind for kind, _, _ in run.blame()] == ["silent-exit", "hang"]
+    assert run.blame() == [("silent-exit", [1], 3), ("hang", [0], 7)]
     assert elaunch.load(run.folder / "run/checkpoints")["count"].tolist() == [12] * 4
 
 

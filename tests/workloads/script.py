@@ -47,9 +47,6 @@ def _happen(kind, job):
         case "wait":  # until the test lets it go on
             while not (FOLDER / "go").exists():
                 time.sleep(0.02)
-        case "overrun":
-            with job.phase("eval", timeout=1):
-                threading.Event().wait()
         case "save":
             job.save()
         case "stop":

@@ -17,7 +17,7 @@ from elaunch.checkpoint.marks import PerRank
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.pruning import Keep, Pruner
 from elaunch.checkpoint.storage import open_folder
-from elaunch.events import Restored, Saved
+from elaunch.events import RESTORING, SAVING, Restored, Saved
 from elaunch.plan import Seat
 from elaunch.text import format_duration
 from elaunch.worker import metrics as metric_values
@@ -62,7 +62,7 @@ class Checkpoints:
             # A rank that the stored run did not have keeps the streams that its script seeded.
             return fitter.fit(stored.tree, like), fitter.fit(ranks.get(str(self._group.rank)), None)
 
-        with self._link.phase("restore", self._run.timeouts.checkpoint), _lasting_errors():
+        with self._link.phase(RESTORING, self._run.timeouts.checkpoint), _lasting_errors():
             source = self.source()
             if source is None:
                 return None
@@ -125,7 +125,7 @@ class Checkpoints:
     ) -> int | None:
         started = time.monotonic()
         try:
-            with self._link.phase("checkpoint", self._run.timeouts.checkpoint):
+            with self._link.phase(SAVING, self._run.timeouts.checkpoint):
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
             self._note_outage(step, error, started, insist)
@@ -166,7 +166,11 @@ class Checkpoints:
                 run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
             )
             stored = msgspec.structs.replace(stored, step=step, origin=origin)
-            committed = series.commit(self._root, run.generation, step, stored)
+            try:
+                committed = series.commit(self._root, run.generation, step, stored)
+            except errors.Superseded:
+                saving.discard(folder, author.prefix)
+                raise
             try:
                 if committed:
                     self._pruner.prune(author, step, stored)

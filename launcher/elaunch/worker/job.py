@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from elaunch.checkpoint.group import Group
 from elaunch.errors import UsageError
-from elaunch.events import Action, Stage
+from elaunch.events import RESTORING, SAVING, Action, Stage
 from elaunch.plan import Seat
 from elaunch.text import format_duration, parse_duration
 from elaunch.worker import sampler, streams
@@ -135,7 +135,10 @@ class Job:
                 f"phase {name!r} may take {format_duration(seconds)}, but ranks that wait for it "
                 f"would time out after {format_duration(longest)}; raise timeouts.collective"
             )
-        return self._link.phase(name, seconds)
+        # Its own two names tell elaunch that all ranks take part, which a script's need not.
+        return self._link.phase(
+            f"{name} (script)" if name in (SAVING, RESTORING) else name, seconds
+        )
 
     def indices(
         self,

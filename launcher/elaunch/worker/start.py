@@ -38,7 +38,7 @@ def init(framework: Literal["torch", "jax"]) -> Job:
     link.page.set_uses_api()
     timeouts = link.seat.run.timeouts if link.seat else settings.timeouts(settings.Settings())
     if framework == "torch":
-        device = torch_group.join(timeouts)
+        device = torch_group.join(link, timeouts)
         group = Group(*board.torch_board() or ())
     else:
         device = jax_group.join(link, timeouts)

@@ -51,7 +51,7 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
-def join(timeouts: Timeouts) -> Any:
+def join(link: Link, timeouts: Timeouts) -> Any:
     """Join the default group, unless the script has, and return this rank's device."""
     import torch
 
@@ -72,7 +72,9 @@ def join(timeouts: Timeouts) -> Any:
         torch.cuda.set_device(device)
     if dist.is_initialized():
         return device
-    options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeouts.collective)}
+    options: dict[str, Any] = {}
+    if link.seat is None:  # otherwise the probe has set the default
+        options["timeout"] = datetime.timedelta(seconds=timeouts.collective)
     if "RANK" not in os.environ:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     if device.type == "cuda":

@@ -1,6 +1,7 @@
 """torch tensors, on the host or a device, whole or sharded as DTensors."""
 
 import sys
+import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,14 +12,15 @@ from elaunch.checkpoint import boxes, dtypes
 from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
-from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
 
 # NumPy lacks bf16 and fp8, but a view as a type of the same size works with any strides.
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_STAGING = threading.local()
 
 
 class DeviceBlock(Block):
-    """Moves a box at a time through pinned memory, which torch's allocator hands out again."""
+    """Moves a box at a time through the thread's own buffer, which is pinned for a GPU."""
 
     def __init__(self, box: Box, holders: Holders, tensor: torch.Tensor) -> None:
         super().__init__(box, holders)
@@ -37,8 +39,14 @@ class DeviceBlock(Block):
             self._tensor[boxes.index(box, self.box)].copy_(staging)
 
     def _staging(self, box: Box) -> torch.Tensor:
-        dtype, pinned = self._tensor.dtype, self._tensor.is_cuda
-        return torch.empty(boxes.shape_of(box), dtype=dtype, device="cpu", pin_memory=pinned)
+        pinned = self._tensor.is_cuda
+        buffers, name = vars(_STAGING), "pinned" if pinned else "pageable"
+        if name not in buffers:
+            buffers[name] = torch.empty(
+                CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned
+            )
+        memory: torch.Tensor = buffers[name].view(self._tensor.dtype)
+        return memory[: boxes.volume(box)].view(boxes.shape_of(box))
 
 
 def describe(tensor: Any) -> ArrayInfo:

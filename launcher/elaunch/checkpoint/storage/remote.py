@@ -11,6 +11,8 @@ PART_BYTES = 16 << 20
 class RemoteStore:
     def __init__(self, filesystem: Any) -> None:
         self._fs = filesystem
+        # The asynchronous back ends are object stores, where the calls for folders act on buckets.
+        self._has_folders = not filesystem.async_impl
 
     def entries(self, path: str) -> dict[str, int | None]:
         self._fs.invalidate_cache()
@@ -73,9 +75,9 @@ class RemoteStore:
             self._fs.rm_file(path)
 
     def remove_if_empty(self, path: str) -> None:
-        # An object store's folder is gone with its last file, and saying so is an error there.
-        with contextlib.suppress(OSError, ValueError):
-            self._fs.rmdir(path)
+        if self._has_folders:
+            with contextlib.suppress(OSError):
+                self._fs.rmdir(path)
 
     def move(self, path: str, destination: str) -> None:
         """Copy all, then remove all: a move that is cut short loses nothing."""
@@ -90,8 +92,7 @@ class RemoteStore:
         self.remove_if_empty(path)
 
     def _make_parent(self, path: str) -> None:
-        # The asynchronous back ends are object stores, where this would create a mistyped bucket.
-        if not self._fs.async_impl:
+        if self._has_folders:
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
 
 

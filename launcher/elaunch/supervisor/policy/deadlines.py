@@ -1,7 +1,7 @@
 """Whether an attempt has waited longer than its settings allow."""
 
 from elaunch.entries import Incident
-from elaunch.events import Position, Stage
+from elaunch.events import RESTORING, SAVING, Position, Stage
 from elaunch.plan import Timeouts
 from elaunch.supervisor.policy.attempt import Attempt, phase_of, step_of
 from elaunch.text import format_duration, format_ranks
@@ -11,16 +11,20 @@ def overrun(attempt: Attempt, timeouts: Timeouts, now: float) -> Incident | None
     live = list(attempt.live())
     if any(position.stage is Stage.RENDEZVOUS for position, _ in live):
         return _stuck_rendezvous(attempt, live, timeouts, now)
-    limits = [limit for position, _ in live if (limit := _limit(attempt, position, timeouts))]
-    # The longest wins: a declared phase also covers the ranks that wait for it.
-    if not limits or now - attempt.moved <= max(limits)[0]:
+    timed = [(limit, at, ranks) for at, ranks in live if (limit := _limit(attempt, at, timeouts))]
+    # Ranks that have come to a save are only waiting, as long as others have not.
+    timed = [each for each in timed if each[1].phase not in (SAVING, RESTORING)] or timed
+    if not timed:
         return None
-    seconds, source = max(limits)
-    in_phase = sorted(rank for position, ranks in live if position.phase for rank in ranks)
-    culprits = in_phase if len(in_phase) < attempt.world_size else []
-    summary = f"no rank made progress for {format_duration(seconds)} ({source})"
-    if culprits:
-        summary = f"{format_ranks(culprits)} overran {source} of {format_duration(seconds)}"
+    # The longest wins: a declared phase also covers the ranks that wait for it.
+    seconds, source = max(limit for limit, _, _ in timed)
+    if now - attempt.moved <= seconds:
+        return None
+    in_phase = [rank for _, at, ranks in timed if at.phase for rank in ranks]
+    late = in_phase or [rank for _, _, ranks in timed for rank in ranks]
+    culprits = sorted(late) if len(late) < attempt.world_size or attempt.world_size == 1 else []
+    who = f"{format_ranks(culprits)} made no" if culprits else "no rank made"
+    summary = f"{who} progress for {format_duration(seconds)} ({source})"
     steps = [step for position, _ in live if (step := step_of(position)) is not None]
     return Incident(
         attempt.number, "hang", culprits, min(steps, default=None), summary, _where(live)
@@ -29,6 +33,8 @@ def overrun(attempt: Attempt, timeouts: Timeouts, now: float) -> Incident | None
 
 def _limit(attempt: Attempt, position: Position, timeouts: Timeouts) -> tuple[float, str] | None:
     """How long the attempt may stand still for this rank's sake, and who says so."""
+    if position.phase in (SAVING, RESTORING):
+        return position.timeout, "timeouts.checkpoint"
     if position.phase:
         return position.timeout, f"the deadline of phase {position.phase}"
     if not position.uses_api or position.stage not in (Stage.JOINED, Stage.LOOP):
