@@ -50,7 +50,7 @@ def test_a_span_is_just_those_elements_in_order(shape, data):
     numbers = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     low = data.draw(st.integers(0, numbers.size))
     high = data.draw(st.integers(low, numbers.size))
-    whole = boxes.whole(shape)
+    whole = boxes.whole(tuple(shape))
     parts = [numbers[boxes.index(box, whole)].ravel() for box in boxes.span(whole, low, high)]
     assert list(itertools.chain(*parts)) == list(range(low, high))
 

@@ -59,7 +59,7 @@ def try_one(body):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    scratch = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    scratch = Path(tempfile.mkdtemp(prefix="elaunch-fuzz-"))
     folder, corpus = scratch / "checkpoint", scratch / "corpus"
     corpus.mkdir()
     for number, seed in enumerate(SEEDS):

@@ -1,5 +1,6 @@
 """Rectangular regions of an array, and how runs of C-ordered elements map onto them."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -11,10 +12,12 @@ Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
 MAX_SPLIT_AXES = 8  # keeps `tiles` linear in the number of boxes
 
 
-def whole(shape: Sequence[int]) -> Box:
+@functools.lru_cache(maxsize=1024)
+def whole(shape: tuple[int, ...]) -> Box:
     return tuple((0, length) for length in shape)
 
 
+@functools.lru_cache(maxsize=1024)
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
@@ -73,7 +76,7 @@ def cut(box: Box, parts: int) -> list[Box]:
     return [box]
 
 
-def tiles(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+def tiles(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
     """Whether the boxes cover `shape` exactly once.
 
     A box is the signed sum of the quadrants at its corners, so the boxes tile the shape just when

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from elaunch.checkpoint import boxes, dtypes, loading, nodes, reader
-from elaunch.checkpoint.arrays.blocks import HostBlock, raw_dtype
+from elaunch.checkpoint.arrays.blocks import HostBlock, Raw, raw_dtype
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.group import Group
@@ -66,12 +66,14 @@ def _leaves(node: Node, key: str) -> Iterator[tuple[str, Node]]:
 
 def _data(folder: Folder, stored: Manifest, names: list[str]) -> Iterator[list[memoryview]]:
     window: list[tuple[str, list[HostBlock]]] = []
+    memories: list[Raw] = []
     size = 0
 
     def flush() -> Iterator[list[memoryview]]:
         reader.read_arrays(folder, stored, window)
-        yield from ([block.flat] for _, (block,) in window if block.flat)
+        yield from ([memory.reshape(-1).view(np.uint8).data] for memory in memories)
         window.clear()
+        memories.clear()
 
     for name, box, item_size in _slabs(stored, names):
         if size + boxes.volume(box) * item_size > _WINDOW_BYTES:
@@ -79,6 +81,7 @@ def _data(folder: Folder, stored: Manifest, names: list[str]) -> Iterator[list[m
             size = 0
         memory = np.empty(boxes.shape_of(box), raw_dtype(item_size))
         window.append((name, [HostBlock(box, None, memory)]))
+        memories.append(memory)
         size += memory.nbytes
     yield from flush()
 

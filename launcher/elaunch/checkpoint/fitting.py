@@ -7,6 +7,7 @@ not fit. Only then are the arrays read, and only after that is the tree built.
 import enum
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from elaunch.checkpoint import containers, nodes, objects, values
@@ -26,6 +27,8 @@ _MAX_LISTED = 20
 class Fill:
     """One stored array, and the memory that will receive it."""
 
+    __slots__ = ("_allocate", "_array", "_target", "name")
+
     def __init__(self, name: str, allocate: Callable[[], Target]) -> None:
         self.name = name
         self._allocate = allocate
@@ -39,6 +42,7 @@ class Fill:
     def build(self) -> Any:
         if self._array is None:
             self._array = self.target().finish()
+            self._target = None
         return self._array
 
 
@@ -99,13 +103,14 @@ class Fitter:
             return self._misshapen(path, f"cannot fill {error}")
         identity = adapter.identity(like)
         earlier = self._filled.get(identity)
-        if str(stored) != str(wanted):
+        if stored != wanted and str(stored) != str(wanted):  # the kinds of array may differ
             problem = f"stored {stored}, wanted {wanted}"
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
-            fill = earlier or self._add(identity, name, lambda: adapter.target_like(like, stored))
-            return fill.build if identity is None else lambda: like
+            return (
+                earlier or self._add(identity, name, partial(adapter.target_like, like, stored))
+            ).build
         return self._misshapen(path, problem) if scope.strict else self._new_array(name, scope)
 
     def _new_array(self, name: str, scope: _Scope) -> Build:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from elaunch.checkpoint import manifest, nodes, reader, series
+from elaunch.checkpoint import manifest, nodes, pipeline, reader, series
 from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
 from elaunch.checkpoint.fitting import Fitter
 from elaunch.checkpoint.group import Group
@@ -24,6 +24,7 @@ class Loaded(Generic[T]):
     damaged: list[tuple[Folder, str]]  # the newer checkpoints that were passed over, and why
 
 
+@pipeline.collector_paused()
 def load_newest(folder: Folder, group: Group, fit: Callable[[Manifest, Fitter], T]) -> Loaded[T]:
     """Read the checkpoint in `folder`, or else the newest good one of its steps."""
 

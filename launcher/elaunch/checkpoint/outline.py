@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from elaunch.checkpoint import containers, manifest, nodes, objects, values
+from elaunch.checkpoint import containers, manifest, nodes, objects, pipeline, values
 from elaunch.checkpoint.arrays import adapter_of
 from elaunch.checkpoint.arrays.blocks import Adapter, Block
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -15,7 +15,7 @@ from elaunch.text import encodable
 _EXTRAS = "__extras__"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Leaf:
     info: ArrayInfo
     blocks: list[Block]
@@ -36,6 +36,7 @@ class Outline:
     needs_all_ranks: bool = False
 
 
+@pipeline.collector_paused()
 def outline_of(tree: Any, rank: int, extras: Any = None) -> Outline:
     """Raises TypeError, with the path, for a leaf that cannot be stored."""
     walker = _Walker(Outline(rank))

@@ -1,6 +1,8 @@
 """Overlapping work on batches of chunks, in a fixed amount of memory."""
 
 import collections
+import contextlib
+import gc
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +15,19 @@ R = TypeVar("R")
 
 BATCH_BYTES = CHUNK_BYTES
 BATCH_CHUNKS = 512  # a vectored read or write takes at most 1,024 buffers
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Bookkeeping for many arrays sets off full collections, each of which walks a framework's
+    million objects and frees nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def batched(

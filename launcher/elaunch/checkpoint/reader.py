@@ -119,7 +119,7 @@ def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> Non
     for chunk in batch:
         buffer = None
         if len(chunk.blocks) == 1:
-            buffer = chunk.blocks[0].window(chunk.shard.box, chunk.low, chunk.high, chunk.item_size)
+            buffer = chunk.blocks[0].window(chunk.shard.box, chunk.low, chunk.high)
         if buffer is None:
             buffer, scratch = scratch[: chunk.size()], scratch[chunk.size() :]
             staged.append((chunk, buffer))

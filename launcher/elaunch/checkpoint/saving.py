@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from elaunch.checkpoint import manifest, replicas, shares, writer
+from elaunch.checkpoint import manifest, pipeline, replicas, shares, writer
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
 from elaunch.checkpoint.group import Group
@@ -26,6 +26,7 @@ class Part(msgspec.Struct):
     replicas: list[tuple[str, Box, str]]
 
 
+@pipeline.collector_paused()
 def save_outline(
     outline: Outline, folder: Folder, prefix: str, group: Group, commit: Callable[[Manifest], None]
 ) -> int:

@@ -70,7 +70,7 @@ def _prepare(batch: list[_Chunk], scratch: memoryview) -> list[tuple[Piece, memo
     prepared = []
     for chunk in batch:
         piece = chunk.piece
-        data = piece.block.window(piece.box, chunk.low, chunk.high, piece.item_size)
+        data = piece.block.window(piece.box, chunk.low, chunk.high)
         if data is None:
             data = scratch[: chunk.size()]
             for box in boxes.span(piece.box, chunk.low, chunk.high):

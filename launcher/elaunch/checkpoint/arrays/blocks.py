@@ -19,7 +19,7 @@ Holders = tuple[int, ...] | None  # the ranks that hold a block; None is all of 
 class Block:
     """The box of an array that this process holds. Boxes are in the whole array's coordinates."""
 
-    flat: memoryview | None = None  # its bytes, if they lie on the host in C order
+    __slots__ = ("box", "holders")
 
     def __init__(self, box: Box, holders: Holders) -> None:
         self.box = box
@@ -31,34 +31,46 @@ class Block:
     def write(self, box: Box, values: Raw) -> None:
         raise NotImplementedError
 
-    def window(self, box: Box, low: int, high: int, item_size: int) -> memoryview | None:
-        """Elements `low` to `high` of `box` in place, if they lie side by side in this block."""
-        if self.flat is None:
-            return None
+    def window(self, box: Box, low: int, high: int) -> memoryview | None:
+        """Elements `low` to `high` of `box` in place, if they lie side by side on the host."""
+        return None
+
+
+class HostBlock(Block):
+    """`view` shows `array` to NumPy with no copy. Views are made as needed: a state may have tens
+    of thousands of arrays, and a kept view weighs a kilobyte."""
+
+    __slots__ = ("_array", "_view")
+
+    def __init__(
+        self, box: Box, holders: Holders, array: Any, view: Callable[[Any], Raw] = np.asarray
+    ) -> None:
+        super().__init__(box, holders)
+        self._array, self._view = array, view
+
+    def read(self, box: Box, out: Raw) -> None:
+        out[...] = self._raw()[boxes.index(box, self.box)]
+
+    def write(self, box: Box, values: Raw) -> None:
+        self._raw()[boxes.index(box, self.box)] = values
+
+    def window(self, box: Box, low: int, high: int) -> memoryview | None:
         if box != self.box:
             if box[1:] != self.box[1:]:
                 return None
             shift = (box[0][0] - self.box[0][0]) * boxes.volume(box[1:])
             low, high = low + shift, high + shift
-        inside = low >= 0 and high * item_size <= self.flat.nbytes
-        return self.flat[low * item_size : high * item_size] if inside else None
+        raw = self._raw()
+        if low < 0 or high > raw.size or not raw.flags.c_contiguous:
+            return None
+        return raw.reshape(-1)[low:high].view(np.uint8).data
+
+    def _raw(self) -> Raw:
+        array = self._view(self._array)
+        return array.view(raw_dtype(array.itemsize))
 
 
-class HostBlock(Block):
-    def __init__(self, box: Box, holders: Holders, array: NDArray[Any]) -> None:
-        super().__init__(box, holders)
-        self._raw = array.view(raw_dtype(array.itemsize))
-        if array.flags.c_contiguous:
-            self.flat = self._raw.reshape(-1).view(np.uint8).data
-
-    def read(self, box: Box, out: Raw) -> None:
-        out[...] = self._raw[boxes.index(box, self.box)]
-
-    def write(self, box: Box, values: Raw) -> None:
-        self._raw[boxes.index(box, self.box)] = values
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Target:
     """Blocks to fill, and how to get the array once they are full."""
 
@@ -83,6 +95,10 @@ class Adapter(Protocol):
 
     def new_target(self, info: ArrayInfo, beside: Any) -> Target:
         """A new array on the host, or laid out like `beside` if that has the same shape."""
+
+
+# Many arrays are alike, and can share one description.
+info_of = functools.lru_cache(maxsize=1024)(ArrayInfo)
 
 
 @functools.cache

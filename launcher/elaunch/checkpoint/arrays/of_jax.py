@@ -12,7 +12,7 @@ import numpy as np
 
 from elaunch.checkpoint import boxes
 from elaunch.checkpoint.arrays import of_numpy
-from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target
+from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target, info_of
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -53,7 +53,7 @@ def describe(array: Any) -> ArrayInfo:
         concrete = isinstance(array, jax.Array)
         prng = str(jax.random.key_impl(array)) if concrete else str(array.dtype)
         return ArrayInfo("jax", data.dtype.name, data.shape, prng=prng)
-    return ArrayInfo("jax", of_numpy.name_of(array.dtype), array.shape, weak=array.weak_type)
+    return info_of("jax", of_numpy.name_of(array.dtype), array.shape, weak=array.weak_type)
 
 
 def identity(array: Any) -> Hashable | None:
@@ -75,7 +75,10 @@ def blocks(array: Any) -> list[Block]:
         raise TypeError("an array that was deleted or donated; pass the step's new state")
     array = jax.random.key_data(array) if _is_key(array) else array
     sharding = array.sharding
-    local = {shard.device: shard.data for shard in array.addressable_shards}
+    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+        local = {array.device: array}  # `addressable_shards` is slow, and stays cached
+    else:
+        local = {shard.device: shard.data for shard in array.addressable_shards}
     found: list[Block] = []
     for box, devices in _layout(sharding, array.shape).items():
         device = next((device for device in devices if device in local), None)
@@ -84,7 +87,7 @@ def blocks(array: Any) -> list[Block]:
         ranks = tuple(sorted({device.process_index for device in devices}))
         holders = None if sharding.is_fully_addressable else ranks
         if on_host(device):
-            found.append(HostBlock(box, holders, np.asarray(local[device])))
+            found.append(HostBlock(box, holders, local[device]))
         else:
             found.append(DeviceBlock(box, holders, local[device].block_until_ready()))
     return found

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elaunch.checkpoint import boxes, dtypes
-from elaunch.checkpoint.arrays.blocks import Block, HostBlock, Target
+from elaunch.checkpoint.arrays.blocks import Block, HostBlock, Target, info_of
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
 
@@ -40,7 +40,7 @@ def dtype_of(name: str) -> np.dtype[Any]:
 def describe(array: NDArray[Any]) -> ArrayInfo:
     if type(array).__name__ == "MaskedArray":
         raise TypeError("a masked array; store its data and its mask")
-    return ArrayInfo("numpy", name_of(array.dtype), array.shape)
+    return info_of("numpy", name_of(array.dtype), array.shape)
 
 
 def identity(array: NDArray[Any]) -> Hashable | None:
@@ -52,7 +52,7 @@ def is_split(array: NDArray[Any]) -> bool:
 
 
 def blocks(array: NDArray[Any]) -> list[Block]:
-    return [HostBlock(boxes.whole(array.shape), None, np.asarray(array))]
+    return [HostBlock(boxes.whole(array.shape), None, array)]
 
 
 def target_like(array: NDArray[Any], info: ArrayInfo) -> Target:

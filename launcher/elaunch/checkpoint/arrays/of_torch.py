@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from elaunch.checkpoint import boxes, dtypes
-from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target
+from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target, info_of
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
@@ -62,15 +62,15 @@ def describe(tensor: Any) -> ArrayInfo:
             raise TypeError("a DTensor with a pending reduction; redistribute it first")
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__name__}, which keeps its data in its own way")
-    return ArrayInfo("torch", name, tuple(tensor.shape))
+    return info_of("torch", name, tuple(tensor.shape))
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
     local = _local(tensor)
-    # A rank's shard can be empty, so its storage tells tensors apart where its address would not.
-    storage = local.untyped_storage()._cdata
-    view = (local.storage_offset(), local.stride(), local.is_conj(), local.is_neg())
-    return storage, view, tensor.shape, tensor.dtype
+    # A rank's shard can be empty, and then has no address; its storage still tells it apart.
+    memory = local.data_ptr() if local.numel() else -local.untyped_storage()._cdata
+    flags = local.get_device(), local.is_conj(), local.is_neg(), tensor.dtype
+    return memory, *flags, *tensor.shape, *local.stride()
 
 
 def is_split(tensor: Any) -> bool:
@@ -81,7 +81,7 @@ def is_split(tensor: Any) -> bool:
 
 
 def blocks(tensor: Any) -> list[Block]:
-    box: Box = boxes.whole(tensor.shape)
+    box: Box = boxes.whole(tuple(tensor.shape))
     holders: Holders = None
     if _is_dtensor(tensor):
         if tensor.device_mesh.get_coordinate() is None:
@@ -89,7 +89,7 @@ def blocks(tensor: Any) -> list[Block]:
         box, holders = _place(tensor) if tensor.numel() else (box, None)
     local = _local(tensor)
     if on_host(local):
-        return [HostBlock(box, holders, _as_numpy(local))]
+        return [HostBlock(box, holders, local, _as_numpy)]
     if not local.is_cpu:
         # Other threads do the copying, on streams that know nothing of the caller's.
         torch.get_device_module(local.device).synchronize(local.device)
@@ -115,7 +115,7 @@ def new_target(info: ArrayInfo, beside: Any) -> Target:
 
 
 def _as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy()
+    return tensor.detach().view(_SAME_SIZE[tensor.element_size()]).numpy()
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:
@@ -124,7 +124,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def _local(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor.detach()
+    local: torch.Tensor = tensor
     if _is_dtensor(tensor):
         local = tensor.detach().to_local()
         # The result of a collective may still be on its way.
