@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
-_URL_USER = re.compile(r"(?<=://)[^\s/@:]*:[^\s@]*@")
+# A password may hold a slash or an @. Over HTTP, a user's name alone is usually a token.
+_URL_USER = re.compile(r"(?<=://)[^\s/@:]*:[^\s\"']*@|(?:(?<=http://)|(?<=https://))[^\s/]*@")
 _URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

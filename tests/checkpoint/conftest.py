@@ -9,6 +9,7 @@ def small_chunks(monkeypatch):
     """Chunks of 48 bytes, so that small arrays meet every boundary that large ones do."""
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 48)
     monkeypatch.setattr(pipeline, "BATCH_BYTES", 96)
+    monkeypatch.setattr(of_jax, "_SMALL_BYTES", 24)
     monkeypatch.setattr(shares, "MAX_FILE_BYTES", 1000)
 
 

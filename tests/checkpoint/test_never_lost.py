@@ -161,7 +161,13 @@ def test_neither_an_old_launcher_nor_a_stale_attempt_can_overwrite_a_commit(tmp_
     for step in (5, 6):
         with pytest.raises(Superseded):
             old.store(step, state_at(-1), {}, insist=False)
-    checkpoints_at(tmp_path, generation=2, attempt=0).store(5, state_at(-1), {}, insist=False)
+    stale = checkpoints_at(tmp_path, generation=2, attempt=0)
+    stale.store(5, state_at(-1), {}, insist=False)
+    checkpoints_at(tmp_path, generation=2, attempt=1).take_over()
+    with pytest.raises(Superseded, match="attempt 1 has taken over"):
+        stale.store(6, state_at(-1), {}, insist=False)
+    with pytest.raises(elaunch.CheckpointError, match="a job's steps"):
+        elaunch.save(state_at(-1), tmp_path)
     with pytest.raises(elaunch.CheckpointError, match="never replaced"):
         elaunch.save(state_at(-1), tmp_path / "step-00000005")
     assert {path: path.read_bytes() for path in tmp_path.glob("step-*/*")} == before
@@ -180,6 +186,21 @@ def test_pruning_removes_only_what_a_job_wrote(tmp_path):
     assert all((tmp_path / name).exists() for name in foreign)
     assert os.listdir(tmp_path / "step-00000002") == ["notes.txt"]
     assert not (tmp_path / "step-00000009").exists()
+
+
+def test_pruning_does_not_reach_through_a_link_into_another_run(tmp_path):
+    store(checkpoints_at(tmp_path / "theirs"), 1)
+    ours = checkpoints_at(tmp_path / "ours", keep=1)
+    (tmp_path / "ours/step-00000001").symlink_to(tmp_path / "theirs/step-00000001")
+    store(ours, 2, 3)
+    assert require_whole(elaunch.load(tmp_path / "theirs")) == 1
+
+
+def test_a_job_does_not_take_a_renamed_step_for_that_step(tmp_path, capsys):
+    store(checkpoints_at(tmp_path), 1, 2)
+    (tmp_path / "step-00000001").rename(tmp_path / "step-00000009")
+    assert checkpoints_at(tmp_path).restore(None).step == 2
+    assert "it holds step 1" in capsys.readouterr().err
 
 
 def test_every_nth_and_the_best_outlast_restarts(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from flax import nnx
 from flax.training.train_state import TrainState
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import elaunch
@@ -65,10 +66,29 @@ def test_fp32_moments_of_bf16_weights_are_not_rounded(tmp_path):
     assert bits(elaunch.load(tmp_path, fresh).state[weight]) == bits(saved.state[weight])
 
 
-def test_an_optimizer_of_other_parameters_does_not_fit(tmp_path):
-    elaunch.save(torch.optim.SGD(nn.Linear(1, 1).parameters()), tmp_path)
-    with pytest.raises(elaunch.StateMismatch, match=r"sizes \[2\], wanted \[1\]"):
-        elaunch.load(tmp_path, torch.optim.SGD(nn.Linear(1, 1, bias=False).parameters()))
+@pytest.mark.parametrize(
+    ("names", "width", "optimizer", "message"),
+    [
+        ("a", 2, torch.optim.Adam, r"sizes \[4\], wanted \[2\]"),
+        ("ab", 2, torch.optim.SGD, "stored Adam, wanted SGD"),
+        ("ab", 3, torch.optim.Adam, r"parameter of shape \[2, 2\], wanted for shape \[3, 2\]"),
+        ("ba", 2, torch.optim.Adam, "parameter of model/a.weight, wanted for model/b.weight"),
+    ],
+)
+def test_an_optimizer_of_other_parameters_does_not_fit(tmp_path, names, width, optimizer, message):
+    def state(names, width, optimizer):
+        model = nn.ModuleDict([(name, nn.Linear(2, width)) for name in names])
+        return {"optimizer": optimizer(model.parameters()), "model": model}
+
+    elaunch.save(state("ab", 2, torch.optim.Adam), tmp_path)
+    with pytest.raises(elaunch.StateMismatch, match=message):
+        elaunch.load(tmp_path, state(names, width, optimizer))
+
+
+def test_a_lazy_layer_takes_the_stored_shape(tmp_path):
+    original = nn.Linear(3, 2)
+    elaunch.save(original, tmp_path)
+    assert (elaunch.load(tmp_path, nn.LazyLinear(2)).weight == original.weight).all()
 
 
 def test_wrappers_leave_no_trace_in_the_names(tmp_path):
@@ -76,7 +96,7 @@ def test_wrappers_leave_no_trace_in_the_names(tmp_path):
         return nn.ModuleDict({"module": nn.Linear(1, 1), "inner": nn.BatchNorm1d(1)})
 
     def wrapped(model):
-        model["inner"] = torch.compile(model["inner"])
+        model["inner"] = checkpoint_wrapper(torch.compile(model["inner"]))
         return torch.compile(nn.DataParallel(model))
 
     original, other = bare(), bare()
@@ -121,6 +141,8 @@ def test_linen_and_optax_go_on_exactly(tmp_path, anywhere):
     def step(state):
         return state.apply_gradients(grads=state.params)
 
+    elaunch.save(create(0), tmp_path)
+    assert elaunch.load(tmp_path, jax.eval_shape(lambda: create(1))).step == 0
     original = step(step(step(create(0))))
     elaunch.save(original, tmp_path)
     for like in (create(1), jax.eval_shape(lambda: step(create(1)))):
@@ -137,7 +159,8 @@ def test_nnx_goes_on_exactly(tmp_path, as_state):
             nnx.BatchNorm(2, rngs=rngs),
             nnx.Dropout(0.5, rngs=rngs),
         )
-        model = nnx.Sequential(*layers)
+        model = nnx.Sequential(*layers, nnx.Linear(2, 2, rngs=rngs))
+        model.layers[3].kernel = model.layers[0].kernel
         return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
 
     def step(model, optimizer):
@@ -150,5 +173,5 @@ def test_nnx_goes_on_exactly(tmp_path, as_state):
     if as_state:
         nnx.update(other, elaunch.load(tmp_path, nnx.state(other)))
     else:
-        other = elaunch.load(tmp_path, other)
+        elaunch.load(tmp_path, other)
     assert step(*other) == step(*original)

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import enum
 import random
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
+from omegaconf import OmegaConf
 
 import elaunch
 from compare import bits
@@ -166,6 +168,36 @@ def test_plain_lists_and_dicts_come_back_as_they_were_saved(tmp_path):
     assert (loaded["log"], loaded["best"]["at"], loaded["n"]) == ([1, 2], 1, 3)
 
 
+def test_enum_keys_flags_and_hydra_configs_keep_their_types(tmp_path):
+    def tree(n):
+        config = OmegaConf.create({"sizes": [n] * n})
+        return [{Colour.RED: np.full(1, n)}, re.I | re.M if n == 2 else re.S, config]
+
+    elaunch.save(tree(2), tmp_path)
+    by_colour, flags, config = elaunch.load(tmp_path, tree(1))
+    assert (by_colour[Colour.RED], repr(flags), config.sizes) == (2, repr(re.I | re.M), [2, 2])
+
+
+def test_an_object_may_clear_its_own_tensor_before_it_reads_the_stored_one(tmp_path):
+    class Memory:
+        def __init__(self, value):
+            self.slots = torch.full((3,), value)
+
+        def state_dict(self):
+            return {"slots": self.slots}
+
+        def load_state_dict(self, state):
+            self.slots.zero_().add_(state["slots"])
+
+    elaunch.save(Memory(5), tmp_path)
+    assert elaunch.load(tmp_path, Memory(1)).slots.tolist() == [5, 5, 5]
+
+
+def test_an_expanded_like_is_replaced_and_not_overwritten(tmp_path):
+    elaunch.save(torch.arange(3.0), tmp_path)
+    assert elaunch.load(tmp_path, torch.zeros(1).expand(3)).tolist() == [0, 1, 2]
+
+
 def test_random_generators_go_on_where_they_were(tmp_path):
     def make(seed):
         numpy = [np.random.default_rng(seed), np.random.RandomState(seed)]
@@ -238,6 +270,7 @@ def test_a_misfit_lists_every_path_and_changes_nothing(tmp_path):
 
 def test_saving_again_replaces_and_leaves_no_old_file(tmp_path):
     (tmp_path / "mine.safetensors").write_text("mine")
+    (tmp_path / "data-1000-0123abcd-r0-0.safetensors").write_text("from a save killed long ago")
     for value in (1, 2):
         elaunch.save(np.full(1, value), tmp_path)
     assert elaunch.load(tmp_path) == 2

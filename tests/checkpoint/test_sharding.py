@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import elaunch
 from compare import bits
 from elaunch.checkpoint import boxes, reader
+from elaunch.checkpoint.arrays import of_jax
 from elaunch.checkpoint.arrays.blocks import HostBlock
 from elaunch.checkpoint.storage import open_folder
 from elaunch.checkpoint.storage.local import LocalStore
@@ -43,6 +44,23 @@ def test_any_sharding_loads_as_any_other(saved, wanted, tmp_path, small_chunks, 
     assert bits(loaded) == bits(elaunch.load(tmp_path)) == bits([jax.numpy.asarray(values), keys])
     for shard in loaded[0].addressable_shards:
         assert (shard.data == values[shard.index]).all()
+
+
+def test_a_template_from_eval_shape_takes_the_current_mesh(tmp_path):
+    elaunch.save(np.arange(6, dtype=np.float32), tmp_path)
+    with jax.set_mesh(jax.make_mesh((6,), ("x",))):
+        like = jax.eval_shape(lambda: jax.numpy.zeros(6, out_sharding=PartitionSpec("x")))
+        loaded = elaunch.load(tmp_path, like)
+    assert [shard.data.tolist() for shard in loaded.addressable_shards] == [[n] for n in range(6)]
+
+
+def test_an_accelerators_chunks_come_in_few_shapes(tmp_path, monkeypatch):
+    monkeypatch.setattr(of_jax, "on_host", lambda device: False)
+    table = jax.numpy.arange(200 * 50257).reshape(200, 50257)
+    compiled = of_jax._take._cache_size() + of_jax._put._cache_size()
+    elaunch.save(table, tmp_path)
+    assert (elaunch.load(tmp_path, table) == table).all()
+    assert of_jax._take._cache_size() + of_jax._put._cache_size() - compiled <= 12
 
 
 @given(st.lists(st.integers(1, 4), max_size=4), st.data())

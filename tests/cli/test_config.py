@@ -139,4 +139,5 @@ def test_durations_and_cadences():
 
 def test_credentials_in_urls_are_hidden():
     text = "s3://KEY:se/cret@bucket/a and https://host:80/b?sig=secret, but not me@host"
+    assert redact("https://TOKEN@h/x sftp://u:p@ss@h") == "https://***@h/x sftp://***@h"
     assert redact(text) == "s3://***@bucket/a and https://host:80/b?*** but not me@host"

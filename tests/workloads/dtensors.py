@@ -41,6 +41,8 @@ if action == "save":
     for differing in (torch.tensor([1.0, RANK]), {"epoch": RANK}, torch.zeros(RANK + 1)):
         with pytest.raises(elaunch.ReplicaMismatch, match=r"at odd\b.*PerRank"):
             elaunch.save(state | {"odd": differing}, f"{folder}-mixed")
+    with pytest.raises(TypeError, match="nothing is pickled"):
+        elaunch.save(elaunch.PerRank(object() if RANK == 1 else 0), folder)
     with pytest.raises(TypeError, match="pending reduction"):
         elaunch.save(torch.distributed.tensor.DTensor.from_local(grid, line, [Partial()]), folder)
 else:

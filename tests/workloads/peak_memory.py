@@ -37,8 +37,9 @@ def measure(case, url, side):
     if case == "control":
         return [added_by(table.clone)]
     if case == "optimizer":
-        state = torch.optim.SGD([table], momentum=0.9)
-        state.state[table]["momentum_buffer"] = table.clone()
+        weights = table.bfloat16()
+        state = torch.optim.SGD([weights], momentum=0.9)
+        state.state[weights]["momentum_buffer"] = table
     saving = added_by(lambda: elaunch.save(state, url))
     if case == "export":
         return [added_by(lambda: export(open_folder(url), "", Path(url, "export.safetensors")))]

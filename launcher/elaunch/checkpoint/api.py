@@ -2,17 +2,22 @@
 
 import contextlib
 import os
+import re
 import secrets
+import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from elaunch.checkpoint import fitting, loading, manifest, saving
-from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, StorageError
+from elaunch.checkpoint import fitting, loading, manifest, saving, series
+from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint
 from elaunch.checkpoint.group import Group, joined_group
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.storage import Folder, open_folder
+
+_DATA_FILE = re.compile(r"data-(\d+)-[0-9a-f]{8}-r\d+-\d+\.safetensors", re.ASCII)
+_ABANDONED_AFTER = 6 * 3600  # a younger file may belong to a save that is still going on
 
 
 def save(
@@ -31,23 +36,20 @@ def save(
     and compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
     """
     folder, joined = open_folder(url, storage_options), joined_group()
-    outline = outline_of(tree, joined.rank)
-    if collective is False and outline.needs_all_ranks and joined.size > 1:
+    spread = joined.size > 1 and fitting.needs_all_ranks(tree)
+    if spread and collective is False:
         raise ValueError("this tree is spread over the ranks, so it needs collective=True")
-    group = joined if collective or outline.needs_all_ranks else Group(joined.rank)
-    replaced: list[str] = []
+    group = joined if collective or spread else Group(joined.rank)
+    outline = group.together(lambda: outline_of(tree, joined.rank))
 
     def begin() -> str:
-        replaced.extend(_replaceable_files(folder))
-        return f"data-{secrets.token_hex(4)}"
+        if series.is_series(folder):
+            raise CheckpointError(f"{folder} holds a job's steps; save into a folder of its own")
+        _replaceable_files(folder)
+        return f"data-{int(time.time())}-{secrets.token_hex(4)}"
 
-    def commit(stored: Manifest) -> None:
-        folder.replace(manifest.NAME, manifest.encode(stored))
-        with contextlib.suppress(StorageError):  # the save stands, even if old files linger
-            for name in replaced:
-                folder.remove(name)
-
-    saving.save_outline(outline, folder, group.lead(begin, str), group, commit)
+    prefix = group.lead(begin, str)
+    saving.save_outline(outline, folder, prefix, group, lambda stored: _replace(folder, stored))
 
 
 def load(
@@ -73,11 +75,30 @@ def load(
     loaded = loading.load_newest(
         folder,
         group,
-        lambda stored, fitter: fitter.fit(loading.subtree(stored.tree, subtree), like),
+        lambda _, stored, fitter: fitter.fit(loading.subtree(stored.tree, subtree), like),
     )
     for passed_over, reason in loaded.damaged:
         warnings.warn(f"passed over {passed_over}, which is damaged: {reason}", stacklevel=2)
     return loaded.fitted()
+
+
+def _replace(folder: Folder, stored: Manifest) -> None:
+    needless, encoded = _replaceable_files(folder), manifest.encode(stored)
+    folder.replace(manifest.NAME, encoded)
+    with contextlib.suppress(CheckpointError):  # the save stands, even if old files linger
+        # Several ranks may each be saving alone here, and the last one wins.
+        if folder.read(manifest.NAME) != encoded:
+            needless += stored.files
+        for name in folder.entries():
+            begun = _DATA_FILE.fullmatch(name)
+            if (
+                begun
+                and int(begun[1]) < stored.created - _ABANDONED_AFTER
+                and name not in stored.files
+            ):
+                needless.append(name)
+        for name in needless:
+            folder.remove(name)
 
 
 def _replaceable_files(folder: Folder) -> list[str]:

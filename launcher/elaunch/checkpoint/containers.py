@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +56,7 @@ def take_apart(value: Any) -> Container | None:
         return _record(value, list(vars(value)))
     if isinstance(value, Mapping):
         stored: KeyedKind = next((k for k, c in _MAPPINGS.items() if isinstance(value, c)), "dict")
-        refill = (lambda new: _refill(value, new)) if isinstance(value, dict) else None
-        return Container(KeyedNode(stored, []), value, refill)
+        return Container(KeyedNode(stored, []), value, lambda new: _refill(value, new))
     for group, cls in _GROUPS.items():
         if isinstance(value, cls):
             items: Any = value
@@ -65,6 +64,11 @@ def take_apart(value: Any) -> Container | None:
             ordered = sorted(items, key=repr) if isinstance(value, set | frozenset) else items
             limit = getattr(value, "maxlen", None)
             return Container(ItemsNode(group, [], limit), dict(enumerate(ordered)))
+    if isinstance(value, MutableSequence):  # such as a list in a Hydra config
+        children = dict(enumerate(value))
+        return Container(
+            ItemsNode("list", []), children, lambda new: _recast(value, [*new.values()])
+        )
     return None
 
 
@@ -98,7 +102,16 @@ def _record(value: Any, names: list[str]) -> Container:
     return Container(node, {name: getattr(value, name) for name in names}, rebuild, fixed=True)
 
 
-def _refill(mapping: dict[Any, Any], children: dict[Any, Any]) -> Any:
+def _recast(like: Any, plain: Any) -> Any:
+    try:
+        return type(like)(plain)
+    except (TypeError, ValueError):
+        return plain
+
+
+def _refill(mapping: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
+    if not isinstance(mapping, dict):
+        return _recast(mapping, children)
     rebuilt = copy.copy(mapping)
     rebuilt.clear()
     for key, child in children.items():

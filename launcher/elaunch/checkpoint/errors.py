@@ -30,4 +30,4 @@ class StorageError(CheckpointError, OSError):
 
 
 class Superseded(CheckpointError):
-    """A newer launcher has claimed the checkpoint folder."""
+    """A newer launcher or attempt has claimed the checkpoint folder."""

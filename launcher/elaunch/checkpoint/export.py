@@ -36,7 +36,14 @@ def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
         tensors = [(key, node.name) for key, node in leaves if isinstance(node, nodes.ArrayNode)]
         if not tensors:
             raise StateMismatch(f"{path or 'the tree'} holds no arrays")
+        # The widest elements go first, which keeps every tensor aligned.
+        tensors.sort(key=lambda tensor: -dtypes.item_size(stored.arrays[tensor[1]].dtype))
         infos = [(key or path or "value", stored.arrays[name]) for key, name in tensors]
+        for key, info in infos:
+            if dtypes.as_safetensors(info.dtype, ())[1]:
+                raise StateMismatch(
+                    f"safetensors has no {info.dtype} for {key}; export a subtree without it"
+                )
         header = encode_header(((k, i.dtype, i.shape, i.size) for k, i in infos), {"format": "pt"})
 
         def content() -> Iterator[list[memoryview]]:

@@ -4,6 +4,7 @@ Fitting comes first and changes nothing: it finds where each array goes and ever
 not fit. Only then are the arrays read, and only after that is the tree built.
 """
 
+import contextlib
 import enum
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from elaunch.checkpoint import containers, nodes, objects, values
-from elaunch.checkpoint.arrays import adapter_for, adapter_of
+from elaunch.checkpoint.arrays import adapter_for, adapter_of, identity_of
 from elaunch.checkpoint.arrays.blocks import Adapter, Target
 from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -50,6 +51,7 @@ class Fill:
 class _Scope:
     strict: bool = True  # false inside an object's state, whose shape is the object's business
     private: bool = False  # inside a PerRank
+    in_place: bool = True
     beside: Any = None
 
 
@@ -60,10 +62,12 @@ class Fitter:
         self._rank, self._world_size = rank, world_size
         self._problems: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": []}
         self._filled: dict[Hashable, Fill] = {}
+        self._parameters: list[tuple[str, nodes.Parameter, Any]] = []
 
     def fit(self, node: Node, like: Any, path: str = "") -> Build:
         """Returns what builds the tree once `fills` are read. `like=None` takes it as stored."""
         build = self._fit(node, like, path, _Scope())
+        self._check_parameters()
         if any(self._problems.values()):
             raise StateMismatch(self._explain())
         return build
@@ -83,7 +87,9 @@ class Fitter:
         container = None if like is None or adapter else containers.take_apart(like)
         if isinstance(node, nodes.ItemsNode | nodes.KeyedNode) and container:
             return self._container(node, container, path, scope)
-        if scope.strict and holds_state(like):
+        # A count that begins as a Python number is an array once it has been through jit.
+        is_count = isinstance(node, int | float) and adapter and identity_of(like) is None
+        if scope.strict and holds_state(like) and not (is_count and like.shape == ()):
             return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")
         match node:
             case nodes.ItemsNode() | nodes.KeyedNode():
@@ -92,7 +98,8 @@ class Fitter:
                 return self._new_array(node.name, scope)
         value = values.decode(node) if isinstance(node, nodes.ValueNode) else node
         if isinstance(like, enum.Enum):
-            value = next((member for member in type(like) if member.value == value), value)
+            with contextlib.suppress(ValueError):
+                value = type(like)(value)
         return lambda: value
 
     def _array(self, name: str, adapter: Adapter, like: Any, path: str, scope: _Scope) -> Build:
@@ -105,6 +112,8 @@ class Fitter:
         earlier = self._filled.get(identity)
         if stored != wanted and str(stored) != str(wanted):  # the kinds of array may differ
             problem = f"stored {stored}, wanted {wanted}"
+        elif not scope.in_place and identity is not None:
+            return self._new_array(name, replace(scope, beside=like))
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
@@ -136,14 +145,31 @@ class Fitter:
         stored = node.state if isinstance(node, nodes.ObjectNode) else node
         if problem := handle.misfit(stored):
             return self._misshapen(path, problem)
-        template = (handle.template or handle.state)()
-        state = self._fit(stored, template, path, replace(scope, strict=handle.strict))
+        if isinstance(node, nodes.ObjectNode) and node.optimizer and handle.optimizer:
+            if node.optimizer != handle.optimizer:
+                return self._misshapen(path, f"stored {node.optimizer}, wanted {handle.optimizer}")
+            for number, pair in enumerate(zip(node.parameters, handle.parameters, strict=False)):
+                self._parameters.append((nodes.join(path, f"state/{number}"), *pair))
+        inside = replace(scope, strict=handle.strict, in_place=handle.template is not None)
+        state = self._fit(stored, (handle.template or handle.state)(), path, inside)
 
         def build() -> Any:
             handle.load(state())
             return like
 
         return build
+
+    def _check_parameters(self) -> None:
+        """Last, since a model may come after its optimizer."""
+        for path, stored, tensor in self._parameters:
+            fill = self._filled.get(identity_of(tensor))
+            if stored.shape != tuple(tensor.shape):
+                theirs, ours = f"shape {list(stored.shape)}", f"shape {list(tensor.shape)}"
+            elif fill and stored.array and fill.name != stored.array and "@rank" not in fill.name:
+                theirs, ours = stored.array, fill.name
+            else:
+                continue
+            self._misshapen(path, f"stored for the parameter of {theirs}, wanted for {ours}")
 
     def _container(
         self,
@@ -154,6 +180,11 @@ class Fitter:
     ) -> Build:
         stored = _stored_children(node)
         wanted = like.children if like else {}
+        # An enum is stored as its value.
+        members = {key.value: key for key in wanted if isinstance(key, enum.Enum)}
+        stored = (
+            {members.get(key, key): child for key, child in stored.items()} if members else stored
+        )
         same_keys = stored.keys() == wanted.keys()
         if (
             like
@@ -163,16 +194,14 @@ class Fitter:
             self._problems["missing"] += [nodes.join(path, k) for k in wanted if k not in stored]
             self._problems["extra"] += [nodes.join(path, k) for k in stored if k not in wanted]
             stored = {key: child for key, child in stored.items() if key in wanted}
-        # An enum key is stored as its value, and one that is equal to its value comes back whole.
-        keys = {key: key for key in wanted}
         builds = {
-            keys.get(key, key): self._fit(child, wanted.get(key), nodes.join(path, key), scope)
+            key: self._fit(child, wanted.get(key), nodes.join(path, key), scope)
             for key, child in stored.items()
         }
 
         def build() -> Any:
             children = {key: child() for key, child in builds.items()}
-            if like and like.rebuild and (like.fixed or isinstance(node, nodes.KeyedNode)):
+            if like and like.rebuild and (like.fixed or type(node) is type(like.node)):
                 return like.rebuild(children)
             return containers.put_together(node, children)
 
@@ -247,18 +276,18 @@ def holds_state(like: Any) -> bool:
     return container is not None and _any_state(container.children.values())
 
 
-def needs_all_ranks(like: Any) -> bool:
-    """Whether filling the tree is a job that all ranks share."""
-    if isinstance(like, PerRank):
+def needs_all_ranks(tree: Any, depth: int = 0) -> bool:
+    """Whether saving or filling the tree is a job that all ranks share."""
+    if isinstance(tree, PerRank):
         return True
-    if adapter := adapter_of(like):
-        return adapter.is_split(like)
-    if handle := objects.stateful(like):
-        return handle.template is not None and needs_all_ranks(handle.template())
-    if isinstance(like, Beside):
-        return needs_all_ranks(like.array)
-    container = containers.take_apart(like)
-    return container is not None and any(map(needs_all_ranks, container.children.values()))
+    if adapter := adapter_of(tree):
+        return adapter.is_split(tree)
+    inner: Iterable[Any] = ()
+    if handle := objects.stateful(tree):
+        inner = [*handle.parameters, (handle.template or handle.state)()]
+    elif container := containers.take_apart(tree):
+        inner = container.children.values()
+    return depth < nodes.MAX_DEPTH and any(needs_all_ranks(child, depth + 1) for child in inner)
 
 
 def _any_state(children: Iterable[Any]) -> bool:

@@ -25,7 +25,9 @@ class Loaded(Generic[T]):
 
 
 @pipeline.collector_paused()
-def load_newest(folder: Folder, group: Group, fit: Callable[[Manifest, Fitter], T]) -> Loaded[T]:
+def load_newest(
+    folder: Folder, group: Group, fit: Callable[[Folder, Manifest, Fitter], T]
+) -> Loaded[T]:
     """Read the checkpoint in `folder`, or else the newest good one of its steps."""
 
     def read(candidate: Folder, stored: Manifest, fitter: Fitter) -> None:
@@ -36,7 +38,7 @@ def load_newest(folder: Folder, group: Group, fit: Callable[[Manifest, Fitter], 
         stored = group.together(lambda: reader.open_checkpoint(candidate))
         fitter = Fitter(stored.arrays, group.rank, group.size)
         # No rank changes anything until the state is known to fit on all of them.
-        fitted = group.together(lambda: fit(stored, fitter))
+        fitted = group.together(lambda: fit(candidate, stored, fitter))
         group.together(lambda: read(candidate, stored, fitter))
         return stored, fitted
 
@@ -65,9 +67,8 @@ def first_good(
 
 def candidates(folder: Folder) -> list[str]:
     """The names of a folder's checkpoints, newest first. "" means that it is one itself."""
-    if folder.size(manifest.NAME) is not None:
-        return [""]
-    return [series.step_name(step) for step in reversed(series.committed_steps(folder))]
+    steps = [series.step_name(step) for step in reversed(series.committed_steps(folder))]
+    return steps or ([] if folder.size(manifest.NAME) is None else [""])
 
 
 def subtree(node: Node, path: str) -> Node:

@@ -40,8 +40,17 @@ class KeyedNode(_Tagged, frozen=True, tag="keyed"):
     name: str = ""  # the class, for people to read; it is never imported
 
 
+class Parameter(Struct, omit_defaults=True):
+    """What an optimizer's state belongs to. torch itself goes by position alone."""
+
+    shape: tuple[int, ...]
+    array: str | None = None  # its name, if the tree holds it too
+
+
 class ObjectNode(_Tagged, frozen=True, tag="object"):
     state: Node
+    optimizer: str = ""  # the class, which is compared and never imported
+    parameters: tuple[Parameter, ...] = ()
 
 
 class PerRankNode(_Tagged, frozen=True, tag="per_rank"):

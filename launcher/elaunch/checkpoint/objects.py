@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,12 @@ class Stateful:
 
     state: Callable[[], Any]
     load: Callable[[Any], object]
-    template: Callable[[], Any] | None = None  # what to fill, where that is not `state`
+    # What to fill in place. With none, `load` gets new arrays: it may well clear its own first.
+    template: Callable[[], Any] | None = None
     strict: bool = False  # the stored state must have just the template's arrays
     misfit: Callable[[Node], str | None] = lambda stored: None
+    optimizer: str = ""
+    parameters: Sequence[Any] = ()
 
 
 def stateful(value: Any) -> Stateful | None:
@@ -32,6 +35,10 @@ def stateful(value: Any) -> Stateful | None:
             return known
     if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
         return Stateful(value.state_dict, value.load_state_dict)
+    nnx = sys.modules.get("flax.nnx")
+    # A pytree too, but only its own functions know which of its variables are shared.
+    if nnx and isinstance(value, getattr(nnx, "Pytree", ())):
+        return Stateful(lambda: nnx.state(value), lambda new: nnx.update(value, new), strict=True)
     match value:
         case random.Random():
             return Stateful(value.getstate, value.setstate)

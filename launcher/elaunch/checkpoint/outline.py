@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elaunch.checkpoint import containers, manifest, nodes, objects, pipeline, values
-from elaunch.checkpoint.arrays import adapter_of
+from elaunch.checkpoint.arrays import adapter_of, identity_of
 from elaunch.checkpoint.arrays.blocks import Adapter, Block
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.marks import Buffer, PerRank
@@ -33,7 +33,6 @@ class Outline:
     leaves: dict[str, Leaf] = field(default_factory=dict)
     holes: dict[str, nodes.PerRankNode] = field(default_factory=dict)
     own: dict[str, Node] = field(default_factory=dict)  # this rank's entry for each hole
-    needs_all_ranks: bool = False
 
 
 @pipeline.collector_paused()
@@ -45,6 +44,7 @@ def outline_of(tree: Any, rank: int, extras: Any = None) -> Outline:
         walker.reserved.update(key for key in tree if isinstance(key, str))
     walker.outline.tree = walker.walk(tree, "", 0, False)
     walker.outline.extras = walker.walk(extras, _EXTRAS, 0, False)
+    walker.name_parameters()
     return walker.outline
 
 
@@ -54,6 +54,13 @@ class _Walker:
         self.reserved: set[str] = set()
         # The arrays are kept here, so that a freed temporary cannot pass its identity on.
         self._seen: dict[Hashable, tuple[str, Any]] = {}
+        self._parameters: list[tuple[nodes.Parameter, Any]] = []
+
+    def name_parameters(self) -> None:
+        """Last, since a model may come after its optimizer."""
+        for parameter, tensor in self._parameters:
+            shared = self._seen.get((identity_of(tensor), None, False))
+            parameter.array = shared[0] if shared else None
 
     def walk(self, value: Any, path: str, depth: int, private: bool) -> Node:
         if depth > nodes.MAX_DEPTH:
@@ -68,12 +75,14 @@ class _Walker:
         except TypeError as error:
             raise _refusal(path, str(error)) from None
         if isinstance(value, PerRank):
-            self.outline.needs_all_ranks = True
             return self._per_rank(value.value, path, depth, private, buffer=False)
         if isinstance(value, Buffer):
             return self._buffer(value, path, depth, private)
         if handle := objects.stateful(value):
-            return nodes.ObjectNode(self.walk(handle.state(), path, depth + 1, private))
+            parameters = tuple(nodes.Parameter(tuple(each.shape)) for each in handle.parameters)
+            self._parameters += zip(parameters, handle.parameters, strict=True)
+            state = self.walk(handle.state(), path, depth + 1, private)
+            return nodes.ObjectNode(state, handle.optimizer, parameters)
         if container := containers.take_apart(value):
             return self._container(container, path, depth + 1, private)
         raise _refusal(
@@ -118,10 +127,8 @@ class _Walker:
             identity = adapter.identity(array)
             if identity is not None and (identity, owner, private) in self._seen:
                 return nodes.ArrayNode(self._seen[identity, owner, private][0])
-            if adapter.is_split(array):
-                if private:
-                    raise TypeError("sharded over the ranks already; take it out of PerRank")
-                self.outline.needs_all_ranks = True
+            if private and adapter.is_split(array):
+                raise TypeError("sharded over the ranks already; take it out of PerRank")
             leaf = Leaf(info, adapter.blocks(array), owner, private)
         except TypeError as error:
             raise _refusal(path, str(error)) from None

@@ -49,11 +49,11 @@ class Pruner:
     def __init__(self, root: Folder, keep: Keep) -> None:
         self._root = root
         self._keep = keep
-        self._commits: dict[int, _Commit | None] = {}  # None: not a job's, or unreadable
+        self._commits: dict[int, _Commit | None] = {}  # None: not ours to remove
 
     def prune(self, author: Author, step: int, stored: Manifest) -> None:
         """Tidy up after `author` has committed `stored` at `step`."""
-        series.require_newest(self._root, author.generation)
+        series.require_newest(self._root, author.generation, author.attempt)
         self._commits[step] = _commit_of(stored)
         self._sweep(step, author)
         present = series.step_folders(self._root)
@@ -66,10 +66,15 @@ class Pruner:
         for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
             # The manifest goes first: what is left after a crash is then a partial save.
             self._folder(old).remove(manifest.NAME)
-            del self._commits[old]
+            if commit := self._commits.pop(old):
+                for name in commit.files:
+                    self._folder(old).remove(name)
             self._sweep(old, author)
 
     def _look_at(self, step: int, author: Author) -> None:
+        if self._folder(step).is_link():  # to another run's checkpoint
+            self._commits[step] = None
+            return
         if self._folder(step).size(manifest.NAME) is None:
             self._sweep(step, author)
             return

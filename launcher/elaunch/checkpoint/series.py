@@ -17,7 +17,7 @@ SET_ASIDE = "set-aside"
 
 _GENERATIONS = "generations"
 _STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,17})", re.ASCII)
-_GENERATION = re.compile(r"(\d{8})\.json", re.ASCII)
+_CLAIM = re.compile(r"(\d{8})(?:-a(\d+))?\.json", re.ASCII)
 _DATA_FILE = re.compile(r"g(\d+)-a(\d+)-s(\d+)-r\d+-\d+\.safetensors", re.ASCII)
 
 
@@ -50,6 +50,15 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(folder: Folder) -> int | None:
+    match = _STEP.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
+def is_series(folder: Folder) -> bool:
+    return _GENERATIONS in folder.entries() or bool(committed_steps(folder))
+
+
 def step_folders(root: Folder) -> list[int]:
     """The steps that have a folder, committed or not, oldest first."""
     return sorted(int(match[1]) for name in root.entries() if (match := _STEP.fullmatch(name)))
@@ -73,23 +82,35 @@ def newest_manifest(root: Folder) -> Manifest | None:
 def claim_generation(root: Folder) -> int:
     """Become the folder's writer. Every earlier writer's next commit is refused."""
     claim = {"version": 1, "host": socket.gethostname(), "nonce": secrets.token_hex(8)}
-    generation = _newest_generation(root) + 1
+    generation = max(_claims(root).values(), default=(0, 0))[0] + 1
     while not (root / _GENERATIONS).create(f"{generation:08d}.json", msgspec.json.encode(claim)):
         generation += 1
     return generation
 
 
-def require_newest(root: Folder, generation: int) -> None:
-    if (root / _GENERATIONS).size(f"{generation + 1:08d}.json") is not None:
+def claim_attempt(root: Folder, generation: int, attempt: int) -> None:
+    """Fence off the generation's earlier attempts, whose ranks may live on in a cut-off node."""
+    claims = root / _GENERATIONS
+    claims.replace(f"{generation:08d}-a{attempt}.json", b'{"version":1}')
+    for name, claim in _claims(root).items():
+        if "-" in name and claim < (generation, attempt):
+            claims.remove(name)
+
+
+def require_newest(root: Folder, generation: int, attempt: int) -> None:
+    newest = max(_claims(root).values(), default=(0, 0))
+    if newest[0] > generation:
         raise Superseded(
             f"a newer launcher has taken over {root}, so this one may store nothing more there; "
             "give each job its own checkpoint.url"
         )
+    if newest > (generation, attempt):
+        raise Superseded(f"attempt {newest[1]} has taken over {root} from attempt {attempt}")
 
 
-def commit(root: Folder, generation: int, step: int, stored: Manifest) -> bool:
+def commit(root: Folder, author: Author, step: int, stored: Manifest) -> bool:
     """Make a step's files a checkpoint. False if the step has one already; that one stays."""
-    require_newest(root, generation)
+    require_newest(root, author.generation, author.attempt)
     return (root / step_name(step)).create(manifest.NAME, manifest.encode(stored))
 
 
@@ -124,6 +145,7 @@ def set_aside_all(root: Folder, generation: int) -> Folder:
     return destination
 
 
-def _newest_generation(root: Folder) -> int:
-    names = (root / _GENERATIONS).entries()
-    return max((int(match[1]) for n in names if (match := _GENERATION.fullmatch(n))), default=0)
+def _claims(root: Folder) -> dict[str, tuple[int, int]]:
+    """The generation and the attempt of each claim, by its file's name."""
+    matches = filter(None, map(_CLAIM.fullmatch, (root / _GENERATIONS).entries()))
+    return {match[0]: (int(match[1]), int(match[2] or 0)) for match in matches}

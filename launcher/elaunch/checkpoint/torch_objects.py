@@ -30,7 +30,7 @@ def _module(module: nn.Module) -> Stateful:
     names = {_unwrapped(name, wrappers): name for name in live}
 
     def state() -> dict[str, Any]:
-        buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
+        buffers = {_as_in_state(name) for name, _ in module.named_buffers(remove_duplicate=False)}
         by_rank = _keeps_buffers_apart(module)
         return {
             stored: Buffer(live[name], by_rank) if name in buffers else live[name]
@@ -43,17 +43,35 @@ def _module(module: nn.Module) -> Stateful:
         # The tensors are mostly full already. This runs the module's own hooks and extra state.
         module.load_state_dict(wrapped)
 
-    return Stateful(state, load, lambda: {k: live[name] for k, name in names.items()}, strict=True)
+    def template() -> dict[str, Any]:
+        return {
+            stored: live[name] if _has_its_shape(name, live[name]) else None
+            for stored, name in names.items()
+        }
+
+    return Stateful(state, load, template, strict=True)
+
+
+def _has_its_shape(name: str, value: Any) -> bool:
+    """Lazy layers, observers and extra state take their shape from what they are given."""
+    if name.endswith("_extra_state") or nn.parameter.is_lazy(value):
+        return False
+    return not torch.is_tensor(value) or value.numel() > 0
 
 
 def _wrapper_prefixes(module: nn.Module) -> Iterator[tuple[str, str]]:
     """For each wrapper, outermost first: its prefix in names, and what it adds to that."""
     for name, child in module.named_modules(remove_duplicate=False):
-        prefix = f"{name}." if name else ""
+        prefix = _as_in_state(f"{name}.") if name else ""
         if isinstance(child, nn.parallel.DistributedDataParallel | nn.DataParallel):
             yield prefix, "module."
         elif "_orig_mod" in child._modules:
             yield prefix, "_orig_mod."
+
+
+def _as_in_state(name: str) -> str:
+    """These wrappers take themselves out of a state dict's names, but not out of a module's."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_fsdp_wrapped_module.", "")
 
 
 def _unwrapped(name: str, wrappers: list[tuple[str, str]]) -> str:
@@ -83,14 +101,18 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
         return {**live, "state": beside}
 
     def load(stored: dict[str, Any]) -> None:
-        optimizer.load_state_dict(stored)
-        # That cast the state to the parameters' dtype, which loses fp32 moments of bf16 weights.
+        # torch casts state to its parameter's dtype: that would copy and round the fp32 moments
+        # of bf16 weights. So those go in afterwards.
+        wider = []
         for position, tensor in enumerate(parameters):
-            loaded = optimizer.state.get(tensor, {})
-            for key, value in stored.get("state", {}).get(position, {}).items():
-                cast = loaded.get(key)
-                if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
-                    loaded[key] = value.to(cast.device)
+            state = stored.get("state", {}).get(position)
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if key != "step" and torch.is_tensor(value) and value.dtype != tensor.dtype:
+                    wider.append((tensor, key, value))
+                    state[key] = torch.empty(0)
+        optimizer.load_state_dict(stored)
+        for tensor, key, value in wider:
+            optimizer.state[tensor][key] = value.to(tensor.device)
 
     def misfit(stored: nodes.Node) -> str | None:
         groups = nodes.children(dict(nodes.children(stored)).get("param_groups"))
@@ -101,4 +123,8 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
             return None
         return f"stored with parameter groups of sizes {theirs}, wanted {ours}"
 
-    return Stateful(optimizer.state_dict, load, template, misfit=misfit)
+    # A wrapper, such as Accelerate's, keeps the real one here.
+    kind = type(getattr(optimizer, "optimizer", optimizer)).__name__
+    return Stateful(
+        optimizer.state_dict, load, template, misfit=misfit, optimizer=kind, parameters=parameters
+    )

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about)
         command.add_argument("url", metavar="URL", help="a checkpoint, a folder of them, or a run")
         if name == "export":
-            command.add_argument("output", type=Path, metavar="FILE", help="the file to write")
+            command.add_argument("output", metavar="FILE", help="the file to write")
             command.add_argument("--subtree", default="", metavar="PATH", help="such as model")
             command.add_argument("--force", action="store_true", help="replace FILE if it exists")
         else:
@@ -119,10 +119,10 @@ def _verdict(row: dict[str, Any]) -> str:
 
 
 def _export(folder: Folder, arguments: argparse.Namespace) -> int:
-    output: Path = arguments.output
-    if ":/" in str(output):
+    output = Path(arguments.output).expanduser()
+    if "://" in arguments.output:
         raise UsageError("export writes a local file; upload it afterwards")
-    if output.is_dir():
+    if output.is_dir() or arguments.output.endswith("/"):
         output /= "model.safetensors"
     if output.exists() and not arguments.force:
         raise UsageError(f"{output} exists; choose another name, or replace it with --force")

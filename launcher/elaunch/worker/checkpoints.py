@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from elaunch.checkpoint import errors, loading, nodes, saving, series
+from elaunch.checkpoint import errors, loading, nodes, reader, saving, series
 from elaunch.checkpoint.fitting import Build, Fitter
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
 from elaunch.checkpoint.marks import PerRank
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.pruning import Keep, Pruner
-from elaunch.checkpoint.storage import open_folder
+from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.events import RESTORING, SAVING, Restored, Saved
 from elaunch.plan import Seat
 from elaunch.text import format_duration
@@ -51,19 +51,29 @@ class Checkpoints:
         self._down_since: float | None = None
         self._rest_until = 0.0
 
-    def source(self) -> str | None:
-        """Where there is something to resume from."""
-        stored = self._group.lead(lambda: bool(series.committed_steps(self._root)), bool)
-        return self._settings.url if stored else self._settings.start_from
+    def take_over(self) -> str | None:
+        """Take the folder over, and say where there is something to resume from."""
+
+        def has_steps() -> bool:
+            # First, so that no earlier attempt commits a step after the one that we resume from.
+            series.claim_attempt(self._root, self._run.generation, self._attempt)
+            return bool(series.committed_steps(self._root))
+
+        return (
+            self._settings.url if self._group.lead(has_steps, bool) else self._settings.start_from
+        )
 
     def restore(self, like: Any) -> Resumption | None:
-        def fit(stored: Manifest, fitter: Fitter) -> tuple[Build, Build]:
+        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> tuple[Build, Build]:
+            if own and stored.step != series.step_of(folder):
+                held = "no job's step" if stored.step is None else f"step {stored.step}"
+                raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
             ranks = dict(nodes.children(dict(nodes.children(stored.extras)).get("streams")))
             # A rank that the stored run did not have keeps the streams that its script seeded.
             return fitter.fit(stored.tree, like), fitter.fit(ranks.get(str(self._group.rank)), None)
 
         with self._link.phase(RESTORING, self._run.timeouts.checkpoint), _lasting_errors():
-            source = self.source()
+            source = self.take_over()
             if source is None:
                 return None
             own = source == self._settings.url
@@ -110,7 +120,7 @@ class Checkpoints:
         for folder, reason in loaded.damaged:
             kept = ""
             if own:
-                series.require_newest(self._root, self._run.generation)
+                series.require_newest(self._root, self._run.generation, self._attempt)
                 kept = f"; it is kept as {series.set_aside_damaged(self._root, folder).name}"
             self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
         return series.finish_of(loaded.folder) if own else None
@@ -167,7 +177,7 @@ class Checkpoints:
             )
             stored = msgspec.structs.replace(stored, step=step, origin=origin)
             try:
-                committed = series.commit(self._root, run.generation, step, stored)
+                committed = series.commit(self._root, author, step, stored)
             except errors.Superseded:
                 saving.discard(folder, author.prefix)
                 raise
@@ -176,10 +186,13 @@ class Checkpoints:
                     self._pruner.prune(author, step, stored)
                 else:
                     saving.discard(folder, author.prefix)
+                    reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
+                    self._link.say(f"{folder} was there already, and stays", warning=True)
             except errors.StorageError as error:
                 self._link.say(f"old checkpoint files were not removed: {error}", warning=True)
 
-        outline = outline_of(state, self._group.rank, {"streams": PerRank(streams.capture())})
+        extras = {"streams": PerRank(streams.capture())}
+        outline = self._group.together(lambda: outline_of(state, self._group.rank, extras))
         return saving.save_outline(outline, folder, author.prefix, self._group, commit)
 
 

@@ -198,7 +198,7 @@ class Job:
             self._leave_loop()
 
     def _enter_loop(self, total: int | None) -> None:
-        if not self._looked_for_checkpoint and self._checkpoints and self._checkpoints.source():
+        if not self._looked_for_checkpoint and self._checkpoints and self._checkpoints.take_over():
             raise UsageError(
                 "there is a checkpoint to resume from, but the script did not call job.restore "
                 "before job.steps; add that, or start over with run.resume=never"

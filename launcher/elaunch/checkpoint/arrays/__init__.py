@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Hashable
 from typing import cast
 
 import numpy as np
@@ -22,6 +23,11 @@ def adapter_of(value: object) -> Adapter | None:
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return adapter_for("jax")
     return None
+
+
+def identity_of(array: object) -> Hashable | None:
+    adapter = adapter_of(array)
+    return adapter.identity(array) if adapter else None
 
 
 def adapter_for(kind: Kind) -> Adapter:

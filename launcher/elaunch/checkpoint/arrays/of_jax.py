@@ -17,6 +17,7 @@ from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
 
+_SMALL_BYTES = 1 << 20
 _ALIGNMENT = 64  # the CPU back end adopts a host buffer without a copy only if it is aligned so
 
 
@@ -32,14 +33,35 @@ class DeviceBlock(Block):
         self._lock = threading.Lock()
 
     def read(self, box: Box, out: Raw) -> None:
-        # An array keeps its host copy for life, so only a throwaway slice is ever converted.
-        piece = _take(self.data, self._start(box), boxes.shape_of(box))
-        out[...] = np.asarray(piece).view(out.dtype)
+        frame = self._frame(box)
+        out[...] = self._fetch(frame).view(out.dtype)[boxes.index(box, frame)]
 
     def write(self, box: Box, values: Raw) -> None:
+        frame = self._frame(box)
         with self._lock:
-            self.data = _put(self.data, values.view(self.data.dtype), self._start(box))
+            if frame != box:
+                framed = self._fetch(frame).view(values.dtype).copy()
+                framed[boxes.index(box, frame)] = values
+                values = framed
+            self.data = _put(self.data, values.view(self.data.dtype), self._start(frame))
             self.data.block_until_ready()  # the caller reuses the memory of `values`
+
+    def _fetch(self, box: Box) -> Raw:
+        # An array keeps its host copy for life, so only a throwaway slice is ever converted.
+        return np.asarray(_take(self.data, self._start(box), boxes.shape_of(box)))
+
+    def _frame(self, box: Box) -> Box:
+        """A slightly larger box in one of a few shapes, since each new shape is compiled."""
+        frame, size = [], boxes.volume(box) * self.data.dtype.itemsize
+        for (start, stop), (zero, end) in zip(box[::-1], self.box[::-1], strict=True):
+            size //= stop - start
+            length = end - zero
+            if size * length > _SMALL_BYTES:
+                length = min(length, 1 << (stop - start - 1).bit_length())
+            size *= length
+            first = min(start, end - length)
+            frame.append((first, first + length))
+        return tuple(frame[::-1])
 
     def _start(self, box: Box) -> list[int]:
         return [start - zero for (start, _), (zero, _) in zip(box, self.box, strict=True)]
@@ -61,7 +83,7 @@ def identity(array: Any) -> Hashable | None:
 
 
 def is_split(array: Any) -> bool:
-    sharding = array.sharding
+    sharding = _concrete(array.sharding)
     if sharding is None or sharding.is_fully_addressable:
         return False
     layout = _layout(sharding, array.shape).values()
@@ -100,9 +122,9 @@ def on_host(device: Any) -> bool:
 def target_like(array: Any, info: ArrayInfo) -> Target:
     data = jax.random.key_data(array) if _is_key(array) and isinstance(array, jax.Array) else array
     # An uncommitted array must stay so, or jit would refuse it beside arrays on a mesh.
-    if data.sharding is None or not getattr(data, "committed", True):
+    sharding = _concrete(data.sharding)
+    if sharding is None or not getattr(data, "committed", True):
         return new_target(info, None)
-    sharding = data.sharding
     local = {
         box: mine
         for box, devices in _layout(sharding, info.shape).items()
@@ -155,6 +177,21 @@ def _dress(array: jax.Array, info: ArrayInfo) -> Any:
 
             return _convert_element_type(array, array.dtype, weak_type=True)
     return array
+
+
+def _concrete(sharding: Any) -> Any:
+    """`eval_shape` under `set_mesh` gives shardings whose mesh has no devices."""
+    abstract = getattr(sharding, "mesh", None)
+    if not isinstance(abstract, jax.sharding.AbstractMesh):
+        return sharding
+    if abstract.empty:
+        return None
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty or mesh.shape != abstract.shape:
+        raise CheckpointError(
+            "`like` has an abstract mesh; load under jax.set_mesh of the real one"
+        )
+    return jax.sharding.NamedSharding(mesh, sharding.spec)
 
 
 def _is_key(array: Any) -> bool:

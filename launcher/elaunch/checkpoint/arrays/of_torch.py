@@ -102,6 +102,11 @@ def on_host(tensor: torch.Tensor) -> bool:
 
 
 def target_like(tensor: torch.Tensor, info: ArrayInfo) -> Target:
+    if any(
+        length > 1 and not stride
+        for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        tensor = torch.empty_like(tensor)  # an expanded view has no room for its own elements
     return Target(blocks(tensor), lambda: tensor)
 
 
@@ -109,7 +114,7 @@ def new_target(info: ArrayInfo, beside: Any) -> Target:
     dtype = getattr(torch, info.dtype, None)
     if not isinstance(dtype, torch.dtype):
         raise CheckpointError(f"this version of torch has no dtype {info.dtype}")
-    if isinstance(beside, torch.Tensor) and info.shape and tuple(beside.shape) == info.shape:
+    if isinstance(beside, torch.Tensor) and tuple(beside.shape) == info.shape:
         return target_like(torch.empty_like(beside, dtype=dtype, requires_grad=False), info)
     return target_like(torch.empty(info.shape, dtype=dtype, device="cpu"), info)
 

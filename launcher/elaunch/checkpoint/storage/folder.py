@@ -23,6 +23,7 @@ _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTDIR, errno.EISDIR
 class Store(Protocol):
     def entries(self, path: str) -> dict[str, int | None]: ...
     def size(self, path: str) -> int | None: ...
+    def is_link(self, path: str) -> bool: ...
     def read(self, path: str) -> bytes: ...
     def read_into(self, path: str, offset: int, buffers: Batch) -> None: ...
     def write(self, path: str, batches: Iterable[Batch]) -> None: ...
@@ -50,7 +51,7 @@ class Folder:
 
     @property
     def name(self) -> str:
-        return self.path.rpartition("/")[2]
+        return self.url.rstrip("/").rpartition("/")[2]
 
     def entries(self) -> dict[str, int | None]:
         """Each file's size, and None for each folder. A missing folder is empty."""
@@ -59,6 +60,9 @@ class Folder:
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
         return self._retry("look up", name, lambda: self.store.size(self._at(name)))
+
+    def is_link(self) -> bool:
+        return self.store.is_link(self.path)
 
     def read(self, name: str) -> bytes:
         return self._retry("read", name, lambda: self.store.read(self._at(name)))

@@ -26,6 +26,9 @@ class LocalStore:
             return None
         return info.st_size if stat.S_ISREG(info.st_mode) else None
 
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()
 

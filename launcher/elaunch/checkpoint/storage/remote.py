@@ -30,6 +30,9 @@ class RemoteStore:
         except FileNotFoundError:
             return None
 
+    def is_link(self, path: str) -> bool:
+        return False
+
     def read(self, path: str) -> bytes:
         return bytes(self._fs.cat_file(path))
 
