@@ -61,7 +61,7 @@ def one_turn(name: str, arrays: int, size: int, folder: Path) -> dict[str, float
     if not contender.is_whole(loaded, arrays):
         raise SystemExit(f"{name} did not load what it saved")
     new_state = 0 if contender.in_place else arrays * length * 4 / 2**20
-    figures = save_seconds, load_seconds, save_mib, max(0, load_mib - new_state)
+    figures = save_seconds, load_seconds, max(0, save_mib), max(0, load_mib - new_state)
     return dict(zip(("save", "load", "save_mib", "load_mib"), figures, strict=True))
 
 
@@ -81,6 +81,7 @@ def compare(names: list[str], arrays: int, size: int, rounds: int, parent: Path)
     for _ in range(rounds):
         for name in names:
             turns[name].append(in_fresh_process(name, arrays, size, parent))
+            print(name, turns[name][-1], file=sys.stderr)
     print(f"\n| {size / GIB:g} GiB as {arrays:,} arrays | save | load | extra MiB, save | load |")
     print("| --- | --- | --- | --- | --- |")
     for name, figures in turns.items():

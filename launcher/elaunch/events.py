@@ -23,6 +23,7 @@ class Stage(enum.IntEnum):
     LOOP = 3
     AFTER_LOOP = 4
     PAUSED = 5
+    LEFT_LOOP = 6  # by an exception or at the end of its data; it may come back for more steps
 
 
 class Action(enum.StrEnum):

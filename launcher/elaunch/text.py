@@ -16,8 +16,11 @@ def parse_duration(value: float | str) -> float:
     """Seconds from a number or from `90s`, `10m`, `2h`. Raises ValueError unless positive."""
     seconds = math.nan
     if isinstance(value, str):
-        if (match := _DURATION.fullmatch(value.lower())) and match[2] in _SECONDS:
-            seconds = float(match[1]) * _SECONDS[match[2]]
+        parts = _DURATION.findall(value.lower())
+        # In 1h30 the 30 is no number of seconds.
+        known = all(unit in _SECONDS and (unit or len(parts) == 1) for _, unit in parts)
+        if known and not _DURATION.sub("", value.lower()):
+            seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     elif not isinstance(value, bool):
         seconds = value
     if not 0 < seconds < 1e9:
@@ -66,7 +69,11 @@ def redact(text: str) -> str:
     """Hide the passwords and query strings of URLs, which is where credentials travel."""
     if "://" not in text:
         return text
-    return _URL_QUERY.sub(r"\1***", _URL_USER.sub("***@", text))
+    return _URL_QUERY.sub(r"\1***", without_logins(text))
+
+
+def without_logins(text: str) -> str:
+    return _URL_USER.sub("***@", text)
 
 
 def printable(text: str) -> str:

@@ -57,6 +57,8 @@ def refusal(folder, *words, missing=()):
         (["checkpoint.keep=null", "train.py"], "checkpoint.keep=null is not valid"),
         (["run.resume=allways", "train.py"], "Did you mean always?"),
         (["run.name=${nowhere}", "train.py"], "nowhere"),
+        (["run.dir=s3://bucket/x", "train.py"], "goes in checkpoint.url"),
+        (["timeouts.step=1h30", "--cfg"], "it takes a duration"),
         (["trian.py"], "Did you mean train.py?"),
         (["run.dir=train.py/run", "train.py"], "cannot write to train.py/run"),
         (["run.dir=/proc/run", "train.py"], "cannot write to /proc/run"),

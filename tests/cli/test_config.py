@@ -41,7 +41,7 @@ def test_help_and_the_manual_list_every_setting(tmp_path):
 
 def test_version_and_cfg_start_nothing(tmp_path):
     assert elaunch("--version", cwd=tmp_path).stdout == f"elaunch {package.__version__}\n"
-    words = ("+recipe=librispeech", "recipe.steps=7", "run.name=n-${recipe.size}", "--cfg", "job")
+    words = ("+recipe=librispeech", "recipe.steps=7e0", "run.name=n-${recipe.size}", "--cfg", "job")
     shown = yaml.safe_load(elaunch(*words, cwd=tmp_path).stdout)
     assert (shown["recipe"]["steps"], shown["run"]["name"]) == (7, "n-tiny")
     assert os.listdir(tmp_path) == []
@@ -84,12 +84,13 @@ def test_a_recipe_reads_the_same_however_it_was_saved(mine, saved):
         (GLOBAL.encode("latin-1"), "line 5, is not UTF-8"),
         ("a:\n\tb: 1\n", "not valid YAML.*line 2"),
         ("a: 1\na: 2\n", "duplicate key a"),
+        ("a: 1\nb:\xa02\n", "line 2, has a no-break space"),
         ("- 1\n", "not a list"),
         ("# @package _global_\nworkers: {per_nod: 2}\n", "Did you mean workers.per_node"),
         ("entry: {modul: x}\n", "bad `entry`"),
         ("a: " + "x" * 2**20, "over 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_recipe_file_is_named(mine, content, message):
     with pytest.raises(UsageError, match=f"mine.yaml.*{message}"):
@@ -115,6 +116,9 @@ def test_only_steps_may_change_within_an_experiment(tmp_path):
 
     assert experiment() == experiment("recipe.steps=9", "workers.per_node=3")
     assert experiment() != experiment("recipe.seed=1")
+    one, other = (experiment(f"recipe.mirror=https://me:secret@host/?v={n}") for n in "12")
+    assert one != other
+    assert "secret" not in str(one)
 
 
 @pytest.mark.parametrize(("visible", "workers"), [(None, 4), ("0,2", 2), ("1,7,2", 1), ("", 2)])
@@ -131,7 +135,7 @@ def test_a_recipe_gets_a_worker_for_each_visible_gpu(tmp_path, monkeypatch, visi
 
 
 def test_durations_and_cadences():
-    assert [parse_duration(d) for d in (90, "90", "90s", "1.5m", "2H")] == [90, 90, 90, 90, 7200]
+    assert [parse_duration(d) for d in (90, "90", "90s", "1m30s", "2H")] == [90, 90, 90, 90, 7200]
     for word, expected in {"5": (5, None), "5s": (None, 5), "auto": (None, None)}.items():
         cadence = settings.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
         assert (cadence.every_steps, cadence.every_seconds) == expected

@@ -98,8 +98,30 @@ def test_with_only_victims_nobody_is_blamed():
     scene = Scene()
     scene.says(0, events.Raised(1.0, PEER, ""))
     scene.exits(0, 1)
+    scene.wait(24)
+    assert not scene.all(events.Kill), "the culprit may still be on its way out"
+    scene.wait(2)
     scene.clears()
     assert scene.blame() == [("crash", [])]
+
+
+def test_a_scripts_own_network_error_is_no_lost_peer():
+    scene = Scene()
+    scene.says(0, events.Raised(1.0, "ConnectionResetError: Connection reset by peer", ""))
+    scene.exits(0, 1)
+    scene.clears()
+    assert scene.blame() == [("crash", [0])]
+
+
+@pytest.mark.parametrize("needed", [False, True])
+def test_leaving_the_loop_early_is_a_failure_only_if_others_need_the_rank(needed):
+    scene, outside = Scene(), Position(Stage.LEFT_LOOP, 5, uses_api=True)
+    scene.exits(1, 0, at=outside)
+    if needed:
+        scene.says(0, events.Raised(1.0, PEER, ""))
+    scene.exits(0, int(needed), at=outside)
+    scene.clears()
+    assert scene.blame() == [("silent-exit", [1])] * needed
 
 
 def test_a_lost_node_outranks_the_errors_that_it_caused():
@@ -173,6 +195,7 @@ def test_a_phase_covers_the_ranks_that_wait_and_blames_the_one_in_it():
         (Position(Stage.RENDEZVOUS), 300),
         (Position(Stage.RENDEZVOUS, timeout=7200), 7200),
         (Position(Stage.STARTING), None),
+        (Position(Stage.LEFT_LOOP, 9, uses_api=True), None),
         (Position(Stage.JOINED), None),
         (Position(Stage.AFTER_LOOP, 9, uses_api=True), None),
     ],

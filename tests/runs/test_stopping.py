@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import elaunch
-from harness import ELAUNCH, environment, notes, run_ranks, workload
+from harness import ELAUNCH, environment, notes, run_ranks, wait_for, workload
 
 
 def steps_of(run, rank):
@@ -60,6 +60,20 @@ def test_a_script_with_no_loop_is_passed_the_signal(launcher):
     run.until(lambda: "ready" in run.output)
     run.process.terminate()
     assert "tidied up" in run.finish(75).output
+
+
+def test_a_reader_that_has_stopped_does_not_hold_up_a_preemption(tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "import signal\nprint('x' * (4 << 20))\nopen('ready', 'w')\nsignal.pause()\n"
+    )
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([ELAUNCH, "chatty.py"], **options) as process:
+        try:
+            wait_for((tmp_path / "ready").exists)
+            process.terminate()
+            assert process.wait(60) == 75
+        finally:
+            process.kill()
 
 
 def test_one_rank_saves_and_stops_all_and_the_run_stays_finished(launcher):

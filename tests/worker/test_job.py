@@ -139,6 +139,35 @@ def test_the_random_streams_come_back_just_before_the_first_step(new_job):
     assert draws() == expected
 
 
+def test_a_save_asked_for_before_the_first_commit_waits_for_it(new_job, tmp_path):
+    job, state = new_job()
+    job.save()
+    for step in job.steps(5):
+        if step > 1:
+            job.commit(state)
+    assert stored(tmp_path) == [3, 5]
+
+
+@pytest.mark.parametrize("stored_at", [4, 5])
+def test_a_loop_for_each_epoch_resumes_its_random_streams(new_job, stored_at):
+    def train(last_step):
+        (job, state), draws = new_job(), {}
+        random.seed(0)
+        for epoch in range(3):
+            random.random()
+            for step in job.steps(min(2 * epoch + 2, last_step)):
+                draws[step] = random.random()
+                job.commit(state)
+            if 2 * epoch + 2 >= last_step:
+                return draws
+        raise AssertionError
+
+    random.seed(0)
+    undisturbed = [random.random() for _ in range(9)][-1]
+    train(stored_at)
+    assert train(6)[5] == undisturbed
+
+
 def test_a_script_that_forgets_to_restore_does_not_start_over(new_job):
     job, state = new_job()
     count(job, state, job.steps(1))

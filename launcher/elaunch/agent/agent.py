@@ -11,8 +11,9 @@ from pathlib import Path
 
 from elaunch import events
 from elaunch.agent import environment
-from elaunch.agent.output import Console, RankLog
+from elaunch.agent.output import RankLog
 from elaunch.agent.worker import Worker, connect_worker
+from elaunch.backlog import Backlog
 from elaunch.channel import Channel
 from elaunch.events import AgentCommand, AgentEvent, Position
 from elaunch.plan import Plan, Seat
@@ -26,7 +27,7 @@ _SETTLE = 0.001
 
 class Agent:
     def __init__(self, node: int, plan: Plan, emit: Callable[[AgentEvent], None]) -> None:
-        self.console = Console(plan.console_socket)
+        self.console = Backlog(Channel.connect(plan.console_socket, None).send)
         self._node, self._plan, self._emit = node, plan, emit
         self._forks: Channel[forkserver.Reply] = Channel.connect(
             plan.forks_socket, forkserver.Reply

@@ -2,13 +2,11 @@
 
 import collections
 import contextlib
-import queue
 import re
-import threading
 from pathlib import Path
 from typing import Literal
 
-from elaunch.channel import Channel
+from elaunch.backlog import Backlog
 from elaunch.events import Output
 from elaunch.text import redact
 
@@ -17,7 +15,6 @@ Stream = Literal[1, 2]
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13
 _TAIL_LINES = 30
-_MAX_BACKLOG = 64 << 20
 # What torch prints on every start when 127.0.0.1 has no name, and what gloo prints for JAX.
 _CHATTER = re.compile(
     rb"^(\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved\. err=-?\d+"
@@ -26,38 +23,8 @@ _CHATTER = re.compile(
 )
 
 
-class Console:
-    """Forwards output to the launcher. One that has stopped reading blocks no rank."""
-
-    def __init__(self, path: str) -> None:
-        self._launcher: Channel[None] = Channel.connect(path, None)
-        self._queue: queue.Queue[Output] = queue.Queue()
-        self._queued = self._sent = 0  # in bytes; each has one writer
-        self._dropping = False
-        threading.Thread(target=self._forward, name="console", daemon=True).start()
-
-    def write(self, stream: Stream, data: bytes) -> None:
-        behind = self._queued - self._sent > _MAX_BACKLOG
-        if behind and not self._dropping:
-            self._queue.put(Output(2, b"elaunch: the console is too far behind; see the logs\n"))
-        self._dropping = behind
-        if not behind and (data := _CHATTER.sub(b"", data)):
-            self._queued += len(data)
-            self._queue.put(Output(stream, data))
-
-    def flush(self) -> None:
-        self._queue.join()
-
-    def _forward(self) -> None:
-        while True:
-            output = self._queue.get()
-            self._launcher.send(output)
-            self._sent += len(output.data)
-            self._queue.task_done()
-
-
 class RankLog:
-    def __init__(self, path: Path, console: Console) -> None:
+    def __init__(self, path: Path, console: Backlog) -> None:
         self.path = path
         self._console = console
         self._unfinished: dict[Stream, bytes] = collections.defaultdict(bytes)
@@ -100,7 +67,8 @@ class RankLog:
         if not data:
             return
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-        self._console.write(stream, data)
+        if shown := _CHATTER.sub(b"", data):
+            self._console.put(Output(stream, shown))
         if self._file:
             with contextlib.suppress(OSError):
                 self._file.write(data)

@@ -1,10 +1,13 @@
 """What a running launch shows: ranks' output, elaunch's own lines, and a progress bar."""
 
 import collections
+import contextlib
 import os
+import select
 import time
 
 from elaunch import entries
+from elaunch.backlog import Backlog
 from elaunch.entries import Entry
 from elaunch.events import Output
 from elaunch.launcher.request import Request
@@ -24,6 +27,7 @@ class Console:
 
     def __init__(self, request: Request) -> None:
         self._request = request
+        self._backlog = Backlog(_write)
         self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
         self._shared = {2, 1} if _same_file(1, 2) else {2}  # the streams that the bar lies in
@@ -73,7 +77,7 @@ class Console:
         if output.stream in self._shared:
             self._erase_bar()
             self._mid_line = not output.data.endswith(b"\n")
-        _write(output.stream, output.data)
+        self._backlog.put(output)
 
     def redraw(self) -> None:
         # A script's own bar or prompt keeps the line.
@@ -85,8 +89,11 @@ class Console:
             return
         bar = self._progress_line(columns - 1)
         if bar != self._bar:
-            _write(2, _CLEAR_LINE + bar.encode())
+            self._backlog.put(Output(2, _CLEAR_LINE + bar.encode()))
             self._bar = bar
+
+    def flush(self, timeout: float | None) -> None:
+        self._backlog.flush(timeout)
 
     def _note_progress(self, progress: entries.Progress) -> None:
         now = time.monotonic()
@@ -129,12 +136,12 @@ class Console:
         head, newline, rest = printable(redact(encodable(text))).partition("\n")
         if colour and self._colour:
             head = f"\x1b[{colour}m{head}\x1b[0m"
-        _write(2, f"{chr(10) * self._mid_line}{head}{newline}{rest}\n".encode())
+        self._backlog.put(Output(2, f"{chr(10) * self._mid_line}{head}{newline}{rest}\n".encode()))
         self._mid_line = False
 
     def _erase_bar(self) -> None:
         if self._bar:
-            _write(2, _CLEAR_LINE)
+            self._backlog.put(Output(2, _CLEAR_LINE))
             self._bar = ""
 
 
@@ -168,10 +175,11 @@ def _same_file(one: int, other: int) -> bool:
         return False
 
 
-def _write(stream: int, data: bytes) -> None:
+def _write(output: Output) -> None:
     """A closed pipe or a lost terminal must not end the training."""
-    try:
+    data = output.data
+    with contextlib.suppress(OSError):
         while data:
-            data = data[os.write(stream, data) :]
-    except OSError:
-        pass
+            select.select([], [output.stream], [])  # another program may have made it non-blocking
+            with contextlib.suppress(BlockingIOError):
+                data = data[os.write(output.stream, data) :]

@@ -1,6 +1,7 @@
 """The entry point: pick the subcommand, and turn bad input into one message."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ SUBCOMMANDS = ("status", "checkpoint")
 def main() -> int:
     words = sys.argv[1:]
     name = words.pop(0) if words and words[0] in SUBCOMMANDS else "run"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if sys.platform != "linux":
             raise UsageError("elaunch needs Linux: it watches its ranks through /proc and memfd")

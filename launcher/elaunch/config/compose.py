@@ -5,6 +5,7 @@ It uses `compose`, because `@hydra.main` would own argv, the exit code and an `o
 
 import codecs
 import dataclasses
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,6 +48,10 @@ class _SavedFiles(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
         text = _read_text(file)
+        # Text pasted from a web page has these, and YAML takes them for letters.
+        if stray := re.search(r"^( *| *[\w.-]+:)\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, stray.end()) + 1
+            raise UsageError(f"{file}, line {line}, has a no-break space; type a plain one instead")
         try:
             config = OmegaConf.create(text)
         except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
@@ -77,6 +82,7 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
         if rest := [word for word in words if overrides.key_of(word) != "recipe"]:
             config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
     composed = _resolve(config)
+    settings.check(composed)
     return Config(composed, _recipe(file, composed.recipe, defaults) if file else None)
 
 
@@ -112,6 +118,9 @@ def _checked(word: str, defaults: dict[str, Any]) -> str:
         raise UsageError(f"{key} cannot be removed; leave it out to get its default")
     typed = dict(settings.fields()).get(key)
     is_text = typed.type in (str, str | None) if typed else isinstance(defaults.get(key), str)
+    counts = typed.type in (int, int | None, int | str) if typed else type(defaults.get(key)) is int
+    if counts and re.fullmatch(r"\d+e\d", value := word.partition("=")[2]):
+        word = f"{key}={float(value):.0f}"
     return overrides.tidy(word.lstrip("+") if key in defaults else word, is_text)
 
 

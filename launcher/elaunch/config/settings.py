@@ -127,6 +127,13 @@ def invalid(key: str, value: object) -> UsageError:
     return UsageError(f"{key}={value} is not valid: it takes {takes}.{hint}")
 
 
+def check(settings: Settings) -> None:
+    """Refuse values that have the right type and no meaning."""
+    for read in (resume_mode, workers_per_node, restarts, timeouts):
+        read(settings)
+    checkpoints(settings, "")
+
+
 def timeouts(settings: Settings) -> plan.Timeouts:
     seconds = {k: _seconds(f"timeouts.{k}", v) for k, v in vars(settings.timeouts).items()}
     backstop = seconds["collective"]

@@ -19,6 +19,7 @@ from elaunch.plan import Plan, Run
 from elaunch.text import redact
 
 _REDRAW_INTERVAL = 1.0
+_LAST_WORDS = 2.0  # how long a launcher that was told to stop waits for its console
 _LOG_TAIL_LINES = 8
 
 
@@ -26,6 +27,7 @@ class Display(Protocol):
     def show(self, entry: Entry) -> None: ...
     def relay(self, output: Output) -> None: ...
     def redraw(self) -> None: ...
+    def flush(self, timeout: float | None) -> None: ...
 
 
 def launch(request: Request, display: Display) -> int:
@@ -86,6 +88,12 @@ class _Launch:
                 children.end()
         self._relay_output()
         self._record(ended)
+        if request.resume == "never" and ended.state != "finished":
+            self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
+        # A pager may be slow to take the rest. That wait must be one that a signal can end.
+        for number in wanted:
+            signal.signal(number, signal.SIG_DFL)
+        self._display.flush(_LAST_WORDS if self._stopping else None)
         return ended.exit_code
 
     def _announce(self, run: Run) -> None:

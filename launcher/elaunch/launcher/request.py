@@ -1,5 +1,6 @@
 """From the composed config and the command line to what is to be run. Nothing is written yet."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -9,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from elaunch import plan
-from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.storage.folder import is_local
 from elaunch.config import recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError, did_you_mean
 from elaunch.processes import python_command
-from elaunch.text import encodable, redact
+from elaunch.text import encodable, redact, without_logins
 
 _LONGEST_FACT = 4000
 
@@ -41,6 +41,8 @@ def request_for(config: Config, script: list[str]) -> Request:
     target = _target(recipe, script)
     name = given.run.name or (recipe.name if recipe else Path(script[0]).stem)
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
+    if not is_local(given.run.dir or name):
+        raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
     url = _absolute(given.checkpoint.url or str(run_dir / "checkpoints"))
     start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
     for text in (name, os.path.abspath(run_dir), url, start_from or ""):
@@ -93,7 +95,7 @@ def _experiment(recipe: recipes.Recipe | None, script: list[str]) -> dict[str, s
     if script:
         facts |= {"script": os.path.relpath(script[0]), "arguments": script[1:]}
     if recipe:
-        facts["recipe"] = recipe.name
+        facts |= {"recipe": recipe.name, "recipe.entry": recipe.entry.module or recipe.entry.script}
         facts |= {f"recipe.{k}": v for k, v in recipe.settings.items() if k != "steps"}
         # Shell completion adds a slash, and that is the same data.
         if isinstance(data := facts.get("recipe.data"), str) and is_local(data):
@@ -102,8 +104,10 @@ def _experiment(recipe: recipes.Recipe | None, script: list[str]) -> dict[str, s
 
 
 def _fact(value: Any) -> str:
-    text = redact(encodable(json.dumps(value, ensure_ascii=False, default=str)))
-    return text if len(text) <= _LONGEST_FACT else f"{text[:200]}… #{checksum(text.encode())}"
+    """Safe to store and show. What that hides still counts, by its hash; a login does not."""
+    text = without_logins(encodable(json.dumps(value, ensure_ascii=False, default=str)))
+    shown = redact(text)[:_LONGEST_FACT]
+    return text if shown == text else f"{shown} #{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
 def _absolute(url: str) -> str:

@@ -21,7 +21,7 @@ from elaunch.worker.link import Link, this_rank
 
 
 def main() -> None:
-    link, rank_pid = this_rank(), os.getpid()
+    link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
     probe.install(link)
     succeeded = False
 
@@ -38,21 +38,20 @@ def main() -> None:
     except KeyboardInterrupt:
         _leave(128 + signal.SIGINT)
     except SystemExit as request:
-        if succeeded := request.code in (None, 0):
-            raise
-        if not isinstance(request.code, int):
-            print(request.code, file=sys.stderr)
-        _leave(request.code if isinstance(request.code, int) else 1)
+        if request.code not in (None, 0):
+            if not isinstance(request.code, int):
+                print(request.code, file=sys.stderr)
+            _leave(request.code if isinstance(request.code, int) else 1)
     except BaseException as error:
         if os.getpid() != rank_pid:
             raise  # in a child that the script forked
         _fail(link, error)
     succeeded = True
-    if os.getpid() == rank_pid and link.page.position().stage is Stage.LOOP:
-        link.page.set_stage(Stage.AFTER_LOOP)
+    if os.getpid() == rank_pid and link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
+        link.page.set_stage(Stage.LEFT_LOOP)
         link.say(
-            "the script ended without finishing its job.steps loop, so its last steps were not "
-            "stored; end a run early with job.stop()",
+            f"rank {rank} ended without finishing its job.steps loop, so its last steps were not "
+            "stored; end a run early with job.stop() or break",
             warning=True,
         )
 

@@ -191,7 +191,7 @@ class Job:
                     raise
                 if self._running == self.step:
                     self._finish_step()
-                    if self._actions and self._last is None:
+                    if self._last is None and self._actions - {Action.SAVE}:
                         self._act()  # a loop that never commits can still be stopped
             if self._last and self._last.step != self.step:
                 self._warn(f"step {self.step - 1} had no job.commit, so the end was not stored")
@@ -205,7 +205,8 @@ class Job:
             )
         self._looked_for_checkpoint = True
         self._total = total
-        if resumed := self._resumption:
+        # With a loop for each epoch, those that ended before the restored step are not the one.
+        if (resumed := self._resumption) and (total is None or total >= self.step):
             self._resumption = None
             if resumed.streams:
                 streams.put_back(resumed.streams)
@@ -213,7 +214,9 @@ class Job:
                 extended = finish.steps is not None and (total is None or total > finish.steps)
                 self._stopped, self._marked_finished = not extended, True
             if self._is_over() and self.rank == 0:
-                self._link.say(f"already finished at step {self.step}; more steps would extend it")
+                self._link.say(
+                    f"the loop already finished at step {self.step}; more steps extend it"
+                )
         if self._marked_finished and self._checkpoints and not self._is_over():
             self._checkpoints.unmark_finished()
             self._marked_finished = False
@@ -223,6 +226,8 @@ class Job:
         return self._stopped or (self._total is not None and self.step >= self._total)
 
     def _abandon_loop(self) -> None:
+        if self._link.page.position().stage is Stage.PAUSED:
+            return  # our own SystemExit is passing through
         if self._is_over():
             self._leave_loop()
         elif closed_by_break():
@@ -237,6 +242,8 @@ class Job:
                 self._link.report(error)
                 raise
             self._leave_loop()
+        else:
+            self._link.page.set_stage(Stage.LEFT_LOOP)
 
     def _leave_loop(self) -> None:
         self._running = None

@@ -1,6 +1,7 @@
 """`elaunch.init` and `elaunch.recipe_settings`: how a script gets its job and its settings."""
 
 import importlib.util
+import json
 import os
 import secrets
 from dataclasses import replace
@@ -55,8 +56,9 @@ def recipe_settings(schema: type[T]) -> T: ...
 def recipe_settings(schema: Any = dict) -> Any:
     """The `recipe.*` settings of this run, as a dict or as an instance of a dataclass."""
     try:
-        return msgspec.json.decode(os.environ.get(RECIPE_VARIABLE, "{}"), type=schema)
-    except msgspec.DecodeError as error:
+        # Python's own JSON, because a setting may be infinite.
+        return msgspec.convert(json.loads(os.environ.get(RECIPE_VARIABLE, "{}")), schema)
+    except msgspec.ValidationError as error:
         raise UsageError(
             f"bad recipe settings: {error}. Start this with `elaunch +recipe=NAME`"
         ) from None

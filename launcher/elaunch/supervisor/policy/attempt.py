@@ -70,6 +70,12 @@ class Attempt:
         """The steps that every rank has finished."""
         return max(self.first_step, min((at.step for at, _ in self.positions()), default=0))
 
+    def deserters(self) -> list[int]:
+        """The ranks that have left a loop which they had not finished."""
+        return sorted(
+            r for at, ranks in self.positions() if at.stage is Stage.LEFT_LOOP for r in ranks
+        )
+
     def groups(self) -> list[RankGroup]:
         merged: dict[tuple[int, str], list[int]] = {}
         for position, ranks in self.positions():
@@ -85,10 +91,11 @@ def phase_of(position: Position) -> str:
         Stage.LOOP: "step",
         Stage.AFTER_LOOP: "finishing",
         Stage.PAUSED: "stopping",
+        Stage.LEFT_LOOP: "outside the loop",
     }
     return position.phase or names[position.stage]
 
 
 def step_of(position: Position) -> int | None:
     """The step that a rank was running, if it was running one."""
-    return position.step if position.stage is Stage.LOOP else None
+    return position.step if position.stage in (Stage.LOOP, Stage.LEFT_LOOP) else None

@@ -21,7 +21,7 @@ def overrun(attempt: Attempt, timeouts: Timeouts, now: float) -> Incident | None
     if now - attempt.moved <= seconds:
         return None
     in_phase = [rank for _, at, ranks in timed if at.phase for rank in ranks]
-    late = in_phase or [rank for _, _, ranks in timed for rank in ranks]
+    late = in_phase or attempt.deserters() or [rank for _, _, ranks in timed for rank in ranks]
     culprits = sorted(late) if len(late) < attempt.world_size or attempt.world_size == 1 else []
     who = f"{format_ranks(culprits)} made no" if culprits else "no rank made"
     summary = f"{who} progress for {format_duration(seconds)} ({source})"

@@ -182,8 +182,10 @@ class Policy:
                     self._out.append(entries.Notice(text, warning=True))
                 # Ranks that were passed a signal may each take their time over it.
                 failed = verdict.left_early(event) and not attempt.signalled
-                if failed or len(attempt.exits) == attempt.world_size:
+                if len(attempt.exits) == attempt.world_size:
                     self._kill(attempt, now)
+                elif failed:
+                    self._react(attempt, event.rank, now, grace=0)
             case events.Cleared() if attempt.uncleared is not None:
                 attempt.uncleared.discard(event.node)
 
@@ -226,7 +228,7 @@ class Policy:
                 self._ask(attempt, message.action, message.orders_read)
             case events.Raised():
                 attempt.raised.setdefault(rank, message)
-                self._kill_by(attempt, now + EXIT_GRACE)
+                self._react(attempt, rank, now, EXIT_GRACE)
 
     def _saved(self, attempt: Attempt, saved: events.Saved, now: float) -> None:
         if saved.size is not None:
@@ -320,7 +322,7 @@ class Policy:
         """With no rank in its loop there is no step to wait for."""
         stages = {position.stage for position, _ in attempt.live()}
         # A hold is answered with fresh positions, so they can be trusted once it is over.
-        if attempt.signalled or attempt.holding or Stage.LOOP in stages:
+        if attempt.signalled or attempt.holding or stages & {Stage.LOOP, Stage.LEFT_LOOP}:
             return
         self._kill_by(attempt, now + self._rules.timeouts.shutdown)
         if not any(position.stage is Stage.PAUSED for position, _ in attempt.positions()):
@@ -329,6 +331,15 @@ class Policy:
             self._send_to_all(attempt, events.Forward(attempt.number, int(number)))
 
     # Ending
+
+    def _react(self, attempt: Attempt, failed_rank: int, now: float, grace: float) -> None:
+        # A victim's culprit may still be in a `finally`, and killing it would lose its error.
+        if verdict.is_victim(attempt, failed_rank):
+            grace = self._rules.timeouts.shutdown
+        if grace:
+            self._kill_by(attempt, now + grace)
+        else:
+            self._kill(attempt, now)
 
     def _kill_by(self, attempt: Attempt, deadline: float) -> None:
         attempt.kill_at = deadline if attempt.kill_at is None else min(attempt.kill_at, deadline)

@@ -12,9 +12,10 @@ from elaunch.text import format_ranks
 
 # How gloo, NCCL, torch's store and JAX's coordinator say that somebody else is gone.
 _PEER_IS_GONE = re.compile(
-    r"Connection (closed|reset) by peer|Connection closed by remote peer|remote process exited"
-    r"|Connection was likely closed|Failed to (recv|send), got 0 bytes|gloo\S*\].*Broken pipe"
-    r"|JAX distributed service detected fatal errors|another task died"
+    r"(gloo|pair\.cc|nccl|c10d|Dist\w+Error).*"
+    r"(Connection (closed|reset) by|Broken pipe|remote process exited|got 0 bytes)"
+    r"|JAX distributed service detected fatal errors|another task died",
+    re.IGNORECASE | re.DOTALL,
 )
 _TELLING_LINES = 12
 
@@ -32,18 +33,23 @@ class _Failure:
     exited: Exited | None
     raised: Raised | None
 
-    def is_victim(self) -> bool:
-        if self.raised:
-            return bool(_PEER_IS_GONE.search(self.raised.summary))
-        if self.exited is None or self.exited.code in (0, -signal.SIGKILL):
-            return False
-        return any(map(_PEER_IS_GONE.search, self.exited.last_lines[-_TELLING_LINES:]))
-
 
 def left_early(exited: Exited) -> bool:
     """Whether a rank's own exit is a failure. Code 0 is one too, in the middle of its loop."""
     crashed = exited.code != 0 and not crashed_after_success(exited)
     return not exited.by_us and (crashed or exited.position.stage is Stage.LOOP)
+
+
+def is_victim(attempt: Attempt, rank: int) -> bool:
+    """Whether all that a failed rank has to say is that a peer is gone."""
+    if attempt.world_size == 1:
+        return False
+    if raised := attempt.raised.get(rank):
+        return bool(_PEER_IS_GONE.search(raised.summary))
+    exited = attempt.exits[rank]
+    if exited.code in (0, -signal.SIGKILL):
+        return False
+    return any(map(_PEER_IS_GONE.search, exited.last_lines[-_TELLING_LINES:]))
 
 
 def crashed_after_success(exited: Exited) -> bool:
@@ -71,7 +77,13 @@ def judge(attempt: Attempt) -> Verdict | None:
     if not failures:
         return None
     # The first to fail, but a victim can be quicker to report than its culprit is to die.
-    first = min(failures, key=lambda failure: (failure.is_victim(), failure.time, failure.rank))
+    first = min(
+        failures, key=lambda failure: (is_victim(attempt, failure.rank), failure.time, failure.rank)
+    )
+    if is_victim(attempt, first.rank):
+        exits = (attempt.exits.get(rank) for rank in attempt.deserters())
+        quitters = [_Failure(e.rank, e.time, e, None) for e in exits if e and e.code == 0]
+        first = min(quitters, key=lambda failure: failure.time, default=first)
     return Verdict(_incident(attempt, first), first.raised.exit_code if first.raised else None)
 
 
@@ -103,7 +115,7 @@ def _incident(attempt: Attempt, failure: _Failure) -> Incident:
             kind, summary = "silent-exit", f"{summary} in the middle of its loop"
         evidence += exited.last_lines
     culprits = [failure.rank]
-    if failure.is_victim():
+    if is_victim(attempt, failure.rank):
         culprits, summary = [], f"{who} lost a peer, and no rank showed why"
     step, log = (step_of(exited.position), exited.log) if exited else (None, None)
     return Incident(attempt.number, kind, culprits, step, summary, "\n".join(evidence), log)
