@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from hypothesis import given
@@ -94,6 +95,7 @@ def test_a_saving_process_is_killed_at_200_random_moments(tmp_path):
 
 def test_data_and_folders_are_synced_before_the_manifest_appears(tmp_path, monkeypatch):
     writer, order = checkpoints_at(tmp_path), []
+    writer.take_over()
     fsync, link = os.fsync, os.link
 
     def noted_fsync(descriptor):
@@ -154,6 +156,19 @@ def test_an_outage_ends_the_run_only_past_its_limit(tmp_path, monkeypatch, quick
         store(writer, 5)
 
 
+def test_a_restore_waits_for_the_store_and_needs_no_room_in_it(
+    tmp_path, monkeypatch, quick_retries, capsys
+):
+    store(checkpoints_at(tmp_path), 1)
+    restarted = checkpoints_at(tmp_path)
+    Fault(monkeypatch, LocalStore, ["write"], 0, lands=False, lasting=True)
+    with pytest.MonkeyPatch.context() as outage:
+        Fault(outage, LocalStore, ["entries"], 0, lands=False, lasting=True)
+        outage.setattr(time, "sleep", lambda seconds: seconds and outage.undo())
+        assert restarted.restore(None).step == 1
+    assert "nothing could be restored" in capsys.readouterr().err
+
+
 def test_neither_an_old_launcher_nor_a_stale_attempt_can_overwrite_a_commit(tmp_path):
     old = checkpoints_at(tmp_path)
     store(checkpoints_at(tmp_path, attempt=1), 5)
@@ -161,11 +176,9 @@ def test_neither_an_old_launcher_nor_a_stale_attempt_can_overwrite_a_commit(tmp_
     for step in (5, 6):
         with pytest.raises(Superseded):
             old.store(step, state_at(-1), {}, insist=False)
-    stale = checkpoints_at(tmp_path, generation=2, attempt=0)
-    stale.store(5, state_at(-1), {}, insist=False)
-    checkpoints_at(tmp_path, generation=2, attempt=1).take_over()
     with pytest.raises(Superseded, match="attempt 1 has taken over"):
-        stale.store(6, state_at(-1), {}, insist=False)
+        checkpoints_at(tmp_path, generation=2, attempt=0).store(6, state_at(-1), {}, insist=False)
+    checkpoints_at(tmp_path, generation=2, attempt=2).store(5, state_at(-1), {}, insist=False)
     with pytest.raises(elaunch.CheckpointError, match="a job's steps"):
         elaunch.save(state_at(-1), tmp_path)
     with pytest.raises(elaunch.CheckpointError, match="never replaced"):

@@ -93,9 +93,7 @@ class CheckpointSettings:
         None, "the name of a metric", "Also keep the checkpoint committed with its best value."
     )
     best_is: str = _setting("min", "min or max", "Which end of keep_best's metric is best.")
-    max_outage: Duration = _duration(
-        "30m", "How long saves may go on failing before the run stops."
-    )
+    max_outage: Duration = _duration("30m", "How long the store may fail before the run stops.")
     start_from: str | None = _setting(
         None,
         "a checkpoint, or a folder of them",

@@ -47,6 +47,7 @@ class Checkpoints:
         keep = Keep(settings.keep, settings.keep_every, settings.keep_best, settings.best_is)
         self._pruner = Pruner(self._root, keep)
         self._saves = 0
+        self._claimed = False
         self._has_saved = False
         self._down_since: float | None = None
         self._rest_until = 0.0
@@ -56,14 +57,33 @@ class Checkpoints:
 
         def has_steps() -> bool:
             # First, so that no earlier attempt commits a step after the one that we resume from.
-            series.claim_attempt(self._root, self._run.generation, self._attempt)
+            # A full store can still be resumed from, and the first save claims it again.
+            with contextlib.suppress(errors.StorageError):
+                self._claim()
             return bool(series.committed_steps(self._root))
 
-        return (
-            self._settings.url if self._group.lead(has_steps, bool) else self._settings.start_from
-        )
+        has_own = self._group.lead(has_steps, bool)
+        return self._settings.url if has_own else self._settings.start_from
 
     def restore(self, like: Any) -> Resumption | None:
+        """Waits for a store that is down, as long as `checkpoint.max_outage` allows."""
+        while True:
+            started = time.monotonic()
+            try:
+                resumption = self._restore(like)
+            except errors.StorageError as error:
+                self._note_outage("nothing could be restored", error, started, insist=True)
+                time.sleep(_RETRY_PAUSE)
+            else:
+                self._down_since = None
+                return resumption
+
+    def _claim(self) -> None:
+        if not self._claimed:
+            series.claim_attempt(self._root, self._run.generation, self._attempt)
+            self._claimed = True
+
+    def _restore(self, like: Any) -> Resumption | None:
         def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> tuple[Build, Build]:
             if own and stored.step != series.step_of(folder):
                 held = "no job's step" if stored.step is None else f"step {stored.step}"
@@ -138,7 +158,7 @@ class Checkpoints:
             with self._link.phase(SAVING, self._run.timeouts.checkpoint):
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
-            self._note_outage(step, error, started, insist)
+            self._note_outage(f"step {step} was not stored", error, started, insist)
             return None
         except (errors.Superseded, errors.ReplicaMismatch, TypeError) as error:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
@@ -148,21 +168,21 @@ class Checkpoints:
         self.stored_step, self._has_saved, self._down_since = step, True, None
         return size
 
-    def _note_outage(self, step: int, error: Exception, started: float, insist: bool) -> None:
+    def _note_outage(self, what: str, error: Exception, started: float, insist: bool) -> None:
         now, limit = time.monotonic(), self._settings.max_outage
         first = self._down_since is None
         self._down_since = since = started if self._down_since is None else self._down_since
         self._rest_until = now + _REST_FACTOR * (now - started)
         if self._group.lead(lambda: now - since > limit, bool):
             final = errors.StorageError(
-                f"no checkpoint could be stored for {format_duration(limit)} "
+                f"the store has been failing for {format_duration(limit)} "
                 f"(checkpoint.max_outage): {error}"
             )
             give_up(final)
             raise final from None
         if self._group.leads and (first or not insist):
             outlook = "trying again" if insist else "training goes on"
-            self._link.say(f"step {step} was not stored: {error}; {outlook}", warning=True)
+            self._link.say(f"{what}: {error}; {outlook}", warning=True)
 
     def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
         self._saves += 1
@@ -191,6 +211,7 @@ class Checkpoints:
             except errors.StorageError as error:
                 self._link.say(f"old checkpoint files were not removed: {error}", warning=True)
 
+        self._group.lead(self._claim, None)
         extras = {"streams": PerRank(streams.capture())}
         outline = self._group.together(lambda: outline_of(state, self._group.rank, extras))
         return saving.save_outline(outline, folder, author.prefix, self._group, commit)

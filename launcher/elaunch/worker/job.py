@@ -205,6 +205,11 @@ class Job:
             )
         self._looked_for_checkpoint = True
         self._total = total
+        if self._marked_finished and not self._is_over():
+            self._warn(
+                "a `break` finishes the run, so a failure before this next loop would have ended "
+                "it; for epochs, use job.steps(the epoch's last step + 1)"
+            )
         # With a loop for each epoch, those that ended before the restored step are not the one.
         if (resumed := self._resumption) and (total is None or total >= self.step):
             self._resumption = None
