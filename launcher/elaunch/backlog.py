@@ -6,23 +6,23 @@ from collections.abc import Callable
 
 from elaunch.events import Output
 
-_MAX_BYTES = 64 << 20
+_MESSAGE_BYTES = 200  # what one costs beside its data
 _BEHIND = Output(2, b"elaunch: the console is too far behind; see the logs\n")
 
 
 class Backlog:
-    def __init__(self, deliver: Callable[[Output], None]) -> None:
-        self._deliver = deliver
+    def __init__(self, deliver: Callable[[Output], None], max_bytes: int) -> None:
+        self._deliver, self._max_bytes = deliver, max_bytes
         self._queue: queue.SimpleQueue[Output | threading.Event] = queue.SimpleQueue()
         self._queued = self._delivered = 0  # in bytes; each has one writer
         self._dropping = False
         threading.Thread(target=self._run, name="console", daemon=True).start()
 
     def put(self, output: Output) -> None:
-        behind = self._queued - self._delivered > _MAX_BYTES
+        behind = self._queued - self._delivered > self._max_bytes
         if not (behind and self._dropping):
             output = _BEHIND if behind else output
-            self._queued += len(output.data)
+            self._queued += len(output.data) + _MESSAGE_BYTES
             self._queue.put(output)
         self._dropping = behind
 
@@ -38,4 +38,4 @@ class Backlog:
                 item.set()
             else:
                 self._deliver(item)
-                self._delivered += len(item.data)
+                self._delivered += len(item.data) + _MESSAGE_BYTES

@@ -6,9 +6,15 @@ from msgspec import Struct
 
 EndState: TypeAlias = Literal["finished", "failed", "preempted", "interrupted"]
 
+INCIDENTS = "incidents"
+
 
 class _Entry(Struct, frozen=True, tag=True):
     pass
+
+
+def stacks_file(attempt: int) -> str:
+    return f"{INCIDENTS}/{attempt}/stacks.txt"
 
 
 class Launched(_Entry, frozen=True):
@@ -20,6 +26,7 @@ class Launched(_Entry, frozen=True):
     experiment: dict[str, str]
     checkpoint_url: str
     step: int  # of the newest checkpoint there, or 0
+    control: str | None = None  # the socket at which the launcher takes requests
 
 
 class AttemptStarted(_Entry, frozen=True):
@@ -57,12 +64,36 @@ class Incident(_Entry, frozen=True):
     summary: str
     evidence: str
     log: str | None = None
+    details: tuple[str, ...] = ()  # the short form's lines below the summary
+    excerpt: tuple[str, ...] = ()  # what of the evidence fits on one screen
+    advice: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()  # the names of the known ones that match
+    stacks: str | None = None  # the file with all of them, within the run folder
+    rows: str | None = None  # of the step's batch, once the failure has repeated
+    replay: str | None = None  # a command
+
+
+class Suspected(_Entry, frozen=True):
+    """The attempt stands still. Nothing is killed for it."""
+
+    incident: Incident  # what it would be
+
+
+class Moved(_Entry, frozen=True):
+    """The attempt that was suspected goes on."""
+
+    seconds: float  # for which it stood still
+
+
+class Skipped(_Entry, frozen=True):
+    step: int
 
 
 class Restarting(_Entry, frozen=True):
     failures: int
     allowed: int
     delay: float
+    planned: bool = False  # and so not counted
 
 
 class Notice(_Entry, frozen=True):
@@ -97,6 +128,9 @@ Entry: TypeAlias = (
     | Resumed
     | Stored
     | Incident
+    | Suspected
+    | Moved
+    | Skipped
     | Restarting
     | Notice
     | Progress

@@ -5,8 +5,22 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from elaunch.findings import Clue, Collective, Finding, Growth, Thread
+from elaunch.plan import Focus
+
 IncidentKind: TypeAlias = Literal[
-    "crash", "hang", "rendezvous", "silent-exit", "storage", "node-lost", "preempted"
+    "crash",
+    "oom",
+    "device",
+    "hang",
+    "desync",
+    "rendezvous",
+    "silent-exit",
+    "non-finite",
+    "leak",
+    "storage",
+    "node-lost",
+    "preempted",
 ]
 
 
@@ -27,15 +41,17 @@ class Stage(enum.IntEnum):
 
 
 class Action(enum.StrEnum):
-    """What all ranks do at an agreed step. Each of them stores a checkpoint."""
+    """What all ranks do at an agreed step. All but CHECK store a checkpoint."""
 
+    CHECK = "check"  # that the state is finite
     SAVE = "save"
     FINISH = "finish"
-    PAUSE = "pause"  # then exit, to be resumed by a later launch
+    PAUSE = "pause"  # then exit, to be resumed by a later attempt or launch
 
 
 def covers(actions: frozenset[Action], wanted: Action) -> bool:
-    return wanted in actions or (wanted is Action.SAVE and bool(actions))
+    stores = bool(actions - {Action.CHECK})
+    return wanted in actions or (stores and wanted in (Action.SAVE, Action.CHECK))
 
 
 # The phases that all ranks go through together, so that none leaves before all have entered.
@@ -43,7 +59,7 @@ SAVING, RESTORING = "checkpoint", "restore"
 
 
 class Position(Struct, frozen=True):
-    """What a rank's page says."""
+    """What a rank's page says, and whether the rank is stopped."""
 
     stage: Stage = Stage.STARTING
     step: int = 0  # finished steps
@@ -51,6 +67,24 @@ class Position(Struct, frozen=True):
     phase: str = ""
     timeout: float = 0.0  # of the phase, or the script's own for its rendezvous
     done: bool = False  # the script has succeeded and its exit handlers have run
+    returned: bool = False  # the script has succeeded; its threads and exit handlers may go on
+    active: bool = False  # the probe has seen a forward call, a jitted call or the like
+    stepping: bool = False  # by what the probe has seen, the first step is over
+    compiling: bool = False
+    patience: float = 0.0  # the longest timeout that the script gave one of its groups
+    stopped: bool = False
+
+    def phase_name(self) -> str:
+        names = {
+            Stage.STARTING: "running" if self.active else "starting",
+            Stage.RENDEZVOUS: "rendezvous",
+            Stage.JOINED: "setup" if self.uses_api else "running",
+            Stage.LOOP: "step",
+            Stage.AFTER_LOOP: "finishing",
+            Stage.PAUSED: "stopping",
+            Stage.LEFT_LOOP: "outside the loop",
+        }
+        return self.phase or names[self.stage]
 
 
 # From a rank to its agent
@@ -65,6 +99,7 @@ class Measured(Message, frozen=True):
 class Restored(Message, frozen=True):
     step: int
     source: str
+    skipped: frozenset[int] = frozenset()
 
 
 class Saved(Message, frozen=True):
@@ -91,7 +126,61 @@ class Raised(Message, frozen=True):
     exit_code: int | None = None  # the run's, if no restart could help
 
 
-RankMessage: TypeAlias = Measured | Restored | Saved | Said | Asked | Raised
+class Leaving(Message, frozen=True):
+    """The script has called `sys.exit` with a failure's code."""
+
+    time: float
+    code: int
+
+
+class Poisoned(Message, frozen=True):
+    """The state has turned non-finite, in `step` as far as is known."""
+
+    summary: str
+    culprits: list[int]
+    step: int
+    suspects: tuple[int, int]  # the first and the last step in which it may have happened
+
+
+class Arriving(Message, frozen=True):
+    address: str
+
+
+class Described(Message, frozen=True):
+    """Things that should be the same on every rank."""
+
+    facts: dict[str, str]
+
+
+class Drew(Message, frozen=True):
+    step: int
+    size: int  # of the set
+    rows: list[int]
+
+
+class Answer(Message, frozen=True):
+    """The probe's, to its agent's question."""
+
+    question: int
+    waits_in: Collective | None
+    last: Collective | None
+    threads: tuple[Thread, ...]
+
+
+RankMessage: TypeAlias = (
+    Measured
+    | Restored
+    | Saved
+    | Said
+    | Asked
+    | Raised
+    | Leaving
+    | Poisoned
+    | Arriving
+    | Described
+    | Drew
+    | Answer
+)
 
 
 # From an agent to the supervisor
@@ -119,6 +208,43 @@ class Observed(Message, frozen=True):
     attempt: int | None
     groups: list[tuple[Position, list[int]]]
     moves: int  # grows whenever a rank finishes a step or enters or leaves a phase
+    activity: int = 0  # grows with every collective, forward call and jitted call that is seen
+    clues: tuple[Clue, ...] = ()
+
+
+class Weighed(Message, frozen=True):
+    """The memory of the node's ranks and their descendants."""
+
+    node: int
+    attempt: int
+    used: int
+    room: int  # how much more they may have
+    growth: list[Growth]  # since the first step, the largest first
+
+
+class Paced(Message, frozen=True):
+    """The share of the time that each rank has lately spent waiting in collectives."""
+
+    node: int
+    attempt: int
+    waiting: dict[int, float]
+
+
+class Inspected(Message, frozen=True):
+    node: int
+    attempt: int
+    round: int
+    findings: list[Finding]
+
+
+class Surveyed(Message, frozen=True):
+    """The node as the attempt ended. It comes before `Cleared`, or not at all."""
+
+    node: int
+    attempt: int
+    resources: list[str]
+    side_lines: list[str]
+    oom_kills: int = 0
 
 
 class Relayed(Message, frozen=True):
@@ -147,6 +273,8 @@ class Exited(Message, frozen=True):
     position: Position
     last_lines: list[str]
     log: str
+    clues: tuple[Clue, ...] = ()
+    collectives: int = 0
 
 
 class Cleared(Message, frozen=True):
@@ -156,7 +284,19 @@ class Cleared(Message, frozen=True):
     attempt: int
 
 
-AgentEvent: TypeAlias = NodeReady | Started | Observed | Relayed | Held | Exited | Cleared
+AgentEvent: TypeAlias = (
+    NodeReady
+    | Started
+    | Observed
+    | Weighed
+    | Paced
+    | Inspected
+    | Surveyed
+    | Relayed
+    | Held
+    | Exited
+    | Cleared
+)
 
 
 # From the launcher and the supervisor's own loop
@@ -171,11 +311,15 @@ class Signalled(Message, frozen=True):
     interrupt: bool  # Ctrl-C; otherwise a preemption
 
 
+class StacksWanted(Message, frozen=True):
+    native: bool
+
+
 class Tick(Message, frozen=True):
     pass
 
 
-Event: TypeAlias = AgentEvent | NodeLost | Signalled | Tick
+Event: TypeAlias = AgentEvent | NodeLost | Signalled | StacksWanted | Tick
 
 
 # From the supervisor to an agent
@@ -189,6 +333,7 @@ class Start(Message, frozen=True):
     ports: tuple[int, int]
     restarts: int
     max_restarts: int
+    focus: Focus
 
 
 class Hold(Message, frozen=True):
@@ -204,6 +349,12 @@ class Order(Message, frozen=True):
     actions: frozenset[Action]
 
 
+class Inspect(Message, frozen=True):
+    attempt: int
+    round: int
+    native: bool  # native frames too, for which a process is paused
+
+
 class Forward(Message, frozen=True):
     attempt: int
     signal: int
@@ -213,7 +364,15 @@ class Kill(Message, frozen=True):
     attempt: int
 
 
-AgentCommand: TypeAlias = Start | Hold | Order | Forward | Kill
+AgentCommand: TypeAlias = Start | Hold | Order | Inspect | Forward | Kill
+
+
+# From the supervisor to the launcher, beside the journal's entries
+
+
+class Stacks(Message, frozen=True):
+    text: str
+    attempt: int | None  # whose evidence it is; None if it answers `StacksWanted`
 
 
 # From an agent to its launcher

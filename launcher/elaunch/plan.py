@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from elaunch.causes import Cause
+
 JOB_VARIABLE = "ELAUNCH_JOB"
 RECIPE_VARIABLE = "ELAUNCH_RECIPE"
 
@@ -16,7 +18,10 @@ class Timeouts(Struct, frozen=True):
     step: float
     checkpoint: float
     shutdown: float
+    stuck: float
     collective: float
+    chosen: frozenset[str]  # the names of those that the user set
+    warn_only: bool
 
 
 class Checkpoints(Struct, frozen=True):
@@ -29,11 +34,31 @@ class Checkpoints(Struct, frozen=True):
     best_is: Literal["min", "max"]
     max_outage: float
     start_from: str | None
+    allow_non_finite: tuple[str, ...]
 
 
 class Restarts(Struct, frozen=True):
     max: int | None  # None: it depends on whether the script resumes itself
     reset_after: float
+    max_skips: int | None = None  # None: a repeated failure stops the run
+
+
+class Diagnosis(Struct, frozen=True):
+    causes: tuple[Cause, ...]
+    side_logs: tuple[str, ...]
+    log_size: int
+    memory_limit: int | None
+    folders: tuple[str, ...]  # whose free space is evidence
+    command: tuple[str, str]  # the launch for a shell, split where a further setting would go
+
+
+class Focus(Struct, frozen=True):
+    """What an attempt does about the steps at which earlier ones failed."""
+
+    skip: frozenset[int] = frozenset()
+    step: int | None = None  # tell the rows of this one
+    save_first: bool = False  # store the state that it starts from, for a replay
+    check: tuple[int, int] | None = None  # the first and last step after which to look for NaN
 
 
 class Run(Struct, frozen=True):
@@ -45,6 +70,8 @@ class Run(Struct, frozen=True):
     experiment: dict[str, str] | None
     timeouts: Timeouts
     checkpoints: Checkpoints
+    replay: int | None = None
+    launcher_pid: int = 0
 
 
 class Seat(Struct, frozen=True):
@@ -52,6 +79,7 @@ class Seat(Struct, frozen=True):
 
     run: Run
     attempt: int
+    focus: Focus = Focus()
     page: int = -1  # file descriptors
     channel: int = -1
 
@@ -59,6 +87,7 @@ class Seat(Struct, frozen=True):
 class Plan(Struct, frozen=True, tag=True):
     run: Run
     restarts: Restarts
+    diagnosis: Diagnosis
     workers_per_node: int
     first_attempt: int
     node_dir: str  # private to this launcher: its sockets, and Ray's files
@@ -70,3 +99,7 @@ class Plan(Struct, frozen=True, tag=True):
     @property
     def console_socket(self) -> str:
         return f"{self.node_dir}/console"
+
+    @property
+    def control_socket(self) -> str:
+        return f"{self.node_dir}/control"

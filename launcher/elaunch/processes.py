@@ -14,6 +14,7 @@ STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _PF_EXITING = 0x4
 
 
@@ -31,13 +32,21 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def allow_tracing_from(pid: int) -> None:
+    """Under Yama only an ancestor may read a process, and an agent is not its ranks' ancestor."""
+    with contextlib.suppress(OSError):  # there is no Yama
+        _prctl(_PR_SET_PTRACER, pid)
+
+
+def state_of(pid: int) -> str:
+    """The kernel's letter: T is stopped, D is in disk wait. Empty if the process is gone."""
+    return b"".join(_stat(pid)[:1]).decode()
+
+
 def is_exiting(pid: int) -> bool:
     """Whether the kernel is already tearing the process down, which can take seconds."""
-    try:
-        flags = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
-    except OSError:
-        return True
-    return bool(flags & _PF_EXITING)
+    fields = _stat(pid)
+    return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
 def kill_children(spare: Iterable[int] = ()) -> None:
@@ -69,6 +78,13 @@ def describe_exit(code: int) -> str:
         return f"exited with code {code}"
     names = {number.value: number.name for number in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _stat(pid: int) -> list[bytes]:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def _prctl(option: int, value: int) -> None:

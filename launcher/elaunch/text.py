@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterable
 
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
-_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
+_BYTES = {"": 1, "b": 1} | {
+    f"{prefix}{unit}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for unit, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
 # A password may hold a slash or an @. Over HTTP, a user's name alone is usually a token.
 _URL_USER = re.compile(r"(?<=://)[^\s/@:]*:[^\s\"']*@|(?:(?<=http://)|(?<=https://))[^\s/]*@")
 _URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")
@@ -16,16 +21,24 @@ def parse_duration(value: float | str) -> float:
     """Seconds from a number or from `90s`, `10m`, `2h`. Raises ValueError unless positive."""
     seconds = math.nan
     if isinstance(value, str):
-        parts = _DURATION.findall(value.lower())
+        parts = _QUANTITY.findall(value.lower())
         # In 1h30 the 30 is no number of seconds.
         known = all(unit in _SECONDS and (unit or len(parts) == 1) for _, unit in parts)
-        if known and not _DURATION.sub("", value.lower()):
+        if known and not _QUANTITY.sub("", value.lower()):
             seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     elif not isinstance(value, bool):
         seconds = value
     if not 0 < seconds < 1e9:
         raise ValueError(f"{value!r} is not a duration; give seconds above 0, or 90s, 10m, 2h")
     return float(seconds)
+
+
+def parse_size(value: int | str) -> int:
+    """Bytes from a number or from `512MiB`, `2GB`. Raises ValueError for anything else."""
+    match = _QUANTITY.fullmatch(str(value).lower())
+    if not match or match[2] not in _BYTES or len(match[1]) > 19:
+        raise ValueError(f"{value!r} is not a size; give bytes, or 512MiB, 2GiB")
+    return round(float(match[1]) * _BYTES[match[2]])
 
 
 def format_duration(seconds: float) -> str:
@@ -63,6 +76,10 @@ def format_ranks(ranks: Iterable[int]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def redact(text: str) -> str:

@@ -6,20 +6,23 @@ import itertools
 import signal
 
 from elaunch import entries, events
-from elaunch.config import settings
+from elaunch.config import cause_files, settings
 from elaunch.events import Action, Position, Stage
-from elaunch.plan import Restarts
+from elaunch.plan import Diagnosis, Restarts
 from elaunch.supervisor.policy.machine import Policy, Replace, Rules, Send
 
 WORKERS = 2
+DIAGNOSIS = Diagnosis(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", "train.py"))
 
 
-def rules(nodes=1, max_restarts=None, every="auto", **timeouts):
+def rules(nodes=1, max_restarts=None, every="auto", max_skips=None, **timeouts):
     given = settings.Settings(timeouts=settings.TimeoutSettings(**timeouts))
     given.checkpoint.every = every
     checkpoints = settings.checkpoints(given, "url")
-    restarts = Restarts(max_restarts, reset_after=3600)
-    return Rules(restarts, settings.timeouts(given), checkpoints, WORKERS, 0, nodes, nodes)
+    restarts = Restarts(max_restarts, reset_after=3600, max_skips=max_skips)
+    return Rules(
+        restarts, settings.timeouts(given), checkpoints, DIAGNOSIS, WORKERS, 0, nodes, nodes
+    )
 
 
 def ready(node):
@@ -73,7 +76,7 @@ class Cluster:
             elif isinstance(output, Replace):
                 self.nodes.pop(output.node, None)
                 self._add_node()
-            else:
+            elif not isinstance(output, events.Stacks):
                 if isinstance(output, entries.AttemptStarted):
                     assert not any(node.steps for node in self.nodes.values()), "two live attempts"
                 self.journal.append(output)
@@ -121,6 +124,8 @@ class Cluster:
                 assert all(step < command.step for step in node.steps.values()), "a missed order"
                 node.held = False
                 node.orders.append(command)
+            case events.Inspect():
+                self._emit(events.Inspected(number, node.attempt, command.round, []))
             case events.Forward():
                 for rank in list(node.steps):
                     self._exit(number, rank, -command.signal)

@@ -3,65 +3,12 @@
 import signal
 
 import pytest
-from cluster_model import WORKERS, ready, rules
+from cluster_model import ready, rules
+from scene import PEER, Scene, looping
 
 from elaunch import cadence, entries, events
 from elaunch.events import Action, Position, Stage
-from elaunch.supervisor.policy.machine import Policy, Send
-
-PEER = "RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
-
-
-def looping(step, **more):
-    return Position(Stage.LOOP, step, uses_api=True, **more)
-
-
-class Scene:
-    def __init__(self, nodes=1, **settings):
-        self.policy, self.nodes = Policy(rules(nodes, **settings)), range(nodes)
-        self.now, self.moves, self.outputs = 0.0, 0, []
-        self.tell(*map(ready, self.nodes))
-
-    @property
-    def attempt(self):
-        return self.all(entries.AttemptStarted)[-1].attempt
-
-    def tell(self, *told):
-        for event in told:
-            self.outputs += self.policy.handle(event, self.now)
-
-    def all(self, kind):
-        plain = [each.command if isinstance(each, Send) else each for each in self.outputs]
-        return [each for each in plain if isinstance(each, kind)]
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.tell(*(events.Observed(node, None, [], 0) for node in self.nodes), events.Tick())
-
-    def stand(self, *positions):
-        self.moves += 1
-        for node in self.nodes:
-            ranks = range(node * WORKERS, (node + 1) * WORKERS)
-            self.tell(
-                events.Observed(
-                    node, self.attempt, [(positions[r], [r]) for r in ranks], self.moves
-                )
-            )
-
-    def says(self, rank, message):
-        self.tell(events.Relayed(rank // WORKERS, self.attempt, rank, message))
-
-    def exits(self, rank, code, time=0.0, at=None, lines=(), by_us=False):
-        facts = (code, time, by_us, at or looping(5), list(lines), "log")
-        self.tell(events.Exited(rank // WORKERS, self.attempt, rank, *facts))
-
-    def clears(self):
-        attempt = self.attempt
-        for node in self.nodes:
-            self.tell(events.Cleared(node, attempt), ready(node))
-
-    def blame(self):
-        return [(each.kind, each.ranks) for each in self.all(entries.Incident)]
+from elaunch.supervisor.policy.machine import Policy
 
 
 def test_the_verdict_and_the_restart_wait_for_every_node():
@@ -143,8 +90,8 @@ def test_a_rank_that_lingers_after_its_error_is_killed():
 
 def test_false_starts_back_off_up_to_five_seconds_and_a_step_ends_that():
     scene = Scene(max_restarts=9)
-    for step in [0] * 6 + [1, 0]:
-        scene.exits(0, 1, at=looping(step))
+    for code, step in enumerate([0] * 6 + [1, 0], start=1):
+        scene.exits(0, code, at=looping(step))
         scene.clears()
         scene.wait(5)
     assert [each.delay for each in scene.all(entries.Restarting)] == [0.5, 1, 2, 4, 5, 5, 0, 0.5]

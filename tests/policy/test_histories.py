@@ -37,6 +37,10 @@ def test_every_history_ends_for_a_true_reason():
         assert all(0 <= each.delay <= 5 for each in of_kind(cluster, entries.Restarting)), seed
         if ended.state == "finished":
             assert not cluster.faults[attempts[-1]], seed
+        elif "times running" in ended.reason:
+            assert [(f.kind, f.step) for f in failures[-3:]] == [
+                ("crash", failures[-1].step)
+            ] * 3, seed
         elif ended.state == "failed":
             assert len(failures) == budget + 1, seed
         else:

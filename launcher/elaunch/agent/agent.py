@@ -10,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from elaunch import events
-from elaunch.agent import environment
-from elaunch.agent.output import RankLog
+from elaunch.agent import environment, inspection
+from elaunch.agent.gpus import Gpus
+from elaunch.agent.monitor import Monitor
+from elaunch.agent.pace import Pace
 from elaunch.agent.worker import Worker, connect_worker
 from elaunch.backlog import Backlog
 from elaunch.channel import Channel
@@ -23,11 +25,13 @@ _REPORT_INTERVAL = 0.25
 # A processor may show a write to other cores a few nanoseconds late, so a rank's step could look
 # older than its look at the hold. By this long after the hold, that is ruled out.
 _SETTLE = 0.001
+_SURVEY_WAIT = 0.5  # a sick disk costs this much of a restart, and then its evidence
+_BACKLOG_BYTES = 16 << 20
 
 
 class Agent:
     def __init__(self, node: int, plan: Plan, emit: Callable[[AgentEvent], None]) -> None:
-        self.console = Backlog(Channel.connect(plan.console_socket, None).send)
+        self.console = Backlog(Channel.connect(plan.console_socket, None).send, _BACKLOG_BYTES)
         self._node, self._plan, self._emit = node, plan, emit
         self._forks: Channel[forkserver.Reply] = Channel.connect(
             plan.forks_socket, forkserver.Reply
@@ -41,6 +45,9 @@ class Agent:
         self._workers: dict[int, Worker] = {}  # by rank
         self._measured: events.Relayed | None = None
         self._ports: list[socket.socket] = []
+        self._gpus = functools.cache(Gpus)
+        self._monitor: Monitor | None = None
+        self._pace = Pace()
 
     def submit(self, command: AgentCommand) -> None:
         """From any thread."""
@@ -83,20 +90,34 @@ class Agent:
                 for worker in self._workers.values():
                     if not worker.exited:
                         worker.channel.send(command)
+            case events.Inspect():
+                reply = functools.partial(
+                    events.Inspected, self._node, command.attempt, command.round
+                )
+                inspection.begin(
+                    self._workers, command.native, lambda found: self._emit(reply(found))
+                )
             case events.Forward():
                 self._forks.send(forkserver.SignalAll(command.signal))
             case events.Kill():
                 self._forks.send(forkserver.KillAll())
+                assert self._monitor
+                self._monitor.survey()
 
     def _start(self, start: events.Start) -> None:
         plan, self._attempt = self._plan, start.attempt
         logs = Path(plan.run.dir, "logs", f"attempt-{start.attempt}")
+        self._monitor = Monitor(self._node, start.attempt, plan.diagnosis, self._gpus, self._emit)
+        self._pace = Pace()
         for local_rank in range(plan.workers_per_node):
             variables = environment.variables(plan, start, local_rank)
             rank = int(variables["RANK"])
-            worker, theirs = connect_worker(RankLog(logs / f"rank-{rank}.log", self.console))
+            worker, theirs = connect_worker(
+                rank, logs / f"rank-{rank}.log", self.console, plan.diagnosis
+            )
             self._workers[rank] = worker
-            seat, defaults = Seat(plan.run, start.attempt), environment.defaults(plan, start)
+            seat = Seat(plan.run, start.attempt, start.focus)
+            defaults = environment.defaults(plan, start)
             self._forks.send(forkserver.Spawn(rank, seat, variables, defaults), theirs)
             for descriptor in theirs:
                 os.close(descriptor)
@@ -116,6 +137,9 @@ class Agent:
         assert self._attempt is not None
         channel = self._workers[rank].channel
         for message in channel.available():
+            if isinstance(message, events.Answer):
+                self._workers[rank].answers.put(message)
+                continue
             relayed = events.Relayed(self._node, self._attempt, rank, message)
             if not isinstance(message, events.Measured):
                 self._emit(relayed)
@@ -156,6 +180,7 @@ class Agent:
         self._relay(reply.rank)
         self._send_metrics()
         worker.drain_pipes()
+        worker.log.flush()
         self._emit(
             events.Exited(
                 self._node,
@@ -167,6 +192,8 @@ class Agent:
                 worker.page.position(),
                 worker.log.last_lines(),
                 str(worker.log.path),
+                worker.log.clues.fresh(),
+                worker.page.counts().collectives,
             )
         )
 
@@ -176,9 +203,10 @@ class Agent:
                 if descriptor in self._selector.get_map():
                     self._selector.unregister(descriptor)
             worker.close()
-        if self._attempt is not None:
+        if self._attempt is not None and self._monitor:
+            self._monitor.wait_for_survey(_SURVEY_WAIT)
             self._emit(events.Cleared(self._node, self._attempt))
-        self._attempt, self._workers = None, {}
+        self._attempt, self._workers, self._monitor = None, {}, None
         # The new ports are taken before the old are let go, so that they differ.
         old, self._ports = self._ports, [environment.reserve_port() for _ in range(2)]
         for holder in old:
@@ -188,14 +216,29 @@ class Agent:
         self._emit(events.NodeReady(self._node, host, address, (store, coordinator)))
 
     def _report(self) -> None:
-        groups: dict[Position, list[int]] = {}
         # Counted first: a report may then show more than it has counted, but never less.
-        moves = sum(worker.page.moves for worker in self._workers.values())
-        for rank, worker in self._workers.items():
-            if not worker.exited:
-                groups.setdefault(worker.page.position(), []).append(rank)
+        counts = {rank: worker.page.counts() for rank, worker in self._workers.items()}
+        live = {rank: worker for rank, worker in self._workers.items() if not worker.exited}
+        positions = {rank: worker.position() for rank, worker in live.items()}
+        groups: dict[Position, list[int]] = {}
+        for rank, position in positions.items():
+            groups.setdefault(position, []).append(rank)
         self._send_metrics()
-        self._emit(events.Observed(self._node, self._attempt, list(groups.items()), moves))
+        self._emit(
+            events.Observed(
+                self._node,
+                self._attempt,
+                list(groups.items()),
+                moves=sum(each.moves for each in counts.values()),
+                activity=sum(each.beats + each.collectives for each in counts.values()),
+                clues=tuple(clue for worker in live.values() for clue in worker.log.clues.fresh()),
+            )
+        )
+        if self._monitor and self._attempt is not None:
+            self._monitor.ranks = {r: (w.pid, positions[r]) for r, w in live.items() if w.pid}
+            stepping = {rank: counts[rank] for rank in live if positions[rank].stepping}
+            if shares := self._pace.shares(stepping):
+                self._emit(events.Paced(self._node, self._attempt, shares))
 
     def _send_metrics(self) -> None:
         if self._measured:

@@ -1,20 +1,21 @@
 """A rank's output: into its log file, and in whole lines to the console."""
 
 import collections
-import contextlib
 import re
-from pathlib import Path
 from typing import Literal
 
+from elaunch.agent.clues import Clues
+from elaunch.agent.log_file import LogFile
 from elaunch.backlog import Backlog
 from elaunch.events import Output
-from elaunch.text import redact
+from elaunch.text import redact, shorten
 
 Stream = Literal[1, 2]
 
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13
 _TAIL_LINES = 30
+_LONGEST_QUOTE = 1000
 # What torch prints on every start when 127.0.0.1 has no name, and what gloo prints for JAX.
 _CHATTER = re.compile(
     rb"^(\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved\. err=-?\d+"
@@ -24,17 +25,12 @@ _CHATTER = re.compile(
 
 
 class RankLog:
-    def __init__(self, path: Path, console: Backlog) -> None:
-        self.path = path
-        self._console = console
+    def __init__(self, file: LogFile, console: Backlog, clues: Clues) -> None:
+        self.path, self.clues = file.path, clues
+        self._file, self._console = file, console
         self._unfinished: dict[Stream, bytes] = collections.defaultdict(bytes)
         self._idle: set[Stream] = set()
         self._tail = b""
-        self._file = None
-        # A full disk costs the log, not the run.
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("ab", buffering=0)
 
     def write(self, stream: Stream, data: bytes) -> None:
         data = self._unfinished[stream] + data
@@ -55,20 +51,23 @@ class RankLog:
         text = (_CHATTER.sub(b"", self._tail) + b"".join(self._unfinished.values())).decode(
             errors="replace"
         )
-        return [redact(line) for line in text.splitlines() if line.strip()][-_TAIL_LINES:]
+        lines = [line for line in text[-_TAIL_BYTES:].splitlines() if line.strip()]
+        return [shorten(redact(line), _LONGEST_QUOTE) for line in lines[-_TAIL_LINES:]]
+
+    def flush(self) -> None:
+        while self._unfinished:
+            self._emit(*self._unfinished.popitem())
 
     def close(self) -> None:
-        for stream, rest in self._unfinished.items():
-            self._emit(stream, rest)
-        if self._file:
-            self._file.close()
+        self.flush()
+        self._file.close()
 
     def _emit(self, stream: Stream, data: bytes) -> None:
         if not data:
             return
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-        if shown := _CHATTER.sub(b"", data):
+        chatty = b"[c10d]" in data or b"[Gloo]" in data  # the pattern is slow on a flood
+        if shown := _CHATTER.sub(b"", data) if chatty else data:
             self._console.put(Output(stream, shown))
-        if self._file:
-            with contextlib.suppress(OSError):
-                self._file.write(data)
+        self._file.write(data)
+        self.clues.scan(data)

@@ -1,12 +1,19 @@
 """The agent's ends of one rank's pipes, page and channel."""
 
 import os
+import queue
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from elaunch import processes
+from elaunch.agent.clues import Clues
+from elaunch.agent.log_file import LogFile
 from elaunch.agent.output import RankLog, Stream
+from elaunch.backlog import Backlog
 from elaunch.channel import Channel
-from elaunch.events import RankMessage
+from elaunch.events import Answer, Position, RankMessage
+from elaunch.plan import Diagnosis
 from elaunch.worker.page import Page
 
 _PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
@@ -15,11 +22,16 @@ _PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
 @dataclass
 class Worker:
     page: Page
+    page_file: int
     channel: Channel[RankMessage]
     pipes: dict[int, Stream]  # by descriptor
     log: RankLog
     pid: int | None = None
     exited: bool = False
+    answers: queue.SimpleQueue[Answer] = field(default_factory=queue.SimpleQueue)
+
+    def position(self) -> Position:
+        return self.page.position(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
 
     def read_pipe(self, descriptor: int) -> bool:
         """False once nothing can write to it any more."""
@@ -41,14 +53,26 @@ class Worker:
         self.log.close()
         self.channel.close()
         self.page.close()
+        os.close(self.page_file)
 
 
-def connect_worker(log: RankLog) -> tuple[Worker, list[int]]:
+def connect_worker(
+    rank: int, log_path: Path, console: Backlog, settings: Diagnosis
+) -> tuple[Worker, list[int]]:
     """A worker, and the other ends for its process, in the order that `Spawn` takes them."""
     (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
     for descriptor in (stdout, stderr):
         os.set_blocking(descriptor, False)
-    page = Page.new_descriptor()
+    page_file = Page.new_descriptor()
+    page = Page(page_file)
+
+    def progress() -> int:
+        """Only what the rank counts as it happens, which is in order with its output."""
+        counts = page.counts()
+        return counts.moves + counts.beats
+
+    clues = Clues(rank, settings.causes, progress)
+    log = RankLog(LogFile(log_path, settings.log_size), console, clues)
     ours, theirs = socket.socketpair()
-    worker = Worker(Page(page), Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log)
-    return worker, [their_stdout, their_stderr, page, theirs.detach()]
+    worker = Worker(page, page_file, Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log)
+    return worker, [their_stdout, their_stderr, os.dup(page_file), theirs.detach()]

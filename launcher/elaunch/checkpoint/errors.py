@@ -25,6 +25,10 @@ class ReplicaMismatch(CheckpointError, ValueError):
     """A leaf that every rank should hold alike differs between ranks."""
 
 
+class NonFinite(CheckpointError, ArithmeticError):
+    """A job's state has turned NaN or infinite, so it is not stored."""
+
+
 class StorageError(CheckpointError, OSError):
     """The store failed, and went on failing when retried. The data may be fine."""
 

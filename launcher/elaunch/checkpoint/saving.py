@@ -9,6 +9,7 @@ import msgspec
 from elaunch.checkpoint import manifest, pipeline, replicas, shares, writer
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
+from elaunch.checkpoint.finite import Flaws
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard, checksum
 from elaunch.checkpoint.nodes import Node
@@ -24,15 +25,22 @@ class Part(msgspec.Struct):
     files: dict[str, DataFile]
     shards: list[tuple[str, Shard]]
     replicas: list[tuple[str, Box, str]]
+    flaws: Flaws
 
 
 @pipeline.collector_paused()
 def save_outline(
-    outline: Outline, folder: Folder, prefix: str, group: Group, commit: Callable[[Manifest], None]
+    outline: Outline,
+    folder: Folder,
+    prefix: str,
+    group: Group,
+    commit: Callable[[Manifest], None],
+    vet: Callable[[list[Flaws]], None] | None = None,
 ) -> int:
     """Write data files whose names start with `prefix`, and have the leader `commit` them.
 
     The manifest that `commit` gets has no step or origin yet. Returns the bytes of data stored.
+    Before that, `vet` gets the non-finite arrays that each rank holds, and may refuse the save.
     """
     if group.size > 1:
         mine = replicas.shape_of(outline)
@@ -42,6 +50,8 @@ def save_outline(
 
     def conclude(parts: list[Part]) -> int:
         nonlocal committing
+        if vet:
+            vet([part.flaws for part in parts])
         merged = _merge(outline, parts)
         committing = True
         commit(merged)
@@ -49,7 +59,7 @@ def save_outline(
 
     try:
         return group.collect(
-            lambda: _write_part(outline, folder, prefix, group), Part, conclude, int
+            lambda: _write_part(outline, folder, prefix, group, bool(vet)), Part, conclude, int
         )
     except Exception:
         # A commit that reported a failure may still have landed, so then its data stays.
@@ -57,6 +67,15 @@ def save_outline(
             with contextlib.suppress(CheckpointError):
                 discard(folder, prefix)
         raise
+
+
+@pipeline.collector_paused()
+def flaws_of(outline: Outline, group: Group) -> Flaws:
+    """What a save would find on this rank. Nothing is written."""
+    share = shares.share_of(outline.leaves, group.rank, group.size)
+    flaws: Flaws = {}
+    writer.checksums_of([*share.mine, *share.replicas], flaws)
+    return flaws
 
 
 def discard(folder: Folder, prefix: str) -> None:
@@ -67,15 +86,16 @@ def discard(folder: Folder, prefix: str) -> None:
     folder.remove_if_empty()
 
 
-def _write_part(outline: Outline, folder: Folder, prefix: str, group: Group) -> Part:
+def _write_part(outline: Outline, folder: Folder, prefix: str, group: Group, scan: bool) -> Part:
     private = {name: leaf.info for name, leaf in outline.leaves.items() if leaf.private}
-    part = Part(outline.own, private, {}, [], [])
+    part = Part(outline.own, private, {}, [], [], {})
+    flaws = part.flaws if scan else None
     share = shares.share_of(outline.leaves, group.rank, group.size)
     for number, pieces in enumerate(shares.into_files(share.mine)):
         name = f"{prefix}-r{group.rank}-{number}.safetensors"
-        part.files[name], written = writer.write_file(folder, name, pieces)
+        part.files[name], written = writer.write_file(folder, name, pieces, flaws)
         part.shards += zip((piece.array for piece in pieces), written, strict=True)
-    for piece, sums in writer.checksums_of(share.replicas).items():
+    for piece, sums in writer.checksums_of(share.replicas, flaws).items():
         part.replicas.append((piece.array, piece.box, _fingerprint(sums)))
     return part
 

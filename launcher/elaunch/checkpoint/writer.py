@@ -1,10 +1,12 @@
 """Streaming pieces into safetensors files, a chunk at a time."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from elaunch.checkpoint import boxes, manifest, pipeline
 from elaunch.checkpoint.arrays.blocks import as_raw
+from elaunch.checkpoint.finite import Flaws, flaws_in
 from elaunch.checkpoint.header import encode_header
 from elaunch.checkpoint.manifest import DataFile, Shard, checksum
 from elaunch.checkpoint.shares import Piece
@@ -24,15 +26,17 @@ class _Chunk(NamedTuple):
         return (self.high - self.low) * self.piece.item_size
 
 
-def write_file(folder: Folder, name: str, pieces: list[Piece]) -> tuple[DataFile, list[Shard]]:
-    """Returns the file's entry, and a shard for each piece."""
+def write_file(
+    folder: Folder, name: str, pieces: list[Piece], flaws: Flaws | None
+) -> tuple[DataFile, list[Shard]]:
+    """Returns the file's entry, and a shard for each piece. Non-finite arrays go into `flaws`."""
     tensors = ((_tensor_name(p), p.info.dtype, boxes.shape_of(p.box), p.size) for p in pieces)
     header = encode_header(tensors, {"format": "pt", "elaunch": str(manifest.VERSION)})
     sums: Checksums = {}
 
     def content() -> Iterator[list[memoryview]]:
         yield [memoryview(header)]
-        yield from _stream(pieces, sums)
+        yield from _stream(pieces, sums, flaws)
 
     folder.write(name, content)
     shards, offset = [], len(header)
@@ -42,21 +46,26 @@ def write_file(folder: Folder, name: str, pieces: list[Piece]) -> tuple[DataFile
     return DataFile(offset, len(header), checksum(header)), shards
 
 
-def checksums_of(pieces: list[Piece]) -> Checksums:
+def checksums_of(pieces: list[Piece], flaws: Flaws | None) -> Checksums:
     sums: Checksums = {}
-    for _ in _stream(pieces, sums):
+    for _ in _stream(pieces, sums, flaws):
         pass
     return sums
 
 
-def _stream(pieces: list[Piece], sums: Checksums) -> Iterator[list[memoryview]]:
+def _stream(
+    pieces: list[Piece], sums: Checksums, flaws: Flaws | None
+) -> Iterator[list[memoryview]]:
     """Yield the pieces' bytes in batches, and note their checksums in `sums`."""
     sums.update((piece, []) for piece in pieces)
     batches = pipeline.batched(_chunks(pieces), _Chunk.size)
-    for prepared in pipeline.overlap(_prepare, batches, _THREADS):
-        for piece, _, digest in prepared:
+    prepare = functools.partial(_prepare, flaws is not None)
+    for prepared in pipeline.overlap(prepare, batches, _THREADS):
+        for piece, _, digest, found in prepared:
             sums[piece].append(digest)
-        yield [data for _, data, _ in prepared]
+            if found and flaws is not None:
+                flaws[piece.array] = flaws.get(piece.array, 0) | found
+        yield [data for _, data, _, _ in prepared]
 
 
 def _chunks(pieces: list[Piece]) -> Iterator[_Chunk]:
@@ -66,7 +75,9 @@ def _chunks(pieces: list[Piece]) -> Iterator[_Chunk]:
             yield _Chunk(piece, low, min(low + stride, length))
 
 
-def _prepare(batch: list[_Chunk], scratch: memoryview) -> list[tuple[Piece, memoryview, str]]:
+def _prepare(
+    scan: bool, batch: list[_Chunk], scratch: memoryview
+) -> list[tuple[Piece, memoryview, str, int]]:
     prepared = []
     for chunk in batch:
         piece = chunk.piece
@@ -77,7 +88,8 @@ def _prepare(batch: list[_Chunk], scratch: memoryview) -> list[tuple[Piece, memo
                 out = as_raw(scratch, box, piece.item_size)
                 piece.block.read(box, out)
                 scratch = scratch[out.nbytes :]
-        prepared.append((piece, data, checksum(data)))
+        found = flaws_in(data, piece.info.dtype) if scan else 0
+        prepared.append((piece, data, checksum(data), found))
     return prepared
 
 

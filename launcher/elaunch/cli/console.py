@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import select
+import shlex
 import time
 
 from elaunch import entries
@@ -12,11 +13,13 @@ from elaunch.entries import Entry
 from elaunch.events import Output
 from elaunch.launcher.request import Request
 from elaunch.plan import Checkpoints
-from elaunch.report.wording import incident_line, metrics_line, short_path
+from elaunch.report.incident import short_form
+from elaunch.report.wording import metrics_line, short_path, skip_line
 from elaunch.text import count, encodable, format_duration, printable, redact
 
 _PLAIN_INTERVAL = 10.0
 _RATE_WINDOW = 60
+_BACKLOG_BYTES = 64 << 20
 _BAR_WIDTH = 24
 _RED, _GREEN, _YELLOW = "31", "32", "33"
 _CLEAR_LINE = b"\r\x1b[K"
@@ -27,7 +30,7 @@ class Console:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._backlog = Backlog(_write)
+        self._backlog = Backlog(_write, _BACKLOG_BYTES)
         self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
         self._shared = {2, 1} if _same_file(1, 2) else {2}  # the streams that the bar lies in
@@ -37,6 +40,7 @@ class Console:
         self._bar = ""  # as it stands on the screen
         self._mid_line = False  # a rank has left the cursor after some text
         self._plain_due = 0.0
+        self._had_incident = False
 
     def show(self, entry: Entry) -> None:
         match entry:
@@ -56,9 +60,16 @@ class Console:
                 mark, colour = ("!", _YELLOW) if entry.warning else ("·", None)
                 self._say(f"{mark} {entry.text}", colour)
             case entries.Incident() if entry.kind != "preempted":
-                log = f"\n  log: {short_path(entry.log)}" if entry.log else ""
-                where = f"\n{entry.evidence}" if entry.kind in ("hang", "rendezvous") else ""
-                self._say(f"✗ {incident_line(entry)}{where}".replace("\n", "\n  ") + log, _RED)
+                self._had_incident = True
+                self._say(short_form(entry, self._request.run_dir), _RED)
+            case entries.Suspected():
+                self._say(short_form(entry.incident, self._request.run_dir, "!"), _YELLOW)
+            case entries.Moved():
+                self._say(f"· making progress again, after {format_duration(entry.seconds)}")
+            case entries.Skipped():
+                self._say(f"! {skip_line(entry.step)}", _YELLOW)
+            case entries.Restarting(planned=True):
+                self._say("↻ restarting (this counts as no failure)")
             case entries.Restarting():
                 pause = f" in {format_duration(entry.delay)}" if entry.delay else ""
                 self._say(
@@ -69,7 +80,9 @@ class Console:
                 if entry.state == "finished":
                     self._say(f"✓ finished {entry.reason}".rstrip(), _GREEN)
                 elif entry.state == "failed":
-                    self._say(f"✗ failed: {entry.reason}", _RED)
+                    why = f"\n  more: elaunch why {shlex.quote(str(self._request.run_dir))}"
+                    explained = self._had_incident and entry.exit_code == 1
+                    self._say(f"✗ failed: {entry.reason}{why * explained}", _RED)
                 else:
                     self._say(f"■ {entry.state}: {entry.reason}", _YELLOW)
 
@@ -146,6 +159,8 @@ class Console:
 
 
 def _opening(request: Request, launched: entries.Launched) -> str:
+    if request.replay is not None:
+        return f"▶ {launched.name}: a replay of step {request.replay}, in {request.run_dir}"
     return (
         f"▶ {launched.name}: {count(request.workers_per_node, 'worker')}, run folder "
         f"{request.run_dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "

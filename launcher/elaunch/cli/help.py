@@ -13,6 +13,8 @@ Usage:
   elaunch +recipe=NAME [KEY=VALUE ...]
   elaunch [KEY=VALUE ...] SCRIPT [ARGUMENT ...]
   elaunch status RUN_DIR [--json]
+  elaunch why RUN_DIR [--attempt N] [--full]
+  elaunch stacks RUN_DIR [--native]
   elaunch checkpoint list|verify|export URL
 
 Options:
@@ -32,10 +34,13 @@ def help_text(config_dirs: list[Path], overrides: list[str]) -> str:
         lines.append(f"  {name:16}  {about.lstrip('# ')}".rstrip())
     lines += ["", "Settings:"]
     for key, field in settings.fields():
-        head = f"  {key}" if field.default is None else f"  {key}={field.default}"
+        default = field.default
+        if callable(field.default_factory):
+            default = f"[{','.join(field.default_factory())}]"
+        head = f"  {key}" if default is None else f"  {key}={default}"
         text = f"{field.metadata['meaning']} Takes {field.metadata['takes']}."
         lines.append(
-            textwrap.fill(text, 100, initial_indent=f"{head:30}", subsequent_indent=" " * 30)
+            textwrap.fill(text, 100, initial_indent=f"{head:29} ", subsequent_indent=" " * 30)
         )
     for word in overrides:
         key, _, name = word.lstrip("+").partition("=")

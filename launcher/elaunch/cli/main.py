@@ -9,7 +9,7 @@ import sys
 from elaunch.errors import UsageError
 from elaunch.text import encodable, printable, redact
 
-SUBCOMMANDS = ("status", "checkpoint")
+SUBCOMMANDS = ("status", "why", "stacks", "checkpoint")
 
 
 def main() -> int:

@@ -74,9 +74,12 @@ def main(words: list[str]) -> int:
 
     from elaunch.cli.console import Console
     from elaunch.launcher.launch import launch
+    from elaunch.launcher.replay import replay_of
     from elaunch.launcher.request import request_for
 
-    request = request_for(config, line.script)
+    request = request_for(config, words[: len(words) - len(line.script)], line.script)
+    if request.replay is not None:
+        request = replay_of(request)
     return launch(request, Console(request))
 
 

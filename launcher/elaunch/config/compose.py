@@ -3,7 +3,6 @@
 It uses `compose`, because `@hydra.main` would own argv, the exit code and an `outputs/` folder.
 """
 
-import codecs
 import dataclasses
 import re
 import warnings
@@ -23,12 +22,11 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elaunch.config import overrides, recipes, settings
+from elaunch.config import files, overrides, recipes, settings
 from elaunch.config.recipes import Entry, Recipe
 from elaunch.config.settings import Settings
 from elaunch.errors import UsageError, did_you_mean
 
-_MAX_FILE_BYTES = 1 << 20
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -36,6 +34,7 @@ _SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
 class Config:
     settings: Settings
     recipe: Recipe | None
+    overridden: frozenset[str]  # the keys on the command line
 
 
 class _SavedFiles(FileConfigSource):
@@ -47,16 +46,11 @@ class _SavedFiles(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        text = _read_text(file)
-        # Text pasted from a web page has these, and YAML takes them for letters.
-        if stray := re.search(r"^( *| *[\w.-]+:)\xa0", text, re.MULTILINE):
-            line = text.count("\n", 0, stray.end()) + 1
-            raise UsageError(f"{file}, line {line}, has a no-break space; type a plain one instead")
+        text = files.read_yaml_text(file)
         try:
             config = OmegaConf.create(text)
         except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
-            reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-            raise UsageError(f"{file} is not valid YAML: {reason}") from None
+            raise files.not_yaml(file, error) from None
         if not isinstance(config, DictConfig):
             raise UsageError(f"{file} must hold `key: value` lines, not a list")
         header = self._get_header_dict(text[:512])
@@ -83,7 +77,8 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
             config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
     composed = _resolve(config)
     settings.check(composed)
-    return Config(composed, _recipe(file, composed.recipe, defaults) if file else None)
+    recipe = _recipe(file, composed.recipe, defaults) if file else None
+    return Config(composed, recipe, frozenset(map(overrides.key_of, words)))
 
 
 def to_yaml(composed: Settings) -> str:
@@ -117,6 +112,8 @@ def _checked(word: str, defaults: dict[str, Any]) -> str:
     if word.startswith("~") and not key.startswith("recipe."):
         raise UsageError(f"{key} cannot be removed; leave it out to get its default")
     typed = dict(settings.fields()).get(key)
+    if typed and typed.type == list[str]:
+        return overrides.tidy_list(word.lstrip("+"))
     is_text = typed.type in (str, str | None) if typed else isinstance(defaults.get(key), str)
     counts = typed.type in (int, int | None, int | str) if typed else type(defaults.get(key)) is int
     if counts and re.fullmatch(r"\d+e\d", value := word.partition("=")[2]):
@@ -173,17 +170,3 @@ def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield f"{prefix}{key}", value
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
-
-
-def _read_text(file: Path) -> str:
-    try:
-        if file.stat().st_size > _MAX_FILE_BYTES:
-            raise UsageError(f"{file} is over 1 MiB, the limit for a config file")
-        data = file.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file}, line {line}, is not UTF-8 text; save it as UTF-8") from None

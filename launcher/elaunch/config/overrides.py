@@ -6,6 +6,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 _PLAIN = re.compile(r"[\w./:-]*", re.ASCII)
+_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*(?:,|\Z)""")
 
 
 def key_of(override: str) -> str:
@@ -24,6 +25,18 @@ def tidy(override: str, is_text: bool) -> str:
                 return override
         except HydraException:
             pass
+    return f"{key}={_quoted(value)}"
+
+
+def tidy_list(override: str) -> str:
+    """A list of texts, with or without its brackets: `[a, b]`, `a,b` or `a`."""
+    key, _, value = override.partition("=")
+    inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    items = ["".join(parts) for parts in _ITEM.findall("" if inner == "null" else inner)]
+    return f"{key}=[{','.join(_quoted(item) for item in items if item)}]"
+
+
+def _quoted(value: str) -> str:
     # In Hydra's quotes, a backslash is special only before a quote.
     escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
-    return f"{key}='{escaped}'"
+    return f"'{escaped}'"

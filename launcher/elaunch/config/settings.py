@@ -3,19 +3,22 @@
 Hydra reads these classes as a structured config. This module does not import it.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from elaunch import plan
 from elaunch.errors import UsageError, did_you_mean
-from elaunch.text import format_duration, parse_duration
+from elaunch.text import format_duration, parse_duration, parse_size
 
 T = TypeVar("T")
 Duration = int | float | str
 
 _MAX_WORKERS = 1024
+_LEAST_SIZE = 1 << 20
+_SIZE = "a size of 1MiB or more, such as 512MiB or 2GiB"
 
 
 def _setting(default: T, takes: str, meaning: str) -> T:
@@ -24,6 +27,10 @@ def _setting(default: T, takes: str, meaning: str) -> T:
 
 def _duration(default: str, meaning: str) -> Duration:
     return _setting(default, "a duration, such as 90s, 10m or 2h", meaning)
+
+
+def _list(default: list[str], takes: str, meaning: str) -> list[str]:
+    return field(default_factory=default.copy, metadata={"takes": takes, "meaning": meaning})
 
 
 @dataclass
@@ -37,6 +44,9 @@ class RunSettings:
         "auto, always or never",
         "auto resumes the same experiment and refuses another. always resumes any. "
         "never sets the old run aside.",
+    )
+    replay: int | None = _setting(
+        None, "a step", "Run from the checkpoint before this step to its end, and store nothing."
     )
 
 
@@ -59,6 +69,10 @@ class RestartSettings:
     reset_after: Duration = _duration(
         "1h", "An attempt that stores new steps for this long clears the count of failures."
     )
+    on_repeat: str = _setting(
+        "stop", "stop or skip", "After the same failure at the same step three times running."
+    )
+    max_skips: int = _setting(10, "a whole number, 0 or more", "Steps that a run may skip in all.")
 
 
 @dataclass
@@ -68,9 +82,11 @@ class TimeoutSettings:
     step: Duration = _duration("10m", "For every later step.")
     checkpoint: Duration = _duration("30m", "For one save or restore.")
     shutdown: Duration = _duration("25s", "For the ranks to save and exit after SIGTERM.")
+    stuck: Duration = _duration("2m", "After XLA warns of a stuck rendezvous, with no progress.")
     collective: Duration = _duration(
         "1h", "The frameworks' own timeouts, a backstop. No deadline or phase may be longer."
     )
+    on_expiry: str = _setting("kill", "kill or warn", "warn turns off every kill for slowness.")
 
 
 @dataclass
@@ -99,6 +115,28 @@ class CheckpointSettings:
         "a checkpoint, or a folder of them",
         "Only ever read, and used while checkpoint.url is empty.",
     )
+    allow_non_finite: list[str] = _list(
+        [], "a list of paths in the state, with * for any text", "These may hold NaN or infinities."
+    )
+
+
+@dataclass
+class MemorySettings:
+    limit: int | str | None = _setting(
+        None, _SIZE, "For a node's ranks together. Defaults to the cgroup's or the host's."
+    )
+    allocator: str = _setting(
+        "system", "system, tcmalloc, jemalloc or a library's path", "Preloaded into the ranks."
+    )
+
+
+@dataclass
+class LogSettings:
+    extra: list[str] = _list(
+        ["/tmp/tpu_logs"], "a list of files, folders or globs", "Side logs to search for evidence."
+    )
+    causes: str | None = _setting(None, "a YAML file", "Your own known causes, with their advice.")
+    max_size: int | str = _setting("256MiB", _SIZE, "For one rank's log in one attempt.")
 
 
 @dataclass
@@ -108,6 +146,8 @@ class Settings:
     restart: RestartSettings = field(default_factory=RestartSettings)
     timeouts: TimeoutSettings = field(default_factory=TimeoutSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    memory: MemorySettings = field(default_factory=MemorySettings)
+    logs: LogSettings = field(default_factory=LogSettings)
     recipe: dict[str, Any] = field(default_factory=dict)
 
 
@@ -127,30 +167,50 @@ def invalid(key: str, value: object) -> UsageError:
 
 def check(settings: Settings) -> None:
     """Refuse values that have the right type and no meaning."""
-    for read in (resume_mode, workers_per_node, restarts, timeouts):
+    for read in (resume_mode, workers_per_node, restarts, timeouts, memory_limit, log_size):
         read(settings)
     checkpoints(settings, "")
+    _at_least("run.replay", settings.run.replay, 0)
 
 
-def timeouts(settings: Settings) -> plan.Timeouts:
-    seconds = {k: _seconds(f"timeouts.{k}", v) for k, v in vars(settings.timeouts).items()}
+def timeouts(settings: Settings, overridden: Collection[str] = ()) -> plan.Timeouts:
+    given = dict(vars(settings.timeouts))
+    on_expiry = _one_of("timeouts.on_expiry", given.pop("on_expiry"), "kill", "warn")
+    seconds = {name: _seconds(f"timeouts.{name}", value) for name, value in given.items()}
+    chosen = frozenset(
+        name
+        for name, value in given.items()
+        if value != getattr(TimeoutSettings, name) or f"timeouts.{name}" in overridden
+    )
     backstop = seconds["collective"]
     for name, value in seconds.items():
         if value <= backstop:
             continue
-        if getattr(settings.timeouts, name) != getattr(TimeoutSettings, name):
+        if name in chosen:
             raise UsageError(
                 f"timeouts.{name} is {format_duration(value)}, but the frameworks would give up "
                 f"first, after {format_duration(backstop)}; raise timeouts.collective"
             )
         seconds[name] = backstop  # a default follows a backstop that the user lowered
-    return plan.Timeouts(**seconds)
+    return plan.Timeouts(**seconds, chosen=chosen, warn_only=on_expiry == "warn")
 
 
 def restarts(settings: Settings) -> plan.Restarts:
     restart = settings.restart
     _at_least("restart.max", restart.max, 0)
-    return plan.Restarts(restart.max, _seconds("restart.reset_after", restart.reset_after))
+    _at_least("restart.max_skips", restart.max_skips, 0)
+    skips = _one_of("restart.on_repeat", restart.on_repeat, "stop", "skip") == "skip"
+    reset_after = _seconds("restart.reset_after", restart.reset_after)
+    return plan.Restarts(restart.max, reset_after, restart.max_skips if skips else None)
+
+
+def memory_limit(settings: Settings) -> int | None:
+    limit = settings.memory.limit
+    return None if limit is None else _size("memory.limit", limit)
+
+
+def log_size(settings: Settings) -> int:
+    return _size("logs.max_size", settings.logs.max_size)
 
 
 def checkpoints(settings: Settings, url: str, start_from: str | None = None) -> plan.Checkpoints:
@@ -161,9 +221,7 @@ def checkpoints(settings: Settings, url: str, start_from: str | None = None) -> 
     elif given.every != "auto":
         seconds = _seconds("checkpoint.every", given.every)
     _at_least("checkpoint.keep", given.keep, 1)
-    ends: dict[str, Literal["min", "max"]] = {"min": "min", "max": "max"}
-    if given.best_is not in ends:
-        raise invalid("checkpoint.best_is", given.best_is)
+    best_is = _one_of("checkpoint.best_is", given.best_is, "min", "max")
     return plan.Checkpoints(
         url=url,
         every_steps=steps,
@@ -171,16 +229,15 @@ def checkpoints(settings: Settings, url: str, start_from: str | None = None) -> 
         keep=given.keep,
         keep_every=_at_least("checkpoint.keep_every", given.keep_every, 1),
         keep_best=given.keep_best,
-        best_is=ends[given.best_is],
+        best_is="min" if best_is == "min" else "max",
         max_outage=_seconds("checkpoint.max_outage", given.max_outage),
         start_from=start_from,
+        allow_non_finite=tuple(given.allow_non_finite),
     )
 
 
 def resume_mode(settings: Settings) -> str:
-    if settings.run.resume not in ("auto", "always", "never"):
-        raise invalid("run.resume", settings.run.resume)
-    return settings.run.resume
+    return _one_of("run.resume", settings.run.resume, "auto", "always", "never")
 
 
 def workers_per_node(settings: Settings) -> int | Literal["gpu"] | None:
@@ -199,6 +256,19 @@ def _seconds(key: str, value: Duration) -> float:
         return parse_duration(value)
     except ValueError:
         raise invalid(key, value) from None
+
+
+def _size(key: str, value: int | str) -> int:
+    with contextlib.suppress(ValueError):
+        if (size := parse_size(value)) >= _LEAST_SIZE:
+            return size
+    raise invalid(key, value)
+
+
+def _one_of(key: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise invalid(key, value)
+    return value
 
 
 def _at_least(key: str, value: int | None, least: int) -> int | None:

@@ -14,6 +14,7 @@ from elaunch import processes
 from elaunch.channel import Channel
 from elaunch.entries import Entry
 from elaunch.errors import UsageError
+from elaunch.events import Stacks
 from elaunch.plan import Plan
 from elaunch.supervisor import embedded
 
@@ -58,7 +59,7 @@ class Children:
                 cwd=plan.node_dir,
                 stdin=subprocess.DEVNULL,
             )
-        self.supervisor: Channel[Entry] = Channel(ours, Entry)
+        self.supervisor: Channel[Entry | Stacks] = Channel(ours, Entry | Stacks)
         self.supervisor.send(plan)
 
     def revive_fork_server(self) -> int | None:

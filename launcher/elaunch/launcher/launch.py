@@ -11,12 +11,13 @@ from typing import Any, Protocol
 from elaunch import entries, journal, processes
 from elaunch.channel import Channel
 from elaunch.entries import Ended, Entry
-from elaunch.events import Output, Signalled
+from elaunch.events import Output, Signalled, Stacks
 from elaunch.launcher import resume
 from elaunch.launcher.children import Children, listen, make_node_dir
+from elaunch.launcher.control import Control
 from elaunch.launcher.request import Request
 from elaunch.plan import Plan, Run
-from elaunch.text import redact
+from elaunch.text import encodable, redact
 
 _REDRAW_INTERVAL = 1.0
 _LAST_WORDS = 2.0  # how long a launcher that was told to stop waits for its console
@@ -74,15 +75,23 @@ class _Launch:
             request.experiment,
             request.timeouts,
             request.checkpoints,
+            request.replay,
+            os.getpid(),
         )
         plan = Plan(
-            run, request.restarts, request.workers_per_node, takeover.first_attempt, make_node_dir()
+            run,
+            request.restarts,
+            request.diagnosis,
+            request.workers_per_node,
+            takeover.first_attempt,
+            make_node_dir(),
         )
-        self._announce(run)
-        with listen(plan.console_socket) as console:
+        self._announce(plan)
+        with listen(plan.console_socket) as console, listen(plan.control_socket) as requests:
+            control = Control(requests)
             children = Children(plan, request.command, request.variables, self._log)
             try:
-                while not (ended := self._turn(children, signals, console)):
+                while not (ended := self._turn(children, signals, console, control)):
                     self._display.redraw()
             finally:
                 children.end()
@@ -96,7 +105,8 @@ class _Launch:
         self._display.flush(_LAST_WORDS if self._stopping else None)
         return ended.exit_code
 
-    def _announce(self, run: Run) -> None:
+    def _announce(self, plan: Plan) -> None:
+        run = plan.run
         self._record(
             entries.Launched(
                 run.id,
@@ -107,16 +117,19 @@ class _Launch:
                 self._request.experiment,
                 redact(run.checkpoints.url),
                 self._takeover.step,
+                plan.control_socket,
             )
         )
         for text in self._takeover.notices:
             self._record(entries.Notice(text))
 
     def _turn(
-        self, children: Children, signals: socket.socket, console: socket.socket
+        self, children: Children, signals: socket.socket, console: socket.socket, control: Control
     ) -> Ended | None:
         sources: list[Any] = [signals, console, children.supervisor, *self._consoles]
-        ready = select.select(sources, [], [], _REDRAW_INTERVAL)[0]
+        ready = select.select(sources + control.sources(), [], [], _REDRAW_INTERVAL)[0]
+        for wanted in control.requests(ready):
+            children.supervisor.send(wanted)
         if console in ready:
             self._consoles.append(Channel(console.accept()[0], Output))
         # Output comes first, so that a rank's last words stand before the news of its end.
@@ -124,7 +137,12 @@ class _Launch:
         for entry in children.supervisor.available():
             if isinstance(entry, Ended):
                 return entry
-            self._record(entry)
+            if not isinstance(entry, Stacks):
+                self._record(entry)
+            elif entry.attempt is None:
+                control.answer(entry)
+            else:
+                self._keep_stacks(entry.attempt, entry.text)
         if children.supervisor.closed:
             return self._lost("the supervisor or its Ray")
         for number in signals.recv(4096) if signals in ready else b"":
@@ -160,6 +178,12 @@ class _Launch:
             if console.closed:
                 console.close()
         self._consoles = [console for console in self._consoles if not console.closed]
+
+    def _keep_stacks(self, attempt: int, text: str) -> None:
+        path = self._request.run_dir / entries.stacks_file(attempt)
+        with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(redact(encodable(text)) + "\n", "utf-8")
 
     def _record(self, entry: Entry) -> None:
         self._has_attempt |= isinstance(entry, entries.AttemptStarted)

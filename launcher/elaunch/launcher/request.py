@@ -3,17 +3,20 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from elaunch import plan
 from elaunch.checkpoint.storage.folder import is_local
-from elaunch.config import recipes, settings
+from elaunch.config import cause_files, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError, did_you_mean
+from elaunch.launcher.allocator import preload_variables
 from elaunch.processes import python_command
 from elaunch.text import encodable, redact, without_logins
 
@@ -32,11 +35,13 @@ class Request:
     restarts: plan.Restarts
     timeouts: plan.Timeouts
     checkpoints: plan.Checkpoints
+    diagnosis: plan.Diagnosis
+    replay: int | None
     config_yaml: str
 
 
-def request_for(config: Config, script: list[str]) -> Request:
-    """`script` is the script's path and its arguments, or empty."""
+def request_for(config: Config, options: list[str], script: list[str]) -> Request:
+    """`script` is the script's path and its arguments, or empty. `options` came before it."""
     given, recipe = config.settings, config.recipe
     target = _target(recipe, script)
     name = given.run.name or (recipe.name if recipe else Path(script[0]).stem)
@@ -48,24 +53,46 @@ def request_for(config: Config, script: list[str]) -> Request:
     for text in (name, os.path.abspath(run_dir), url, start_from or ""):
         if encodable(text) != text:
             raise UsageError(f"{encodable(text)} is not valid UTF-8; choose another name")
+    variables = preload_variables(given.memory.allocator)
+    if recipe:
+        variables[plan.RECIPE_VARIABLE] = json.dumps(recipe.settings, default=str)
     request = Request(
         name=name,
         run_dir=run_dir,
         resume=settings.resume_mode(given),
         command=[*python_command("elaunch.worker.boot"), *target],
-        variables={plan.RECIPE_VARIABLE: json.dumps(recipe.settings, default=str)}
-        if recipe
-        else {},
+        variables=variables,
         experiment=_experiment(recipe, script),
         workers_per_node=_workers(settings.workers_per_node(given), recipe is not None),
         restarts=settings.restarts(given),
-        timeouts=settings.timeouts(given),
+        timeouts=settings.timeouts(given, config.overridden),
         checkpoints=settings.checkpoints(given, url, start_from),
+        diagnosis=_diagnosis(given, run_dir, options, script),
+        replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
     )
     if recipe:
         recipes.check(recipe)
     return request
+
+
+def _diagnosis(
+    given: settings.Settings, run_dir: Path, options: list[str], script: list[str]
+) -> plan.Diagnosis:
+    causes = Path(given.logs.causes).expanduser() if given.logs.causes else None
+    folders = (os.path.abspath(run_dir), os.getcwd(), tempfile.gettempdir(), "/dev/shm")
+    before = ["elaunch", *(word for word in options if word != "--")]
+    after = ["--"] * ("--" in options) + script
+    return plan.Diagnosis(
+        causes=cause_files.load(causes),
+        side_logs=tuple(
+            encodable(os.path.abspath(os.path.expanduser(p))) for p in given.logs.extra
+        ),
+        log_size=settings.log_size(given),
+        memory_limit=settings.memory_limit(given),
+        folders=tuple(map(encodable, folders)),
+        command=(encodable(shlex.join(before)), encodable(shlex.join(after))),
+    )
 
 
 def _target(recipe: recipes.Recipe | None, script: list[str]) -> list[str]:

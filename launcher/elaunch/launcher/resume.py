@@ -9,6 +9,7 @@ from elaunch import journal
 from elaunch.checkpoint import loading, series
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.entries import INCIDENTS
 from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
 from elaunch.report import status
@@ -146,7 +147,7 @@ def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
         destination.mkdir(parents=True)
         # Only what elaunch wrote: the user's own files may share the folder.
         logs = [str(log.relative_to(run_dir)) for log in run_dir.glob(f"{LOGS}/attempt-*")]
-        for name in (*logs, CONFIG_FILE, journal.FOLDER):
+        for name in (*logs, CONFIG_FILE, INCIDENTS, journal.FOLDER):
             if (run_dir / name).exists():
                 (destination / name).parent.mkdir(exist_ok=True)
                 os.rename(run_dir / name, destination / name)

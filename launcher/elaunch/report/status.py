@@ -10,6 +10,7 @@ import msgspec
 from elaunch import entries, journal
 from elaunch.errors import UsageError
 from elaunch.journal import Line
+from elaunch.report.wording import incident_line, skip_line
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Status:
     workers: dict[int, tuple[int, str]] = field(default_factory=dict)  # pid and host, by rank
     incidents: list[tuple[float, entries.Incident]] = field(default_factory=list)
     warnings: list[tuple[float, str]] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
+    suspicion: entries.Incident | None = None  # of the running attempt
     updated: float = field(default_factory=time.time)
 
     def apply(self, line: Line) -> None:
@@ -34,10 +37,10 @@ class Status:
         match entry := line.entry:
             case entries.Launched():
                 if self.launch and self.launch.run_id != entry.run_id:
-                    self.incidents, self.warnings = [], []
+                    self.incidents, self.warnings, self.skipped = [], [], []
                 self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
                 self.step, self.good_step = entry.step, entry.step or None
-                self.workers, self.progress = {}, None
+                self.workers, self.progress, self.suspicion = {}, None, None
             case entries.AttemptStarted():
                 self.attempt, self.next_attempt = entry.attempt, entry.attempt + 1
                 self.world_size, self.workers = entry.world_size, {}
@@ -49,12 +52,22 @@ class Status:
                 self.step = self.good_step = entry.step
             case entries.Incident():
                 self.incidents.append((line.time, entry))
+                self.suspicion = None
+            case entries.Suspected():
+                self.suspicion = entry.incident
+                self.warnings.append((line.time, incident_line(entry.incident)))
+            case entries.Moved():
+                self.suspicion = None
+            case entries.Skipped():
+                self.skipped.append(entry.step)
+                self.warnings.append((line.time, skip_line(entry.step)))
             case entries.Notice(warning=True):
                 self.warnings.append((line.time, entry.text))
             case entries.Progress() if entry.attempt == self.attempt:
                 self.progress, self.step = entry, max(self.step, entry.step)
             case entries.Ended():
                 self.state, self.reason, self.exit_code = entry.state, entry.reason, entry.exit_code
+                self.suspicion = None
 
 
 def read(run_dir: Path) -> Status:
@@ -110,6 +123,7 @@ def as_json(status: Status) -> dict[str, Any]:
             for when, incident in status.incidents
         ],
         "warnings": [{"text": text, "time": when} for when, text in status.warnings],
+        "skipped": status.skipped,
         "name": launch.name if launch else None,
         "run_id": launch.run_id if launch else None,
         "total_steps": progress.total if progress else None,

@@ -11,6 +11,10 @@ def incident_line(incident: Incident) -> str:
     return f"attempt {incident.attempt}{step}: {incident.summary}"
 
 
+def skip_line(step: int) -> str:
+    return f"step {step} is skipped (restart.on_repeat=skip)"
+
+
 def metrics_line(metrics: Mapping[str, float | None], most: int = 4) -> str:
     names = sorted(metrics, key=lambda name: name != "loss")[:most]
     return "  ".join(

@@ -12,11 +12,12 @@ import socket
 import sys
 import threading
 import time
+from typing import TypeAlias
 
 from elaunch import processes
 from elaunch.channel import Channel
 from elaunch.entries import Ended
-from elaunch.events import Event, Signalled, Tick
+from elaunch.events import Event, Signalled, StacksWanted, Tick
 from elaunch.plan import Plan
 from elaunch.supervisor import embedded
 from elaunch.supervisor.policy.machine import Policy, Replace, Rules, Send
@@ -24,10 +25,12 @@ from elaunch.supervisor.policy.machine import Policy, Replace, Rules, Send
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused
 
+_FromLauncher: TypeAlias = Plan | Signalled | StacksWanted
+
 
 def main() -> None:
-    launcher: Channel[Plan | Signalled] = Channel(
-        socket.socket(fileno=int(sys.argv[1])), Plan | Signalled
+    launcher: Channel[_FromLauncher] = Channel(
+        socket.socket(fileno=int(sys.argv[1])), _FromLauncher
     )
     processes.adopt_orphans()
     plan = launcher.receive()
@@ -40,14 +43,20 @@ def main() -> None:
 
 
 def _supervise(
-    launcher: Channel[Plan | Signalled], plan: Plan, inbox: queue.SimpleQueue[Event]
+    launcher: Channel[_FromLauncher], plan: Plan, inbox: queue.SimpleQueue[Event]
 ) -> None:
     from elaunch.supervisor.cluster import Cluster
 
     run = plan.run
     policy = Policy(
         Rules(
-            plan.restarts, run.timeouts, run.checkpoints, plan.workers_per_node, plan.first_attempt
+            plan.restarts,
+            run.timeouts,
+            run.checkpoints,
+            plan.diagnosis,
+            plan.workers_per_node,
+            plan.first_attempt,
+            replay=run.replay,
         )
     )
     cluster = Cluster(plan, inbox)
@@ -73,11 +82,9 @@ def _supervise(
                     launcher.send(output)
 
 
-def _follow(
-    launcher: Channel[Plan | Signalled], plan: Plan, inbox: queue.SimpleQueue[Event]
-) -> None:
+def _follow(launcher: Channel[_FromLauncher], plan: Plan, inbox: queue.SimpleQueue[Event]) -> None:
     try:
-        while isinstance(message := launcher.receive(), Signalled):
+        while isinstance(message := launcher.receive(), Signalled | StacksWanted):
             inbox.put(message)
     finally:
         # The launcher was killed, so its clearing up falls to us.

@@ -11,22 +11,25 @@ import os
 import runpy
 import signal
 import sys
+import time
 import types
 from pathlib import Path
 from typing import NoReturn
 
-from elaunch.events import Stage
+from elaunch.checkpoint.errors import NonFinite
+from elaunch.events import Leaving, Stage
 from elaunch.worker import probe
 from elaunch.worker.link import Link, this_rank
 
 
 def main() -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
-    probe.install(link)
+    lookout = probe.install(link)
     succeeded = False
 
     @atexit.register  # the first to be registered is the last to run
     def note_success() -> None:
+        lookout.stop()
         if succeeded and os.getpid() == rank_pid:
             link.page.set_done()
 
@@ -36,18 +39,21 @@ def main() -> None:
         else:
             _run_script(sys.argv[1], sys.argv[2:])
     except KeyboardInterrupt:
-        _leave(128 + signal.SIGINT)
+        _exit_with(link, 128 + signal.SIGINT, rank_pid)
     except SystemExit as request:
         if request.code not in (None, 0):
             if not isinstance(request.code, int):
                 print(request.code, file=sys.stderr)
-            _leave(request.code if isinstance(request.code, int) else 1)
+            _exit_with(link, request.code if isinstance(request.code, int) else 1, rank_pid)
     except BaseException as error:
         if os.getpid() != rank_pid:
             raise  # in a child that the script forked
         _fail(link, error)
     succeeded = True
-    if os.getpid() == rank_pid and link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
+    if os.getpid() != rank_pid:
+        return
+    link.page.set_returned()
+    if link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
         link.page.set_stage(Stage.LEFT_LOOP)
         link.say(
             f"rank {rank} ended without finishing its job.steps loop, so its last steps were not "
@@ -79,9 +85,16 @@ def _fail(link: Link, error: BaseException) -> NoReturn:
         frames = frames.tb_next
     error.__traceback__ = frames
     raised = link.report(error)
-    if raised.exit_code is None:  # otherwise the launcher shows the message, once
+    # Otherwise the launcher shows the message, once.
+    if raised.exit_code is None and not isinstance(error, NonFinite):
         sys.excepthook(type(error), error, frames)
     _leave(raised.exit_code or 1)
+
+
+def _exit_with(link: Link, code: int, rank_pid: int) -> NoReturn:
+    if os.getpid() == rank_pid and code % 256:
+        link.send(Leaving(time.time(), code % 256))  # a thread may yet keep the process alive
+    _leave(code)
 
 
 def _leave(code: int) -> NoReturn:

@@ -22,6 +22,7 @@ from elaunch.plan import Seat
 from elaunch.text import format_duration
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import streams
+from elaunch.worker.health import Health
 from elaunch.worker.link import Link, give_up
 
 _RETRY_PAUSE = 2.0
@@ -41,6 +42,8 @@ class Checkpoints:
 
     def __init__(self, seat: Seat, group: Group, link: Link) -> None:
         self.stored_step: int | None = None
+        self.skipped = seat.focus.skip
+        self.health = Health(group, link, seat.run.checkpoints.allow_non_finite)
         self._run, self._attempt, self._group, self._link = seat.run, seat.attempt, group, link
         self._settings = settings = seat.run.checkpoints
         self._root = open_folder(settings.url)
@@ -84,13 +87,18 @@ class Checkpoints:
             self._claimed = True
 
     def _restore(self, like: Any) -> Resumption | None:
-        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> tuple[Build, Build]:
+        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> tuple[Build, Build, Build]:
             if own and stored.step != series.step_of(folder):
                 held = "no job's step" if stored.step is None else f"step {stored.step}"
                 raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
-            ranks = dict(nodes.children(dict(nodes.children(stored.extras)).get("streams")))
+            extras = dict(nodes.children(stored.extras))
+            ranks = dict(nodes.children(extras.get("streams")))
             # A rank that the stored run did not have keeps the streams that its script seeded.
-            return fitter.fit(stored.tree, like), fitter.fit(ranks.get(str(self._group.rank)), None)
+            return (
+                fitter.fit(stored.tree, like),
+                fitter.fit(ranks.get(str(self._group.rank)), None),
+                fitter.fit(extras.get("infinities"), None),
+            )
 
         with self._link.phase(RESTORING, self._run.timeouts.checkpoint), _lasting_errors():
             source = self.take_over()
@@ -100,13 +108,22 @@ class Checkpoints:
             loaded = loading.load_newest(open_folder(source), self._group, fit)
             step = loaded.manifest.step or 0
             finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
-            state, random_streams = (build() for build in loaded.fitted)
+            state, random_streams, self.health.infinities = (build() for build in loaded.fitted)
+        self.health.clean_step = step
+        self.skipped |= frozenset(loaded.manifest.skipped)
         self.stored_step = step if own else None
         if self._group.leads:
-            self._link.send(Restored(step, str(loaded.folder)))
+            self._link.send(Restored(step, str(loaded.folder), self.skipped))
             if self._link.seat is None:
                 self._link.say(f"resumed from step {step} ({loaded.folder})")
         return Resumption(state, step, random_streams, finish)
+
+    def check(self, step: int, state: Any) -> None:
+        """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
+        if self.health.enabled:
+            with self._refusals(step), self._link.phase(SAVING, self._run.timeouts.checkpoint):
+                self.health.check(state)
+            self.health.clean_step = step
 
     def store(self, step: int, state: Any, metrics: dict[str, Any], insist: bool) -> float:
         """Store a step and return the seconds that took.
@@ -155,18 +172,26 @@ class Checkpoints:
     ) -> int | None:
         started = time.monotonic()
         try:
-            with self._link.phase(SAVING, self._run.timeouts.checkpoint):
+            with self._refusals(step), self._link.phase(SAVING, self._run.timeouts.checkpoint):
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
             self._note_outage(f"step {step} was not stored", error, started, insist)
             return None
+        self.stored_step, self._has_saved, self._down_since = step, True, None
+        self.health.clean_step = step
+        return size
+
+    @contextlib.contextmanager
+    def _refusals(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except errors.NonFinite as error:
+            self.health.report(error, step)
         except (errors.Superseded, errors.ReplicaMismatch, TypeError) as error:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
             if isinstance(error, errors.Superseded) or not self._has_saved:
                 give_up(error)
             raise
-        self.stored_step, self._has_saved, self._down_since = step, True, None
-        return size
 
     def _note_outage(self, what: str, error: Exception, started: float, insist: bool) -> None:
         now, limit = time.monotonic(), self._settings.max_outage
@@ -195,7 +220,8 @@ class Checkpoints:
             origin = Origin(
                 run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
             )
-            stored = msgspec.structs.replace(stored, step=step, origin=origin)
+            skipped = sorted(each for each in self.skipped if each < step)
+            stored = msgspec.structs.replace(stored, step=step, origin=origin, skipped=skipped)
             try:
                 committed = series.commit(self._root, author, step, stored)
             except errors.Superseded:
@@ -212,9 +238,10 @@ class Checkpoints:
                 self._link.say(f"old checkpoint files were not removed: {error}", warning=True)
 
         self._group.lead(self._claim, None)
-        extras = {"streams": PerRank(streams.capture())}
+        extras = {"streams": PerRank(streams.capture()), "infinities": self.health.infinities}
         outline = self._group.together(lambda: outline_of(state, self._group.rank, extras))
-        return saving.save_outline(outline, folder, author.prefix, self._group, commit)
+        vet = self.health.vet if self.health.enabled else None
+        return saving.save_outline(outline, folder, author.prefix, self._group, commit, vet)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,9 @@ def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
         }
         defaults = _prepare(jax, timeouts, given.get("coordinator_address"))
         known = {name: value for name, value in defaults.items() if name in signature.parameters}
-        with link.rendezvous(given.get("initialization_timeout", 0)):
+        with link.rendezvous(
+            defaults["coordinator_address"], given.get("initialization_timeout", 0)
+        ):
             original(**known | given)
 
     jax.distributed.initialize = initialize

@@ -1,6 +1,7 @@
 """`Job`: what a training loop sees of elaunch."""
 
 import contextlib
+import itertools
 import operator
 import os
 import signal
@@ -8,14 +9,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from elaunch.checkpoint.group import Group
 from elaunch.errors import UsageError
-from elaunch.events import RESTORING, SAVING, Action, Stage
+from elaunch.events import RESTORING, SAVING, Action, Stage, covers
 from elaunch.plan import Seat
 from elaunch.text import format_duration, parse_duration
 from elaunch.worker import sampler, streams
+from elaunch.worker.batches import Batches
 from elaunch.worker.checkpoints import Checkpoints, Resumption
 from elaunch.worker.link import Link
 from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break, was_donated
@@ -44,7 +46,8 @@ class Job:
         self.run_id = seat.run.id
         self.run_dir = Path(seat.run.dir)
 
-        self._run, self._link = seat.run, link
+        self._run, self._focus, self._link = seat.run, seat.focus, link
+        self._batches = None if seat.focus.step is None else Batches(link, seat.focus.step)
         self._checkpoints = Checkpoints(seat, group, link) if seat.run.checkpoints.url else None
         self._orders: Orders = (
             FromAgent(link.page, link.channel)
@@ -82,6 +85,8 @@ class Job:
         self._resumption = Resumption(None, resumption.step, resumption.streams, resumption.finish)
         self._first_step = resumption.step
         self._set_step(resumption.step)
+        if self.step in self._focus.skip:  # that step's commit will be of this state
+            self._last = _Commit(self.step, resumption.state, {})
         restored: T = resumption.state
         return restored
 
@@ -98,20 +103,15 @@ class Job:
         """Say that the step is done and `state` is whole. Saves and planned stops happen here."""
         if self._running != self.step:
             raise UsageError("call job.commit once per step, last thing in the job.steps loop")
-        previous = self._last.step if self._last else self._first_step
-        self._last = _Commit(self.step + 1, state, metrics)
-        self._finish_step()
+        if self._checkpoints and "loss" in metrics:
+            self._checkpoints.health.note_loss(self.step, metrics["loss"])
         if self._meter:
-            self._meter.offer(self.step, self._total, metrics)
+            self._meter.offer(self.step + 1, self._total, metrics)
         if self._stale_tree and self._stale_tree.unchanged(state, self._commits):
             self._stale_tree = None
             self._warn("job.commit got the same JAX arrays twice; pass it the step's new state")
         self._commits += 1
-        every = self._run.checkpoints.every_steps
-        # Not `step % every`: a loop that commits only now and then might never land on that.
-        cadence_due = every and self.step // every > previous // every
-        if self._actions or self.step == self._total or cadence_due:
-            self._act()
+        self._commit(state, metrics)
 
     def save(self) -> None:
         """From any rank: store a checkpoint at the next step that all ranks can agree on."""
@@ -154,7 +154,11 @@ class Job:
 
         `shard=(which, of how many)` replaces (rank, world size), for ranks that share their data.
         """
-        return sampler.indices(step, size, global_batch, seed, shuffle, shard or self._shard)
+        arguments = (size, global_batch, seed, shuffle, shard or self._shard)
+        rows = sampler.indices(step, *arguments)
+        if self._batches and step == self._running:
+            self._batches.add(size, lambda step: sampler.indices(step, *arguments))
+        return rows
 
     def sampler(
         self,
@@ -167,9 +171,12 @@ class Job:
         shard: sampler.Shard | None = None,
     ) -> sampler.Sampler:
         """`indices` as a DataLoader's `batch_sampler`. With `lengths` it buckets by length."""
-        return sampler.Sampler(
-            lambda: self.step, size, global_batch, lengths, seed, shuffle, shard or self._shard
+        made = sampler.Sampler(
+            self._steps_ahead, size, global_batch, lengths, seed, shuffle, shard or self._shard
         )
+        if self._batches:
+            self._batches.add(size, made.batch)
+        return made
 
     def shard(self, size: int) -> range:
         """This rank's part of a set of `size` rows. No row is repeated, so a part may be empty."""
@@ -179,11 +186,19 @@ class Job:
     def _shard(self) -> tuple[int, int]:
         return self.rank, self.world_size
 
+    def _steps_ahead(self) -> Iterator[int]:
+        return itertools.filterfalse(self._focus.skip.__contains__, itertools.count(self.step))
+
     def _loop(self, total: int | None) -> Iterator[int]:
         self._enter_loop(total)
         with self._pausing_on_sigterm():
             while not self._is_over():
+                if self.step in self._focus.skip:
+                    self._skip_step()
+                    continue
                 self._running = self.step
+                if self._batches:
+                    self._batches.begin(self.step)
                 try:
                     yield self.step
                 except GeneratorExit:
@@ -191,8 +206,9 @@ class Job:
                     raise
                 if self._running == self.step:
                     self._finish_step()
-                    if self._last is None and self._actions - {Action.SAVE}:
-                        self._act()  # a loop that never commits can still be stopped
+                    if self._last is None and self._actions & {Action.FINISH, Action.PAUSE}:
+                        self._act(save=True)  # a loop that never commits can still be stopped
+                self._end_if_replayed()
             if self._last and self._last.step != self.step:
                 self._warn(f"step {self.step - 1} had no job.commit, so the end was not stored")
             self._leave_loop()
@@ -258,23 +274,56 @@ class Job:
         self.step = step
         self._link.page.set_step(step)
 
+    def _skip_step(self) -> None:
+        if self._last and self._last.step == self.step:
+            self._commit(self._last.state, {})
+        else:
+            self._finish_step()
+
+    def _commit(self, state: Any, metrics: dict[str, Any]) -> None:
+        previous = self._last.step if self._last else self._first_step
+        self._last = _Commit(self.step + 1, state, metrics)
+        self._finish_step()
+        focus, every = self._focus, self._run.checkpoints.every_steps
+        # Not `step % every`: a loop that commits only now and then might never land on that.
+        cadence_due = bool(every and self.step // every > previous // every)
+        save = cadence_due or self.step == self._total
+        save |= focus.save_first and self.step == focus.step
+        if checkpoints := self._checkpoints:
+            suspect = focus.check and previous <= focus.check[1] and focus.check[0] < self.step
+            if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
+                checkpoints.check(self.step, state)
+        if save or self._actions:
+            self._act(save)
+
+    def _end_if_replayed(self) -> None:
+        if self._run.replay is not None and self.step > self._run.replay:
+            if self.rank == 0:
+                self._link.say(f"step {self._run.replay} passed this time")
+            self._pause()  # what follows the loop might overwrite the real run's results
+
     def _finish_step(self) -> None:
         if self._terminated:
             self._terminated = False
             self._orders.ask(Action.PAUSE, self.step)
         self._set_step(self.step + 1)
+        self._link.page.set_stepping()
         self._actions |= self._orders.due(self.step)
 
-    def _act(self) -> None:
+    def _act(self, save: bool) -> None:
         actions, self._actions = self._actions, frozenset()
         self._stopped = Action.FINISH in actions
-        self._store(finished=self._stopped, insist=self._is_over() or Action.PAUSE in actions)
+        if save or covers(actions, Action.SAVE):
+            self._store(finished=self._stopped, insist=self._is_over() or Action.PAUSE in actions)
         if Action.PAUSE in actions:
-            self._link.page.set_stage(Stage.PAUSED)
-            raise SystemExit(0)
+            self._pause()
+
+    def _pause(self) -> NoReturn:
+        self._link.page.set_stage(Stage.PAUSED)
+        raise SystemExit(0)
 
     def _store(self, finished: bool, insist: bool = True) -> None:
-        if self._checkpoints and (last := self._last):
+        if self._checkpoints and (last := self._last) and self._run.replay is None:
             self._orders.saved(self._checkpoints.store(last.step, last.state, last.metrics, insist))
             if finished:
                 self._checkpoints.mark_finished(self._total)

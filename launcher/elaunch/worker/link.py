@@ -15,7 +15,7 @@ import msgspec
 from elaunch.channel import Channel
 from elaunch.checkpoint import errors
 from elaunch.errors import UsageError
-from elaunch.events import IncidentKind, Order, Raised, RankMessage, Said, Stage
+from elaunch.events import Arriving, IncidentKind, Order, Raised, RankMessage, Said, Stage
 from elaunch.plan import JOB_VARIABLE, Seat
 from elaunch.text import encodable, redact
 from elaunch.worker.page import Page
@@ -51,9 +51,10 @@ class Link:
             self.page.set_phase(outer.phase, outer.timeout)
 
     @contextlib.contextmanager
-    def rendezvous(self, own_timeout: float) -> Iterator[None]:
+    def rendezvous(self, address: str, own_timeout: float) -> Iterator[None]:
         """Show that this rank has arrived and is waiting for the others."""
         before = self.page.position().stage
+        self.send(Arriving(redact(encodable(address))))
         self.page.set_stage(max(before, Stage.RENDEZVOUS))
         with self.phase("", own_timeout):
             yield
@@ -92,6 +93,5 @@ def this_rank() -> Link:
     if encoded is None:
         return Link(Page())
     seat = msgspec.json.decode(encoded, type=Seat)
-    page = Page(seat.page)
-    os.close(seat.page)
-    return Link(page, seat, Channel(socket.socket(fileno=seat.channel), Order))
+    os.set_inheritable(seat.page, False)
+    return Link(Page(seat.page), seat, Channel(socket.socket(fileno=seat.channel), Order))

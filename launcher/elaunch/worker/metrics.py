@@ -55,6 +55,21 @@ def read(metrics: dict[str, Any]) -> dict[str, float]:
     return {name: _number(name, value) for name, value in metrics.items()}
 
 
+def keep(value: Any) -> Any:
+    """A scalar in a form that is cheap to hold on to. It does not wait for a device."""
+    if not hasattr(value, "requires_grad"):
+        return value
+    value = _local(value)
+    return value.item() if value.is_cpu and value.numel() == 1 else value
+
+
+def value_of(kept: Any) -> float | None:
+    try:
+        return _number("", kept)
+    except (UsageError, RuntimeError):  # no scalar, or a JAX array that was donated since
+        return None
+
+
 def _fetch(name: str, value: Any) -> Pending:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:

@@ -1,16 +1,32 @@
 """The page of memory that a rank shares with its agent.
 
 The agent reads it from outside, so a held GIL or a frozen process hides nothing, and a write costs
-the rank no system call. Each word has one writer.
+the rank no system call. Each word is written by one side only. The same file, past the page, takes
+the stacks that faulthandler writes.
 """
 
 import mmap
 import os
+import signal
+from typing import NamedTuple
 
 from elaunch.events import Position, Stage
 
-_STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _MOVES, _HOLDS = range(7)
-_PHASE = slice(64, 128)
+STACKS_SIGNAL = signal.SIGRTMIN + 9
+
+_STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _RETURNED, _MOVES = range(7)
+_BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _PATIENCE_MS = range(7, 13)
+_LOOKS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
+_PHASE = slice(256, 320)
+
+
+class Counts(NamedTuple):
+    moves: int  # steps, and changes of stage or phase
+    beats: int  # optimizer steps, forward calls and jitted calls
+    optimizer_steps: int
+    collectives: int  # it may be a look behind
+    looks: int  # of the probe
+    waits: int  # the looks that found the rank waiting in a collective
 
 
 class Page:
@@ -23,27 +39,42 @@ class Page:
     def new_descriptor() -> int:
         descriptor = os.memfd_create("elaunch-page")
         os.ftruncate(descriptor, mmap.PAGESIZE)
+        os.lseek(descriptor, mmap.PAGESIZE, os.SEEK_SET)
         return descriptor
 
     def close(self) -> None:
         self._words.release()
         self._memory.close()
 
-    def position(self) -> Position:
+    def position(self, stopped: bool = False) -> Position:
         words = self._words
-        phase = self._memory[_PHASE].partition(b"\0")[0].decode(errors="ignore")
-        stage, timeout = Stage(words[_STAGE]), words[_TIMEOUT_MS] / 1000
-        uses_api, done = bool(words[_USES_API]), bool(words[_DONE])
-        return Position(stage, words[_STEP], uses_api, phase, timeout, done)
+        return Position(
+            stage=Stage(words[_STAGE]),
+            step=words[_STEP],
+            uses_api=bool(words[_USES_API]),
+            phase=self._memory[_PHASE].partition(b"\0")[0].decode(errors="ignore"),
+            timeout=words[_TIMEOUT_MS] / 1000,
+            done=bool(words[_DONE]),
+            returned=bool(words[_RETURNED]),
+            active=bool(words[_BEATS] or words[_COLLECTIVES]),
+            stepping=bool(words[_STEPPING]),
+            compiling=bool(words[_COMPILING]),
+            patience=words[_PATIENCE_MS] / 1000,
+            stopped=stopped,
+        )
 
-    @property
-    def moves(self) -> int:
-        return self._words[_MOVES]
+    def counts(self) -> Counts:
+        places = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _LOOKS, _WAITS)
+        return Counts(*(self._words[place] for place in places))
 
     @property
     def holds(self) -> int:
         """How many orders the rank must have read before it starts another step."""
         return self._words[_HOLDS]
+
+    @property
+    def questions(self) -> int:
+        return self._words[_QUESTIONS]
 
     # The rank's side
 
@@ -59,6 +90,10 @@ class Page:
         self._words[_USES_API] = 1
         self._words[_MOVES] += 1
 
+    def set_returned(self) -> None:
+        self._words[_RETURNED] = 1
+        self._words[_MOVES] += 1
+
     def set_done(self) -> None:
         self._words[_DONE] = 1
 
@@ -68,7 +103,41 @@ class Page:
         self._words[_TIMEOUT_MS] = round(timeout * 1000)
         self._words[_MOVES] += 1
 
+    # The probe's side
+
+    def beat(self) -> None:
+        self._words[_BEATS] += 1
+
+    def count_optimizer_step(self) -> None:
+        words = self._words
+        words[_BEATS] += 1
+        words[_OPTIMIZER_STEPS] += 1
+        words[_STEPPING] = 1
+
+    def set_collectives(self, count: int) -> None:
+        self._words[_COLLECTIVES] = count
+
+    def set_stepping(self) -> None:
+        self._words[_STEPPING] = 1
+
+    def set_compiling(self, compiling: bool) -> None:
+        if self._words[_COMPILING] != compiling:
+            self._words[_COMPILING] = compiling
+            self._words[_BEATS] += 1
+            self._words[_MOVES] += 1  # the step's deadline starts afresh
+
+    def note_patience(self, seconds: float) -> None:
+        self._words[_PATIENCE_MS] = max(self._words[_PATIENCE_MS], round(seconds * 1000))
+
+    def count_look(self, waiting: bool) -> None:
+        self._words[_LOOKS] += 1
+        self._words[_WAITS] += waiting
+
     # The agent's side
 
     def add_hold(self) -> None:
         self._words[_HOLDS] += 1
+
+    def add_question(self) -> int:
+        self._words[_QUESTIONS] += 1
+        return self._words[_QUESTIONS]

@@ -1,7 +1,6 @@
 """Which rows a step trains on: a pure function of the step, so there is no position to save."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -50,7 +49,7 @@ class Sampler:
 
     def __init__(
         self,
-        first_step: Callable[[], int],
+        steps: Callable[[], Iterator[int]],
         size: int,
         global_batch: int,
         lengths: Sequence[float] | None,
@@ -62,7 +61,7 @@ class Sampler:
         if lengths is not None and len(lengths) != size:
             raise UsageError(f"the sampler got {len(lengths)} lengths for {size} rows")
         self.steps_per_epoch = size // global_batch
-        self._first_step = first_step
+        self._steps = steps
         self._size, self._global_batch, self._shard = size, global_batch, shard
         self._seed, self._shuffle = seed, shuffle
         self._lengths = None if lengths is None else np.asarray(lengths)
@@ -76,7 +75,7 @@ class Sampler:
         return torch.Generator().manual_seed(_key(self._seed, _SEEDS, -1 - self._shard[0]) >> 1)
 
     def __iter__(self) -> Iterator[list[Row]]:
-        return map(self.batch, itertools.count(self._first_step()))
+        return map(self.batch, self._steps())
 
     def batch(self, step: int) -> list[Row]:
         """This rank's rows at any step."""

@@ -7,7 +7,7 @@ import inspect
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from elaunch.errors import UsageError
@@ -21,20 +21,41 @@ def adapt(dist: Any, link: Link, timeouts: Timeouts) -> None:
     """Set the default timeouts, and show the rendezvous on the page."""
     if not dist.is_available():
         return
-    c10d, original = dist.distributed_c10d, dist.init_process_group
+    c10d, original, original_new = dist.distributed_c10d, dist.init_process_group, dist.new_group
     backstop = datetime.timedelta(seconds=timeouts.collective)
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = backstop
 
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        own = inspect.signature(original).bind(*args, **kwargs).arguments.get("timeout")
-        with link.rendezvous(own.total_seconds() if isinstance(own, datetime.timedelta) else 0):
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        link.page.note_patience(_own_timeout(given))
+        with link.rendezvous(_address(given), _own_timeout(given)):
             return original(*args, **kwargs)
 
+    @functools.wraps(original_new)
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original_new).bind(*args, **kwargs).arguments
+        link.page.note_patience(_own_timeout(given))
+        return original_new(*args, **kwargs)
+
+    dist.new_group = c10d.new_group = new_group
     dist.init_process_group = c10d.init_process_group = init_process_group
     rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
     if hasattr(rendezvous, "TCPStore"):
         rendezvous.TCPStore = _on_loopback(rendezvous.TCPStore)
+
+
+def _own_timeout(given: Mapping[str, Any]) -> float:
+    timeout = given.get("timeout")
+    return min(timeout.total_seconds(), 1e9) if isinstance(timeout, datetime.timedelta) else 0
+
+
+def _address(given: Mapping[str, Any]) -> str:
+    if given.get("store") is not None:
+        return "the script's own store"
+    if (method := given.get("init_method")) not in (None, "env://"):
+        return str(method)
+    return f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
 
 
 def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:

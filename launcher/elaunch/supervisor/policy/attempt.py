@@ -3,17 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from elaunch.entries import Incident, RankGroup
-from elaunch.events import Action, Exited, Measured, Observed, Position, Raised, Stage
-
-
-@dataclass
-class Holding:
-    """A round of agreeing on a step, while it waits for the nodes' answers."""
-
-    actions: set[Action]
-    waiting: set[int]
-    step: int = 0
+from elaunch import events
+from elaunch.entries import RankGroup
+from elaunch.events import Measured, Position, Stage
+from elaunch.findings import Clue
+from elaunch.supervisor.policy.agreement import Agreement
+from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.differences import Differences
+from elaunch.text import format_ranks
 
 
 @dataclass
@@ -22,38 +19,63 @@ class Attempt:
     hosts: dict[int, str]  # by node, in the order of their ranks
     workers_per_node: int
     started: float
-    moved: float  # when any rank last made progress
 
-    observed: dict[int, Observed] = field(default_factory=dict)
-    raised: dict[int, Raised] = field(default_factory=dict)
-    exits: dict[int, Exited] = field(default_factory=dict)
-    lost: dict[int, str] = field(default_factory=dict)  # why, by node
+    # These three are on the attempt's own clock, which stands while an agent is not heard from.
+    moved: float  # when any rank last finished a step, or changed its stage or phase
+    active: float  # when any rank last did that or showed any other sign of progress
+    first_arrival: float | None = None
+    blind: float = 0.0  # how long that clock has stood
+
+    observed: dict[int, events.Observed] = field(default_factory=dict)  # by node
+    surveys: dict[int, events.Surveyed] = field(default_factory=dict)
+    lost: dict[int, str] = field(default_factory=dict)  # why
+    raised: dict[int, events.Raised] = field(default_factory=dict)  # by rank
+    leaving: dict[int, tuple[events.Leaving, float]] = field(default_factory=dict)  # and since when
+    exits: dict[int, events.Exited] = field(default_factory=dict)
+    addresses: dict[int, str] = field(default_factory=dict)  # tried at the rendezvous
+    drew: dict[tuple[int, int], events.Drew] = field(default_factory=dict)  # by rank and set
+    poisoned: events.Poisoned | None = None
     measured: Measured = Measured(0, None, {})  # noqa: RUF009 (it is frozen)
+    differences: Differences = field(init=False)
 
     first_step: int = 0
-    first_arrival: float | None = None
     stepping_since: float | None = None
     save_due: float | None = None  # None while no timed save is to be asked for
+    agreement: Agreement = field(init=False)
 
-    holding: Holding | None = None
-    orders: list[frozenset[Action]] = field(default_factory=list)  # one for each round so far
-
+    suspected_since: float | None = None  # when the standstill that was warned of began
     signalled: bool = False
     kill_at: float | None = None
-    overrun: Incident | None = None  # the deadline that ended it
+    overstayed: bool = False  # it was killed because that time came
+    stall: Case | None = None  # for which it was killed
+    leak: Case | None = None  # for which it was asked to pause
     uncleared: set[int] | None = None  # None until it is being ended
     ending_since: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.differences = Differences(self.world_size)
+        self.agreement = Agreement(self.number, frozenset(self.hosts))
+        self._nodes = list(self.hosts)
 
     @property
     def world_size(self) -> int:
         return len(self.hosts) * self.workers_per_node
 
-    def host_of(self, rank: int) -> str:
-        return list(self.hosts.values())[rank // self.workers_per_node]
+    def clock(self, now: float) -> float:
+        return now - self.blind
+
+    def node_of(self, rank: int) -> int:
+        return self._nodes[rank // self.workers_per_node]
 
     def ranks_of(self, node: int) -> list[int]:
-        first = list(self.hosts).index(node) * self.workers_per_node
+        first = self._nodes.index(node) * self.workers_per_node
         return list(range(first, first + self.workers_per_node))
+
+    def who(self, ranks: list[int]) -> str:
+        """`rank 3 on gpu-07`."""
+        hosts = sorted({self.hosts[self.node_of(rank)] for rank in ranks})
+        where = ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"
+        return f"{format_ranks(ranks)} on {where}"
 
     def live(self) -> Iterator[tuple[Position, list[int]]]:
         """The ranks that have not exited, grouped by their last known position."""
@@ -66,36 +88,45 @@ class Attempt:
         yield from self.live()
         yield from ((exited.position, [rank]) for rank, exited in self.exits.items())
 
+    def live_by_rank(self) -> dict[int, Position]:
+        return {rank: position for position, ranks in self.live() for rank in ranks}
+
+    def clues(self) -> list[Clue]:
+        """The earliest first."""
+        live = [c for r in self.observed.values() for c in r.clues if c.rank not in self.exits]
+        last_words = [clue for exited in self.exits.values() for clue in exited.clues]
+        return sorted(live + last_words, key=lambda clue: clue.time)
+
     def step(self) -> int:
         """The steps that every rank has finished."""
         return max(self.first_step, min((at.step for at, _ in self.positions()), default=0))
 
-    def deserters(self) -> list[int]:
-        """The ranks that have left a loop which they had not finished."""
-        return sorted(
-            r for at, ranks in self.positions() if at.stage is Stage.LEFT_LOOP for r in ranks
-        )
+    def running_step(self, culprits: list[int]) -> int | None:
+        """The step that the culprits were running, or else the lowest that any rank was."""
+        wanted = set(culprits)
+        running = [(s, r) for at, r in self.positions() if (s := step_of(at)) is not None]
+        theirs = [step for step, ranks in running if not wanted.isdisjoint(ranks)]
+        return min(theirs or [step for step, _ in running], default=None)
+
+    def quitters(self) -> list[int]:
+        """The ranks whose script has ended as if all were well."""
+        ended = {rank for at, ranks in self.positions() if at.returned for rank in ranks}
+        ended |= {rank for rank, exited in self.exits.items() if exited.code == 0}
+        paused = {r for at, ranks in self.positions() if at.stage is Stage.PAUSED for r in ranks}
+        return sorted(ended - paused)
 
     def groups(self) -> list[RankGroup]:
         merged: dict[tuple[int, str], list[int]] = {}
         for position, ranks in self.positions():
-            merged.setdefault((position.step, phase_of(position)), []).extend(ranks)
+            merged.setdefault((position.step, position.phase_name()), []).extend(ranks)
         return [RankGroup(sorted(ranks), step, phase) for (step, phase), ranks in merged.items()]
-
-
-def phase_of(position: Position) -> str:
-    names = {
-        Stage.STARTING: "starting",
-        Stage.RENDEZVOUS: "rendezvous",
-        Stage.JOINED: "setup" if position.uses_api else "running",
-        Stage.LOOP: "step",
-        Stage.AFTER_LOOP: "finishing",
-        Stage.PAUSED: "stopping",
-        Stage.LEFT_LOOP: "outside the loop",
-    }
-    return position.phase or names[position.stage]
 
 
 def step_of(position: Position) -> int | None:
     """The step that a rank was running, if it was running one."""
     return position.step if position.stage in (Stage.LOOP, Stage.LEFT_LOOP) else None
+
+
+def gives_signals(position: Position) -> bool:
+    """Whether standing still says anything about this rank."""
+    return position.stage >= Stage.RENDEZVOUS or position.active

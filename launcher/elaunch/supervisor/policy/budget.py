@@ -31,12 +31,15 @@ class Budget:
         """Count a failure. Returns the pause before the restart, or None if there is to be none."""
         self.failures += 1
         self.all_failures += 1
-        self.false_starts = 0 if _got_going(attempt, now) else self.false_starts + 1
+        self.false_starts = 0 if got_going(attempt, now) else self.false_starts + 1
         if self.failures > self.allowed:
             return None
         if not self.false_starts:
             return 0.0
         return float(min(FIRST_BACKOFF * 2 ** min(self.false_starts - 1, 10), MAX_BACKOFF))
+
+    def refund(self, failures: int) -> None:
+        self.failures = max(0, self.failures - failures)
 
     def reward(self, attempt: Attempt, now: float) -> None:
         """The attempt has stored a step that the run had never stored."""
@@ -53,9 +56,10 @@ class Budget:
         return f"gave up after {count(self.failures, 'failure')} (restart.max={self.allowed})"
 
 
-def _got_going(attempt: Attempt, now: float) -> bool:
+def got_going(attempt: Attempt, now: float) -> bool:
     positions = [position for position, _ in attempt.positions()]
     if any(position.uses_api for position in positions):
         return attempt.step() > attempt.first_step
     joined = bool(positions) and all(position.stage >= Stage.JOINED for position in positions)
-    return joined or now - attempt.started >= _SETTLED_AFTER
+    stepping = any(position.stepping for position in positions)
+    return joined or stepping or now - attempt.started >= _SETTLED_AFTER

@@ -1,69 +1,69 @@
-"""Whether an attempt has waited longer than its settings allow."""
+"""Whether an attempt has stood still for longer than its settings allow."""
 
-from elaunch.entries import Incident
+from dataclasses import dataclass
+
 from elaunch.events import RESTORING, SAVING, Position, Stage
 from elaunch.plan import Timeouts
-from elaunch.supervisor.policy.attempt import Attempt, phase_of, step_of
-from elaunch.text import format_duration, format_ranks
+from elaunch.supervisor.policy.attempt import Attempt, gives_signals
 
 
-def overrun(attempt: Attempt, timeouts: Timeouts, now: float) -> Incident | None:
-    live = list(attempt.live())
-    if any(position.stage is Stage.RENDEZVOUS for position, _ in live):
-        return _stuck_rendezvous(attempt, live, timeouts, now)
-    timed = [(limit, at, ranks) for at, ranks in live if (limit := _limit(attempt, at, timeouts))]
-    # Ranks that have come to a save are only waiting, as long as others have not.
-    timed = [each for each in timed if each[1].phase not in (SAVING, RESTORING)] or timed
-    if not timed:
+@dataclass(frozen=True)
+class Deadline:
+    since: float
+    seconds: float
+    source: str
+    needs_waiter: bool = False  # it kills only while some rank waits in a collective
+
+    @property
+    def end(self) -> float:
+        return self.since + self.seconds
+
+
+def overrun(attempt: Attempt, timeouts: Timeouts, clock: float) -> Deadline | None:
+    live = {position for position, _ in attempt.live()}
+    if any(position.stage is Stage.RENDEZVOUS for position in live):
+        deadlines = [_rendezvous(attempt, live, timeouts)]
+    else:
+        stepping = any(position.stepping for position, _ in attempt.positions())
+        timed = [(at, d) for at in live if (d := _deadline(attempt, at, stepping, timeouts))]
+        # Ranks that have come to a save are only waiting, as long as others have not.
+        working = [deadline for at, deadline in timed if at.phase not in (SAVING, RESTORING)]
+        deadlines = working or [deadline for _, deadline in timed]
+    # The latest wins: a declared phase also covers the ranks that wait for it.
+    last = max(deadlines, key=lambda deadline: (deadline.end, deadline.source), default=None)
+    if last is None or clock <= last.end:
         return None
-    # The longest wins: a declared phase also covers the ranks that wait for it.
-    seconds, source = max(limit for limit, _, _ in timed)
-    if now - attempt.moved <= seconds:
+    needs_waiter = all(deadline.needs_waiter for deadline in deadlines)
+    return Deadline(last.since, last.seconds, last.source, needs_waiter)
+
+
+def _deadline(
+    attempt: Attempt, at: Position, stepping: bool, timeouts: Timeouts
+) -> Deadline | None:
+    """How long the attempt may stand still for this rank's sake."""
+    if at.phase in (SAVING, RESTORING):
+        return Deadline(attempt.moved, at.timeout, "timeouts.checkpoint")
+    if at.phase:
+        return Deadline(attempt.moved, at.timeout, f"the deadline of phase {at.phase}")
+    if at.returned or not gives_signals(at):
         return None
-    in_phase = [rank for _, at, ranks in timed if at.phase for rank in ranks]
-    late = in_phase or attempt.deserters() or [rank for _, _, ranks in timed for rank in ranks]
-    culprits = sorted(late) if len(late) < attempt.world_size or attempt.world_size == 1 else []
-    who = f"{format_ranks(culprits)} made no" if culprits else "no rank made"
-    summary = f"{who} progress for {format_duration(seconds)} ({source})"
-    steps = [step for position, _ in live if (step := step_of(position)) is not None]
-    return Incident(
-        attempt.number, "hang", culprits, min(steps, default=None), summary, _where(live)
-    )
+    if at.uses_api:
+        stepping = at.stage is not Stage.JOINED and at.step > attempt.first_step
+    name = "step" if stepping and not at.compiling else "first_step"
+    seconds, source, chosen = getattr(timeouts, name), f"timeouts.{name}", name in timeouts.chosen
+    if at.uses_api:
+        in_loop = at.stage in (Stage.JOINED, Stage.LOOP)
+        # It could have declared a phase, so a deadline that the user set is for the whole step.
+        since = attempt.moved if chosen and in_loop else attempt.active
+        return Deadline(since, seconds, source, needs_waiter=not in_loop)
+    if not chosen and at.patience > seconds:
+        seconds, source = at.patience, "the script's own timeout"
+    return Deadline(attempt.active, seconds, source, needs_waiter=not chosen)
 
 
-def _limit(attempt: Attempt, position: Position, timeouts: Timeouts) -> tuple[float, str] | None:
-    """How long the attempt may stand still for this rank's sake, and who says so."""
-    if position.phase in (SAVING, RESTORING):
-        return position.timeout, "timeouts.checkpoint"
-    if position.phase:
-        return position.timeout, f"the deadline of phase {position.phase}"
-    if not position.uses_api or position.stage not in (Stage.JOINED, Stage.LOOP):
-        return None
-    if position.step <= attempt.first_step or position.stage is Stage.JOINED:
-        return timeouts.first_step, "timeouts.first_step"
-    return timeouts.step, "timeouts.step"
-
-
-def _stuck_rendezvous(
-    attempt: Attempt, live: list[tuple[Position, list[int]]], timeouts: Timeouts, now: float
-) -> Incident | None:
-    # A script that asked for a longer wait gets it.
-    limit = max(timeouts.rendezvous, *(position.timeout for position, _ in live))
-    if attempt.first_arrival is None or now - attempt.first_arrival <= limit:
-        return None
-    arrived = {
-        r for at, ranks in attempt.positions() if at.stage >= Stage.RENDEZVOUS for r in ranks
-    }
-    absent = sorted(set(range(attempt.world_size)) - arrived)
-    who = f"{format_ranks(absent)} never came" if absent else "all ranks came but could not connect"
-    summary = f"{who}: the rendezvous is stuck after {format_duration(limit)} (timeouts.rendezvous)"
-    return Incident(attempt.number, "rendezvous", absent, None, summary, _where(live))
-
-
-def _where(live: list[tuple[Position, list[int]]]) -> str:
-    places: dict[str, list[int]] = {}
-    for position, ranks in live:
-        step = step_of(position)
-        place = phase_of(position) + ("" if step is None else f", at step {step}")
-        places.setdefault(place, []).extend(ranks)
-    return "\n".join(f"{format_ranks(ranks)}: {place}" for place, ranks in places.items())
+def _rendezvous(attempt: Attempt, live: set[Position], timeouts: Timeouts) -> Deadline:
+    assert attempt.first_arrival is not None
+    own = max(at.timeout for at in live if at.stage is Stage.RENDEZVOUS)
+    if own > timeouts.rendezvous and "rendezvous" not in timeouts.chosen:
+        return Deadline(attempt.first_arrival, own, "the script's own timeout")
+    return Deadline(attempt.first_arrival, timeouts.rendezvous, "timeouts.rendezvous")

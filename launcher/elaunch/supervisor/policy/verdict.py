@@ -2,12 +2,14 @@
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from elaunch.entries import Incident
-from elaunch.events import Exited, Raised, Stage
+from elaunch.causes import HOST_OOM, Cause, matching
+from elaunch.events import Exited, IncidentKind, Poisoned, Stage
+from elaunch.findings import Clue
 from elaunch.processes import describe_exit
-from elaunch.supervisor.policy.attempt import Attempt, step_of
+from elaunch.supervisor.policy.attempt import Attempt, gives_signals, step_of
+from elaunch.supervisor.policy.case import Case
 from elaunch.text import format_ranks
 
 # How gloo, NCCL, torch's store and JAX's coordinator say that somebody else is gone.
@@ -17,21 +19,18 @@ _PEER_IS_GONE = re.compile(
     r"|JAX distributed service detected fatal errors|another task died",
     re.IGNORECASE | re.DOTALL,
 )
-_TELLING_LINES = 12
-
-
-@dataclass(frozen=True)
-class Verdict:
-    incident: Incident
-    exit_code: int | None = None  # the run's, if no restart could help
+_KILLED_CHILD = "killed by signal: Killed"  # a DataLoader's words
+_SIGNAL_ADVICE = (
+    "A signal with no message came from outside, or from native code: set PYTHONFAULTHANDLER=1 to "
+    "see where."
+)
+_TELLING_LINES, _EXCERPT_LINES = 12, 8
 
 
 @dataclass(frozen=True)
 class _Failure:
     rank: int
     time: float
-    exited: Exited | None
-    raised: Raised | None
 
 
 def left_early(exited: Exited) -> bool:
@@ -46,10 +45,19 @@ def is_victim(attempt: Attempt, rank: int) -> bool:
         return False
     if raised := attempt.raised.get(rank):
         return bool(_PEER_IS_GONE.search(raised.summary))
-    exited = attempt.exits[rank]
-    if exited.code in (0, -signal.SIGKILL):
+    exited = attempt.exits.get(rank)
+    if exited is None or (exited.code in (0, -signal.SIGKILL) and rank not in attempt.leaving):
         return False
     return any(map(_PEER_IS_GONE.search, exited.last_lines[-_TELLING_LINES:]))
+
+
+def has_failure(attempt: Attempt) -> bool:
+    return bool(_failures(attempt))
+
+
+def only_victims(attempt: Attempt) -> bool:
+    failures = _failures(attempt)
+    return bool(failures) and all(is_victim(attempt, failure.rank) for failure in failures)
 
 
 def crashed_after_success(exited: Exited) -> bool:
@@ -57,65 +65,169 @@ def crashed_after_success(exited: Exited) -> bool:
     return exited.position.done and exited.code in (-signal.SIGABRT, -signal.SIGSEGV)
 
 
-def judge(attempt: Attempt) -> Verdict | None:
+def judge(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     """None if nothing went wrong."""
     # A lost node outranks the connection errors that it caused.
     if attempt.lost:
         ranks = sorted(rank for node in attempt.lost for rank in attempt.ranks_of(node))
-        hosts = ", ".join(attempt.hosts[node] for node in attempt.lost)
-        summary = f"lost {hosts}, with {format_ranks(ranks)}"
-        steps = [step for at, _ in attempt.positions() if (step := step_of(at)) is not None]
-        evidence = "\n".join(attempt.lost.values())
-        return Verdict(
-            Incident(
-                attempt.number, "node-lost", ranks, min(steps, default=None), summary, evidence
-            )
+        summary = (
+            f"lost {', '.join(attempt.hosts[n] for n in attempt.lost)}, with {format_ranks(ranks)}"
         )
-    if attempt.overrun:
-        return Verdict(attempt.overrun)
+        reasons = tuple(attempt.lost.values())
+        excerpt = tuple(reasons[0].splitlines()[:_EXCERPT_LINES])
+        step = attempt.running_step([])
+        return Case("node-lost", ranks, step, summary, excerpt=excerpt, evidence=reasons)
+    if attempt.stall:
+        return attempt.stall
+    if attempt.poisoned:
+        return _non_finite(attempt.poisoned)
     failures = _failures(attempt)
     if not failures:
         return None
     # The first to fail, but a victim can be quicker to report than its culprit is to die.
-    first = min(
-        failures, key=lambda failure: (is_victim(attempt, failure.rank), failure.time, failure.rank)
-    )
-    if is_victim(attempt, first.rank):
-        exits = (attempt.exits.get(rank) for rank in attempt.deserters())
-        quitters = [_Failure(e.rank, e.time, e, None) for e in exits if e and e.code == 0]
-        first = min(quitters, key=lambda failure: failure.time, default=first)
-    return Verdict(_incident(attempt, first), first.raised.exit_code if first.raised else None)
+    first = min(failures, key=lambda each: (is_victim(attempt, each.rank), each.time, each.rank))
+    case, victim = _failure(attempt, first.rank, causes), is_victim(attempt, first.rank)
+    secondary = victim or (case.causes and all(cause.secondary for cause in case.causes))
+    if secondary and (earlier := _device_error_before(attempt, first, causes)):
+        return earlier
+    if victim:
+        return _desertion(attempt, case) or replace(
+            case,
+            culprits=[],
+            summary=f"{attempt.who([first.rank])} lost a peer, and no rank showed why",
+            details=("the evidence does not single out a rank",),
+        )
+    return case
 
 
 def _failures(attempt: Attempt) -> list[_Failure]:
-    failures = [
-        _Failure(rank, raised.time, attempt.exits.get(rank), raised)
-        for rank, raised in attempt.raised.items()
-    ]
-    return failures + [
-        _Failure(rank, exited.time, exited, None)
-        for rank, exited in attempt.exits.items()
-        if left_early(exited) and rank not in attempt.raised
-    ]
+    times = {rank: exited.time for rank, exited in attempt.exits.items() if left_early(exited)}
+    times |= {rank: leaving.time for rank, (leaving, _) in attempt.leaving.items()}
+    times |= {rank: raised.time for rank, raised in attempt.raised.items()}
+    return [_Failure(rank, time) for rank, time in times.items()]
 
 
-def _incident(attempt: Attempt, failure: _Failure) -> Incident:
-    exited, raised = failure.exited, failure.raised
-    who = f"rank {failure.rank} on {attempt.host_of(failure.rank)}"
-    kind, evidence = "crash", []
-    if exited and not exited.by_us:
-        evidence.append(f"{who} {describe_exit(exited.code)}")
+def _failure(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Case:
+    who, exited, raised = attempt.who([rank]), attempt.exits.get(rank), attempt.raised.get(rank)
+    ending = f"{who} {describe_exit(exited.code)}" if exited and not exited.by_us else ""
+    clues = _telling_clues(exited, causes, fatal_only=raised is not None)
+    news = [clue.line for clue in clues if not (raised and clue.line[-40:] in raised.summary)]
+    details = [f"rank {rank} logged: {line}" for line in dict.fromkeys(news)]
+    named = {clue.cause for clue in clues}
+    kind: IncidentKind = "crash"
     if raised:
-        kind = raised.kind
+        kind, signature = raised.kind, re.sub(r"0x[0-9a-f]+|\d+", "", raised.summary)
         summary = raised.summary if raised.exit_code else f"{who} raised {raised.summary}"
-        evidence.append(raised.traceback.rstrip())
-    elif exited:
-        summary = evidence[0]
-        if exited.code == 0:
+        lines = raised.traceback.splitlines()
+        named |= {cause.name for cause in matching(causes, raised.summary)}
+    else:
+        code = attempt.leaving[rank][0].code if rank in attempt.leaving else None
+        summary = ending or f"{who} called sys.exit({code})"
+        lines, signature = exited.last_lines if exited else [], summary.removeprefix(who)
+        if exited and exited.code == 0:
             kind, summary = "silent-exit", f"{summary} in the middle of its loop"
-        evidence += exited.last_lines
-    culprits = [failure.rank]
-    if is_victim(attempt, failure.rank):
-        culprits, summary = [], f"{who} lost a peer, and no rank showed why"
-    step, log = (step_of(exited.position), exited.log) if exited else (None, None)
-    return Incident(attempt.number, kind, culprits, step, summary, "\n".join(evidence), log)
+        if lines and not clues:
+            details.append(f"rank {rank} last logged: {lines[-1]}")
+    if exited and exited.by_us and attempt.overstayed:
+        details.append("its process did not end by itself, and was killed")
+    if _was_oom_killed(attempt, rank):
+        named.add(HOST_OOM)
+        details.insert(0, "the kernel's OOM killer struck on its node")
+    known = tuple(cause for cause in causes if cause.name in named)
+    if kind == "crash":
+        kind = next((cause.kind for cause in known if cause.kind != "crash"), kind)
+    return Case(
+        kind,
+        [rank],
+        step_of(exited.position) if exited else None,
+        summary,
+        details=tuple(details),
+        excerpt=tuple(lines[-_EXCERPT_LINES:]),
+        evidence=tuple(filter(None, [ending, "\n".join(lines)])),
+        advice=() if raised or known or not (exited and exited.code < 0) else (_SIGNAL_ADVICE,),
+        causes=known,
+        log=exited.log if exited else None,
+        signature=signature,
+        exit_code=raised.exit_code if raised else None,
+    )
+
+
+def _telling_clues(
+    exited: Exited | None, causes: tuple[Cause, ...], fatal_only: bool
+) -> list[Clue]:
+    """After an exception, its own message says more than what was logged on the way."""
+    if exited is None:
+        return []
+    fatal = {cause.name for cause in causes if cause.fatal}
+    # With no sign of progress a clue never goes stale, so there it must be among the last lines.
+    last = "\n".join(exited.last_lines[-_TELLING_LINES:])
+    return [
+        clue
+        for clue in exited.clues
+        if (gives_signals(exited.position) or clue.line in last)
+        and not (fatal_only and (clue.doubted or clue.cause not in fatal))
+    ]
+
+
+def _was_oom_killed(attempt: Attempt, rank: int) -> bool:
+    survey, exited = attempt.surveys.get(attempt.node_of(rank)), attempt.exits.get(rank)
+    raised = attempt.raised.get(rank)
+    killed = exited is not None and exited.code == -signal.SIGKILL and not exited.by_us
+    return bool(
+        survey and survey.oom_kills and (killed or (raised and _KILLED_CHILD in raised.summary))
+    )
+
+
+def _device_error_before(
+    attempt: Attempt, first: _Failure, causes: tuple[Cause, ...]
+) -> Case | None:
+    fatal = {cause.name: cause for cause in causes if cause.fatal}
+    for clue in attempt.clues():
+        if clue.cause in fatal and not clue.doubted and clue.time <= first.time:
+            cause, exited = fatal[clue.cause], attempt.exits.get(clue.rank)
+            return Case(
+                cause.kind,
+                [clue.rank],
+                attempt.running_step([clue.rank]),
+                f"{attempt.who([clue.rank])} logged signs of {clue.cause} first",
+                details=(f"rank {clue.rank} logged: {clue.line}", f"rank {first.rank} then failed"),
+                evidence=("\n".join(exited.last_lines),) if exited else (),
+                causes=(cause,),
+                log=exited.log if exited else None,
+                signature=clue.cause,
+            )
+    return None
+
+
+def _desertion(attempt: Attempt, victims: Case) -> Case | None:
+    """Of the ranks that ended as if all were well, the one that got least far."""
+    gone = [attempt.exits[rank] for rank in attempt.quitters() if rank in attempt.exits]
+    gone = [exited for exited in gone if exited.rank not in victims.culprits]
+    if not gone:
+        return None
+    exited = min(gone, key=lambda each: (each.position.done, each.collectives, each.time))
+    rank, lines = exited.rank, exited.last_lines
+    how = describe_exit(0) if exited.code == 0 else "ended with no error"
+    details = [f"{format_ranks(victims.culprits)} then failed for want of it"]
+    return Case(
+        "silent-exit",
+        [rank],
+        attempt.running_step([rank]),
+        f"{attempt.who([rank])} {how} while others needed it",
+        details=(*details, *(f"rank {rank} last logged: {line}" for line in lines[-1:])),
+        excerpt=tuple(lines[-_EXCERPT_LINES:]),
+        evidence=("\n".join(lines), victims.summary),
+        log=exited.log,
+    )
+
+
+def _non_finite(poisoned: Poisoned) -> Case:
+    undecided = () if poisoned.culprits else ("the evidence does not single out a rank",)
+    return Case(
+        "non-finite",
+        poisoned.culprits,
+        poisoned.step,
+        poisoned.summary,
+        details=("it was not stored", *undecided),
+        suspects=poisoned.suspects,
+    )

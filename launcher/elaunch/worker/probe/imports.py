@@ -1,4 +1,4 @@
-"""Adapts torch and JAX when a script imports them, so that unchanged scripts are covered too."""
+"""Running code of ours when the script imports a module."""
 
 import importlib.abc
 import importlib.machinery
@@ -7,9 +7,6 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-
-from elaunch.worker import jax_group, torch_group
-from elaunch.worker.link import Link
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -39,12 +36,5 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def install(link: Link) -> None:
-    if link.seat is None:
-        return
-    timeouts = link.seat.run.timeouts
-    hooks: dict[str, Callable[[ModuleType], None]] = {
-        "torch.distributed": lambda dist: torch_group.adapt(dist, link, timeouts),
-        "jax": lambda jax: jax_group.adapt(jax, link, timeouts),
-    }
+def after_imports(hooks: dict[str, Callable[[ModuleType], None]]) -> None:
     sys.meta_path.insert(0, _AfterImport(hooks))

@@ -1,0 +1,139 @@
+"""Looking into a node's ranks. It can take seconds, so it runs beside the agent's loop."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import psutil
+
+from elaunch import processes
+from elaunch.agent import stacks
+from elaunch.agent.worker import Worker
+from elaunch.events import Answer
+from elaunch.findings import Finding, Frame, Process, Thread
+from elaunch.text import encodable
+
+_ANSWER_WAIT = 2.0
+_PARALLEL = 8
+_MOST_CHILDREN, _MOST_THREADS, _MOST_FRAMES, _LAST_LINES = 32, 64, 100, 10
+_STATES: dict[str, Literal["stopped", "in disk wait"]] = {"T": "stopped", "D": "in disk wait"}
+_DISK_WAIT_LOOKS, _DISK_WAIT_POLL = 5, 0.04  # a moment's disk wait means nothing
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """What the loop hands over. The worker itself may be closed at any time."""
+
+    known: Finding
+    pid: int
+    page_file: int
+    question: int | None  # None if no probe is there to answer
+    answers: queue.SimpleQueue[Answer]
+
+
+def begin(workers: dict[int, Worker], native: bool, done: Callable[[list[Finding]], None]) -> None:
+    subjects = []
+    for rank, worker in workers.items():
+        if worker.pid and not worker.exited:
+            counts = worker.page.counts()
+            known = Finding(
+                rank,
+                collectives=counts.collectives,
+                optimizer_steps=counts.optimizer_steps,
+                last_lines=tuple(worker.log.last_lines()[-_LAST_LINES:]),
+            )
+            question = worker.page.add_question() if counts.looks else None
+            page_file = os.dup(worker.page_file)
+            subjects.append(_Subject(known, worker.pid, page_file, question, worker.answers))
+    deadline = time.monotonic() + _ANSWER_WAIT
+
+    def inspect_all() -> None:
+        with ThreadPoolExecutor(_PARALLEL) as pool:
+            done(list(pool.map(lambda subject: _inspect(subject, native, deadline), subjects)))
+
+    threading.Thread(target=inspect_all, name="inspection", daemon=True).start()
+
+
+def _inspect(subject: _Subject, native: bool, deadline: float) -> Finding:
+    try:
+        answer = _answer(subject, deadline)
+        family = [_process(subject.pid, subject.page_file, native, answer)]
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(subject.pid).children(recursive=True)[:_MOST_CHILDREN]
+            family += [_process(child.pid, subject.page_file, native) for child in children]
+    except Exception as error:  # the supervisor waits for a finding, however poor
+        answer, family = None, [Process(subject.pid, "", "", (), encodable(repr(error)))]
+    finally:
+        os.close(subject.page_file)
+    return msgspec.structs.replace(
+        subject.known,
+        processes=tuple(family),
+        mute=subject.question is not None and answer is None,
+        waits_in=answer.waits_in if answer else None,
+        last=answer.last if answer else None,
+    )
+
+
+def _answer(subject: _Subject, deadline: float) -> Answer | None:
+    if subject.question is None or processes.state_of(subject.pid) == "T":
+        return None
+    with contextlib.suppress(queue.Empty):
+        while True:
+            answer = subject.answers.get(timeout=max(0, deadline - time.monotonic()))
+            if answer.question >= subject.question:
+                return answer
+    return None
+
+
+def _process(pid: int, page_file: int, native: bool, answer: Answer | None = None) -> Process:
+    state = _state(pid)
+    wchan = _proc(pid, "wchan") if state == "in disk wait" else ""
+    note = "" if wchan in ("", "0") else f"the kernel has it in {wchan}"
+    threads = answer.threads if answer else ()
+    native = native and not state  # pausing such a process would never end, or would wake it
+    if native or not threads:
+        try:
+            threads = stacks.by_spy(pid, native)
+        except stacks.NoStacks as refusal:
+            threads = threads or _signalled(pid, page_file, state)
+            note = note or ("" if threads else str(refusal))
+    kept = (Thread(thread.name, _own(thread)) for thread in threads[:_MOST_THREADS])
+    return Process(pid, _proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note)
+
+
+def _signalled(pid: int, page_file: int, state: str) -> tuple[Thread, ...]:
+    with contextlib.suppress(stacks.NoStacks):
+        if not state:  # otherwise it would answer much later
+            return stacks.by_faulthandler(pid, page_file)
+    return ()
+
+
+def _own(thread: Thread) -> tuple[Frame, ...]:
+    """Without the frames that start a script, and without the probe's thread."""
+    if thread.frames and thread.frames[-1].file.endswith("elaunch/worker/probe/lookout.py"):
+        return ()
+    ours = ("elaunch/worker/boot.py", "<frozen runpy>")
+    return tuple(frame for frame in thread.frames if not frame.file.endswith(ours))[:_MOST_FRAMES]
+
+
+def _state(pid: int) -> Literal["", "stopped", "in disk wait"]:
+    for _ in range(_DISK_WAIT_LOOKS):
+        if (letter := processes.state_of(pid)) != "D":
+            break
+        time.sleep(_DISK_WAIT_POLL)
+    return _STATES.get(letter, "")
+
+
+def _proc(pid: int, name: str) -> str:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,135 @@
+"""One attempt's memory, disks, GPUs and side logs.
+
+Any of these reads can block on a sick machine, so they have a thread of their own.
+"""
+
+import collections
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from elaunch.agent import memory
+from elaunch.agent.gpus import Gpus
+from elaunch.agent.side_logs import SideLogs
+from elaunch.events import AgentEvent, Position, Surveyed, Weighed
+from elaunch.findings import Growth
+from elaunch.plan import Diagnosis
+from elaunch.text import encodable, format_size
+
+_INTERVAL = 0.5
+_SHARE_OF_TIME = 0.05  # the most that weighing takes, when processes keep coming and going
+_GPU_INTERVAL = 5.0
+_MOST_GROWERS = 3
+
+
+class Monitor:
+    def __init__(
+        self,
+        node: int,
+        attempt: int,
+        settings: Diagnosis,
+        gpus: Callable[[], Gpus],
+        emit: Callable[[AgentEvent], None],
+    ) -> None:
+        self.ranks: dict[int, tuple[int, Position]] = {}  # with pid; the loop replaces it whole
+        self._node, self._attempt, self._settings, self._emit = node, attempt, settings, emit
+        self._gpus = gpus
+        self._scales = memory.Scales()
+        self._ending = threading.Event()
+        self._surveyed = threading.Event()
+        self._sizes: dict[tuple[int, str], int] = {}  # by rank and kind of process
+        self._growth: collections.Counter[tuple[int, str, str]] = collections.Counter()
+        threading.Thread(target=self._run, name="monitor", daemon=True).start()
+
+    def survey(self) -> None:
+        """The attempt is ending."""
+        self._ending.set()
+
+    def wait_for_survey(self, timeout: float) -> None:
+        self._ending.set()
+        self._surveyed.wait(timeout)
+
+    def _run(self) -> None:
+        try:
+            self._follow()
+        finally:
+            self._surveyed.set()
+
+    def _follow(self) -> None:
+        side_logs = SideLogs(self._settings.side_logs, self._settings.causes)
+        oom_kills, gpus = memory.oom_kills(), self._gpus()
+        gpus.new_errors()  # those of earlier times
+        # A rank's GPU memory is gone with the rank, so it is noted as we go.
+        gpu_states, gpus_due, pause = gpus.states(), 0.0, _INTERVAL
+        while not self._ending.wait(pause):
+            began = time.thread_time()
+            self._weigh()
+            pause = max(_INTERVAL, (time.thread_time() - began) / _SHARE_OF_TIME)
+            if time.monotonic() >= gpus_due:
+                gpu_states, gpus_due = gpus.states(), time.monotonic() + _GPU_INTERVAL
+        resources = [self._host(), *gpus.new_errors(), *gpu_states]
+        oom_kills = memory.oom_kills() - oom_kills
+        self._emit(
+            Surveyed(self._node, self._attempt, resources, side_logs.telling_lines(), oom_kills)
+        )
+
+    def _weigh(self) -> None:
+        ranks, sizes = self.ranks, collections.Counter[tuple[int, str]]()
+        roles = {pid: (rank, "") for rank, (pid, _) in ranks.items()}
+        for rank, (pid, _) in ranks.items():
+            for child in _descendants(pid):
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
+                    roles[child] = rank, name
+        for pid, size in self._scales.weigh(list(roles)).items():
+            sizes[roles[pid]] += size
+        for rank, name in sizes.keys() | self._sizes.keys() if self._sizes else ():
+            if rank in ranks:
+                process = f"rank {rank}'s child {name}" if name else f"rank {rank}"
+                change = sizes[rank, name] - self._sizes.get((rank, name), 0)
+                self._growth[rank, process, ranks[rank][1].phase_name()] += change
+        # What start-up and the first step take is no leak.
+        if self._sizes or any(position.stepping for _, position in ranks.values()):
+            self._sizes = dict(sizes)
+        used, room = sizes.total(), memory.room().free
+        if self._settings.memory_limit is not None:
+            room = min(room, self._settings.memory_limit - used)
+        growers = self._growth.most_common(_MOST_GROWERS)
+        growth = [Growth(*where, size) for where, size in growers if size * 20 > growers[0][1] > 0]
+        self._emit(Weighed(self._node, self._attempt, used, room, growth))
+
+    def _host(self) -> str:
+        room = memory.room()
+        parts = [f"{format_size(room.free)} of {room.of}'s {format_size(room.limit)} of memory"]
+        disks: dict[int, str] = {}
+        for folder in self._settings.folders:
+            with contextlib.suppress(OSError):
+                free = format_size(shutil.disk_usage(folder).free)
+                disks.setdefault(os.stat(folder).st_dev, f"{free} on {_mount_of(folder)}")
+        return "free: " + ", ".join([*parts, *disks.values()])
+
+
+def _mount_of(folder: str) -> str:
+    path = Path(folder).resolve()
+    return encodable(str(next(each for each in (path, *path.parents) if each.is_mount())))
+
+
+def _descendants(pid: int) -> list[int]:
+    """psutil's way reads every process of the host, so it is only the fallback."""
+    try:
+        if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        threads = os.listdir(f"/proc/{pid}/task")
+    except (OSError, psutil.Error):
+        return []
+    children: list[int] = []
+    for thread in threads:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+            children += map(int, file.read().split())
+    return [each for child in children for each in (child, *_descendants(child))]

@@ -1,0 +1,110 @@
+"""Reading a process's stacks from outside: by py-spy, or by faulthandler where that is denied."""
+
+import contextlib
+import mmap
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from pathlib import Path
+
+import msgspec
+
+from elaunch.findings import Frame, Thread
+from elaunch.text import encodable
+from elaunch.worker.page import STACKS_SIGNAL
+
+_SPY_TIMEOUT, _NATIVE_TIMEOUT = 5.0, 30.0
+_SPY_TRIES = 3  # a running process may change under a read that does not pause it
+_HANDLER_WAIT, _HANDLER_POLL = 1.0, 0.02
+_DUMP_BYTES = 1 << 20
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
+
+
+class NoStacks(Exception):
+    """The message says why."""
+
+
+class _SpyFrame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class _SpyThread(msgspec.Struct):
+    frames: list[_SpyFrame]
+    thread_name: str | None = None
+    os_thread_id: int | None = None
+
+
+def by_spy(pid: int, native: bool) -> tuple[Thread, ...]:
+    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    program = shutil.which("py-spy", path=search)
+    if program is None:
+        raise NoStacks("py-spy is not installed")
+    command = [program, "dump", "--json", f"--pid={pid}", "--native" if native else "--nonblocking"]
+    for _ in range(_SPY_TRIES):
+        try:
+            timeout = _NATIVE_TIMEOUT if native else _SPY_TIMEOUT
+            done = subprocess.run(command, capture_output=True, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise NoStacks("py-spy timed out") from None
+        except OSError as error:
+            raise NoStacks(f"py-spy cannot run: {error.strerror}") from None
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            threads = msgspec.json.decode(done.stdout, type=list[_SpyThread])
+            # The oldest thread comes last, and the main one does not always have a name.
+            threads.reverse()
+            threads.sort(key=lambda t: t.os_thread_id != pid and t.thread_name != "MainThread")
+            return tuple(
+                Thread(
+                    t.thread_name or "", tuple(Frame(f.name, f.filename, f.line) for f in t.frames)
+                )
+                for t in threads
+            )
+    reason = done.stderr.decode(errors="replace").strip().partition("\n")[0][:100]
+    raise NoStacks(f"py-spy: {reason.removeprefix('Error: ')}")
+
+
+def by_faulthandler(pid: int, page_file: int) -> tuple[Thread, ...]:
+    """For a rank, or a fork of one. They share the file, so ask one at a time."""
+    if not _handles(pid, STACKS_SIGNAL):  # the signal would kill it
+        raise NoStacks("it has no handler that dumps its stacks")
+    os.ftruncate(page_file, mmap.PAGESIZE)
+    os.lseek(page_file, mmap.PAGESIZE, os.SEEK_SET)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, STACKS_SIGNAL)
+    dump, deadline = b"", time.monotonic() + _HANDLER_WAIT
+    while time.monotonic() < deadline:
+        time.sleep(_HANDLER_POLL)
+        before, dump = dump, os.pread(page_file, _DUMP_BYTES, mmap.PAGESIZE)
+        if dump == before and dump.endswith(b"\n"):
+            break
+    threads = [
+        Thread("", tuple(map(_frame, _DUMPED_FRAME.findall(text))))
+        for text in reversed(dump.decode(errors="replace").split("\n\n"))
+    ]
+    if not any(thread.frames for thread in threads):
+        raise NoStacks("it did not answer a signal")
+    return tuple(threads)
+
+
+def _frame(fields: tuple[str, str, str]) -> Frame:
+    file, line, function = (encodable(_unescaped(field)) for field in fields)
+    return Frame(function, file, int(line) if line.isdecimal() else 0)
+
+
+def _unescaped(text: str) -> str:
+    """faulthandler writes only ASCII."""
+    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))"
+    return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), text)
+
+
+def _handles(pid: int, number: int) -> bool:
+    try:
+        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes())
+    except OSError:
+        return False
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)

@@ -1,0 +1,43 @@
+"""Finding NaN and infinities in stored bytes, without converting them."""
+
+import enum
+from typing import TypeAlias
+
+import numpy as np
+
+
+class Flaw(enum.IntFlag):
+    NAN = 1
+    PLUS_INFINITY = 2
+    MINUS_INFINITY = 4
+
+
+Flaws: TypeAlias = dict[str, int]  # by array; those with none are left out
+
+# dtype: (bytes in one real number, the bits of +infinity, or of the first NaN if it has none)
+_FLOATS = {
+    "float16": (2, 0x7C00),
+    "bfloat16": (2, 0x7F80),
+    "float32": (4, 0x7F80_0000),
+    "float64": (8, 0x7FF0 << 48),
+    "complex32": (2, 0x7C00),
+    "complex64": (4, 0x7F80_0000),
+    "complex128": (8, 0x7FF0 << 48),
+    "float8_e5m2": (1, 0x7C),
+    "float8_e4m3fn": (1, 0x7F),
+}
+
+
+def flaws_in(data: memoryview, dtype: str) -> int:
+    """Of each sign, only the worst is seen: NaN hides an infinity."""
+    if dtype not in _FLOATS or not data.nbytes:
+        return 0
+    size, limit = _FLOATS[dtype]
+    # Read as integers, floats of one sign keep their order, with infinity and then NaN on top.
+    positive = int(np.maximum.reduce(np.frombuffer(data, f"<i{size}")))
+    negative = int(np.maximum.reduce(np.frombuffer(data, f"<u{size}"))) - (1 << 8 * size - 1)
+    found = 0
+    for highest, infinity in ((positive, Flaw.PLUS_INFINITY), (negative, Flaw.MINUS_INFINITY)):
+        if highest >= limit:
+            found |= infinity if highest == limit and dtype != "float8_e4m3fn" else Flaw.NAN
+    return int(found)

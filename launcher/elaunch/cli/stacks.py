@@ -1,0 +1,45 @@
+"""`elaunch stacks RUN_DIR [--native]`."""
+
+import argparse
+import select
+import socket
+from pathlib import Path
+
+from elaunch.channel import Channel
+from elaunch.errors import UsageError
+from elaunch.events import Stacks, StacksWanted
+from elaunch.report import status
+from elaunch.text import format_duration, printable
+
+_PATIENCE = 300.0
+
+
+def main(words: list[str]) -> int:
+    about = "Show the stacks of a live run's ranks and their children, equal ones once."
+    parser = argparse.ArgumentParser("elaunch stacks", description=about)
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/librispeech")
+    parser.add_argument(
+        "--native", action="store_true", help="add C and C++ frames; it pauses each process briefly"
+    )
+    arguments = parser.parse_args(words)
+    found = status.read(arguments.run_dir)
+    if found.state != "running" or not (found.launch and found.launch.control):
+        raise UsageError(
+            f"the run in {arguments.run_dir} is {found.state}, so there are no stacks to read; "
+            f"`elaunch why {arguments.run_dir}` shows those of an incident"
+        )
+    try:
+        launcher: Channel[Stacks] = Channel.connect(found.launch.control, Stacks)
+        launcher.send(StacksWanted(arguments.native))
+        if not select.select([launcher], [], [], _PATIENCE)[0]:
+            raise UsageError(f"the launcher did not answer in {format_duration(_PATIENCE)}")
+        print(printable(launcher.receive().text))
+    except (FileNotFoundError, PermissionError, ConnectionError) as error:
+        host = found.launch.host
+        where = "as its user, in its container" if host == socket.gethostname() else f"on {host}"
+        raise UsageError(
+            f"cannot reach the launcher ({error.strerror}); run this {where}"
+        ) from None
+    except EOFError:
+        raise UsageError("the run ended before its stacks were read") from None
+    return 0

@@ -1,0 +1,51 @@
+"""`elaunch why RUN_DIR [--attempt N]`."""
+
+import argparse
+from pathlib import Path
+
+from elaunch.errors import UsageError
+from elaunch.report import status
+from elaunch.report.incident import screen
+from elaunch.text import count, printable
+
+_MOST_WARNINGS = 3
+
+
+def main(words: list[str]) -> int:
+    about = "Show the cause, the culprit and the evidence of a run's latest incident."
+    parser = argparse.ArgumentParser("elaunch why", description=about)
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/librispeech")
+    parser.add_argument("--attempt", type=int, metavar="N", help="the incident of this attempt")
+    parser.add_argument("--full", action="store_true", help="add all of the evidence")
+    arguments = parser.parse_args(words)
+    found = status.read(arguments.run_dir)
+    incidents = {incident.attempt: incident for _, incident in found.incidents}
+    wanted = arguments.attempt
+    if wanted is not None and wanted not in incidents:
+        others = ", ".join(map(str, list(incidents)[-20:]))
+        hint = f"these had one: {others}" if incidents else "the run has had none"
+        raise UsageError(f"attempt {wanted} had no incident; {hint}")
+
+    # A preemption says less than the failure before it.
+    failures = [number for number, each in incidents.items() if each.kind != "preempted"]
+    incident, mark = incidents.get(max(failures or incidents, default=0)), "✗"
+    if wanted is not None:
+        incident = incidents[wanted]
+    elif found.suspicion:
+        incident, mark = found.suspicion, "!"
+    sections = [_state(found, len(incidents))]
+    if incident:
+        sections.append(screen(incident, arguments.run_dir, mark))
+        sections += [incident.evidence] * arguments.full
+    else:
+        sections += [f"! {text}" for _, text in found.warnings[-_MOST_WARNINGS:]]
+    print(printable("\n\n".join(sections)))
+    return 0
+
+
+def _state(found: status.Status, incidents: int) -> str:
+    name = found.launch.name if found.launch else "run"
+    text = f"{name}: {found.state}, with {count(incidents, 'incident')}"
+    if found.state == "dead":
+        return f"{text}\n  the launcher vanished: it was killed, or its machine went down"
+    return f"{text}\n  {found.reason}" if found.state != "finished" and found.reason else text

@@ -1,0 +1,64 @@
+"""The table of known causes: the user's file, then the packaged one."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from elaunch.causes import Cause
+from elaunch.config import files, recipes
+from elaunch.errors import UsageError, did_you_mean
+
+_MAX_CAUSES = 200
+_SHAPE = "each cause starts with `- name:`, and has `contains:` and `advice:`"
+
+
+def load(own: Path | None) -> tuple[Cause, ...]:
+    """A user's cause replaces a packaged one of the same name."""
+    theirs = _read(own) if own else []
+    names = {cause.name for cause in theirs}
+    packaged = _read(recipes.PACKAGED / "causes.yaml")
+    return (*theirs, *(cause for cause in packaged if cause.name not in names))
+
+
+def _read(file: Path) -> list[Cause]:
+    try:
+        # Every scalar as text, so that `contains: 0x1f` means what it says.
+        listed = yaml.load(files.read_yaml_text(file), yaml.BaseLoader) or []
+    except (yaml.YAMLError, RecursionError) as error:
+        raise files.not_yaml(file, error) from None
+    if not isinstance(listed, list):
+        raise UsageError(f"{file} must hold a list: {_SHAPE}")
+    if len(listed) > _MAX_CAUSES:
+        raise UsageError(f"{file} has {len(listed)} causes, over the limit of {_MAX_CAUSES}")
+    causes = [_cause(entry, f"{file}, cause {n}") for n, entry in enumerate(listed, 1)]
+    names = [cause.name for cause in causes]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f"{file} has two causes named {twice}; give each its own name")
+    return causes
+
+
+def _cause(entry: Any, where: str) -> Cause:
+    if not isinstance(entry, dict):
+        raise UsageError(f"{where} is not valid: {_SHAPE}")
+    known = Cause.__struct_fields__
+    for key, value in entry.items():
+        if key not in known:
+            hint = did_you_mean(key, known) or f" There are {', '.join(known)}."
+            raise UsageError(f"{where}: there is no field {key}.{hint}")
+        if key in ("contains", "cleared_by"):
+            entry[key] = _phrases(value, f"{where}: {key}")
+        elif key in ("fatal", "secondary") and isinstance(value, str):
+            entry[key] = {"yes": True, "no": False}.get(value.lower(), value)
+    try:
+        return msgspec.convert(entry, Cause, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{where} is not valid: {error}") from None
+
+
+def _phrases(value: Any, where: str) -> list[str]:
+    phrases = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(phrase, str) for phrase in phrases):
+        raise UsageError(f"{where} takes words from a log line; put any with a colon in quotes")
+    return [phrase.strip() for phrase in phrases]

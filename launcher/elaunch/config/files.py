@@ -1,0 +1,34 @@
+"""Reading the YAML files that people type, as their editors save them."""
+
+import codecs
+import re
+from pathlib import Path
+
+from elaunch.errors import UsageError
+
+_MAX_BYTES = 1 << 20
+
+
+def read_yaml_text(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise UsageError(f"{file} is over 1 MiB, the limit for a config file")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line}, is not UTF-8 text; save it as UTF-8") from None
+    # Text pasted from a web page has these, and YAML takes them for letters.
+    if stray := re.search(r"^( *-?| *(- )?[\w.-]+:)\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, stray.end()) + 1
+        raise UsageError(f"{file}, line {line}, has a no-break space; type a plain one instead")
+    return text
+
+
+def not_yaml(file: Path, error: BaseException) -> UsageError:
+    reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+    return UsageError(f"{file} is not valid YAML: {reason}")

@@ -1,0 +1,65 @@
+"""What can be learned about a rank or a node when something looks wrong."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    function: str
+    file: str
+    line: int
+
+
+class Thread(Struct, frozen=True):
+    name: str
+    frames: tuple[Frame, ...]  # the innermost first
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    name: str
+    state: Literal["", "stopped", "in disk wait"]
+    threads: tuple[Thread, ...]  # the main one first
+    note: str = ""  # where the kernel has it waiting, or why there are no threads
+
+
+class Collective(Struct, frozen=True):
+    """`group` and `number` are its place: every member must have the same operation there."""
+
+    name: str
+    group: str
+    number: int
+    shapes: str = ""  # given only where they must agree between ranks
+    members: tuple[int, ...] | None = None  # None: all ranks, or not known
+    usual: bool = True  # this rank has been through the like of it before
+
+
+class Finding(Struct, frozen=True):
+    """One rank, as an inspection found it."""
+
+    rank: int
+    processes: tuple[Process, ...] = ()  # its own, then its descendants
+    mute: bool = False  # its probe was asked, and could not answer
+    waits_in: Collective | None = None
+    last: Collective | None = None
+    collectives: int = 0
+    optimizer_steps: int = 0
+    last_lines: tuple[str, ...] = ()
+
+
+class Clue(Struct, frozen=True):
+    """A log line that matches a known cause, from a rank that has made no progress since."""
+
+    rank: int
+    cause: str
+    line: str
+    time: float
+    doubted: bool = False  # the rank has logged the like before, and trained on
+
+
+class Growth(Struct, frozen=True):
+    rank: int
+    process: str
+    phase: str
+    size: int

@@ -1,0 +1,67 @@
+"""An incident in words: the short form for the console, and the screenful for `elaunch why`."""
+
+import textwrap
+from pathlib import Path
+
+from elaunch.entries import Incident
+from elaunch.report.wording import incident_line, short_path
+from elaunch.text import format_ranks, shorten
+
+_WIDTH, _LONGEST_LINE = 100, 300
+_MOST_DETAILS, _MOST_EXCERPT, _MOST_ADVICE, _MOST_ROW_LINES = 8, 16, 3, 4
+
+
+def short_form(incident: Incident, run_dir: Path, mark: str = "✗") -> str:
+    lines = [*_details(incident), *_rows(incident), *_pointers(incident, run_dir)]
+    return _under(f"{mark} {incident_line(incident)}", lines)
+
+
+def screen(incident: Incident, run_dir: Path, mark: str = "✗") -> str:
+    summary = incident_line(incident).splitlines()
+    head = _under(
+        f"{mark} {shorten(summary[0], 2 * _LONGEST_LINE)}",
+        [*_fitted(summary[1:6]), *_details(incident)],
+    )
+    known = f" ({', '.join(incident.causes)})" if incident.causes else ""
+    culprits = format_ranks(incident.ranks) if incident.ranks else "not known"
+    # Journals of before there were excerpts have only the whole evidence.
+    excerpt = incident.excerpt or incident.evidence.splitlines()[-_MOST_EXCERPT:] * (
+        not incident.details
+    )
+    evidence = [*_fitted(excerpt[:_MOST_EXCERPT]), *_rows(incident)]
+    advice = [
+        textwrap.fill(text, _WIDTH - 2, initial_indent="- ", subsequent_indent="  ")
+        for text in incident.advice[:_MOST_ADVICE]
+    ]
+    sections = [
+        head,
+        f"Cause:   {incident.kind}{known}\nCulprit: {culprits}",
+        _under("Evidence:", evidence) if evidence else "",
+        _under("What to try:", advice) if advice else "",
+        "\n".join(_pointers(incident, run_dir)),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _details(incident: Incident) -> list[str]:
+    return _fitted(incident.details[:_MOST_DETAILS])
+
+
+def _rows(incident: Incident) -> list[str]:
+    return _fitted((incident.rows or "").splitlines()[:_MOST_ROW_LINES])
+
+
+def _pointers(incident: Incident, run_dir: Path) -> list[str]:
+    lines = [f"log: {short_path(incident.log)}"] if incident.log else []
+    lines += (
+        [f"all stacks: {short_path(str(run_dir / incident.stacks))}"] if incident.stacks else []
+    )
+    return lines + ([f"replay that step: {incident.replay}"] if incident.replay else [])
+
+
+def _fitted(lines: list[str] | tuple[str, ...]) -> list[str]:
+    return [shorten(line, _LONGEST_LINE) for line in lines]
+
+
+def _under(head: str, lines: list[str]) -> str:
+    return "\n".join([head, *lines]).replace("\n", "\n  ")

@@ -1,0 +1,43 @@
+"""Agreeing on a step: the nodes are held, the highest step is read, and the next one is ordered."""
+
+from dataclasses import dataclass, field
+
+from elaunch.events import Action, Held, Hold, Order, covers
+
+
+@dataclass
+class Agreement:
+    """What its methods return goes to every node."""
+
+    attempt: int
+    nodes: frozenset[int]
+    orders: list[frozenset[Action]] = field(default_factory=list)  # one for each round so far
+    _actions: set[Action] = field(default_factory=set)
+    _waiting: set[int] = field(default_factory=set)
+    _step: int = 0
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._waiting)
+
+    def ask(self, action: Action, orders_read: int | None = None) -> Hold | None:
+        """An order that the asker has yet to read may do already."""
+        unread = [] if orders_read is None else self.orders[orders_read:]
+        if any(covers(order, action) for order in unread):
+            return None
+        self._actions.add(action)
+        if self.holding:
+            return None
+        self._waiting, self._step = set(self.nodes), 0
+        return Hold(self.attempt, len(self.orders))
+
+    def hear(self, held: Held) -> Order | None:
+        if not self.holding or held.round != len(self.orders):
+            return None
+        self._waiting.discard(held.node)
+        self._step = max(self._step, held.step)
+        if self.holding:
+            return None
+        self.orders.append(frozenset(self._actions))
+        self._actions.clear()
+        return Order(self.attempt, self._step + 1, self.orders[-1])

@@ -1,0 +1,121 @@
+"""From an inspection of a stalled attempt to its culprits: who waits, for whom, and who differs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from elaunch.events import RESTORING, SAVING, Position, Stage
+from elaunch.findings import Collective, Finding
+from elaunch.supervisor.policy import stacks
+from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.differences import minority
+
+Findings: TypeAlias = dict[int, Finding]  # by rank
+
+_TORCH_GROUPS, _OUR_BOARD = "torch/distributed/distributed_c10d.py", "elaunch/checkpoint/board.py"
+
+
+@dataclass(frozen=True)
+class Blame:
+    culprits: list[int]  # empty if the evidence does not decide
+    waits: dict[int, Collective]  # by rank
+    awaited: bool = False  # the culprits are those for whom the others wait
+    gone: bool = False  # they are, and their scripts have ended
+    reason: str = ""  # for a culprit that was found in some other way
+
+
+def blame(attempt: Attempt, findings: Findings) -> Blame:
+    live = attempt.live_by_rank()
+    impaired = [rank for rank in live if _state(findings.get(rank))]
+    all_saving = all(at.phase in (SAVING, RESTORING) for at in live.values())
+    waits = {
+        rank: wait
+        for rank, at in live.items()
+        if rank not in impaired and (wait := _wait_of(at, findings.get(rank), all_saving))
+    }
+    groups = {wait.members for wait in waits.values()}
+    everyone: Iterable[int] = range(attempt.world_size)
+    needed = {rank for members in groups for rank in members or everyone} - waits.keys()
+    quitters = set(attempt.quitters())
+    if behind := sorted(needed - quitters):
+        return Blame(sorted(set(impaired) & needed) or behind, waits, awaited=True)
+    if needed:
+        return Blame(sorted(needed), waits, awaited=True, gone=True)
+    working = {rank: at for rank, at in live.items() if rank not in quitters}
+    for reason, suspects in _other_grounds(attempt, findings, working, waits, impaired):
+        if suspects and (len(suspects) < attempt.world_size or attempt.world_size == 1):
+            return Blame(sorted(suspects), waits, reason=reason)
+    return Blame([], waits)
+
+
+def mismatch(waits: dict[int, Collective]) -> tuple[list[int], dict[Collective, list[int]]] | None:
+    """Ranks in different operations at one place in a group: the culprits, and who is where."""
+    places: dict[tuple[str, int], dict[tuple[str, str], list[int]]] = {}
+    for rank, wait in waits.items():
+        if wait.group:
+            operations = places.setdefault((wait.group, wait.number), {})
+            operations.setdefault((wait.name, wait.shapes), []).append(rank)
+    for operations in places.values():
+        if len(operations) > 1:
+            groups = list(operations.values())
+            unusual = [rank for ranks in groups for rank in ranks if not waits[rank].usual]
+            decided = len(unusual) < sum(map(len, groups))
+            culprits = minority(groups) or (sorted(unusual) if decided else [])
+            return culprits, {waits[ranks[0]]: ranks for ranks in groups}
+    return None
+
+
+def left_too_soon(attempt: Attempt, findings: Findings, found: Blame) -> bool:
+    """A rank that is gone may have done its part of a long collective. Its count tells."""
+    counts = {rank: finding.collectives for rank, finding in findings.items()}
+    counts |= {rank: exited.collectives for rank, exited in attempt.exits.items()}
+    most = max((counts.get(rank, 0) for rank in found.waits), default=0)
+    uncounted = any(not wait.number for wait in found.waits.values())
+    return found.gone and (uncounted or any(counts.get(r, 0) < most for r in found.culprits))
+
+
+def _other_grounds(
+    attempt: Attempt,
+    findings: Findings,
+    working: dict[int, Position],
+    waits: dict[int, Collective],
+    impaired: list[int],
+) -> Iterable[tuple[str, list[int]]]:
+    """With nobody waiting or everybody, from the strongest to the weakest."""
+    yield "", impaired
+    yield "", [rank for rank, at in working.items() if at.phase not in ("", SAVING, RESTORING)]
+    if len({wait.group for wait in waits.values()}) == 1:
+        yield "it is in an earlier collective", _lowest({r: w.number for r, w in waits.items()})
+    yield "it is at an earlier step", _lowest({rank: at.step for rank, at in working.items()})
+    yield "", list(working) if not waits else []
+    yield "it logged an error", sorted({clue.rank for clue in attempt.clues() if not clue.doubted})
+    yield "it compiled another program", attempt.differences.odd_programs()
+    places: dict[str, list[int]] = {}
+    for rank in working:
+        places.setdefault(stacks.place_of(findings.get(rank)), []).append(rank)
+    yield "its stack differs from most", minority(places.values())
+    yield "", list(working)
+
+
+def _lowest(values: dict[int, int]) -> list[int]:
+    low, high = min(values.values(), default=0), max(values.values(), default=0)
+    return [rank for rank, value in values.items() if value == low < high]
+
+
+def _state(finding: Finding | None) -> str:
+    return finding.processes[0].state if finding and finding.processes else ""
+
+
+def _wait_of(at: Position, finding: Finding | None, all_saving: bool) -> Collective | None:
+    if at.stage is Stage.RENDEZVOUS:
+        return Collective("the rendezvous", "", 0)
+    if finding and finding.waits_in:
+        return finding.waits_in
+    top = next(iter(stacks.main_frames(finding)), None)
+    on_board = top is not None and top.file.endswith(_OUR_BOARD)
+    if on_board or (at.phase in (SAVING, RESTORING) and not all_saving):
+        return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
+    # Sends, receives and new groups are not in the flight recorder.
+    if top and top.file.endswith(_TORCH_GROUPS) and "destroy" not in top.function:
+        return Collective(top.function, "", 0)
+    return None

@@ -1,0 +1,24 @@
+"""What went wrong, before the nodes' evidence is added and it becomes an incident."""
+
+from dataclasses import dataclass
+
+from elaunch.causes import Cause
+from elaunch.events import IncidentKind
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: IncidentKind
+    culprits: list[int]
+    step: int | None
+    summary: str
+    details: tuple[str, ...] = ()
+    excerpt: tuple[str, ...] = ()
+    evidence: tuple[str, ...] = ()  # paragraphs
+    advice: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()
+    stacks: str = ""
+    log: str | None = None
+    signature: str = ""  # equal in two failures that are the same
+    suspects: tuple[int, int] | None = None  # the steps that may be to blame, if not just `step`
+    exit_code: int | None = None  # the run's, if no restart could help

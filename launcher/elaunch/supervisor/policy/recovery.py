@@ -1,0 +1,67 @@
+"""What follows a failed attempt: a restart, a skipped step, or the end of the run."""
+
+import msgspec
+
+from elaunch import entries
+from elaunch.entries import Entry
+from elaunch.plan import Diagnosis, Focus, Restarts
+from elaunch.supervisor.policy import repeats
+from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.budget import Budget, got_going
+from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.incidents import incident_of
+
+
+class Recovery:
+    def __init__(self, restarts: Restarts, diagnosis: Diagnosis, replay: int | None) -> None:
+        self.budget = Budget(restarts)
+        self.repeats = repeats.Repeats(restarts.max_skips)
+        self.not_before = 0.0
+        self.reason = "the launch"  # for the next attempt
+        self.setback: tuple[int, float] | None = None  # the step and time of the last failure
+        self._diagnosis, self._replay = diagnosis, replay
+
+    def focus(self) -> Focus:
+        if self._replay is None:
+            return self.repeats.focus()
+        return Focus(step=self._replay, check=(self._replay, self._replay))
+
+    def after(self, attempt: Attempt, case: Case, good_step: int, now: float) -> list[Entry]:
+        """The last entry is `Ended` if there is to be no next attempt."""
+        incident = incident_of(attempt, case, self._diagnosis.causes)
+        self.reason, self.setback = case.summary, (attempt.step(), attempt.ending_since)
+        if case.exit_code is not None:
+            return [incident, entries.Ended("failed", case.exit_code, "a restart would not help")]
+        if self._replay is not None:
+            incident = msgspec.structs.replace(incident, rows=repeats.rows_of(attempt, case))
+            return [incident, entries.Ended("failed", 1, f"the replay of step {self._replay}")]
+        repeated = self.repeats.note(case, attempt, got_going(attempt, now))
+        # A planned restart that stored nothing new could come round for ever, so it is not free.
+        if case.kind == "leak" and good_step > attempt.first_step:
+            return [incident, self._restarting(0.0, planned=True)]
+        if repeated:
+            return self._after_repeat(attempt, case, incident)
+        delay = self.budget.spend(attempt, now)
+        if delay is None:
+            return [incident, entries.Ended("failed", 1, self.budget.refusal())]
+        self.not_before = now + delay
+        return [incident, self._restarting(delay)]
+
+    def _after_repeat(
+        self, attempt: Attempt, case: Case, incident: entries.Incident
+    ) -> list[Entry]:
+        if case.step is not None:
+            before, after = self._diagnosis.command
+            replay = f"{before} run.replay={case.step} {after}".rstrip()
+            rows = repeats.rows_of(attempt, case)
+            evidence = "\n\n".join(filter(None, [incident.evidence, rows]))
+            incident = msgspec.structs.replace(
+                incident, evidence=evidence, rows=rows, replay=replay
+            )
+        if case.step is None or not self.repeats.skip(case.step):
+            return [incident, entries.Ended("failed", 1, self.repeats.refusal(case.step))]
+        self.budget.refund(repeats.TIMES - 1)  # skips have a limit of their own
+        return [incident, entries.Skipped(case.step), self._restarting(0.0, planned=True)]
+
+    def _restarting(self, delay: float, planned: bool = False) -> entries.Restarting:
+        return entries.Restarting(self.budget.failures, self.budget.allowed, delay, planned)

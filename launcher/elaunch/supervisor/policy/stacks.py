@@ -1,0 +1,61 @@
+"""Stacks as text. Equal ones are shown once, with all the ranks that have them."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from elaunch.findings import Finding, Frame, Process
+from elaunch.text import count, format_ranks
+
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/elaunch/(worker|checkpoint)/")
+_STANDARD = re.compile(r"/lib(64)?/python[\d.t]+/(?!(site|dist)-packages/)|^<|\.so\b")
+_INSTALLED_AT = re.compile(r".*/lib(64)?/python[\d.t]+/((site|dist)-packages/)?")
+
+
+def main_frames(finding: Finding | None) -> tuple[Frame, ...]:
+    threads = finding.processes[0].threads if finding and finding.processes else ()
+    return threads[0].frames if threads else ()
+
+
+def place_of(finding: Finding | None) -> str:
+    """The innermost frame that is the user's own, such as `load_batch (data.py:88)`."""
+    frames = main_frames(finding)
+    outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
+    own = [frame for frame in outside if not _LIBRARY.search(frame.file)]
+    frame = next(iter(own or outside or frames), None)
+    return f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else ""
+
+
+def frame_line(frame: Frame) -> str:
+    line = f":{frame.line}" if frame.line else ""
+    return f"  {frame.function} ({_INSTALLED_AT.sub('', frame.file)}{line})"
+
+
+def grouped(findings: Iterable[Finding], culprits: Collection[int] = ()) -> list[str]:
+    """A paragraph for each distinct stack: main threads first, and the culprits' before others."""
+    groups: dict[tuple[int, str, tuple[Frame, ...]], list[int]] = {}
+    for finding in findings:
+        for place, process in enumerate(finding.processes):
+            label = _label(process, is_child=place > 0)
+            if not process.threads:
+                groups.setdefault((bool(place), label, ()), []).append(finding.rank)
+            for number, thread in enumerate(process.threads):
+                name = re.sub(r"\d+", "N", thread.name) or "with no name"
+                full = f"{label}, thread {name}" if number else label
+                key = (2 if number else bool(place), full, thread.frames)
+                groups.setdefault(key, []).append(finding.rank)
+    blamed = set(culprits)
+    paragraphs = []
+    for (_, label, frames), ranks in sorted(
+        groups.items(), key=lambda group: (group[0][0], blamed.isdisjoint(group[1]), min(group[1]))
+    ):
+        several = f" ({count(len(ranks), 'stack')})" if len(ranks) > len(set(ranks)) else ""
+        head = f"{format_ranks(set(ranks))}{label}{several}:"
+        paragraphs.append(
+            "\n".join([head, *(map(frame_line, frames) if frames else ["  no stack"])])
+        )
+    return paragraphs
+
+
+def _label(process: Process, is_child: bool) -> str:
+    parts = [f"child {process.name}" if is_child else "", process.state, process.note]
+    return "".join(f", {part}" for part in parts if part)

@@ -1,0 +1,59 @@
+"""An attempt that is making progress, and may still be ill: its memory, its pace and its loss."""
+
+import collections
+import math
+
+from elaunch import events
+from elaunch.events import Stage
+from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.leaks import Leak
+from elaunch.supervisor.policy.stragglers import Stragglers
+from elaunch.text import format_size
+
+_REACTION = 3.0  # for weighing and for agreeing on a step
+_FIRST_CHECK_PAUSE, _LONGEST_CHECK_PAUSE = 1.0, 600.0
+
+
+class Vitals:
+    def __init__(self, attempt: Attempt) -> None:
+        self.stragglers = Stragglers(attempt)
+        self._attempt = attempt
+        self._leaks: dict[int, Leak] = collections.defaultdict(Leak)  # by node
+        self._warned: set[str] = set()
+        self._were_finite: set[str] = set()
+        self._check_pause, self._next_check = _FIRST_CHECK_PAUSE, 0.0
+
+    def weigh(self, weighed: events.Weighed, clock: float, time_to_stop: float) -> str | None:
+        """Returns a warning, and sets the attempt's `leak` once it is time to restart."""
+        attempt, host = self._attempt, self._attempt.hosts[weighed.node]
+        report = attempt.observed.get(weighed.node)
+        positions = [position for position, _ in report.groups] if report else []
+        if not any(position.stepping for position in positions):
+            return None
+        forecast = self._leaks[weighed.node].add(weighed, clock)
+        if forecast is None:
+            over = f"the ranks on {host} use {format_size(weighed.used)}, more than memory.limit"
+            return self._once("over", over) if weighed.room < 0 else None
+        commits = attempt.measured.step > 0
+        in_loop = any(position.stage is Stage.LOOP for position in positions)
+        if commits and in_loop and forecast.seconds <= 2 * time_to_stop + _REACTION:
+            attempt.leak = attempt.leak or forecast.case(host)
+        return self._once("leak", forecast.warning(host, commits)) if forecast.credible else None
+
+    def wants_check(self, metrics: dict[str, float], now: float) -> bool:
+        """A metric that turns non-finite is a reason to look at the state, at growing intervals."""
+        self._were_finite |= {name for name, value in metrics.items() if math.isfinite(value)}
+        turned = any(
+            math.isnan(value) or (math.isinf(value) and name in self._were_finite)
+            for name, value in metrics.items()
+        )
+        if not turned or now < self._next_check:
+            return False
+        self._next_check = now + self._check_pause
+        self._check_pause = min(2 * self._check_pause, _LONGEST_CHECK_PAUSE)
+        return True
+
+    def _once(self, subject: str, text: str) -> str | None:
+        fresh = subject not in self._warned
+        self._warned.add(subject)
+        return text if fresh else None

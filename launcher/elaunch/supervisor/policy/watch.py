@@ -1,0 +1,209 @@
+"""Suspect early, kill on evidence. A false kill is worse than a slow one.
+
+- An attempt that stands still for several of its usual pauses is inspected, and then again at
+  growing intervals. That alone earns a warning at most.
+- It is killed on proof: a rank stays stopped, ranks are in different collectives, a rank that the
+  others wait for has ended, or a rank logged a fatal error and did nothing since.
+- Otherwise it is killed at its deadline. Nothing is killed without a fresh inspection, and an
+  inspection counts only if the attempt did not move while it ran.
+"""
+
+import collections
+from dataclasses import dataclass, field
+
+from elaunch.causes import Cause
+from elaunch.events import RESTORING, SAVING, Inspect, Inspected, Stage
+from elaunch.findings import Clue
+from elaunch.plan import Timeouts
+from elaunch.supervisor.policy import blame, deadlines
+from elaunch.supervisor.policy.attempt import Attempt, gives_signals
+from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.stalls import Stall
+from elaunch.text import format_duration
+
+SUSPECT_AFTER = 10.0
+FROZEN_AFTER = 10.0
+_USUAL_PAUSES, _PAUSES_KEPT = 3, 40
+_LONGEST_BETWEEN_LOOKS = 300.0
+
+
+@dataclass(frozen=True)
+class Ruling:
+    kill: Case | None = None
+    warning: Case | None = None
+    overview: str | None = None  # if stacks were wanted
+
+
+@dataclass
+class _Inquiry:
+    waiting: set[int]  # nodes
+    active: float  # the attempt's, when it began
+    triggers: set[str]
+    wanted: bool
+    findings: blame.Findings = field(default_factory=dict)
+
+
+class Watch:
+    def __init__(self, attempt: Attempt, timeouts: Timeouts, causes: tuple[Cause, ...]) -> None:
+        self._attempt, self._timeouts = attempt, timeouts
+        self._causes = {cause.name: cause for cause in causes}
+        self._pauses: collections.deque[float] = collections.deque(maxlen=_PAUSES_KEPT)
+        self._stopped_since: dict[int, float] = {}
+        self._clues_since: dict[Clue, float] = {}
+        self._rounds = 0
+        self._inquiry: _Inquiry | None = None
+        self._wanted: bool | None = None  # with native frames or without
+        # Of the current standstill:
+        self._active = attempt.active
+        self._stepping = False
+        self._next_look = 0.0
+        self._handled: set[str] = set()
+        self._warned: dict[tuple[str, tuple[int, ...]], float] = {}
+
+    @property
+    def usual_pause(self) -> float:
+        return max(self._pauses, default=0.0)
+
+    def want_stacks(self, native: bool) -> None:
+        self._wanted = native or bool(self._wanted)
+
+    def tick(self, clock: float) -> Inspect | None:
+        self._follow(clock)
+        if self._inquiry:
+            return None
+        triggers = self._triggers(clock) - self._handled
+        idle = clock - self._active
+        if idle >= max(self._patience(), self._next_look) and self._has_signals():
+            self._next_look = idle + min(idle, _LONGEST_BETWEEN_LOOKS)
+        elif not triggers and self._wanted is None:
+            return None
+        native, self._wanted = self._wanted, None
+        self._inquiry = _Inquiry(
+            set(self._attempt.hosts), self._active, triggers, native is not None
+        )
+        self._rounds += 1
+        return Inspect(self._attempt.number, self._rounds, bool(native))
+
+    def hear(self, inspected: Inspected, clock: float) -> Ruling:
+        inquiry = self._inquiry
+        if inquiry is None or inspected.round != self._rounds:
+            return Ruling()
+        inquiry.waiting.discard(inspected.node)
+        inquiry.findings |= {finding.rank: finding for finding in inspected.findings}
+        if inquiry.waiting:
+            return Ruling()
+        self._inquiry = None
+        self._follow(clock)
+        self._handled |= inquiry.triggers
+        found = blame.blame(self._attempt, inquiry.findings)
+        stall = Stall(self._attempt, inquiry.findings, found, self._causes)
+        overview = stall.overview() if inquiry.wanted else None
+        idle = clock - self._active if inquiry.active == self._active else 0.0
+        if idle >= self._patience() and (proven := self._proof(stall)):
+            return Ruling(proven, overview=overview)
+        if slow := self._slowness(stall, clock, still=idle > 0):
+            if not self._timeouts.warn_only:
+                return Ruling(slow, overview=overview)
+            return Ruling(warning=slow if inquiry.triggers else None, overview=overview)
+        return Ruling(warning=self._suspicion(stall, idle), overview=overview)
+
+    def _follow(self, clock: float) -> None:
+        attempt = self._attempt
+        if attempt.active != self._active:
+            if self._stepping:
+                self._pauses.append(attempt.active - self._active)
+            self._active, self._next_look = attempt.active, 0.0
+            self._stepping = any(at.stepping and not at.compiling for at, _ in attempt.live())
+        stopped = (rank for at, ranks in attempt.live() if at.stopped for rank in ranks)
+        self._stopped_since = {rank: self._stopped_since.get(rank, clock) for rank in stopped}
+        self._clues_since = {clue: self._clues_since.get(clue, clock) for clue in attempt.clues()}
+        if self._handled:
+            self._handled &= self._triggers(clock)
+
+    def _patience(self) -> float:
+        return max(SUSPECT_AFTER, _USUAL_PAUSES * self.usual_pause)
+
+    def _has_signals(self) -> bool:
+        return any(gives_signals(at) and not at.returned for at, _ in self._attempt.live())
+
+    def _triggers(self, clock: float) -> set[str]:
+        reasons = {
+            "frozen": self._frozen(clock),
+            "stuck": self._stuck(clock),
+            "deadline": deadlines.overrun(self._attempt, self._timeouts, clock),
+        }
+        return {name for name, holds in reasons.items() if holds}
+
+    def _frozen(self, clock: float) -> list[int]:
+        return sorted(
+            r for r, since in self._stopped_since.items() if clock - since >= FROZEN_AFTER
+        )
+
+    def _stuck(self, clock: float) -> Clue | None:
+        """XLA has warned, and no compile or declared phase on any rank explains the wait."""
+        for clue, since in self._clues_since.items():
+            waited = clock - max(since, self._active)
+            if self._causes[clue.cause].kind == "rendezvous" and waited >= self._timeouts.stuck:
+                live = self._attempt.live_by_rank()
+                busy = any(at.compiling or (at.phase and r != clue.rank) for r, at in live.items())
+                if clue.rank in live and gives_signals(live[clue.rank]) and not busy:
+                    return clue
+        return None
+
+    def _fatal(self, stall: Stall, doubted_too: bool) -> Clue | None:
+        """A rank that only waits for a slow one has not stopped, whatever it logged."""
+        live, found = self._attempt.live_by_rank(), stall.blame
+        for clue in self._attempt.clues():
+            at = live.get(clue.rank)
+            halted = at is not None and gives_signals(at) and not (at.compiling or at.returned)
+            fatal = self._causes[clue.cause].fatal and (doubted_too or not clue.doubted)
+            if fatal and halted and (not found.awaited or clue.rank in found.culprits):
+                return clue
+        return None
+
+    def _proof(self, stall: Stall, late: bool = False) -> Case | None:
+        """Once the attempt is `late`, and to be killed anyway, less than proof names the cause."""
+        if clue := self._fatal(stall, doubted_too=late):
+            return stall.logged(clue, "then stopped")
+        if found := blame.mismatch(stall.blame.waits):
+            return stall.desync(*found)
+        if blame.left_too_soon(self._attempt, stall.findings, stall.blame) or (
+            late and stall.blame.gone
+        ):
+            return stall.desertion()
+        return None
+
+    def _slowness(self, stall: Stall, clock: float, still: bool) -> Case | None:
+        if frozen := self._frozen(clock):
+            return stall.frozen(frozen, FROZEN_AFTER)
+        if clue := self._stuck(clock):
+            then = f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) stood still"
+            elsewhere = stall.blame.awaited and clue.rank not in stall.blame.culprits
+            deadline = deadlines.Deadline(0, self._timeouts.stuck, "timeouts.stuck")
+            slow = stall.overrun(deadline) if elsewhere else stall.logged(clue, then)
+            return self._proof(stall, late=True) or slow
+        overrun = deadlines.overrun(self._attempt, self._timeouts, clock)
+        if overrun is None or (overrun.needs_waiter and not (still and stall.blame.waits)):
+            return None
+        return (self._proof(stall, late=True) if still else None) or stall.overrun(overrun)
+
+    def _suspicion(self, stall: Stall, idle: float) -> Case | None:
+        live = [at for at, _ in self._attempt.live() if not at.returned]
+        explained = any(at.compiling or at.phase not in ("", SAVING, RESTORING) for at in live)
+        explained |= all(at.phase for at in live)
+        mid_run = not self._attempt.quitters() and all(
+            at.stepping and (at.stage is Stage.LOOP or not at.uses_api) for at in live
+        )
+        if (
+            idle < self._patience()
+            or explained
+            or not (stall.blame.awaited or stall.at_rendezvous or mid_run)
+        ):
+            return None
+        case = stall.suspicion(idle)
+        # A pause that comes back, such as an evaluation, is news again only if it is much longer.
+        key = (case.kind, tuple(case.culprits))
+        if idle < _USUAL_PAUSES * self._warned.get(key, 0.0):
+            return None
+        self._warned[key] = idle
+        return case

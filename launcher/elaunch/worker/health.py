@@ -1,0 +1,124 @@
+"""Keeping non-finite state out of the checkpoints, and working out where it came from."""
+
+import collections
+import fnmatch
+import math
+from typing import Any, NoReturn
+
+from elaunch.checkpoint import saving
+from elaunch.checkpoint.errors import NonFinite
+from elaunch.checkpoint.finite import Flaw, Flaws
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.outline import outline_of
+from elaunch.events import Poisoned
+from elaunch.text import format_ranks
+from elaunch.worker import metrics as metric_values
+from elaunch.worker.link import Link
+
+_LOSSES = 512
+_MOST_SUSPECTS = 20  # each of these steps gets a check of its own in the next attempt
+_INFINITIES = Flaw.PLUS_INFINITY | Flaw.MINUS_INFINITY
+
+
+class Health:
+    """Only the state decides. A loss can be non-finite in a step that a loss scaler skips."""
+
+    def __init__(self, group: Group, link: Link, exempt: tuple[str, ...]) -> None:
+        # The infinities of the run's first commit, which are there by design.
+        self.infinities: Flaws | None = None
+        self.enabled = "*" not in exempt
+        self.clean_step = 0  # the state was finite after this many
+        self._group, self._link, self._exempt = group, link, exempt
+        self._losses: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_LOSSES)
+        self._flawed_ranks: list[int] = []  # only the leader knows
+
+    def note_loss(self, step: int, loss: Any) -> None:
+        self._losses.append((step, metric_values.keep(loss)))
+
+    def check(self, state: Any) -> None:
+        """Raises NonFinite on every rank."""
+        group = self._group
+        outline = group.together(lambda: outline_of(state, group.rank))
+
+        def conclude(by_rank: list[Flaws]) -> Flaws:
+            if self.infinities is None:
+                self.infinities = _infinities_of(by_rank)
+            self.vet(by_rank)
+            return self.infinities
+
+        self.infinities = group.collect(
+            lambda: saving.flaws_of(outline, group), Flaws, conclude, Flaws
+        )
+
+    def vet(self, by_rank: list[Flaws]) -> None:
+        """On the leader, with what each rank found."""
+        new = [self._new(flaws) for flaws in by_rank]
+        self._flawed_ranks = [rank for rank, flaws in enumerate(new) if flaws]
+        if self._flawed_ranks:
+            merged = {name: flaw for flaws in new for name, flaw in flaws.items()}
+            name, others = min(merged), len(merged) - 1
+            what = "NaN" if merged[name] & Flaw.NAN else "an infinity"
+            more = f" and {others} more" if others else ""
+            raise NonFinite(f"the state holds {what} in {name}{more}")
+
+    def report(self, error: NonFinite, finished: int) -> NoReturn:
+        """Every rank calls this with the error, which was found after `finished` steps."""
+        verdict = self._group.collect(
+            self._onset, int | None, lambda onsets: self._blame(error, finished, onsets), Poisoned
+        )
+        # Sent before it is raised, so that a script that catches it is rolled back all the same.
+        self._link.send(verdict)
+        raise NonFinite(verdict.summary) from None
+
+    def _new(self, flaws: Flaws) -> Flaws:
+        known = self.infinities or {}
+        return {
+            name: unexpected
+            for name, found in flaws.items()
+            if (unexpected := found & ~known.get(_path(name), 0))
+            and not any(_within(_path(name), pattern) for pattern in self._exempt)
+        }
+
+    def _onset(self) -> int | None:
+        """The step since which this rank's loss has not been finite."""
+        onset = None
+        for step, kept in reversed(self._losses):
+            loss = metric_values.value_of(kept)
+            if loss is None or math.isfinite(loss):
+                break
+            onset = step
+        return onset
+
+    def _blame(self, error: NonFinite, finished: int, onsets: list[int | None]) -> Poisoned:
+        last, size = finished - 1, self._group.size
+        first = min((onset for onset in onsets if onset is not None), default=None)
+        earliest = [rank for rank, onset in enumerate(onsets) if onset == first is not None]
+        summary, culprits = str(error), [0] if size == 1 else []
+        if 0 < len(earliest) < size:
+            culprits = earliest
+            summary += f"; the loss went first on {format_ranks(earliest)}"
+        elif len(self._flawed_ranks) < size:
+            culprits = self._flawed_ranks
+            summary += f", on {format_ranks(culprits)} only"
+        # A bad gradient shows in the loss one step late.
+        low = last - _MOST_SUSPECTS + 1 if first is None else first - 1
+        low = min(max(low, self.clean_step), last)
+        step = last if first is None else max(first, low)
+        return Poisoned(summary, culprits, step, (low, min(last, low + _MOST_SUSPECTS - 1)))
+
+
+def _infinities_of(by_rank: list[Flaws]) -> Flaws:
+    merged: Flaws = {}
+    for flaws in by_rank:
+        for name, found in flaws.items():
+            merged[_path(name)] = merged.get(_path(name), 0) | int(found & _INFINITIES)
+    return merged
+
+
+def _path(name: str) -> str:
+    """An array's name without the rank that it belongs to, which a resize would change."""
+    return name.rpartition("@rank")[0] or name
+
+
+def _within(path: str, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(path, each) for each in (pattern, f"{pattern.rstrip('/')}/*"))

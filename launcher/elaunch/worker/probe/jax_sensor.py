@@ -1,0 +1,180 @@
+"""JAX's jitted calls and compiles. A program that spans processes stands for its collectives."""
+
+import collections
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from elaunch.events import Described
+from elaunch.findings import Collective
+from elaunch.text import encodable
+from elaunch.worker.link import Link
+from elaunch.worker.probe.facts import digest
+
+_COMPILE_EVENTS = "/jax/core/compile/"
+_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_disable_jit",
+)
+_MOST_PROGRAMS = 200
+_LARGEST_CONSTANT = 256  # elements; larger ones are left out of a program's fingerprint
+
+
+class JaxSensor:
+    def __init__(self, jax: Any, link: Link) -> None:
+        self._jax, self._link, self._page = jax, link, link.page
+        self._stepping = False
+        self._compiles = 0  # under way
+        self._calls = 0  # of programs that span processes
+        # The last of those: its name, and weak references to its first and last results.
+        self._latest: tuple[str, list[weakref.ref[Any]]] | None = None
+        # On a CPU a call may block until it is done, and JAX has no hook before one. So the places
+        # that have called such programs are noted, with the name; "" if they called others too.
+        self._sites: dict[tuple[int, int], str] = {}
+        self._first_call: Any = None  # the program, while it is in its first call
+        self._programs: collections.Counter[str] = collections.Counter()
+        for attach in (self._watch_calls, self._watch_first_calls, self._watch_compiles):
+            with contextlib.suppress(AttributeError, KeyError):
+                attach()
+
+    def look(self) -> bool:
+        self._watch_calls()
+        return bool(self._calling()) or self._unfinished()
+
+    def collectives(self) -> tuple[Collective | None, Collective | None]:
+        last = _collective(self._latest[0], self._calls) if self._latest else None
+        if name := self._calling():
+            return _collective(name, self._calls + 1), last
+        return last if self._unfinished() else None, last
+
+    def versions(self) -> dict[str, str]:
+        return {"JAX": self._jax.__version__, "jaxlib": self._jax.lib.__version__}
+
+    def settings(self) -> dict[str, str]:
+        return {name: str(getattr(self._jax.config, name, None)) for name in _SETTINGS}
+
+    def _calling(self) -> str:
+        """The program that spans processes, if the main thread is in a call to one."""
+        if (program := self._first_call) is not None:
+            shardings = program.out_handler.out_shardings
+            return "" if all(each.is_fully_addressable for each in shardings) else program.name
+        top = sys._current_frames().get(threading.main_thread().ident or 0) if self._sites else None
+        return self._sites.get((id(top.f_code), top.f_lasti), "") if top else ""
+
+    def _unfinished(self) -> bool:
+        results = [ref() for ref in (self._latest[1] if self._latest else ())]
+        return any(r is not None and not r.is_deleted() and not r.is_ready() for r in results)
+
+    def _watch_calls(self) -> None:
+        # jax_debug_nans uses the same slot, and empties it when it is turned off.
+        slot = sys.modules["jax._src.api"]._post_hook_state
+        if slot.get_global() is None:
+            slot.set_global(self._after_call)
+
+    def _after_call(self, function: Any, _args: Any, _kwargs: Any, result: Any) -> None:
+        """JAX calls this from a function's second call on."""
+        if not self._stepping and not str(getattr(function, "__module__", "")).startswith("jax."):
+            self._stepping = True
+            self._page.set_stepping()
+        name = self._note(function, result)
+        if self._calls and (caller := sys._getframe().f_back):
+            site = id(caller.f_code), caller.f_lasti
+            if self._sites.get(site, name) or not name:
+                self._sites[site] = name
+
+    def _note(self, function: Any, result: Any) -> str:
+        """Returns the program's name if it spans processes."""
+        self._page.beat()
+        last = _end_leaf(result, -1)
+        if getattr(last, "is_fully_addressable", True):
+            return ""
+        ends = [leaf for leaf in (_end_leaf(result, 0), last) if leaf is not None]
+        name = str(getattr(function, "__name__", None) or getattr(function, "name", "a program"))
+        self._latest = name, [weakref.ref(leaf) for leaf in ends]
+        self._calls += 1
+        self._page.set_collectives(self._calls)
+        return name
+
+    def _watch_first_calls(self) -> None:
+        executor = sys.modules["jax._src.interpreters.pxla"].ExecuteReplicated
+        execute = executor.__call__
+
+        @functools.wraps(execute)
+        def execute_and_note(program: Any, *args: Any) -> Any:
+            self._first_call = program
+            try:
+                result = execute(program, *args)
+            finally:
+                self._first_call = None
+            self._note(program, result)
+            return result
+
+        executor.__call__ = execute_and_note
+
+    def _watch_compiles(self) -> None:
+        def listener(change: int) -> Callable[..., None]:
+            def listen(event: str, *_: Any, **__: Any) -> None:
+                if event.startswith(_COMPILE_EVENTS):
+                    self._compiles = max(0, self._compiles + change)
+                    self._page.set_compiling(self._compiles > 0)
+
+            return listen
+
+        self._jax.monitoring.register_scalar_listener(listener(+1))
+        self._jax.monitoring.register_event_duration_secs_listener(listener(-1))
+        compiler: Any = sys.modules["jax._src.compiler"]
+        compile_program = compiler.compile_or_get_cached
+
+        @functools.wraps(compile_program)
+        def describe_and_compile(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.suppress(Exception):
+                self._describe(*args[:3])
+            return compile_program(*args, **kwargs)
+
+        compiler.compile_or_get_cached = describe_and_compile
+
+    def _describe(self, backend: Any, module: Any, devices: Any) -> None:
+        """Only a program that all processes run must be the same in all of them."""
+        processes = len({device.process_index for device in devices.flat})
+        shared = processes > 1 and processes == self._jax.process_count(backend.platform)
+        if shared and self._programs.total() < _MOST_PROGRAMS:
+            name = module.operation.attributes["sym_name"].value
+            self._programs[name] += 1
+            text = module.operation.get_asm(
+                enable_debug_info=False, large_elements_limit=_LARGEST_CONSTANT
+            )
+            fact = f"compiled program {name} ({self._programs[name]})"
+            self._link.send(Described({fact: digest(text.encode())}))
+
+
+def _collective(program: str, number: int) -> Collective:
+    name = program.removeprefix("jit(").removesuffix(")")
+    return Collective(f"the collectives of {encodable(name)}", "", number)
+
+
+def _end_leaf(tree: Any, end: int) -> Any:
+    """A tree's first (0) or last (-1) array. Flattening a large tree would cost too much."""
+    for _ in range(16):
+        if hasattr(type(tree), "is_ready"):
+            return tree
+        if not isinstance(tree, tuple | list | dict):
+            tree = getattr(tree, "__dict__", ())
+        children = tree.values() if isinstance(tree, dict) else tree
+        ordered = reversed(children) if end else iter(children)
+        tree = next((child for child in ordered if _may_hold_arrays(child)), None)
+        if tree is None:
+            break
+    return None
+
+
+def _may_hold_arrays(node: Any) -> bool:
+    if isinstance(node, tuple | list | dict):
+        return len(node) > 0
+    return hasattr(type(node), "is_ready") or (hasattr(node, "__dict__") and not callable(node))

@@ -1,0 +1,113 @@
+"""A thread that looks at the frameworks ten times a second, and answers the agent's questions."""
+
+import _thread
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Protocol
+
+from elaunch.events import Answer, Described, Stage
+from elaunch.findings import Collective, Frame, Thread
+from elaunch.text import encodable
+from elaunch.worker.link import Link
+from elaunch.worker.probe.facts import process_facts
+
+_INTERVAL = 0.1
+_LAST_LOOK_WAIT = 2.0
+
+
+class Sensor(Protocol):
+    def look(self) -> bool:
+        """Bring the page up to date, and say whether the rank waits in a collective."""
+
+    def collectives(self) -> tuple[Collective | None, Collective | None]:
+        """The oldest that is unfinished, and the newest."""
+
+    def versions(self) -> dict[str, str]: ...
+    def settings(self) -> dict[str, str]: ...
+
+
+class Lookout:
+    def __init__(self, link: Link) -> None:
+        self._link, self._pid = link, os.getpid()
+        self._sensors: list[Sensor] = []
+        self._looking = threading.Lock()
+        self._answered = 0
+        self._told_versions = self._told_settings = os.environ.get("WORLD_SIZE") == "1"
+
+    def add(self, sensor: Sensor) -> None:
+        self._sensors.append(sensor)
+        if len(self._sensors) == 1 and os.getpid() == self._pid:
+            # Not a `threading` one: a script that joins all of its threads must not meet it.
+            _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        """A thread that is inside a framework as Python shuts down would abort the process."""
+        if os.getpid() == self._pid and self._looking.acquire(timeout=_LAST_LOOK_WAIT):
+            self._look()
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        # Uneven, so that the looks do not fall in step with the training loop.
+        jitter = random.Random(self._pid)
+        while True:
+            time.sleep(_INTERVAL * jitter.uniform(0.5, 1.5))
+            with self._looking:
+                self._look()
+
+    def _look(self) -> None:
+        page, waiting = self._link.page, False
+        for sensor in self._sensors:
+            with contextlib.suppress(Exception):
+                waiting |= sensor.look()
+        page.count_look(waiting)
+        if not self._told_settings:
+            with contextlib.suppress(Exception):
+                self._describe()
+        if page.questions > self._answered:
+            self._answered = page.questions
+            with contextlib.suppress(Exception):
+                self._answer()
+
+    def _describe(self) -> None:
+        position, facts = self._link.page.position(), {}
+        if position.stage >= Stage.JOINED and not self._told_versions:
+            self._told_versions, facts = True, process_facts()
+            for sensor in self._sensors:
+                facts |= sensor.versions()
+        # Only now, since a script may change these after it has joined.
+        elif position.stepping and self._told_versions:
+            self._told_settings = True
+            for sensor in self._sensors:
+                facts |= sensor.settings()
+        if facts:
+            self._link.send(Described(facts))
+
+    def _answer(self) -> None:
+        waits_in = last = None
+        for sensor in self._sensors:
+            with contextlib.suppress(Exception):
+                unfinished, newest = sensor.collectives()
+                waits_in, last = waits_in or unfinished, last or newest
+        self._link.send(Answer(self._answered, waits_in, last, _other_threads()))
+
+
+def _other_threads() -> tuple[Thread, ...]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    tops, main = sys._current_frames(), threading.main_thread().ident
+    del tops[_thread.get_ident()]
+    return tuple(
+        Thread(
+            encodable(names.get(ident, "")),
+            tuple(
+                Frame(frame.f_code.co_name, encodable(frame.f_code.co_filename), line or 0)
+                for frame, line in traceback.walk_stack(tops[ident])
+            ),
+        )
+        for ident in sorted(tops, key=lambda ident: ident != main)
+    )

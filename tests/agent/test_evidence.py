@@ -1,0 +1,178 @@
+"""What an agent reads: logs, side logs, cgroups, GPUs and stacks."""
+
+import os
+import subprocess
+import sys
+import types
+
+import psutil
+import pynvml
+import pytest
+
+from elaunch.agent import gpus, memory, stacks
+from elaunch.agent.clues import Clues
+from elaunch.agent.side_logs import SideLogs
+from elaunch.config import cause_files
+from elaunch.worker.page import STACKS_SIGNAL, Page
+
+CAUSES = cause_files.load(None)
+GIB = 1 << 30
+
+
+def test_a_clue_goes_stale_with_progress_and_is_doubted_when_it_comes_again():
+    progress = [0]
+    clues = Clues(3, CAUSES, lambda: progress[0])
+    clues.scan(b"fine\n\xff E CUDA_ERROR_LAUNCH_FAILED at s3://me:secret@bucket\nfine\n")
+    (clue,) = clues.fresh()
+    assert clue.line == "\ufffd E CUDA_ERROR_LAUNCH_FAILED at s3://***@bucket"
+    assert (clue.rank, clue.cause, clue.doubted) == (3, "device-error", False)
+    progress[0] = 10
+    assert clues.fresh() == ()
+    clues.scan(b"CUDA_ERROR_LAUNCH_FAILED\n")
+    assert clues.fresh()[0].doubted
+
+
+def test_xla_can_take_its_warning_back():
+    clues, stuck, unstuck = (
+        Clues(0, CAUSES, int),
+        b"and may be stuck\n",
+        b"This thread is unstuck\n",
+    )
+    clues.scan(stuck + unstuck)
+    assert clues.fresh() == ()
+    clues.scan(unstuck + stuck)
+    assert len(clues.fresh()) == 1
+
+
+def test_side_logs_give_only_what_is_new_and_telling(tmp_path):
+    folder = tmp_path / "logs [1]"
+    folder.mkdir()
+    (folder / "old.log").write_text("E0101 of another run\n")
+    (folder / "driver.log").write_text("E0101 of another run\n")
+    (folder / "driver.INFO").symlink_to("driver.log")
+    os.mkfifo(folder / "pipe")
+    side_logs = SideLogs([str(folder), f"{tmp_path}/*.txt", "/nowhere"], CAUSES)
+    with (folder / "driver.log").open("ab") as file:
+        file.write(b"I0101 \xfe started\nE0101 core halted\nI0101 leaving\n")
+    (tmp_path / "late.txt").write_text("x" * 10**7 + "\nthe last line\n")
+    lines = sorted(line.rpartition(": ")[2][:20] for line in side_logs.telling_lines())
+    assert lines == ["E0101 core halted", "the last line", "x" * 20]
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_nearest_cgroup_limit_counts_and_its_page_cache_does_not(tmp_path, version):
+    kind, own, limit, usage, prefix, events, endless = {
+        1: (
+            "cgroup x rw,memory",
+            "4:memory:",
+            "limit_in_bytes",
+            "usage_in_bytes",
+            "total_",
+            "oom_control",
+            2**63,
+        ),
+        2: ("cgroup2 x rw", "0::", "max", "current", "", "events", "max"),
+    }[version]
+    files = {
+        "proc/meminfo": "MemTotal: 67108864 kB\nMemAvailable: 60000000 kB",
+        "proc/self/cgroup": f"2:cpu:/\n{own}/pods/ours/main",
+        "proc/self/mountinfo": f"1 0 0:1 / / - a b c\n2 1 0:2 /pods {tmp_path}/cg rw - {kind}",
+        f"cg/ours/memory.{limit}": 8 * GIB,
+        f"cg/ours/memory.{usage}": 8 * GIB,
+        "cg/ours/memory.stat": f"{prefix}active_file {GIB}\n{prefix}inactive_file {2 * GIB}",
+        f"cg/ours/main/memory.{limit}": endless,
+        f"cg/ours/main/memory.{usage}": GIB,
+        f"cg/ours/main/memory.{events}": "oom_kill_disable 0\noom_kill 2",
+    }
+    write(tmp_path, files)
+    assert memory.room(tmp_path / "proc") == memory.Room(3 * GIB, 8 * GIB, "the cgroup")
+    assert memory.oom_kills(tmp_path / "proc") == 2
+
+
+def test_a_mapped_file_is_not_memory_and_pages_shared_with_a_fork_count_once(tmp_path):
+    (tmp_path / "data").write_bytes(b"x" * (100 << 20))
+    program = (
+        "import mmap, os, sys; m = mmap.mmap(os.open('data', 0), 0, prot=mmap.PROT_READ)\n"
+        "m.find(b'y'); own = b'x' * (60 << 20); os.fork() and print(flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, **pipes) as parent:
+        parent.stdout.readline()
+        (child,) = psutil.Process(parent.pid).children()
+        assert 60 << 20 < sum(memory.Scales().weigh([parent.pid, child.pid]).values()) < 90 << 20
+
+
+def test_with_no_driver_there_is_nothing_to_say_of_gpus(monkeypatch):
+    def absent():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", absent)
+    assert gpus.Gpus().states() + gpus.Gpus().new_errors() == []
+
+
+def test_gpu_memory_and_errors(monkeypatch):
+    waiting = [types.SimpleNamespace(device="gpu1", eventData=79)]
+
+    def fail(code):
+        raise pynvml.NVMLError(code)
+
+    def memory_of(handle):
+        lost = handle == "gpu1"
+        return (
+            fail(pynvml.NVML_ERROR_GPU_IS_LOST)
+            if lost
+            else types.SimpleNamespace(used=GIB, total=4 * GIB)
+        )
+
+    driver = {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": lambda index: f"gpu{index}",
+        "DeviceGetIndex": lambda handle: int(handle[3:]),
+        "EventSetCreate": object,
+        "DeviceRegisterEvents": lambda *_: None,
+        "EventSetWait": lambda *_: waiting.pop() if waiting else fail(pynvml.NVML_ERROR_TIMEOUT),
+        "DeviceGetMemoryInfo": memory_of,
+        "DeviceGetTotalEccErrors": lambda *_: 2,
+    }
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    found = gpus.Gpus()
+    assert found.states() == [
+        "GPU 0: 1.0 GiB of 4.0 GiB used, 2 uncorrected ECC errors",
+        "GPU 1: GPU is lost",
+    ]
+    assert found.new_errors() == ["GPU 1 reported Xid 79"]
+
+
+@pytest.mark.parametrize("handler", [True, False])
+def test_faulthandler_reads_a_process_that_holds_the_gil_and_kills_none_without_it(handler):
+    page = Page.new_descriptor()
+    register = f"faulthandler.register({STACKS_SIGNAL}, {page})" if handler else ""
+    program = (
+        f"import ctypes, faulthandler, threading\n{register}\n"
+        "threading.Thread(target=threading.Event().wait).start()\n"
+        "def café():\n print(flush=True)\n while 1: ctypes.PyDLL(None).pause()\ncafé()"
+    )
+    process = subprocess.Popen([sys.executable, "-c", program], pass_fds=[page], stdout=-1)
+    try:
+        process.stdout.readline()
+        if handler:
+            for _ in range(2):
+                main, other = stacks.by_faulthandler(process.pid, page)
+                assert "café" in [frame.function for frame in main.frames]
+                assert other.frames[-1].function == "_bootstrap"
+        else:
+            with pytest.raises(stacks.NoStacks):
+                stacks.by_faulthandler(process.pid, page)
+        assert process.poll() is None
+    finally:
+        process.kill()
+        process.communicate()
+        os.close(page)

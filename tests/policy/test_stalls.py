@@ -1,0 +1,284 @@
+"""An attempt that stands still: when it is killed, when it is not, and who is named."""
+
+import pytest
+from scene import PEER, Scene, looping
+
+from elaunch import entries, events
+from elaunch.events import Position, Stage
+from elaunch.findings import Clue, Collective, Finding, Frame, Process, Thread
+
+RUNNING = Position(Stage.JOINED, active=True, stepping=True)
+REDUCE = Collective("all_reduce", "gloo:0", 7, "Float[20]")
+FATAL = Clue(1, "device-error", "CUDA_ERROR_LAUNCH_FAILED", 0.0)
+STUCK = Clue(1, "xla-rendezvous", "and may be stuck", 1.0)
+
+
+def unchanged(**more):
+    return Position(Stage.JOINED, **{"active": True, "stepping": True} | more)
+
+
+def found(rank, function="train", waits_in=None, state="", **more):
+    thread = Thread("MainThread", (Frame(function, "/home/me/train.py", 9),))
+    return Finding(rank, (Process(rank, "python", state, (thread,)),), False, waits_in, **more)
+
+
+def stalled(*waits, at=RUNNING, clues=(), **settings):
+    """One rank for each of `waits`: the collective that it is in, or None."""
+    scene = Scene(nodes=len(waits) // 2, **{"every": 5, "max_restarts": 1} | settings)
+    positions = at if isinstance(at, list) else [at] * len(waits)
+    scene.stand(*positions, clues=clues)
+    scene.findings = {
+        rank: found(rank, "train" if wait else "load_batch", wait, collectives=6 + bool(wait))
+        for rank, wait in enumerate(waits)
+    }
+    return scene
+
+
+def test_the_rank_that_is_behind_is_warned_of_early_and_killed_at_the_deadline():
+    scene = stalled(REDUCE, REDUCE, None, REDUCE)
+    assert scene.killed_after(12) is None
+    assert [each.incident.ranks for each in scene.all(entries.Suspected)] == [[2]]
+    assert scene.killed_after(600) == 589
+    assert scene.blame() == [("hang", [2])]
+    assert "rank 2 on host1 hung in load_batch (train.py:9) for 10m" in scene.incident.summary
+    assert "ranks 0-1, 3 are waiting for it in all_reduce #7" in scene.incident.details[0]
+    assert scene.incident.evidence.count("train (/home/me/train.py:9)") == 1
+    assert len(scene.all(entries.Suspected)) < 6
+
+
+@pytest.mark.parametrize(
+    ("at", "waits", "settings", "seconds"),
+    [
+        (RUNNING, None, {}, None),
+        (RUNNING, None, {"step": 30}, 31),
+        (unchanged(patience=900), REDUCE, {}, 901),
+        (unchanged(patience=900), REDUCE, {"step": 30}, 31),
+        (unchanged(stepping=False), REDUCE, {"step": 30}, 1801),
+        (unchanged(compiling=True), REDUCE, {"step": 30}, 1801),
+        (Position(), None, {"step": 30, "first_step": 30}, None),
+        (RUNNING, REDUCE, {"step": 30, "on_expiry": "warn"}, None),
+        (Position(Stage.AFTER_LOOP, 9, True), None, {"step": 30}, None),
+        (Position(Stage.AFTER_LOOP, 9, True), REDUCE, {"step": 30}, 31),
+        (Position(Stage.RENDEZVOUS, timeout=900), None, {"rendezvous": 30}, 31),
+    ],
+)
+def test_which_deadline_kills(at, waits, settings, seconds):
+    assert stalled(waits, None, at=at, **settings).killed_after(2000) == seconds
+
+
+def test_warn_only_says_that_the_deadline_has_passed_and_that_the_rank_came_back():
+    scene = stalled(REDUCE, None, step=30, on_expiry="warn")
+    scene.killed_after(100)
+    assert sum("timeouts.step" in s.incident.summary for s in scene.all(entries.Suspected)) == 1
+    scene.stand(RUNNING, RUNNING)
+    assert scene.all(entries.Moved) == [entries.Moved(100)]
+
+
+@pytest.mark.parametrize(("at", "killed"), [(RUNNING, False), (looping(3), True)])
+def test_forward_calls_hold_off_a_chosen_deadline_only_for_a_script_with_no_phases(at, killed):
+    scene = stalled(REDUCE, None, at=at, step=30)
+    for _ in range(20):
+        scene.wait(5)
+        scene.stand(at, at, moved=False)
+    assert bool(scene.all(events.Kill)) == killed
+
+
+def test_slow_steps_raise_the_time_to_suspicion():
+    scene = stalled(REDUCE, None)
+    for pause in (1, 9, 25, 70, 200):
+        scene.killed_after(pause)
+        scene.stand(RUNNING, RUNNING)
+    assert scene.all(entries.Suspected) == []
+
+
+@pytest.mark.parametrize(("on_expiry", "seconds"), [("kill", 10), ("warn", None)])
+def test_a_rank_that_stays_stopped_is_proof(on_expiry, seconds):
+    scene = stalled(REDUCE, REDUCE, at=[unchanged(stopped=True), RUNNING], on_expiry=on_expiry)
+    assert scene.killed_after(60) == seconds
+    assert scene.blame() == [("hang", [0])] * bool(seconds)
+
+
+def test_a_rank_in_disk_wait_is_named_even_if_it_was_last_seen_in_a_collective():
+    scene = stalled(REDUCE, REDUCE, step=20)
+    scene.findings[1] = found(1, waits_in=REDUCE, state="in disk wait")
+    assert scene.killed_after(60) == 21
+    assert scene.blame() == [("hang", [1])]
+    assert "rank 1 is in disk wait" in scene.incident.details
+
+
+@pytest.mark.parametrize(
+    ("waits", "culprits"),
+    [
+        ([REDUCE, REDUCE, Collective("broadcast", "gloo:0", 7), REDUCE], [2]),
+        ([REDUCE, Collective("all_reduce", "gloo:0", 7, "Float[3]", usual=False)], [1]),
+        ([REDUCE, Collective("broadcast", "gloo:0", 7)], []),
+    ],
+)
+def test_different_operations_at_one_place_are_proof_even_in_warn_only(waits, culprits):
+    scene = stalled(*waits, on_expiry="warn")
+    assert scene.killed_after(60) == 10
+    assert scene.blame() == [("desync", culprits)]
+
+
+@pytest.mark.parametrize("other", [Collective("broadcast", "gloo:1", 7), Collective("send", "", 7)])
+def test_different_operations_in_different_places_are_not(other):
+    assert stalled(REDUCE, other).killed_after(500) is None
+
+
+def test_only_members_of_the_waiting_group_are_blamed():
+    pair = Collective("all_reduce", "gloo:1", 3, members=(0, 3))
+    scene = stalled(pair, None, None, None, step=20)
+    scene.killed_after(60)
+    assert scene.blame() == [("hang", [3])]
+
+
+def test_when_the_evidence_does_not_decide_it_says_so():
+    scene = stalled(REDUCE, REDUCE, step=20)
+    scene.killed_after(60)
+    assert scene.blame() == [("hang", [])]
+    assert "does not single out" in scene.incident.evidence
+
+
+def test_when_all_wait_the_rank_with_another_program_is_named():
+    scene = stalled(*[Collective("jit_train", "", 5)] * 4, step=20)
+    for rank in range(4):
+        scene.says(rank, events.Described({"compiled program jit_train (1)": f"#{rank == 2}"}))
+    scene.killed_after(60)
+    assert scene.blame() == [("hang", [2])]
+    assert "#True on rank 2; #False on ranks 0-1, 3" in scene.warnings()[0]
+
+
+def test_a_variable_that_only_some_ranks_have_is_a_difference():
+    scene = Scene()
+    scene.says(0, events.Described({"Python": "3.11", "NCCL_ALGO": "Tree"}))
+    assert scene.warnings() == []
+    scene.says(1, events.Described({"Python": "3.11"}))
+    assert scene.warnings() == ["ranks differ in NCCL_ALGO: Tree on rank 0; unset on rank 1"]
+
+
+@pytest.mark.parametrize(
+    ("waits", "clue", "seconds", "blame"),
+    [
+        ([REDUCE, None], FATAL, 10, ("device", [1])),
+        ([REDUCE, REDUCE], FATAL, 10, ("device", [1])),
+        ([None, REDUCE], FATAL, 601, ("hang", [0])),
+        ([REDUCE, None], Clue(1, "device-error", "", 0.0, doubted=True), 601, ("device", [1])),
+        ([REDUCE, None], Clue(1, "full-disk", "", 0.0), 601, ("hang", [1])),
+        ([None, None], STUCK, 120, ("rendezvous", [1])),
+        ([None, REDUCE], STUCK, 120, ("hang", [0])),
+    ],
+)
+def test_what_a_logged_line_proves(waits, clue, seconds, blame):
+    scene = stalled(*waits, clues=[clue])
+    assert (scene.killed_after(700), scene.blame()) == (seconds, [blame])
+
+
+def test_xlas_warning_is_no_reason_to_kill_a_compile():
+    scene = stalled(None, None, at=[unchanged(compiling=True), RUNNING], clues=[STUCK])
+    assert scene.killed_after(1700) is None
+
+
+def test_a_device_error_is_blamed_for_the_abort_that_follows_on_another_rank():
+    scene = Scene()
+    warned = Clue(0, "xla-rendezvous", "threads to join the rendezvous", 1.0)
+    scene.exits(0, -6, time=2.0, clues=(warned,))
+    scene.exits(1, -9, time=2.1, by_us=True, clues=(FATAL,))
+    scene.clears()
+    assert scene.blame() == [("device", [1])]
+    assert "device memory" in scene.incident.advice[0]
+
+
+@pytest.mark.parametrize(("its_collectives", "seconds"), [(6, 10), (7, 601)])
+def test_a_rank_that_has_ended_is_proof_only_if_it_never_did_its_part(its_collectives, seconds):
+    scene = stalled(REDUCE, None)
+    scene.exits(1, 0, at=RUNNING, collectives=its_collectives)
+    assert (scene.killed_after(700), scene.blame()) == (seconds, [("silent-exit", [1])])
+
+
+def test_ranks_may_finish_at_different_times():
+    scene = stalled(None, None)
+    scene.exits(1, 0, at=unchanged(returned=True, done=True))
+    assert scene.killed_after(2000) is None
+    scene.exits(0, 0, at=RUNNING)
+    scene.clears()
+    assert (scene.all(entries.Ended)[0].state, scene.all(entries.Suspected)) == ("finished", [])
+
+
+def test_victims_do_not_wait_for_a_culprit_that_has_left():
+    scene = stalled(None, None, None, None)
+    scene.exits(3, 0, at=RUNNING)
+    scene.says(0, events.Raised(1.0, PEER, ""))
+    assert (scene.killed_after(30), scene.blame()) == (0, [("silent-exit", [3])])
+
+
+def test_a_rank_that_lingers_after_sys_exit_is_killed():
+    scene = stalled(None, None)
+    scene.says(1, events.Leaving(0.0, 3))
+    assert (scene.killed_after(30), scene.blame()) == (5, [("crash", [1])])
+    assert "sys.exit(3)" in scene.incident.summary
+
+
+def test_time_in_which_an_agent_is_silent_does_not_count():
+    scene = stalled(REDUCE, None, step=8)
+    for _ in range(400):
+        scene.now += 0.25
+        scene.tell(events.Tick())
+    assert scene.killed_after(30) == 8
+
+
+def test_an_inspection_that_progress_overtook_kills_nobody():
+    scene = stalled(REDUCE, Collective("broadcast", "gloo:0", 7), step=10)
+    answer, scene.inspect = scene.inspect, lambda *_: None
+    scene.wait(11)
+    scene.stand(RUNNING, RUNNING)
+    answer(0, scene.all(events.Inspect)[0])
+    assert not scene.all(events.Kill)
+
+
+def test_a_stuck_rendezvous_says_who_came_to_which_address_and_where_the_rest_are():
+    arrived = Position(Stage.RENDEZVOUS)
+    scene = stalled(None, None, None, None, at=[arrived, arrived, Position(), arrived])
+    for rank in (0, 1, 3):
+        scene.says(rank, events.Arriving("head:29500"))
+    assert scene.killed_after(400) == 301
+    assert scene.blame() == [("rendezvous", [2])]
+    assert scene.incident.details[:2] == (
+        "ranks 0-1, 3 arrived, at head:29500",
+        "rank 2 is in load_batch (train.py:9)",
+    )
+
+
+@pytest.mark.parametrize(("oom_kills", "kind"), [(0, "crash"), (1, "oom")])
+def test_sigkill_is_the_oom_killers_only_if_the_kernel_counted_one(oom_kills, kind):
+    scene = Scene()
+    scene.exits(1, -9)
+    scene.tell(events.Surveyed(0, 0, ["free: 1 MiB"], [], oom_kills))
+    scene.clears()
+    assert scene.blame() == [(kind, [1])]
+    assert "host0: free: 1 MiB" in scene.incident.evidence
+
+
+@pytest.mark.parametrize(
+    ("message", "kind", "cause"),
+    [
+        ("RuntimeError: CUDA error: device-side assert triggered", "device", "device-assert"),
+        ("OutOfMemoryError: CUDA out of memory. Tried to allocate", "oom", "device-out-of-memory"),
+        ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while", "oom", "device-out-of-memory"),
+        ("DistBackendError: NCCL error in: NCCLUtils.cpp:77", "crash", "nccl"),
+        ("OSError: [Errno 28] No space left on device", "crash", "full-disk"),
+        ("RuntimeError: unable to write to file </torch_1_2>", "crash", "full-shared-memory"),
+    ],
+)
+def test_an_exception_of_a_known_cause_gets_its_kind(message, kind, cause):
+    scene = Scene()
+    scene.says(1, events.Raised(0.0, message, ""))
+    scene.exits(1, 1)
+    scene.clears()
+    assert (scene.incident.kind, scene.incident.causes[0]) == (kind, cause)
+
+
+def test_a_rank_that_will_not_die_is_warned_of():
+    scene = stalled(None, None)
+    scene.exits(0, 1)
+    scene.killed_after(12)
+    assert "rank 1 on host0 did not die" in scene.warnings()[0]

@@ -1,0 +1,109 @@
+"""The long drills of diagnosis. `tests/run -m drill -s` prints their figures."""
+
+import collections
+import os
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import Launcher, workload
+
+pytestmark = [pytest.mark.drill, pytest.mark.timeout(2 * 3600)]
+
+KINDS = {
+    **dict.fromkeys(("kill", "raise", "abort", "segfault", "linger"), "crash"),
+    **dict.fromkeys(("hang", "spin", "gil", "disk", "freeze"), "hang"),
+    **dict.fromkeys(("leave", "quit"), "silent-exit"),
+    "device": "device",
+    "stuck": "rendezvous",
+    "stray": "desync",
+}
+SCRIPTS = ("ddp_script", "jax_script", "torch_job", "jax_job")
+LAUNCHES, FAULTS_EACH = 24, 9
+SOAK_SECONDS = 30 * 60
+
+
+def faults_of(seed):
+    """Each as (mishap, rank, moment, the incident's kind), one for each attempt."""
+    chance, script = random.Random(seed), SCRIPTS[seed % len(SCRIPTS)]
+    ranks = chance.choice([2, 3])
+    mishaps = [kind for kind in KINDS if kind != "stray" or "jax" not in script]
+    faults = []
+    for attempt in range(FAULTS_EACH):
+        mishap, step = chance.choice(mishaps), 6 * attempt + chance.randint(3, 5)
+        moment = chance.choice([step, f"{step}-backward"]) if "script" in script else step
+        kind = KINDS[mishap]
+        if (
+            attempt % 3 == 0
+            and mishap not in ("stray", "stuck", "device")
+            and chance.random() < 0.5
+        ):
+            moment = "start"
+            kind = "rendezvous" if kind == "hang" and mishap != "freeze" else kind
+        faults.append((mishap, chance.randrange(ranks), moment, kind))
+    return script, ranks, faults
+
+
+def drill(folder, seed):
+    script, ranks, faults = faults_of(seed)
+    mishaps = ",".join(f"{m} {rank} {when} {n}" for n, (m, rank, when, _) in enumerate(faults))
+    deadlines = ("timeouts.step=6", "timeouts.rendezvous=20", "timeouts.stuck=2")
+    words = (f"workers.per_node={ranks}", "restart.max=99", "checkpoint.every=2", *deadlines)
+    with Launcher(folder / f"seed-{seed}") as launcher:
+        run = launcher.start(*words, workload(script), 6 * FAULTS_EACH + 3, MISHAPS=mishaps)
+        assert run.process.wait(1200) == 0, run.output
+        assert len(run.notes("mishap")) == FAULTS_EACH, run.output
+        blame = run.blame()
+    assert len(blame) == FAULTS_EACH, run.output
+    return [(seed, script, fault, found[:2]) for fault, found in zip(faults, blame, strict=True)]
+
+
+def test_seeded_faults_are_all_caught_and_blamed_on_the_right_rank(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        launches = [pool.submit(drill, tmp_path, seed) for seed in range(LAUNCHES)]
+    results = [result for launch in launches for result in launch.result()]
+    wrong_rank = [r for r in results if r[3][1] != [r[2][1]]]
+    wrong_kind = [r for r in results if r[3][0] != r[2][3]]
+    print(dict(collections.Counter(fault[0] for _, _, fault, _ in results)))
+    print(f"{len(results)} caught; wrong rank: {wrong_rank}; wrong kind: {wrong_kind}")
+    assert len(results) >= 200
+    assert max(len(wrong_rank), len(wrong_kind)) <= 0.02 * len(results)
+
+
+def test_healthy_irregular_work_on_overloaded_cores_is_never_killed(tmp_path):
+    end = time.time() + SOAK_SECONDS
+    with (
+        Launcher(tmp_path) as burners,
+        Launcher(tmp_path / "torch") as one,
+        Launcher(tmp_path / "jax") as two,
+        Launcher(tmp_path / "api") as three,
+    ):
+        for _ in os.sched_getaffinity(0):
+            burners.run([sys.executable, "-c", "while True: pass"])
+        runs = [
+            launcher.start(
+                "workers.per_node=2",
+                "checkpoint.every=40",
+                workload("irregular"),
+                launcher.folder.name,
+                end,
+            )
+            for launcher in (one, two, three)
+        ]
+        for run in runs:
+            assert run.process.wait(SOAK_SECONDS + 900) == 0, run.output
+            status, spells = run.status(), run.notes("spell")
+            counts = dict(collections.Counter(spell["kind"] for spell in spells))
+            longest = max(spell["seconds"] for spell in spells)
+            print(
+                run.folder.name,
+                counts,
+                f"longest: {longest:.0f} s,",
+                len(status["warnings"]),
+                "warnings",
+            )
+            assert (status["attempt"], status["incidents"]) == (0, [])
+            assert longest > 30

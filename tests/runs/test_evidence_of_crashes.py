@@ -1,0 +1,104 @@
+"""A crash comes with its cause, and no output can hurt the run."""
+
+import contextlib
+import ctypes.util
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import ELAUNCH, elaunch, workload
+
+
+def test_own_causes_side_logs_and_a_rank_that_lingers(launcher):
+    (launcher.folder / "causes.yaml").write_text(
+        "- name: bad-cable\n  contains: link down\n  kind: device\n  advice: Ask the night shift.\n"
+    )
+    (launcher.folder / "dies.py").write_text(
+        "import os, sys, threading\n"
+        "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n"
+        "    threading.Thread(target=threading.Event().wait).start()\n"
+        "    sys.exit(3)\n"
+        "open('side.log', 'w').write('E0101 port 7 flapped\\n')\n"
+        "print('ib0: link down \\x1b[2J', end='', flush=True)\n"
+        "os.abort()\n"
+    )
+    words = ("logs.causes=causes.yaml", "logs.extra=side.*", "restart.max=1", "dies.py")
+    run = launcher.start(*words).finish(1)
+    assert run.blame() == [("crash", [0], None), ("device", [0], None)]
+    assert "did not end by itself" in run.status()["incidents"][0]["evidence"]
+    why = elaunch("why", "run", cwd=run.folder).stdout
+    for words in (
+        "SIGABRT",
+        "bad-cable",
+        "night shift",
+        "port 7 flapped",
+        "free: ",
+        "down \\x1b[2J",
+    ):
+        assert words in why
+
+
+def test_a_flood_fills_neither_the_log_nor_the_agent(launcher):
+    (launcher.folder / "flood.py").write_text(
+        "import os, sys, time\n"
+        "def pause(name):\n"
+        "    open(name, 'w').close()\n"
+        "    while os.path.exists(name): time.sleep(0.02)\n"
+        "pause('before')\n"
+        "sys.stdout.buffer.write(b'x' * 100_000_000 + os.urandom(20_000_000))\n"
+        "sys.stdout.write('CUDA_ERROR_LAUNCH_FAILED\\n' * 2_000_000 + 'the end\\n')\n"
+        "pause('after')\n"
+    )
+    run = launcher.run(
+        ["sh", "-c", f"exec {ELAUNCH} run.dir=run logs.max_size=4MiB flood.py >/dev/null"]
+    )
+    sizes = []
+    for moment in (launcher.folder / "before", launcher.folder / "after"):
+        run.until(moment.exists)
+        (agent,) = (each for each in run.alive() if "AgentActor" in each.cmdline()[0])
+        sizes.append(agent.memory_info().rss)
+        moment.unlink()
+    assert sizes[1] - sizes[0] < 48 << 20
+    assert run.finish().blame() == []
+    logs = launcher.folder / "run/logs/attempt-0"
+    assert sum(log.stat().st_size for log in logs.iterdir()) <= 4 << 20
+    assert (logs / "rank-0.log").read_bytes().endswith(b"the end\n")
+
+
+@pytest.fixture
+def small_cgroup():
+    """Below our own, so that it only tightens the limits that we have."""
+    paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    old = "memory" in paths
+    own = f"/sys/fs/cgroup/memory{paths['memory']}" if old else f"/sys/fs/cgroup{paths.get('')}"
+    folder = Path(own, f"elaunch-test-{os.getpid()}")
+    try:
+        try:
+            folder.mkdir()
+            with (folder / ("memory.limit_in_bytes" if old else "memory.max")).open("r+") as limit:
+                limit.write(str(1 << 30))
+        except OSError as error:
+            pytest.skip(f"no memory cgroup can be made here: {error}")
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def test_the_kernels_oom_killer_is_named(small_cgroup, launcher):
+    (launcher.folder / "greedy.py").write_text(
+        "open('/proc/self/oom_score_adj', 'w').write('1000')\ndata = b'x' * (2 << 30)\n"
+    )
+    enter = f"echo $$ > {small_cgroup}/cgroup.procs && exec {ELAUNCH} run.dir=run greedy.py"
+    run = launcher.run(["sh", "-c", enter]).finish(1)
+    assert run.blame() == [("oom", [0], None)]
+    assert "of the cgroup's 1.0 GiB" in run.status()["incidents"][0]["evidence"]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("tcmalloc_minimal"), reason="needs tcmalloc")
+def test_an_allocator_is_preloaded_into_the_ranks(launcher):
+    run = launcher.start("memory.allocator=tcmalloc", workload("plain"), MISHAPS="wait 0 start")
+    rank = psutil.Process(run.until(lambda: run.notes("mishap"))[0]["pid"])
+    assert any("libtcmalloc" in mapped.path for mapped in rank.memory_maps())

@@ -1,0 +1,98 @@
+"""Real ranks get stuck in real ways. Each is named with its evidence, and no healthy one is."""
+
+import os
+import re
+import signal
+import time
+
+import psutil
+
+from harness import elaunch, wait_for, workload
+
+
+def evidence(run):
+    return [incident["evidence"] for incident in run.status()["incidents"]]
+
+
+def test_an_unchanged_torch_script(launcher):
+    words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", workload("ddp_script"), 12)
+    mishaps = "gil 1 3, stray 0 5, disk 0 7-backward, evaluate 1 9"
+    run = launcher.start(*words, MISHAPS=mishaps, EVALUATIONS=10).finish()
+    assert len(run.notes("mishap")) == 4
+    assert run.blame() == [("hang", [1], None), ("desync", [0], None), ("hang", [0], None)]
+    gil, stray, disk = evidence(run)
+    assert "rank 0 is waiting for it in all_reduce #" in gil
+    assert "holds the GIL" in gil
+    assert "rank 0 is in broadcast #" in stray
+    assert "rank 0 is in disk wait" in disk
+    assert "hung in hold_the_gil (script.py:" in run.output
+    assert "hold_the_gil" in (run.folder / "run/incidents/0/stacks.txt").read_text()
+
+    why = elaunch("why", "run", "--attempt", 1, cwd=run.folder).stdout
+    assert len(why.splitlines()) <= 40
+    assert all(words in why for words in ("Cause:   desync", "Culprit: rank 0", "same order"))
+
+
+def test_an_unchanged_jax_script(launcher):
+    words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", "timeouts.stuck=1")
+    mishaps = "spin 0 3, device 1 5, stuck 1 7, leave 1 9, evaluate 0 11"
+    run = launcher.start(
+        *words, workload("jax_script"), 13, MISHAPS=mishaps, EVALUATIONS=10, ODD_RANK=1
+    )
+    assert [blame[:2] for blame in run.finish().blame()] == [
+        ("hang", [0]),
+        ("device", [1]),
+        ("rendezvous", [1]),
+        ("silent-exit", [1]),
+    ]
+    assert len(run.notes("mishap")) == 5
+    spin, device, stuck, _ = evidence(run)
+    assert "rank 1 is waiting for it in the collectives of train" in spin
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in device
+    assert "may be stuck" in stuck
+    assert "! ranks differ in compiled program jit_train" in run.output
+
+
+def test_a_straggler_is_named_stacks_can_be_read_and_a_frozen_rank_needs_no_deadline(launcher):
+    run = launcher.start("workers.per_node=3", workload("ddp_script"), 0, STRAGGLER=2)
+    run.until(lambda: "straggler: rank 2" in run.output)
+    shown = elaunch("stacks", "run", cwd=run.folder).stdout
+    assert "<module> (" in shown
+    assert "ddp_script.py" in shown
+
+    os.kill(run.status()["ranks"][1]["pid"], signal.SIGSTOP)
+    assert run.finish(1).blame() == [("hang", [1], None)]
+    assert "stayed stopped" in run.output
+    assert "is failed" in elaunch("stacks", "run", cwd=run.folder).stderr
+
+
+def test_equal_stacks_of_ranks_and_of_their_children_are_shown_once(launcher):
+    (launcher.folder / "forks.py").write_text(
+        "import os, signal\n"
+        "def child_waits(): signal.pause(); child_waits()\n"
+        "def rank_waits(): print('ready'); signal.pause(); rank_waits()\n"
+        "os.fork() or child_waits()\n"
+        "rank_waits()\n"
+    )
+    run = launcher.start("workers.per_node=2", "forks.py")
+    run.until(lambda: run.output.count("ready") == 2)
+    shown = elaunch("stacks", "run", cwd=run.folder).stdout
+    assert "ranks 0-1:\n  rank_waits (" in shown
+    assert re.search(r"ranks 0-1, child \S+:\n  child_waits \(", shown)
+
+
+def test_a_pause_of_the_agent_or_of_everything_is_no_hang(launcher):
+    run = launcher.start("workers.per_node=2", "timeouts.step=3", workload("counter_job"), 0)
+    run.until(lambda: len(run.notes("step")) > 10)
+    family = [psutil.Process(run.process.pid), *run.alive()]
+    agents = [process for process in family if "AgentActor" in process.cmdline()[0]]
+    for paused in (agents, family):
+        assert paused
+        for process in paused:
+            process.suspend()
+        time.sleep(5)  # the pause itself
+        for process in paused:
+            process.resume()
+        step = run.status()["step"]
+        wait_for(lambda step=step: run.status()["step"] > step + 50, lambda: run.output)
+    assert (run.status()["attempt"], run.blame()) == (0, [])
