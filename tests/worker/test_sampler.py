@@ -21,7 +21,7 @@ def setups(draw):
 
 
 def sampler(size, batch, shard=(0, 1), seed=0, lengths=None, start=0):
-    return Sampler(lambda: start, size, batch, lengths, seed, True, shard)
+    return Sampler(lambda: itertools.count(start), size, batch, lengths, seed, True, shard)
 
 
 @given(setups(), st.integers(0, 3), st.booleans())
