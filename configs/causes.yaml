@@ -53,7 +53,7 @@
 
 - name: host-out-of-memory
   kind: oom
-  contains: ["can't allocate memory", Cannot allocate memory, "std::bad_alloc", MemoryError]
+  contains: ["can't allocate memory", Cannot allocate memory, "std::bad_alloc", for an array with shape]
   advice: >-
     The host's memory ran out. Use fewer loader workers, prefetch less or raise the container's
     limit. If memory grows steadily, try memory.allocator=tcmalloc.

@@ -67,7 +67,7 @@ class Position(Struct, frozen=True):
     phase: str = ""
     timeout: float = 0.0  # of the phase, or the script's own for its rendezvous
     done: bool = False  # the script has succeeded and its exit handlers have run
-    returned: bool = False  # the script has succeeded; its threads and exit handlers may go on
+    returned: bool = False  # the script and its threads have ended well; exit handlers may go on
     active: bool = False  # the probe has seen a forward call, a jitted call or the like
     stepping: bool = False  # by what the probe has seen, the first step is over
     compiling: bool = False
@@ -124,6 +124,7 @@ class Raised(Message, frozen=True):
     traceback: str
     kind: IncidentKind = "crash"
     exit_code: int | None = None  # the run's, if no restart could help
+    in_save: bool = False
 
 
 class Leaving(Message, frozen=True):
@@ -140,6 +141,7 @@ class Poisoned(Message, frozen=True):
     culprits: list[int]
     step: int
     suspects: tuple[int, int]  # the first and the last step in which it may have happened
+    probes: tuple[int, ...] = ()  # checks after these steps would narrow that down
 
 
 class Arriving(Message, frozen=True):

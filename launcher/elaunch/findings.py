@@ -30,9 +30,10 @@ class Collective(Struct, frozen=True):
     name: str
     group: str
     number: int
-    shapes: str = ""  # given only where they must agree between ranks
+    shapes: str = ""
     members: tuple[int, ...] | None = None  # None: all ranks, or not known
     usual: bool = True  # this rank has been through the like of it before
+    size: str = ""  # types and counts of elements, where they must agree between ranks
 
 
 class Finding(Struct, frozen=True):
@@ -49,13 +50,14 @@ class Finding(Struct, frozen=True):
 
 
 class Clue(Struct, frozen=True):
-    """A log line that matches a known cause, from a rank that has made no progress since."""
+    """A log line that matches a known cause, from a rank that has hardly gone on since."""
 
     rank: int
     cause: str
     line: str
     time: float
     doubted: bool = False  # the rank has logged the like before, and trained on
+    passed: bool = False  # it has made a few more calls, as Python may after its device has failed
 
 
 class Growth(Struct, frozen=True):

@@ -41,6 +41,7 @@ class Restarts(Struct, frozen=True):
     max: int | None  # None: it depends on whether the script resumes itself
     reset_after: float
     max_skips: int | None = None  # None: a repeated failure stops the run
+    skipped: frozenset[int] = frozenset()  # to begin with
 
 
 class Diagnosis(Struct, frozen=True):
@@ -58,7 +59,7 @@ class Focus(Struct, frozen=True):
     skip: frozenset[int] = frozenset()
     step: int | None = None  # tell the rows of this one
     save_first: bool = False  # store the state that it starts from, for a replay
-    check: tuple[int, int] | None = None  # the first and last step after which to look for NaN
+    check: tuple[int, ...] = ()  # look for NaN after each of these
 
 
 class Run(Struct, frozen=True):

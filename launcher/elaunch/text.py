@@ -89,6 +89,11 @@ def redact(text: str) -> str:
     return _URL_QUERY.sub(r"\1***", without_logins(text))
 
 
+def quote(line: str, most: int) -> str:
+    """A log's line as evidence. It is cut only after redacting, and from a bounded part."""
+    return shorten(redact(line[: most + 2000]), most)
+
+
 def without_logins(text: str) -> str:
     return _URL_USER.sub("***@", text)
 

@@ -26,6 +26,8 @@ def test_a_clue_goes_stale_with_progress_and_is_doubted_when_it_comes_again():
     (clue,) = clues.fresh()
     assert clue.line == "\ufffd E CUDA_ERROR_LAUNCH_FAILED at s3://***@bucket"
     assert (clue.rank, clue.cause, clue.doubted) == (3, "device-error", False)
+    progress[0] = 1
+    assert clues.fresh()[0].passed
     progress[0] = 10
     assert clues.fresh() == ()
     clues.scan(b"CUDA_ERROR_LAUNCH_FAILED\n")

@@ -61,6 +61,7 @@ def refusal(folder, *words, missing=()):
         (["memory.allocator=tcmaloc", "train.py"], "Did you mean tcmalloc?"),
         (["memory.allocator=train.py", "train.py"], "cannot be preloaded"),
         (["logs.causes=none.yaml", "train.py"], "cannot read none.yaml"),
+        (["run.replay=3", "train.py"], "never ran that step"),
         (["why", "empty"], "there is no run in empty"),
         (["stacks", "empty"], "there is no run in empty"),
         (["run.name=${nowhere}", "train.py"], "nowhere"),

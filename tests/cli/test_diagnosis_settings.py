@@ -48,6 +48,7 @@ def test_own_causes_come_first_and_can_turn_a_packaged_one_off(tmp_path, encodin
         (CAUSE.replace("link down", "[error: 7]"), "in quotes"),
         (CAUSE.replace("link down", "''"), "cause 1 is not valid"),
         (CAUSE + "  kind: gpu\n", "kind"),
+        (CAUSE.replace("link down", r'"abc\ud800"'), "cause 1 is not valid"),
         (CAUSE * 2, "two causes named cable"),
         ("name: cable\n", "must hold a list"),
         ("- [\n", "not valid YAML"),

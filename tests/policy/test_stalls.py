@@ -8,7 +8,7 @@ from elaunch.events import Position, Stage
 from elaunch.findings import Clue, Collective, Finding, Frame, Process, Thread
 
 RUNNING = Position(Stage.JOINED, active=True, stepping=True)
-REDUCE = Collective("all_reduce", "gloo:0", 7, "Float[20]")
+REDUCE = Collective("all_reduce", "gloo:0", 7, "Float[20]", size="20")
 FATAL = Clue(1, "device-error", "CUDA_ERROR_LAUNCH_FAILED", 0.0)
 STUCK = Clue(1, "xla-rendezvous", "and may be stuck", 1.0)
 
@@ -110,7 +110,7 @@ def test_a_rank_in_disk_wait_is_named_even_if_it_was_last_seen_in_a_collective()
     ("waits", "culprits"),
     [
         ([REDUCE, REDUCE, Collective("broadcast", "gloo:0", 7), REDUCE], [2]),
-        ([REDUCE, Collective("all_reduce", "gloo:0", 7, "Float[3]", usual=False)], [1]),
+        ([REDUCE, Collective("all_reduce", "gloo:0", 7, "Float[3]", usual=False, size="3")], [1]),
         ([REDUCE, Collective("broadcast", "gloo:0", 7)], []),
     ],
 )
@@ -120,7 +120,14 @@ def test_different_operations_at_one_place_are_proof_even_in_warn_only(waits, cu
     assert scene.blame() == [("desync", culprits)]
 
 
-@pytest.mark.parametrize("other", [Collective("broadcast", "gloo:1", 7), Collective("send", "", 7)])
+@pytest.mark.parametrize(
+    "other",
+    [
+        Collective("broadcast", "gloo:1", 7),
+        Collective("send", "", 7),
+        Collective("all_reduce", "gloo:0", 7, "Float[4, 5]", size="20"),
+    ],
+)
 def test_different_operations_in_different_places_are_not(other):
     assert stalled(REDUCE, other).killed_after(500) is None
 
@@ -193,6 +200,27 @@ def test_a_rank_that_has_ended_is_proof_only_if_it_never_did_its_part(its_collec
     scene = stalled(REDUCE, None)
     scene.exits(1, 0, at=RUNNING, collectives=its_collectives)
     assert (scene.killed_after(700), scene.blame()) == (seconds, [("silent-exit", [1])])
+
+
+def test_a_device_error_that_python_ran_past_is_blamed_for_the_warning_that_follows():
+    passed = Clue(1, "device-error", "CUDA_ERROR_LAUNCH_FAILED", 0.0, passed=True)
+    scene = stalled(None, None, clues=[passed, STUCK])
+    assert (scene.killed_after(700), scene.blame()) == (120, [("device", [1])])
+    assert passed.line in scene.incident.evidence
+    assert stalled(None, None, clues=[passed]).killed_after(700) is None
+
+
+def test_an_exit_handler_that_others_wait_for_has_until_the_deadline():
+    scene = stalled(REDUCE, None, at=unchanged(returned=True))
+    assert (scene.killed_after(700), scene.blame()) == (601, [("hang", [1])])
+
+
+def test_work_inside_torchs_own_functions_is_no_waiting():
+    scene = stalled(None, None)
+    frame = Frame("_tensor_to_object", "/lib/torch/distributed/distributed_c10d.py", 1)
+    scene.findings[0] = Finding(0, (Process(1, "python", "", (Thread("", (frame,)),)),))
+    scene.exits(1, 0, at=RUNNING)
+    assert scene.killed_after(700) is None
 
 
 def test_ranks_may_finish_at_different_times():

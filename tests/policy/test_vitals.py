@@ -61,12 +61,33 @@ def test_skips_spend_no_restarts_and_have_a_limit_that_outlasts_a_launch():
 
 def test_a_non_finite_step_is_narrowed_down_by_the_next_attempts():
     scene = Scene(max_restarts=50)
-    for step, suspects in [(18, (17, 19)), (17, (17, 17)), (17, (17, 17))]:
-        scene.says(0, events.Poisoned("NaN", [], step, suspects))
+    for low, high in [(0, 99), (15, 19), (17, 17), (17, 17)]:
+        scene.says(0, events.Poisoned("NaN", [], high, (low, high), (high,)))
         scene.clears()
         scene.wait(5)
-    assert [start.focus.check for start in scene.all(events.Start)] == [None, (17, 19), (17, 17)]
+    assert [start.focus.check for start in scene.all(events.Start)] == [(), (99,), (19,), (17,)]
     assert "step 17" in scene.all(entries.Ended)[0].reason
+
+
+@pytest.mark.parametrize("in_save", [False, True])
+def test_a_step_that_may_be_innocent_is_not_skipped(in_save):
+    scene = Scene(max_restarts=50, max_skips=5)
+    for _ in range(3):
+        if in_save:
+            scene.exits(0, -9, at=looping(10, phase=events.SAVING))
+        else:
+            scene.says(0, events.Poisoned("NaN", [], 10, (6, 10)))
+        scene.clears()
+        scene.wait(5)
+    assert (scene.all(entries.Skipped), scene.incident.replay) == ([], None)
+    assert "3 times running" in scene.all(entries.Ended)[0].reason
+
+
+def test_a_step_is_skipped_only_once():
+    scene = Scene(max_restarts=50, max_skips=5)
+    for _ in range(6):
+        fail(scene, looping(17))
+    assert (len(scene.all(entries.Skipped)), len(scene.all(entries.Ended))) == (1, 1)
 
 
 def weigh(scene, usage, at=None, seconds=3000):
@@ -106,8 +127,10 @@ def test_any_steady_leak_is_paused_for_before_the_limit_and_not_long_before(seed
         lambda second: LIMIT * (0.2 if second < 500 else 0.97),
         lambda second: LIMIT * (0.5 + 0.47 * (second % 5) / 4),
         lambda second: LIMIT * (0.9 + 0.01 * math.sin(second)),
+        lambda second: LIMIT * (0.2 if second < 9 else 0.965) + 4096 * second,
+        lambda second: LIMIT * (0.96 if second == 90 else 0.5) + 4096 * second,
     ],
-    ids=["full", "one jump", "saw-tooth", "wobble"],
+    ids=["full", "one jump", "saw-tooth", "wobble", "a jump and a drift", "a spike and a drift"],
 )
 def test_memory_that_does_not_keep_growing_is_no_leak(usage):
     scene = Scene()

@@ -51,6 +51,16 @@ def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
         assert is_seen(optimizer.step)
         assert is_seen(torch.compile(optimizer.step, backend="eager"))
 
+        from torch.distributed.device_mesh import init_device_mesh
+        try:
+            torch.distributed.init_process_group("no such back end")
+        except Exception:
+            pass
+        assert page.position().stage.name == "STARTING"
+        init_device_mesh("cpu", (1,))
+        assert page.position().stage.name == "JOINED"
+        assert is_seen(lambda: torch.distributed.all_reduce(x))
+
         jitted = jax.jit(lambda x: {"a": (), "b": [x, None]})
         assert is_seen(lambda: jitted(1)) and is_seen(lambda: jitted(1))
         ahead = jitted.lower(1).compile()

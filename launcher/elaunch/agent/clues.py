@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+import msgspec
+
 from elaunch.causes import Cause
 from elaunch.findings import Clue
-from elaunch.text import redact
+from elaunch.text import redact, shorten
 
-_CONTEXT = 300  # bytes of a long line, on each side of the match
+_READ, _CONTEXT = 2500, 300  # of a long line, on each side of the match
 _TRAINED_ON = 5  # signs of progress; Python may run a few calls ahead of a failed device
 
 
@@ -33,7 +35,11 @@ class Clues:
 
     def fresh(self) -> tuple[Clue, ...]:
         progress = self._progress() if self._latest else 0
-        return tuple(clue for clue, then in self._latest.values() if then == progress)
+        return tuple(
+            msgspec.structs.replace(clue, passed=progress > then)
+            for clue, then in self._latest.values()
+            if progress - then < _TRAINED_ON
+        )
 
 
 def _last_places(phrases: list[tuple[str, bytes]], data: bytes) -> list[tuple[str, int]]:
@@ -46,6 +52,9 @@ def _last_places(phrases: list[tuple[str, bytes]], data: bytes) -> list[tuple[st
 
 
 def _line_at(data: bytes, place: int) -> str:
-    before = data[max(0, place - _CONTEXT) : place].replace(b"\r", b"\n").rpartition(b"\n")[2]
-    line = before + data[place : place + _CONTEXT].splitlines()[0]
-    return redact(line.decode(errors="replace").strip())
+    # Redacted before it is cut, or a password might lose the URL by which it is known.
+    before = data[max(0, place - _READ) : place].replace(b"\r", b"\n").rpartition(b"\n")[2]
+    line = before + data[place : place + _READ].splitlines()[0]
+    text = redact(line.decode(errors="replace"))
+    start = max(0, len(redact(before.decode(errors="replace"))) - _CONTEXT)
+    return shorten(text[start:].strip(), 2 * _CONTEXT)

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -21,7 +21,7 @@ from elaunch.events import Answer
 from elaunch.findings import Finding, Frame, Process, Thread
 from elaunch.text import encodable
 
-_ANSWER_WAIT = 2.0
+_ANSWER_WAIT, _PATIENCE, _NATIVE_PATIENCE = 2.0, 30.0, 240.0
 _PARALLEL = 8
 _MOST_CHILDREN, _MOST_THREADS, _MOST_FRAMES, _LAST_LINES = 32, 64, 100, 10
 _STATES: dict[str, Literal["stopped", "in disk wait"]] = {"T": "stopped", "D": "in disk wait"}
@@ -56,8 +56,12 @@ def begin(workers: dict[int, Worker], native: bool, done: Callable[[list[Finding
     deadline = time.monotonic() + _ANSWER_WAIT
 
     def inspect_all() -> None:
-        with ThreadPoolExecutor(_PARALLEL) as pool:
-            done(list(pool.map(lambda subject: _inspect(subject, native, deadline), subjects)))
+        pool = ThreadPoolExecutor(_PARALLEL)
+        looks = {pool.submit(_inspect, each, native, deadline): each.known for each in subjects}
+        pool.shutdown(wait=False)
+        # A process in a dead disk can hold up whoever reads its memory, and a kill waits for this.
+        wait(looks, _NATIVE_PATIENCE if native else _PATIENCE)
+        done([look.result() if look.done() else known for look, known in looks.items()])
 
     threading.Thread(target=inspect_all, name="inspection", daemon=True).start()
 

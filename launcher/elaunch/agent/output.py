@@ -8,7 +8,7 @@ from elaunch.agent.clues import Clues
 from elaunch.agent.log_file import LogFile
 from elaunch.backlog import Backlog
 from elaunch.events import Output
-from elaunch.text import redact, shorten
+from elaunch.text import quote
 
 Stream = Literal[1, 2]
 
@@ -52,7 +52,7 @@ class RankLog:
             errors="replace"
         )
         lines = [line for line in text[-_TAIL_BYTES:].splitlines() if line.strip()]
-        return [shorten(redact(line), _LONGEST_QUOTE) for line in lines[-_TAIL_LINES:]]
+        return [quote(line, _LONGEST_QUOTE) for line in lines[-_TAIL_LINES:]]
 
     def flush(self) -> None:
         while self._unfinished:

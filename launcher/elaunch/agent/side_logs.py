@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from elaunch.causes import Cause, matching
-from elaunch.text import encodable, redact
+from elaunch.text import encodable, quote
 
 _MOST_FILES, _FILES_QUOTED, _LINES_EACH, _LONGEST_LINE = 2000, 5, 4, 400
 _TAIL_BYTES = 1 << 17
@@ -48,11 +48,11 @@ class SideLogs:
                 text = file.read(_TAIL_BYTES).decode(errors="replace")
         except OSError:
             return []
-        lines = [line.strip()[:_LONGEST_LINE] for line in text.splitlines() if line.strip()]
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
         causes = matching(self._causes, text)
         known = [line for line in lines if matching(causes, line)]
         chosen = known or list(filter(_ALARMING.search, lines)) or lines
-        return [redact(line) for line in chosen[-_LINES_EACH:]]
+        return [quote(line, _LONGEST_LINE) for line in chosen[-_LINES_EACH:]]
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
         for path in itertools.islice(self._paths(), _MOST_FILES):

@@ -36,7 +36,7 @@ def parse(words: list[str]) -> CommandLine:
         elif option in ("-cd", "--config-dir"):
             if not (value or (rest and not equals)):
                 raise UsageError("--config-dir needs a folder")
-            line.config_dirs.append(Path(value or rest.pop(0)).expanduser())
+            line.config_dirs.append(Path(os.path.expanduser(value or rest.pop(0))))
         elif word == "--":
             line.script, rest = rest, []
         elif word.startswith("-"):

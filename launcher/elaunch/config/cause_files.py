@@ -52,8 +52,9 @@ def _cause(entry: Any, where: str) -> Cause:
         elif key in ("fatal", "secondary") and isinstance(value, str):
             entry[key] = {"yes": True, "no": False}.get(value.lower(), value)
     try:
-        return msgspec.convert(entry, Cause, strict=False)
-    except msgspec.ValidationError as error:
+        # By way of bytes, which refuses half of a surrogate pair.
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(entry), type=Cause, strict=False)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         raise UsageError(f"{where} is not valid: {error}") from None
 
 

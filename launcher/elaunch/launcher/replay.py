@@ -5,12 +5,13 @@ import os
 
 import msgspec
 
-from elaunch import plan
+from elaunch import journal, plan
 from elaunch.checkpoint import series
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
 from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
+from elaunch.report import status
 
 
 def replay_of(request: Request) -> Request:
@@ -20,6 +21,14 @@ def replay_of(request: Request) -> Request:
         stored = series.committed_steps(open_folder(settings.url))
     except CheckpointError as error:
         raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
+    before = status.read(request.run_dir) if journal.segments(request.run_dir) else status.Status()
+    failed_at = [incident.step for _, incident in before.incidents if incident.kind != "preempted"]
+    # Otherwise the loop might end first, and what follows it would overwrite the run's results.
+    if step not in failed_at and step >= max([before.step, *stored]):
+        raise UsageError(
+            f"run.replay={step}, but the run in {request.run_dir} never ran that step. Give the "
+            "run's own command and one of its steps; only a job.steps loop can be replayed"
+        )
     earlier = [each for each in stored if each <= step]
     if stored and not earlier and step:
         raise UsageError(
@@ -35,6 +44,6 @@ def replay_of(request: Request) -> Request:
         request,
         run_dir=run_dir,
         resume="always",
-        restarts=plan.Restarts(0, request.restarts.reset_after),
+        restarts=plan.Restarts(0, request.restarts.reset_after, skipped=frozenset(before.skipped)),
         checkpoints=msgspec.structs.replace(settings, url=url, start_from=source),
     )

@@ -79,7 +79,7 @@ def request_for(config: Config, options: list[str], script: list[str]) -> Reques
 def _diagnosis(
     given: settings.Settings, run_dir: Path, options: list[str], script: list[str]
 ) -> plan.Diagnosis:
-    causes = Path(given.logs.causes).expanduser() if given.logs.causes else None
+    causes = Path(os.path.expanduser(given.logs.causes)) if given.logs.causes else None
     folders = (os.path.abspath(run_dir), os.getcwd(), tempfile.gettempdir(), "/dev/shm")
     before = ["elaunch", *(word for word in options if word != "--")]
     after = ["--"] * ("--" in options) + script

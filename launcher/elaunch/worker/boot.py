@@ -52,7 +52,7 @@ def main() -> None:
     succeeded = True
     if os.getpid() != rank_pid:
         return
-    link.page.set_returned()
+    atexit.register(link.page.set_returned)  # it runs once the script's threads have ended
     if link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
         link.page.set_stage(Stage.LEFT_LOOP)
         link.say(

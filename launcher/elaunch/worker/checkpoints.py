@@ -23,7 +23,7 @@ from elaunch.text import format_duration
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import streams
 from elaunch.worker.health import Health
-from elaunch.worker.link import Link, give_up
+from elaunch.worker.link import Link, give_up, mark_in_save
 
 _RETRY_PAUSE = 2.0
 _REST_FACTOR = 5  # after a failed save, train this many times as long before trying again
@@ -187,10 +187,12 @@ class Checkpoints:
             yield
         except errors.NonFinite as error:
             self.health.report(error, step)
-        except (errors.Superseded, errors.ReplicaMismatch, TypeError) as error:
+        except Exception as error:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
-            if isinstance(error, errors.Superseded) or not self._has_saved:
+            refused = isinstance(error, errors.ReplicaMismatch | TypeError) and not self._has_saved
+            if refused or isinstance(error, errors.Superseded):
                 give_up(error)
+            mark_in_save(error)
             raise
 
     def _note_outage(self, what: str, error: Exception, started: float, insist: bool) -> None:

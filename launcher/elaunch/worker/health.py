@@ -16,7 +16,7 @@ from elaunch.worker import metrics as metric_values
 from elaunch.worker.link import Link
 
 _LOSSES = 512
-_MOST_SUSPECTS = 20  # each of these steps gets a check of its own in the next attempt
+_PROBES = 20  # so each further attempt leaves a twentieth of the steps under suspicion
 _INFINITIES = Flaw.PLUS_INFINITY | Flaw.MINUS_INFINITY
 
 
@@ -100,11 +100,14 @@ class Health:
         elif len(self._flawed_ranks) < size:
             culprits = self._flawed_ranks
             summary += f", on {format_ranks(culprits)} only"
-        # A bad gradient shows in the loss one step late.
-        low = last - _MOST_SUSPECTS + 1 if first is None else first - 1
-        low = min(max(low, self.clean_step), last)
+        low = min(self.clean_step, last)
+        probes = {*range(last, low - 1, -math.ceil((finished - low) / _PROBES))}
+        if first is not None:
+            probes |= {first - 2, first - 1, first}  # a bad gradient shows in the next step's loss
+        elif low < last:
+            summary += f"; that came about in one of steps {low}-{last}"
         step = last if first is None else max(first, low)
-        return Poisoned(summary, culprits, step, (low, min(last, low + _MOST_SUSPECTS - 1)))
+        return Poisoned(summary, culprits, step, (low, last), tuple(sorted(probes)))
 
 
 def _infinities_of(by_rank: list[Flaws]) -> Flaws:

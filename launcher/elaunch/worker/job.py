@@ -267,6 +267,10 @@ class Job:
             self._link.page.set_stage(Stage.LEFT_LOOP)
 
     def _leave_loop(self) -> None:
+        if self._run.replay is not None and self.step != self._total:
+            # Not an exception: after a `break` that is only printed, and the script goes on.
+            self._link.report(UsageError(f"run.replay: the loop ended early, at step {self.step}"))
+            os._exit(2)
         self._running = None
         self._link.page.set_stage(Stage.AFTER_LOOP)
 
@@ -290,7 +294,7 @@ class Job:
         save = cadence_due or self.step == self._total
         save |= focus.save_first and self.step == focus.step
         if checkpoints := self._checkpoints:
-            suspect = focus.check and previous <= focus.check[1] and focus.check[0] < self.step
+            suspect = focus.check and any(previous <= step < self.step for step in focus.check)
             if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
                 checkpoints.check(self.step, state)
         if save or self._actions:

@@ -56,8 +56,12 @@ class Link:
         before = self.page.position().stage
         self.send(Arriving(redact(encodable(address))))
         self.page.set_stage(max(before, Stage.RENDEZVOUS))
-        with self.phase("", own_timeout):
-            yield
+        try:
+            with self.phase("", own_timeout):
+                yield
+        except BaseException:
+            self.page.set_stage(before)  # the script may go on without a group
+            raise
         self.page.set_stage(max(before, Stage.JOINED))
 
     def report(self, error: BaseException) -> Raised:
@@ -71,6 +75,7 @@ class Link:
             encodable("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]),
             kind,
             exit_code,
+            in_save="elaunch_in_save" in vars(error),
         )
         self.send(raised)
         return raised
@@ -79,6 +84,11 @@ class Link:
 def give_up(error: BaseException) -> None:
     """Mark an error as one that a restart would only meet again."""
     vars(error)["elaunch_exit_code"] = 1
+
+
+def mark_in_save(error: BaseException) -> None:
+    """The step that the page shows had not begun."""
+    vars(error)["elaunch_in_save"] = True
 
 
 def exit_code_for(error: BaseException) -> int | None:

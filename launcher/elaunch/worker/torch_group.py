@@ -12,6 +12,7 @@ from typing import Any
 
 from elaunch.errors import UsageError
 from elaunch.plan import Timeouts
+from elaunch.worker.imports import replace_everywhere
 from elaunch.worker.link import Link
 
 _LOOPBACK = "127.0.0.1"
@@ -38,8 +39,8 @@ def adapt(dist: Any, link: Link, timeouts: Timeouts) -> None:
         link.page.note_patience(_own_timeout(given))
         return original_new(*args, **kwargs)
 
-    dist.new_group = c10d.new_group = new_group
-    dist.init_process_group = c10d.init_process_group = init_process_group
+    replace_everywhere(original_new, new_group)
+    replace_everywhere(original, init_process_group)
     rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
     if hasattr(rendezvous, "TCPStore"):
         rendezvous.TCPStore = _on_loopback(rendezvous.TCPStore)

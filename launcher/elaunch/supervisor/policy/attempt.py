@@ -91,11 +91,12 @@ class Attempt:
     def live_by_rank(self) -> dict[int, Position]:
         return {rank: position for position, ranks in self.live() for rank in ranks}
 
-    def clues(self) -> list[Clue]:
+    def clues(self, passed_too: bool = False) -> list[Clue]:
         """The earliest first."""
         live = [c for r in self.observed.values() for c in r.clues if c.rank not in self.exits]
         last_words = [clue for exited in self.exits.values() for clue in exited.clues]
-        return sorted(live + last_words, key=lambda clue: clue.time)
+        wanted = [clue for clue in live + last_words if passed_too or not clue.passed]
+        return sorted(wanted, key=lambda clue: clue.time)
 
     def step(self) -> int:
         """The steps that every rank has finished."""

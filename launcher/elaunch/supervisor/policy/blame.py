@@ -1,5 +1,6 @@
 """From an inspection of a stalled attempt to its culprits: who waits, for whom, and who differs."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -12,7 +13,10 @@ from elaunch.supervisor.policy.differences import minority
 
 Findings: TypeAlias = dict[int, Finding]  # by rank
 
-_TORCH_GROUPS, _OUR_BOARD = "torch/distributed/distributed_c10d.py", "elaunch/checkpoint/board.py"
+_TORCH_GROUPS, _JAX_GROUP = "torch/distributed/distributed_c10d.py", "jax/_src/distributed.py"
+_OUR_BOARD, _OUR_PROBE = "elaunch/checkpoint/board.py", "elaunch/worker/probe/torch_sensor.py"
+_BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the flight recorder
+_RENDEZVOUS = Collective("the rendezvous", "", 0)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,9 @@ def blame(attempt: Attempt, findings: Findings) -> Blame:
     groups = {wait.members for wait in waits.values()}
     everyone: Iterable[int] = range(attempt.world_size)
     needed = {rank for members in groups for rank in members or everyone} - waits.keys()
-    quitters = set(attempt.quitters())
+    quitters = {
+        r for r in attempt.quitters() if r not in live or _is_through(live[r], findings.get(r))
+    }
     if behind := sorted(needed - quitters):
         return Blame(sorted(set(impaired) & needed) or behind, waits, awaited=True)
     if needed:
@@ -54,7 +60,7 @@ def mismatch(waits: dict[int, Collective]) -> tuple[list[int], dict[Collective, 
     for rank, wait in waits.items():
         if wait.group:
             operations = places.setdefault((wait.group, wait.number), {})
-            operations.setdefault((wait.name, wait.shapes), []).append(rank)
+            operations.setdefault((wait.name, wait.size), []).append(rank)
     for operations in places.values():
         if len(operations) > 1:
             groups = list(operations.values())
@@ -69,9 +75,9 @@ def left_too_soon(attempt: Attempt, findings: Findings, found: Blame) -> bool:
     """A rank that is gone may have done its part of a long collective. Its count tells."""
     counts = {rank: finding.collectives for rank, finding in findings.items()}
     counts |= {rank: exited.collectives for rank, exited in attempt.exits.items()}
-    most = max((counts.get(rank, 0) for rank in found.waits), default=0)
-    uncounted = any(not wait.number for wait in found.waits.values())
-    return found.gone and (uncounted or any(counts.get(r, 0) < most for r in found.culprits))
+    most = max((max(counts.get(r, 0), wait.number) for r, wait in found.waits.items()), default=0)
+    unjoined = _RENDEZVOUS in found.waits.values()
+    return found.gone and (unjoined or any(counts.get(r, 0) < most for r in found.culprits))
 
 
 def _other_grounds(
@@ -97,6 +103,11 @@ def _other_grounds(
     yield "", list(working)
 
 
+def _is_through(at: Position, finding: Finding | None) -> bool:
+    """A script that has ended may still be at work in an exit handler. JAX's own only waits."""
+    return at.done or any(frame.file.endswith(_JAX_GROUP) for frame in stacks.main_frames(finding))
+
+
 def _lowest(values: dict[int, int]) -> list[int]:
     low, high = min(values.values(), default=0), max(values.values(), default=0)
     return [rank for rank, value in values.items() if value == low < high]
@@ -108,14 +119,15 @@ def _state(finding: Finding | None) -> str:
 
 def _wait_of(at: Position, finding: Finding | None, all_saving: bool) -> Collective | None:
     if at.stage is Stage.RENDEZVOUS:
-        return Collective("the rendezvous", "", 0)
+        return _RENDEZVOUS
     if finding and finding.waits_in:
         return finding.waits_in
-    top = next(iter(stacks.main_frames(finding)), None)
+    top, caller = [*stacks.main_frames(finding), None, None][:2]
     on_board = top is not None and top.file.endswith(_OUR_BOARD)
     if on_board or (at.phase in (SAVING, RESTORING) and not all_saving):
         return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
-    # Sends, receives and new groups are not in the flight recorder.
-    if top and top.file.endswith(_TORCH_GROUPS) and "destroy" not in top.function:
-        return Collective(top.function, "", 0)
-    return None
+    in_work = top is not None and top.function == "wait" and top.file.endswith(_OUR_PROBE)
+    call = caller if in_work else top
+    if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
+        return Collective(call.function, "", 0)
+    return Collective("a send or a receive", "", 0) if in_work else None

@@ -21,4 +21,6 @@ class Case:
     log: str | None = None
     signature: str = ""  # equal in two failures that are the same
     suspects: tuple[int, int] | None = None  # the steps that may be to blame, if not just `step`
+    probes: tuple[int, ...] = ()
+    in_step: bool = True  # False if `step` cannot be said to be at fault
     exit_code: int | None = None  # the run's, if no restart could help

@@ -45,8 +45,10 @@ def _deadline(
         return Deadline(attempt.moved, at.timeout, "timeouts.checkpoint")
     if at.phase:
         return Deadline(attempt.moved, at.timeout, f"the deadline of phase {at.phase}")
-    if at.returned or not gives_signals(at):
+    if not gives_signals(at):
         return None
+    if at.returned:
+        return Deadline(attempt.active, timeouts.step, "timeouts.step", needs_waiter=True)
     if at.uses_api:
         stepping = at.stage is not Stage.JOINED and at.step > attempt.first_step
     name = "step" if stepping and not at.compiling else "first_step"

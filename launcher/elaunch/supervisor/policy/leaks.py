@@ -1,12 +1,11 @@
 """Whether a node's memory grows steadily, and when it will run out.
 
-Only the floor of the memory counts, at several time scales, and it must have risen three times
-running at one of them. So a spike, a saw-tooth or a single jump is no leak.
+Only the floor of the memory counts, at several time scales, and at one of them it must keep
+rising, by a noticeable amount. So a spike, a saw-tooth or a single jump is no leak.
 """
 
 import collections
 import itertools
-import math
 from dataclasses import dataclass, field
 
 from elaunch.events import Weighed
@@ -16,7 +15,7 @@ from elaunch.text import format_duration, format_size
 _SCALES = 8
 _FLOORS = 4
 _NOTICEABLE = 0.02  # of the limit
-_MARGIN = 0.05
+_MARGIN, _MARGIN_SECONDS = 0.05, 300.0  # of the limit, or of growth if that is less
 _FORESIGHT = 50  # a forecast reaches this many times as far as the growth has been seen
 _ADVICE = (
     "See what that process keeps in that phase: a list of tensors, a cache, a loader's buffers. "
@@ -32,15 +31,20 @@ class _Scale:
     )
     _count: int = 0
     _floor: int = 0
+    _risen: int = 0  # since the floor last failed to rise
+    _jump: int = 0  # the largest part of that
 
     def add(self, time: float, used: int) -> None:
         self._floor = min(self._floor, used) if self._count else used
         self._count = (self._count + 1) % self.samples
         if not self._count:
+            rise = self._floor - self.floors[-1][1] if self.floors else 0
+            self._risen = self._risen + rise if rise > 0 else 0
+            self._jump = max(self._jump, rise) if rise > 0 else 0
             self.floors.append((time, self._floor))
 
-    def rate(self) -> float:
-        if len(self.floors) < _FLOORS:
+    def rate(self, noticeable: float) -> float:
+        if len(self.floors) < _FLOORS or self._risen - self._jump < noticeable:
             return 0.0
         pairs = itertools.pairwise(self.floors)
         rates = sorted((high - low) / max(end - start, 1e-3) for (start, low), (end, high) in pairs)
@@ -87,21 +91,22 @@ class Forecast:
 class Leak:
     def __init__(self) -> None:
         self._scales = [_Scale(2 * 4**power) for power in range(_SCALES)]
-        self._least, self._most = math.inf, 0
+        self._most = 0
         self._spike = 0  # the furthest that memory has come down again
 
     def add(self, weighed: Weighed, time: float) -> Forecast | None:
         used, limit = weighed.used, weighed.used + weighed.room
-        self._least, self._most = min(self._least, used), max(self._most, used)
+        self._most = max(self._most, used)
         self._spike = max(self._spike, self._most - used)
         for scale in self._scales:
             scale.add(time, used)
-        scale = max(self._scales, key=_Scale.rate)
-        if (rate := scale.rate()) <= 0 or scale.floors[-1][1] - self._least < _NOTICEABLE * limit:
+        rates = ((scale.rate(_NOTICEABLE * limit), scale) for scale in self._scales)
+        rate, scale = max(rates, key=lambda each: each[0])
+        if rate <= 0:
             return None
         # A block's floor is from its start, and memory has grown on since.
         (before, _), (closed, floor) = scale.floors[-2], scale.floors[-1]
         peak = max(used, min(used, floor + rate * (time - before)) + self._spike)
-        seconds = (limit * (1 - _MARGIN) - peak) / rate
+        seconds = (limit - min(_MARGIN * limit, _MARGIN_SECONDS * rate) - peak) / rate
         span = closed - scale.floors[0][0]
         return Forecast(rate, seconds, seconds <= _FORESIGHT * span, weighed)

@@ -15,7 +15,7 @@ from elaunch.supervisor.policy.incidents import incident_of
 class Recovery:
     def __init__(self, restarts: Restarts, diagnosis: Diagnosis, replay: int | None) -> None:
         self.budget = Budget(restarts)
-        self.repeats = repeats.Repeats(restarts.max_skips)
+        self.repeats = repeats.Repeats(restarts)
         self.not_before = 0.0
         self.reason = "the launch"  # for the next attempt
         self.setback: tuple[int, float] | None = None  # the step and time of the last failure
@@ -24,7 +24,7 @@ class Recovery:
     def focus(self) -> Focus:
         if self._replay is None:
             return self.repeats.focus()
-        return Focus(step=self._replay, check=(self._replay, self._replay))
+        return Focus(self.repeats.skipped - {self._replay}, self._replay, check=(self._replay,))
 
     def after(self, attempt: Attempt, case: Case, good_step: int, now: float) -> list[Entry]:
         """The last entry is `Ended` if there is to be no next attempt."""
@@ -50,18 +50,18 @@ class Recovery:
     def _after_repeat(
         self, attempt: Attempt, case: Case, incident: entries.Incident
     ) -> list[Entry]:
-        if case.step is not None:
-            before, after = self._diagnosis.command
-            replay = f"{before} run.replay={case.step} {after}".rstrip()
-            rows = repeats.rows_of(attempt, case)
-            evidence = "\n\n".join(filter(None, [incident.evidence, rows]))
-            incident = msgspec.structs.replace(
-                incident, evidence=evidence, rows=rows, replay=replay
-            )
-        if case.step is None or not self.repeats.skip(case.step):
-            return [incident, entries.Ended("failed", 1, self.repeats.refusal(case.step))]
-        self.budget.refund(repeats.TIMES - 1)  # skips have a limit of their own
-        return [incident, entries.Skipped(case.step), self._restarting(0.0, planned=True)]
+        step, failures = case.step, self.repeats.count
+        if step is None or not case.in_step:
+            return [incident, entries.Ended("failed", 1, self.repeats.refusal(None))]
+        before, after = self._diagnosis.command
+        replay = f"{before} run.replay={step} {after}".rstrip()
+        rows = repeats.rows_of(attempt, case)
+        evidence = "\n\n".join(filter(None, [incident.evidence, rows]))
+        incident = msgspec.structs.replace(incident, evidence=evidence, rows=rows, replay=replay)
+        if not self.repeats.skip(step):
+            return [incident, entries.Ended("failed", 1, self.repeats.refusal(step))]
+        self.budget.refund(failures - 1)  # skips have a limit of their own
+        return [incident, entries.Skipped(step), self._restarting(0.0, planned=True)]
 
     def _restarting(self, delay: float, planned: bool = False) -> entries.Restarting:
         return entries.Restarting(self.budget.failures, self.budget.allowed, delay, planned)

@@ -1,6 +1,6 @@
 """The same failure at the same step, again and again."""
 
-from elaunch.plan import Focus
+from elaunch.plan import Focus, Restarts
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.case import Case
 from elaunch.text import format_ranks
@@ -11,10 +11,10 @@ _MOST_RANKS = 64
 
 
 class Repeats:
-    def __init__(self, max_skips: int | None) -> None:
+    def __init__(self, settings: Restarts) -> None:
         self.count = 0
-        self.skipped: frozenset[int] = frozenset()
-        self._max_skips = max_skips
+        self.skipped = settings.skipped
+        self._max_skips = settings.max_skips
         self._last: tuple[Case, int] | None = None  # with the steps that were finished
 
     def note(self, case: Case, attempt: Attempt, got_going: bool) -> bool:
@@ -25,11 +25,12 @@ class Repeats:
             self.count, self._last = 0, None
             return False
         same = self._last is not None and _same(self._last, (case, attempt.step()))
+        narrowing = self._last is not None and self._last[0].suspects != case.suspects
         self.count, self._last = self.count + 1 if same else 1, (case, attempt.step())
-        return self.count >= TIMES
+        return self.count >= TIMES and not narrowing
 
-    def skip(self, step: int | None) -> bool:
-        if step is None or self._max_skips is None or len(self.skipped) >= self._max_skips:
+    def skip(self, step: int) -> bool:
+        if step in self.skipped or len(self.skipped) >= (self._max_skips or 0):
             return False
         self.skipped |= {step}
         self.count, self._last = 0, None
@@ -37,8 +38,8 @@ class Repeats:
 
     def refusal(self, step: int | None) -> str:
         if step is None:
-            return f"the same failure {TIMES} times running; a restart would not help"
-        text = f"the same failure at step {step}, {TIMES} times running"
+            return f"the same failure {self.count} times running; a restart would not help"
+        text = f"the same failure at step {step}, {self.count} times running"
         if self._max_skips is None:
             return f"{text}; restart.on_repeat=skip would pass over that step"
         return f"{text}, and no more steps may be skipped (restart.max_skips={self._max_skips})"
@@ -47,7 +48,7 @@ class Repeats:
         if self._last is None:
             return Focus(self.skipped)
         case = self._last[0]
-        return Focus(self.skipped, case.step, self.count == TIMES - 1, case.suspects)
+        return Focus(self.skipped, case.step, self.count >= TIMES - 1, case.probes)
 
 
 def rows_of(attempt: Attempt, case: Case) -> str | None:

@@ -65,6 +65,9 @@ class Stall:
         summary = f"{self.attempt.who([clue.rank])} logged signs of {clue.cause}, and {then}"
         kind = "hang" if cause.kind == "crash" else cause.kind
         case = self._case(kind, [clue.rank], summary + self._place([clue.rank]))
+        if clue.passed:
+            details = (f"rank {clue.rank} logged: {clue.line}", *case.details)
+            case = replace(case, details=details, causes=(cause, *case.causes))
         return replace(case, signature=clue.cause)
 
     def desync(self, culprits: list[int], operations: dict[Collective, list[int]]) -> Case:

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass, replace
 
 from elaunch.causes import HOST_OOM, Cause, matching
-from elaunch.events import Exited, IncidentKind, Poisoned, Stage
+from elaunch.events import SAVING, Exited, IncidentKind, Poisoned, Stage
 from elaunch.findings import Clue
 from elaunch.processes import describe_exit
 from elaunch.supervisor.policy.attempt import Attempt, gives_signals, step_of
@@ -67,6 +67,20 @@ def crashed_after_success(exited: Exited) -> bool:
 
 def judge(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     """None if nothing went wrong."""
+    case = _case(attempt, causes)
+    if case and not case.suspects and _was_saving(attempt, case.culprits):
+        details = (*case.details, "it happened in a save, before that step had begun")
+        return replace(case, details=details, in_step=False)
+    return case
+
+
+def _was_saving(attempt: Attempt, culprits: list[int]) -> bool:
+    saving = {rank for at, ranks in attempt.positions() if at.phase == SAVING for rank in ranks}
+    saving |= {rank for rank, raised in attempt.raised.items() if raised.in_save}
+    return saving.issuperset(culprits or range(attempt.world_size))
+
+
+def _case(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     # A lost node outranks the connection errors that it caused.
     if attempt.lost:
         ranks = sorted(rank for node in attempt.lost for rank in attempt.ranks_of(node))
@@ -164,7 +178,8 @@ def _telling_clues(
     return [
         clue
         for clue in exited.clues
-        if (gives_signals(exited.position) or clue.line in last)
+        if not clue.passed
+        and (gives_signals(exited.position) or clue.line in last)
         and not (fatal_only and (clue.doubted or clue.cause not in fatal))
     ]
 
@@ -182,7 +197,7 @@ def _device_error_before(
     attempt: Attempt, first: _Failure, causes: tuple[Cause, ...]
 ) -> Case | None:
     fatal = {cause.name: cause for cause in causes if cause.fatal}
-    for clue in attempt.clues():
+    for clue in attempt.clues(passed_too=not is_victim(attempt, first.rank)):
         if clue.cause in fatal and not clue.doubted and clue.time <= first.time:
             cause, exited = fatal[clue.cause], attempt.exits.get(clue.rank)
             return Case(
@@ -230,4 +245,6 @@ def _non_finite(poisoned: Poisoned) -> Case:
         poisoned.summary,
         details=("it was not stored", *undecided),
         suspects=poisoned.suspects,
+        probes=poisoned.probes,
+        in_step=poisoned.suspects[0] == poisoned.suspects[1],
     )

@@ -124,7 +124,7 @@ class Watch:
         return max(SUSPECT_AFTER, _USUAL_PAUSES * self.usual_pause)
 
     def _has_signals(self) -> bool:
-        return any(gives_signals(at) and not at.returned for at, _ in self._attempt.live())
+        return any(gives_signals(at) for at, _ in self._attempt.live())
 
     def _triggers(self, clock: float) -> set[str]:
         reasons = {
@@ -150,10 +150,13 @@ class Watch:
                     return clue
         return None
 
+    def _warned_of_stuck(self) -> bool:
+        return any(self._causes[clue.cause].kind == "rendezvous" for clue in self._clues_since)
+
     def _fatal(self, stall: Stall, doubted_too: bool) -> Clue | None:
         """A rank that only waits for a slow one has not stopped, whatever it logged."""
         live, found = self._attempt.live_by_rank(), stall.blame
-        for clue in self._attempt.clues():
+        for clue in self._attempt.clues(passed_too=doubted_too and self._warned_of_stuck()):
             at = live.get(clue.rank)
             halted = at is not None and gives_signals(at) and not (at.compiling or at.returned)
             fatal = self._causes[clue.cause].fatal and (doubted_too or not clue.doubted)
@@ -190,7 +193,7 @@ class Watch:
     def _suspicion(self, stall: Stall, idle: float) -> Case | None:
         live = [at for at, _ in self._attempt.live() if not at.returned]
         explained = any(at.compiling or at.phase not in ("", SAVING, RESTORING) for at in live)
-        explained |= all(at.phase for at in live)
+        explained |= bool(live) and all(at.phase for at in live)
         mid_run = not self._attempt.quitters() and all(
             at.stepping and (at.stage is Stage.LOOP or not at.uses_api) for at in live
         )

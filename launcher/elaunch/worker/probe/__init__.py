@@ -8,9 +8,9 @@ from types import ModuleType
 
 from elaunch import processes
 from elaunch.worker import jax_group, torch_group
+from elaunch.worker.imports import after_imports
 from elaunch.worker.link import Link
 from elaunch.worker.page import STACKS_SIGNAL
-from elaunch.worker.probe.imports import after_imports
 from elaunch.worker.probe.jax_sensor import JaxSensor
 from elaunch.worker.probe.lookout import Lookout
 from elaunch.worker.probe.torch_sensor import TorchSensor

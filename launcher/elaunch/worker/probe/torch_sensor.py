@@ -1,6 +1,7 @@
 """torch's optimizer steps, compiles and collectives, the last from its flight recorder."""
 
 import contextlib
+import math
 import sys
 from typing import Any
 
@@ -11,7 +12,7 @@ from elaunch.worker.page import Page
 from elaunch.worker.probe.forwards import Forwards
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # gloo's and NCCL's
-_SAME_SHAPES = ("all_reduce", "broadcast", "reduce")
+_SAME_SIZES = ("all_reduce", "broadcast", "reduce")
 _SET_UP_COLLECTIVES = 10  # building a DDP model takes a few; more than this is a loop
 
 
@@ -62,6 +63,17 @@ class TorchSensor:
                     page.count_optimizer_step()
 
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
+        with contextlib.suppress(AttributeError):
+            work = torch._C._distributed_c10d.Work
+            original = work.wait
+
+            # Sends and receives are not in gloo's flight recorder. This frame shows them.
+            def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+                finished = original(self, *args, **kwargs)
+                page.beat()
+                return finished
+
+            work.wait = wait
 
     def look(self) -> bool:
         page = self._page
@@ -118,13 +130,15 @@ class TorchSensor:
 
     def _collective(self, record: _Record, finished: list[_Record]) -> Collective:
         backend, _, name = record.profiling_name.partition(":")
-        shapes = zip(record.input_dtypes, record.input_sizes, strict=False)
+        inputs = list(zip(record.input_dtypes, record.input_sizes, strict=False))
+        inputs = inputs if name in _SAME_SIZES else []
         return Collective(
             name=name,
             # Sends and receives have no place in their group's order.
             group="" if record.is_p2p else f"{backend}:{record.process_group[0]}",
             number=record.collective_seq_id,
-            shapes=" ".join(f"{t}{size}" for t, size in shapes) if name in _SAME_SHAPES else "",
+            shapes=" ".join(f"{dtype}{shape}" for dtype, shape in inputs),
+            size=" ".join(f"{dtype}*{math.prod(shape)}" for dtype, shape in inputs),
             members=self._members(record.process_group[0]),
             usual=any(earlier.likeness() == record.likeness() for earlier in finished),
         )

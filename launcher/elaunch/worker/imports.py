@@ -1,4 +1,4 @@
-"""Running code of ours when the script imports a module."""
+"""Running code of ours when the script imports a module, and changing what it imported."""
 
 import importlib.abc
 import importlib.machinery
@@ -34,6 +34,20 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
+
+
+def replace_everywhere(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """Also in the modules that have imported the function by its name."""
+    name = original.__name__
+    for module in list(sys.modules.values()):
+        # Not `vars`, which would load a lazy module.
+        names = (
+            object.__getattribute__(module, "__dict__")
+            if ModuleType in type(module).__mro__
+            else {}
+        )
+        if names.get(name) is original:
+            names[name] = replacement
 
 
 def after_imports(hooks: dict[str, Callable[[ModuleType], None]]) -> None:
