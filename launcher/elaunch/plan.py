@@ -42,6 +42,7 @@ class Restarts(Struct, frozen=True):
     reset_after: float
     max_skips: int | None = None  # None: a repeated failure stops the run
     skipped: frozenset[int] = frozenset()  # to begin with
+    warm: bool = False
 
 
 class Diagnosis(Struct, frozen=True):

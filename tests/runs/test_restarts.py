@@ -43,7 +43,9 @@ def test_a_script_that_may_not_resume_itself_is_not_restarted_unasked(launcher):
 
 
 def test_false_starts_back_off_and_spend_the_budget(launcher):
-    run = launcher.start("restart.max=3", workload("plain"), MISHAPS=",".join(["kill 0 start"] * 9))
+    run = launcher.start(
+        "restart.max=3", workload("plain"), MISHAPS="kill 0 start, raise 0 start," * 4
+    )
     assert "gave up after 4 failures" in run.finish(1).output
     starts = run.notes("start")
     pauses = [later["time"] - earlier["time"] for earlier, later in itertools.pairwise(starts)]

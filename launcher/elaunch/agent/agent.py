@@ -20,6 +20,7 @@ from elaunch.channel import Channel
 from elaunch.events import AgentCommand, AgentEvent, Position
 from elaunch.plan import Plan, Seat
 from elaunch.worker import forkserver
+from elaunch.worker.spawning import Spawn
 
 _REPORT_INTERVAL = 0.25
 # A processor may show a write to other cores a few nanoseconds late, so a rank's step could look
@@ -118,7 +119,7 @@ class Agent:
             self._workers[rank] = worker
             seat = Seat(plan.run, start.attempt, start.focus)
             defaults = environment.defaults(plan, start)
-            self._forks.send(forkserver.Spawn(rank, seat, variables, defaults), theirs)
+            self._forks.send(Spawn(rank, seat, variables, defaults), theirs)
             for descriptor in theirs:
                 os.close(descriptor)
             self._watch(worker.channel.fileno(), functools.partial(self._relay, rank))
@@ -168,6 +169,9 @@ class Agent:
     def _spawned(self, reply: forkserver.Spawned) -> None:
         assert self._attempt is not None
         self._workers[reply.rank].pid = reply.pid
+        for text in reply.news:
+            said = events.Said(text, warning=False)
+            self._emit(events.Relayed(self._node, self._attempt, reply.rank, said))
         pids = {rank: worker.pid for rank, worker in self._workers.items() if worker.pid}
         if len(pids) == self._plan.workers_per_node:
             self._emit(events.Started(self._node, self._attempt, pids))

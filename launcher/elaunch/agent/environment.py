@@ -40,11 +40,17 @@ def variables(plan: Plan, start: Start, local_rank: int) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def defaults(plan: Plan, start: Start) -> dict[str, str]:
-    """For the variables that the user has not set."""
+def lasting_defaults(plan: Plan) -> dict[str, str]:
+    """Those that are the same in every attempt. Libraries read them as they are imported."""
     values = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if plan.workers_per_node > 1:
         values["OMP_NUM_THREADS"] = "1"
+    return values
+
+
+def defaults(plan: Plan, start: Start) -> dict[str, str]:
+    """For the variables that the user has not set."""
+    values = lasting_defaults(plan)
     if start.address == LOOPBACK:
         values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return values

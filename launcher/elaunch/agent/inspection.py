@@ -124,7 +124,7 @@ def _own(thread: Thread) -> tuple[Frame, ...]:
     """Without the frames that start a script, and without the probe's thread."""
     if thread.frames and thread.frames[-1].file.endswith("elaunch/worker/probe/lookout.py"):
         return ()
-    ours = ("elaunch/worker/boot.py", "<frozen runpy>")
+    ours = ("elaunch/worker/boot.py", "elaunch/worker/warm/template.py", "<frozen runpy>")
     return tuple(frame for frame in thread.frames if not frame.file.endswith(ours))[:_MOST_FRAMES]
 
 

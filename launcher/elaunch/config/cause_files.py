@@ -1,7 +1,7 @@
 """The table of known causes: the user's file, then the packaged one."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import yaml
@@ -11,6 +11,7 @@ from elaunch.config import files, recipes
 from elaunch.errors import UsageError, did_you_mean
 
 _MAX_CAUSES = 200
+_KINDS = get_args(Cause.__annotations__["kind"])
 _SHAPE = "each cause starts with `- name:`, and has `contains:` and `advice:`"
 
 
@@ -49,6 +50,8 @@ def _cause(entry: Any, where: str) -> Cause:
             raise UsageError(f"{where}: there is no field {key}.{hint}")
         if key in ("contains", "cleared_by"):
             entry[key] = _phrases(value, f"{where}: {key}")
+        elif key == "kind" and value not in _KINDS:
+            raise UsageError(f"{where}: kind takes {', '.join(_KINDS)}, not {value!r}")
         elif key in ("fatal", "secondary") and isinstance(value, str):
             entry[key] = {"yes": True, "no": False}.get(value.lower(), value)
     try:

@@ -73,6 +73,9 @@ class RestartSettings:
         "stop", "stop or skip", "After the same failure at the same step three times running."
     )
     max_skips: int = _setting(10, "a whole number, 0 or more", "Steps that a run may skip in all.")
+    warm: bool = _setting(
+        True, "true or false", "Fork ranks from a process that has their imports."
+    )
 
 
 @dataclass
@@ -201,7 +204,8 @@ def restarts(settings: Settings) -> plan.Restarts:
     _at_least("restart.max_skips", restart.max_skips, 0)
     skips = _one_of("restart.on_repeat", restart.on_repeat, "stop", "skip") == "skip"
     reset_after = _seconds("restart.reset_after", restart.reset_after)
-    return plan.Restarts(restart.max, reset_after, restart.max_skips if skips else None)
+    max_skips = restart.max_skips if skips else None
+    return plan.Restarts(restart.max, reset_after, max_skips, warm=restart.warm)
 
 
 def memory_limit(settings: Settings) -> int | None:

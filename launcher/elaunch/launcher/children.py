@@ -1,5 +1,6 @@
 """The launcher's two children, the fork server and the supervisor, and their private folder."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from elaunch import processes
+from elaunch.agent.environment import lasting_defaults
 from elaunch.channel import Channel
 from elaunch.entries import Entry
 from elaunch.errors import UsageError
@@ -39,11 +41,9 @@ def listen(path: str) -> socket.socket:
 
 
 class Children:
-    def __init__(
-        self, plan: Plan, command: list[str], variables: dict[str, str], log: Path
-    ) -> None:
+    def __init__(self, plan: Plan, target: list[str], variables: dict[str, str], log: Path) -> None:
         processes.adopt_orphans()
-        self._plan, self._command, self._variables, self._log = plan, command, variables, log
+        self._plan, self._target, self._variables, self._log = plan, target, variables, log
         # Ours, so that it stays open for the agent while a dead fork server is replaced.
         self._listener = listen(plan.forks_socket)
         # Never written to: the fork server sees it close when this process dies, however it dies.
@@ -81,7 +81,9 @@ class Children:
     def _start_fork_server(self) -> subprocess.Popen[bytes]:
         sockets = [self._listener, self._their_lifeline]
         environment = os.environ | self._variables
-        return self._start("elaunch.worker.forkserver", sockets, self._command, env=environment)
+        mode = "warm" if self._plan.restarts.warm else "cold"
+        words = [mode, json.dumps(lasting_defaults(self._plan)), *self._target]
+        return self._start("elaunch.worker.forkserver", sockets, words, env=environment)
 
     def _start(
         self, module: str, sockets: Sequence[socket.socket], words: list[str], **options: Any

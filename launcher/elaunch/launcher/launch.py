@@ -89,7 +89,7 @@ class _Launch:
         self._announce(plan)
         with listen(plan.console_socket) as console, listen(plan.control_socket) as requests:
             control = Control(requests)
-            children = Children(plan, request.command, request.variables, self._log)
+            children = Children(plan, request.target, request.variables, self._log)
             try:
                 while not (ended := self._turn(children, signals, console, control)):
                     self._display.redraw()

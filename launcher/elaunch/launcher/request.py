@@ -17,7 +17,6 @@ from elaunch.config import cause_files, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError, did_you_mean
 from elaunch.launcher.allocator import preload_variables
-from elaunch.processes import python_command
 from elaunch.text import encodable, redact, without_logins
 
 _LONGEST_FACT = 4000
@@ -28,7 +27,7 @@ class Request:
     name: str
     run_dir: Path  # as the user gave it
     resume: str
-    command: list[str]
+    target: list[str]  # a script and its arguments, or -m and a module
     variables: dict[str, str]  # for the ranks
     experiment: dict[str, str]
     workers_per_node: int
@@ -60,7 +59,7 @@ def request_for(config: Config, options: list[str], script: list[str]) -> Reques
         name=name,
         run_dir=run_dir,
         resume=settings.resume_mode(given),
-        command=[*python_command("elaunch.worker.boot"), *target],
+        target=target,
         variables=variables,
         experiment=_experiment(recipe, script),
         workers_per_node=_workers(settings.workers_per_node(given), recipe is not None),

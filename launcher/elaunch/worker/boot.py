@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 import types
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,24 +21,42 @@ from elaunch.checkpoint.errors import NonFinite
 from elaunch.events import Leaving, Stage
 from elaunch.worker import probe
 from elaunch.worker.link import Link, this_rank
+from elaunch.worker.probe.lookout import Lookout
 
 
-def main() -> None:
+@dataclass
+class Ending:
+    """What the last exit handler is to do, once the process has become a rank."""
+
+    rank_pid: int = 0
+    lookout: Lookout | None = None
+    succeeded: bool = False
+
+    def finish(self) -> None:
+        if self.lookout and os.getpid() == self.rank_pid:
+            self.lookout.stop()
+            if self.succeeded:
+                this_rank().page.set_done()
+
+
+def prepare(target: list[str]) -> Ending:
+    """What must come before the script's first import."""
+    as_module = target[0] == "-m"
+    sys.argv[:] = target[1:] if as_module else target
+    sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target[0])))
+    ending = Ending()
+    atexit.register(ending.finish)  # the first to be registered is the last to run
+    return ending
+
+
+def run(target: list[str], ending: Ending) -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
-    lookout = probe.install(link)
-    succeeded = False
-
-    @atexit.register  # the first to be registered is the last to run
-    def note_success() -> None:
-        lookout.stop()
-        if succeeded and os.getpid() == rank_pid:
-            link.page.set_done()
-
+    ending.rank_pid, ending.lookout = rank_pid, probe.install(link)
+    sys.argv[1:] = [
+        word.replace("${local_rank}", os.environ["LOCAL_RANK"]) for word in sys.argv[1:]
+    ]
     try:
-        if sys.argv[1] == "-m":
-            _run_module(sys.argv[2], sys.argv[3:])
-        else:
-            _run_script(sys.argv[1], sys.argv[2:])
+        _run_as_main(target)
     except KeyboardInterrupt:
         _exit_with(link, 128 + signal.SIGINT, rank_pid)
     except SystemExit as request:
@@ -49,7 +68,7 @@ def main() -> None:
         if os.getpid() != rank_pid:
             raise  # in a child that the script forked
         _fail(link, error)
-    succeeded = True
+    ending.succeeded = True
     if os.getpid() != rank_pid:
         return
     atexit.register(link.page.set_returned)  # it runs once the script's threads have ended
@@ -62,21 +81,19 @@ def main() -> None:
         )
 
 
-def _run_script(path: str, arguments: list[str]) -> None:
-    file = os.path.abspath(path)
-    sys.argv[:] = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    # Not runpy, which takes `__main__` away again before atexit handlers and threads are done.
+def _run_as_main(target: list[str]) -> None:
+    # Not runpy's public functions, which take `__main__` away again before threads are done.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # multiprocessing's name for it, set as that is imported
+        sys.modules["__mp_main__"] = module
+    vars(module).update(__builtins__=builtins)
+    if target[0] == "-m":
+        vars(runpy)["_run_module_as_main"](target[1])
+        return
+    file = os.path.abspath(target[0])
     loader = importlib.machinery.SourceFileLoader("__main__", file)
-    vars(module).update(__file__=file, __loader__=loader, __builtins__=builtins, __cached__=None)
+    vars(module).update(__file__=file, __loader__=loader, __cached__=None)
     exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
-
-
-def _run_module(name: str, arguments: list[str]) -> None:
-    sys.argv[:] = [name, *arguments]
-    sys.path.insert(0, os.getcwd())
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _fail(link: Link, error: BaseException) -> NoReturn:
@@ -109,4 +126,5 @@ def _leave(code: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main()
+    words = sys.argv[1:]
+    run(words, prepare(words))

@@ -4,7 +4,7 @@ It has the user's environment and working directory, and imports neither Ray nor
 serves one agent at a time. When that agent or the launcher vanishes, it kills every rank and
 everything that they started.
 
-Usage: forkserver LISTENER_FD LIFELINE_FD COMMAND...
+Usage: forkserver LISTENER_FD LIFELINE_FD warm|cold DEFAULTS_AS_JSON TARGET...
 """
 
 import contextlib
@@ -21,16 +21,8 @@ import msgspec
 from elaunch import processes
 from elaunch.channel import Channel
 from elaunch.events import Message
-from elaunch.plan import JOB_VARIABLE, Seat
-
-
-class Spawn(Message, frozen=True):
-    """Comes with four descriptors: standard output, standard error, the page and the channel."""
-
-    rank: int
-    seat: Seat
-    environment: dict[str, str]
-    defaults: dict[str, str]  # for variables that the user has not set
+from elaunch.worker.spawning import Forked, Spawn, enter_rank
+from elaunch.worker.warm.client import Cold, Template
 
 
 class SignalAll(Message, frozen=True):
@@ -44,6 +36,7 @@ class KillAll(Message, frozen=True):
 class Spawned(Message, frozen=True):
     rank: int
     pid: int
+    news: list[str]
 
 
 class Reaped(Message, frozen=True):
@@ -61,10 +54,34 @@ Request: TypeAlias = Spawn | SignalAll | KillAll
 Reply: TypeAlias = Spawned | Reaped | AllGone
 
 
+class _Starter:
+    """Starts ranks from the template while there is one, and otherwise cold."""
+
+    def __init__(self, target: list[str], template: Template | None) -> None:
+        self._target, self._template = target, template
+
+    @property
+    def helpers(self) -> list[int]:
+        return [self._template.pid] if self._template else []
+
+    def start(self, request: Spawn, descriptors: list[int]) -> Forked:
+        news = []
+        if self._template:
+            try:
+                return self._template.spawn(request, descriptors)
+            except Cold as reason:
+                self._template.close()
+                self._template = None  # its process goes with the attempt's
+                news = [f"ranks start cold from now on: {reason}"]
+        if (pid := os.fork()) == 0:
+            _start_cold(request, descriptors, self._target)
+        return Forked(pid, news)
+
+
 class _Session:
-    def __init__(self, agent: Channel[Request], command: list[str]) -> None:
+    def __init__(self, agent: Channel[Request], starter: _Starter) -> None:
         self.agent = agent
-        self._command = command
+        self._starter = starter
         self._ranks: dict[int, int] = {}  # by pid
 
     def obey(self, request: Request) -> None:
@@ -92,7 +109,7 @@ class _Session:
             status = os.waitpid(pid, 0)[1]
             ours = pid not in dying and os.waitstatus_to_exitcode(status) == -signal.SIGKILL
             self._report(pid, status, now, ours)
-        processes.kill_children()
+        processes.kill_children(spare=self._starter.helpers)
 
     def _signal(self, number: int) -> None:
         for pid in self._ranks:
@@ -106,30 +123,17 @@ class _Session:
             )
 
     def _spawn(self, request: Spawn, descriptors: list[int]) -> None:
-        pid = os.fork()
-        if pid == 0:
-            _become_rank(request, descriptors, self._command)
+        forked = self._starter.start(request, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
-        self._ranks[pid] = request.rank
-        self.agent.send(Spawned(request.rank, pid))
+        self._ranks[forked.pid] = request.rank
+        self.agent.send(Spawned(request.rank, forked.pid, forked.news))
 
 
-def _become_rank(request: Spawn, descriptors: list[int], command: list[str]) -> NoReturn:
+def _start_cold(request: Spawn, descriptors: list[int], target: list[str]) -> NoReturn:
     try:
-        stdout, stderr, page, channel = descriptors
-        os.dup2(stdout, 1)
-        os.dup2(stderr, 2)
-        os.setsid()  # out of reach of the terminal's Ctrl-C, and killable as a group
-        processes.die_with_parent()
-        for descriptor in (page, channel):
-            os.set_inheritable(descriptor, True)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        seat = msgspec.structs.replace(request.seat, page=page, channel=channel)
-        environment = {**request.defaults, **os.environ, **request.environment}
-        environment[JOB_VARIABLE] = msgspec.json.encode(seat).decode()
-        words = [word.replace("${local_rank}", environment["LOCAL_RANK"]) for word in command]
-        os.execve(words[0], words, environment)
+        command = [*processes.python_command("elaunch.worker.boot"), *target]
+        os.execve(command[0], command, enter_rank(request, descriptors))
     except OSError as error:
         os.write(2, f"cannot start the rank: {error}\n".encode(errors="replace"))
     finally:
@@ -142,8 +146,11 @@ def main() -> None:
         connection.set_inheritable(False)
     processes.adopt_orphans()
     exits = processes.signal_socket([signal.SIGCHLD])
+    mode, defaults, *target = sys.argv[3:]
+    warm = Template(target, msgspec.json.decode(defaults), lifeline) if mode == "warm" else None
+    starter = _Starter(target, warm)
     while lifeline not in select.select([listener, lifeline], [], [])[0]:
-        session = _Session(Channel(listener.accept()[0], Request), sys.argv[3:])
+        session = _Session(Channel(listener.accept()[0], Request), starter)
         try:
             while not session.agent.closed:
                 sources: list[Any] = [session.agent, exits, lifeline]

@@ -51,4 +51,9 @@ def replace_everywhere(original: Callable[..., Any], replacement: Callable[..., 
 
 
 def after_imports(hooks: dict[str, Callable[[ModuleType], None]]) -> None:
-    sys.meta_path.insert(0, _AfterImport(hooks))
+    """In a warm rank, some of the modules are there already."""
+    for name in [name for name in hooks if name in sys.modules]:
+        hooks.pop(name)(sys.modules[name])
+    # Just before the finders of files: one that only watches imports must still see them all.
+    place = sys.meta_path.index(importlib.machinery.BuiltinImporter)
+    sys.meta_path.insert(place, _AfterImport(hooks))

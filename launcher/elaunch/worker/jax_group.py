@@ -10,6 +10,7 @@ import socket
 from typing import Any
 
 from elaunch.plan import Timeouts
+from elaunch.worker.imports import replace_everywhere
 from elaunch.worker.link import Link
 
 # XLA aborts a collective that waits for as little as 30 s. A flag that it does not know is fatal,
@@ -43,7 +44,7 @@ def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
         ):
             original(**known | given)
 
-    jax.distributed.initialize = initialize
+    replace_everywhere(original, initialize)
 
 
 def join(link: Link, timeouts: Timeouts) -> Any:

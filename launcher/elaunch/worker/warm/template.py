@@ -1,0 +1,196 @@
+"""The template process. It makes the imports, and forks each rank that the fork server asks for.
+
+An import cannot be undone. So after an unsafe one, or when the user's code has changed, the process
+starts itself afresh. Usage: template STATE SCRIPT ARGS... or template STATE -m MODULE ARGS...
+"""
+
+import contextlib
+import gc
+import os
+import select
+import socket
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from elaunch import processes
+from elaunch.channel import Channel
+from elaunch.text import encodable
+from elaunch.worker import boot
+from elaunch.worker.spawning import Forked, Spawn, enter_rank
+from elaunch.worker.warm import modules, witness
+from elaunch.worker.warm.client import State, start
+from elaunch.worker.warm.opening import Opening
+from elaunch.worker.warm.preloading import HalfImported, Unsafe, preload
+
+_QUIET = 0.5  # ranks that are still importing have more need of the processor
+
+
+class _Template:
+    def __init__(self, state: State, target: list[str]) -> None:
+        self._state, self._target = state, target
+        self._server: Channel[Spawn] = Channel(socket.socket(fileno=state.channel), Spawn)
+        self._stamps: dict[
+            str, tuple[int, int] | None
+        ] = {}  # of the files that the imports rest on
+        self._sources = ""  # the text of the user's own
+        self._settled: set[str] = set()
+        self._halted = False
+        self._sizes: list[int] = []
+        self._studied: list[int] = []
+        # What an import prints belongs to the ranks, so it is kept for them.
+        self._printed = {stream: os.memfd_create("elaunch-printed") for stream in (1, 2)}
+        for stream, file in self._printed.items():
+            os.dup2(file, stream)
+        os.close(state.reader)
+
+    def serve(self) -> None:
+        """Returns only in a rank."""
+        opening, here = Opening(), witness.Setting({}, list(sys.path))
+        names = opening.imports(self._target)
+        # Installing a package changes the time of the folder that it goes into.
+        self._watch(*opening.files, *(path for path in sys.path if not modules.is_own(f"{path}/")))
+        for name in names:
+            self._preload(name, here)
+        while True:
+            gc.freeze()  # or each rank's first collection would copy all of these pages
+            if not self._is_wanted(_QUIET):
+                self._study()
+                continue
+            if changed := [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]:
+                self._forget_records()
+                self._state.unsafe, self._state.failing = None, []
+                self._start_afresh(f"{changed[0]} has changed, so the imports are made afresh")
+            try:
+                request = self._server.receive()
+            except EOFError:
+                os._exit(0)
+            if self._fork(request, self._server.take_descriptors(4)):
+                return
+
+    def _is_wanted(self, timeout: float) -> bool:
+        return bool(select.select([self._server], [], [], timeout)[0])
+
+    def _study(self) -> None:
+        before, self._sizes = self._sizes, [os.fstat(file).st_size for file in self._state.records]
+        if self._sizes != before or self._sizes == self._studied:
+            return
+        for name, setting in witness.agreed(self._state.records):
+            if name in self._settled or name in sys.modules:
+                continue
+            path, sys.path = sys.path, setting.path if setting else sys.path
+            file, sys.path = modules.file_of(name), path
+            if file and modules.is_own(file):
+                self._watch(*[file] * os.path.isfile(file))  # a folder changes with any file in it
+            elif setting and file and not modules.is_standard(name) and name != self._main_module:
+                self._preload(name, setting)
+            elif file and not modules.is_standard(name):
+                continue  # the other ranks may yet come to it
+            self._settled.add(name)
+            if self._is_wanted(0):
+                return
+        self._studied = self._sizes
+
+    @property
+    def _main_module(self) -> str | None:
+        return self._target[1] if self._target[0] == "-m" else None
+
+    def _preload(self, name: str, setting: witness.Setting) -> None:
+        state = self._state
+        self._halted |= name == state.unsafe
+        if self._halted or any(f"{name}.".startswith(f"{each}.") for each in state.failing):
+            return
+        try:
+            preload(name, setting.trusting(self._sources))
+        except HalfImported:
+            state.failing.append(name)
+            self._start_afresh()
+        except Unsafe as reason:
+            state.unsafe = name
+            self._start_afresh(f"ranks import {name} and all after it themselves: it {reason}")
+
+    def _watch(self, *files: str) -> None:
+        for file in set(files) - self._stamps.keys():
+            self._stamps[file] = _stamp(file)
+            with contextlib.suppress(OSError):  # a folder
+                self._sources += Path(file).read_text(errors="replace")
+
+    def _start_afresh(self, why: str = "") -> NoReturn:
+        self._state.news += [encodable(why)] if why else []
+        start(self._state, self._target, _ENVIRONMENT)
+
+    def _forget_records(self) -> None:
+        while self._state.records:
+            os.close(self._state.records.pop())
+
+    def _fork(self, request: Spawn, descriptors: list[int]) -> bool:
+        """The rank is forked by way of a child that exits, so that the fork server adopts it."""
+        state = self._state
+        if state.attempt != request.seat.attempt:
+            state.attempt = request.seat.attempt
+            self._forget_records()
+        state.records.append(os.memfd_create("elaunch-imports"))
+        ours, theirs = socket.socketpair()
+        with ours, theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # JAX warns of any fork, though it has no thread yet
+            if (middle := os.fork()) == 0:
+                if rank := os.fork():
+                    theirs.send(rank.to_bytes(4))
+                    os._exit(0)
+                ours.close()
+                theirs.recv(1)  # until it has its new parent
+                self._become_rank(request, descriptors)
+                return True
+            theirs.close()
+            os.waitpid(middle, 0)
+            pid = int.from_bytes(ours.recv(4))
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._server.send(Forked(pid, state.news))
+        state.news = []
+        return False
+
+    def _become_rank(self, request: Spawn, descriptors: list[int]) -> None:
+        os.environ.update(enter_rank(request, descriptors))
+        self._server.close()
+        record = self._state.records.pop()
+        self._forget_records()
+        for stream, file in self._printed.items():
+            os.write(stream, os.pread(file, os.fstat(file).st_size, 0))
+            os.close(file)
+        _reseed()
+        sys.meta_path.insert(0, witness.Witness(record))
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _reseed() -> None:
+    """Python reseeds its own stream after a fork."""
+    loaded: dict[str, Any] = sys.modules
+    if "numpy.random" in loaded:
+        loaded["numpy.random"].seed()
+    if "torch" in loaded:
+        loaded["torch"].default_generator.seed()
+
+
+def main() -> None:
+    state, target = msgspec.json.decode(sys.argv[1], type=State), sys.argv[2:]
+    processes.die_with_parent()
+    ending = boot.prepare(target)
+    _Template(state, target).serve()
+    boot.run(target, ending)
+
+
+_ENVIRONMENT = dict(os.environ)  # before any import has changed it
+
+if __name__ == "__main__":
+    main()

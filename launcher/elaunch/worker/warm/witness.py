@@ -1,0 +1,79 @@
+"""A rank's record of what it imports, and of what its script had changed by then."""
+
+import contextlib
+import importlib.abc
+import json
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Setting:
+    variables: dict[str, str | None]  # those that differ from the rank's start; None is unset
+    path: list[str]
+    unknown: frozenset[str] = frozenset()  # variables that another rank may have otherwise
+
+    def trusting(self, sources: str) -> "Setting":
+        """Only a value that is spelt out in the code is sure to be the same in the next attempt."""
+        computed = {
+            name
+            for name, value in self.variables.items()
+            if value is not None and value != os.environ.get(name)
+            if f'"{value}"' not in sources and f"'{value}'" not in sources
+        }
+        known = {name: value for name, value in self.variables.items() if name not in computed}
+        return Setting(known, self.path, self.unknown | computed)
+
+
+class Witness(importlib.abc.MetaPathFinder):
+    def __init__(self, record: int) -> None:
+        self._record, self._pid = record, os.getpid()
+        self._start = dict(os.environ)
+        self._last: tuple[dict[bytes, bytes], list[str]] | None = None
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        # Not when somebody only asks whether the module is installed.
+        importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        if importing and os.getpid() == self._pid:
+            with contextlib.suppress(OSError, TypeError, AttributeError, RuntimeError):
+                self._note(name)
+
+    def _note(self, name: str) -> None:
+        lines: list[Any] = [name]
+        raw = vars(os.environ)["_data"]  # comparing the decoded variables would slow each import
+        if (raw, sys.path) != self._last:
+            self._last, now = (dict(raw), list(sys.path)), dict(os.environ)
+            names = now.keys() | self._start.keys()
+            changed = {key: now.get(key) for key in names if now.get(key) != self._start.get(key)}
+            lines.insert(0, [changed, list(map(os.fspath, sys.path))])
+        os.write(self._record, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+
+
+def agreed(records: list[int]) -> Iterator[tuple[str, Setting | None]]:
+    """What any rank imported. The setting is None unless all did, with the same path."""
+    seen = [_read(record) for record in records]
+    for name in dict.fromkeys(name for each in seen for name in each):
+        settings = [each[name] for each in seen if name in each]
+        first = settings[0]
+        if len(settings) < len(seen) or any(each.path != first.path for each in settings):
+            yield name, None
+            continue
+        differing = {
+            key for each in settings for key, _ in each.variables.items() ^ first.variables.items()
+        }
+        shared = {key: value for key, value in first.variables.items() if key not in differing}
+        yield name, Setting(shared, first.path, frozenset(differing))
+
+
+def _read(record: int) -> dict[str, Setting]:
+    imports: dict[str, Setting] = {}
+    setting = Setting({}, [])
+    for line in os.pread(record, os.fstat(record).st_size, 0).split(b"\n")[:-1]:
+        if isinstance(entry := json.loads(line), str):
+            imports.setdefault(entry, setting)
+        else:
+            setting = Setting(*entry)
+    return imports
