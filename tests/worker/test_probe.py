@@ -67,6 +67,10 @@ def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
         assert is_seen(lambda: ahead(1)) and is_seen(lambda: ahead(1))
         jax.config.update("jax_debug_nans", False)
         assert is_seen(lambda: jitted(1))
+        with jax.debug_nans(True):
+            for _ in range(2):
+                assert is_seen(lambda: jitted(1))
+        assert is_seen(lambda: jitted(1))
         assert not page.position().compiling
         """,
     )

@@ -27,6 +27,33 @@ _MOST_PROGRAMS = 200
 _LARGEST_CONSTANT = 256  # elements; larger ones are left out of a program's fingerprint
 
 
+class _SharedSlot:
+    """JAX's one hook after a call. jax_debug_nans uses it too, and empties it when turned off.
+
+    JAX's own functions turn that off for a moment, which would end our hook for the whole thread.
+    """
+
+    def __init__(self, slot: Any, ours: Callable[..., None]) -> None:
+        self._slot, self._ours = slot, ours
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._slot, name)
+
+    def set_global(self, theirs: Callable[..., None] | None) -> None:
+        self._slot.set_global(self._with(theirs))
+
+    def set_local(self, theirs: Callable[..., None] | None) -> None:
+        self._slot.set_local(self._with(theirs))
+
+    def _with(self, theirs: Callable[..., None] | None) -> Callable[..., None]:
+        def both(*call: Any) -> None:
+            self._ours(*call)
+            assert theirs
+            theirs(*call)
+
+        return both if theirs else self._ours
+
+
 class JaxSensor:
     def __init__(self, jax: Any, link: Link) -> None:
         self._jax, self._link, self._page = jax, link, link.page
@@ -45,7 +72,6 @@ class JaxSensor:
                 attach()
 
     def look(self) -> bool:
-        self._watch_calls()
         return bool(self._calling()) or self._unfinished()
 
     def collectives(self) -> tuple[Collective | None, Collective | None]:
@@ -73,10 +99,9 @@ class JaxSensor:
         return any(r is not None and not r.is_deleted() and not r.is_ready() for r in results)
 
     def _watch_calls(self) -> None:
-        # jax_debug_nans uses the same slot, and empties it when it is turned off.
-        slot = sys.modules["jax._src.api"]._post_hook_state
-        if slot.get_global() is None:
-            slot.set_global(self._after_call)
+        api = vars(sys.modules["jax._src.api"])
+        api["_post_hook_state"] = slot = _SharedSlot(api["_post_hook_state"], self._after_call)
+        slot.set_global(slot.get_global())
 
     def _after_call(self, function: Any, _args: Any, _kwargs: Any, result: Any) -> None:
         """JAX calls this from a function's second call on."""
