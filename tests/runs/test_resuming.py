@@ -10,6 +10,9 @@ from harness import Launcher, workload
 JOB = ("workers.per_node=2", "checkpoint.every=2", workload("counter_job"))
 
 
+pytestmark = pytest.mark.xdist_group("resuming")  # so that the finished run is made once
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     with Launcher(tmp_path_factory.mktemp("finished")) as launcher:

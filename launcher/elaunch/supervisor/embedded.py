@@ -3,9 +3,11 @@
 import os
 import secrets
 import site
+import sys
 from pathlib import Path
 
 _OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; unasked, it takes 30% of memory
+_UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 def environment(node_dir: Path) -> dict[str, str]:
@@ -41,6 +43,11 @@ def environment(node_dir: Path) -> dict[str, str]:
 def start(node_dir: str) -> None:
     import ray
 
+    # Each of these starts a Python that we have no use for, and `init` has no switch for them.
+    node = getattr(sys.modules.get("ray._private.node"), "Node", None)
+    for service in _UNUSED_SERVICES:
+        if hasattr(node, service):
+            setattr(node, service, lambda *_, **__: None)
     ray.init(
         address="local",
         num_cpus=1,
