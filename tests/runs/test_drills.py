@@ -1,12 +1,14 @@
 """The long drills of diagnosis. `tests/run -m drill -s` prints their figures."""
 
 import collections
+import contextlib
 import os
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from harness import Launcher, workload
@@ -71,6 +73,17 @@ def test_seeded_faults_are_all_caught_and_blamed_on_the_right_rank(tmp_path):
     print(f"{len(results)} caught; wrong rank: {wrong_rank}; wrong kind: {wrong_kind}")
     assert len(results) >= 200
     assert max(len(wrong_rank), len(wrong_kind)) <= 0.02 * len(results)
+
+
+def test_a_ray_that_does_not_come_up_is_started_again(launcher):
+    def raylets():
+        with contextlib.suppress(psutil.Error):
+            return [process for process in run.alive() if process.name() == "raylet"]
+
+    run = launcher.start(workload("plain"))
+    run.until(raylets)[0].suspend()
+    assert run.finish().blame() == []
+    assert "timed out during startup" in (run.folder / "run/logs/launcher.log").read_text()
 
 
 def test_healthy_irregular_work_on_overloaded_cores_is_never_killed(tmp_path):

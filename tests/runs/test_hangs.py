@@ -4,10 +4,11 @@ import os
 import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 
-from harness import elaunch, wait_for, workload
+from harness import ELAUNCH, elaunch, wait_for, workload
 
 
 def evidence(run):
@@ -25,6 +26,7 @@ def test_an_unchanged_torch_script(launcher):
     assert "holds the GIL" in gil
     assert "rank 0 is in broadcast #" in stray
     assert "rank 0 is in disk wait" in disk
+    assert "wait_for_the_disk (" in disk, "only py-spy can read such a process"
     assert "hung in hold_the_gil (script.py:" in run.output
     assert "hold_the_gil" in (run.folder / "run/incidents/0/stacks.txt").read_text()
 
@@ -66,16 +68,20 @@ def test_a_straggler_is_named_stacks_can_be_read_and_a_frozen_rank_needs_no_dead
     assert "is failed" in elaunch("stacks", "run", cwd=run.folder).stderr
 
 
-def test_equal_stacks_of_ranks_and_of_their_children_are_shown_once(launcher):
+def test_where_ptrace_is_denied_stacks_still_come_and_equal_ones_are_shown_once(launcher):
     (launcher.folder / "forks.py").write_text(
-        "import os, signal\n"
+        "import ctypes, os, signal\n"
+        "ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE\n"
         "def child_waits(): signal.pause(); child_waits()\n"
         "def rank_waits(): print('ready'); signal.pause(); rank_waits()\n"
         "os.fork() or child_waits()\n"
         "rank_waits()\n"
     )
-    run = launcher.start("workers.per_node=2", "forks.py")
+    unable = ["setpriv", "--bounding-set=-sys_ptrace"] * (os.getuid() == 0)
+    run = launcher.run([*unable, ELAUNCH, "run.dir=run", "workers.per_node=2", "forks.py"])
     run.until(lambda: run.output.count("ready") == 2)
+    spy = [Path(ELAUNCH).with_name("py-spy"), "dump", f"--pid={run.status()['ranks'][0]['pid']}"]
+    assert "Permission" in launcher.run([*unable, *spy]).finish(1).output
     shown = elaunch("stacks", "run", cwd=run.folder).stdout
     assert "ranks 0-1:\n  rank_waits (" in shown
     assert re.search(r"ranks 0-1, child \S+:\n  child_waits \(", shown)

@@ -9,7 +9,11 @@ import pytest
 import torch
 
 import elaunch
+from elaunch.checkpoint.finite import Flaw
+from elaunch.checkpoint.group import Group
 from elaunch.events import Measured
+from elaunch.worker.health import Health
+from elaunch.worker.link import this_rank
 from elaunch.worker.metrics import Meter
 
 
@@ -236,3 +240,28 @@ def test_pinned_buckets_still_overlap_with_backward():
         assert order == ["gradient", "reduce"] * 8
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("bad", [jnp.nan, jnp.inf])
+def test_only_the_infinities_of_the_first_commit_are_allowed_after_a_resume_too(
+    new_job, tmp_path, bad
+):
+    def run(total, weights):
+        job = elaunch.init("jax")
+        state = job.restore({"mask": jnp.full(2, -jnp.inf), "weights": jnp.ones(2, jnp.bfloat16)})
+        for _ in job.steps(total):
+            state = state | {"weights": jnp.full(2, weights, jnp.bfloat16)}
+            job.commit(state, loss=jnp.float32(jnp.nan))
+
+    run(2, 1.0)
+    run(3, 2.0)
+    with pytest.raises(elaunch.NonFinite, match="in weights"):
+        run(4, bad)
+    assert stored(tmp_path) == [2, 3]
+
+
+def test_a_path_can_be_allowed_to_hold_nan():
+    health = Health(Group(), this_rank(), ("model/cache", "*/history"))
+    health.vet([{"model/cache/0": Flaw.NAN, "eval/history@rank0": Flaw.NAN}])
+    with pytest.raises(elaunch.NonFinite, match="model/cached"):
+        health.vet([{"model/cached": Flaw.NAN}])

@@ -4,9 +4,14 @@ import os
 import secrets
 import site
 import sys
+import traceback
 from pathlib import Path
+from types import ModuleType
+
+from elaunch import processes
 
 _OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; unasked, it takes 30% of memory
+_STARTS = 3
 _UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
@@ -35,6 +40,7 @@ def environment(node_dir: Path) -> dict[str, str]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill the agent for the ranks' use
         "RAY_health_check_failure_threshold": "1000",  # the policy decides when a node is lost
+        "RAY_worker_niceness": "0",  # by default the agent would yield to the ranks that it watches
         "RAY_enable_metrics_collection": "0",
         "OMP_NUM_THREADS": "1",
     }
@@ -48,6 +54,18 @@ def start(node_dir: str) -> None:
     for service in _UNUSED_SERVICES:
         if hasattr(node, service):
             setattr(node, service, lambda *_, **__: None)
+    # Ray gives its own processes a fixed time to start, which a busy machine can miss.
+    for _ in range(_STARTS - 1):
+        try:
+            return _init(ray, node_dir)
+        except Exception:
+            traceback.print_exc()
+            ray.shutdown()
+            processes.kill_children()
+    return _init(ray, node_dir)
+
+
+def _init(ray: ModuleType, node_dir: str) -> None:
     ray.init(
         address="local",
         num_cpus=1,
