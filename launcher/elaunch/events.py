@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from elaunch.findings import Clue, Collective, Finding, Growth, Thread
+from elaunch.findings import Clue, Collective, Finding, Growth
 from elaunch.plan import Focus
 
 IncidentKind: TypeAlias = Literal[
@@ -166,7 +166,6 @@ class Answer(Message, frozen=True):
     question: int
     waits_in: Collective | None
     last: Collective | None
-    threads: tuple[Thread, ...]
 
 
 RankMessage: TypeAlias = (

@@ -35,6 +35,7 @@ class _Subject:
     known: Finding
     pid: int
     page_file: int
+    compiling: bool
     question: int | None  # None if no probe is there to answer
     answers: queue.SimpleQueue[Answer]
 
@@ -52,7 +53,10 @@ def begin(workers: dict[int, Worker], native: bool, done: Callable[[list[Finding
             )
             question = worker.page.add_question() if counts.looks else None
             page_file = os.dup(worker.page_file)
-            subjects.append(_Subject(known, worker.pid, page_file, question, worker.answers))
+            compiling = worker.page.position().compiling
+            subjects.append(
+                _Subject(known, worker.pid, page_file, compiling, question, worker.answers)
+            )
     deadline = time.monotonic() + _ANSWER_WAIT
 
     def inspect_all() -> None:
@@ -69,10 +73,10 @@ def begin(workers: dict[int, Worker], native: bool, done: Callable[[list[Finding
 def _inspect(subject: _Subject, native: bool, deadline: float) -> Finding:
     try:
         answer = _answer(subject, deadline)
-        family = [_process(subject.pid, subject.page_file, native, answer)]
+        family = [_process(subject.pid, subject, native)]
         with contextlib.suppress(psutil.Error):
             children = psutil.Process(subject.pid).children(recursive=True)[:_MOST_CHILDREN]
-            family += [_process(child.pid, subject.page_file, native) for child in children]
+            family += [_process(child.pid, subject, native) for child in children]
     except Exception as error:  # the supervisor waits for a finding, however poor
         answer, family = None, [Process(subject.pid, "", "", (), encodable(repr(error)))]
     finally:
@@ -97,27 +101,22 @@ def _answer(subject: _Subject, deadline: float) -> Answer | None:
     return None
 
 
-def _process(pid: int, page_file: int, native: bool, answer: Answer | None = None) -> Process:
+def _process(pid: int, subject: _Subject, native: bool) -> Process:
     state = _state(pid)
     wchan = _proc(pid, "wchan") if state == "in disk wait" else ""
     note = "" if wchan in ("", "0") else f"the kernel has it in {wchan}"
-    threads = answer.threads if answer else ()
-    native = native and not state  # pausing such a process would never end, or would wake it
-    if native or not threads:
-        try:
-            threads = stacks.by_spy(pid, native)
-        except stacks.NoStacks as refusal:
-            threads = threads or _signalled(pid, page_file, state)
-            note = note or ("" if threads else str(refusal))
+    try:
+        # Pausing a stopped process would wake it, and pausing one in disk wait would never end.
+        threads = stacks.by_spy(pid, native and not state)
+    except stacks.NoStacks as refusal:
+        threads = ()
+        # Those would answer much later, and torch's compiler has frames that are unsafe to read.
+        if not state and not subject.compiling:
+            with contextlib.suppress(stacks.NoStacks):
+                threads = stacks.by_faulthandler(pid, subject.page_file)
+        note = note or ("" if threads else str(refusal))
     kept = (Thread(thread.name, _own(thread)) for thread in threads[:_MOST_THREADS])
     return Process(pid, _proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note)
-
-
-def _signalled(pid: int, page_file: int, state: str) -> tuple[Thread, ...]:
-    with contextlib.suppress(stacks.NoStacks):
-        if not state:  # otherwise it would answer much later
-            return stacks.by_faulthandler(pid, page_file)
-    return ()
 
 
 def _own(thread: Thread) -> tuple[Frame, ...]:

@@ -8,13 +8,12 @@ import os
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
 from elaunch.worker.page import Page
-
-_MODULE_CALL, _COMPILED_CALL = "_call_impl", "compile_wrapper"
 
 
 class Forwards:
@@ -24,7 +23,7 @@ class Forwards:
         self._lock = threading.RLock()
         self._outermost_calls = 0
         self._safe = True  # the compiler is absent, or tells us before it runs
-        self._has_compiled = False
+        self._compiled_calls: weakref.WeakSet[Any] = weakref.WeakSet()  # those under way
         os.register_at_fork(after_in_child=self._forget)
 
     def attach_compiler(self, eval_frame: ModuleType) -> None:
@@ -36,7 +35,7 @@ class Forwards:
 
             def choose_callback(callback: Any) -> Any:
                 if callback is not None:  # None is for code that the compiler leaves alone
-                    self._compiled_call()
+                    self._compiled_call(sys._getframe(1))
                 return choose(callback)
 
             vars(eval_frame)["_callback_from_stance"] = choose_callback
@@ -51,25 +50,29 @@ class Forwards:
 
     def arm(self) -> None:
         with self._lock:
-            if self._handle is None and self._safe and not self._in_compiled_code():
+            if self._handle is None and self._safe and not self._compiled_calls:
                 modules = sys.modules["torch.nn.modules.module"]
                 self._handle = modules.register_module_forward_pre_hook(self._trip)
-
-    def _in_compiled_code(self) -> bool:
-        tops = sys._current_frames().values() if self._has_compiled else ()
-        return any(_calls(top, _COMPILED_CALL) for top in tops)
 
     def _trip(self, *_: Any) -> None:
         self._disarm()
         self._page.beat()
-        if self._outermost_calls < 2 and _calls(sys._getframe(), _MODULE_CALL) == 1:
+        if self._outermost_calls < 2 and _module_calls() == 1:
             self._outermost_calls += 1
             if self._outermost_calls == 2:
                 self._page.set_stepping()
 
-    def _compiled_call(self) -> None:
-        self._has_compiled = True
-        self._disarm()
+    def _compiled_call(self, frame: FrameType) -> None:
+        def mark(*_: Any) -> None:
+            """It lives as long as the frame, and does nothing if tracing is turned on."""
+
+        with self._lock:
+            if frame.f_trace is None:
+                frame.f_trace = mark
+                self._compiled_calls.add(mark)
+            else:  # under a debugger
+                self._safe = False
+            self._disarm()
         self._page.beat()
 
     def _disarm(self) -> None:
@@ -87,5 +90,6 @@ def _is_other_table(name: str, value: Any, ours: Any) -> bool:
     return name.startswith("_global_") and isinstance(value, dict) and value is not ours
 
 
-def _calls(top: FrameType, function: str) -> int:
-    return sum(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(top))
+def _module_calls() -> int:
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code.co_name == "_call_impl" for frame, _ in frames)

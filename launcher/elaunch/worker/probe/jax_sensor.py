@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import functools
+import gc
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from elaunch.events import Described
@@ -91,7 +93,7 @@ class JaxSensor:
         if (program := self._first_call) is not None:
             shardings = program.out_handler.out_shardings
             return "" if all(each.is_fully_addressable for each in shardings) else program.name
-        top = sys._current_frames().get(threading.main_thread().ident or 0) if self._sites else None
+        top = _main_frame() if self._sites else None
         return self._sites.get((id(top.f_code), top.f_lasti), "") if top else ""
 
     def _unfinished(self) -> bool:
@@ -177,6 +179,17 @@ class JaxSensor:
             )
             fact = f"compiled program {name} ({self._programs[name]})"
             self._link.send(Described({fact: digest(text.encode())}))
+
+
+def _main_frame() -> FrameType | None:
+    # In Python 3.11 a collection inside this call can let other threads drop the frames it reads.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _collective(program: str, number: int) -> Collective:

@@ -1,19 +1,19 @@
-"""A thread that looks at the frameworks ten times a second, and answers the agent's questions."""
+"""A thread that looks at the frameworks ten times a second, and answers the agent's questions.
+
+It never walks another thread's frames: while torch.compile runs, that can crash the process.
+"""
 
 import _thread
 import contextlib
 import os
 import random
 import signal
-import sys
 import threading
 import time
-import traceback
 from typing import Protocol
 
 from elaunch.events import Answer, Described, Stage
-from elaunch.findings import Collective, Frame, Thread
-from elaunch.text import encodable
+from elaunch.findings import Collective
 from elaunch.worker.link import Link
 from elaunch.worker.probe.facts import process_facts
 
@@ -94,20 +94,4 @@ class Lookout:
             with contextlib.suppress(Exception):
                 unfinished, newest = sensor.collectives()
                 waits_in, last = waits_in or unfinished, last or newest
-        self._link.send(Answer(self._answered, waits_in, last, _other_threads()))
-
-
-def _other_threads() -> tuple[Thread, ...]:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    tops, main = sys._current_frames(), threading.main_thread().ident
-    del tops[_thread.get_ident()]
-    return tuple(
-        Thread(
-            encodable(names.get(ident, "")),
-            tuple(
-                Frame(frame.f_code.co_name, encodable(frame.f_code.co_filename), line or 0)
-                for frame, line in traceback.walk_stack(tops[ident])
-            ),
-        )
-        for ident in sorted(tops, key=lambda ident: ident != main)
-    )
+        self._link.send(Answer(self._answered, waits_in, last))
