@@ -123,6 +123,7 @@ def test_wrong_credentials_and_buckets_are_named_and_not_shown(server, tmp_path)
         assert "secret" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_trains_through_an_outage_and_resumes_from_the_store_alone(server, launcher):
     url = "s3://bucket/run"
     words = ("workers.per_node=2", f"checkpoint.url={url}", "checkpoint.every=5")

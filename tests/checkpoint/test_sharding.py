@@ -112,6 +112,7 @@ def test_a_shard_or_a_subtree_reads_only_its_ranges(tmp_path, bytes_read):
         elaunch.load(tmp_path, subtree="tabel")
 
 
+@pytest.mark.slow
 def test_dtensors_saved_by_four_ranks_load_on_three_and_whole(tmp_path):
     run_ranks(tmp_path, 4, workload("dtensors"), "save", "stored")
     run_ranks(tmp_path, 3, workload("dtensors"), "load", "stored")
@@ -129,6 +130,7 @@ def test_dtensors_saved_by_four_ranks_load_on_three_and_whole(tmp_path):
     assert sum(file["size"] for file in stored["files"].values()) < whole["big"].nbytes + 20_000
 
 
+@pytest.mark.slow
 def test_a_jax_job_of_two_ranks_goes_on_with_three(tmp_path):
     run_ranks(tmp_path, 2, workload("jax_job"), 3, ELAUNCH_CHECKPOINT_URL="stored")
     run_ranks(tmp_path, 3, workload("jax_job"), 4, ELAUNCH_CHECKPOINT_URL="stored")

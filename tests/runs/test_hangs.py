@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from harness import ELAUNCH, elaunch, wait_for, workload
 
@@ -55,6 +56,7 @@ def test_an_unchanged_jax_script(launcher):
     assert "! ranks differ in compiled program jit_train" in run.output
 
 
+@pytest.mark.slow
 def test_a_straggler_is_named_stacks_can_be_read_and_a_frozen_rank_needs_no_deadline(launcher):
     run = launcher.start("workers.per_node=3", workload("ddp_script"), 0, STRAGGLER=2)
     run.until(lambda: "straggler: rank 2" in run.output)
@@ -87,6 +89,7 @@ def test_where_ptrace_is_denied_stacks_still_come_and_equal_ones_are_shown_once(
     assert re.search(r"ranks 0-1, child \S+:\n  child_waits \(", shown)
 
 
+@pytest.mark.slow
 def test_a_pause_of_the_agent_or_of_everything_is_no_hang(launcher):
     run = launcher.start("workers.per_node=2", "timeouts.step=3", workload("counter_job"), 0)
     run.until(lambda: len(run.notes("step")) > 10)

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import pytest
 import torch
 
 import elaunch
@@ -15,6 +16,7 @@ def steps(run, rank=0):
     return [note["step"] for note in run.notes("step") if note["rank"] == rank]
 
 
+@pytest.mark.slow
 def test_a_repeat_stops_the_run_and_its_replay_runs_just_that_step(launcher):
     run = launcher.start(*TWO, workload("fragile_job"), 20, POISON=4 * 7 + 3).finish(1)
     assert run.blame() == [("crash", [1], 7)] * 3
@@ -52,6 +54,7 @@ def test_a_nan_loss_brings_the_rollback_forward(launcher):
     assert not list((run.folder / "run/checkpoints").glob("step-*"))
 
 
+@pytest.mark.slow
 def test_a_leak_is_forecast_placed_and_restarted_for_with_nothing_lost(launcher):
     words = ("memory.limit=1400MiB", "restart.max=0", workload("fragile_job"), 260)
     run = launcher.start("workers.per_node=2", *words, LEAK=4).finish()

@@ -50,6 +50,7 @@ def test_a_rank_gets_torchruns_environment_and_its_arguments_untouched(tmp_path)
     assert expected.items() <= added.items()
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_nothing_and_the_same_command_resumes(launcher):
     words = ("workers.per_node=2", "checkpoint.every=4", workload("torch_job"), 12)
     first = launcher.start(*words, MISHAPS="hang 0 9")
@@ -101,6 +102,7 @@ def test_the_launcher_outlives_its_supervisor(launcher):
     assert not run.alive()
 
 
+@pytest.mark.slow
 def test_four_jobs_share_a_machine_and_one_ending_leaves_the_others_alone(tmp_path):
     (tmp_path / "meet.py").write_text(
         f"import sys; sys.path.append({str(WORKLOADS)!r})\n"

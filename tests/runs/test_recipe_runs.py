@@ -4,12 +4,15 @@ import os
 import shutil
 import signal
 
+import pytest
+
 import elaunch
 from compare import bits
 from harness import ROOT, Launcher
 from harness import elaunch as command
 
 
+@pytest.mark.slow
 def test_librispeech_survives_kill_9_and_more_steps_extend_it(launcher, tmp_path):
     cache = f"recipe.cache={tmp_path}/cache"
     words = ("+recipe=librispeech", cache, "recipe.eval_sample=4", "checkpoint.every=5")

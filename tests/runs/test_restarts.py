@@ -13,7 +13,16 @@ def digests(run):
     return sorted((end["rank"], end["digest"]) for end in run.notes("end"))
 
 
-@pytest.mark.parametrize(("script", "ranks"), [("torch_job", 2), ("torch_job", 3), ("jax_job", 3)])
+@pytest.mark.parametrize(
+    ("script", "ranks"),
+    [
+        ("torch_job", 3),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("torch_job", 2), ("jax_job", 3)]
+        ),
+    ],
+)
 def test_a_killed_and_a_raising_rank_change_no_bit(launcher, tmp_path, script, ranks):
     words = (f"workers.per_node={ranks}", "checkpoint.every=4", workload(script), 20)
     with Launcher(tmp_path / "calm") as other:

@@ -97,6 +97,7 @@ def test_state_that_differs_by_rank_is_refused_at_the_first_save(launcher):
     assert not list(run.folder.glob("run/checkpoints/step-*"))
 
 
+@pytest.mark.slow
 def test_a_second_job_on_the_same_url_ends_the_first(launcher):
     job = ("checkpoint.url=shared", "checkpoint.every=2", workload("counter_job"), 6)
     first = launcher.start(*job, MISHAPS="wait 0 3")

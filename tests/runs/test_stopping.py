@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import elaunch
 from harness import ELAUNCH, environment, notes, run_ranks, wait_for, workload
 
@@ -76,6 +78,7 @@ def test_a_reader_that_has_stopped_does_not_hold_up_a_preemption(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_one_rank_saves_and_stops_all_and_the_run_stays_finished(launcher):
     words = ("workers.per_node=2", "checkpoint.every=100000", workload("counter_job"), 0)
     run = launcher.start(*words, MISHAPS="save 1 3, stop 1 40").finish()
