@@ -20,6 +20,8 @@ Usage:
 Options:
   --config-dir DIR  Also look for recipes in DIR/recipe/.
   --cfg             Print the composed settings, a recipe's too, and exit.
+  --nproc-per-node N, --max-restarts N
+                    torchrun's words for workers.per_node and restart.max.
   --version         Print the version and exit.
   -h, --help        Print this and exit. With +recipe=NAME, also that recipe's file."""
 

@@ -10,7 +10,8 @@ from elaunch.cli.main import SUBCOMMANDS
 from elaunch.errors import UsageError, did_you_mean
 
 _OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=.*|~[A-Za-z_][\w.]*(=.*)?", re.DOTALL)
-_OPTIONS = ("--help", "--version", "--cfg", "--config-dir")
+_TORCHRUN_FLAGS = {"--nproc-per-node": "workers.per_node", "--max-restarts": "restart.max"}
+_OPTIONS = ("--help", "--version", "--cfg", "--config-dir", *_TORCHRUN_FLAGS)
 
 
 @dataclass
@@ -37,6 +38,10 @@ def parse(words: list[str]) -> CommandLine:
             if not (value or (rest and not equals)):
                 raise UsageError("--config-dir needs a folder")
             line.config_dirs.append(Path(os.path.expanduser(value or rest.pop(0))))
+        elif key := _TORCHRUN_FLAGS.get(option.replace("_", "-")):
+            if not (value or (rest and not equals)):
+                raise UsageError(f"{option} needs a number")
+            line.overrides.append(f"{key}={value or rest.pop(0)}")
         elif word == "--":
             line.script, rest = rest, []
         elif word.startswith("-"):
