@@ -1,4 +1,4 @@
-"""How often to store a checkpoint when the user has not said."""
+"""How often to save: what a save costs, weighed against the work that failures undo."""
 
 import math
 
@@ -6,8 +6,26 @@ SHORTEST = 10.0
 LONGEST = 1800.0
 _ASSUMED_LIFE = 3600.0  # the time between failures, until the run has a record of its own
 
+_OPENING_SHARE, _LARGEST_SHARE = 0.02, 0.2  # of the time, for snapshots
+_SHORTEST_FOR_SNAPSHOTS = 0.1  # each also costs the agent a few milliseconds
+_LEAST_RECORD = 10.0  # so that one early failure is not taken for the rule
+
 
 def auto_interval(cost: float, running_for: float, failures: int) -> float:
-    """Young's interval, at which saving costs as much as the work that failures undo."""
+    """Between stored checkpoints."""
     life = (_ASSUMED_LIFE + running_for) / (1 + failures)
-    return min(max(math.sqrt(2 * cost * life), SHORTEST), max(LONGEST, 10 * cost))
+    return min(max(_young(cost, life), SHORTEST), max(LONGEST, 10 * cost))
+
+
+def snapshot_interval(cost: float, running_for: float, failures: int) -> float:
+    """It starts at 2% of the time. Quiet hours lengthen it; frequent failures shorten it."""
+    quiet = 1 + running_for / _ASSUMED_LIFE / (1 + failures)
+    interval = cost / _OPENING_SHARE * math.sqrt(quiet)
+    if failures:
+        interval = min(interval, _young(cost, max(running_for, _LEAST_RECORD) / failures))
+    return max(interval, cost / _LARGEST_SHARE, _SHORTEST_FOR_SNAPSHOTS)
+
+
+def _young(cost: float, life: float) -> float:
+    """Young's interval, at which saving costs as much as the work that failures undo."""
+    return math.sqrt(2 * cost * life)

@@ -7,6 +7,7 @@ from msgspec import Struct
 EndState: TypeAlias = Literal["finished", "failed", "preempted", "interrupted"]
 
 INCIDENTS = "incidents"
+FROM_MEMORY = "memory"  # the source of a restored snapshot
 
 
 class _Entry(Struct, frozen=True, tag=True):
@@ -54,6 +55,34 @@ class Stored(_Entry, frozen=True):
     step: int
     seconds: float
     size: int
+    stall: float | None = None  # how long training waited, if it was written in the background
+
+
+class Snapshotting(_Entry, frozen=True):
+    """What a node keeps in memory from now on."""
+
+    host: str
+    mode: str
+    reason: str
+
+
+class Stint(Struct, frozen=True):
+    """How rank 0 has spent an attempt, in seconds. The first three follow each other."""
+
+    before: float  # from its start to its loop
+    first: float  # its first step, compiles and all
+    rest: float  # its later steps, and whatever the script did between them
+    saving: float  # left out of those
+    steps: int  # that it ran to their end
+    step: int  # that it came to
+
+
+class Worked(_Entry, frozen=True):
+    """An attempt that reached its loop is over."""
+
+    attempt: int
+    stint: Stint
+    seconds: float  # from its start until it was ended
 
 
 class Incident(_Entry, frozen=True):
@@ -113,6 +142,8 @@ class Progress(_Entry, frozen=True):
     total: int | None
     metrics: dict[str, float | None]  # None stands for a value that is not finite
     groups: list[RankGroup]
+    stint: Stint | None = None
+    snapshot: int | None = None  # the step of the newest good one
 
 
 class Ended(_Entry, frozen=True):
@@ -127,6 +158,8 @@ Entry: TypeAlias = (
     | RanksStarted
     | Resumed
     | Stored
+    | Snapshotting
+    | Worked
     | Incident
     | Suspected
     | Moved

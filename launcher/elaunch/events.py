@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from elaunch.entries import Stint
 from elaunch.findings import Clue, Collective, Finding, Growth
 from elaunch.plan import Focus
 
@@ -85,6 +86,10 @@ class Position(Struct, frozen=True):
             Stage.LEFT_LOOP: "outside the loop",
         }
         return self.phase or names[self.stage]
+
+
+# What a node keeps in memory: snapshots to restart from, only one being stored, or nothing.
+SnapshotMode: TypeAlias = Literal["memory", "background", "off"]
 
 
 # From a rank to its agent
@@ -211,6 +216,7 @@ class Observed(Message, frozen=True):
     moves: int  # grows whenever a rank finishes a step or enters or leaves a phase
     activity: int = 0  # grows with every collective, forward call and jitted call that is seen
     clues: tuple[Clue, ...] = ()
+    stint: Stint | None = None  # rank 0's
 
 
 class Weighed(Message, frozen=True):
@@ -276,6 +282,7 @@ class Exited(Message, frozen=True):
     log: str
     clues: tuple[Clue, ...] = ()
     collectives: int = 0
+    stint: Stint | None = None  # rank 0's
 
 
 class Cleared(Message, frozen=True):
@@ -285,19 +292,58 @@ class Cleared(Message, frozen=True):
     attempt: int
 
 
-AgentEvent: TypeAlias = (
-    NodeReady
-    | Started
-    | Observed
-    | Weighed
-    | Paced
-    | Inspected
-    | Surveyed
-    | Relayed
-    | Held
-    | Exited
-    | Cleared
+# About snapshots, which outlast the attempt that took them
+
+
+class Budgeted(Message, frozen=True):
+    node: int
+    mode: SnapshotMode
+    reason: str
+
+
+class Shelved(Message, frozen=True):
+    """The node holds good snapshots of just these steps."""
+
+    node: int
+    steps: tuple[int, ...]
+    cost: float | None = None  # how long the newest stalled training, if that is typical
+
+
+class Spoilt(Message, frozen=True):
+    """A snapshot came to nothing. Only the ranks can find out more, or store in its place."""
+
+    node: int
+    attempt: int
+    needs: Action
+    warning: str | None = None
+
+
+class Written(Message, frozen=True):
+    """A snapshot has become a checkpoint."""
+
+    node: int
+    attempt: int
+    step: int
+    size: int
+    seconds: float
+    stall: float
+    warning: str | None = None
+
+
+class Flushed(Message, frozen=True):
+    """Answers `Flush`: nothing is being written any more."""
+
+    node: int
+    step: int
+
+
+SnapshotEvent: TypeAlias = Budgeted | Shelved | Spoilt | Written | Flushed
+
+AttemptEvent: TypeAlias = (
+    Started | Observed | Weighed | Paced | Inspected | Surveyed | Relayed | Held | Exited | Cleared
 )
+
+AgentEvent: TypeAlias = NodeReady | AttemptEvent | SnapshotEvent
 
 
 # From the launcher and the supervisor's own loop
@@ -335,6 +381,9 @@ class Start(Message, frozen=True):
     restarts: int
     max_restarts: int
     focus: Focus
+    snapshot: int | None = None  # the step to restore from memory; all others are dropped
+    period: int = 0  # as in `Announce`
+    after_oom: bool = False
 
 
 class Hold(Message, frozen=True):
@@ -365,7 +414,29 @@ class Kill(Message, frozen=True):
     attempt: int
 
 
-AgentCommand: TypeAlias = Start | Hold | Order | Inspect | Forward | Kill
+class Announce(Message, frozen=True):
+    """Ranks take a snapshot at their first commit at or past each multiple of `period`; 0: none."""
+
+    attempt: int
+    period: int
+
+
+class Settle(Message, frozen=True):
+    """The snapshot of this step is good on every node, so older ones can go."""
+
+    attempt: int
+    step: int
+
+
+class Flush(Message, frozen=True):
+    """Store this snapshot, unless that has been seen to."""
+
+    step: int
+
+
+AgentCommand: TypeAlias = (
+    Start | Hold | Order | Inspect | Forward | Kill | Announce | Settle | Flush
+)
 
 
 # From the supervisor to the launcher, beside the journal's entries

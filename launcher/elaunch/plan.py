@@ -35,6 +35,7 @@ class Checkpoints(Struct, frozen=True):
     max_outage: float
     start_from: str | None
     allow_non_finite: tuple[str, ...]
+    snapshot_memory: int | None = 0  # a node's budget; None: by the memory that is free
 
 
 class Restarts(Struct, frozen=True):
@@ -43,6 +44,7 @@ class Restarts(Struct, frozen=True):
     max_skips: int | None = None  # None: a repeated failure stops the run
     skipped: frozenset[int] = frozenset()  # to begin with
     warm: bool = False
+    compile_cache: bool = False
 
 
 class Diagnosis(Struct, frozen=True):
@@ -82,6 +84,8 @@ class Seat(Struct, frozen=True):
     run: Run
     attempt: int
     focus: Focus = Focus()
+    keeper: str | None = None  # the socket for snapshots
+    snapshot: int | None = None  # the step to restore from there
     page: int = -1  # file descriptors
     channel: int = -1
 
@@ -101,6 +105,10 @@ class Plan(Struct, frozen=True, tag=True):
     @property
     def console_socket(self) -> str:
         return f"{self.node_dir}/console"
+
+    @property
+    def keeper_socket(self) -> str | None:
+        return f"{self.node_dir}/keeper" if self.run.checkpoints.snapshot_memory != 0 else None
 
     @property
     def control_socket(self) -> str:

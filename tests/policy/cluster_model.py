@@ -9,7 +9,9 @@ from elaunch import entries, events
 from elaunch.config import cause_files, settings
 from elaunch.events import Action, Position, Stage
 from elaunch.plan import Diagnosis, Restarts
-from elaunch.supervisor.policy.machine import Policy, Replace, Rules, Send
+from elaunch.supervisor.policy.machine import Policy
+from elaunch.supervisor.policy.outbox import Replace, Send
+from elaunch.supervisor.policy.rules import Rules
 
 WORKERS = 2
 DIAGNOSIS = Diagnosis(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", "train.py"))

@@ -5,7 +5,8 @@ from cluster_model import WORKERS, ready, rules
 from elaunch import entries, events
 from elaunch.events import Position, Stage
 from elaunch.findings import Finding
-from elaunch.supervisor.policy.machine import Policy, Send
+from elaunch.supervisor.policy.machine import Policy
+from elaunch.supervisor.policy.outbox import Send
 
 PEER = "RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
 

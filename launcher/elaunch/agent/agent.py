@@ -2,8 +2,6 @@
 
 import functools
 import os
-import queue
-import selectors
 import socket
 import time
 from collections.abc import Callable
@@ -12,11 +10,14 @@ from pathlib import Path
 from elaunch import events
 from elaunch.agent import environment, inspection
 from elaunch.agent.gpus import Gpus
+from elaunch.agent.loop import Loop
 from elaunch.agent.monitor import Monitor
 from elaunch.agent.pace import Pace
+from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.agent.worker import Worker, connect_worker
 from elaunch.backlog import Backlog
 from elaunch.channel import Channel
+from elaunch.entries import Stint
 from elaunch.events import AgentCommand, AgentEvent, Position
 from elaunch.plan import Plan, Seat
 from elaunch.worker import forkserver
@@ -37,11 +38,8 @@ class Agent:
         self._forks: Channel[forkserver.Reply] = Channel.connect(
             plan.forks_socket, forkserver.Reply
         )
-        self._commands: queue.SimpleQueue[AgentCommand] = queue.SimpleQueue()
-        self._wakeup = os.eventfd(0)
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._wakeup, selectors.EVENT_READ, self._obey_commands)
-        self._selector.register(self._forks, selectors.EVENT_READ, self._hear_fork_server)
+        self._loop = Loop()
+        self._loop.watch(self._forks.fileno(), self._hear_fork_server)
         self._attempt: int | None = None
         self._workers: dict[int, Worker] = {}  # by rank
         self._measured: events.Relayed | None = None
@@ -49,37 +47,36 @@ class Agent:
         self._gpus = functools.cache(Gpus)
         self._monitor: Monitor | None = None
         self._pace = Pace()
+        self._started_ns = 0
+        self._keeper = Keeper(node, plan, emit) if plan.keeper_socket else None
 
     def submit(self, command: AgentCommand) -> None:
         """From any thread."""
-        self._commands.put(command)
-        os.eventfd_write(self._wakeup, 1)
+        self._loop.soon(lambda: self._obey(command))
 
     def run(self) -> None:
         # The answer shows that whatever an earlier agent started here is dead.
         self._forks.send(forkserver.KillAll())
         due = time.monotonic()
         while True:
-            for key, _ in self._selector.select(due - time.monotonic()):
-                if self._selector.get_map().get(key.fd) is key:  # its attempt may just have ended
-                    key.data()
+            self._loop.turn(due - time.monotonic())
             if time.monotonic() >= due:
                 due = time.monotonic() + _REPORT_INTERVAL
+                if self._keeper:
+                    self._keeper.raise_if_dead()
                 self._report()
                 for worker in self._workers.values():
                     worker.log.flush_idle()
 
-    def _obey_commands(self) -> None:
-        os.eventfd_read(self._wakeup)
-        while not self._commands.empty():
-            command = self._commands.get()
-            if isinstance(command, events.Start):
-                self._start(command)
-            elif command.attempt == self._attempt:
-                self._obey(command)
-
     def _obey(self, command: AgentCommand) -> None:
         match command:
+            case events.Start():
+                self._start(command)
+            case events.Flush():
+                assert self._keeper
+                self._keeper.flush(command.step)
+            case _ if command.attempt != self._attempt:
+                pass
             case events.Hold():
                 for worker in self._workers.values():
                     worker.page.add_hold()
@@ -104,12 +101,23 @@ class Agent:
                 self._forks.send(forkserver.KillAll())
                 assert self._monitor
                 self._monitor.survey()
+            case events.Announce():
+                for worker in self._workers.values():
+                    worker.page.set_period(command.period)
+            case events.Settle() if self._keeper:
+                self._keeper.settle(command.step)
+                for worker in self._workers.values():
+                    worker.page.set_snapshot_step(command.step)
 
     def _start(self, start: events.Start) -> None:
         plan, self._attempt = self._plan, start.attempt
         logs = Path(plan.run.dir, "logs", f"attempt-{start.attempt}")
-        self._monitor = Monitor(self._node, start.attempt, plan.diagnosis, self._gpus, self._emit)
-        self._pace = Pace()
+        self._started_ns, self._pace = time.monotonic_ns(), Pace()
+        if self._keeper:
+            self._keeper.begin(start)
+        self._monitor = Monitor(
+            self._node, start.attempt, plan.diagnosis, self._gpus, self._keeper, self._emit
+        )
         for local_rank in range(plan.workers_per_node):
             variables = environment.variables(plan, start, local_rank)
             rank = int(variables["RANK"])
@@ -117,22 +125,16 @@ class Agent:
                 rank, logs / f"rank-{rank}.log", self.console, plan.diagnosis
             )
             self._workers[rank] = worker
-            seat = Seat(plan.run, start.attempt, start.focus)
+            worker.page.set_period(start.period)
+            seat = Seat(plan.run, start.attempt, start.focus, plan.keeper_socket, start.snapshot)
             defaults = environment.defaults(plan, start)
             self._forks.send(Spawn(rank, seat, variables, defaults), theirs)
             for descriptor in theirs:
                 os.close(descriptor)
-            self._watch(worker.channel.fileno(), functools.partial(self._relay, rank))
+            self._loop.watch(worker.channel.fileno(), functools.partial(self._relay, rank))
             for pipe in worker.pipes:
-                self._watch(pipe, functools.partial(worker.read_pipe, pipe))
+                self._loop.watch(pipe, functools.partial(worker.read_pipe, pipe))
             self._hear_fork_server()  # or its answers would fill the socket
-
-    def _watch(self, descriptor: int, read: Callable[[], bool]) -> None:
-        def on_ready() -> None:
-            if not read():
-                self._selector.unregister(descriptor)
-
-        self._selector.register(descriptor, selectors.EVENT_READ, on_ready)
 
     def _relay(self, rank: int) -> bool:
         assert self._attempt is not None
@@ -141,6 +143,8 @@ class Agent:
             if isinstance(message, events.Answer):
                 self._workers[rank].answers.put(message)
                 continue
+            if isinstance(message, events.Saved) and message.size is not None and self._keeper:
+                self._keeper.note_direct_save()
             relayed = events.Relayed(self._node, self._attempt, rank, message)
             if not isinstance(message, events.Measured):
                 self._emit(relayed)
@@ -198,18 +202,19 @@ class Agent:
                 str(worker.log.path),
                 worker.log.clues.fresh(),
                 worker.page.counts().collectives,
+                self._stint() if reply.rank == 0 else None,
             )
         )
 
     def _clear(self) -> None:
         for worker in self._workers.values():
             for descriptor in (worker.channel.fileno(), *worker.pipes):
-                if descriptor in self._selector.get_map():
-                    self._selector.unregister(descriptor)
+                self._loop.ignore(descriptor)
             worker.close()
+        news: list[AgentEvent] = []
         if self._attempt is not None and self._monitor:
             self._monitor.wait_for_survey(_SURVEY_WAIT)
-            self._emit(events.Cleared(self._node, self._attempt))
+            news.append(events.Cleared(self._node, self._attempt))
         self._attempt, self._workers, self._monitor = None, {}, None
         # The new ports are taken before the old are let go, so that they differ.
         old, self._ports = self._ports, [environment.reserve_port() for _ in range(2)]
@@ -217,7 +222,17 @@ class Agent:
             holder.close()
         store, coordinator = (holder.getsockname()[1] for holder in self._ports)
         host, address = socket.gethostname(), environment.LOOPBACK
-        self._emit(events.NodeReady(self._node, host, address, (store, coordinator)))
+        news.append(events.NodeReady(self._node, host, address, (store, coordinator)))
+
+        def tell() -> None:
+            for event in news:
+                self._emit(event)
+
+        # A snapshot that the ranks finished may still be on its way to being good.
+        if self._keeper:
+            self._keeper.end(then=tell)
+        else:
+            tell()
 
     def _report(self) -> None:
         # Counted first: a report may then show more than it has counted, but never less.
@@ -236,6 +251,7 @@ class Agent:
                 moves=sum(each.moves for each in counts.values()),
                 activity=sum(each.beats + each.collectives for each in counts.values()),
                 clues=tuple(clue for worker in live.values() for clue in worker.log.clues.fresh()),
+                stint=self._stint(),
             )
         )
         if self._monitor and self._attempt is not None:
@@ -243,6 +259,9 @@ class Agent:
             stepping = {rank: counts[rank] for rank in live if positions[rank].stepping}
             if shares := self._pace.shares(stepping):
                 self._emit(events.Paced(self._node, self._attempt, shares))
+
+    def _stint(self) -> Stint | None:
+        return self._workers[0].page.stint(self._started_ns) if 0 in self._workers else None
 
     def _send_metrics(self) -> None:
         if self._measured:

@@ -45,6 +45,9 @@ def lasting_defaults(plan: Plan) -> dict[str, str]:
     values = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if plan.workers_per_node > 1:
         values["OMP_NUM_THREADS"] = "1"
+    if plan.restarts.compile_cache:
+        values["JAX_COMPILATION_CACHE_DIR"] = f"{plan.run.dir}/compiled"
+        values["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     return values
 
 

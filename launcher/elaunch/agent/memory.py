@@ -1,9 +1,10 @@
 """Memory that the kernel cannot take back. Page cache is never counted."""
 
 import contextlib
+import functools
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,14 +30,18 @@ class Scales:
         self._others_share: dict[int, int] = {}  # by pid
         self._due = 0.0
 
-    def weigh(self, pids: Sequence[int]) -> dict[int, int]:
+    def weigh(self, pids: Sequence[int], slots: Mapping[int, int]) -> dict[int, int]:
+        """`slots` are the bytes of snapshots that each has mapped, which are left out."""
         # A process that comes or goes changes the shares of its whole family.
         changed = self._others_share.keys() != set(pids)
         if changed or time.monotonic() >= self._due:
             began = time.thread_time()
-            self._others_share = {pid: _others_share(pid) for pid in pids}
+            self._others_share = {pid: _others_share(pid, slots.get(pid, 0)) for pid in pids}
             self._due = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_TIME
-        return {pid: max(0, _resident(pid) - self._others_share[pid]) for pid in pids}
+        return {
+            pid: max(0, _resident(pid) - slots.get(pid, 0) - self._others_share[pid])
+            for pid in pids
+        }
 
 
 def _resident(pid: int) -> int:
@@ -44,10 +49,11 @@ def _resident(pid: int) -> int:
     return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
 
 
-def _others_share(pid: int) -> int:
+def _others_share(pid: int, slots: int) -> int:
+    """Slots are shared with the agent alone."""
     shares = _numbers(_PROC / f"{pid}/smaps_rollup")
     own = sum(shares.get(name, 0) for name in ("Pss_Anon", "Pss_Shmem", "SwapPss"))
-    return max(0, _resident(pid) - own) if "Pss_Anon" in shares else 0
+    return max(0, _resident(pid) - own - slots // 2) if "Pss_Anon" in shares else 0
 
 
 def room(proc: Path = _PROC) -> Room:
@@ -67,14 +73,15 @@ def room(proc: Path = _PROC) -> Room:
 
 def oom_kills(proc: Path = _PROC) -> int:
     """In our cgroup, or if that cannot be told, on the host."""
-    own = next(_cgroups(proc), proc)
+    own = next(iter(_cgroups(proc)), proc)
     for file in (own / "memory.events", own / "memory.oom_control", proc / "vmstat"):
         if (kills := _numbers(file).get("oom_kill")) is not None:
             return kills
     return 0
 
 
-def _cgroups(proc: Path) -> Iterator[Path]:
+@functools.cache
+def _cgroups(proc: Path) -> list[Path]:
     """This process's memory cgroup and its ancestors, in version 1 or else 2."""
     paths = {}
     for line in _text(proc / "self/cgroup").splitlines():
@@ -89,8 +96,8 @@ def _cgroups(proc: Path) -> Iterator[Path]:
             own = Path(paths[wanted])
             # A container may be shown only its own part of the tree.
             folder = top / own.relative_to(root) if own.is_relative_to(root) else top
-            yield from (each for each in (folder, *folder.parents) if each.is_relative_to(top))
-            return
+            return [each for each in (folder, *folder.parents) if each.is_relative_to(top)]
+    return []
 
 
 def _numbers(file: Path) -> dict[str, int]:

@@ -17,6 +17,7 @@ import psutil
 from elaunch.agent import memory
 from elaunch.agent.gpus import Gpus
 from elaunch.agent.side_logs import SideLogs
+from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.events import AgentEvent, Position, Surveyed, Weighed
 from elaunch.findings import Growth
 from elaunch.plan import Diagnosis
@@ -35,11 +36,12 @@ class Monitor:
         attempt: int,
         settings: Diagnosis,
         gpus: Callable[[], Gpus],
+        keeper: Keeper | None,
         emit: Callable[[AgentEvent], None],
     ) -> None:
         self.ranks: dict[int, tuple[int, Position]] = {}  # with pid; the loop replaces it whole
         self._node, self._attempt, self._settings, self._emit = node, attempt, settings, emit
-        self._gpus = gpus
+        self._gpus, self._keeper = gpus, keeper
         self._scales = memory.Scales()
         self._ending = threading.Event()
         self._surveyed = threading.Event()
@@ -87,7 +89,14 @@ class Monitor:
                 with contextlib.suppress(OSError):
                     name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
                     roles[child] = rank, name
-        for pid, size in self._scales.weigh(list(roles)).items():
+        mapped = self._keeper.mapped if self._keeper else {}
+        if mapped is None:
+            return  # a rank is mapping a slot, which would look like a spike
+        slots = {ranks[rank][0]: size for rank, size in mapped.items() if rank in ranks}
+        weights = self._scales.weigh(list(roles), slots)
+        if self._keeper and self._keeper.mapped != mapped:
+            return
+        for pid, size in weights.items():
             sizes[roles[pid]] += size
         for rank, name in sizes.keys() | self._sizes.keys() if self._sizes else ():
             if rank in ranks:
@@ -98,6 +107,9 @@ class Monitor:
         if self._sizes or any(position.stepping for _, position in ranks.values()):
             self._sizes = dict(sizes)
         used, room = sizes.total(), memory.room().free
+        if self._keeper:
+            room += self._keeper.held  # which is given up before memory runs out
+            self._keeper.note_ranks(used)
         if self._settings.memory_limit is not None:
             room = min(room, self._settings.memory_limit - used)
         growers = self._growth.most_common(_MOST_GROWERS)

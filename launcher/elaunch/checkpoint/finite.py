@@ -1,8 +1,10 @@
 """Finding NaN and infinities in stored bytes, without converting them."""
 
 import enum
+import fnmatch
 from typing import TypeAlias
 
+import msgspec
 import numpy as np
 
 
@@ -26,6 +28,30 @@ _FLOATS = {
     "float8_e5m2": (1, 0x7C),
     "float8_e4m3fn": (1, 0x7F),
 }
+
+
+class Allowance(msgspec.Struct, frozen=True):
+    """What a job's state may hold that is not finite."""
+
+    known: Flaws  # by path
+    exempt: tuple[str, ...]  # patterns of paths
+
+    def beyond(self, flaws: Flaws) -> Flaws:
+        return {
+            name: unexpected
+            for name, found in flaws.items()
+            if (unexpected := found & ~self.known.get(path_of(name), 0))
+            and not any(_within(path_of(name), pattern) for pattern in self.exempt)
+        }
+
+
+def path_of(name: str) -> str:
+    """An array's name without the rank that it belongs to, which a resize would change."""
+    return name.rpartition("@rank")[0] or name
+
+
+def _within(path: str, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(path, each) for each in (pattern, f"{pattern.rstrip('/')}/*"))
 
 
 def flaws_in(data: memoryview, dtype: str) -> int:

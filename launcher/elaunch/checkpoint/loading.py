@@ -24,25 +24,30 @@ class Loaded(Generic[T]):
     damaged: list[tuple[Folder, str]]  # the newer checkpoints that were passed over, and why
 
 
-@pipeline.collector_paused()
 def load_newest(
     folder: Folder, group: Group, fit: Callable[[Folder, Manifest, Fitter], T]
 ) -> Loaded[T]:
     """Read the checkpoint in `folder`, or else the newest good one of its steps."""
 
-    def read(candidate: Folder, stored: Manifest, fitter: Fitter) -> None:
-        wanted = ((fill.name, fill.target().blocks) for fill in fitter.fills)
-        reader.read_arrays(candidate, stored, wanted)
-
     def attempt(candidate: Folder) -> tuple[Manifest, T]:
-        stored = group.together(lambda: reader.open_checkpoint(candidate))
-        fitter = Fitter(stored.arrays, group.rank, group.size)
-        # No rank changes anything until the state is known to fit on all of them.
-        fitted = group.together(lambda: fit(candidate, stored, fitter))
-        group.together(lambda: read(candidate, stored, fitter))
-        return stored, fitted
+        return load(lambda: (candidate, reader.open_checkpoint(candidate)), group, fit)
 
     return first_good(folder, group, attempt)
+
+
+@pipeline.collector_paused()
+def load(
+    find: Callable[[], tuple[Folder, Manifest]],
+    group: Group,
+    fit: Callable[[Folder, Manifest, Fitter], T],
+) -> tuple[Manifest, T]:
+    folder, stored = group.together(find)
+    fitter = Fitter(stored.arrays, group.rank, group.size)
+    # No rank changes anything until the state is known to fit on all of them.
+    fitted = group.together(lambda: fit(folder, stored, fitter))
+    wanted = ((fill.name, fill.target().blocks) for fill in fitter.fills)
+    group.together(lambda: reader.read_arrays(folder, stored, wanted))
+    return stored, fitted
 
 
 def first_good(

@@ -88,6 +88,20 @@ def join(path: str, key: object) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
+def per_rank_nodes(node: Node) -> Iterator[PerRankNode]:
+    """In the order of the tree."""
+    match node:
+        case PerRankNode():
+            yield node
+        case ObjectNode():
+            yield from per_rank_nodes(node.state)
+        case KeyedNode() | ItemsNode():
+            inner = node.items if isinstance(node, ItemsNode) else (each for _, each in node.items)
+            for child in inner:
+                if isinstance(child, BRANCHES):
+                    yield from per_rank_nodes(child)
+
+
 def children(node: Node) -> Iterator[tuple[str, Node]]:
     """The labelled children of a node. An object is transparent: it has its state's children."""
     match node:

@@ -31,8 +31,10 @@ class Outline:
     tree: Node = None
     extras: Node = None
     leaves: dict[str, Leaf] = field(default_factory=dict)
-    holes: dict[str, nodes.PerRankNode] = field(default_factory=dict)
-    own: dict[str, Node] = field(default_factory=dict)  # this rank's entry for each hole
+    own: dict[str, Node] = field(default_factory=dict)  # this rank's entries for those, in order
+
+    def private_arrays(self) -> dict[str, ArrayInfo]:
+        return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
 
 
 @pipeline.collector_paused()
@@ -112,10 +114,9 @@ class _Walker:
     def _per_rank(self, value: Any, path: str, depth: int, private: bool, buffer: bool) -> Node:
         if private:
             return self.walk(value, path, depth, private)
-        name = _unused(path, self.outline.holes, set())
-        hole = self.outline.holes[name] = nodes.PerRankNode([], buffer)
+        name = _unused(path, self.outline.own, set())
         self.outline.own[name] = self.walk(value, path, depth + 1, True)
-        return hole
+        return nodes.PerRankNode([], buffer)
 
     def _array(
         self, adapter: Adapter, array: Any, path: str, depth: int, owner: int | None, private: bool

@@ -50,21 +50,26 @@ def batched(
         yield batch
 
 
+def scratch(batches: int) -> memoryview:
+    """It costs no memory until it is written."""
+    return memoryview(mmap.mmap(-1, batches * BATCH_BYTES, mmap.MAP_PRIVATE))
+
+
 def overlap(work: Callable[[T, memoryview], R], batches: Iterable[T], threads: int) -> Iterator[R]:
     """Run `work` ahead of the consumer and yield its results in order.
 
     Each call gets a scratch buffer, which stays untouched until the consumer asks for the next
-    result. Scratch that is never written costs no memory.
+    result.
     """
     window = threads + 2
-    scratch = memoryview(mmap.mmap(-1, window * BATCH_BYTES, mmap.MAP_PRIVATE))
+    memory = scratch(window)
     pending: collections.deque[Future[R]] = collections.deque()
     with ThreadPoolExecutor(threads, thread_name_prefix="elaunch-checkpoint") as pool:
         for number, batch in enumerate(batches):
             if len(pending) == window:
                 yield pending.popleft().result()
             start = number % window * BATCH_BYTES
-            pending.append(_submit(pool, work, batch, scratch[start : start + BATCH_BYTES]))
+            pending.append(_submit(pool, work, batch, memory[start : start + BATCH_BYTES]))
         while pending:
             yield pending.popleft().result()
 

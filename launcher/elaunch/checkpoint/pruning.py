@@ -9,6 +9,7 @@ from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.series import Author
 from elaunch.checkpoint.storage import Folder
+from elaunch.plan import Checkpoints
 
 _DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
 
@@ -21,6 +22,10 @@ class Keep:
     every: int | None = None  # also the first checkpoint at or past each multiple of this step
     best: str | None = None  # also the one with the best value of this metric
     best_is: Literal["min", "max"] = "min"
+
+    @classmethod
+    def of(cls, settings: Checkpoints) -> "Keep":
+        return cls(settings.keep, settings.keep_every, settings.keep_best, settings.best_is)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reading just the chunks that some blocks need, and checking each against its checksum."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -61,6 +62,19 @@ def verify(folder: Folder) -> Manifest:
     return stored
 
 
+def stream_file(folder: Folder, stored: Manifest, name: str) -> Iterator[list[memoryview]]:
+    """A data file's bytes, in batches that have passed their checksums."""
+    chunks = [
+        chunk
+        for array, shards in stored.shards.items()
+        for shard in shards
+        if shard.file == name
+        for chunk in _chunks(stored, array, shard, 0, boxes.volume(shard.box), ())
+    ]
+    yield [_read_header(folder, stored, name)]
+    yield from _read_chunks(folder, chunks, threads=1)
+
+
 def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_Chunk]:
     for shard in stored.shards[name]:
         if len(blocks) == 1 and blocks[0].box == shard.box:
@@ -93,20 +107,27 @@ def _chunks(
 
 def _read(folder: Folder, stored: Manifest, chunks: list[_Chunk], files: Iterable[str]) -> None:
     def check_header(name: str, scratch: memoryview) -> None:
-        file = stored.files[name]
-        header = memoryview(bytearray(file.header_size))
-        folder.read_into(name, 0, [header])
-        if checksum(header) != file.header_checksum:
-            raise DamagedCheckpoint(f"the header of {name} fails its checksum")
+        _read_header(folder, stored, name)
 
-    chunks.sort(key=lambda chunk: (chunk.shard.file, chunk.offset()))
-    batches = pipeline.batched(chunks, _Chunk.size, _follows)
     for _ in pipeline.overlap(check_header, files, _THREADS):
         pass
-    for _ in pipeline.overlap(
-        lambda b, scratch: _read_batch(folder, b, scratch), batches, _THREADS
-    ):
+    for _ in _read_chunks(folder, chunks, _THREADS):
         pass
+
+
+def _read_header(folder: Folder, stored: Manifest, name: str) -> memoryview:
+    file = stored.files[name]
+    header = memoryview(bytearray(file.header_size))
+    folder.read_into(name, 0, [header])
+    if checksum(header) != file.header_checksum:
+        raise DamagedCheckpoint(f"the header of {name} fails its checksum")
+    return header
+
+
+def _read_chunks(folder: Folder, chunks: list[_Chunk], threads: int) -> Iterator[list[memoryview]]:
+    chunks.sort(key=lambda chunk: (chunk.shard.file, chunk.offset()))
+    batches = pipeline.batched(chunks, _Chunk.size, _follows)
+    return pipeline.overlap(functools.partial(_read_batch, folder), batches, threads)
 
 
 def _follows(before: _Chunk, after: _Chunk) -> bool:
@@ -114,7 +135,7 @@ def _follows(before: _Chunk, after: _Chunk) -> bool:
     return same_file and before.offset() + before.size() == after.offset()
 
 
-def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> None:
+def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> list[memoryview]:
     buffers, staged = [], []
     for chunk in batch:
         buffer = None
@@ -132,6 +153,7 @@ def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> Non
             )
     for chunk, buffer in staged:
         _scatter(chunk, buffer)
+    return buffers
 
 
 def _scatter(chunk: _Chunk, data: memoryview) -> None:

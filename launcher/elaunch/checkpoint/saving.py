@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from elaunch.checkpoint import manifest, pipeline, replicas, shares, writer
+from elaunch.checkpoint import manifest, nodes, pipeline, replicas, shares, writer
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
 from elaunch.checkpoint.finite import Flaws
@@ -52,7 +52,7 @@ def save_outline(
         nonlocal committing
         if vet:
             vet([part.flaws for part in parts])
-        merged = _merge(outline, parts)
+        merged = merge(replicas.shape_of(outline), outline.extras, parts)
         committing = True
         commit(merged)
         return merged.size
@@ -78,6 +78,10 @@ def flaws_of(outline: Outline, group: Group) -> Flaws:
     return flaws
 
 
+def file_name(prefix: str, rank: int, number: int) -> str:
+    return f"{prefix}-r{rank}-{number}.safetensors"
+
+
 def discard(folder: Folder, prefix: str) -> None:
     """Remove the data files of a save that will never be committed."""
     for name in folder.entries():
@@ -87,12 +91,11 @@ def discard(folder: Folder, prefix: str) -> None:
 
 
 def _write_part(outline: Outline, folder: Folder, prefix: str, group: Group, scan: bool) -> Part:
-    private = {name: leaf.info for name, leaf in outline.leaves.items() if leaf.private}
-    part = Part(outline.own, private, {}, [], [], {})
+    part = Part(outline.own, outline.private_arrays(), {}, [], [], {})
     flaws = part.flaws if scan else None
     share = shares.share_of(outline.leaves, group.rank, group.size)
     for number, pieces in enumerate(shares.into_files(share.mine)):
-        name = f"{prefix}-r{group.rank}-{number}.safetensors"
+        name = file_name(prefix, group.rank, number)
         part.files[name], written = writer.write_file(folder, name, pieces, flaws)
         part.shards += zip((piece.array for piece in pieces), written, strict=True)
     for piece, sums in writer.checksums_of(share.replicas, flaws).items():
@@ -100,24 +103,26 @@ def _write_part(outline: Outline, folder: Folder, prefix: str, group: Group, sca
     return part
 
 
-def _merge(outline: Outline, parts: list[Part]) -> Manifest:
+def merge(shape: replicas.Shape, extras: Node, parts: list[Part]) -> Manifest:
+    """`shape` and `extras` are the first rank's. Their per-rank nodes are filled in."""
     _require_same_replicas(parts)
-    arrays = replicas.shape_of(outline).arrays
+    arrays = dict(shape.arrays)
     for part in parts:
         arrays.update(part.private)
     placed: dict[str, list[Shard]] = {name: [] for name in arrays}
     for part in parts:
         for name, shard in part.shards:
             placed[name].append(shard)
-    for name, hole in outline.holes.items():
+    holes = [*nodes.per_rank_nodes(shape.tree), *nodes.per_rank_nodes(extras)]
+    for name, hole in zip(parts[0].own, holes, strict=True):
         hole.ranks[:] = [part.own[name] for part in parts]
     merged = Manifest(
         created=time.time(),
         step=None,
         skipped=[],
         origin=None,
-        tree=outline.tree,
-        extras=outline.extras,
+        tree=shape.tree,
+        extras=extras,
         files={name: file for part in parts for name, file in part.files.items()},
         arrays=arrays,
         shards=placed,

@@ -1,14 +1,15 @@
 """Streaming pieces into safetensors files, a chunk at a time."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from elaunch.checkpoint import boxes, manifest, pipeline
+from elaunch.checkpoint import boxes, dtypes, manifest, pipeline
 from elaunch.checkpoint.arrays.blocks import as_raw
+from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.finite import Flaws, flaws_in
 from elaunch.checkpoint.header import encode_header
-from elaunch.checkpoint.manifest import DataFile, Shard, checksum
+from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Shard, checksum
 from elaunch.checkpoint.shares import Piece
 from elaunch.checkpoint.storage import Folder
 
@@ -17,7 +18,7 @@ _THREADS = 2  # they copy and hash, while the caller's thread writes
 Checksums = dict[Piece, list[str]]
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     piece: Piece
     low: int
     high: int
@@ -25,13 +26,15 @@ class _Chunk(NamedTuple):
     def size(self) -> int:
         return (self.high - self.low) * self.piece.item_size
 
+    def number(self) -> int:
+        return self.low // manifest.chunk_length(self.piece.item_size)
+
 
 def write_file(
     folder: Folder, name: str, pieces: list[Piece], flaws: Flaws | None
 ) -> tuple[DataFile, list[Shard]]:
     """Returns the file's entry, and a shard for each piece. Non-finite arrays go into `flaws`."""
-    tensors = ((_tensor_name(p), p.info.dtype, boxes.shape_of(p.box), p.size) for p in pieces)
-    header = encode_header(tensors, {"format": "pt", "elaunch": str(manifest.VERSION)})
+    header = header_of((piece.array, piece.info, piece.box) for piece in pieces)
     sums: Checksums = {}
 
     def content() -> Iterator[list[memoryview]]:
@@ -46,6 +49,19 @@ def write_file(
     return DataFile(offset, len(header), checksum(header)), shards
 
 
+def header_of(pieces: Iterable[tuple[str, ArrayInfo, Box]]) -> bytes:
+    tensors = (
+        (
+            _tensor_name(array, info, box),
+            info.dtype,
+            boxes.shape_of(box),
+            boxes.volume(box) * dtypes.item_size(info.dtype),
+        )
+        for array, info, box in pieces
+    )
+    return encode_header(tensors, {"format": "pt", "elaunch": str(manifest.VERSION)})
+
+
 def checksums_of(pieces: list[Piece], flaws: Flaws | None) -> Checksums:
     sums: Checksums = {}
     for _ in _stream(pieces, sums, flaws):
@@ -58,9 +74,9 @@ def _stream(
 ) -> Iterator[list[memoryview]]:
     """Yield the pieces' bytes in batches, and note their checksums in `sums`."""
     sums.update((piece, []) for piece in pieces)
-    batches = pipeline.batched(_chunks(pieces), _Chunk.size)
-    prepare = functools.partial(_prepare, flaws is not None)
-    for prepared in pipeline.overlap(prepare, batches, _THREADS):
+    batches = pipeline.batched(chunks_of(pieces), Chunk.size)
+    work = functools.partial(prepare, flaws is not None)
+    for prepared in pipeline.overlap(work, batches, _THREADS):
         for piece, _, digest, found in prepared:
             sums[piece].append(digest)
             if found and flaws is not None:
@@ -68,16 +84,17 @@ def _stream(
         yield [data for _, data, _, _ in prepared]
 
 
-def _chunks(pieces: list[Piece]) -> Iterator[_Chunk]:
+def chunks_of(pieces: list[Piece]) -> Iterator[Chunk]:
     for piece in pieces:
         length, stride = piece.size // piece.item_size, manifest.chunk_length(piece.item_size)
         for low in range(0, length, stride):
-            yield _Chunk(piece, low, min(low + stride, length))
+            yield Chunk(piece, low, min(low + stride, length))
 
 
-def _prepare(
-    scan: bool, batch: list[_Chunk], scratch: memoryview
+def prepare(
+    scan: bool, batch: list[Chunk], scratch: memoryview
 ) -> list[tuple[Piece, memoryview, str, int]]:
+    """Each chunk's piece, bytes, checksum and flaws."""
     prepared = []
     for chunk in batch:
         piece = chunk.piece
@@ -93,7 +110,7 @@ def _prepare(
     return prepared
 
 
-def _tensor_name(piece: Piece) -> str:
-    if piece.box == boxes.whole(piece.info.shape):
-        return piece.array
-    return f"{piece.array}[{','.join(f'{start}:{stop}' for start, stop in piece.box)}]"
+def _tensor_name(array: str, info: ArrayInfo, box: Box) -> str:
+    if box == boxes.whole(info.shape):
+        return array
+    return f"{array}[{','.join(f'{start}:{stop}' for start, stop in box)}]"

@@ -14,7 +14,7 @@ from elaunch.events import Output
 from elaunch.launcher.request import Request
 from elaunch.plan import Checkpoints
 from elaunch.report.incident import short_form
-from elaunch.report.wording import metrics_line, short_path, skip_line
+from elaunch.report.wording import metrics_line, short_path, skip_line, snapshots_line
 from elaunch.text import count, encodable, format_duration, printable, redact
 
 _PLAIN_INTERVAL = 10.0
@@ -52,7 +52,11 @@ class Console:
             case entries.Progress():
                 self._note_progress(entry)
             case entries.Stored():
-                self._good_step = entry.step
+                self._good_step = max(self._good_step, entry.step)
+            case entries.Snapshotting(mode="memory"):
+                self._say(f"· {snapshots_line(entry)}")
+            case entries.Snapshotting():
+                self._say(f"! {snapshots_line(entry)}", _YELLOW)
             case entries.Resumed():
                 self._good_step = entry.step
                 self._say(_resumed(entry), _GREEN)
@@ -133,7 +137,7 @@ class Console:
             rate = (last - first) / max(ended - began, 1e-3)
             parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
             parts += [f"{format_duration(round((total - step) / rate))} left"] if total else []
-        parts.append(f"last good {self._good_step}")
+        parts.append(f"last good {max(self._good_step, progress.snapshot or 0)}")
         parts += sorted({group.phase for group in progress.groups} - {"step"})
         text = printable("  ".join(filter(None, parts))).replace("\n", " ")
         if width is None:
@@ -165,6 +169,8 @@ def _opening(request: Request, launched: entries.Launched) -> str:
         f"▶ {launched.name}: {count(request.workers_per_node, 'worker')}, run folder "
         f"{request.run_dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "
         f"{_cadence(request.checkpoints)}"
+        + "; no snapshots (snapshot.memory=0)"
+        * (request.checkpoints.snapshot_memory == 0)
     )
 
 

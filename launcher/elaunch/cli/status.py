@@ -6,7 +6,13 @@ import time
 from pathlib import Path
 
 from elaunch.report import status
-from elaunch.report.wording import incident_line, metrics_line, short_path
+from elaunch.report.wording import (
+    goodput_line,
+    incident_line,
+    metrics_line,
+    short_path,
+    snapshots_line,
+)
 from elaunch.text import count, format_duration, printable
 
 _MOST_RANKS = 16
@@ -43,7 +49,10 @@ def _text(found: status.Status) -> str:
         lines.append(
             f"  last good step: {found.good_step}, in {short_path(facts['checkpoint_url'])}"
         )
+    if seconds := found.goodput():
+        lines.append(f"  {goodput_line(seconds)}")
     if found.state == "running":
+        lines += [f"  {snapshots_line(found.snapshots)}"] if found.snapshots else []
         lines += ["", f"{'rank':>6} {'pid':>8} {'step':>9}  {'phase':12} host"]
         row = "{rank:>6} {pid:>8} {step:>9}  {phase:12} {host}"
         lines += [row.format_map(rank) for rank in facts["ranks"][:_MOST_RANKS]]

@@ -76,6 +76,9 @@ class RestartSettings:
     warm: bool = _setting(
         True, "true or false", "Fork ranks from a process that has their imports."
     )
+    compile_cache: bool = _setting(
+        True, "true or false", "Keep JAX's compiled programs in the run folder, for later attempts."
+    )
 
 
 @dataclass
@@ -124,9 +127,18 @@ class CheckpointSettings:
 
 
 @dataclass
+class SnapshotSettings:
+    memory: int | str = _setting(
+        "auto",
+        "a size such as 512MiB or 2GiB, auto, or 0",
+        "A node's budget for snapshots in memory. auto is half of what is free; 0 turns them off.",
+    )
+
+
+@dataclass
 class MemorySettings:
     limit: int | str | None = _setting(
-        None, _SIZE, "For a node's ranks together. Defaults to the cgroup's or the host's."
+        None, _SIZE, "For a node's ranks and snapshots. Defaults to the cgroup's or the host's."
     )
     allocator: str = _setting(
         "system", "system, tcmalloc, jemalloc or a library's path", "Preloaded into the ranks."
@@ -149,6 +161,7 @@ class Settings:
     restart: RestartSettings = field(default_factory=RestartSettings)
     timeouts: TimeoutSettings = field(default_factory=TimeoutSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     logs: LogSettings = field(default_factory=LogSettings)
     recipe: dict[str, Any] = field(default_factory=dict)
@@ -205,7 +218,9 @@ def restarts(settings: Settings) -> plan.Restarts:
     skips = _one_of("restart.on_repeat", restart.on_repeat, "stop", "skip") == "skip"
     reset_after = _seconds("restart.reset_after", restart.reset_after)
     max_skips = restart.max_skips if skips else None
-    return plan.Restarts(restart.max, reset_after, max_skips, warm=restart.warm)
+    return plan.Restarts(
+        restart.max, reset_after, max_skips, warm=restart.warm, compile_cache=restart.compile_cache
+    )
 
 
 def memory_limit(settings: Settings) -> int | None:
@@ -237,7 +252,17 @@ def checkpoints(settings: Settings, url: str, start_from: str | None = None) -> 
         max_outage=_seconds("checkpoint.max_outage", given.max_outage),
         start_from=start_from,
         allow_non_finite=tuple(given.allow_non_finite),
+        snapshot_memory=_snapshot_memory(settings.snapshot.memory),
     )
+
+
+def _snapshot_memory(value: int | str) -> int | None:
+    if value == "auto":
+        return None
+    with contextlib.suppress(ValueError):
+        if parse_size(value) == 0:
+            return 0
+    return _size("snapshot.memory", value)
 
 
 def resume_mode(settings: Settings) -> str:

@@ -45,5 +45,7 @@ def replay_of(request: Request) -> Request:
         run_dir=run_dir,
         resume="always",
         restarts=plan.Restarts(0, request.restarts.reset_after, skipped=frozenset(before.skipped)),
-        checkpoints=msgspec.structs.replace(settings, url=url, start_from=source),
+        checkpoints=msgspec.structs.replace(
+            settings, url=url, start_from=source, snapshot_memory=0
+        ),
     )

@@ -10,6 +10,7 @@ import msgspec
 from elaunch import entries, journal
 from elaunch.errors import UsageError
 from elaunch.journal import Line
+from elaunch.report.goodput import Ledger, Seconds
 from elaunch.report.wording import incident_line, skip_line
 
 
@@ -30,14 +31,26 @@ class Status:
     warnings: list[tuple[float, str]] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
     suspicion: entries.Incident | None = None  # of the running attempt
+    snapshots: entries.Snapshotting | None = None
+    ledger: Ledger = field(default_factory=Ledger)
     updated: float = field(default_factory=time.time)
 
+    def goodput(self) -> Seconds | None:
+        stands = self.state in ("starting", "running", "finished")
+        return self.ledger.seconds(None if stands else self.good_step or 0)
+
     def apply(self, line: Line) -> None:
+        self._note(line)
+        self.ledger.apply(line)
+
+    def _note(self, line: Line) -> None:
         self.updated = line.time
         match entry := line.entry:
             case entries.Launched():
                 if self.launch and self.launch.run_id != entry.run_id:
                     self.incidents, self.warnings, self.skipped = [], [], []
+                    self.ledger = Ledger()
+                self.snapshots = None
                 self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
                 self.step, self.good_step = entry.step, entry.step or None
                 self.workers, self.progress, self.suspicion = {}, None, None
@@ -48,8 +61,14 @@ class Status:
             case entries.RanksStarted():
                 self.state = "running"
                 self.workers |= {rank: (pid, entry.host) for rank, pid in entry.pids.items()}
-            case entries.Resumed() | entries.Stored():
-                self.step = self.good_step = entry.step
+            case entries.Resumed():
+                self.step = entry.step
+                if entry.source != entries.FROM_MEMORY:
+                    self.good_step = entry.step
+            case entries.Stored():
+                self.step, self.good_step = max(self.step, entry.step), entry.step
+            case entries.Snapshotting():
+                self.snapshots = entry
             case entries.Incident():
                 self.incidents.append((line.time, entry))
                 self.suspicion = None
@@ -89,17 +108,19 @@ def _read(run_dir: Path) -> Status:
     for segment in segments:
         for line in journal.read_events(run_dir, segment):
             status.apply(line)
-    if segments and (progress := journal.last_progress(run_dir, segments[-1])):
-        latest = max(status.updated, progress.time)
-        status.apply(progress)
-        status.updated = latest
+        wanted = segment == segments[-1] or status.exit_code is None
+        if wanted and (progress := journal.last_progress(run_dir, segment)):
+            latest = max(status.updated, progress.time)
+            status.apply(progress)
+            status.updated = latest
     if status.exit_code is None and not alive and not journal.is_locked(run_dir):
         status.state = "dead"
     return status
 
 
 def as_json(status: Status) -> dict[str, Any]:
-    launch, progress = status.launch, status.progress
+    launch, progress, snapshots = status.launch, status.progress, status.snapshots
+    seconds = status.goodput()
     groups = {
         rank: group for group in (progress.groups if progress else []) for rank in group.ranks
     }
@@ -128,6 +149,17 @@ def as_json(status: Status) -> dict[str, Any]:
         "run_id": launch.run_id if launch else None,
         "total_steps": progress.total if progress else None,
         "good_step": status.good_step,
+        "snapshots": snapshots
+        and {
+            "mode": snapshots.mode,
+            "reason": snapshots.reason,
+            "step": progress.snapshot if progress and status.state == "running" else None,
+        },
+        "goodput": seconds
+        and {
+            "share": round(seconds.share, 4),
+            "seconds": {name: round(spent, 3) for name, spent in vars(seconds).items()},
+        },
         "metrics": progress.metrics if progress else {},
         "checkpoint_url": launch.checkpoint_url if launch else None,
         "exit_code": status.exit_code,

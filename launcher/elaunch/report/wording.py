@@ -3,7 +3,15 @@
 import os
 from collections.abc import Mapping
 
-from elaunch.entries import Incident
+from elaunch.entries import Incident, Snapshotting
+from elaunch.report.goodput import Seconds
+from elaunch.text import format_duration
+
+_MODES = {
+    "memory": "snapshots are kept in memory",
+    "background": "snapshots only serve to store checkpoints in the background",
+    "off": "no snapshots, so training waits for each checkpoint",
+}
 
 
 def incident_line(incident: Incident) -> str:
@@ -13,6 +21,19 @@ def incident_line(incident: Incident) -> str:
 
 def skip_line(step: int) -> str:
     return f"step {step} is skipped (restart.on_repeat=skip)"
+
+
+def snapshots_line(entry: Snapshotting) -> str:
+    return f"{_MODES.get(entry.mode, entry.mode)}: {entry.reason}"
+
+
+def goodput_line(seconds: Seconds) -> str:
+    rest = [
+        f"{name.replace('_', '-')} {format_duration(spent)}"
+        for name, spent in vars(seconds).items()
+        if name != "kept" and spent >= 0.005
+    ]
+    return f"goodput {seconds.share:.1%} of {format_duration(seconds.total)}: {', '.join(rest)}"
 
 
 def metrics_line(metrics: Mapping[str, float | None], most: int = 4) -> str:

@@ -20,7 +20,9 @@ from elaunch.entries import Ended
 from elaunch.events import Event, Signalled, StacksWanted, Tick
 from elaunch.plan import Plan
 from elaunch.supervisor import embedded
-from elaunch.supervisor.policy.machine import Policy, Replace, Rules, Send
+from elaunch.supervisor.policy.machine import Policy
+from elaunch.supervisor.policy.outbox import Replace, Send
+from elaunch.supervisor.policy.rules import Rules
 
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused

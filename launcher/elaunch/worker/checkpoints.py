@@ -3,20 +3,22 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-import msgspec
-
-from elaunch.checkpoint import errors, loading, nodes, reader, saving, series
+from elaunch.checkpoint import errors, loading, nodes, pipeline, saving, series
+from elaunch.checkpoint.committing import commit_step
 from elaunch.checkpoint.fitting import Build, Fitter
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
 from elaunch.checkpoint.marks import PerRank
-from elaunch.checkpoint.outline import outline_of
+from elaunch.checkpoint.outline import Outline, outline_of
 from elaunch.checkpoint.pruning import Keep, Pruner
+from elaunch.checkpoint.snapshot import copying
+from elaunch.checkpoint.snapshot.contents import Label
 from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.entries import FROM_MEMORY
 from elaunch.events import RESTORING, SAVING, Restored, Saved
 from elaunch.plan import Seat
 from elaunch.text import format_duration
@@ -24,9 +26,14 @@ from elaunch.worker import metrics as metric_values
 from elaunch.worker import streams
 from elaunch.worker.health import Health
 from elaunch.worker.link import Link, give_up, mark_in_save
+from elaunch.worker.loop import wait_for_devices
+from elaunch.worker.snapshots import Snapshots
 
 _RETRY_PAUSE = 2.0
 _REST_FACTOR = 5  # after a failed save, train this many times as long before trying again
+
+_Builds: TypeAlias = tuple[Build, Build, Build]  # the state, the random streams, the infinities
+_Fit: TypeAlias = Callable[[Folder, Manifest, Fitter], _Builds]
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,14 @@ class Resumption:
     step: int
     streams: dict[str, Any] | None
     finish: series.Finish | None
+
+
+@dataclass(frozen=True)
+class _Found:
+    manifest: Manifest
+    builds: _Builds
+    source: str
+    finish: series.Finish | None = None
 
 
 class Checkpoints:
@@ -47,13 +62,15 @@ class Checkpoints:
         self._run, self._attempt, self._group, self._link = seat.run, seat.attempt, group, link
         self._settings = settings = seat.run.checkpoints
         self._root = open_folder(settings.url)
-        keep = Keep(settings.keep, settings.keep_every, settings.keep_best, settings.best_is)
-        self._pruner = Pruner(self._root, keep)
+        self._pruner = Pruner(self._root, Keep.of(settings))
         self._saves = 0
         self._claimed = False
         self._has_saved = False
         self._down_since: float | None = None
         self._rest_until = 0.0
+        self._snapshots = Snapshots(seat.keeper, seat.attempt, group.rank) if seat.keeper else None
+        self._snapshot_step = seat.snapshot  # until it has been restored
+        self._period = 0
 
     def take_over(self) -> str | None:
         """Take the folder over, and say where there is something to resume from."""
@@ -65,6 +82,8 @@ class Checkpoints:
                 self._claim()
             return bool(series.committed_steps(self._root))
 
+        if self._snapshot_step is not None:
+            return FROM_MEMORY
         has_own = self._group.lead(has_steps, bool)
         return self._settings.url if has_own else self._settings.start_from
 
@@ -87,10 +106,7 @@ class Checkpoints:
             self._claimed = True
 
     def _restore(self, like: Any) -> Resumption | None:
-        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> tuple[Build, Build, Build]:
-            if own and stored.step != series.step_of(folder):
-                held = "no job's step" if stored.step is None else f"step {stored.step}"
-                raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
+        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
             extras = dict(nodes.children(stored.extras))
             ranks = dict(nodes.children(extras.get("streams")))
             # A rank that the stored run did not have keeps the streams that its script seeded.
@@ -101,48 +117,107 @@ class Checkpoints:
             )
 
         with self._link.phase(RESTORING, self._run.timeouts.checkpoint), _lasting_errors():
-            source = self.take_over()
-            if source is None:
+            found = self._from_memory(fit) or self._from_storage(fit)
+            if found is None:
                 return None
-            own = source == self._settings.url
-            loaded = loading.load_newest(open_folder(source), self._group, fit)
-            step = loaded.manifest.step or 0
-            finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
-            state, random_streams, self.health.infinities = (build() for build in loaded.fitted)
-        self.health.clean_step = step
-        self.skipped |= frozenset(loaded.manifest.skipped)
-        self.stored_step = step if own else None
+            state, random_streams, self.health.infinities = (build() for build in found.builds)
+        self.health.clean_step = step = found.manifest.step or 0
+        self.skipped |= frozenset(found.manifest.skipped)
         if self._group.leads:
-            self._link.send(Restored(step, str(loaded.folder), self.skipped))
+            self._link.send(Restored(step, found.source, self.skipped))
             if self._link.seat is None:
-                self._link.say(f"resumed from step {step} ({loaded.folder})")
-        return Resumption(state, step, random_streams, finish)
+                self._link.say(f"resumed from step {step} ({found.source})")
+        return Resumption(state, step, random_streams, found.finish)
+
+    def _from_memory(self, fit: _Fit) -> _Found | None:
+        """It does not touch the store, so a restart does not wait for one that is slow or down."""
+        step, self._snapshot_step = self._snapshot_step, None
+        if self._snapshots is None or step is None:
+            return None
+        try:
+            with self._snapshots.recall() as find:
+                return _Found(*loading.load(find, self._group, fit), FROM_MEMORY)
+        except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:
+            self._snapshots.drain(forget=True)
+            text = f"the snapshot of step {step} is of no use: {error}"
+            if isinstance(error, errors.DamagedCheckpoint):
+                raise RuntimeError(text) from None  # part of the state is overwritten by now
+            if self._group.leads:
+                self._link.say(text, warning=True)
+            return None
+
+    def _from_storage(self, fit: _Fit) -> _Found | None:
+        def fit_a_step(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
+            if own and stored.step != series.step_of(folder):
+                held = "no job's step" if stored.step is None else f"step {stored.step}"
+                raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
+            return fit(folder, stored, fitter)
+
+        source = self.take_over()
+        if source is None:
+            return None
+        own = source == self._settings.url
+        loaded = loading.load_newest(open_folder(source), self._group, fit_a_step)
+        finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
+        self.stored_step = loaded.manifest.step if own else None
+        return _Found(loaded.manifest, loaded.fitted, str(loaded.folder), finish)
 
     def check(self, step: int, state: Any) -> None:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
         if self.health.enabled:
-            with self._refusals(step), self._link.phase(SAVING, self._run.timeouts.checkpoint):
+            with self._stalling(state), self._refusals(step), self._saving():
                 self.health.check(state)
             self.health.clean_step = step
 
-    def store(self, step: int, state: Any, metrics: dict[str, Any], insist: bool) -> float:
-        """Store a step and return the seconds that took.
+    def offer(self, previous: int, step: int, state: Any, metrics: dict[str, Any]) -> None:
+        """Take a snapshot of this commit, if one was announced since the `previous`."""
+        period = self._link.page.period
+        if period and step // period > previous // period:
+            with self._stalling(state), self._refusals(step):
+                self._snapshot(step, state, metrics, due=False)
+        elif self._period and not period and self._snapshots:
+            self._snapshots.let_go(step)
+        self._period = period
+
+    def store(
+        self, step: int, state: Any, metrics: dict[str, Any], insist: bool, fresh: bool = True
+    ) -> float:
+        """Store a step and return the seconds that training waited for it.
+
+        A `fresh` commit goes by way of a snapshot, if there is room. Only with `insist` is it
+        stored by the time this returns.
 
         If the store fails, the save is dropped with a warning, or with `insist` tried again, until
         the outage has outlasted `checkpoint.max_outage`.
         """
-        started = time.monotonic()
-        size = None
-        if step != self.stored_step and (insist or not self._resting()):
-            while (size := self._try_to_store(step, state, metrics, insist)) is None and insist:
-                time.sleep(_RETRY_PAUSE)
+        started, size = time.monotonic(), None
+        with self._stalling(state):
+            if self._snapshots:
+                with self._refusals(step), self._saving():
+                    wanted = fresh and self._down_since is None
+                    if wanted and self._snapshot(step, state, metrics, due=True) and not insist:
+                        return time.monotonic() - started
+                    if self._snapshots.drain() == step:
+                        self.stored_step = step
+                        return time.monotonic() - started
+            if step != self.stored_step and (insist or not self._resting()):
+                while (size := self._try_to_store(step, state, metrics, insist)) is None and insist:
+                    time.sleep(_RETRY_PAUSE)
         seconds = time.monotonic() - started
         if self._group.leads:
             self._link.send(Saved(step, seconds, size))
         return seconds
 
+    def wait_for_writes(self) -> None:
+        """What follows a loop may read its last checkpoint."""
+        if self._snapshots:
+            with self._stalling(None), self._saving():
+                self._snapshots.drain()
+
     def mark_finished(self, steps: int | None) -> None:
         """Record that the stored step ends the run, although the loop had further to go."""
+        if self._snapshots:
+            self._snapshots.drain(forget=True)  # they do not show the mark
         if self.stored_step is not None:
             folder = self._root / series.step_name(self.stored_step)
             self._group.lead(lambda: series.mark_finished(folder, steps), None)
@@ -172,7 +247,7 @@ class Checkpoints:
     ) -> int | None:
         started = time.monotonic()
         try:
-            with self._refusals(step), self._link.phase(SAVING, self._run.timeouts.checkpoint):
+            with self._refusals(step), self._saving():
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
             self._note_outage(f"step {step} was not stored", error, started, insist)
@@ -189,8 +264,8 @@ class Checkpoints:
             self.health.report(error, step)
         except Exception as error:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
-            refused = isinstance(error, errors.ReplicaMismatch | TypeError) and not self._has_saved
-            if refused or isinstance(error, errors.Superseded):
+            refused = isinstance(error, errors.ReplicaMismatch | TypeError)
+            if (refused and not self._replicas_proven()) or isinstance(error, errors.Superseded):
                 give_up(error)
             mark_in_save(error)
             raise
@@ -213,37 +288,64 @@ class Checkpoints:
 
     def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
         self._saves += 1
-        run, folder = self._run, self._root / series.step_name(step)
-        author = series.Author(run.generation, self._attempt, self._saves)
+        folder = self._root / series.step_name(step)
+        author = series.Author(self._run.generation, self._attempt, self._saves)
 
         def commit(stored: Manifest) -> None:
-            values = metric_values.read(metrics).items()
-            finite = {name: value if math.isfinite(value) else None for name, value in values}
-            origin = Origin(
-                run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
-            )
-            skipped = sorted(each for each in self.skipped if each < step)
-            stored = msgspec.structs.replace(stored, step=step, origin=origin, skipped=skipped)
+            label = self._label(step, metrics)
             try:
-                committed = series.commit(self._root, author, step, stored)
+                warning = commit_step(
+                    self._root, self._pruner, author, author.prefix, label.put_on(stored)
+                )
             except errors.Superseded:
                 saving.discard(folder, author.prefix)
                 raise
-            try:
-                if committed:
-                    self._pruner.prune(author, step, stored)
-                else:
-                    saving.discard(folder, author.prefix)
-                    reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
-                    self._link.say(f"{folder} was there already, and stays", warning=True)
-            except errors.StorageError as error:
-                self._link.say(f"old checkpoint files were not removed: {error}", warning=True)
+            if warning:
+                self._link.say(warning, warning=True)
 
         self._group.lead(self._claim, None)
-        extras = {"streams": PerRank(streams.capture()), "infinities": self.health.infinities}
-        outline = self._group.together(lambda: outline_of(state, self._group.rank, extras))
+        outline = self._group.together(lambda: self._outline(state))
         vet = self.health.vet if self.health.enabled else None
         return saving.save_outline(outline, folder, author.prefix, self._group, commit, vet)
+
+    @pipeline.collector_paused()
+    def _snapshot(self, step: int, state: Any, metrics: dict[str, Any], due: bool) -> bool:
+        assert self._snapshots
+        self._saves += due  # on every rank alike, which those that are not due need not be
+        began = time.monotonic()
+        label = self._label(step, metrics) if self._group.leads else None
+        layout = copying.layout_of(self._outline(state), self._group.size, label)
+        proven, spent = self._replicas_proven(), time.monotonic() - began
+        return self._snapshots.take(step, layout, due=due, proven=proven, spent=spent)
+
+    def _outline(self, state: Any) -> Outline:
+        extras = {"streams": PerRank(streams.capture()), "infinities": self.health.infinities}
+        return outline_of(state, self._group.rank, extras)
+
+    def _label(self, step: int, metrics: dict[str, Any]) -> Label:
+        run, values = self._run, metric_values.read(metrics).items()
+        finite = {name: value if math.isfinite(value) else None for name, value in values}
+        origin = Origin(
+            run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
+        )
+        skipped = sorted(each for each in self.skipped if each < step)
+        allowance = self.health.allowance() if self.health.enabled else None
+        return Label(step, self._saves, origin, skipped, allowance)
+
+    def _replicas_proven(self) -> bool:
+        return self._has_saved or self._link.page.snapshot_step > 0
+
+    def _saving(self) -> contextlib.AbstractContextManager[None]:
+        return self._link.phase(SAVING, self._run.timeouts.checkpoint)
+
+    @contextlib.contextmanager
+    def _stalling(self, state: Any) -> Iterator[None]:
+        wait_for_devices(state)
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._link.page.add_saving(time.monotonic() - began)
 
 
 @contextlib.contextmanager

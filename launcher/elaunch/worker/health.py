@@ -1,13 +1,12 @@
 """Keeping non-finite state out of the checkpoints, and working out where it came from."""
 
 import collections
-import fnmatch
 import math
 from typing import Any, NoReturn
 
 from elaunch.checkpoint import saving
 from elaunch.checkpoint.errors import NonFinite
-from elaunch.checkpoint.finite import Flaw, Flaws
+from elaunch.checkpoint.finite import Allowance, Flaw, Flaws, path_of
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.outline import outline_of
 from elaunch.events import Poisoned
@@ -32,6 +31,9 @@ class Health:
         self._losses: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_LOSSES)
         self._flawed_ranks: list[int] = []  # only the leader knows
 
+    def allowance(self) -> Allowance:
+        return Allowance(self.infinities or {}, self._exempt)
+
     def note_loss(self, step: int, loss: Any) -> None:
         self._losses.append((step, metric_values.keep(loss)))
 
@@ -52,7 +54,7 @@ class Health:
 
     def vet(self, by_rank: list[Flaws]) -> None:
         """On the leader, with what each rank found."""
-        new = [self._new(flaws) for flaws in by_rank]
+        new = [self.allowance().beyond(flaws) for flaws in by_rank]
         self._flawed_ranks = [rank for rank, flaws in enumerate(new) if flaws]
         if self._flawed_ranks:
             merged = {name: flaw for flaws in new for name, flaw in flaws.items()}
@@ -69,15 +71,6 @@ class Health:
         # Sent before it is raised, so that a script that catches it is rolled back all the same.
         self._link.send(verdict)
         raise NonFinite(verdict.summary) from None
-
-    def _new(self, flaws: Flaws) -> Flaws:
-        known = self.infinities or {}
-        return {
-            name: unexpected
-            for name, found in flaws.items()
-            if (unexpected := found & ~known.get(_path(name), 0))
-            and not any(_within(_path(name), pattern) for pattern in self._exempt)
-        }
 
     def _onset(self) -> int | None:
         """The step since which this rank's loss has not been finite."""
@@ -100,7 +93,7 @@ class Health:
         elif len(self._flawed_ranks) < size:
             culprits = self._flawed_ranks
             summary += f", on {format_ranks(culprits)} only"
-        low = min(self.clean_step, last)
+        low = min(max(self.clean_step, self._link.page.snapshot_step), last)
         probes = {*range(last, low - 1, -math.ceil((finished - low) / _PROBES))}
         if first is not None:
             probes |= {first - 2, first - 1, first}  # a bad gradient shows in the next step's loss
@@ -114,14 +107,5 @@ def _infinities_of(by_rank: list[Flaws]) -> Flaws:
     merged: Flaws = {}
     for flaws in by_rank:
         for name, found in flaws.items():
-            merged[_path(name)] = merged.get(_path(name), 0) | int(found & _INFINITIES)
+            merged[path_of(name)] = merged.get(path_of(name), 0) | int(found & _INFINITIES)
     return merged
-
-
-def _path(name: str) -> str:
-    """An array's name without the rank that it belongs to, which a resize would change."""
-    return name.rpartition("@rank")[0] or name
-
-
-def _within(path: str, pattern: str) -> bool:
-    return any(fnmatch.fnmatchcase(path, each) for each in (pattern, f"{pattern.rstrip('/')}/*"))

@@ -83,8 +83,8 @@ class Job:
             return state
         # Without the tree: this would keep its first JAX arrays alive beside the current ones.
         self._resumption = Resumption(None, resumption.step, resumption.streams, resumption.finish)
-        self._first_step = resumption.step
-        self._set_step(resumption.step)
+        self._first_step = self.step = resumption.step
+        self._link.page.set_step(self.step)
         if self.step in self._focus.skip:  # that step's commit will be of this state
             self._last = _Commit(self.step, resumption.state, {})
         restored: T = resumption.state
@@ -241,7 +241,7 @@ class Job:
         if self._marked_finished and self._checkpoints and not self._is_over():
             self._checkpoints.unmark_finished()
             self._marked_finished = False
-        self._link.page.set_stage(Stage.LOOP)
+        self._link.page.begin_loop()
 
     def _is_over(self) -> bool:
         return self._stopped or (self._total is not None and self.step >= self._total)
@@ -257,7 +257,7 @@ class Job:
                 if last and (last.step != self.step or was_donated(last.state)):
                     self._warn("the end was not stored: call job.commit just before the `break`")
                 else:
-                    self._store(finished=True)
+                    self._store(finished=True, fresh=False)
             except Exception as error:
                 # Python only prints an error raised here, and the run would pass for finished.
                 self._link.report(error)
@@ -272,11 +272,9 @@ class Job:
             self._link.report(UsageError(f"run.replay: the loop ended early, at step {self.step}"))
             os._exit(2)
         self._running = None
+        if self._checkpoints:
+            self._checkpoints.wait_for_writes()
         self._link.page.set_stage(Stage.AFTER_LOOP)
-
-    def _set_step(self, step: int) -> None:
-        self.step = step
-        self._link.page.set_step(step)
 
     def _skip_step(self) -> None:
         if self._last and self._last.step == self.step:
@@ -297,6 +295,8 @@ class Job:
             suspect = focus.check and any(previous <= step < self.step for step in focus.check)
             if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
                 checkpoints.check(self.step, state)
+        if checkpoints and not (save or covers(self._actions, Action.SAVE)):
+            checkpoints.offer(previous, self.step, state, metrics)
         if save or self._actions:
             self._act(save)
 
@@ -310,8 +310,8 @@ class Job:
         if self._terminated:
             self._terminated = False
             self._orders.ask(Action.PAUSE, self.step)
-        self._set_step(self.step + 1)
-        self._link.page.set_stepping()
+        self.step += 1
+        self._link.page.finish_step(self.step)
         self._actions |= self._orders.due(self.step)
 
     def _act(self, save: bool) -> None:
@@ -326,9 +326,10 @@ class Job:
         self._link.page.set_stage(Stage.PAUSED)
         raise SystemExit(0)
 
-    def _store(self, finished: bool, insist: bool = True) -> None:
+    def _store(self, finished: bool, insist: bool = True, fresh: bool = True) -> None:
         if self._checkpoints and (last := self._last) and self._run.replay is None:
-            self._orders.saved(self._checkpoints.store(last.step, last.state, last.metrics, insist))
+            stall = self._checkpoints.store(last.step, last.state, last.metrics, insist, fresh)
+            self._orders.saved(stall)
             if finished:
                 self._checkpoints.mark_finished(self._total)
                 self._marked_finished = True

@@ -62,6 +62,16 @@ def was_donated(state: Any) -> bool:
     return jax is not None and any(array.is_deleted() for array in _jax_arrays(jax, state))
 
 
+def wait_for_devices(state: Any) -> None:
+    """Python runs ahead of them. That wait is the step's own time, and no cost of a save."""
+    if jax := sys.modules.get("jax"):
+        for array in _jax_arrays(jax, state):
+            if not array.is_deleted():
+                array.block_until_ready()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _jax_arrays(jax: Any, tree: Any) -> Iterator[Any]:
     """Unlike `jax.tree.leaves`, this copes with dict keys that cannot be sorted."""
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):

@@ -8,8 +8,10 @@ the stacks that faulthandler writes.
 import mmap
 import os
 import signal
+import time
 from typing import NamedTuple
 
+from elaunch.entries import Stint
 from elaunch.events import Position, Stage
 
 STACKS_SIGNAL = signal.SIGRTMIN + 9
@@ -17,6 +19,8 @@ STACKS_SIGNAL = signal.SIGRTMIN + 9
 _STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _RETURNED, _MOVES = range(7)
 _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _PATIENCE_MS = range(7, 13)
 _LOOKS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
+_PERIOD, _SNAPSHOT_STEP = range(17, 19)
+_LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
 _PHASE = slice(256, 320)
 
 
@@ -76,7 +80,41 @@ class Page:
     def questions(self) -> int:
         return self._words[_QUESTIONS]
 
+    @property
+    def period(self) -> int:
+        """Of snapshots, in steps. 0: none are wanted."""
+        return self._words[_PERIOD]
+
+    @property
+    def snapshot_step(self) -> int:
+        """That of the attempt's newest good snapshot, or 0."""
+        return self._words[_SNAPSHOT_STEP]
+
+    def stint(self, started_ns: int) -> Stint | None:
+        words = self._words
+        if not words[_LOOP_NS]:
+            return None
+        first, worked = words[_FIRST_NS], words[_WORKED_NS]
+        spans = (words[_LOOP_NS] - started_ns, first, max(0, worked - first), words[_SAVING_NS])
+        before, first_step, rest, saving = (round(span / 1e9, 4) for span in spans)
+        return Stint(before, first_step, rest, saving, words[_STEPS_RUN], words[_STEP])
+
     # The rank's side
+
+    def begin_loop(self) -> None:
+        self._words[_LOOP_NS] = self._words[_LOOP_NS] or time.monotonic_ns()
+        self.set_stage(Stage.LOOP)
+
+    def finish_step(self, step: int) -> None:
+        words = self._words
+        words[_WORKED_NS] = worked = time.monotonic_ns() - words[_LOOP_NS] - words[_SAVING_NS]
+        words[_FIRST_NS] = words[_FIRST_NS] or worked
+        words[_STEPS_RUN] += 1
+        words[_STEPPING] = 1
+        self.set_step(step)
+
+    def add_saving(self, seconds: float) -> None:
+        self._words[_SAVING_NS] += round(seconds * 1e9)
 
     def set_stage(self, stage: Stage) -> None:
         self._words[_STAGE] = stage
@@ -134,6 +172,12 @@ class Page:
         self._words[_WAITS] += waiting
 
     # The agent's side
+
+    def set_period(self, period: int) -> None:
+        self._words[_PERIOD] = period
+
+    def set_snapshot_step(self, step: int) -> None:
+        self._words[_SNAPSHOT_STEP] = step
 
     def add_hold(self) -> None:
         self._words[_HOLDS] += 1

@@ -71,7 +71,7 @@ def describe(array: Any) -> ArrayInfo:
     if isinstance(array, jax.core.Tracer):
         raise TypeError("a traced value; save outside of jit")
     if _is_key(array):
-        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))
+        data = _key_data_shape(array.shape, array.dtype)
         concrete = isinstance(array, jax.Array)
         prng = str(jax.random.key_impl(array)) if concrete else str(array.dtype)
         return ArrayInfo("jax", data.dtype.name, data.shape, prng=prng)
@@ -192,6 +192,11 @@ def _concrete(sharding: Any) -> Any:
             "`like` has an abstract mesh; load under jax.set_mesh of the real one"
         )
     return jax.sharding.NamedSharding(mesh, sharding.spec)
+
+
+@functools.lru_cache(maxsize=64)
+def _key_data_shape(shape: tuple[int, ...], dtype: Any) -> Any:
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
 
 
 def _is_key(array: Any) -> bool:

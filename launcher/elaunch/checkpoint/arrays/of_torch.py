@@ -24,28 +24,28 @@ class DeviceBlock(Block):
 
     def __init__(self, box: Box, holders: Holders, tensor: torch.Tensor) -> None:
         super().__init__(box, holders)
-        self._tensor = tensor
+        self.tensor = tensor
 
     def read(self, box: Box, out: Raw) -> None:
         staging = self._staging(box)
         with torch.inference_mode():
-            staging.copy_(self._tensor[boxes.index(box, self.box)])
+            staging.copy_(self.tensor[boxes.index(box, self.box)])
         out[...] = _as_numpy(staging).view(out.dtype)
 
     def write(self, box: Box, values: Raw) -> None:
         staging = self._staging(box)
         _as_numpy(staging).view(values.dtype)[...] = values
         with torch.inference_mode():
-            self._tensor[boxes.index(box, self.box)].copy_(staging)
+            self.tensor[boxes.index(box, self.box)].copy_(staging)
 
     def _staging(self, box: Box) -> torch.Tensor:
-        pinned = self._tensor.is_cuda
+        pinned = self.tensor.is_cuda
         buffers, name = vars(_STAGING), "pinned" if pinned else "pageable"
         if name not in buffers:
             buffers[name] = torch.empty(
                 CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned
             )
-        memory: torch.Tensor = buffers[name].view(self._tensor.dtype)
+        memory: torch.Tensor = buffers[name].view(self.tensor.dtype)
         return memory[: boxes.volume(box)].view(boxes.shape_of(box))
 
 
@@ -66,7 +66,7 @@ def describe(tensor: Any) -> ArrayInfo:
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
-    local = _local(tensor)
+    local = local_part(tensor)
     # A rank's shard can be empty, and then has no address; its storage still tells it apart.
     memory = local.data_ptr() if local.numel() else -local.untyped_storage()._cdata
     flags = local.get_device(), local.is_conj(), local.is_neg(), tensor.dtype
@@ -87,7 +87,7 @@ def blocks(tensor: Any) -> list[Block]:
         if tensor.device_mesh.get_coordinate() is None:
             return []
         box, holders = _place(tensor) if tensor.numel() else (box, None)
-    local = _local(tensor)
+    local = local_part(tensor)
     if on_host(local):
         return [HostBlock(box, holders, local, _as_numpy)]
     if not local.is_cpu:
@@ -128,7 +128,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def _local(tensor: Any) -> torch.Tensor:
+def local_part(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor
     if _is_dtensor(tensor):
         local = tensor.detach().to_local()

@@ -34,14 +34,14 @@ class LocalStore:
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         with open(path, "rb", buffering=0) as file:
-            _transfer(os.preadv, file.fileno(), buffers, offset)
+            transfer(os.preadv, file.fileno(), buffers, offset)
 
     def write(self, path: str, batches: Iterable[Sequence[memoryview]]) -> None:
         _make_folder(os.path.dirname(path))
         with open(path, "wb", buffering=0) as file:
             offset = 0
             for batch in batches:
-                end = _transfer(os.pwritev, file.fileno(), batch, offset)
+                end = transfer(os.pwritev, file.fileno(), batch, offset)
                 # This starts the write-back now, so the disk works while we copy and hash.
                 os.posix_fadvise(file.fileno(), offset, end - offset, os.POSIX_FADV_DONTNEED)
                 offset = end
@@ -71,7 +71,7 @@ class LocalStore:
         _sync_folder(os.path.dirname(destination))
 
 
-def _transfer(
+def transfer(
     call: Callable[[int, list[memoryview], int], int],
     descriptor: int,
     buffers: Sequence[memoryview],

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from elaunch import events
-from elaunch.entries import RankGroup
+from elaunch.entries import RankGroup, Stint
 from elaunch.events import Measured, Position, Stage
 from elaunch.findings import Clue
 from elaunch.supervisor.policy.agreement import Agreement
@@ -39,6 +39,7 @@ class Attempt:
     differences: Differences = field(init=False)
 
     first_step: int = 0
+    stint: Stint | None = None
     stepping_since: float | None = None
     save_due: float | None = None  # None while no timed save is to be asked for
     agreement: Agreement = field(init=False)
@@ -113,8 +114,12 @@ class Attempt:
         """The ranks whose script has ended as if all were well."""
         ended = {rank for at, ranks in self.positions() if at.returned for rank in ranks}
         ended |= {rank for rank, exited in self.exits.items() if exited.code == 0}
-        paused = {r for at, ranks in self.positions() if at.stage is Stage.PAUSED for r in ranks}
-        return sorted(ended - paused)
+        return sorted(ended - self.paused())
+
+    def paused(self) -> set[int]:
+        return {
+            rank for at, ranks in self.positions() if at.stage is Stage.PAUSED for rank in ranks
+        }
 
     def groups(self) -> list[RankGroup]:
         merged: dict[tuple[int, str], list[int]] = {}

@@ -18,7 +18,6 @@ class Budget:
     settings: Restarts
     resumes_itself: bool = False
     failures: int = 0  # since the count was last reset
-    all_failures: int = 0
     false_starts: int = 0  # in a row
 
     @property
@@ -30,7 +29,6 @@ class Budget:
     def spend(self, attempt: Attempt, now: float) -> float | None:
         """Count a failure. Returns the pause before the restart, or None if there is to be none."""
         self.failures += 1
-        self.all_failures += 1
         self.false_starts = 0 if got_going(attempt, now) else self.false_starts + 1
         if self.failures > self.allowed:
             return None

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from elaunch.causes import Cause
 from elaunch.events import IncidentKind
 
+UNDECIDED = "the evidence does not single out a rank"
+
+
+def last_logged(rank: int, lines: list[str]) -> list[str]:
+    return [f"rank {rank} last logged: {line}" for line in lines[-1:]]
+
 
 @dataclass(frozen=True)
 class Case:

@@ -3,6 +3,7 @@
 import msgspec
 
 from elaunch import entries
+from elaunch.causes import HOST_OOM
 from elaunch.entries import Entry
 from elaunch.plan import Diagnosis, Focus, Restarts
 from elaunch.supervisor.policy import repeats
@@ -19,6 +20,7 @@ class Recovery:
         self.not_before = 0.0
         self.reason = "the launch"  # for the next attempt
         self.setback: tuple[int, float] | None = None  # the step and time of the last failure
+        self.after_oom = False  # the last failure was the host's memory running out
         self._diagnosis, self._replay = diagnosis, replay
 
     def focus(self) -> Focus:
@@ -30,6 +32,7 @@ class Recovery:
         """The last entry is `Ended` if there is to be no next attempt."""
         incident = incident_of(attempt, case, self._diagnosis.causes)
         self.reason, self.setback = case.summary, (attempt.step(), attempt.ending_since)
+        self.after_oom = HOST_OOM in incident.causes
         if case.exit_code is not None:
             return [incident, entries.Ended("failed", case.exit_code, "a restart would not help")]
         if self._replay is not None:

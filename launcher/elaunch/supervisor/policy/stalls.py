@@ -9,7 +9,7 @@ from elaunch.processes import describe_exit
 from elaunch.supervisor.policy import stacks
 from elaunch.supervisor.policy.attempt import Attempt, step_of
 from elaunch.supervisor.policy.blame import Blame, Findings
-from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.case import UNDECIDED, Case, last_logged
 from elaunch.supervisor.policy.deadlines import Deadline
 from elaunch.supervisor.policy.differences import minority
 from elaunch.text import format_duration, format_ranks, shorten
@@ -172,7 +172,7 @@ class Stall:
     def _about(self, culprits: list[int], clues: list[Clue]) -> list[str]:
         lines = [f"rank {clue.rank} logged: {clue.line}" for clue in clues[:_MOST_QUOTED]]
         if not culprits:
-            return [*lines, "the evidence does not single out a rank"]
+            return [*lines, UNDECIDED]
         rank, finding = culprits[0], self.findings.get(culprits[0])
         if self.blame.reason and self.blame.culprits == culprits and not clues:
             lines.append(f"rank {rank} is the likeliest: {self.blame.reason}")
@@ -182,9 +182,7 @@ class Stall:
                 lines.append(", ".join(filter(None, [f"{who} is {process.state}", process.note])))
         if finding and finding.mute and not finding.processes[0].state:
             lines.append(f"no other Python thread of rank {rank} can run: it holds the GIL")
-        if not clues and (last := self._last_lines(rank)):
-            lines.append(f"rank {rank} last logged: {last[-1]}")
-        return lines
+        return lines if clues else lines + last_logged(rank, self._last_lines(rank))
 
     def _last_lines(self, rank: int) -> list[str]:
         source = self.findings.get(rank) or self.attempt.exits.get(rank)

@@ -9,7 +9,7 @@ from elaunch.events import SAVING, Exited, IncidentKind, Poisoned, Stage
 from elaunch.findings import Clue
 from elaunch.processes import describe_exit
 from elaunch.supervisor.policy.attempt import Attempt, gives_signals, step_of
-from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.case import UNDECIDED, Case, last_logged
 from elaunch.text import format_ranks
 
 # How gloo, NCCL, torch's store and JAX's coordinator say that somebody else is gone.
@@ -109,7 +109,7 @@ def _case(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
             case,
             culprits=[],
             summary=f"{attempt.who([first.rank])} lost a peer, and no rank showed why",
-            details=("the evidence does not single out a rank",),
+            details=(UNDECIDED,),
         )
     return case
 
@@ -140,8 +140,8 @@ def _failure(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Case:
         lines, signature = exited.last_lines if exited else [], summary.removeprefix(who)
         if exited and exited.code == 0:
             kind, summary = "silent-exit", f"{summary} in the middle of its loop"
-        if lines and not clues:
-            details.append(f"rank {rank} last logged: {lines[-1]}")
+        if not clues:
+            details += last_logged(rank, lines)
     if exited and exited.by_us and attempt.overstayed:
         details.append("its process did not end by itself, and was killed")
     if _was_oom_killed(attempt, rank):
@@ -229,7 +229,7 @@ def _desertion(attempt: Attempt, victims: Case) -> Case | None:
         [rank],
         attempt.running_step([rank]),
         f"{attempt.who([rank])} {how} while others needed it",
-        details=(*details, *(f"rank {rank} last logged: {line}" for line in lines[-1:])),
+        details=(*details, *last_logged(rank, lines)),
         excerpt=tuple(lines[-_EXCERPT_LINES:]),
         evidence=("\n".join(lines), victims.summary),
         log=exited.log,
@@ -237,7 +237,7 @@ def _desertion(attempt: Attempt, victims: Case) -> Case | None:
 
 
 def _non_finite(poisoned: Poisoned) -> Case:
-    undecided = () if poisoned.culprits else ("the evidence does not single out a rank",)
+    undecided = () if poisoned.culprits else (UNDECIDED,)
     return Case(
         "non-finite",
         poisoned.culprits,

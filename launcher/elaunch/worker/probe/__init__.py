@@ -7,7 +7,7 @@ import faulthandler
 from types import ModuleType
 
 from elaunch import processes
-from elaunch.worker import jax_group, torch_group
+from elaunch.worker import compile_caches, jax_group, torch_group
 from elaunch.worker.imports import after_imports
 from elaunch.worker.link import Link
 from elaunch.worker.page import STACKS_SIGNAL
@@ -31,6 +31,7 @@ def install(link: Link) -> Lookout:
 
     def on_jax(jax: ModuleType) -> None:
         jax_group.adapt(jax, link, timeouts)
+        compile_caches.mend_jax(jax)
         lookout.add(JaxSensor(jax, link))
 
     after_imports(
@@ -38,6 +39,7 @@ def install(link: Link) -> Lookout:
             "torch": on_torch,
             "torch.distributed": lambda dist: torch_group.adapt(dist, link, timeouts),
             "torch._dynamo.eval_frame": torch_sensor.forwards.attach_compiler,
+            "torch._inductor.cpp_builder": compile_caches.mend_inductor,
             "jax": on_jax,
         }
     )

@@ -1,0 +1,205 @@
+"""Which slot holds what. There is no I/O here.
+
+- A snapshot is good once every rank has filled its region and it has been sealed.
+- A slot is used again only when a newer snapshot is settled, which is good on every node, and
+  nothing is reading it. A request that finds no such slot is refused, unless it is due for storing.
+- The first rank to ask for a step decides for all. A rank that passes a step by makes it void.
+- Requests that are due wait for each other and for a slot, and get one answer.
+- With room for one slot only, it is used for storing alone, and is overwritten once that is done.
+"""
+
+import enum
+import itertools
+import mmap
+from dataclasses import dataclass, field
+
+from elaunch.worker.keeper_messages import Filled, Reserve
+
+_SLACK = 64 << 10  # plain values change in length
+
+
+class State(enum.Enum):
+    PREPARING = enum.auto()
+    FREE = enum.auto()
+    FILLING = enum.auto()
+    SEALING = enum.auto()
+    GOOD = enum.auto()
+    STALE = enum.auto()  # of no use for a restart, but still being stored
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    sizes: tuple[int, ...]  # by rank
+    state: State = State.PREPARING
+    step: int = 0
+    due: bool = False  # it is yet to be stored
+    is_stored: bool = False
+    attempt: int = 0
+    stall: float = 0.0
+    filled: dict[int, Filled] = field(default_factory=dict)
+    mappers: set[int] = field(default_factory=set)  # the ranks that it has been handed to
+
+
+class Shelf:
+    def __init__(self, ranks: int) -> None:
+        self.slots: list[Slot] = []
+        self.allowed: int | None = None  # until the budget has been asked
+        self.stores = True  # False: requests that are due are refused
+        self.ranks = ranks
+        self._numbers = itertools.count()
+        self._sizes: dict[int, int] = {}
+        self._asked: dict[int, int] = {}  # each rank's latest step
+        self._waiting: dict[int, Reserve] = {}
+        self._decided = 0
+
+    @property
+    def slot_size(self) -> int | None:
+        """None until every rank has asked."""
+        return sum(self._sizes.values()) if len(self._sizes) == self.ranks else None
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(sorted(slot.step for slot in self._in(State.GOOD)))
+
+    @property
+    def has_due(self) -> bool:
+        return any(slot.due for slot in self.slots)
+
+    @property
+    def is_sealing(self) -> bool:
+        return bool(self._in(State.SEALING))
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a rank of this attempt has asked for a slot."""
+        return bool(self._asked)
+
+    @property
+    def fitting(self) -> int:
+        return sum(map(self._fits, self.slots))
+
+    def mapped_by(self, rank: int) -> int:
+        return sum(slot.sizes[rank] for slot in self.slots if rank in slot.mappers)
+
+    def good(self, step: int | None) -> Slot | None:
+        return next((slot for slot in self._in(State.GOOD) if slot.step == step), None)
+
+    def ask(self, rank: int, request: Reserve) -> None:
+        self._asked[rank], self._waiting[rank] = request.step, request
+        if request.size > self._sizes.get(rank, 0):
+            size = request.size + request.size // 256 + _SLACK
+            self._sizes[rank] = size + -size % mmap.PAGESIZE
+        for slot in self._in(State.FILLING):
+            if slot.step < request.step and rank not in slot.filled:
+                self.empty(slot)
+
+    def answers(self) -> list[tuple[int, Slot | None]]:
+        """For the ranks that need wait no longer."""
+        answers = [
+            (rank, self._grant(rank, request))
+            for rank, request in self._waiting.items()
+            if not request.due
+        ]
+        self._waiting = {rank: each for rank, each in self._waiting.items() if each.due}
+        if len(self._waiting) == self.ranks:
+            steps = {request.step for request in self._waiting.values()}
+            possible = self.stores and self.allowed != 0 and len(steps) == 1
+            slot = self._open(max(steps), due=True) if possible else None
+            if slot or not possible:
+                answers += [(rank, slot) for rank in self._waiting]
+                self._waiting = {}
+        return answers
+
+    def fill(self, rank: int, filled: Filled) -> Slot | None:
+        """Returns the slot if it is now to be sealed."""
+        for slot in self._in(State.FILLING):
+            if slot.step == filled.step:
+                slot.filled[rank] = filled
+                if len(slot.filled) == self.ranks:
+                    slot.state = State.SEALING
+                    return slot
+        return None
+
+    def empty(self, slot: Slot) -> None:
+        slot.state, slot.due, slot.is_stored, slot.filled = State.FREE, False, False, {}
+
+    def settle(self, step: int) -> None:
+        self._retire([slot for slot in self._in(State.GOOD) if slot.step < step])
+
+    def keep_only(self, step: int | None) -> None:
+        self._retire([slot for slot in self._in(State.GOOD) if slot.step != step])
+
+    def stored(self, slot: Slot, succeeded: bool) -> None:
+        slot.due, slot.is_stored = False, succeeded
+        if slot.state is State.STALE:
+            self.empty(slot)
+
+    def end_attempt(self) -> None:
+        for slot in self._in(State.FILLING):
+            self.empty(slot)
+        for slot in self.slots:
+            slot.mappers.clear()
+        self._asked, self._waiting, self._decided = {}, {}, 0
+
+    def surplus(self, pressed: bool) -> list[Slot]:
+        """Take the slots out that are too small or too many. Only pressure takes one in use."""
+        gone = [slot for slot in self._in(State.FREE, State.PREPARING) if not self._fits(slot)]
+        rest = sorted((slot for slot in self.slots if slot not in gone), key=_worth)
+        excess = 0 if self.allowed is None else max(0, len(rest) - self.allowed)
+        # Sealing would touch the pages again, and is soon over.
+        movable = set(State) - {State.SEALING} if pressed else {State.FREE}
+        gone += [slot for slot in rest[:excess] if slot.state in movable]
+        self.slots = [slot for slot in self.slots if slot not in gone]
+        return gone
+
+    def lacking(self) -> Slot | None:
+        """A new slot, for the caller to prepare."""
+        if self.allowed is None or self.slot_size is None or self._in(State.FREE, State.PREPARING):
+            return None
+        if len(self.slots) >= min(self.allowed, 2 + self.has_due):
+            return None
+        sizes = tuple(self._sizes[rank] for rank in range(self.ranks))
+        self.slots.append(Slot(next(self._numbers), sizes))
+        return self.slots[-1]
+
+    def make_way(self) -> None:
+        """Where no further slot can be had, a request that is due outranks the snapshot held."""
+        if len(self._waiting) == self.ranks and self.allowed == 1 and self.stores:
+            self.keep_only(None)
+
+    def _grant(self, rank: int, request: Reserve) -> Slot | None:
+        step = request.step
+        if not request.size:
+            return None
+        slot = next((slot for slot in self._in(State.FILLING) if slot.step == step), None)
+        if slot and (slot.due or request.size > slot.sizes[rank]):
+            self.empty(slot)
+            return None
+        is_new = step > self._decided and step == max(self._asked.values())
+        self._decided = max(self._decided, step)
+        return slot or (self._open(step, due=False) if is_new and (self.allowed or 0) > 1 else None)
+
+    def _open(self, step: int, due: bool) -> Slot | None:
+        slot = next(filter(self._fits, self._in(State.FREE)), None)
+        if slot:
+            slot.state, slot.step, slot.due = State.FILLING, step, due
+            self._decided = max(self._decided, step)
+        return slot
+
+    def _retire(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            if slot.due:
+                slot.state = State.STALE
+            else:
+                self.empty(slot)
+
+    def _fits(self, slot: Slot) -> bool:
+        return all(slot.sizes[rank] >= size for rank, size in self._sizes.items())
+
+    def _in(self, *states: State) -> list[Slot]:
+        return [slot for slot in self.slots if slot.state in states]
+
+
+def _worth(slot: Slot) -> tuple[bool, bool, bool, int]:
+    return slot.due, slot.state is State.GOOD, slot.state is not State.FREE, slot.step

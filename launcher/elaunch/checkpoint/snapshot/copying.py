@@ -1,0 +1,74 @@
+"""A rank's side of a snapshot. Training waits for this, so it is little more than the copy."""
+
+import math
+from dataclasses import dataclass
+
+import msgspec
+
+from elaunch.checkpoint import boxes, pipeline, replicas, shares, writer
+from elaunch.checkpoint.arrays.blocks import HostBlock, as_raw
+from elaunch.checkpoint.outline import Outline
+from elaunch.checkpoint.shares import Piece
+from elaunch.checkpoint.snapshot.contents import Audit, Contents, Label, file_starts
+
+_AUDITED_SHARE = 8  # a rank checksums one byte of replicas for this many that it copies,
+_LEAST_AUDITED = 1 << 20  # or at least these
+
+Placed = list[tuple[Piece, int]]  # with their offsets in the region
+
+
+@dataclass(frozen=True)
+class Layout:
+    placed: Placed
+    replicas: list[Piece]
+    data_size: int
+    contents: bytes
+
+    @property
+    def size(self) -> int:
+        return self.data_size + len(self.contents)
+
+
+def layout_of(outline: Outline, world_size: int, label: Label | None) -> Layout:
+    share = shares.share_of(outline.leaves, outline.rank, world_size)
+    files = shares.into_files(share.mine)
+    *starts, end = file_starts(sum(piece.size for piece in pieces) for pieces in files)
+    placed = []
+    for offset, pieces in zip(starts, files, strict=True):
+        for piece in pieces:
+            placed.append((piece, offset))
+            offset += piece.size
+    contents = Contents(
+        msgspec.Raw(msgspec.msgpack.encode(replicas.shape_of(outline))),
+        outline.extras,
+        outline.own,
+        outline.private_arrays(),
+        [[(piece.array, piece.box) for piece in pieces] for pieces in files],
+        label,
+    )
+    return Layout(placed, share.replicas, end, msgspec.msgpack.encode(contents))
+
+
+def copy(placed: Placed, region: memoryview) -> None:
+    for piece, offset in placed:
+        if isinstance(piece.block, HostBlock):
+            piece.block.read(piece.box, as_raw(region[offset:], piece.box, piece.item_size))
+            continue
+        for chunk in writer.chunks_of([piece]):
+            for box in boxes.span(piece.box, chunk.low, chunk.high):
+                out = as_raw(region[offset:], box, piece.item_size)
+                piece.block.read(box, out)
+                offset += out.nbytes
+
+
+def audit(layout: Layout, turn: int) -> list[Audit]:
+    """Checksums of the replicas: of all at turn 0, and after that of another sample each turn."""
+    allowed = max(layout.data_size // _AUDITED_SHARE, _LEAST_AUDITED)
+    stride = math.ceil(sum(piece.size for piece in layout.replicas) / allowed) if turn else 1
+    sample = list(writer.chunks_of(layout.replicas))[turn % max(stride, 1) :: max(stride, 1)]
+    scratch = pipeline.scratch(1)
+    return [
+        (chunk.piece.array, chunk.piece.box, chunk.number(), digest)
+        for chunk in sample
+        for _, _, digest, _ in writer.prepare(False, [chunk], scratch)
+    ]

@@ -1,0 +1,125 @@
+"""Where a run's wall time went, from its journal. Rank 0's steps stand for all."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from elaunch import entries
+from elaunch.entries import Stint
+from elaunch.journal import Line
+
+_PLANNED = ("leak", "preempted")
+
+
+@dataclass
+class Seconds:
+    kept: float = 0.0  # steps whose work stands
+    start_up: float = 0.0  # from a launch to its loop, and what its first step took extra
+    detection: float = 0.0  # from the step that failed until the attempt was ended
+    restart: float = 0.0  # from there to the next loop, and what its first step took extra
+    redone: float = 0.0  # steps that were lost, and those that failed
+    saving: float = 0.0  # training waited for a snapshot or a checkpoint
+    other: float = 0.0  # after the loop, and shutting down
+
+    @property
+    def total(self) -> float:
+        return sum(dataclasses.astuple(self))
+
+    @property
+    def share(self) -> float:
+        return self.kept / self.total if self.total else 0.0
+
+
+@dataclass
+class _Attempt:
+    started: float
+    stint: Stint | None = None
+    lasted: float | None = None
+    failed: bool = False
+
+
+@dataclass
+class _Launch:
+    began: float
+    latest: float
+    attempts: dict[int, _Attempt] = field(default_factory=dict)
+
+
+class Ledger:
+    """The time between two launches is nobody's."""
+
+    def __init__(self) -> None:
+        self._launches: list[_Launch] = []
+
+    def apply(self, line: Line) -> None:
+        entry = line.entry
+        if isinstance(entry, entries.Launched):
+            self._launches.append(_Launch(line.time, line.time))
+        if not self._launches:
+            return
+        launch = self._launches[-1]
+        launch.latest = max(launch.latest, line.time)
+        if isinstance(entry, entries.AttemptStarted):
+            launch.attempts[entry.attempt] = _Attempt(line.time)
+        elif attempt := launch.attempts.get(getattr(entry, "attempt", -1)):
+            match entry:
+                case entries.Worked():
+                    attempt.stint, attempt.lasted = entry.stint, entry.seconds
+                case entries.Progress() if attempt.lasted is None:
+                    attempt.stint = entry.stint
+                case entries.Incident():
+                    attempt.failed = entry.kind not in _PLANNED
+
+    def seconds(self, kept_step: int | None) -> Seconds | None:
+        """`kept_step` is where the run would go on from, or None while its newest work stands.
+
+        None if no loop has run: the steps of a script without the API cannot be counted.
+        """
+        stints = [a.stint for each in self._launches for a in each.attempts.values() if a.stint]
+        if not stints:
+            return None
+        later_steps = sum(max(0, stint.steps - 1) for stint in stints)
+        usual = sum(stint.rest for stint in stints) / later_steps if later_steps else None
+        kept = dict(zip(map(id, stints), _kept_steps(stints, kept_step), strict=True))
+        seconds = Seconds()
+        for launch in self._launches:
+            ended = None
+            for attempt in launch.attempts.values():
+                if stint := attempt.stint:
+                    waited = attempt.started - (launch.began if ended is None else ended)
+                    lead = waited + _add(seconds, attempt, stint, kept[id(stint)], usual)
+                    seconds.start_up += lead * (ended is None)
+                    seconds.restart += lead * (ended is not None)
+                    ended = attempt.started + (attempt.lasted or 0.0)
+            if ended is None:
+                seconds.start_up += launch.latest - launch.began
+        wall = sum(launch.latest - launch.began for launch in self._launches)
+        seconds.other = max(0.0, wall - seconds.total)
+        return seconds
+
+
+def _kept_steps(stints: list[Stint], limit: int | None) -> list[int]:
+    """Each attempt undoes the steps of earlier ones that lie past its own start."""
+    counts = []
+    for stint in reversed(stints):
+        first = stint.step - stint.steps
+        limit = stint.step if limit is None else limit
+        counts.append(max(0, min(stint.step, limit) - first))
+        limit = min(limit, first)
+    return counts[::-1]
+
+
+def _add(
+    seconds: Seconds, attempt: _Attempt, stint: Stint, kept: int, usual: float | None
+) -> float:
+    """Returns how long the attempt took to get going."""
+    step = stint.rest / (stint.steps - 1) if stint.steps > 1 else usual or stint.first
+    warm_up = max(0.0, stint.first - step)
+    stepping = stint.first - warm_up + stint.rest
+    seconds.kept += stepping * kept / max(stint.steps, 1)
+    seconds.redone += stepping * (stint.steps - kept) / max(stint.steps, 1)
+    seconds.saving += stint.saving
+    if attempt.failed and attempt.lasted is not None:
+        idle = max(0.0, attempt.lasted - stint.before - stint.first - stint.rest - stint.saving)
+        seconds.redone += min(idle, step)
+        seconds.detection += idle - min(idle, step)
+    return stint.before + warm_up

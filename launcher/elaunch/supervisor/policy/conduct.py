@@ -1,0 +1,279 @@
+"""One attempt from its start to its kill: what its nodes and ranks say, and what follows."""
+
+import signal
+
+from elaunch import entries, events
+from elaunch.entries import EndState
+from elaunch.events import Action, Stage
+from elaunch.processes import describe_exit
+from elaunch.supervisor.policy import verdict
+from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.incidents import incident_of
+from elaunch.supervisor.policy.outbox import Outbox
+from elaunch.supervisor.policy.recovery import Recovery
+from elaunch.supervisor.policy.rules import Rules
+from elaunch.supervisor.policy.tiers import Tiers
+from elaunch.supervisor.policy.vitals import Vitals
+from elaunch.supervisor.policy.watch import Watch
+from elaunch.text import format_duration
+
+EXIT_GRACE = 5.0  # for a rank that has raised to run its exit handlers
+NO_RANKS = "no ranks are running just now: the run is between two attempts"
+_PROGRESS_INTERVAL = 0.5
+_SLOW_DEATH = 10.0
+_MOST_DIFFERENCES = 8
+
+
+class Conduct:
+    def __init__(
+        self, attempt: Attempt, rules: Rules, recovery: Recovery, tiers: Tiers, out: Outbox
+    ) -> None:
+        self.attempt = attempt
+        self._rules, self._recovery, self._tiers, self._out = rules, recovery, tiers, out
+        self._watch = Watch(attempt, rules.timeouts, rules.diagnosis.causes)
+        self._vitals = Vitals(attempt)
+        self._stacks_wanted = False
+        self._progress: tuple[entries.Progress, float] | None = None
+
+    def hear(self, event: events.AttemptEvent, now: float) -> None:
+        attempt = self.attempt
+        match event:
+            case events.Started():
+                host = attempt.hosts[event.node]
+                self._out.add(entries.RanksStarted(attempt.number, host, event.pids))
+            case events.Observed():
+                self._observe(event, now)
+            case events.Relayed():
+                self._relayed(event.rank, event.message, now)
+            case events.Held() if attempt.uncleared is None:
+                self._out.send_to_all(attempt, attempt.agreement.hear(event))
+            case events.Inspected():
+                self._inspected(event, now)
+            case events.Weighed():
+                self._weighed(event, now)
+            case events.Paced():
+                self._out.warn_once(self._vitals.stragglers.hear(event))
+            case events.Surveyed():
+                attempt.surveys[event.node] = event
+            case events.Exited():
+                self._exited(event, now)
+            case events.Cleared() if attempt.uncleared is not None:
+                attempt.uncleared.discard(event.node)
+
+    def tick(self, now: float, elapsed: float, stop: EndState | None) -> None:
+        attempt = self.attempt
+        if attempt.uncleared is not None:
+            if now - elapsed - attempt.ending_since <= _SLOW_DEATH < now - attempt.ending_since:
+                self._warn_of_survivors()
+            return
+        if self._progress is None or now - self._progress[1] >= _PROGRESS_INTERVAL:
+            self.record_progress(now)
+        self._limit_lingering(now)
+        if attempt.kill_at is not None and now >= attempt.kill_at:
+            attempt.overstayed = True
+            self.kill(now)
+            return
+        self._out.send_to_all(attempt, self._watch.tick(attempt.clock(now)))
+        if stop:
+            self._pass_signal_on(stop, now)
+        elif attempt.save_due is not None and now >= attempt.save_due:
+            attempt.save_due = None
+            self.ask(Action.SAVE)
+
+    def ask(self, action: Action, orders_read: int | None = None) -> None:
+        if self.attempt.uncleared is None:
+            self._out.send_to_all(self.attempt, self.attempt.agreement.ask(action, orders_read))
+
+    def stored(self, stored: entries.Stored, now: float) -> None:
+        if self._tiers.stored(stored):
+            self._recovery.budget.reward(self.attempt, now)
+        self.attempt.save_due = self._tiers.next_save(now)
+
+    def want_stacks(self, native: bool) -> None:
+        self._stacks_wanted = True
+        if self.attempt.uncleared is None:
+            self._watch.want_stacks(native)
+        else:
+            self._answer_stacks(NO_RANKS)
+
+    def kill_by(self, deadline: float) -> None:
+        attempt = self.attempt
+        attempt.kill_at = deadline if attempt.kill_at is None else min(attempt.kill_at, deadline)
+
+    def kill(self, now: float) -> None:
+        attempt = self.attempt
+        if attempt.uncleared is None:
+            attempt.uncleared, attempt.ending_since = attempt.hosts.keys() - self._out.lost, now
+            self._answer_stacks(NO_RANKS)
+            self._out.send_to_all(attempt, events.Kill(attempt.number))
+
+    def record_progress(self, now: float) -> None:
+        attempt, measured = self.attempt, self.attempt.measured
+        progress = entries.Progress(
+            attempt.number,
+            attempt.step(),
+            measured.total,
+            dict(measured.metrics),
+            attempt.groups(),
+            attempt.stint,
+            self._tiers.snapshot_step(attempt),
+        )
+        if self._progress is None or progress != self._progress[0]:
+            self._progress = progress, now
+            self._out.add(progress)
+
+    def _exited(self, exited: events.Exited, now: float) -> None:
+        attempt = self.attempt
+        attempt.exits.setdefault(exited.rank, exited)
+        attempt.stint = exited.stint or attempt.stint
+        self._recovery.budget.resumes_itself |= exited.position.uses_api
+        if verdict.crashed_after_success(exited):
+            how = describe_exit(exited.code)
+            self._out.warn_once(f"rank {exited.rank} {how} after its script was done")
+        if len(attempt.exits) == attempt.world_size:
+            self.kill(now)
+        # Ranks that were passed a signal may each take their time over it.
+        elif verdict.left_early(exited) and not attempt.signalled:
+            self._react(exited.rank, now, grace=0)
+
+    def _observe(self, report: events.Observed, now: float) -> None:
+        attempt = self.attempt
+        before, clock = attempt.observed.get(report.node), attempt.clock(now)
+        if before and (report.moves < before.moves or report.activity < before.activity):
+            return
+        attempt.observed[report.node] = report
+        if not before or report.moves > before.moves:
+            attempt.moved = attempt.active = clock
+        elif report.activity > before.activity:
+            attempt.active = clock
+        if attempt.suspected_since is not None and attempt.active > attempt.suspected_since:
+            self._out.add(entries.Moved(attempt.active - attempt.suspected_since))
+            attempt.suspected_since = None
+        for position, _ in report.groups:
+            self._recovery.budget.resumes_itself |= position.uses_api
+            if position.stage >= Stage.RENDEZVOUS and attempt.first_arrival is None:
+                attempt.first_arrival = clock
+            if position.stage is Stage.LOOP and attempt.stepping_since is None:
+                attempt.stepping_since, attempt.save_due = now, self._tiers.next_save(now)
+        if report.stint:
+            attempt.stint = report.stint
+            self._tiers.paced(attempt, now)
+
+    def _inspected(self, inspected: events.Inspected, now: float) -> None:
+        attempt = self.attempt
+        ruling = self._watch.hear(inspected, attempt.clock(now))
+        if ruling.overview is not None:
+            self._answer_stacks(ruling.overview)
+        # A rank that has failed is a better explanation, and its own time is running.
+        if attempt.uncleared is not None or attempt.signalled or verdict.has_failure(attempt):
+            return
+        if ruling.kill:
+            attempt.stall = ruling.kill
+            self.kill(now)
+        elif ruling.warning:
+            attempt.suspected_since = attempt.active
+            incident = incident_of(attempt, ruling.warning, self._rules.diagnosis.causes)
+            stacks = events.Stacks(ruling.warning.stacks, attempt.number)
+            self._out.add(stacks, entries.Suspected(incident))
+
+    def _weighed(self, weighed: events.Weighed, now: float) -> None:
+        attempt = self.attempt
+        time_to_stop, planned = self._watch.usual_pause + self._tiers.save_seconds, attempt.leak
+        self._out.warn_once(self._vitals.weigh(weighed, attempt.clock(now), time_to_stop))
+        if attempt.leak and not planned:
+            self.ask(Action.PAUSE)
+
+    def _relayed(self, rank: int, message: events.RankMessage, now: float) -> None:
+        attempt = self.attempt
+        match message:
+            case events.Measured():
+                metrics = attempt.measured.metrics | message.metrics
+                attempt.measured = events.Measured(message.step, message.total, metrics)
+                if self._vitals.wants_check(message.metrics, now):
+                    self.ask(Action.CHECK)
+            case events.Said():
+                self._out.add(entries.Notice(message.text, message.warning))
+            case events.Restored():
+                self._restored(message, now)
+            case events.Saved(size=None):
+                attempt.save_due = self._tiers.next_save(now)
+            case events.Saved(size=int(size)):
+                self.stored(
+                    entries.Stored(attempt.number, message.step, message.seconds, size), now
+                )
+            case events.Asked():
+                self.ask(message.action, message.orders_read)
+            case events.Raised():
+                attempt.raised.setdefault(rank, message)
+                self._react(rank, now, EXIT_GRACE)
+            case events.Leaving():
+                attempt.leaving.setdefault(rank, (message, now))
+            case events.Poisoned():
+                attempt.poisoned = message
+                self.kill(now)
+            case events.Arriving():
+                attempt.addresses[rank] = message.address
+            case events.Described():
+                for line in attempt.differences.add(rank, message.facts)[:_MOST_DIFFERENCES]:
+                    self._out.warn_once(line)
+            case events.Drew():
+                attempt.drew[rank, message.size] = message
+
+    def _restored(self, restored: events.Restored, now: float) -> None:
+        self.attempt.first_step, setback = restored.step, self._recovery.setback
+        if restored.source != entries.FROM_MEMORY:
+            self._tiers.stored_step = restored.step
+        self._recovery.repeats.skipped |= restored.skipped
+        lost = max(0, setback[0] - restored.step) if setback else None
+        seconds = now - setback[1] if setback else None
+        self._out.add(
+            entries.Resumed(self.attempt.number, restored.step, restored.source, lost, seconds)
+        )
+
+    def _react(self, failed_rank: int, now: float, grace: float) -> None:
+        # A victim's culprit may still be in a `finally`, and killing it would lose its error.
+        if verdict.is_victim(self.attempt, failed_rank):
+            grace = self._rules.timeouts.shutdown
+        if grace:
+            self.kill_by(now + grace)
+        else:
+            self.kill(now)
+
+    def _limit_lingering(self, now: float) -> None:
+        attempt = self.attempt
+        if attempt.signalled:
+            return
+        for rank, (_, since) in attempt.leaving.items():
+            if rank not in attempt.exits:
+                self.kill_by(since + EXIT_GRACE)
+        if attempt.leak and attempt.paused():
+            self.kill_by(now + self._rules.timeouts.shutdown)
+        # Victims wait for a culprit to show itself, and one that has ended already will not.
+        if attempt.kill_at is not None and verdict.only_victims(attempt) and attempt.quitters():
+            self.kill_by(now)
+
+    def _pass_signal_on(self, stop: EndState, now: float) -> None:
+        """With no rank in its loop there is no step to wait for."""
+        attempt = self.attempt
+        stages = {position.stage for position, _ in attempt.live()}
+        # A hold is answered with fresh positions, so they can be trusted once it is over.
+        if attempt.signalled or attempt.agreement.holding or stages & {Stage.LOOP, Stage.LEFT_LOOP}:
+            return
+        self.kill_by(now + self._rules.timeouts.shutdown)
+        if not attempt.paused():
+            attempt.signalled = True
+            number = signal.SIGINT if stop == "interrupted" else signal.SIGTERM
+            self._out.send_to_all(attempt, events.Forward(attempt.number, int(number)))
+
+    def _warn_of_survivors(self) -> None:
+        if ranks := list(self.attempt.live_by_rank()):
+            self._out.warn_once(
+                f"{self.attempt.who(ranks)} did not die of SIGKILL in "
+                f"{format_duration(_SLOW_DEATH)}: a disk or a driver holds it in the kernel, and "
+                "the run waits for that"
+            )
+
+    def _answer_stacks(self, text: str) -> None:
+        if self._stacks_wanted:
+            self._stacks_wanted = False
+            self._out.add(events.Stacks(text, None))

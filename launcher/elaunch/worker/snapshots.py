@@ -1,0 +1,166 @@
+"""A rank's snapshots: asking the node's keeper for a slot, filling it, and reading one back."""
+
+import contextlib
+import functools
+import importlib
+import mmap
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from elaunch.channel import Channel
+from elaunch.checkpoint import manifest
+from elaunch.checkpoint.errors import NoCheckpoint
+from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.snapshot import copying, image
+from elaunch.checkpoint.storage import Folder
+from elaunch.worker import keeper_messages as messages
+
+_PATIENCE = 1.0  # for the answer about a snapshot that can be done without
+
+
+class _Region:
+    """This rank's part of a slot."""
+
+    def __init__(self, descriptor: int, granted: messages.Granted) -> None:
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        memory = mmap.mmap(descriptor, granted.size, flags, offset=granted.offset)
+        memory.madvise(mmap.MADV_DONTFORK)  # a loader's workers must not keep it alive
+        self.memory = memoryview(memory)
+        self.unpin: Callable[[], object] | None = None
+
+
+class Snapshots:
+    def __init__(self, socket: str, attempt: int, local_rank: int) -> None:
+        self._keeper: Channel[messages.Reply] = Channel.connect(socket, messages.Reply)
+        self._keeper.send(messages.Hello(attempt, local_rank))
+        self._is_first = local_rank == 0
+        self._regions: dict[int, _Region] = {}  # by slot
+        self._taken = 0
+        self._unanswered = False
+        self._copier: Any = None  # for tensors on torch's devices
+
+    def take(
+        self, step: int, layout: copying.Layout, *, due: bool, proven: bool, spent: float
+    ) -> bool:
+        """False if there is no slot for it.
+
+        Until the replicas are `proven` alike, all of them are compared. Making `layout` took the
+        seconds `spent`.
+        """
+        if self._is_first and (due or not self._taken):
+            with contextlib.suppress(FileNotFoundError):  # the script has removed its folder
+                self._keeper.send(messages.Surroundings(dict(os.environb), os.getcwdb()))
+        reply = self._ask(messages.Reserve(step, layout.size, due), None if due else _PATIENCE)
+        if not isinstance(reply, messages.Granted | messages.Refused):
+            return False
+        self._unmap(but=reply.kept)
+        if isinstance(reply, messages.Refused):
+            return False
+        region, direct, others = self._region(reply), *self._by_route(layout.placed)
+        if direct and not region.unpin:
+            region.unpin = _torch_copies().pin(region.memory)
+        began = time.monotonic() - spent
+        copying.copy(others, region.memory)
+        region.memory[layout.data_size : layout.size] = layout.contents
+        self._taken += 1
+        audits = copying.audit(layout, self._taken if proven else 0)
+        filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
+        stalls: list[float] = []
+
+        def done(intact: bool) -> None:
+            stall = stalls[0] if stalls else time.monotonic() - began
+            self._keeper.send(filled(stall, proven, intact))
+
+        if direct:
+            self._copier = self._copier or _torch_copies().Copier()
+            self._copier.copy(direct, region.memory, done)
+            stalls.append(time.monotonic() - began)
+        else:
+            done(True)
+        return True
+
+    @contextlib.contextmanager
+    def recall(self) -> Iterator[Callable[[], tuple[Folder, Manifest]]]:
+        """What it yields raises NoCheckpoint if the snapshot has been given up."""
+        reply = self._ask(messages.Recall())
+        descriptors = self._keeper.take_descriptors(isinstance(reply, messages.Recalled))
+
+        def find() -> tuple[Folder, Manifest]:
+            if isinstance(reply, messages.Recalled):
+                with contextlib.suppress(ValueError):
+                    found = image.read_index(descriptors[0], reply.index_size)
+                    return image.folder_of(descriptors[0], found), manifest.decode(found.manifest)
+            raise NoCheckpoint("it was given up for want of memory")
+
+        try:
+            yield find
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def drain(self, forget: bool = False) -> int | None:
+        """Wait for the background writes, and return the last step that they stored."""
+        reply = self._ask(messages.Forget() if forget else messages.Drain())
+        return reply.written if isinstance(reply, messages.Drained) else None
+
+    def let_go(self, step: int) -> None:
+        """Of the slots that are gone: pinned memory is free only once its rank has unpinned it."""
+        reply = self._ask(messages.Reserve(step, 0, due=False), _PATIENCE)
+        if isinstance(reply, messages.Refused):
+            self._unmap(but=reply.kept)
+
+    def _unmap(self, but: list[int]) -> None:
+        for slot in self._regions.keys() - but:
+            self._wait_for_copy()
+            if unpin := self._regions[slot].unpin:
+                unpin()
+            del self._regions[slot]
+
+    def _ask(self, request: messages.Request, patience: float | None = None) -> object:
+        """None if the keeper is slow, or dead; in the latter case this rank is about to be."""
+        self._wait_for_copy()
+        try:
+            if self._unanswered:
+                if not self._has_answer(patience and 0):
+                    return None
+                if isinstance(self._keeper.receive(), messages.Granted):
+                    os.close(*self._keeper.take_descriptors(1))
+            self._keeper.send(request)
+            self._unanswered = not self._has_answer(patience)
+            return None if self._unanswered else self._keeper.receive()
+        except EOFError:
+            return None
+
+    def _has_answer(self, patience: float | None) -> bool:
+        waiting = select.poll()
+        waiting.register(self._keeper, select.POLLIN)
+        return bool(waiting.poll(None if patience is None else patience * 1000))
+
+    def _wait_for_copy(self) -> None:
+        if self._copier:
+            self._copier.wait()
+
+    def _region(self, granted: messages.Granted) -> _Region:
+        (descriptor,) = self._keeper.take_descriptors(1)
+        try:
+            if granted.slot not in self._regions:
+                self._regions[granted.slot] = _Region(descriptor, granted)
+        finally:
+            os.close(descriptor)
+        return self._regions[granted.slot]
+
+    def _by_route(self, placed: copying.Placed) -> tuple[copying.Placed, copying.Placed]:
+        """The pieces that a device copies by itself, and the others."""
+        if "elaunch.checkpoint.arrays.of_torch" not in sys.modules:
+            return [], placed
+        is_direct = _torch_copies().is_direct
+        direct = [each for each in placed if is_direct(each[0].block)]
+        return direct, [each for each in placed if not is_direct(each[0].block)]
+
+
+def _torch_copies() -> Any:
+    return importlib.import_module("elaunch.checkpoint.snapshot.torch_copies")
