@@ -107,7 +107,9 @@ def test_a_mapped_file_is_not_memory_and_pages_shared_with_a_fork_count_once(tmp
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, **pipes) as parent:
         parent.stdout.readline()
         (child,) = psutil.Process(parent.pid).children()
-        assert 60 << 20 < sum(memory.Scales().weigh([parent.pid, child.pid]).values()) < 90 << 20
+        assert (
+            60 << 20 < sum(memory.Scales().weigh([parent.pid, child.pid], {}).values()) < 90 << 20
+        )
 
 
 def test_with_no_driver_there_is_nothing_to_say_of_gpus(monkeypatch):

@@ -129,9 +129,10 @@ def test_a_run_trains_through_an_outage_and_resumes_from_the_store_alone(server,
     words = ("workers.per_node=2", f"checkpoint.url={url}", "checkpoint.every=5")
     run = launcher.start(*words, workload("counter_job"), 12, MISHAPS="wait 0 7")
     run.until(lambda: run.notes("mishap"))
+    run.until(lambda: run.status()["good_step"] == 5)
     server.stop()
     (run.folder / "notes/go").touch()
-    run.until(lambda: len(run.notes("step")) == 24)
+    run.until(lambda: len(run.notes("step")) == 24 and "trying again" in run.output)
     server.start()
     status = run.finish().status()
     assert status["incidents"] == []

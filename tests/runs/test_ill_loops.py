@@ -51,7 +51,7 @@ def test_a_nan_loss_brings_the_rollback_forward(launcher):
     run = launcher.start(*words, MISHAPS="nan 0 3", PAUSE=0.05).finish(1)
     assert run.blame() == [("non-finite", [0], 4)]
     assert len(steps(run)) < 500
-    assert not list((run.folder / "run/checkpoints").glob("step-*"))
+    assert (run.status()["good_step"] or 0) <= 3
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 
@@ -34,8 +35,8 @@ def test_a_killed_and_a_raising_rank_change_no_bit(launcher, tmp_path, script, r
     killed, raised = run.status()["incidents"]
     assert "SIGKILL" in killed["evidence"]
     assert "ValueError: a poisoned batch" in raised["evidence"]
-    assert "resumed from step 4" in run.output
-    assert "resumed from step 12" in run.output
+    first, second = map(int, re.findall(r"resumed from step (\d+) \(memory\)", run.output))
+    assert (4 <= first <= 6, 12 <= second <= 13) == (True, True)
     assert len(digests(run)) == ranks
     assert digests(run) == digests(calm)
     assert not run.alive()

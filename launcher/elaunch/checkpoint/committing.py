@@ -18,11 +18,7 @@ def commit_step(
             pruner.prune(author, stored.step, stored)
             return None
         saving.discard(folder, prefix)
-        return leave_standing(folder)
+        reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
+        return f"{folder} was there already, and stays"
     except errors.StorageError as error:
         return f"old checkpoint files were not removed: {error}"
-
-
-def leave_standing(folder: Folder) -> str:
-    reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
-    return f"{folder} was there already, and stays"

@@ -165,7 +165,8 @@ class Shelf:
 
     def make_way(self) -> None:
         """Where no further slot can be had, a request that is due outranks the snapshot held."""
-        if len(self._waiting) == self.ranks and self.allowed == 1 and self.stores:
+        wanted = len(self._waiting) == self.ranks and self.stores
+        if wanted and self.allowed == 1 and not self.has_due:
             self.keep_only(None)
 
     def _grant(self, rank: int, request: Reserve) -> Slot | None:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elaunch.checkpoint import manifest, reader, saving, series
-from elaunch.checkpoint.committing import commit_step, leave_standing
+from elaunch.checkpoint.committing import commit_step
 from elaunch.checkpoint.errors import CheckpointError, Superseded
 from elaunch.checkpoint.pruning import Keep, Pruner
 from elaunch.checkpoint.snapshot import image
-from elaunch.checkpoint.storage import open_folder
+from elaunch.checkpoint.storage import Folder, open_folder
 
 
 class Storer:
@@ -29,18 +29,17 @@ class Storer:
         folder = self._root / series.step_name(stored.step)
         committing = False
         try:
-            # A checkpoint that is there already may have files of the same names.
-            if folder.size(manifest.NAME) is not None:
-                committing = True
-                return stored.size, leave_standing(folder)
+            if _holds(folder, stored):
+                # An earlier write did commit, although it could not tell. Its files must stay.
+                return reader.open_checkpoint(folder).size, None
             for name in stored.files:
                 folder.write(name, functools.partial(reader.stream_file, source, stored, name))
             committing = True
             return stored.size, self._commit(author, stored)
         except CheckpointError as error:
             # A commit that reported a failure may still have landed, so then its data stays.
-            if not committing or (isinstance(error, Superseded) and not folder.size(manifest.NAME)):
-                with contextlib.suppress(CheckpointError):
+            with contextlib.suppress(CheckpointError):
+                if (isinstance(error, Superseded) or not committing) and not _holds(folder, stored):
                     saving.discard(folder, author.prefix)
             raise
 
@@ -54,3 +53,9 @@ class Storer:
                 attempt, before = self._attempt(), attempt
                 if attempt == before:
                     raise
+
+
+def _holds(folder: Folder, stored: manifest.Manifest) -> bool:
+    """Whether the folder's checkpoint is made of these very files."""
+    committed = folder.size(manifest.NAME) is not None
+    return committed and not stored.files.keys().isdisjoint(manifest.read(folder).files)

@@ -40,9 +40,8 @@ class Tiers:
 
     def snapshot_step(self, attempt: Attempt) -> int | None:
         """The newest that all of the attempt's nodes hold, unless a checkpoint is newer still."""
-        steps = self._held.get(next(iter(attempt.hosts)), ())
-        shared = [step for step in steps if self._holders[step] >= len(attempt.hosts)]
-        return max((step for step in shared if step >= self.stored_step), default=None)
+        step = self._newest_shared(attempt)
+        return step if step and step >= self.stored_step else None
 
     def good_step(self, attempt: Attempt) -> int:
         return self.snapshot_step(attempt) or self.stored_step
@@ -83,10 +82,9 @@ class Tiers:
         self._note_held(shelved.node, shelved.steps)
         if shelved.cost is not None:
             self._costs.append(shelved.cost)
-        step = self.snapshot_step(attempt)
-        if step is not None and step > self._settled and attempt.uncleared is None:
-            self._settled = step
-            self._out.send_to_all(attempt, events.Settle(attempt.number, step))
+        before, self._settled = self._settled, self._newest_shared(attempt)
+        if self._settled not in (0, before) and attempt.uncleared is None:
+            self._out.send_to_all(attempt, events.Settle(attempt.number, self._settled))
             self._announce(attempt, now)
 
     def paced(self, attempt: Attempt, now: float) -> None:
@@ -114,6 +112,10 @@ class Tiers:
         if not self.period / _STEADY <= period <= self.period * _STEADY:
             self.period = period
             self._out.send_to_all(attempt, events.Announce(attempt.number, period))
+
+    def _newest_shared(self, attempt: Attempt) -> int:
+        steps = self._held.get(next(iter(attempt.hosts)), ())
+        return max((s for s in steps if self._holders[s] >= len(attempt.hosts)), default=0)
 
     def _note_held(self, node: int, steps: tuple[int, ...]) -> None:
         self._holders -= collections.Counter(self._held.get(node, ()))

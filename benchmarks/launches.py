@@ -1,0 +1,84 @@
+"""Starting training.py under each launcher, following its steps, and killing its ranks."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+PROGRAMS = Path(sys.executable).parent
+SUBJECT = str(Path(__file__).with_name("training.py"))
+_FLAGS = ["--nproc-per-node=2", "--max-restarts=99"]
+COMMANDS = {
+    "torchrun": [str(PROGRAMS / "torchrun"), *_FLAGS, "--master-addr=127.0.0.1"],
+    "Ray Train": [sys.executable],
+    "elaunch": [str(PROGRAMS / "elaunch"), *_FLAGS, "run.dir=run"],
+    "elaunch, cold": [str(PROGRAMS / "elaunch"), *_FLAGS, "run.dir=run", "restart.warm=false"],
+}
+# With its default shared store, torchrun sometimes never comes back from a restart.
+_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+_PATIENCE = 180.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: Path
+    process: subprocess.Popen[bytes]
+    began: float
+
+    def steps(self) -> list[dict[str, Any]]:
+        """Rank 0's, each with its `step`, `pid`, `seconds`, and the `time` of its end."""
+        with contextlib.suppress(FileNotFoundError):
+            return list(map(json.loads, (self.folder / "steps").read_text().split("\n")[:-1]))
+        return []
+
+    def wait_for(self, condition: Callable[[], Any]) -> Any:
+        deadline = time.monotonic() + _PATIENCE
+        while not (result := condition()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise SystemExit((self.folder / "output").read_text()[-4000:])
+            time.sleep(0.5)  # the steps carry their own times
+        return result
+
+    def kill_rank_one(self) -> float | None:
+        """Returns when, or None if there is none that has joined its group."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            pid = int((self.folder / "victim").read_text())
+            (self.folder / "victim").unlink()
+            when = time.time()
+            os.kill(pid, signal.SIGKILL)
+            return when
+        return None
+
+
+@contextlib.contextmanager
+def launched(launcher: str, *words: object) -> Iterator[Launch]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, began = Path(name), time.time()
+        with (folder / "output").open("wb") as output:
+            process = subprocess.Popen(
+                [*COMMANDS[launcher], SUBJECT, *map(str, words)],
+                cwd=folder,
+                env=os.environ | _ENVIRONMENT,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            yield Launch(folder, process, began)
+        finally:
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+            process.wait()
+            for each in psutil.wait_procs(family, timeout=1)[1]:
+                with contextlib.suppress(psutil.Error):
+                    each.kill()
+            psutil.wait_procs(family, timeout=5)

@@ -1,0 +1,48 @@
+"""Start-up, step time and recovery of an unchanged script, beside torchrun.
+
+Usage: recovery.py [own] [jax]
+"""
+
+import statistics
+import sys
+
+from launches import Launch, launched
+
+KILLS, ROUNDS, EVERY = 5, 3, 10
+SETTLED, TIMED = 100, 300  # steps
+
+
+def after_kill(launch: Launch) -> float:
+    pid = launch.wait_for(launch.steps)[-1]["pid"]
+    launch.wait_for(lambda: sum(step["pid"] == pid for step in launch.steps()) >= SETTLED)
+    killed = launch.kill_rank_one()
+    assert killed
+    new = launch.wait_for(
+        lambda: [step for step in launch.steps() if step["pid"] != pid and step["time"] > killed]
+    )
+    return float(new[0]["time"] - killed)
+
+
+def pace(launch: Launch) -> tuple[float, float]:
+    launch.wait_for(lambda: len(launch.steps()) > SETTLED + TIMED)
+    times = [step["time"] for step in launch.steps()]
+    return times[0] - launch.began, (times[SETTLED + TIMED] - times[SETTLED]) / TIMED
+
+
+def main(style: str) -> None:
+    paces: dict[str, list[tuple[float, float]]] = {"torchrun": [], "elaunch": []}
+    for launcher in [*paces] * ROUNDS:
+        with launched(launcher, style, EVERY, "busy", 0) as launch:
+            paces[launcher].append(pace(launch))
+    print(f"| {style} | kill to next step | first step | a step |\n| --- | --- | --- | --- |")
+    for launcher in ("torchrun", "elaunch, cold", "elaunch"):
+        with launched(launcher, style, EVERY, "asleep", 0) as launch:
+            recovery = statistics.median(after_kill(launch) for _ in range(KILLS))
+        best = [min(figures) for figures in zip(*paces.get(launcher, []), strict=True)]
+        rest = f"{best[0]:.1f} s | {best[1] * 1000:.1f} ms" if best else " | "
+        print(f"| {launcher} | {recovery:.2f} s | {rest} |", flush=True)
+
+
+if __name__ == "__main__":
+    for word in sys.argv[1:] or ("own", "jax"):
+        main(word)

@@ -1,0 +1,163 @@
+"""From the ranks' copies in a slot to a checkpoint, with no processes around them."""
+
+import copy
+import os
+import queue
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_round_trip import TREES, with_fixtures
+
+import elaunch
+from compare import bits
+from elaunch.agent.snapshots.slot import SlotMemory, offset_of
+from elaunch.checkpoint import manifest, reader, series, shares
+from elaunch.checkpoint.arrays import of_torch
+from elaunch.checkpoint.finite import Allowance
+from elaunch.checkpoint.outline import outline_of
+from elaunch.checkpoint.pruning import Keep
+from elaunch.checkpoint.snapshot import copying, torch_copies
+from elaunch.checkpoint.snapshot.contents import Label
+from elaunch.checkpoint.snapshot.storing import Storer
+from elaunch.checkpoint.storage import open_folder
+from elaunch.worker.keeper_messages import Filled
+
+
+def sealed(trees, turn=0, allowance=None):
+    """One tree for each rank."""
+    label = Label(7, 1, manifest.Origin("id", 1, 0, len(trees), None, {}), [], allowance)
+    layouts = [
+        copying.layout_of(outline_of(tree, rank), len(trees), None if rank else label)
+        for rank, tree in enumerate(trees)
+    ]
+    memory, filled = SlotMemory([layout.size for layout in layouts]), []
+    for rank, layout in enumerate(layouts):
+        region = memoryview(bytearray(layout.data_size) + layout.contents)
+        copying.copy(layout.placed, region)
+        os.pwrite(memory.fileno(), region, offset_of(rank))
+        audits = copying.audit(layout, turn)
+        filled.append(Filled(7, layout.data_size, layout.size, audits, 0.0, True, True))
+    memory.seal(filled, map)
+    return memory
+
+
+def store(memory, folder, attempt=lambda: 0):
+    return Storer(str(folder), Keep(), attempt).store(memory.fileno(), memory.index_size)
+
+
+@settings(with_fixtures, max_examples=40)
+@given(tree=TREES, ranks=st.integers(1, 3))
+def test_any_tree_comes_back_from_a_stored_snapshot(
+    tree, ranks, tmp_path_factory, monkeypatch, small_chunks, anywhere
+):
+    monkeypatch.setattr(shares, "SPLIT_BYTES", 16)
+    folder = tmp_path_factory.mktemp("run")
+    store(sealed([[tree, elaunch.PerRank(np.arange(rank))] for rank in range(ranks)]), folder)
+    assert bits(elaunch.load(folder)) == bits([tree, [np.arange(rank) for rank in range(ranks)]])
+    assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == ranks
+
+
+def test_the_first_audit_finds_any_difference_and_later_ones_do_in_turn(monkeypatch, small_chunks):
+    monkeypatch.setattr(copying, "_LEAST_AUDITED", 48)
+    ours = [np.zeros(48, np.float32), np.zeros(48, np.float32)]
+    theirs = copy.deepcopy(ours)
+    theirs[0][30] = 1
+
+    def is_found(turn):
+        try:
+            sealed([ours, theirs], turn)
+        except elaunch.ReplicaMismatch:
+            return True
+        return False
+
+    assert [turn for turn in range(9) if is_found(turn)] == [0, 2, 6]
+    with pytest.raises(elaunch.ReplicaMismatch, match="rate"):
+        sealed([{"rate": 0.1}, {"rate": 0.2}], turn=1)
+
+
+def test_only_the_allowed_infinities_pass():
+    state = {"mask": np.array([-np.inf]), "history": np.array([np.nan])}
+    sealed([state], allowance=Allowance({"mask": 4}, ("hist*",)))
+    for allowance in (Allowance({}, ("hist*",)), Allowance({"mask": 4}, ())):
+        with pytest.raises(elaunch.NonFinite):
+            sealed([state], allowance=allowance)
+
+
+@pytest.mark.parametrize("harm", ["a stray write", "given up"])
+def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, harm):
+    memory = sealed([[np.ones(4096)]])
+    memory.give_up() if harm == "given up" else os.pwrite(memory.fileno(), b"!", offset_of(0) + 99)
+    with pytest.raises(elaunch.DamagedCheckpoint):
+        store(memory, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_write_follows_its_run_into_a_new_attempt_but_yields_to_a_new_launcher(tmp_path):
+    root, memory = open_folder(tmp_path), sealed([[np.ones(4)]])
+    series.claim_attempt(root, series.claim_generation(root), 1)
+    store(memory, tmp_path, iter([0, 1]).__next__)
+    assert series.committed_steps(root) == [7]
+    series.set_aside_all(root, series.claim_generation(root))
+    with pytest.raises(elaunch.CheckpointError, match="newer launcher"):
+        store(memory, tmp_path, lambda: 1)
+    assert series.step_folders(root) == []
+
+
+class SlowDevice:
+    """The CPU as a GPU on which the optimizer's state arrives only once the test lets it."""
+
+    def __init__(self, monkeypatch):
+        self.arrive, self.told = threading.Event(), queue.SimpleQueue()
+        monkeypatch.setattr(of_torch, "on_host", lambda tensor: False)
+        monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: self._wait())
+        self.copier = torch_copies.Copier()
+        self.model = torch.nn.Linear(3, 3)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+
+    def _wait(self):
+        if threading.current_thread() is not threading.main_thread():
+            assert self.arrive.wait(60)
+
+    def step(self):
+        self.model(torch.ones(3)).sum().backward()
+        self.optimizer.step()
+
+    def snapshot(self):
+        layout = copying.layout_of(outline_of([self.model, self.optimizer], 0), 1, None)
+        expected, region = (memoryview(bytearray(layout.size)) for _ in range(2))
+        copying.copy(layout.placed, expected)
+        self.copier.copy(layout.placed, region, self.told.put)
+        assert region == expected
+
+
+@pytest.fixture
+def device(monkeypatch):
+    made = SlowDevice(monkeypatch)
+    yield made
+    made.arrive.set()
+    made.copier.close()
+
+
+def test_the_optimizers_state_is_copied_beside_the_next_step_which_waits_for_it(device):
+    device.step()
+    device.snapshot()
+    assert device.told.empty()
+    device.model.weight.register_post_accumulate_grad_hook(lambda _: device.arrive.set())
+    device.step()
+    assert device.told.get_nowait() is True
+
+
+def test_state_that_is_changed_behind_the_optimizers_back_ends_the_overlap(device):
+    device.step()
+    device.snapshot()
+    device.optimizer.state[device.model.weight]["momentum_buffer"].zero_()
+    device.arrive.set()
+    assert device.told.get(timeout=60) is False
+    device.step()
+    device.arrive.clear()
+    device.snapshot()
+    assert device.told.get_nowait() is True

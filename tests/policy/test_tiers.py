@@ -1,0 +1,116 @@
+"""Which step a restart takes, how often state is saved, and what is stored before the end."""
+
+import pytest
+from scene import Scene, looping
+
+from elaunch import cadence, entries, events
+from elaunch.entries import Stint
+from elaunch.events import Action
+
+
+def crash(scene):
+    scene.exits(0, 1)
+    scene.clears()
+
+
+def pace(scene, steps, step_seconds):
+    scene.moves += 1
+    stint = Stint(1, 1, (steps - 1) * step_seconds, 0, steps, steps)
+    groups = [(looping(steps), [0, 1])]
+    scene.tell(events.Observed(0, scene.attempt, groups, scene.moves, stint=stint))
+
+
+def test_a_snapshot_counts_once_every_node_holds_it():
+    scene = Scene(nodes=2)
+    scene.tell(events.Shelved(0, (4,)), events.Shelved(1, (4,)), events.Shelved(0, (4, 8)))
+    assert {each.step for each in scene.all(events.Settle)} == {4}
+    crash(scene)
+    assert [each.snapshot for each in scene.all(events.Start)] == [None, None, 4, 4]
+    scene.tell(events.Shelved(1, (4, 8)))  # another 8 than the one that node 0 has dropped
+    crash(scene)
+    scene.wait(5)
+    assert scene.all(events.Start)[-1].snapshot == 4
+
+
+@pytest.mark.parametrize(("stored", "snapshot"), [(3, 4), (4, 4), (5, None)])
+def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
+    scene = Scene()
+    scene.tell(events.Shelved(0, (4,)))
+    scene.says(0, events.Saved(stored, 0.1, 1))
+    crash(scene)
+    assert scene.all(events.Start)[-1].snapshot == snapshot
+
+
+def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
+    scene = Scene()
+    scene.says(0, events.Saved(9, 0.1, 1))
+    scene.tell(events.Shelved(0, (4, 6)), events.Shelved(0, (6, 12)))
+    crash(scene)
+    scene.tell(events.Shelved(0, ()), events.Shelved(0, (10,)))
+    assert [each.step for each in scene.all(events.Settle)] == [6, 12, 10]
+
+
+def test_the_period_follows_the_cost_the_pace_and_the_room():
+    scene = Scene()
+    pace(scene, 21, 0.1)
+    scene.tell(events.Shelved(0, (21,), cost=0.0199))
+    pace(scene, 24, 1.0)
+    scene.tell(events.Budgeted(0, "background", "no room"))
+    assert [each.period for each in scene.all(events.Announce)] == [10, 1, 0]
+
+
+def test_snapshots_start_at_two_percent_and_then_follow_the_failures():
+    assert cadence.snapshot_interval(1, 0, 0) == 50
+    assert cadence.snapshot_interval(1, 3 * 3600, 0) == 100
+    assert cadence.snapshot_interval(1, 500, 10) == 10
+    assert cadence.snapshot_interval(1, 500, 500) == 5, "never over a fifth of the time"
+
+
+def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
+    def seconds_to_next_save(lose_snapshot):
+        scene = Scene()
+        scene.tell(events.Shelved(0, () if lose_snapshot else (4,)))
+        crash(scene)
+        scene.stand(looping(5), looping(5))
+        scene.tell(events.Written(0, 0, 4, size=1, seconds=10, stall=1))
+        while not scene.all(events.Hold):
+            scene.wait(1)
+        return scene.now
+
+    assert (seconds_to_next_save(False), seconds_to_next_save(True)) == (120, 85)
+
+
+def test_a_spoilt_snapshot_is_left_to_the_ranks():
+    scene = Scene()
+    scene.tell(events.Spoilt(0, 0, Action.SAVE, "the writer died"), events.Held(0, 0, 0, 6))
+    assert scene.all(events.Order) == [events.Order(0, 7, frozenset({Action.SAVE}))]
+    assert scene.warnings() == ["the writer died"]
+
+
+@pytest.mark.parametrize("outcome", ["stored", "too slow", "preempted", "lost"])
+def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
+    scene = Scene(max_restarts=0, checkpoint=100)
+    scene.tell(events.Shelved(0, (4,)))
+    crash(scene)
+    scene.wait(10)
+    assert (scene.all(events.Flush), scene.all(entries.Ended)) == ([events.Flush(4)], [])
+    match outcome:
+        case "stored":
+            scene.tell(events.Written(0, 0, 4, 1, 1.0, 0.1), events.Flushed(0, 4))
+        case "too slow":
+            scene.wait(90)
+        case "preempted":
+            scene.tell(events.Signalled(interrupt=False))
+            scene.wait(25)
+        case "lost":
+            scene.tell(events.NodeLost(0, "gone"))
+    assert scene.outputs[-1].state == "failed"
+    assert (len(scene.all(entries.Stored)), scene.attempt) == (outcome == "stored", 0)
+
+
+def test_the_agents_are_told_that_the_host_ran_out_of_memory():
+    scene = Scene()
+    scene.exits(0, -9)
+    scene.tell(events.Surveyed(0, 0, [], [], oom_kills=1))
+    scene.clears()
+    assert [each.after_oom for each in scene.all(events.Start)] == [False, True]

@@ -1,0 +1,62 @@
+"""Compiled programs outlast an attempt, and one that a kill has torn does no lasting harm."""
+
+import shutil
+
+import pytest
+
+from harness import WORKLOADS
+
+JAX = """
+import os, pathlib, jax
+from script import ATTEMPT, RANK, mishap, note
+hits = []
+jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
+jax.distributed.initialize()
+value = jax.jit(lambda x: x * 3 + 1)(2.0)
+note("ran", attempt=ATTEMPT, hits=sum(hits), value=float(value))
+board = jax._src.distributed.global_state.client
+board.wait_at_barrier("compiled", 100_000)
+if (RANK, ATTEMPT) == (0, 1):
+    for entry in pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).iterdir():
+        os.truncate(entry, entry.stat().st_size // 2)
+mishap("end")
+"""
+
+TORCH = """
+import torch
+from script import note
+note("ran", value=float(torch.compile(lambda x: (x * 3 + 1).sum())(torch.ones(4))))
+"""
+
+# It is killed with its rank, halfway through writing the first kernel.
+COMPILER = """#!/bin/bash
+g++ "$@" || exit
+output=$(grep -oP -- '-o \\K\\S+\\.main\\.so\\S*' <<< "$*") || exit 0
+mkdir "$NOTES/torn" 2>/dev/null || exit 0
+truncate --size 5000 "$output"
+kill -9 0
+"""
+
+
+def test_every_jax_rank_finds_its_programs_again_and_torn_ones_are_replaced(launcher):
+    (launcher.folder / "train.py").write_text(JAX)
+    words = ("workers.per_node=2", "restart.max=3", "train.py")
+    run = launcher.start(*words, MISHAPS="kill 0 end," * 3, PYTHONPATH=WORKLOADS).finish()
+    seen = sorted((each["attempt"], each["hits"], each["value"]) for each in run.notes("ran"))
+    assert seen == [(attempt, attempt % 2, 7.0) for attempt in range(4) for _ in range(2)]
+    assert "compilation cache" not in run.output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_kernel_that_was_half_linked_is_built_again(launcher):
+    compiler, cache = launcher.folder / "g++", launcher.folder / "inductor"
+    compiler.write_text(COMPILER)
+    compiler.chmod(0o755)
+    (launcher.folder / "train.py").write_text(TORCH)
+    env = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": cache, "PYTHONPATH": WORKLOADS}
+    run = launcher.start("restart.max=1", "train.py", **env)
+    assert run.process.wait(500) == 0, run.output
+    assert (run.folder / "notes/torn").exists()
+    assert [each["value"] for each in run.notes("ran")] == [16.0]
+    assert len(run.blame()) == 1
