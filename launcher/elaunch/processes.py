@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 # A scheduler may signal every process of a job at once. Only the launcher acts on these.
@@ -49,12 +49,25 @@ def is_exiting(pid: int) -> bool:
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
-def kill_children(spare: Iterable[int] = ()) -> None:
-    """Kill and reap all descendants of a process that adopts orphans, bar `spare` and theirs."""
-    import psutil
+def children_of(pid: int) -> list[int]:
+    """psutil's way reads every process of the host, so it is only the fallback."""
+    children: list[int] = []
+    if not os.path.exists("/proc/thread-self/children"):
+        import psutil
 
-    spared = set(spare)
-    while children := [c.pid for c in psutil.Process().children() if c.pid not in spared]:
+        with contextlib.suppress(psutil.Error):
+            children = [child.pid for child in psutil.Process(pid).children()]
+        return children
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                children += map(int, file.read().split())
+    return children
+
+
+def kill_children(spare: Callable[[int], bool] = lambda pid: False) -> None:
+    """Kill and reap all descendants of a process that adopts orphans, bar `spare` and theirs."""
+    while children := [pid for pid in children_of(os.getpid()) if not spare(pid)]:
         for pid in children:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -12,8 +12,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
-
 from elaunch.agent import memory
 from elaunch.agent.gpus import Gpus
 from elaunch.agent.side_logs import SideLogs
@@ -21,6 +19,7 @@ from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.events import AgentEvent, Position, Surveyed, Weighed
 from elaunch.findings import Growth
 from elaunch.plan import Diagnosis
+from elaunch.processes import children_of
 from elaunch.text import encodable, format_size
 
 _INTERVAL = 0.5
@@ -133,15 +132,4 @@ def _mount_of(folder: str) -> str:
 
 
 def _descendants(pid: int) -> list[int]:
-    """psutil's way reads every process of the host, so it is only the fallback."""
-    try:
-        if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
-        threads = os.listdir(f"/proc/{pid}/task")
-    except (OSError, psutil.Error):
-        return []
-    children: list[int] = []
-    for thread in threads:
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
-            children += map(int, file.read().split())
-    return [each for child in children for each in (child, *_descendants(child))]
+    return [each for child in children_of(pid) for each in (child, *_descendants(child))]

@@ -42,6 +42,8 @@ def take_apart(value: Any) -> Container | None:
     kind = type(value)
     if kind is dict:
         return Container(KeyedNode("dict", []), value)
+    if kind is list or kind is tuple:
+        return Container(ItemsNode("list" if kind is list else "tuple", []), dict(enumerate(value)))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         node = KeyedNode("namedtuple", [], kind.__name__)
         fields = dict(zip(value._fields, value, strict=True))

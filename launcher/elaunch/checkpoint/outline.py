@@ -67,6 +67,12 @@ class _Walker:
     def walk(self, value: Any, path: str, depth: int, private: bool) -> Node:
         if depth > nodes.MAX_DEPTH:
             raise _refusal(path[:200], f"nested over {nodes.MAX_DEPTH} deep, or contains itself")
+        # The commonest cases first: a snapshot of a small model is mostly this walk.
+        if values.is_own_node(value):
+            plain: Node = value
+            return plain
+        if type(value) in (dict, list, tuple) and (container := containers.take_apart(value)):
+            return self._container(container, path, depth + 1, private)
         if adapter := adapter_of(value):
             owner = self.outline.rank if private else None
             return self._array(adapter, value, path, depth, owner, private)
@@ -97,6 +103,9 @@ class _Walker:
         for key, child in of.children.items():
             if isinstance(of.node, nodes.ItemsNode):
                 of.node.items.append(self.walk(child, nodes.join(path, key), depth, private))
+            elif values.is_own_node(key):
+                inner = nodes.join(path, key)
+                of.node.items.append((key, self.walk(child, inner, depth, private)))
             else:
                 stored = _key(key, path, depth)
                 inner = nodes.join(path, nodes.label(stored))

@@ -12,6 +12,8 @@ from elaunch.checkpoint import nodes
 from elaunch.checkpoint.marks import Beside, Buffer
 from elaunch.checkpoint.objects import Stateful
 
+_Parts = list[tuple[str, nn.Module]]
+
 
 def stateful(value: Any) -> Stateful | None:
     match value:
@@ -26,12 +28,17 @@ def stateful(value: Any) -> Stateful | None:
 
 def _module(module: nn.Module) -> Stateful:
     live = module.state_dict()
-    wrappers = list(_wrapper_prefixes(module))
+    parts = list(module.named_modules(remove_duplicate=False))
+    wrappers = list(_wrapper_prefixes(parts))
     names = {_unwrapped(name, wrappers): name for name in live}
 
     def state() -> dict[str, Any]:
-        buffers = {_as_in_state(name) for name, _ in module.named_buffers(remove_duplicate=False)}
-        by_rank = _keeps_buffers_apart(module)
+        buffers = {
+            _as_in_state(f"{prefix}.{name}" if prefix else name)
+            for prefix, part in parts
+            for name in part._buffers
+        }
+        by_rank = bool(buffers) and _keeps_buffers_apart(parts)
         return {
             stored: Buffer(live[name], by_rank) if name in buffers else live[name]
             for stored, name in names.items()
@@ -59,14 +66,13 @@ def _has_its_shape(name: str, value: Any) -> bool:
     return not torch.is_tensor(value) or value.numel() > 0
 
 
-def _wrapper_prefixes(module: nn.Module) -> Iterator[tuple[str, str]]:
+def _wrapper_prefixes(parts: _Parts) -> Iterator[tuple[str, str]]:
     """For each wrapper, outermost first: its prefix in names, and what it adds to that."""
-    for name, child in module.named_modules(remove_duplicate=False):
-        prefix = _as_in_state(f"{name}.") if name else ""
-        if isinstance(child, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            yield prefix, "module."
-        elif "_orig_mod" in child._modules:
-            yield prefix, "_orig_mod."
+    for name, child in parts:
+        is_parallel = isinstance(child, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+        if is_parallel or "_orig_mod" in child._modules:
+            prefix = _as_in_state(f"{name}.") if name else ""
+            yield prefix, "module." if is_parallel else "_orig_mod."
 
 
 def _as_in_state(name: str) -> str:
@@ -81,12 +87,12 @@ def _unwrapped(name: str, wrappers: list[tuple[str, str]]) -> str:
     return name
 
 
-def _keeps_buffers_apart(module: nn.Module) -> bool:
+def _keeps_buffers_apart(parts: _Parts) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return any(
         (isinstance(child, nn.parallel.DistributedDataParallel) and not child.broadcast_buffers)
         or (fsdp is not None and isinstance(child, fsdp.FSDPModule))
-        for child in module.modules()
+        for _, child in parts
     )
 
 

@@ -21,6 +21,16 @@ class NotAValue(Exception):
     pass
 
 
+def is_own_node(value: Any) -> bool:
+    """A quick test for most of the values that `encode` leaves as they are."""
+    kind = type(value)
+    if kind is str:
+        return bool(value.isascii())
+    if kind is int or kind is float:
+        return bool(abs(value) <= 2**53)
+    return kind is bool or value is None
+
+
 def encode(value: Any) -> Node:
     """The node of a scalar. Raises NotAValue for anything else."""
     match value:

@@ -66,7 +66,7 @@ class Children:
         """Replace the fork server if it has died, and return its exit code if so."""
         code = self._fork_server.poll()
         if code is not None:
-            processes.kill_children(spare=[self._supervisor.pid])
+            processes.kill_children(spare=lambda pid: pid == self._supervisor.pid)
             if code < 0:  # one that fails by itself would only fail again
                 self._fork_server = self._start_fork_server()
         return code

@@ -60,9 +60,9 @@ class _Starter:
     def __init__(self, target: list[str], template: Template | None) -> None:
         self._target, self._template = target, template
 
-    @property
-    def helpers(self) -> list[int]:
-        return [self._template.pid] if self._template else []
+    def is_helper(self, pid: int) -> bool:
+        """The template and its spares are in our session, which a rank leaves as it starts."""
+        return self._template is not None and os.getsid(pid) == os.getsid(0)
 
     def start(self, request: Spawn, descriptors: list[int]) -> Forked:
         news = []
@@ -109,7 +109,7 @@ class _Session:
             status = os.waitpid(pid, 0)[1]
             ours = pid not in dying and os.waitstatus_to_exitcode(status) == -signal.SIGKILL
             self._report(pid, status, now, ours)
-        processes.kill_children(spare=self._starter.helpers)
+        processes.kill_children(spare=self._starter.is_helper)
 
     def _signal(self, number: int) -> None:
         for pid in self._ranks:

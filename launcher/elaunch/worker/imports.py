@@ -1,5 +1,6 @@
 """Running code of ours when the script imports a module, and changing what it imported."""
 
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -7,6 +8,8 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+_REPLACED = ("init_process_group", "new_group", "initialize")
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -39,15 +42,27 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 def replace_everywhere(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
     """Also in the modules that have imported the function by its name."""
     name = original.__name__
-    for module in list(sys.modules.values()):
-        # Not `vars`, which would load a lazy module.
-        names = (
-            object.__getattribute__(module, "__dict__")
-            if ModuleType in type(module).__mro__
-            else {}
-        )
+    for names in _holders(name, len(sys.modules)):
         if names.get(name) is original:
             names[name] = replacement
+
+
+def look_ahead() -> None:
+    """For a template: after a fork, this search would copy a page for each module."""
+    for name in _REPLACED:
+        _holders(name, len(sys.modules))
+
+
+@functools.lru_cache(maxsize=len(_REPLACED))
+def _holders(name: str, modules: int) -> list[dict[str, Any]]:
+    """The answer stands while the number of `modules` does."""
+    # Not `vars`, which would load a lazy module.
+    namespaces = (
+        object.__getattribute__(module, "__dict__")
+        for module in list(sys.modules.values())
+        if ModuleType in type(module).__mro__
+    )
+    return [names for names in namespaces if name in names]
 
 
 def after_imports(hooks: dict[str, Callable[[ModuleType], None]]) -> None:

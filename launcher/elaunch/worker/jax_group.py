@@ -12,6 +12,7 @@ from typing import Any
 from elaunch.plan import Timeouts
 from elaunch.worker.imports import replace_everywhere
 from elaunch.worker.link import Link
+from elaunch.worker.listening import wait_for_listener
 
 # XLA aborts a collective that waits for as little as 30 s. A flag that it does not know is fatal,
 # so each release gets only the flags that it was seen to accept.
@@ -42,6 +43,9 @@ def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
         with link.rendezvous(
             defaults["coordinator_address"], given.get("initialization_timeout", 0)
         ):
+            host, _, port = defaults["coordinator_address"].rpartition(":")
+            if (defaults | given)["process_id"] and port.isdecimal():
+                wait_for_listener(host.strip("[]"), int(port))
             original(**known | given)
 
     replace_everywhere(original, initialize)

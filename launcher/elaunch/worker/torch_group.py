@@ -14,6 +14,7 @@ from elaunch.errors import UsageError
 from elaunch.plan import Timeouts
 from elaunch.worker.imports import replace_everywhere
 from elaunch.worker.link import Link
+from elaunch.worker.listening import wait_for_listener
 
 _LOOPBACK = "127.0.0.1"
 
@@ -68,6 +69,8 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
             with contextlib.suppress(OSError):
                 listener = socket.create_server((_LOOPBACK, kwargs["port"]), backlog=4096)
                 kwargs["master_listen_fd"] = listener.detach()
+        elif kwargs.get("is_master") is False and {"host_name", "port"} <= kwargs.keys():
+            wait_for_listener(kwargs["host_name"], kwargs["port"])
         return store(*args, **kwargs)
 
     return create

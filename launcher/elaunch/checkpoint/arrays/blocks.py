@@ -49,7 +49,8 @@ class HostBlock(Block):
         self._array, self._view = array, view
 
     def read(self, box: Box, out: Raw) -> None:
-        out[...] = self._raw()[boxes.index(box, self.box)]
+        raw = self._raw()
+        out[...] = raw if box == self.box else raw[boxes.index(box, self.box)]
 
     def write(self, box: Box, values: Raw) -> None:
         self._raw()[boxes.index(box, self.box)] = values

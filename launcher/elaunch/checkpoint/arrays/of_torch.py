@@ -1,5 +1,6 @@
 """torch tensors, on the host or a device, whole or sharded as DTensors."""
 
+import functools
 import sys
 import threading
 from collections.abc import Hashable
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from elaunch.checkpoint import boxes, dtypes
-from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target, info_of
+from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
@@ -50,19 +51,30 @@ class DeviceBlock(Block):
 
 
 def describe(tensor: Any) -> ArrayInfo:
-    name = str(tensor.dtype).removeprefix("torch.")
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and _has_data(tensor):
+        return _dense_info(tensor.dtype, tensor.shape)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError("a sparse or nested tensor; store it dense, or store its parts")
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise TypeError("a tensor with no data; materialize it first")
-    if not dtypes.item_size(name):
-        raise TypeError(f"a tensor of dtype {name}")
     if _is_dtensor(tensor):
         if any(placement.is_partial() for placement in tensor.placements):
             raise TypeError("a DTensor with a pending reduction; redistribute it first")
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__name__}, which keeps its data in its own way")
-    return info_of("torch", name, tuple(tensor.shape))
+    return _dense_info(tensor.dtype, tensor.shape)
+
+
+def _has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or tensor.is_nested)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_info(dtype: torch.dtype, shape: torch.Size) -> ArrayInfo:
+    name = str(dtype).removeprefix("torch.")
+    if not dtypes.item_size(name):
+        raise TypeError(f"a tensor of dtype {name}")
+    return ArrayInfo("torch", name, tuple(shape))
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
@@ -120,10 +132,14 @@ def new_target(info: ArrayInfo, beside: Any) -> Target:
 
 
 def _as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    if tensor.dtype is torch.float32 and not tensor.requires_grad:
+        return tensor.numpy()
     return tensor.detach().view(_SAME_SIZE[tensor.element_size()]).numpy()
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:
+    if type(tensor) is torch.Tensor:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 

@@ -58,7 +58,7 @@ class Template:
         with theirs:
             if (pid := os.fork()) == 0:
                 start(State(theirs.fileno()), target, defaults | dict(os.environ))
-        self.pid = pid
+        self._pid = pid
         self._channel: Channel[Forked] = Channel(ours, Forked)
 
     def spawn(self, request: Spawn, descriptors: list[int]) -> Forked:
@@ -66,7 +66,7 @@ class Template:
         self._channel.send(request, descriptors)
         sources: list[Any] = [self._channel, self._lifeline]
         if self._channel not in select.select(sources, [], [], _LONGEST_IMPORT)[0]:
-            os.kill(self.pid, signal.SIGKILL)  # or it would fork this rank's twin later
+            os.kill(self._pid, signal.SIGKILL)  # or it would fork this rank's twin later
             raise Cold(f"an import took over {format_duration(_LONGEST_IMPORT)}")
         try:
             forked = self._channel.receive()

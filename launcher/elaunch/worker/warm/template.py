@@ -1,4 +1,4 @@
-"""The template process. It makes the imports, and forks each rank that the fork server asks for.
+"""The template process. It makes the imports, and forks the ranks, ahead of time if it can.
 
 An import cannot be undone. So after an unsafe one, or when the user's code has changed, the process
 starts itself afresh. Usage: template STATE SCRIPT ARGS... or template STATE -m MODULE ARGS...
@@ -19,7 +19,7 @@ import msgspec
 from elaunch import processes
 from elaunch.channel import Channel
 from elaunch.text import encodable
-from elaunch.worker import boot
+from elaunch.worker import boot, imports
 from elaunch.worker.spawning import Forked, Spawn, enter_rank
 from elaunch.worker.warm import modules, witness
 from elaunch.worker.warm.client import State, start
@@ -27,6 +27,7 @@ from elaunch.worker.warm.opening import Opening
 from elaunch.worker.warm.preloading import HalfImported, Unsafe, preload
 
 _QUIET = 0.5  # ranks that are still importing have more need of the processor
+_MOST_SPARES = 16
 
 
 class _Template:
@@ -41,6 +42,7 @@ class _Template:
         self._halted = False
         self._sizes: list[int] = []
         self._studied: list[int] = []
+        self._spares: list[tuple[int, Channel[None]]] = []  # forked ahead, with their pids
         # What an import prints belongs to the ranks, so it is kept for them.
         self._printed = {stream: os.memfd_create("elaunch-printed") for stream in (1, 2)}
         for stream, file in self._printed.items():
@@ -58,26 +60,30 @@ class _Template:
         while True:
             gc.freeze()  # or each rank's first collection would copy all of these pages
             if not self._is_wanted(_QUIET):
-                self._study()
+                if self._study() and self._keep_spares():
+                    return
                 continue
             if changed := [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]:
                 self._forget_records()
                 self._state.unsafe, self._state.failing = None, []
                 self._start_afresh(f"{changed[0]} has changed, so the imports are made afresh")
+            self._spares = [each for each in self._spares if not _is_closed(each[1])]
+            if not self._spares and self._fork():
+                return
             try:
                 request = self._server.receive()
             except EOFError:
                 os._exit(0)
-            if self._fork(request, self._server.take_descriptors(4)):
-                return
+            self._hand_over(request, self._server.take_descriptors(4))
 
     def _is_wanted(self, timeout: float) -> bool:
         return bool(select.select([self._server], [], [], timeout)[0])
 
-    def _study(self) -> None:
+    def _study(self) -> bool:
+        """Whether there is nothing more to learn from the ranks for now."""
         before, self._sizes = self._sizes, [os.fstat(file).st_size for file in self._state.records]
         if self._sizes != before or self._sizes == self._studied:
-            return
+            return self._sizes == before
         for name, setting in witness.agreed(self._state.records):
             if name in self._settled or name in sys.modules:
                 continue
@@ -91,8 +97,9 @@ class _Template:
                 continue  # the other ranks may yet come to it
             self._settled.add(name)
             if self._is_wanted(0):
-                return
+                return False
         self._studied = self._sizes
+        return True
 
     @property
     def _main_module(self) -> str | None:
@@ -103,6 +110,7 @@ class _Template:
         self._halted |= name == state.unsafe
         if self._halted or any(f"{name}.".startswith(f"{each}.") for each in state.failing):
             return
+        self._drop_spares()  # they would lack it
         try:
             preload(name, setting.trusting(self._sources))
         except HalfImported:
@@ -126,43 +134,73 @@ class _Template:
         while self._state.records:
             os.close(self._state.records.pop())
 
-    def _fork(self, request: Spawn, descriptors: list[int]) -> bool:
-        """The rank is forked by way of a child that exits, so that the fork server adopts it."""
-        state = self._state
+    def _keep_spares(self) -> bool:
+        """Returns True in a spare, once it has become a rank."""
+        while len(self._spares) < min(
+            len(self._state.records), _MOST_SPARES
+        ) and not self._is_wanted(0):
+            if self._fork():
+                return True
+        return False
+
+    def _drop_spares(self) -> None:
+        while self._spares:
+            self._spares.pop()[1].close()
+
+    def _fork(self) -> bool:
+        """A spare is forked by way of a child that exits, so that the fork server adopts it."""
+        imports.look_ahead()
+        ours, theirs = socket.socketpair()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # JAX warns of any fork, though it has no thread yet
+            if (middle := os.fork()) == 0 and (spare := os.fork()):
+                theirs.send(spare.to_bytes(4))
+                os._exit(0)
+        if middle == 0:
+            ours.close()
+            self._become_rank(Channel(theirs, Spawn))
+            return True
+        theirs.close()
+        os.waitpid(middle, 0)
+        self._spares.append((int.from_bytes(ours.recv(4)), Channel(ours, None)))
+        return False
+
+    def _hand_over(self, request: Spawn, descriptors: list[int]) -> None:
+        state, (pid, spare) = self._state, self._spares.pop(0)
         if state.attempt != request.seat.attempt:
             state.attempt = request.seat.attempt
             self._forget_records()
         state.records.append(os.memfd_create("elaunch-imports"))
-        ours, theirs = socket.socketpair()
-        with ours, theirs, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # JAX warns of any fork, though it has no thread yet
-            if (middle := os.fork()) == 0:
-                if rank := os.fork():
-                    theirs.send(rank.to_bytes(4))
-                    os._exit(0)
-                ours.close()
-                theirs.recv(1)  # until it has its new parent
-                self._become_rank(request, descriptors)
-                return True
-            theirs.close()
-            os.waitpid(middle, 0)
-            pid = int.from_bytes(ours.recv(4))
+        spare.send(request, [*descriptors, state.records[-1]])
+        spare.close()
         for descriptor in descriptors:
             os.close(descriptor)
         self._server.send(Forked(pid, state.news))
         state.news = []
-        return False
 
-    def _become_rank(self, request: Spawn, descriptors: list[int]) -> None:
-        os.environ.update(enter_rank(request, descriptors))
+    def _become_rank(self, template: Channel[Spawn]) -> None:
         self._server.close()
-        record = self._state.records.pop()
+        self._drop_spares()
         self._forget_records()
+        try:
+            request = template.receive()
+        except EOFError:
+            os._exit(0)
+        *descriptors, record = template.take_descriptors(5)
+        template.close()
+        os.environ.update(enter_rank(request, descriptors))
         for stream, file in self._printed.items():
             os.write(stream, os.pread(file, os.fstat(file).st_size, 0))
             os.close(file)
         _reseed()
         sys.meta_path.insert(0, witness.Witness(record))
+
+
+def _is_closed(spare: Channel[None]) -> bool:
+    spare.available()
+    if spare.closed:
+        spare.close()
+    return spare.closed
 
 
 def _stamp(file: str) -> tuple[int, int] | None:
