@@ -382,7 +382,7 @@ class Start(Message, frozen=True):
     max_restarts: int
     focus: Focus
     snapshot: int | None = None  # the step to restore from memory; all others are dropped
-    period: int = 0  # as in `Announce`
+    period: int = 0  # as in `Order`
     after_oom: bool = False
 
 
@@ -397,6 +397,7 @@ class Order(Message, frozen=True):
     attempt: int
     step: int
     actions: frozenset[Action]
+    period: int = 0  # from then on, a snapshot at or just past each multiple of this step; 0: none
 
 
 class Inspect(Message, frozen=True):
@@ -414,13 +415,6 @@ class Kill(Message, frozen=True):
     attempt: int
 
 
-class Announce(Message, frozen=True):
-    """Ranks take a snapshot at their first commit at or past each multiple of `period`; 0: none."""
-
-    attempt: int
-    period: int
-
-
 class Settle(Message, frozen=True):
     """The snapshot of this step is good on every node, so older ones can go."""
 
@@ -434,9 +428,7 @@ class Flush(Message, frozen=True):
     step: int
 
 
-AgentCommand: TypeAlias = (
-    Start | Hold | Order | Inspect | Forward | Kill | Announce | Settle | Flush
-)
+AgentCommand: TypeAlias = Start | Hold | Order | Inspect | Forward | Kill | Settle | Flush
 
 
 # From the supervisor to the launcher, beside the journal's entries

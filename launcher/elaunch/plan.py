@@ -86,6 +86,7 @@ class Seat(Struct, frozen=True):
     focus: Focus = Focus()
     keeper: str | None = None  # the socket for snapshots
     snapshot: int | None = None  # the step to restore from there
+    period: int = 0  # of snapshots, until an order changes it
     page: int = -1  # file descriptors
     channel: int = -1
 

@@ -1,8 +1,10 @@
 """From the ranks' copies in a slot to a checkpoint, with no processes around them."""
 
+import collections
 import copy
 import os
 import queue
+import sys
 import threading
 
 import numpy as np
@@ -25,6 +27,8 @@ from elaunch.checkpoint.snapshot.contents import Label
 from elaunch.checkpoint.snapshot.storing import Storer
 from elaunch.checkpoint.storage import open_folder
 from elaunch.worker.keeper_messages import Filled
+
+HOOKS = "_global_optimizer_pre_hooks"
 
 
 def sealed(trees, turn=0, allowance=None):
@@ -114,6 +118,7 @@ class SlowDevice:
         self.arrive, self.told = threading.Event(), queue.SimpleQueue()
         monkeypatch.setattr(of_torch, "on_host", lambda tensor: False)
         monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: self._wait())
+        monkeypatch.setattr(sys.modules["torch.optim.optimizer"], HOOKS, collections.OrderedDict())
         self.copier = torch_copies.Copier()
         self.model = torch.nn.Linear(3, 3)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
@@ -139,7 +144,7 @@ def device(monkeypatch):
     made = SlowDevice(monkeypatch)
     yield made
     made.arrive.set()
-    made.copier.close()
+    made.copier.wait()
 
 
 def test_the_optimizers_state_is_copied_beside_the_next_step_which_waits_for_it(device):

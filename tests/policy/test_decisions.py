@@ -119,7 +119,7 @@ def test_the_order_is_for_the_highest_step_plus_one_and_is_given_once():
     scene.tell(events.Held(1, 0, 0, 7))
     scene.says(2, events.Asked(Action.FINISH, 0))  # it crossed with the order
     assert set(scene.all(events.Order)) == {
-        events.Order(0, 10, frozenset({Action.SAVE, Action.FINISH}))
+        events.Order(0, 10, frozenset({Action.SAVE, Action.FINISH}), period=1)
     }
     assert len(scene.all(events.Hold)) == 2
 

@@ -53,10 +53,23 @@ def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
 def test_the_period_follows_the_cost_the_pace_and_the_room():
     scene = Scene()
     pace(scene, 21, 0.1)
-    scene.tell(events.Shelved(0, (21,), cost=0.0199))
+    scene.tell(events.Shelved(0, (21,), cost=0.0199), events.Held(0, 0, 0, 21))
     pace(scene, 24, 1.0)
-    scene.tell(events.Budgeted(0, "background", "no room"))
-    assert [each.period for each in scene.all(events.Announce)] == [10, 1, 0]
+    scene.tell(events.Held(0, 0, 1, 24))
+    scene.tell(events.Budgeted(0, "background", "no room"), events.Held(0, 0, 2, 25))
+    agreed = [(each.step, each.period) for each in scene.all(events.Order)]
+    assert agreed == [(22, 10), (25, 1), (26, 0)]
+
+
+def test_a_timed_checkpoint_comes_due_however_short_the_attempts_are():
+    scene = Scene(every="30s")
+    for step in (1, 2, 3):
+        scene.stand(looping(step), looping(step))
+        scene.tell(events.Shelved(0, (step,)))
+        scene.wait(11)
+        assert len(scene.all(events.Hold)) == (step == 3)
+        scene.exits(0, 1, at=looping(step))
+        scene.clears()
 
 
 def test_snapshots_start_at_two_percent_and_then_follow_the_failures():
@@ -83,8 +96,13 @@ def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
 def test_a_spoilt_snapshot_is_left_to_the_ranks():
     scene = Scene()
     scene.tell(events.Spoilt(0, 0, Action.SAVE, "the writer died"), events.Held(0, 0, 0, 6))
-    assert scene.all(events.Order) == [events.Order(0, 7, frozenset({Action.SAVE}))]
+    assert scene.all(events.Order) == [events.Order(0, 7, frozenset({Action.SAVE}), period=1)]
     assert scene.warnings() == ["the writer died"]
+    scene.tell(events.Shelved(0, (5,)))
+    crash(scene)
+    scene.stand(looping(5), looping(5))
+    scene.wait(0)
+    assert scene.all(events.Hold)[-1].attempt == 1, "the next attempt owes that save"
 
 
 @pytest.mark.parametrize("outcome", ["stored", "too slow", "preempted", "lost"])

@@ -142,7 +142,7 @@ def test_a_planned_restart_is_free_if_it_stored_its_step(stored, ended):
     scene = Scene(max_restarts=0)
     weigh(scene, lambda second: second * 50 * MIB)
     scene.tell(events.Held(0, 0, 0, 8))
-    assert scene.all(events.Order) == [events.Order(0, 9, frozenset({Action.PAUSE}))]
+    assert scene.all(events.Order) == [events.Order(0, 9, frozenset({Action.PAUSE}), period=1)]
     scene.says(0, events.Saved(9, 0.1, 1 if stored else None))
     for rank in (0, 1):
         scene.exits(rank, 0, at=Position(Stage.PAUSED, 9, True))

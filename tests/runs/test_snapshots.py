@@ -1,6 +1,7 @@
 """Snapshots in the agent's memory, and the checkpoints that are written from them."""
 
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,20 @@ def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
     run.process.terminate()
     assert "the writer died" in run.finish(75).output
     assert recorded(run, entries.Stored)[-1].stall is not None
+    require_whole(run)
+
+
+def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
+    run = start(launcher, "checkpoint.every=5", steps=8, MISHAPS="wait 0 6")
+    run.until(lambda: recorded(run, entries.Stored))
+    scribe = process_named(run, "scribe")
+    scribe.suspend()
+    (run.folder / "notes/go").touch()
+    snapshot_past(run, 7)
+    os.kill(run.notes("step")[-1]["pid"], signal.SIGKILL)
+    assert [each.step for each in run.until(lambda: recorded(run, entries.Resumed))] == [8]
+    scribe.kill()
+    assert run.finish().status()["good_step"] == 8
     require_whole(run)
 
 

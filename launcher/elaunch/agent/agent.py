@@ -62,11 +62,16 @@ class Agent:
             self._loop.turn(due - time.monotonic())
             if time.monotonic() >= due:
                 due = time.monotonic() + _REPORT_INTERVAL
-                if self._keeper:
-                    self._keeper.raise_if_dead()
+                self._look_after_keeper()
                 self._report()
                 for worker in self._workers.values():
                     worker.log.flush_idle()
+
+    def _look_after_keeper(self) -> None:
+        if self._keeper:
+            self._keeper.raise_if_dead()
+            for worker in self._workers.values():
+                worker.page.set_given_up(self._keeper.given_up)
 
     def _obey(self, command: AgentCommand) -> None:
         match command:
@@ -101,9 +106,6 @@ class Agent:
                 self._forks.send(forkserver.KillAll())
                 assert self._monitor
                 self._monitor.survey()
-            case events.Announce():
-                for worker in self._workers.values():
-                    worker.page.set_period(command.period)
             case events.Settle() if self._keeper:
                 self._keeper.settle(command.step)
                 for worker in self._workers.values():
@@ -125,8 +127,14 @@ class Agent:
                 rank, logs / f"rank-{rank}.log", self.console, plan.diagnosis
             )
             self._workers[rank] = worker
-            worker.page.set_period(start.period)
-            seat = Seat(plan.run, start.attempt, start.focus, plan.keeper_socket, start.snapshot)
+            seat = Seat(
+                plan.run,
+                start.attempt,
+                start.focus,
+                plan.keeper_socket,
+                start.snapshot,
+                start.period,
+            )
             defaults = environment.defaults(plan, start)
             self._forks.send(Spawn(rank, seat, variables, defaults), theirs)
             for descriptor in theirs:

@@ -42,6 +42,7 @@ class Resumption:
     step: int
     streams: dict[str, Any] | None
     finish: series.Finish | None
+    from_memory: bool
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Checkpoints:
         self._rest_until = 0.0
         self._snapshots = Snapshots(seat.keeper, seat.attempt, group.rank) if seat.keeper else None
         self._snapshot_step = seat.snapshot  # until it has been restored
-        self._period = 0
+        self._given_up = 0
 
     def take_over(self) -> str | None:
         """Take the folder over, and say where there is something to resume from."""
@@ -127,7 +128,7 @@ class Checkpoints:
             self._link.send(Restored(step, found.source, self.skipped))
             if self._link.seat is None:
                 self._link.say(f"resumed from step {step} ({found.source})")
-        return Resumption(state, step, random_streams, found.finish)
+        return Resumption(state, step, random_streams, found.finish, found.source == FROM_MEMORY)
 
     def _from_memory(self, fit: _Fit) -> _Found | None:
         """It does not touch the store, so a restart does not wait for one that is slow or down."""
@@ -169,15 +170,14 @@ class Checkpoints:
                 self.health.check(state)
             self.health.clean_step = step
 
-    def offer(self, previous: int, step: int, state: Any, metrics: dict[str, Any]) -> None:
-        """Take a snapshot of this commit, if one was announced since the `previous`."""
-        period = self._link.page.period
-        if period and step // period > previous // period:
+    def offer(self, step: int, state: Any, metrics: dict[str, Any], wanted: bool) -> None:
+        """For a commit that is not stored. A snapshot that is `wanted` is taken if it can be."""
+        if wanted:
             with self._stalling(state), self._refusals(step):
                 self._snapshot(step, state, metrics, due=False)
-        elif self._period and not period and self._snapshots:
+        elif self._given_up != self._link.page.given_up and self._snapshots:
+            self._given_up = self._link.page.given_up
             self._snapshots.let_go(step)
-        self._period = period
 
     def store(
         self, step: int, state: Any, metrics: dict[str, Any], insist: bool, fresh: bool = True
@@ -208,16 +208,29 @@ class Checkpoints:
             self._link.send(Saved(step, seconds, size))
         return seconds
 
-    def wait_for_writes(self) -> None:
-        """What follows a loop may read its last checkpoint."""
+    def store_restored(self, step: int, state: Any) -> None:
+        """A loop's last step came from memory. What follows the loop may read it from storage."""
+
+        def is_stored() -> bool:
+            with contextlib.suppress(errors.StorageError):
+                return step in series.committed_steps(self._root)
+            return False
+
+        assert self._snapshots
+        with self._stalling(state), self._saving():
+            self._snapshots.drain()
+            stored = self._group.lead(is_stored, bool)
+        if not stored:
+            self.store(step, state, {}, insist=True, fresh=False)
+
+    def forget_snapshots(self) -> None:
+        """They do not show that the run was finished, so a restart from one would train on."""
         if self._snapshots:
             with self._stalling(None), self._saving():
-                self._snapshots.drain()
+                self._snapshots.drain(forget=True)
 
     def mark_finished(self, steps: int | None) -> None:
         """Record that the stored step ends the run, although the loop had further to go."""
-        if self._snapshots:
-            self._snapshots.drain(forget=True)  # they do not show the mark
         if self.stored_step is not None:
             folder = self._root / series.step_name(self.stored_step)
             self._group.lead(lambda: series.mark_finished(folder, steps), None)

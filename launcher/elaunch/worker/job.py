@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -50,7 +50,7 @@ class Job:
         self._batches = None if seat.focus.step is None else Batches(link, seat.focus.step)
         self._checkpoints = Checkpoints(seat, group, link) if seat.run.checkpoints.url else None
         self._orders: Orders = (
-            FromAgent(link.page, link.channel)
+            FromAgent(link.page, link.channel, seat.period)
             if link.channel
             else AmongRanks(group, timed=self._checkpoints is not None)
         )
@@ -81,8 +81,8 @@ class Job:
         resumption = self._checkpoints.restore(state) if self._checkpoints else None
         if resumption is None:
             return state
-        # Without the tree: this would keep its first JAX arrays alive beside the current ones.
-        self._resumption = Resumption(None, resumption.step, resumption.streams, resumption.finish)
+        # Only a tree that may yet have to be stored: this keeps its JAX arrays alive.
+        self._resumption = resumption if resumption.from_memory else replace(resumption, state=None)
         self._first_step = self.step = resumption.step
         self._link.page.set_step(self.step)
         if self.step in self._focus.skip:  # that step's commit will be of this state
@@ -234,6 +234,8 @@ class Job:
             if finish := resumed.finish:
                 extended = finish.steps is not None and (total is None or total > finish.steps)
                 self._stopped, self._marked_finished = not extended, True
+            if self._is_over() and resumed.from_memory and self._checkpoints:
+                self._checkpoints.store_restored(self.step, resumed.state)
             if self._is_over() and self.rank == 0:
                 self._link.say(
                     f"the loop already finished at step {self.step}; more steps extend it"
@@ -257,7 +259,7 @@ class Job:
                 if last and (last.step != self.step or was_donated(last.state)):
                     self._warn("the end was not stored: call job.commit just before the `break`")
                 else:
-                    self._store(finished=True, fresh=False)
+                    self._store(finished=True)
             except Exception as error:
                 # Python only prints an error raised here, and the run would pass for finished.
                 self._link.report(error)
@@ -272,8 +274,6 @@ class Job:
             self._link.report(UsageError(f"run.replay: the loop ended early, at step {self.step}"))
             os._exit(2)
         self._running = None
-        if self._checkpoints:
-            self._checkpoints.wait_for_writes()
         self._link.page.set_stage(Stage.AFTER_LOOP)
 
     def _skip_step(self) -> None:
@@ -287,16 +287,15 @@ class Job:
         self._last = _Commit(self.step + 1, state, metrics)
         self._finish_step()
         focus, every = self._focus, self._run.checkpoints.every_steps
-        # Not `step % every`: a loop that commits only now and then might never land on that.
-        cadence_due = bool(every and self.step // every > previous // every)
-        save = cadence_due or self.step == self._total
+        save = _passes(previous, self.step, every) or self.step == self._total
         save |= focus.save_first and self.step == focus.step
         if checkpoints := self._checkpoints:
             suspect = focus.check and any(previous <= step < self.step for step in focus.check)
             if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
                 checkpoints.check(self.step, state)
         if checkpoints and not (save or covers(self._actions, Action.SAVE)):
-            checkpoints.offer(previous, self.step, state, metrics)
+            wanted = _passes(previous, self.step, self._orders.period)
+            checkpoints.offer(self.step, state, metrics, wanted)
         if save or self._actions:
             self._act(save)
 
@@ -326,9 +325,13 @@ class Job:
         self._link.page.set_stage(Stage.PAUSED)
         raise SystemExit(0)
 
-    def _store(self, finished: bool, insist: bool = True, fresh: bool = True) -> None:
+    def _store(self, finished: bool, insist: bool = True) -> None:
         if self._checkpoints and (last := self._last) and self._run.replay is None:
-            stall = self._checkpoints.store(last.step, last.state, last.metrics, insist, fresh)
+            if finished:
+                self._checkpoints.forget_snapshots()
+            stall = self._checkpoints.store(
+                last.step, last.state, last.metrics, insist, fresh=not finished
+            )
             self._orders.saved(stall)
             if finished:
                 self._checkpoints.mark_finished(self._total)
@@ -361,3 +364,8 @@ class Job:
     def _warn(self, text: str) -> None:
         if self.rank == 0:
             self._link.say(text, warning=True)
+
+
+def _passes(previous: int, step: int, period: int | None) -> bool:
+    """Not `step % period`: a loop that commits only now and then might never land on that."""
+    return bool(period and step // period > previous // period)

@@ -13,6 +13,8 @@ _NOTHING: frozenset[Action] = frozenset()
 
 
 class Orders(Protocol):
+    period: int  # of snapshots, as of the last call of `due`; 0 for none
+
     def ask(self, action: Action, step: int) -> None:
         """Have all ranks act at one step after `step`, which this rank has finished."""
 
@@ -29,7 +31,8 @@ class FromAgent:
     step. So a rank that missed the hold was seen at its latest step, and meets it at the next.
     """
 
-    def __init__(self, page: Page, channel: Channel[Order]) -> None:
+    def __init__(self, page: Page, channel: Channel[Order], period: int) -> None:
+        self.period = period
         self._page = page
         self._channel = channel
         self._read = 0
@@ -47,9 +50,10 @@ class FromAgent:
             self._receive()
         if not self._waiting:
             return _NOTHING
-        reached = [order.actions for order in self._waiting if order.step <= step]
+        reached = [order for order in self._waiting if order.step <= step]
+        self.period = reached[-1].period if reached else self.period
         self._waiting = [order for order in self._waiting if order.step > step]
-        return _NOTHING.union(*reached)
+        return _NOTHING.union(*(order.actions for order in reached))
 
     def saved(self, seconds: float) -> None:
         pass  # the supervisor keeps the cadence
@@ -68,6 +72,7 @@ class AmongRanks:
     _PLAIN = b"-"
 
     def __init__(self, group: Group, timed: bool) -> None:
+        self.period = 0
         self._board = group.board if group.size > 1 else None
         self._claims: dict[int, bytes] = {}
         self._timed = timed and group.leads

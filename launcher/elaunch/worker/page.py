@@ -19,7 +19,7 @@ STACKS_SIGNAL = signal.SIGRTMIN + 9
 _STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _RETURNED, _MOVES = range(7)
 _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _PATIENCE_MS = range(7, 13)
 _LOOKS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
-_PERIOD, _SNAPSHOT_STEP = range(17, 19)
+_GIVEN_UP, _SNAPSHOT_STEP = range(17, 19)
 _LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
 _PHASE = slice(256, 320)
 
@@ -81,9 +81,9 @@ class Page:
         return self._words[_QUESTIONS]
 
     @property
-    def period(self) -> int:
-        """Of snapshots, in steps. 0: none are wanted."""
-        return self._words[_PERIOD]
+    def given_up(self) -> int:
+        """How many slots the node's keeper has given up."""
+        return self._words[_GIVEN_UP]
 
     @property
     def snapshot_step(self) -> int:
@@ -173,8 +173,8 @@ class Page:
 
     # The agent's side
 
-    def set_period(self, period: int) -> None:
-        self._words[_PERIOD] = period
+    def set_given_up(self, slots: int) -> None:
+        self._words[_GIVEN_UP] = slots
 
     def set_snapshot_step(self, step: int) -> None:
         self._words[_SNAPSHOT_STEP] = step

@@ -48,8 +48,8 @@ class Snapshots:
     ) -> bool:
         """False if there is no slot for it.
 
-        Until the replicas are `proven` alike, all of them are compared. Making `layout` took the
-        seconds `spent`.
+        Once the replicas are `proven` alike, a sample of them will do, unless this is `due` to be
+        stored. Making `layout` took the seconds `spent`.
         """
         if self._is_first and (due or not self._taken):
             with contextlib.suppress(FileNotFoundError):  # the script has removed its folder
@@ -67,13 +67,14 @@ class Snapshots:
         copying.copy(others, region.memory)
         region.memory[layout.data_size : layout.size] = layout.contents
         self._taken += 1
-        audits = copying.audit(layout, self._taken if proven else 0)
+        sampled = proven and not due
+        audits = copying.audit(layout, self._taken if sampled else 0)
         filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
         stalls: list[float] = []
 
         def done(intact: bool) -> None:
             stall = stalls[0] if stalls else time.monotonic() - began
-            self._keeper.send(filled(stall, proven, intact))
+            self._keeper.send(filled(stall, sampled, intact))
 
         if direct:
             self._copier = self._copier or _torch_copies().Copier()

@@ -22,6 +22,7 @@ from elaunch.channel import Channel
 from elaunch.checkpoint import errors
 from elaunch.events import Action, AgentEvent
 from elaunch.plan import Plan
+from elaunch.text import encodable
 from elaunch.worker import keeper_messages as messages
 
 _CORES_FOR_ONE_HASHER = 4
@@ -31,6 +32,7 @@ class Keeper:
     def __init__(self, node: int, plan: Plan, emit: Callable[[AgentEvent], None]) -> None:
         # The bytes of slots that each rank has mapped. None while one of them is at it.
         self.mapped: dict[int, int] | None = {}
+        self.given_up = 0  # slots
         self._node, self._emit = node, emit
         self._loop, self._shelf = Loop(), Shelf(plan.workers_per_node)
         self._stock = Stock(
@@ -108,6 +110,7 @@ class Keeper:
         """Do whatever the last turn has made possible."""
         shelf = self._shelf
         for slot in self._stock.review():
+            self.given_up += 1
             if slot.due and slot.state is State.FILLING:
                 self._spoil(Action.SAVE)
         for rank, granted in shelf.answers():
@@ -177,10 +180,15 @@ class Keeper:
                     self._seal(slot)
             case messages.Recall():
                 self._recall(channel)
-            case messages.Drain() | messages.Forget():
-                if isinstance(request, messages.Forget):
-                    self._shelf.keep_only(None)
+            case messages.Drain():
                 self._after_writes.append(lambda: _tell(channel, messages.Drained(self._written)))
+            case messages.Forget():
+                self._after_sealing.append(lambda: self._forget(channel, rank))
+
+    def _forget(self, channel: Channel[messages.Request], rank: int) -> None:
+        self._shelf.keep_only(None)
+        self._tell_steps()
+        self._loop.soon(lambda: self._serve(channel, rank, messages.Drain()))
 
     def _answer(self, rank: int, slot: Slot | None) -> None:
         channel = next((each for each, its in self._ranks.items() if its == rank), None)
@@ -220,6 +228,8 @@ class Keeper:
                 self._store(slot if due else None)
                 return
             self._shelf.empty(slot)
+            if not isinstance(error, errors.CheckpointError):
+                self._stock.banned = encodable(f"one could not be sealed: {error!r}")
             if differ := isinstance(error, errors.ReplicaMismatch):
                 self._shelf.keep_only(None)  # a sample of their replicas may just have missed it
             if due or differ:

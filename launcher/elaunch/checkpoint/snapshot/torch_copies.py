@@ -44,11 +44,12 @@ class Copier:
         self._waiter: threading.Thread | None = None
         self._overlaps = True
         self._streams: dict[torch.device, Any] = {}
-        self._hook = register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_pre_hook(self._before_step)
 
     def copy(self, placed: Placed, region: memoryview, done: Callable[[bool], None]) -> None:
         """`done` is told, perhaps later and on another thread, whether the copy is intact."""
-        guarded, memory = self._guarded_memory(), torch.frombuffer(region, dtype=torch.uint8)
+        guarded, memory = self._guarded(), torch.frombuffer(region, dtype=torch.uint8)
+        addresses = {of_torch.local_part(each).data_ptr() for each in guarded}
         now: list[_Copy] = []
         later: list[_Copy] = []
         for piece, offset in placed:
@@ -56,18 +57,18 @@ class Copier:
             tensor = piece.block.tensor
             source = tensor.detach()[boxes.index(piece.box, piece.block.box)]
             place = memory[offset : offset + piece.size].view(source.dtype).view(source.shape)
-            (later if tensor.data_ptr() in guarded else now).append((place, source))
+            (later if tensor.data_ptr() in addresses else now).append((place, source))
         for event in self._begin(now):
             event.synchronize()
         if not later:
             done(True)
             return
-        versions, events = [source._version for _, source in later], self._begin(later)
+        versions, events = [each._version for each in guarded], self._begin(later)
 
         def finish() -> None:
             for event in events:
                 event.synchronize()
-            self._overlaps = versions == [source._version for _, source in later]
+            self._overlaps = versions == [each._version for each in guarded]
             done(self._overlaps)
 
         self._waiter = threading.Thread(target=finish, name="elaunch-snapshot")
@@ -78,26 +79,22 @@ class Copier:
             waiter.join()
             self._waiter = None
 
-    def close(self) -> None:
-        self.wait()
-        self._hook.remove()
-
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             self._stepped.add(optimizer)
             self.wait()
 
-    def _guarded_memory(self) -> set[int]:
+    def _guarded(self) -> list[torch.Tensor]:
         """A step that is compiled, or replayed as a CUDA graph, does not come through the hook."""
         optimizers, self._stepped = list(self._stepped), weakref.WeakSet()
-        return {
-            of_torch.local_part(value).data_ptr()
+        return [
+            value
             for optimizer in (optimizers if self._overlaps else ())
             if not any(group.get("capturable") for group in optimizer.param_groups)
             for state in optimizer.state.values()
             for value in (state.values() if isinstance(state, dict) else ())
             if torch.is_tensor(value) and not value.is_inference()
-        }
+        ]
 
     def _begin(self, copies: list[_Copy]) -> list[Any]:
         """The devices are idle: taking the blocks has waited for them."""

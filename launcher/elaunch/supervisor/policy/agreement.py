@@ -11,6 +11,7 @@ class Agreement:
 
     attempt: int
     nodes: frozenset[int]
+    period: int = 0  # of snapshots. Agreed too, since a `state_dict` may hold a collective.
     orders: list[frozenset[Action]] = field(default_factory=list)  # one for each round so far
     _actions: set[Action] = field(default_factory=set)
     _waiting: set[int] = field(default_factory=set)
@@ -26,6 +27,9 @@ class Agreement:
         if any(covers(order, action) for order in unread):
             return None
         self._actions.add(action)
+        return self.hold()
+
+    def hold(self) -> Hold | None:
         if self.holding:
             return None
         self._waiting, self._step = set(self.nodes), 0
@@ -40,4 +44,4 @@ class Agreement:
             return None
         self.orders.append(frozenset(self._actions))
         self._actions.clear()
-        return Order(self.attempt, self._step + 1, self.orders[-1])
+        return Order(self.attempt, self._step + 1, self.orders[-1], self.period)

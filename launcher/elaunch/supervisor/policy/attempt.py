@@ -41,7 +41,7 @@ class Attempt:
     first_step: int = 0
     stint: Stint | None = None
     stepping_since: float | None = None
-    save_due: float | None = None  # None while no timed save is to be asked for
+    save_answered: float | None = None  # the due time for which it was last asked to save
     agreement: Agreement = field(init=False)
 
     suspected_since: float | None = None  # when the standstill that was warned of began

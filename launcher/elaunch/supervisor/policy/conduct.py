@@ -76,8 +76,13 @@ class Conduct:
         self._out.send_to_all(attempt, self._watch.tick(attempt.clock(now)))
         if stop:
             self._pass_signal_on(stop, now)
-        elif attempt.save_due is not None and now >= attempt.save_due:
-            attempt.save_due = None
+        elif attempt.stepping_since is not None:
+            self.save_if_due(now)
+
+    def save_if_due(self, now: float) -> None:
+        due = self._tiers.save_due
+        if due is not None and due <= now and due != self.attempt.save_answered:
+            self.attempt.save_answered = due
             self.ask(Action.SAVE)
 
     def ask(self, action: Action, orders_read: int | None = None) -> None:
@@ -85,9 +90,8 @@ class Conduct:
             self._out.send_to_all(self.attempt, self.attempt.agreement.ask(action, orders_read))
 
     def stored(self, stored: entries.Stored, now: float) -> None:
-        if self._tiers.stored(stored):
+        if self._tiers.stored(stored, now):
             self._recovery.budget.reward(self.attempt, now)
-        self.attempt.save_due = self._tiers.next_save(now)
 
     def want_stacks(self, native: bool) -> None:
         self._stacks_wanted = True
@@ -154,7 +158,9 @@ class Conduct:
             if position.stage >= Stage.RENDEZVOUS and attempt.first_arrival is None:
                 attempt.first_arrival = clock
             if position.stage is Stage.LOOP and attempt.stepping_since is None:
-                attempt.stepping_since, attempt.save_due = now, self._tiers.next_save(now)
+                attempt.stepping_since = now
+                if self._tiers.save_due is None:
+                    self._tiers.schedule_save(now)
         if report.stint:
             attempt.stint = report.stint
             self._tiers.paced(attempt, now)
@@ -196,7 +202,7 @@ class Conduct:
             case events.Restored():
                 self._restored(message, now)
             case events.Saved(size=None):
-                attempt.save_due = self._tiers.next_save(now)
+                self._tiers.schedule_save(now)
             case events.Saved(size=int(size)):
                 self.stored(
                     entries.Stored(attempt.number, message.step, message.seconds, size), now

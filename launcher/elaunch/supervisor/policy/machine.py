@@ -118,6 +118,10 @@ class Policy:
                 self._tiers.budgeted(event, latest, now)
             case events.Shelved():
                 self._tiers.shelved(event, latest, now)
+            case events.Spoilt(needs=Action.SAVE):
+                self._tiers.save_due = now
+                if self._conduct:
+                    self._conduct.save_if_due(now)
             case events.Spoilt() if self._conduct and event.attempt == latest.number:
                 self._conduct.ask(event.needs)
             case events.Written():
@@ -127,7 +131,7 @@ class Policy:
                 if self._conduct:
                     self._conduct.stored(stored, now)
                 else:
-                    self._tiers.stored(stored)
+                    self._tiers.stored(stored, now)
             case events.Flushed() if self._closing and event.step == self._closing.step:
                 self._closing.waiting.discard(event.node)
 

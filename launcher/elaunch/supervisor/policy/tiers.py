@@ -23,6 +23,7 @@ _WRITE_COSTS = 0.1  # what a second of writing in the background is taken to cos
 class Tiers:
     def __init__(self, rules: Rules, out: Outbox) -> None:
         self.stored_step = 0
+        self.save_due: float | None = None  # it outlasts attempts, as their steps do
         self.save_seconds = 0.0  # until the last checkpoint was stored
         self.period = 0  # of snapshots, in steps
         self._rules, self._out = rules, out
@@ -58,9 +59,11 @@ class Tiers:
         else:
             self._failures += 1
             self._cold_restarts += step is None
+            self.save_due = None if step is None else self.save_due
         self._settled, self._mark = step or 0, None
         if not self._short and self._rules.checkpoints.snapshot_memory != 0:
             self.period = self.period or 1  # until its cost is known
+        attempt.agreement.period = self.period
         return step
 
     def forget(self, node: int) -> None:
@@ -110,8 +113,9 @@ class Tiers:
         else:
             period = 1
         if not self.period / _STEADY <= period <= self.period * _STEADY:
-            self.period = period
-            self._out.send_to_all(attempt, events.Announce(attempt.number, period))
+            self.period = attempt.agreement.period = period
+            if attempt.uncleared is None:
+                self._out.send_to_all(attempt, attempt.agreement.hold())
 
     def _newest_shared(self, attempt: Attempt) -> int:
         steps = self._held.get(next(iter(attempt.hosts)), ())
@@ -124,7 +128,7 @@ class Tiers:
 
     # Checkpoints
 
-    def stored(self, stored: entries.Stored) -> bool:
+    def stored(self, stored: entries.Stored, now: float) -> bool:
         """Whether the run had never stored that step."""
         self._out.add(stored)
         if stored.seconds > self._rules.timeouts.shutdown >= self.save_seconds:
@@ -136,17 +140,16 @@ class Tiers:
         self.save_seconds = self._save_cost = stored.seconds
         if stored.stall is not None:
             self._save_cost = stored.stall + _WRITE_COSTS * stored.seconds
+        self.schedule_save(now)
         before, self.stored_step = self.stored_step, max(self.stored_step, stored.step)
         return stored.step > before
 
-    def next_save(self, now: float) -> float | None:
-        """None if the ranks count the steps for themselves."""
-        settings = self._rules.checkpoints
-        if settings.every_steps is not None:
-            return None
-        # A failure that a snapshot made good is no reason to store more often.
-        interval = cadence.auto_interval(self._save_cost, self._age(now), self._cold_restarts)
-        return now + (settings.every_seconds or interval)
+    def schedule_save(self, now: float) -> None:
+        settings, self.save_due = self._rules.checkpoints, None
+        if settings.every_steps is None:  # otherwise the ranks count for themselves
+            # A failure that a snapshot made good is no reason to store more often.
+            interval = cadence.auto_interval(self._save_cost, self._age(now), self._cold_restarts)
+            self.save_due = now + (settings.every_seconds or interval)
 
     def _age(self, now: float) -> float:
         return 0.0 if self._began is None else now - self._began
