@@ -16,7 +16,7 @@ STYLES = {"elaunch": "api", "torchrun": "own", "Ray Train": "ray"}
 
 
 def measure(launcher: str, every: int, extra: int) -> str:
-    with launched(launcher, STYLES[launcher], every, "asleep", extra) as launch:
+    with launched(launcher, "torch", STYLES[launcher], every, "asleep", extra) as launch:
         start = launch.wait_for(launch.steps)[0]["time"] + PERIOD
         end, kills = start + PERIODS * PERIOD, 0
         for turn in range(PERIODS + 1):

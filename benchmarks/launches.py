@@ -1,4 +1,4 @@
-"""Starting training.py under each launcher, following its steps, and killing its ranks."""
+"""Starting a training script under each launcher, following its steps, and killing its ranks."""
 
 import contextlib
 import json
@@ -16,7 +16,6 @@ from typing import Any
 import psutil
 
 PROGRAMS = Path(sys.executable).parent
-SUBJECT = str(Path(__file__).with_name("training.py"))
 _FLAGS = ["--nproc-per-node=2", "--max-restarts=99"]
 COMMANDS = {
     "torchrun": [str(PROGRAMS / "torchrun"), *_FLAGS, "--master-addr=127.0.0.1"],
@@ -61,12 +60,13 @@ class Launch:
 
 
 @contextlib.contextmanager
-def launched(launcher: str, *words: object) -> Iterator[Launch]:
+def launched(launcher: str, framework: str, *words: object) -> Iterator[Launch]:
     with tempfile.TemporaryDirectory() as name:
         folder, began = Path(name), time.time()
+        script = Path(__file__).resolve().with_name(f"train_{framework}.py")
         with (folder / "output").open("wb") as output:
             process = subprocess.Popen(
-                [*COMMANDS[launcher], SUBJECT, *map(str, words)],
+                [*COMMANDS[launcher], script, *map(str, words)],
                 cwd=folder,
                 env=os.environ | _ENVIRONMENT,
                 stdout=output,

@@ -1,6 +1,6 @@
 """Start-up, step time and recovery of an unchanged script, beside torchrun.
 
-Usage: recovery.py [own] [jax]
+Usage: recovery.py [torch] [jax]
 """
 
 import statistics
@@ -29,14 +29,14 @@ def pace(launch: Launch) -> tuple[float, float]:
     return times[0] - launch.began, (times[SETTLED + TIMED] - times[SETTLED]) / TIMED
 
 
-def main(style: str) -> None:
+def main(framework: str) -> None:
     paces: dict[str, list[tuple[float, float]]] = {"torchrun": [], "elaunch": []}
     for launcher in [*paces] * ROUNDS:
-        with launched(launcher, style, EVERY, "busy", 0) as launch:
+        with launched(launcher, framework, "own", EVERY, "busy", 0) as launch:
             paces[launcher].append(pace(launch))
-    print(f"| {style} | kill to next step | first step | a step |\n| --- | --- | --- | --- |")
+    print(f"| {framework} | kill to next step | first step | a step |\n| --- | --- | --- | --- |")
     for launcher in ("torchrun", "elaunch, cold", "elaunch"):
-        with launched(launcher, style, EVERY, "asleep", 0) as launch:
+        with launched(launcher, framework, "own", EVERY, "asleep", 0) as launch:
             recovery = statistics.median(after_kill(launch) for _ in range(KILLS))
         best = [min(figures) for figures in zip(*paces.get(launcher, []), strict=True)]
         rest = f"{best[0]:.1f} s | {best[1] * 1000:.1f} ms" if best else " | "
@@ -44,5 +44,5 @@ def main(style: str) -> None:
 
 
 if __name__ == "__main__":
-    for word in sys.argv[1:] or ("own", "jax"):
+    for word in sys.argv[1:] or ("torch", "jax"):
         main(word)

@@ -43,6 +43,7 @@ class Agent:
         self._attempt: int | None = None
         self._workers: dict[int, Worker] = {}  # by rank
         self._measured: events.Relayed | None = None
+        self._weighed: events.Weighed | None = None
         self._ports: list[socket.socket] = []
         self._gpus = functools.cache(Gpus)
         self._monitor: Monitor | None = None
@@ -66,6 +67,13 @@ class Agent:
                 self._report()
                 for worker in self._workers.values():
                     worker.log.flush_idle()
+
+    def _from_monitor(self, event: AgentEvent) -> None:
+        """Weights go out with the next report: each call through Ray costs milliseconds."""
+        if isinstance(event, events.Weighed):
+            self._weighed = event
+        else:
+            self._emit(event)
 
     def _look_after_keeper(self) -> None:
         if self._keeper:
@@ -118,7 +126,7 @@ class Agent:
         if self._keeper:
             self._keeper.begin(start)
         self._monitor = Monitor(
-            self._node, start.attempt, plan.diagnosis, self._gpus, self._keeper, self._emit
+            self._node, start.attempt, plan.diagnosis, self._gpus, self._keeper, self._from_monitor
         )
         for local_rank in range(plan.workers_per_node):
             variables = environment.variables(plan, start, local_rank)
@@ -251,6 +259,9 @@ class Agent:
         for rank, position in positions.items():
             groups.setdefault(position, []).append(rank)
         self._send_metrics()
+        weighed, self._weighed = self._weighed, None
+        if weighed:
+            self._emit(weighed)
         self._emit(
             events.Observed(
                 self._node,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PROC = Path("/proc")
-_SHARE_OF_TIME = 0.005
+_SHARE_OF_TIME = 0.002
 _FIELD = re.compile(r"^(\w+):?\s+(\d+)( kB)?$", re.MULTILINE)
 
 

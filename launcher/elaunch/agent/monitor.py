@@ -19,12 +19,12 @@ from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.events import AgentEvent, Position, Surveyed, Weighed
 from elaunch.findings import Growth
 from elaunch.plan import Diagnosis
-from elaunch.processes import children_of
+from elaunch.processes import children_of, state_of
 from elaunch.text import encodable, format_size
 
 _INTERVAL = 0.5
 _SHARE_OF_TIME = 0.05  # the most that weighing takes, when processes keep coming and going
-_GPU_INTERVAL = 5.0
+_FAMILY_INTERVAL, _GPU_INTERVAL = 2.0, 5.0
 _MOST_GROWERS = 3
 
 
@@ -42,6 +42,8 @@ class Monitor:
         self._node, self._attempt, self._settings, self._emit = node, attempt, settings, emit
         self._gpus, self._keeper = gpus, keeper
         self._scales = memory.Scales()
+        self._family: dict[int, tuple[int, str]] = {}
+        self._family_due = 0.0
         self._ending = threading.Event()
         self._surveyed = threading.Event()
         self._sizes: dict[tuple[int, str], int] = {}  # by rank and kind of process
@@ -82,12 +84,7 @@ class Monitor:
 
     def _weigh(self) -> None:
         ranks, sizes = self.ranks, collections.Counter[tuple[int, str]]()
-        roles = {pid: (rank, "") for rank, (pid, _) in ranks.items()}
-        for rank, (pid, _) in ranks.items():
-            for child in _descendants(pid):
-                with contextlib.suppress(OSError):
-                    name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
-                    roles[child] = rank, name
+        roles = {pid: (rank, "") for rank, (pid, _) in ranks.items()} | self._children()
         mapped = self._keeper.mapped if self._keeper else {}
         if mapped is None:
             return  # a rank is mapping a slot, which would look like a spike
@@ -114,6 +111,17 @@ class Monitor:
         growers = self._growth.most_common(_MOST_GROWERS)
         growth = [Growth(*where, size) for where, size in growers if size * 20 > growers[0][1] > 0]
         self._emit(Weighed(self._node, self._attempt, used, room, growth))
+
+    def _children(self) -> dict[int, tuple[int, str]]:
+        """With their ranks and names. Finding them reads a file for each thread of each rank."""
+        if time.monotonic() >= self._family_due or not all(map(state_of, self._family)):
+            self._family, self._family_due = {}, time.monotonic() + _FAMILY_INTERVAL
+            for rank, (pid, _) in self.ranks.items():
+                for child in _descendants(pid):
+                    with contextlib.suppress(OSError):
+                        name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
+                        self._family[child] = rank, name
+        return self._family
 
     def _host(self) -> str:
         room = memory.room()

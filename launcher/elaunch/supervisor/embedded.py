@@ -3,16 +3,15 @@
 import os
 import secrets
 import site
-import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
 
 from elaunch import processes
+from elaunch.supervisor import trimming
 
 _OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; unasked, it takes 30% of memory
 _STARTS = 3
-_UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 def environment(node_dir: Path) -> dict[str, str]:
@@ -49,15 +48,12 @@ def environment(node_dir: Path) -> dict[str, str]:
 def start(node_dir: str) -> None:
     import ray
 
-    # Each of these starts a Python that we have no use for, and `init` has no switch for them.
-    node = getattr(sys.modules.get("ray._private.node"), "Node", None)
-    for service in _UNUSED_SERVICES:
-        if hasattr(node, service):
-            setattr(node, service, lambda *_, **__: None)
+    trimming.leave_out_services()
     # Ray gives its own processes a fixed time to start, which a busy machine can miss.
     for _ in range(_STARTS - 1):
         try:
-            return _init(ray, node_dir)
+            with trimming.idle_agents(ray.__version__):
+                return _init(ray, node_dir)
         except Exception:
             traceback.print_exc()
             ray.shutdown()
