@@ -8,15 +8,29 @@ import pytest
 import elaunch
 from harness import ROOT
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/worker-api.md").read_text(), re.S)
-LAYERS = ["cli", "launcher", "report", "supervisor", "agent", "worker", "checkpoint", "config"]
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-loop.md").read_text(), re.S)
+LOOPS = ["steps", "epochs", "streaming", "early stopping", "jax"]
+LAYERS = [
+    "adapters",
+    "cli",
+    "launcher",
+    "report",
+    "supervisor",
+    "agent",
+    "worker",
+    "checkpoint",
+    "config",
+]
 
 
-@pytest.mark.parametrize("number", [0, 1], ids=["torch", "jax"])
-def test_a_loop_from_the_manual_runs(launcher, number):
-    (launcher.folder / "train.py").write_text(EXAMPLES[number])
-    status = launcher.start("workers.per_node=2", "train.py").finish().status()
-    assert (status["good_step"], status["incidents"]) == (200, [])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("steps", "jax"))) for n in LOOPS]
+)
+def test_a_loop_from_the_manual_runs(launcher, name):
+    (launcher.folder / "train.py").write_text(dict(zip(LOOPS, EXAMPLES, strict=True))[name])
+    status = launcher.start("--nproc-per-node=2", "train.py").finish().status()
+    assert (status["good_step"], status["incidents"]) == (status["step"], [])
+    assert status["step"] in (range(80, 200, 20) if name == "early stopping" else [200])
     assert status["metrics"]
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         StorageError,
     )
     from elaunch.checkpoint.marks import PerRank
+    from elaunch.cli.api import launch
     from elaunch.errors import UsageError
     from elaunch.worker.job import Job
     from elaunch.worker.start import init, recipe_settings
@@ -38,6 +39,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "init",
+    "launch",
     "load",
     "recipe_settings",
     "save",
@@ -48,6 +50,7 @@ _HOMES = {
     "PerRank": "checkpoint.marks",
     "UsageError": "errors",
     "init": "worker.start",
+    "launch": "cli.api",
     "load": "checkpoint.api",
     "recipe_settings": "worker.start",
     "save": "checkpoint.api",

@@ -48,6 +48,7 @@ class Resumed(_Entry, frozen=True):
     source: str
     steps_lost: int | None  # None if no attempt of this launch came before
     seconds: float | None  # since the incident
+    by_framework: bool = False  # `source` is a checkpoint of an adapter's framework
 
 
 class Stored(_Entry, frozen=True):
@@ -56,6 +57,7 @@ class Stored(_Entry, frozen=True):
     seconds: float
     size: int
     stall: float | None = None  # how long training waited, if it was written in the background
+    place: str | None = None  # if it is a checkpoint of an adapter's framework
 
 
 class Snapshotting(_Entry, frozen=True):

@@ -1,6 +1,7 @@
 """The vocabulary that ranks, agents and the supervisor share. Events report; commands ask."""
 
 import enum
+import signal
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ IncidentKind: TypeAlias = Literal[
     "node-lost",
     "preempted",
 ]
+Stream: TypeAlias = Literal[1, 2]
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -105,12 +107,14 @@ class Restored(Message, frozen=True):
     step: int
     source: str
     skipped: frozenset[int] = frozenset()
+    by_framework: bool = False
 
 
 class Saved(Message, frozen=True):
     step: int
     seconds: float
     size: int | None  # None: the save was dropped
+    place: str | None = None  # of a framework's own checkpoint
 
 
 class Said(Message, frozen=True):
@@ -356,6 +360,7 @@ class NodeLost(Message, frozen=True):
 
 class Signalled(Message, frozen=True):
     interrupt: bool  # Ctrl-C; otherwise a preemption
+    number: int = signal.SIGTERM.value
 
 
 class StacksWanted(Message, frozen=True):
@@ -445,5 +450,5 @@ class Stacks(Message, frozen=True):
 class Output(Message, frozen=True):
     """Whole lines that a rank wrote."""
 
-    stream: Literal[1, 2]
+    stream: Stream
     data: bytes

@@ -56,6 +56,34 @@ class Diagnosis(Struct, frozen=True):
     command: tuple[str, str]  # the launch for a shell, split where a further setting would go
 
 
+class Streams(Struct, frozen=True):
+    """Of each local rank: 1 is standard output, 2 standard error, and 3 both."""
+
+    of_all: int = 0
+    by_rank: dict[int, int] = {}
+
+    def has(self, local_rank: int, stream: int) -> bool:
+        return bool(self.by_rank.get(local_rank, self.of_all) & stream)
+
+
+class Logs(Struct, frozen=True):
+    """torchrun's ways with output."""
+
+    dir: str | None
+    redirects: Streams
+    tee: Streams
+    ranks: frozenset[int]  # the local ones that the console shows; if empty, all
+    duplicates: tuple[tuple[str, ...], tuple[str, ...]]  # what to look for in either stream
+    prefix: str  # a template
+
+
+class Workers(Struct, frozen=True):
+    role: str
+    id: str | None
+    devices: tuple[str, ...] | None  # if each local rank is to see only its own
+    signals: tuple[int, ...]  # that stop the run. Only the launcher acts on them.
+
+
 class Focus(Struct, frozen=True):
     """What an attempt does about the steps at which earlier ones failed."""
 
@@ -76,6 +104,8 @@ class Run(Struct, frozen=True):
     checkpoints: Checkpoints
     replay: int | None = None
     launcher_pid: int = 0
+    resume: str = "auto"
+    launched: float = 0.0
 
 
 class Seat(Struct, frozen=True):
@@ -96,6 +126,8 @@ class Plan(Struct, frozen=True, tag=True):
     restarts: Restarts
     diagnosis: Diagnosis
     workers_per_node: int
+    workers: Workers
+    logs: Logs
     first_attempt: int
     node_dir: str  # private to this launcher: its sockets, and Ray's files
 

@@ -9,9 +9,6 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-# A scheduler may signal every process of a job at once. Only the launcher acts on these.
-STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
@@ -28,8 +25,8 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, by)
 
 
 def allow_tracing_from(pid: int) -> None:
@@ -76,11 +73,12 @@ def kill_children(spare: Callable[[int], bool] = lambda pid: False) -> None:
                 os.waitpid(pid, 0)
 
 
-def signal_socket(signals: Iterable[signal.Signals]) -> socket.socket:
+def signal_socket(signals: Iterable[int]) -> socket.socket:
     """A socket that gets a byte for each signal, so that no work is done in a handler."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
-    signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
+    if (earlier := signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)) >= 0:
+        os.close(earlier)
     for number in signals:
         signal.signal(number, lambda *_: None)
     return reader

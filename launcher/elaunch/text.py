@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 
+STREAMS_PATTERN = r"[0-3]|\d+:[0-3](,\d+:[0-3])*"  # torchrun's, for --tee
+
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
 _BYTES = {"": 1, "b": 1} | {

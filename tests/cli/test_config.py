@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import elaunch as package
-from elaunch.cli.run import parse
+from elaunch.cli.command_line import parse
 from elaunch.config import settings
 from elaunch.config.compose import compose
 from elaunch.errors import UsageError
@@ -112,7 +112,7 @@ def test_defaults_type_a_recipe_that_has_no_schema(mine):
 def test_only_steps_may_change_within_an_experiment(tmp_path):
     def experiment(*words):
         config = compose(["+recipe=librispeech", f"recipe.cache={tmp_path}", *words], [])
-        return request_for(config, [], []).experiment
+        return request_for(config, [], [], "script").experiment
 
     assert experiment() == experiment("recipe.steps=9", "workers.per_node=3")
     assert experiment() != experiment("recipe.seed=1")
@@ -131,7 +131,7 @@ def test_a_recipe_gets_a_worker_for_each_visible_gpu(tmp_path, monkeypatch, visi
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     config = compose(["+recipe=librispeech", f"recipe.cache={tmp_path}"], [])
-    assert request_for(config, [], []).workers_per_node == workers
+    assert request_for(config, [], [], "script").workers_per_node == workers
 
 
 def test_durations_and_cadences():

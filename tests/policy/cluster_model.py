@@ -38,6 +38,7 @@ class Node:
         self.held = False
         self.orders = []
         self.moves = 0
+        self.snapshots = ()  # they outlast an attempt
 
 
 class Cluster:
@@ -50,6 +51,7 @@ class Cluster:
         self.faults = collections.defaultdict(
             list
         )  # by attempt: (time, rank), with None for a node
+        self.restored = collections.defaultdict(set)  # by attempt: the nodes' snapshots
         self.nodes, self._ids = {}, itertools.count()
         self._mail, self._serial = [], itertools.count()
         self._link_free = collections.defaultdict(float)
@@ -89,7 +91,7 @@ class Cluster:
 
     def _emit(self, event):
         self._post(("from", event.node), lambda: self._tell(event))
-        if self.random.random() < 0.1 and not isinstance(event, events.NodeReady):
+        if self.random.random() < 0.1 and not isinstance(event, events.NodeReady | events.Shelved):
             self._post(
                 ("echo", next(self._serial)),
                 lambda: self._post(("from", event.node), lambda: self._tell(event)),
@@ -114,7 +116,16 @@ class Cluster:
         if isinstance(command, events.Start):
             assert node.attempt is None
             node.attempt, node.held, node.orders = command.attempt, False, []
-            node.steps = {command.node_rank * WORKERS + local: 0 for local in range(WORKERS)}
+            assert command.snapshot in (None, *node.snapshots), "a snapshot that the node lacks"
+            self.restored[command.attempt].add(command.snapshot)
+            node.snapshots = () if command.snapshot is None else (command.snapshot,)
+            ranks = range(command.node_rank * WORKERS, (command.node_rank + 1) * WORKERS)
+            node.steps = dict.fromkeys(ranks, command.snapshot or 0)
+            return
+        if isinstance(command, events.Flush):
+            assert command.step in node.snapshots
+            self._emit(events.Written(number, 0, command.step, 1, 0.1, 0.01))
+            self._emit(events.Flushed(number, command.step))
             return
         assert command.attempt == node.attempt
         match command:
@@ -126,6 +137,9 @@ class Cluster:
                 assert all(step < command.step for step in node.steps.values()), "a missed order"
                 node.held = False
                 node.orders.append(command)
+            case events.Settle():
+                assert command.step in node.snapshots, "settled before this node had it"
+                node.snapshots = tuple(step for step in node.snapshots if step >= command.step)
             case events.Inspect():
                 self._emit(events.Inspected(number, node.attempt, command.round, []))
             case events.Forward():
@@ -163,6 +177,10 @@ class Cluster:
         }
         if actions and rank == 0:
             self._emit(events.Relayed(number, node.attempt, rank, events.Saved(step, 0.1, 1)))
+        last = len(node.steps) == WORKERS and min(node.steps.values()) == step
+        if last and step % 3 == 0 and step < self.total and len(node.snapshots) < 3:
+            node.snapshots += (step,)
+            self._emit(events.Shelved(number, node.snapshots))
         if Action.PAUSE in actions:
             self._exit(number, rank, 0, stage=Stage.PAUSED)
         elif step == self.total:

@@ -30,6 +30,8 @@ def test_every_history_ends_for_a_true_reason():
         failures = [incident for incident in incidents if incident.kind != "preempted"]
         seen.update([ended.state, *(incident.kind for incident in incidents)])
 
+        seen["from memory"] += sum(steps != {None} for steps in cluster.restored.values())
+        assert all(len(steps) == 1 for steps in cluster.restored.values()), seed
         assert attempts == list(range(len(attempts))), seed
         assert len(attempts) <= budget + 1, seed
         assert [incident.attempt for incident in incidents] == attempts[: len(incidents)], seed
@@ -51,5 +53,5 @@ def test_every_history_ends_for_a_true_reason():
                 assert incident.kind == "node-lost", seed
             else:
                 assert (incident.kind, incident.ranks) == ("crash", [min(faults)[1]]), seed
-    kinds = ("finished", "failed", "interrupted", "preempted", "crash", "node-lost")
+    kinds = ("finished", "failed", "interrupted", "preempted", "crash", "node-lost", "from memory")
     assert min(seen[kind] for kind in kinds) >= 10, seen

@@ -5,7 +5,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from elaunch import events
 from elaunch.agent import environment, inspection
@@ -13,6 +12,7 @@ from elaunch.agent.gpus import Gpus
 from elaunch.agent.loop import Loop
 from elaunch.agent.monitor import Monitor
 from elaunch.agent.pace import Pace
+from elaunch.agent.routing import Router
 from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.agent.worker import Worker, connect_worker
 from elaunch.backlog import Backlog
@@ -46,6 +46,7 @@ class Agent:
         self._weighed: events.Weighed | None = None
         self._ports: list[socket.socket] = []
         self._gpus = functools.cache(Gpus)
+        self._router: Router | None = None
         self._monitor: Monitor | None = None
         self._pace = Pace()
         self._started_ns = 0
@@ -121,7 +122,7 @@ class Agent:
 
     def _start(self, start: events.Start) -> None:
         plan, self._attempt = self._plan, start.attempt
-        logs = Path(plan.run.dir, "logs", f"attempt-{start.attempt}")
+        self._router = router = Router(plan, start, self.console.put)
         self._started_ns, self._pace = time.monotonic_ns(), Pace()
         if self._keeper:
             self._keeper.begin(start)
@@ -129,11 +130,14 @@ class Agent:
             self._node, start.attempt, plan.diagnosis, self._gpus, self._keeper, self._from_monitor
         )
         for local_rank in range(plan.workers_per_node):
-            variables = environment.variables(plan, start, local_rank)
+            error_file = router.error_file(local_rank)
+            variables = environment.variables(plan, start, local_rank, error_file)
             rank = int(variables["RANK"])
-            worker, theirs = connect_worker(
-                rank, logs / f"rank-{rank}.log", self.console, plan.diagnosis
+            log, show = (
+                router.own_folder / f"rank-{rank}.log",
+                functools.partial(router.write, local_rank),
             )
+            worker, theirs = connect_worker(rank, log, error_file, show, plan.diagnosis)
             self._workers[rank] = worker
             seat = Seat(
                 plan.run,
@@ -199,9 +203,11 @@ class Agent:
     def _reaped(self, reply: forkserver.Reaped) -> None:
         assert self._attempt is not None
         worker = self._workers[reply.rank]
-        worker.exited = True
+        worker.exited, worker.failed = True, reply.code != 0
         # Its last words come before the news of its death.
         self._relay(reply.rank)
+        if reply.code > 0 and (recorded := worker.recorded_error(reply.time)):
+            self._emit(events.Relayed(self._node, self._attempt, reply.rank, recorded))
         self._send_metrics()
         worker.drain_pipes()
         worker.log.flush()
@@ -227,6 +233,9 @@ class Agent:
             for descriptor in (worker.channel.fileno(), *worker.pipes):
                 self._loop.ignore(descriptor)
             worker.close()
+        if self._router:
+            self._router.close(failed=all(worker.failed for worker in self._workers.values()))
+            self._router = None
         news: list[AgentEvent] = []
         if self._attempt is not None and self._monitor:
             self._monitor.wait_for_survey(_SURVEY_WAIT)
@@ -255,6 +264,8 @@ class Agent:
         counts = {rank: worker.page.counts() for rank, worker in self._workers.items()}
         live = {rank: worker for rank, worker in self._workers.items() if not worker.exited}
         positions = {rank: worker.position() for rank, worker in live.items()}
+        if self._router:
+            self._router.tick(ranks_got_going=any(at.stepping for at in positions.values()))
         groups: dict[Position, list[int]] = {}
         for rank, position in positions.items():
             groups.setdefault(position, []).append(rank)

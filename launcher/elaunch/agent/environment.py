@@ -1,6 +1,8 @@
 """A rank's environment: torchrun's, and the ports that an attempt meets at."""
 
 import socket
+from pathlib import Path
+from signal import Signals
 
 from elaunch.events import Start
 from elaunch.plan import Plan
@@ -16,7 +18,7 @@ def reserve_port() -> socket.socket:
     return holder
 
 
-def variables(plan: Plan, start: Start, local_rank: int) -> dict[str, str]:
+def variables(plan: Plan, start: Start, local_rank: int, error_file: Path) -> dict[str, str]:
     rank = start.node_rank * plan.workers_per_node + local_rank
     world_size = start.nodes * plan.workers_per_node
     values = {
@@ -24,7 +26,7 @@ def variables(plan: Plan, start: Start, local_rank: int) -> dict[str, str]:
         "LOCAL_RANK": local_rank,
         "GROUP_RANK": start.node_rank,
         "ROLE_RANK": rank,
-        "ROLE_NAME": "default",
+        "ROLE_NAME": plan.workers.role,
         "WORLD_SIZE": world_size,
         "LOCAL_WORLD_SIZE": plan.workers_per_node,
         "GROUP_WORLD_SIZE": start.nodes,
@@ -34,9 +36,13 @@ def variables(plan: Plan, start: Start, local_rank: int) -> dict[str, str]:
         "JAX_COORDINATOR_ADDRESS": f"{start.address}:{start.ports[1]}",
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
-        "TORCHELASTIC_RUN_ID": plan.run.id,
+        "TORCHELASTIC_RUN_ID": plan.workers.id or plan.run.id,
+        "TORCHELASTIC_ERROR_FILE": error_file,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(Signals(n).name for n in plan.workers.signals),
         "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts a new store in each attempt
     }
+    if plan.workers.devices:
+        values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": plan.workers.devices[local_rank]}
     return {name: str(value) for name, value in values.items()}
 
 

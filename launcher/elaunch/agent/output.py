@@ -2,15 +2,12 @@
 
 import collections
 import re
-from typing import Literal
+from collections.abc import Callable
 
 from elaunch.agent.clues import Clues
 from elaunch.agent.log_file import LogFile
-from elaunch.backlog import Backlog
-from elaunch.events import Output
+from elaunch.events import Stream
 from elaunch.text import quote
-
-Stream = Literal[1, 2]
 
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13
@@ -25,9 +22,9 @@ _CHATTER = re.compile(
 
 
 class RankLog:
-    def __init__(self, file: LogFile, console: Backlog, clues: Clues) -> None:
+    def __init__(self, file: LogFile, show: Callable[[Stream, bytes], None], clues: Clues) -> None:
         self.path, self.clues = file.path, clues
-        self._file, self._console = file, console
+        self._file, self._show = file, show
         self._unfinished: dict[Stream, bytes] = collections.defaultdict(bytes)
         self._idle: set[Stream] = set()
         self._tail = b""
@@ -68,6 +65,6 @@ class RankLog:
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         chatty = b"[c10d]" in data or b"[Gloo]" in data  # the pattern is slow on a flood
         if shown := _CHATTER.sub(b"", data) if chatty else data:
-            self._console.put(Output(stream, shown))
+            self._show(stream, shown)
         self._file.write(data)
         self.clues.scan(data)

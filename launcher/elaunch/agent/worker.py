@@ -1,22 +1,25 @@
 """The agent's ends of one rank's pipes, page and channel."""
 
+import json
 import os
 import queue
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from elaunch import processes
 from elaunch.agent.clues import Clues
 from elaunch.agent.log_file import LogFile
-from elaunch.agent.output import RankLog, Stream
-from elaunch.backlog import Backlog
+from elaunch.agent.output import RankLog
 from elaunch.channel import Channel
-from elaunch.events import Answer, Position, RankMessage
+from elaunch.events import Answer, Position, Raised, RankMessage, Stream
 from elaunch.plan import Diagnosis
+from elaunch.text import encodable, quote
 from elaunch.worker.page import Page
 
 _PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
+_MOST_RECORDED = 1 << 20
 
 
 @dataclass
@@ -26,12 +29,24 @@ class Worker:
     channel: Channel[RankMessage]
     pipes: dict[int, Stream]  # by descriptor
     log: RankLog
+    error_file: Path
     pid: int | None = None
     exited: bool = False
+    failed: bool = False
     answers: queue.SimpleQueue[Answer] = field(default_factory=queue.SimpleQueue)
 
     def position(self) -> Position:
         return self.page.position(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
+
+    def recorded_error(self, when: float) -> Raised | None:
+        """What torch's `@record` wrote, perhaps in a child of the rank."""
+        try:
+            with self.error_file.open("rb") as file:
+                record = json.loads(file.read(_MOST_RECORDED))["message"]
+            summary, traceback = str(record["message"]), str(record["extraInfo"]["py_callstack"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+        return Raised(when, quote(encodable(summary), 4000), encodable(traceback[-32_000:]))
 
     def read_pipe(self, descriptor: int) -> bool:
         """False once nothing can write to it any more."""
@@ -57,7 +72,11 @@ class Worker:
 
 
 def connect_worker(
-    rank: int, log_path: Path, console: Backlog, settings: Diagnosis
+    rank: int,
+    log_path: Path,
+    error_file: Path,
+    show: Callable[[Stream, bytes], None],
+    settings: Diagnosis,
 ) -> tuple[Worker, list[int]]:
     """A worker, and the other ends for its process, in the order that `Spawn` takes them."""
     (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
@@ -72,7 +91,9 @@ def connect_worker(
         return counts.moves + counts.beats
 
     clues = Clues(rank, settings.causes, progress)
-    log = RankLog(LogFile(log_path, settings.log_size), console, clues)
+    log = RankLog(LogFile(log_path, settings.log_size), show, clues)
     ours, theirs = socket.socketpair()
-    worker = Worker(page, page_file, Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log)
+    worker = Worker(
+        page, page_file, Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log, error_file
+    )
     return worker, [their_stdout, their_stderr, os.dup(page_file), theirs.detach()]

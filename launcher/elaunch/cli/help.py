@@ -3,6 +3,7 @@
 import textwrap
 from pathlib import Path
 
+from elaunch.cli import torchrun
 from elaunch.config import recipes, settings
 from elaunch.text import printable
 
@@ -12,6 +13,7 @@ elaunch starts a PyTorch or JAX job, and restarts it from the last good step whe
 Usage:
   elaunch +recipe=NAME [KEY=VALUE ...]
   elaunch [KEY=VALUE ...] SCRIPT [ARGUMENT ...]
+  elaunch [TORCHRUN'S FLAGS] [KEY=VALUE ...] [-m MODULE | --no-python PROGRAM] [ARGUMENT ...]
   elaunch status RUN_DIR [--json]
   elaunch why RUN_DIR [--attempt N] [--full]
   elaunch stacks RUN_DIR [--native]
@@ -20,8 +22,7 @@ Usage:
 Options:
   --config-dir DIR  Also look for recipes in DIR/recipe/.
   --cfg             Print the composed settings, a recipe's too, and exit.
-  --nproc-per-node N, --max-restarts N
-                    torchrun's words for workers.per_node and restart.max.
+  --multirun        Run each combination of overrides such as recipe.seed=1,2,3.
   --version         Print the version and exit.
   -h, --help        Print this and exit. With +recipe=NAME, also that recipe's file."""
 
@@ -29,7 +30,14 @@ _EXIT_CODES = "Exit codes: 0 finished, 1 gave up, 2 bad usage, 75 preempted, 130
 
 
 def help_text(config_dirs: list[Path], overrides: list[str]) -> str:
-    lines = [_USAGE, "", "Recipes:"]
+    flags = textwrap.fill(
+        " ".join(torchrun.NAMES),
+        100,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+    )
+    lines = [_USAGE, "", "torchrun's flags, also as PET_* variables:", flags, "", "Recipes:"]
     for name, file in recipes.available(config_dirs).items():
         comments = [line for line in _text(file).splitlines()[:2] if line.startswith("#")]
         about = next((line for line in comments if "@package" not in line), "")

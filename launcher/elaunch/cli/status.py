@@ -46,9 +46,8 @@ def _text(found: status.Status) -> str:
     if facts["metrics"]:
         lines.append(f"  {metrics_line(facts['metrics'], most=8)}")
     if found.good_step is not None:
-        lines.append(
-            f"  last good step: {found.good_step}, in {short_path(facts['checkpoint_url'])}"
-        )
+        place = found.framework_checkpoint or facts["checkpoint_url"]
+        lines.append(f"  last good step: {found.good_step}, in {short_path(place)}")
     if seconds := found.goodput():
         lines.append(f"  {goodput_line(seconds)}")
     if found.state == "running":

@@ -5,20 +5,25 @@ Hydra reads these classes as a structured config. This module does not import it
 
 import contextlib
 import dataclasses
+import os
+import re
+import signal
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from elaunch import plan
 from elaunch.errors import UsageError, did_you_mean
-from elaunch.text import format_duration, parse_duration, parse_size
+from elaunch.text import STREAMS_PATTERN, format_duration, parse_duration, parse_size
 
 T = TypeVar("T")
 Duration = int | float | str
 
 _MAX_WORKERS = 1024
+_UNCATCHABLE = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LEAST_SIZE = 1 << 20
 _SIZE = "a size of 1MiB or more, such as 512MiB or 2GiB"
+_STREAMS = "0, 1 (stdout), 2 (stderr), 3 (both), or those by local rank, as in 0:1,1:3"
 
 
 def _setting(default: T, takes: str, meaning: str) -> T:
@@ -48,15 +53,31 @@ class RunSettings:
     replay: int | None = _setting(
         None, "a step", "Run from the checkpoint before this step to its end, and store nothing."
     )
+    signals: list[str] = _list(
+        ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"],
+        "a list of signals, such as SIGUSR1",
+        "These stop the run. SIGTERM and SIGINT always do.",
+    )
 
 
 @dataclass
 class WorkerSettings:
     per_node: int | str | None = _setting(
         None,
-        f"a number from 1 to {_MAX_WORKERS}, or gpu",
+        f"a number from 1 to {_MAX_WORKERS}, or gpu, cpu or auto",
         "Defaults to 1 for a script; for a recipe, to one per GPU, or 2 with none.",
     )
+    role: str = _setting("default", "a name", "The ranks' ROLE_NAME.")
+    virtual_local_rank: bool = _setting(
+        False, "true or false", "Each rank sees only its own GPU, and has LOCAL_RANK=0."
+    )
+
+
+@dataclass
+class NodeSettings:
+    min: int = _setting(1, "a whole number, 1 or more", "The fewest nodes to run on; 1 for now.")
+    max: int = _setting(1, "a whole number, 1 or more", "The most nodes to run on.")
+    id: str | None = _setting(None, "a name", "TORCHELASTIC_RUN_ID. Defaults to the run's id.")
 
 
 @dataclass
@@ -152,12 +173,21 @@ class LogSettings:
     )
     causes: str | None = _setting(None, "a YAML file", "Your own known causes, with their advice.")
     max_size: int | str = _setting("256MiB", _SIZE, "For one rank's log in one attempt.")
+    dir: str | None = _setting(None, "a folder", "For the files of redirects, tee and @record.")
+    redirects: str = _setting("0", _STREAMS, "Streams that go to files instead of the console.")
+    tee: str = _setting("0", _STREAMS, "Streams that go to both, with the rank before each line.")
+    ranks: list[str] = _list([], "a list of local ranks", "The console shows only these.")
+    duplicate_stdout: list[str] = _list(
+        [], "a list of texts", "Lines of a tee that hold one also go to filtered_stdout.log."
+    )
+    duplicate_stderr: list[str] = _list([], "a list of texts", "The same for standard error.")
 
 
 @dataclass
 class Settings:
     run: RunSettings = field(default_factory=RunSettings)
     workers: WorkerSettings = field(default_factory=WorkerSettings)
+    nodes: NodeSettings = field(default_factory=NodeSettings)
     restart: RestartSettings = field(default_factory=RestartSettings)
     timeouts: TimeoutSettings = field(default_factory=TimeoutSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
@@ -186,6 +216,9 @@ def check(settings: Settings) -> None:
     for read in (resume_mode, workers_per_node, restarts, timeouts, memory_limit, log_size):
         read(settings)
     checkpoints(settings, "")
+    logs(settings, "")
+    stop_signals(settings)
+    _check_nodes(settings.nodes)
     _at_least("run.replay", settings.run.replay, 0)
 
 
@@ -265,19 +298,58 @@ def _snapshot_memory(value: int | str) -> int | None:
     return _size("snapshot.memory", value)
 
 
+def logs(settings: Settings, prefix: str) -> plan.Logs:
+    given = settings.logs
+    if not all(rank.strip().isdecimal() for rank in given.ranks):
+        raise invalid("logs.ranks", ",".join(given.ranks))
+    return plan.Logs(
+        os.path.abspath(os.path.expanduser(given.dir)) if given.dir else None,
+        _streams("logs.redirects", given.redirects),
+        _streams("logs.tee", given.tee),
+        frozenset(map(int, given.ranks)),
+        (tuple(given.duplicate_stdout), tuple(given.duplicate_stderr)),
+        prefix,
+    )
+
+
+def _streams(key: str, value: str) -> plan.Streams:
+    if not re.fullmatch(STREAMS_PATTERN, value, re.ASCII):
+        raise invalid(key, value)
+    if ":" not in value:
+        return plan.Streams(int(value))
+    pairs = (pair.split(":") for pair in value.split(","))
+    return plan.Streams(by_rank={int(rank): int(streams) for rank, streams in pairs})
+
+
+def stop_signals(settings: Settings) -> tuple[int, ...]:
+    names = {name.strip().upper() for name in settings.run.signals} | {"SIGTERM", "SIGINT"}
+    if unknown := sorted(names - signal.Signals.__members__.keys() | names & _UNCATCHABLE):
+        raise invalid("run.signals", unknown[0])
+    return tuple(sorted(signal.Signals[name].value for name in names))
+
+
+def _check_nodes(nodes: NodeSettings) -> None:
+    if not 1 <= nodes.min <= nodes.max:
+        raise UsageError(
+            f"nodes.min={nodes.min} must be 1 or more, and no more than nodes.max={nodes.max}"
+        )
+    if nodes.min > 1:
+        raise UsageError(
+            f"several nodes are not supported yet, and nodes.min (--nnodes) is {nodes.min}"
+        )
+
+
 def resume_mode(settings: Settings) -> str:
     return _one_of("run.resume", settings.run.resume, "auto", "always", "never")
 
 
-def workers_per_node(settings: Settings) -> int | Literal["gpu"] | None:
+def workers_per_node(settings: Settings) -> int | str | None:
     value = settings.workers.per_node
-    if value is None:
-        return None
-    if value == "gpu":
-        return "gpu"
-    if not str(value).isdecimal() or not 1 <= int(value) <= _MAX_WORKERS:
+    if value in (None, "gpu", "cpu", "auto"):
+        return value
+    if not str(value).isdecimal() or not 1 <= int(str(value)) <= _MAX_WORKERS:
         raise invalid("workers.per_node", value)
-    return int(value)
+    return int(str(value))
 
 
 def _seconds(key: str, value: Duration) -> float:

@@ -19,6 +19,7 @@ from elaunch.errors import UsageError
 from elaunch.events import Stacks
 from elaunch.plan import Plan
 from elaunch.supervisor import embedded
+from elaunch.worker.spawning import PROGRAM
 
 # Ray puts sockets about 70 bytes deep in this folder, and a socket's path may have 107.
 _LONGEST_TEMP_DIR = 16
@@ -81,7 +82,7 @@ class Children:
     def _start_fork_server(self) -> subprocess.Popen[bytes]:
         sockets = [self._listener, self._their_lifeline]
         environment = os.environ | self._variables
-        mode = "warm" if self._plan.restarts.warm else "cold"
+        mode = "warm" if self._plan.restarts.warm and self._target[0] != PROGRAM else "cold"
         words = [mode, json.dumps(lasting_defaults(self._plan)), *self._target]
         return self._start("elaunch.worker.forkserver", sockets, words, env=environment)
 
@@ -89,8 +90,9 @@ class Children:
         self, module: str, sockets: Sequence[socket.socket], words: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
         descriptors = [each.fileno() for each in sockets]
+        # A scheduler may signal every process of a job at once.
         # The mask is inherited, down to Ray's own processes, and no handler can undo it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._plan.workers.signals)
         try:
             with self._log.open("ab") as log:
                 return subprocess.Popen(

@@ -5,8 +5,9 @@ import os
 import select
 import signal
 import socket
+import time
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from elaunch import entries, journal, processes
 from elaunch.channel import Channel
@@ -31,8 +32,12 @@ class Display(Protocol):
     def flush(self, timeout: float | None) -> None: ...
 
 
-def launch(request: Request, display: Display) -> int:
-    """Run to the end, and return the exit code."""
+class Outcome(NamedTuple):
+    exit_code: int
+    signal: int | None  # that asked for a stop, even if the run finished all the same
+
+
+def launch(request: Request, display: Display) -> Outcome:
     lock = resume.lock_run_dir(request.run_dir)
     try:
         takeover = resume.take_over(request)
@@ -55,16 +60,16 @@ class _Launch:
             raise resume.unwritable(request.run_dir, error) from None
         self._journal_failed = False
         self._has_attempt = False
-        self._stopping = False
+        self._stopping: int | None = None  # by this signal
         self._consoles: list[Channel[Output]] = []
 
     def close(self) -> None:
         self._journal.close()
 
-    def run(self) -> int:
+    def run(self) -> Outcome:
         request, takeover = self._request, self._takeover
         # nohup ignores SIGHUP, and means it.
-        wanted = processes.STOP_SIGNALS - (
+        wanted = set(request.workers.signals) - (
             {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
         )
         signals = processes.signal_socket({*wanted, signal.SIGCHLD})
@@ -77,12 +82,16 @@ class _Launch:
             request.checkpoints,
             request.replay,
             os.getpid(),
+            request.resume,
+            time.time(),
         )
         plan = Plan(
             run,
             request.restarts,
             request.diagnosis,
             request.workers_per_node,
+            request.workers,
+            request.logs,
             takeover.first_attempt,
             make_node_dir(),
         )
@@ -102,8 +111,11 @@ class _Launch:
         # A pager may be slow to take the rest. That wait must be one that a signal can end.
         for number in wanted:
             signal.signal(number, signal.SIG_DFL)
+        with contextlib.suppress(BlockingIOError):
+            late = set(signals.recv(4096, socket.MSG_DONTWAIT)) & wanted
+            self._stopping = self._stopping or min(late, default=None)
         self._display.flush(_LAST_WORDS if self._stopping else None)
-        return ended.exit_code
+        return Outcome(ended.exit_code, self._stopping)
 
     def _announce(self, plan: Plan) -> None:
         run = plan.run
@@ -120,7 +132,7 @@ class _Launch:
                 plan.control_socket,
             )
         )
-        for text in self._takeover.notices:
+        for text in (*self._request.notices, *self._takeover.notices):
             self._record(entries.Notice(text))
 
     def _turn(
@@ -146,23 +158,22 @@ class _Launch:
         if children.supervisor.closed:
             return self._lost("the supervisor or its Ray")
         for number in signals.recv(4096) if signals in ready else b"":
-            if number != signal.SIGCHLD and (
-                ended := self._stop(children, number == signal.SIGINT)
-            ):
+            if number != signal.SIGCHLD and (ended := self._stop(children, number)):
                 return ended
             if (children.revive_fork_server() or -1) >= 0:
                 return self._lost("the fork server")
         return None
 
-    def _stop(self, children: Children, interrupt: bool) -> Ended | None:
+    def _stop(self, children: Children, number: int) -> Ended | None:
+        interrupt = number == signal.SIGINT
         if not self._has_attempt or (interrupt and self._stopping):
             reason = "stopped at once; run the same command to go on"
             return (
                 Ended("interrupted", 130, reason) if interrupt else Ended("preempted", 75, reason)
             )
         if not self._stopping:
-            self._stopping = True
-            children.supervisor.send(Signalled(interrupt))
+            self._stopping = number
+            children.supervisor.send(Signalled(interrupt, number))
             again = "; Ctrl-C again stops at once, without saving" if interrupt else ""
             self._record(entries.Notice(f"stopping{again}"))
         return None

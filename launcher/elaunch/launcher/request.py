@@ -15,11 +15,14 @@ from elaunch import plan
 from elaunch.checkpoint.storage.folder import is_local
 from elaunch.config import cause_files, recipes, settings
 from elaunch.config.compose import Config, to_yaml
-from elaunch.errors import UsageError, did_you_mean
+from elaunch.errors import UsageError
 from elaunch.launcher.allocator import preload_variables
+from elaunch.launcher.targets import target_of
 from elaunch.text import encodable, redact, without_logins
+from elaunch.worker.spawning import PROGRAM
 
 _LONGEST_FACT = 4000
+_LINE_PREFIX = "[${role_name}${local_rank}]:"
 
 
 @dataclass(frozen=True)
@@ -27,29 +30,37 @@ class Request:
     name: str
     run_dir: Path  # as the user gave it
     resume: str
-    target: list[str]  # a script and its arguments, or -m and a module
+    target: list[str]  # see `targets`
     variables: dict[str, str]  # for the ranks
     experiment: dict[str, str]
     workers_per_node: int
+    workers: plan.Workers
+    logs: plan.Logs
     restarts: plan.Restarts
     timeouts: plan.Timeouts
     checkpoints: plan.Checkpoints
     diagnosis: plan.Diagnosis
     replay: int | None
     config_yaml: str
+    notices: list[str]
 
 
-def request_for(config: Config, options: list[str], script: list[str]) -> Request:
-    """`script` is the script's path and its arguments, or empty. `options` came before it."""
+def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
+    """`script` is the script's path and its arguments, or empty. `options` came before it.
+
+    It `runs` as a script, a module or a program.
+    """
     given, recipe = config.settings, config.recipe
-    target = _target(recipe, script)
-    name = given.run.name or (recipe.name if recipe else Path(script[0]).stem)
+    target = target_of(recipe, script, runs)
+    name = given.run.name or (recipe.name if recipe else _name(script[0], runs))
+    workers = _workers(settings.workers_per_node(given), recipe is not None)
+    prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
     if not is_local(given.run.dir or name):
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
     url = _absolute(given.checkpoint.url or str(run_dir / "checkpoints"))
     start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
-    for text in (name, os.path.abspath(run_dir), url, start_from or ""):
+    for text in (name, os.path.abspath(run_dir), url, start_from or "", prefix):
         if encodable(text) != text:
             raise UsageError(f"{encodable(text)} is not valid UTF-8; choose another name")
     variables = preload_variables(given.memory.allocator)
@@ -61,14 +72,22 @@ def request_for(config: Config, options: list[str], script: list[str]) -> Reques
         resume=settings.resume_mode(given),
         target=target,
         variables=variables,
-        experiment=_experiment(recipe, script),
-        workers_per_node=_workers(settings.workers_per_node(given), recipe is not None),
+        experiment=_experiment(recipe, script, runs),
+        workers_per_node=workers,
+        workers=plan.Workers(
+            given.workers.role,
+            given.nodes.id,
+            _own_devices(workers) if given.workers.virtual_local_rank else None,
+            settings.stop_signals(given),
+        ),
+        logs=settings.logs(given, prefix),
         restarts=settings.restarts(given),
         timeouts=settings.timeouts(given, config.overridden),
         checkpoints=settings.checkpoints(given, url, start_from),
         diagnosis=_diagnosis(given, run_dir, options, script),
         replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
+        notices=_notices(given, target, runs),
     )
     if recipe:
         recipes.check(recipe)
@@ -94,32 +113,25 @@ def _diagnosis(
     )
 
 
-def _target(recipe: recipes.Recipe | None, script: list[str]) -> list[str]:
-    entry = recipe.entry if recipe else recipes.Entry()
-    if recipe and (entry.module or entry.script):
-        if script:
-            raise UsageError(
-                f"the {recipe.name} recipe has its own program, so {script[0]!r} has no place; "
-                "settings take the form key=value"
-            )
-        if entry.module:
-            return ["-m", entry.module]
-        script = [str(recipe.file.parents[1] / str(entry.script))]
-    if not script:
-        where = f"{recipe.file} has no `entry`" if recipe else "there is nothing to run"
-        raise UsageError(f"{where}: name a script, or try `elaunch +recipe=librispeech`")
-    path = Path(script[0])
-    if not path.is_file():
-        neighbours = [str(other) for other in path.parent.glob("*.py")]
-        raise UsageError(f"there is no script {path}.{did_you_mean(str(path), neighbours)}")
-    return script
+def _name(script: str, runs: str) -> str:
+    return script.removesuffix(".__main__") if runs == "module" else Path(script).stem
 
 
-def _experiment(recipe: recipes.Recipe | None, script: list[str]) -> dict[str, str]:
+def _notices(given: settings.Settings, target: list[str], runs: str) -> list[str]:
+    notices = []
+    if given.nodes.max > 1:
+        notices.append("several nodes are not supported yet, so the job runs on this one")
+    if target[0] == PROGRAM and runs != "program":
+        notices.append("PYTHON_EXEC is another Python, so the script is run as with --no-python")
+    return notices
+
+
+def _experiment(recipe: recipes.Recipe | None, script: list[str], runs: str) -> dict[str, str]:
     """What must stay the same for a launch to count as the same experiment."""
     facts: dict[str, Any] = {}
     if script:
-        facts |= {"script": os.path.relpath(script[0]), "arguments": script[1:]}
+        named = os.path.relpath(script[0]) if runs == "script" else script[0]
+        facts |= {runs: named, "arguments": script[1:]}
     if recipe:
         facts |= {"recipe": recipe.name, "recipe.entry": recipe.entry.module or recipe.entry.script}
         facts |= {f"recipe.{k}": v for k, v in recipe.settings.items() if k != "steps"}
@@ -146,12 +158,23 @@ def _workers(wanted: int | str | None, is_recipe: bool) -> int:
         return wanted
     if wanted is None and not is_recipe:
         return 1
-    gpus = _count_gpus()
+    gpus = 0 if wanted == "cpu" else _count_gpus()
     if wanted == "gpu" and not gpus:
         raise UsageError(
             "workers.per_node=gpu, but no NVIDIA GPU is visible; give a number instead"
         )
-    return gpus or 2
+    return gpus or (len(os.sched_getaffinity(0)) if wanted else 2)
+
+
+def _own_devices(workers: int) -> tuple[str, ...]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = map(str, range(workers)) if visible is None else map(str.strip, visible.split(","))
+    if len(own := tuple(devices)) < workers:
+        raise UsageError(
+            f"workers.virtual_local_rank needs a device for each of {workers} ranks, but "
+            f"CUDA_VISIBLE_DEVICES={visible}"
+        )
+    return own
 
 
 def _count_gpus() -> int:

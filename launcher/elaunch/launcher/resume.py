@@ -77,7 +77,9 @@ def _take_over(request: Request, root: Folder) -> Takeover:
     if before and before.launch:
         if before.state in ("starting", "running", "dead"):
             notices.append("the launcher before this one vanished without stopping the run")
-        if before.good_step and not steps:
+        if before.framework_checkpoint and not steps:
+            _require_same_experiment(request, before.launch.experiment, before.framework_checkpoint)
+        elif before.good_step and not steps:
             _require_consent_to_start_over(request, before, root)
         same = before.launch.experiment == request.experiment
         if run_id is None and same and before.state != "finished":
@@ -95,6 +97,15 @@ def _require_consent_to_start_over(request: Request, before: status.Status, root
             f"the run in {request.run_dir} stored step {before.good_step} in "
             f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url "
             "to resume it, or start over with run.resume=never or another run.name"
+        )
+
+
+def _require_same_experiment(request: Request, then: dict[str, str], checkpoint: str) -> None:
+    if request.resume == "auto" and (changes := _changes(then, request.experiment)):
+        raise UsageError(
+            f"the run in {request.run_dir} is another experiment, and has saved {checkpoint}:\n"
+            f"  {changes}\nGive this one its own run.name and its own folder for checkpoints, or "
+            "resume that one anyway with run.resume=always."
         )
 
 

@@ -25,6 +25,7 @@ class Status:
     world_size: int = 0
     step: int = 0
     good_step: int | None = None
+    framework_checkpoint: str | None = None  # that of the good step, if an adapter told of it
     progress: entries.Progress | None = None
     workers: dict[int, tuple[int, str]] = field(default_factory=dict)  # pid and host, by rank
     incidents: list[tuple[float, entries.Incident]] = field(default_factory=list)
@@ -49,7 +50,7 @@ class Status:
             case entries.Launched():
                 if self.launch and self.launch.run_id != entry.run_id:
                     self.incidents, self.warnings, self.skipped = [], [], []
-                    self.ledger = Ledger()
+                    self.ledger, self.framework_checkpoint = Ledger(), None
                 self.snapshots = None
                 self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
                 self.step, self.good_step = entry.step, entry.step or None
@@ -65,8 +66,10 @@ class Status:
                 self.step = entry.step
                 if entry.source != entries.FROM_MEMORY:
                     self.good_step = entry.step
+                    self.framework_checkpoint = entry.source if entry.by_framework else None
             case entries.Stored():
                 self.step, self.good_step = max(self.step, entry.step), entry.step
+                self.framework_checkpoint = entry.place
             case entries.Snapshotting():
                 self.snapshots = entry
             case entries.Incident():

@@ -17,7 +17,8 @@ _SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 _RELEASES = ("2.61",)
 _AGENT = re.compile(r"(--(?:dashboard|runtime_env)_agent_command)=")
 _PORTS = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
-_STAND_IN = shlex.join([sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"])
+_WAIT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(5)"
+_STAND_IN = shlex.join([sys.executable, "-I", "-S", "-c", _WAIT])
 
 
 def leave_out_services() -> None:

@@ -22,6 +22,7 @@ from elaunch.events import Leaving, Stage
 from elaunch.worker import probe
 from elaunch.worker.link import Link, this_rank
 from elaunch.worker.probe.lookout import Lookout
+from elaunch.worker.spawning import with_local_rank
 
 
 @dataclass
@@ -52,9 +53,7 @@ def prepare(target: list[str]) -> Ending:
 def run(target: list[str], ending: Ending) -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
     ending.rank_pid, ending.lookout = rank_pid, probe.install(link)
-    sys.argv[1:] = [
-        word.replace("${local_rank}", os.environ["LOCAL_RANK"]) for word in sys.argv[1:]
-    ]
+    sys.argv[:] = with_local_rank(sys.argv, os.environ)
     try:
         _run_as_main(target)
     except KeyboardInterrupt:

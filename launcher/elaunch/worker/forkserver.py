@@ -21,7 +21,8 @@ import msgspec
 from elaunch import processes
 from elaunch.channel import Channel
 from elaunch.events import Message
-from elaunch.worker.spawning import Forked, Spawn, enter_rank
+from elaunch.plan import JOB_VARIABLE
+from elaunch.worker.spawning import PROGRAM, Forked, Spawn, enter_rank, with_local_rank
 from elaunch.worker.warm.client import Cold, Template
 
 
@@ -132,8 +133,17 @@ class _Session:
 
 def _start_cold(request: Spawn, descriptors: list[int], target: list[str]) -> NoReturn:
     try:
+        environment = enter_rank(request, descriptors)
         command = [*processes.python_command("elaunch.worker.boot"), *target]
-        os.execve(command[0], command, enter_rank(request, descriptors))
+        if target[0] == PROGRAM:
+            # Its children could not tell these from descriptors of their own with those numbers.
+            del environment[JOB_VARIABLE]
+            for descriptor in descriptors[2:]:
+                os.close(descriptor)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+                signal.signal(number, signal.SIG_DFL)
+            command = with_local_rank(target[1:], environment)
+        os.execvpe(command[0], command, environment)
     except OSError as error:
         os.write(2, f"cannot start the rank: {error}\n".encode(errors="replace"))
     finally:

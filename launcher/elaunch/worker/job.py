@@ -4,8 +4,6 @@ import contextlib
 import itertools
 import operator
 import os
-import signal
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +21,7 @@ from elaunch.worker.link import Link
 from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break, was_donated
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import AmongRanks, FromAgent, Orders
+from elaunch.worker.termination import Termination
 
 T = TypeVar("T")
 
@@ -67,7 +66,7 @@ class Job:
         self._actions: frozenset[Action] = frozenset()  # due, and waiting for a commit
         self._stopped = False
         self._marked_finished = False
-        self._terminated = False
+        self._termination = Termination()
 
     def restore(self, state: T) -> T:
         """Load the newest good checkpoint into `state` and return it; with none, return it as is.
@@ -306,8 +305,7 @@ class Job:
             self._pause()  # what follows the loop might overwrite the real run's results
 
     def _finish_step(self) -> None:
-        if self._terminated:
-            self._terminated = False
+        if self._termination.take():
             self._orders.ask(Action.PAUSE, self.step)
         self.step += 1
         self._link.page.finish_step(self.step)
@@ -339,27 +337,12 @@ class Job:
 
     @contextlib.contextmanager
     def _pausing_on_sigterm(self) -> Iterator[None]:
-        """A scheduler may signal the ranks as well as their launcher. They still save first."""
-        default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if not (
-            self._link.seat and default and threading.current_thread() is threading.main_thread()
-        ):
-            yield
-            return
-        rank_pid = os.getpid()
-
-        def note(*_: object) -> None:
-            self._terminated = True
-            if os.getpid() != rank_pid:  # a forked helper, which its pool expects to die
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.raise_signal(signal.SIGTERM)
-
-        signal.signal(signal.SIGTERM, note)
+        if self._link.seat:
+            self._termination.catch()
         try:
             yield
         finally:
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._termination.release()
 
     def _warn(self, text: str) -> None:
         if self.rank == 0:

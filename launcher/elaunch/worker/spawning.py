@@ -2,12 +2,15 @@
 
 import os
 import signal
+from collections.abc import Mapping
 
 import msgspec
 
 from elaunch import processes
 from elaunch.events import Message
 from elaunch.plan import JOB_VARIABLE, Seat
+
+PROGRAM = "--"  # a target that begins with this is a command, and no script or module
 
 
 class Spawn(Message, frozen=True):
@@ -22,6 +25,12 @@ class Spawn(Message, frozen=True):
 class Forked(Message, frozen=True):
     pid: int
     news: list[str]  # for the user: why the start is not as warm as it could be
+
+
+def with_local_rank(words: list[str], environment: Mapping[str, str]) -> list[str]:
+    """Not LOCAL_RANK, which may be a virtual one."""
+    local_rank = int(environment["RANK"]) % int(environment["LOCAL_WORLD_SIZE"])
+    return [words[0], *(word.replace("${local_rank}", str(local_rank)) for word in words[1:])]
 
 
 def enter_rank(request: Spawn, descriptors: list[int]) -> dict[str, str]:

@@ -38,6 +38,7 @@ class Attempt:
     measured: Measured = Measured(0, None, {})  # noqa: RUF009 (it is frozen)
     differences: Differences = field(init=False)
 
+    is_first: bool = False  # of its launch
     first_step: int = 0
     stint: Stint | None = None
     stepping_since: float | None = None

@@ -3,10 +3,9 @@
 import signal
 
 from elaunch import entries, events
-from elaunch.entries import EndState
 from elaunch.events import Action, Stage
 from elaunch.processes import describe_exit
-from elaunch.supervisor.policy import verdict
+from elaunch.supervisor.policy import misstarts, verdict
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.incidents import incident_of
 from elaunch.supervisor.policy.outbox import Outbox
@@ -32,6 +31,7 @@ class Conduct:
         self._rules, self._recovery, self._tiers, self._out = rules, recovery, tiers, out
         self._watch = Watch(attempt, rules.timeouts, rules.diagnosis.causes)
         self._vitals = Vitals(attempt)
+        self._stored_before = tiers.stored_step
         self._stacks_wanted = False
         self._progress: tuple[entries.Progress, float] | None = None
 
@@ -60,7 +60,7 @@ class Conduct:
             case events.Cleared() if attempt.uncleared is not None:
                 attempt.uncleared.discard(event.node)
 
-    def tick(self, now: float, elapsed: float, stop: EndState | None) -> None:
+    def tick(self, now: float, elapsed: float, stop: signal.Signals | None) -> None:
         attempt = self.attempt
         if attempt.uncleared is not None:
             if now - elapsed - attempt.ending_since <= _SLOW_DEATH < now - attempt.ending_since:
@@ -138,7 +138,8 @@ class Conduct:
             self.kill(now)
         # Ranks that were passed a signal may each take their time over it.
         elif verdict.left_early(exited) and not attempt.signalled:
-            self._react(exited.rank, now, grace=0)
+            misstarted = misstarts.reason(attempt, exited.rank)
+            self._react(exited.rank, now, grace=misstarts.GRACE if misstarted else 0)
 
     def _observe(self, report: events.Observed, now: float) -> None:
         attempt = self.attempt
@@ -164,6 +165,11 @@ class Conduct:
         if report.stint:
             attempt.stint = report.stint
             self._tiers.paced(attempt, now)
+            if report.stint.steps > 1 and not attempt.first_step and self._stored_before:
+                self._out.warn_once(
+                    f"the script has started over, although step {self._stored_before} was saved; "
+                    "does it look in another folder each time?"
+                )
 
     def _inspected(self, inspected: events.Inspected, now: float) -> None:
         attempt = self.attempt
@@ -204,9 +210,8 @@ class Conduct:
             case events.Saved(size=None):
                 self._tiers.schedule_save(now)
             case events.Saved(size=int(size)):
-                self.stored(
-                    entries.Stored(attempt.number, message.step, message.seconds, size), now
-                )
+                facts = (attempt.number, message.step, message.seconds, size)
+                self.stored(entries.Stored(*facts, place=message.place), now)
             case events.Asked():
                 self.ask(message.action, message.orders_read)
             case events.Raised():
@@ -232,9 +237,8 @@ class Conduct:
         self._recovery.repeats.skipped |= restored.skipped
         lost = max(0, setback[0] - restored.step) if setback else None
         seconds = now - setback[1] if setback else None
-        self._out.add(
-            entries.Resumed(self.attempt.number, restored.step, restored.source, lost, seconds)
-        )
+        facts = (restored.step, restored.source, lost, seconds, restored.by_framework)
+        self._out.add(entries.Resumed(self.attempt.number, *facts))
 
     def _react(self, failed_rank: int, now: float, grace: float) -> None:
         # A victim's culprit may still be in a `finally`, and killing it would lose its error.
@@ -258,7 +262,7 @@ class Conduct:
         if attempt.kill_at is not None and verdict.only_victims(attempt) and attempt.quitters():
             self.kill_by(now)
 
-    def _pass_signal_on(self, stop: EndState, now: float) -> None:
+    def _pass_signal_on(self, stop: signal.Signals, now: float) -> None:
         """With no rank in its loop there is no step to wait for."""
         attempt = self.attempt
         stages = {position.stage for position, _ in attempt.live()}
@@ -268,8 +272,7 @@ class Conduct:
         self.kill_by(now + self._rules.timeouts.shutdown)
         if not attempt.paused():
             attempt.signalled = True
-            number = signal.SIGINT if stop == "interrupted" else signal.SIGTERM
-            self._out.send_to_all(attempt, events.Forward(attempt.number, int(number)))
+            self._out.send_to_all(attempt, events.Forward(attempt.number, stop.value))
 
     def _warn_of_survivors(self) -> None:
         if ranks := list(self.attempt.live_by_rank()):

@@ -16,6 +16,7 @@ The rules:
 State is updated in place, so that a report costs the same however many nodes there are.
 """
 
+import signal
 from dataclasses import dataclass, replace
 
 from elaunch import entries, events
@@ -63,6 +64,7 @@ class Policy:
         self._attempts = 0
         self._ticked = 0.0
         self._stop: EndState | None = None
+        self._signal: signal.Signals | None = None  # that asked for it
         self._grace_ends = float("inf")
         self._closing: _Closing | None = None
 
@@ -73,7 +75,7 @@ class Policy:
             case events.Tick():
                 self._tick(now)
             case events.Signalled():
-                self._request_stop("interrupted" if event.interrupt else "preempted", now)
+                self._request_stop(signal.SIGINT if event.interrupt else event.number, now)
             case events.StacksWanted() if self._conduct:
                 self._conduct.want_stacks(event.native)
             case events.StacksWanted():
@@ -107,7 +109,7 @@ class Policy:
         ):
             match event:
                 case events.Relayed(message=events.Asked(action=Action.PAUSE)):
-                    self._request_stop("preempted", now)
+                    self._request_stop(signal.SIGTERM, now)
             conduct.hear(event, now)
 
     def _hear_of_snapshot(self, event: events.SnapshotEvent, latest: Attempt, now: float) -> None:
@@ -167,7 +169,7 @@ class Policy:
         if conduct := self._conduct:
             if any(now - self._heard.get(node, now) > _UNHEARD for node in conduct.attempt.hosts):
                 conduct.attempt.blind += elapsed
-            conduct.tick(now, elapsed, self._stop)
+            conduct.tick(now, elapsed, self._signal)
 
     # Starting
 
@@ -180,6 +182,7 @@ class Policy:
         attempt = Attempt(
             rules.first_attempt + self._attempts, hosts, rules.workers_per_node, now, now, now
         )
+        attempt.is_first = not self._attempts
         focus, snapshot = recovery.focus(), self._tiers.begin(attempt, now)
         self._out.add(entries.AttemptStarted(attempt.number, attempt.world_size, recovery.reason))
         for rank, node in enumerate(hosts):
@@ -204,10 +207,11 @@ class Policy:
 
     # Ending
 
-    def _request_stop(self, state: EndState, now: float) -> None:
+    def _request_stop(self, number: int, now: float) -> None:
         if self._stop:
             return
-        self._stop = state
+        state: EndState = "interrupted" if number == signal.SIGINT else "preempted"
+        self._stop, self._signal = state, signal.Signals(number)
         # After Ctrl-C there is a person to decide how long a save may take.
         if state == "preempted":
             self._grace_ends = now + self._rules.timeouts.shutdown
@@ -247,9 +251,9 @@ class Policy:
             self._end(_ending("finished", f"at step {attempt.step()}" if counted else ""), now)
 
     def _record_stop(self, attempt: Attempt, found: entries.Incident | None) -> None:
-        if self._stop == "preempted":
+        if self._stop == "preempted" and self._signal:
             # Ranks that the scheduler's signal reached before ours are not to blame.
-            summary, step = "stopped by SIGTERM", attempt.step() or None
+            summary, step = f"stopped by {self._signal.name}", attempt.step() or None
             evidence = found.evidence if found else ""
             found = entries.Incident(attempt.number, "preempted", [], step, summary, evidence)
         if found:

@@ -8,6 +8,7 @@ from elaunch.causes import HOST_OOM, Cause, matching
 from elaunch.events import SAVING, Exited, IncidentKind, Poisoned, Stage
 from elaunch.findings import Clue
 from elaunch.processes import describe_exit
+from elaunch.supervisor.policy import misstarts
 from elaunch.supervisor.policy.attempt import Attempt, gives_signals, step_of
 from elaunch.supervisor.policy.case import UNDECIDED, Case, last_logged
 from elaunch.text import format_ranks
@@ -68,6 +69,7 @@ def crashed_after_success(exited: Exited) -> bool:
 def judge(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     """None if nothing went wrong."""
     case = _case(attempt, causes)
+    case = case and misstarts.of_every_rank(attempt, case)
     if case and not case.suspects and _was_saving(attempt, case.culprits):
         details = (*case.details, "it happened in a save, before that step had begun")
         return replace(case, details=details, in_step=False)

@@ -1,0 +1,102 @@
+"""A framework's loop as the launcher sees it. With no launcher, all of this does nothing."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from elaunch.checkpoint.group import joined_group
+from elaunch.errors import UsageError
+from elaunch.events import Action, Restored, Saved, Stage, covers
+from elaunch.worker.link import this_rank
+from elaunch.worker.metrics import Meter
+from elaunch.worker.orders import FromAgent
+from elaunch.worker.termination import Termination
+
+
+@functools.cache
+def _orders() -> FromAgent | None:
+    """One for the process, which may train several models."""
+    link = this_rank()
+    return FromAgent(link.page, link.channel, period=0) if link.channel else None
+
+
+class ForeignLoop:
+    def __init__(self) -> None:
+        self._link = link = this_rank()
+        self.run = link.seat.run if link.seat else None
+        if link.seat and (link.seat.run.replay is not None or link.seat.focus.skip):
+            raise UsageError("only a job.steps loop can replay or skip a step")
+        link.page.set_uses_api()
+        self._meter, self._termination = Meter(link), Termination()
+        self._leads = False
+        self._step = 0
+        self._total: int | None = None
+        self.pausing = False
+
+    def __reduce__(self) -> tuple[type["ForeignLoop"], tuple[()]]:
+        """Callbacks get copied and pickled, which the link to the agent cannot be."""
+        return ForeignLoop, ()
+
+    def begin(self, step: int, total: int | None, source: str | None, own_sigterm: bool) -> None:
+        """`own_sigterm`: the framework has a handler for that signal, which does not save."""
+        self._leads, self._step, self._total = joined_group().leads, step, total
+        if source and self._leads:
+            self._link.send(Restored(step, source, by_framework=True))
+        self._link.page.set_step(step)
+        self._link.page.begin_loop()
+        if self.run:
+            self._termination.catch(over_a_handler=own_sigterm)
+
+    def finish_step(self, step: int) -> bool:
+        """Whether to save now. Every rank gets the same answer."""
+        orders, previous = _orders(), self._step
+        if orders is None or self.run is None or step == previous:
+            return False
+        if self._termination.take():
+            orders.ask(Action.PAUSE, previous)
+        for self._step in range(previous + 1, step + 1):
+            self._link.page.finish_step(self._step)
+        actions, settings = orders.due(step), self.run.checkpoints
+        self.pausing |= Action.PAUSE in actions
+        # Unless the user has asked, how often to save and what to keep is the framework's matter.
+        timed = settings.every_seconds is not None and covers(actions, Action.SAVE)
+        every = settings.every_steps
+        return self.pausing or timed or bool(every and step // every > previous // every)
+
+    def measure(self, metrics: Mapping[str, Any]) -> None:
+        if self._leads:
+            with contextlib.suppress(UsageError):  # a logged value need be no scalar
+                self._meter.offer(self._step, self._total, dict(metrics))
+
+    def enter_phase(self, name: str) -> None:
+        """Until the next. The empty name is an ordinary step."""
+        if self.run and (name or self._link.page.position().phase):
+            limits = {"": 0.0, "save": self.run.timeouts.checkpoint}
+            self._link.page.set_phase(name, limits.get(name, self.run.timeouts.collective))
+
+    def saved(self, path: str | None, size: int, began: float) -> None:
+        """Once all ranks have; `path` is None if it cannot be resumed from.
+
+        After a preemption's save this ends the process.
+        """
+        if self.run is None:
+            return
+        seconds = time.monotonic() - began
+        self._link.page.add_saving(seconds)
+        if self._leads:
+            self._link.send(Saved(self._step, seconds, size if path else None, place=path))
+        self.enter_phase("")
+        if self.pausing:
+            self._link.page.set_stage(Stage.PAUSED)
+            raise SystemExit(0)
+
+    def end(self, finished: bool = True) -> None:
+        self._termination.release()
+        if self._link.page.position().stage is not Stage.PAUSED:
+            self.enter_phase("")
+            self._link.page.set_stage(Stage.AFTER_LOOP if finished else Stage.LEFT_LOOP)
+
+    def warn(self, text: str) -> None:
+        self._link.say(text, warning=True)

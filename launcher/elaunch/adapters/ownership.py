@@ -1,0 +1,48 @@
+"""Whose checkpoints a framework's folder holds, so that no other training resumes from them."""
+
+import contextlib
+import os
+
+import msgspec
+
+from elaunch.checkpoint.storage import open_folder
+from elaunch.errors import UsageError
+from elaunch.plan import Run
+
+_FILE = ".elaunch-owner.json"
+_used: set[str] = set()  # by earlier loops of this process
+
+
+class _Owner(msgspec.Struct):
+    run_dir: str
+    experiment: dict[str, str] | None
+    version: int = 1
+
+
+def claim(run: Run | None, url: str, newest: float | None) -> None:
+    """`newest` is when the checkpoint to resume from was written. Every rank calls this."""
+    if run is None:
+        return
+    folder, ours = open_folder(url), _Owner(run.dir, run.experiment)
+    if folder.path in _used:
+        raise UsageError(
+            f"the script trains twice with checkpoints in {folder}, and a restart could not tell "
+            "them apart; give each training a folder of its own"
+        )
+    _used.add(folder.path)
+    owner = None
+    if folder.size(_FILE) is not None:
+        with contextlib.suppress(msgspec.DecodeError):
+            owner = msgspec.json.decode(folder.read(_FILE), type=_Owner)
+    if newest is not None and run.resume == "never" and newest < run.launched:
+        raise UsageError(
+            f"run.resume=never, but {folder} holds checkpoints of the framework's own, which "
+            "elaunch does not move; move them away, or give the script another folder"
+        )
+    if newest is not None and run.resume == "auto" and owner not in (None, ours):
+        raise UsageError(
+            f"{folder} holds the checkpoints of another run or experiment; give the script a "
+            "folder for each, or resume from them anyway with run.resume=always"
+        )
+    if owner != ours and os.environ["RANK"] == "0":
+        folder.replace(_FILE, msgspec.json.encode(ours))

@@ -1,0 +1,138 @@
+"""The callback for Hugging Face's `Trainer`."""
+
+import functools
+import json
+import re
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from elaunch.adapters import ownership
+from elaunch.adapters.loop import ForeignLoop
+from elaunch.checkpoint.group import joined_group
+
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)", re.ASCII)
+_ARCHIVE = re.compile(r"(optimizer|scheduler|scaler|rng_state|pytorch_model).*\.(pt|pth|bin)")
+_STATE = "trainer_state.json"
+
+
+class ElaunchCallback(transformers.TrainerCallback):
+    """Reports steps and phases, and saves on preemption.
+
+    With it, `trainer.train()` resumes from the newest whole checkpoint in `output_dir`.
+    """
+
+    def __init__(self) -> None:
+        self._loop = ForeignLoop()
+        self._source: str | None = None
+        self._save_began = 0.0
+        _resume_unasked()
+
+    def checkpoint_to_resume(self, args: Any, given: Any) -> Any:
+        """A path that the script names is where the run begins, until it has a newer one."""
+        folder = Path(args.output_dir).absolute()
+        found = joined_group().lead(lambda: self._newest(folder), str | None)
+        written = Path(found, _STATE).stat().st_mtime if found else None
+        ownership.claim(self._loop.run, str(folder), written)
+        # One of the folder's own was not fit to resume from, or it would have been found.
+        elsewhere = not isinstance(given, bool | None) and Path(given).absolute().parent != folder
+        self._source = found or (str(given) if elsewhere else None)
+        return self._source
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.begin(state.global_step, state.max_steps, self._source, own_sigterm=False)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.enter_phase("")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save |= self._loop.finish_step(state.global_step)
+        control.should_evaluate &= not self._loop.pausing  # there may be no time for it
+        self._loop.measure({})
+        self._expect(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._expect(control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        self._loop.measure({k: v for k, v in (logs or {}).items() if isinstance(v, int | float)})
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._expect(control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        joined_group().together(lambda: None)
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        resumable = None if args.save_only_model else str(folder.absolute())
+        self._loop.saved(resumable, size, self._save_began)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.end()
+
+    def _expect(self, control: Any) -> None:
+        """The trainer tells of neither until it is over."""
+        self._save_began = time.monotonic()
+        self._loop.enter_phase("eval" if control.should_evaluate else "save" * control.should_save)
+
+    def _newest(self, folder: Path) -> str | None:
+        paths = folder.iterdir() if folder.is_dir() else ()
+        steps = {int(m[1]): path for path in paths if (m := _CHECKPOINT.fullmatch(path.name))}
+        for _, path in sorted(steps.items(), reverse=True):
+            if not _is_whole(path):
+                # Its files would otherwise mix with those of that step's next save.
+                aside = path.rename(path.with_name(f"unfinished-{path.name}-{time.time_ns()}"))
+                self._loop.warn(f"passed over {path}, which is half written; see {aside.name}")
+            elif _has_optimizer(path):
+                return str(path)
+            else:
+                self._loop.warn(f"passed over {path}, which holds only weights (save_only_model)")
+        return None
+
+
+def _is_whole(folder: Path) -> bool:
+    """The state is the first rank's last file, and sharded files are written by all together."""
+    try:
+        return (folder / _STATE).is_file() and all(map(_ends_properly, folder.rglob("*")))
+    except ValueError:
+        return False
+
+
+def _has_optimizer(folder: Path) -> bool:
+    return any(file.name.startswith(("optimizer", "global_step")) for file in folder.iterdir())
+
+
+def _ends_properly(file: Path) -> bool:
+    if file.name == _STATE:
+        return bool(json.loads(file.read_bytes()))
+    if _ARCHIVE.fullmatch(file.name):
+        return zipfile.is_zipfile(file)
+    if file.suffix != ".safetensors":
+        return True
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(min(length, 100_000_000)))
+    ends = [entry["data_offsets"][1] for entry in header.values() if "data_offsets" in entry]
+    return bool(file.stat().st_size == 8 + length + max(ends, default=0))
+
+
+@functools.cache
+def _resume_unasked() -> None:
+    """No callback is called before the trainer has decided where to begin."""
+    trainer: Any = transformers.Trainer
+    train = trainer.train
+
+    @functools.wraps(train)
+    def resume_and_train(
+        self: Any, resume_from_checkpoint: Any = None, *args: Any, **kw: Any
+    ) -> Any:
+        ours = [it for it in self.callback_handler.callbacks if isinstance(it, ElaunchCallback)]
+        is_trial = (args[0] if args else kw.get("trial")) is not None
+        if ours and resume_from_checkpoint is not False and not is_trial:
+            resume_from_checkpoint = ours[0].checkpoint_to_resume(self.args, resume_from_checkpoint)
+        return train(self, resume_from_checkpoint, *args, **kw)
+
+    trainer.train = resume_and_train

@@ -1,0 +1,119 @@
+"""Where an attempt's output goes beside the ranks' own logs: the console, and torchrun's files."""
+
+import contextlib
+import re
+import string
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from elaunch.agent.log_file import LogFile
+from elaunch.events import Output, Start, Stream
+from elaunch.plan import Plan
+
+_NAMES: dict[Stream, str] = {1: "stdout", 2: "stderr"}
+_HOLD_SECONDS, _HOLD_BYTES = 3.0, 1 << 16
+_RANK_PREFIX = re.compile(rb"^\[rank\d+\]: ?")  # torch's, on a traceback
+
+
+class Router:
+    """While the ranks start, only one is heard on standard error, and the others a little later.
+
+    So a message with which all of them fail, such as a script's usage, is shown once.
+    """
+
+    def __init__(self, plan: Plan, start: Start, show: Callable[[Output], None]) -> None:
+        self._settings, self._size, self._show = plan.logs, plan.diagnosis.log_size, show
+        self._role, self._first_rank = plan.workers.role, start.node_rank * plan.workers_per_node
+        self.own_folder = Path(plan.run.dir, "logs", f"attempt-{start.attempt}")
+        self._folder = self.own_folder
+        if plan.logs.dir:
+            launch = f"{plan.workers.id or plan.run.id}_{plan.run.id}-{plan.run.generation}"
+            self._folder = Path(plan.logs.dir, launch, f"attempt_{start.restarts}")
+        self._files: dict[Path, LogFile] = {}
+        self._mid_line: set[tuple[int, Stream]] = set()
+        self._starting = True
+        self._speaker: int | None = None
+        self._said = b""
+        self._held: dict[int, bytes] = {}
+        self._held_since = 0.0
+
+    def error_file(self, local_rank: int) -> Path:
+        """For `@record`. Its folder exists."""
+        path = self.own_folder / f"rank-{self._first_rank + local_rank}.error.json"
+        if self._settings.dir:
+            path = self._folder / str(local_rank) / "error.json"
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def write(self, local_rank: int, stream: Stream, data: bytes) -> None:
+        settings = self._settings
+        teed = settings.tee.has(local_rank, stream)
+        if teed or settings.redirects.has(local_rank, stream):
+            self._file(f"{local_rank}/{_NAMES[stream]}.log").write(data)
+            if not teed:
+                return
+        if settings.ranks and local_rank not in settings.ranks:
+            return
+        if stream == 2 and self._starting and self._holds(local_rank, data):
+            return
+        self._pass_on(local_rank, stream, data)
+
+    def tick(self, ranks_got_going: bool) -> None:
+        self._starting &= not ranks_got_going
+        if self._held and (ranks_got_going or time.monotonic() > self._held_since + _HOLD_SECONDS):
+            self._release(drop_repeats=False)
+
+    def close(self, failed: bool) -> None:
+        self._release(drop_repeats=failed)
+        for file in self._files.values():
+            file.close()
+
+    def _holds(self, local_rank: int, data: bytes) -> bool:
+        self._speaker = local_rank if self._speaker is None else self._speaker
+        if local_rank == self._speaker:
+            self._said = (self._said + data)[-_HOLD_BYTES:]
+            return False
+        self._held_since = self._held_since if self._held else time.monotonic()
+        self._held[local_rank] = self._held.get(local_rank, b"") + data
+        if len(self._held[local_rank]) > _HOLD_BYTES:
+            self.tick(ranks_got_going=True)
+        return True
+
+    def _release(self, drop_repeats: bool) -> None:
+        held, self._held = self._held, {}
+        for local_rank, data in held.items():
+            if not (drop_repeats and _lines(data) <= _lines(self._said)):
+                self._pass_on(local_rank, 2, data)
+
+    def _pass_on(self, local_rank: int, stream: Stream, data: bytes) -> None:
+        if self._settings.tee.has(local_rank, stream):
+            lines = self._prefixed(local_rank, stream, data)
+            texts = [text.encode() for text in self._settings.duplicates[stream - 1]]
+            if wanted := [line for line in lines if any(text in line for text in texts)]:
+                self._file(f"filtered_{_NAMES[stream]}.log").write(b"".join(wanted))
+            data = b"".join(lines)
+        self._show(Output(stream, data))
+
+    def _prefixed(self, local_rank: int, stream: Stream, data: bytes) -> list[bytes]:
+        prefix = string.Template(self._settings.prefix).safe_substitute(
+            role_name=self._role, rank=self._first_rank + local_rank, local_rank=local_rank
+        )
+        lines = [prefix.encode() + line for line in data.splitlines(keepends=True)]
+        if (local_rank, stream) in self._mid_line:
+            lines[0] = lines[0].removeprefix(prefix.encode())
+        self._mid_line.discard((local_rank, stream))
+        if not data.endswith((b"\n", b"\r")):
+            self._mid_line.add((local_rank, stream))
+        return lines
+
+    def _file(self, name: str) -> LogFile:
+        path = self._folder / name
+        if path not in self._files:
+            self._files[path] = LogFile(path, self._size)
+        return self._files[path]
+
+
+def _lines(data: bytes) -> set[bytes]:
+    return {_RANK_PREFIX.sub(b"", line) for line in data.splitlines()}

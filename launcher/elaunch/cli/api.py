@@ -1,0 +1,142 @@
+"""`elaunch.launch`. The launcher is a child, since it owns its process's signals and children.
+
+Usage: api REPORT_FD WORDS...
+"""
+
+import codecs
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from elaunch import processes
+from elaunch.errors import UsageError
+
+_Path = str | os.PathLike[str]
+
+
+def launch(
+    script: _Path | None = None,
+    args: Sequence[object] = (),
+    *,
+    module: str | None = None,
+    recipe: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config_dir: _Path | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: _Path | None = None,
+) -> dict[str, Any]:
+    """Run a script, a module or a recipe to its end, and return what `elaunch status --json` shows.
+
+    `settings` may be nested or have dotted keys, and `env` adds to the environment. A run that
+    fails returns too: look at `state`. Raises UsageError if it cannot start. KeyboardInterrupt
+    stops the run as Ctrl-C does, and is raised again once that is done.
+    """
+    if isinstance(args, str | bytes):
+        raise UsageError(f"args takes a list of arguments, such as {args.split()!r}")
+    if script is not None and module is not None:
+        raise UsageError("give a script or a module, not both")
+    if cwd is not None and not os.path.isdir(cwd):
+        raise UsageError(f"cwd: there is no folder {cwd}")
+    words = [*(f"{key}={_spelt(value)}" for key, value in _flat(settings or {}, ""))]
+    words += [f"+recipe={recipe}"] if recipe else []
+    words += ["--config-dir", os.fspath(config_dir)] if config_dir else []
+    if program := module or script:
+        words += [*["-m"] * bool(module), "--", os.fspath(program), *map(str, args)]
+    with tempfile.TemporaryFile() as report:
+        command = [*processes.python_command(__name__), str(report.fileno()), *words]
+        code = _run(command, report.fileno(), os.environ | dict(env or {}), cwd)
+        report.seek(0)
+        told = json.loads(report.read() or "{}")
+    if "error" in told:
+        raise UsageError(told["error"])
+    if "run_dir" not in told:
+        raise RuntimeError(f"the launcher {processes.describe_exit(code)} before it began")
+
+    from elaunch.report import status
+
+    found = status.as_json(status.read(Path(told["run_dir"])))
+    final: dict[str, Any] = json.loads(json.dumps(found))
+    return final | {"run_dir": told["run_dir"]}
+
+
+def _flat(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        items = (json.dumps(each, ensure_ascii=False, default=str) for each in value)
+        return f"[{','.join(items)}]"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def _run(command: list[str], report: int, env: Mapping[str, str], cwd: _Path | None) -> int:
+    # A notebook or a test has put objects of its own in place of the streams.
+    streams = [(sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__)]
+    stdout, stderr = (None if now is first else subprocess.PIPE for now, first in streams)
+    options: dict[str, Any] = {"pass_fds": [report], "start_new_session": True}
+    with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env, cwd=cwd, **options) as it:
+        pipes = [(it.stdout, sys.stdout), (it.stderr, sys.stderr)]
+        pumps = [threading.Thread(target=_pump, args=pair) for pair in pipes if pair[0]]
+        for pump in pumps:
+            pump.start()
+        interrupted = False
+        while it.returncode is None:
+            try:
+                it.wait()
+            except KeyboardInterrupt:
+                interrupted = True
+                it.send_signal(signal.SIGINT)
+            except BaseException:  # such as a test's time limit
+                it.terminate()
+                raise
+        for pump in pumps:
+            pump.join()
+    if interrupted:
+        raise KeyboardInterrupt
+    return it.returncode
+
+
+def _pump(pipe: IO[bytes], stream: IO[str]) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    while data := os.read(pipe.fileno(), 1 << 16):
+        stream.write(decoder.decode(data))
+        stream.flush()
+
+
+def main() -> int:
+    from elaunch.cli import run
+    from elaunch.cli.command_line import parse
+
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    processes.die_with_parent(signal.SIGTERM)
+
+    def tell(**news: str) -> None:
+        os.ftruncate(descriptor, 0)
+        os.pwrite(descriptor, json.dumps(news).encode(), 0)
+
+    try:
+        request = run.request_of(parse(sys.argv[2:]))
+        tell(run_dir=os.path.abspath(request.run_dir))
+        return run.carry_out(request).exit_code
+    except UsageError as error:
+        tell(error=str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+"""`elaunch --multirun`: a run for each combination of the overrides, one after the other."""
+
+import dataclasses
+import hashlib
+import itertools
+import re
+import signal
+import sys
+from collections.abc import Callable
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from elaunch import journal
+from elaunch.cli import run
+from elaunch.cli.command_line import CommandLine
+from elaunch.cli.main import complain
+from elaunch.errors import UsageError
+from elaunch.launcher.request import Request
+from elaunch.launcher.resume import CONFIG_FILE
+from elaunch.report import status
+from elaunch.text import count, encodable, printable, redact
+
+MOST_TRIALS = 1000
+_LONGEST_LABEL = 120
+_STOPPED = (75, 130)
+
+
+def sweep(line: CommandLine) -> int:
+    """A failed trial does not hold up the others, and a finished one is not run again."""
+    trials = _trials(line)
+    if line.action == "cfg":
+        for label, trial in trials.items():
+            print(f"--- # {printable(label)}\n{run.settings_of(trial)}", end="")
+        return 0
+    codes = {}
+    for number, (label, request) in enumerate(_requests(trials).items(), start=1):
+        finished = _is_finished(request)
+        _say(f"# trial {number} of {len(trials)}: {label}{', finished already' * finished}")
+        try:
+            codes[label], stop = (0, None) if finished else run.carry_out(request)
+        except UsageError as error:
+            complain(str(error))
+            codes[label], stop = 2, None
+        if codes[label] in _STOPPED:
+            return codes[label]
+        if stop and number < len(trials):
+            return 130 if stop == signal.SIGINT else 75
+    failed = [label for label, code in codes.items() if code]
+    _say(f"# {len(codes) - len(failed)} of {count(len(codes), 'trial')} finished")
+    for label in failed:
+        _say(f"  failed: {label}")
+    return max(codes.values())
+
+
+def _trials(line: CommandLine) -> dict[str, CommandLine]:
+    choices = [_choices(word) for word in line.overrides]
+    trials = {}
+    for words in itertools.islice(itertools.product(*choices), MOST_TRIALS + 1):
+        swept = [word for word, typed in zip(words, line.overrides, strict=True) if word != typed]
+        trials[_label(swept)] = dataclasses.replace(line, overrides=list(words))
+    if len(trials) > MOST_TRIALS:
+        raise UsageError(f"the sweep has over {MOST_TRIALS} trials; split it")
+    if not trials or "" in trials:
+        raise UsageError("--multirun needs an override with several values, as in recipe.seed=1,2")
+    return trials
+
+
+def _choices(word: str) -> list[str]:
+    try:
+        override = OverridesParser.create().parse_override(word)
+    except HydraException:
+        return [word]  # a text that Hydra would want in quotes
+    if not override.is_sweep_override():
+        return [word]
+    if not override.is_discrete_sweep() or "GLOB" in str(override.value_type):
+        raise UsageError(f"{word}: a sweep takes a list of values, choice(...) or range(...)")
+    values = itertools.islice(override.sweep_string_iterator(), MOST_TRIALS + 1)
+    return [f"{override.get_key_element()}={value}" for value in dict.fromkeys(values)]
+
+
+def _label(swept: list[str]) -> str:
+    """By its values, so that a trial is found again when the sweep grows or changes its order."""
+    text = ",".join(sorted(word.lstrip("+") for word in swept))
+    safe = re.sub(r"[^\w.,=+-]", "_", redact(text), flags=re.ASCII)[:_LONGEST_LABEL]
+    return (
+        text if safe == text else f"{safe}-{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}"
+    )
+
+
+def _requests(trials: dict[str, CommandLine]) -> dict[str, Request]:
+    """All are checked before the first is run. A place that names its own trial is left alone."""
+    requests = {label: run.request_of(trial) for label, trial in trials.items()}
+    places: dict[str, Callable[[Request], str]] = {
+        "run.dir": lambda request: str(request.run_dir),
+        "checkpoint.url": lambda request: request.checkpoints.url,
+    }
+    for key, place_of in places.items():
+        if len(trials) > 1 and len(set(map(place_of, requests.values()))) == len(trials):
+            continue
+        for label, trial in trials.items():
+            if key == "run.dir" or not place_of(requests[label]).endswith(f"{label}/checkpoints"):
+                base, mark, query = place_of(requests[label]).partition("?")
+                trial.overrides.append(f"{key}={base.rstrip('/')}/{label}{mark}{query}")
+                requests[label] = run.request_of(trial)
+    return {
+        label: dataclasses.replace(request, name=f"{request.name}/{label}")
+        for label, request in requests.items()
+    }
+
+
+def _is_finished(request: Request) -> bool:
+    if request.resume == "never" or not journal.segments(request.run_dir):
+        return False
+    before, config = status.read(request.run_dir), request.run_dir / CONFIG_FILE
+    same = before.launch is not None and before.launch.experiment == request.experiment
+    same &= config.is_file() and config.read_text("utf-8", "replace") == request.config_yaml
+    return before.state == "finished" and same
+
+
+def _say(text: str) -> None:
+    print(printable(encodable(text)), file=sys.stderr, flush=True)

@@ -1,0 +1,184 @@
+"""torchrun's flags and `PET_*` variables, as elaunch's settings. It does not import torch."""
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from elaunch.errors import UsageError
+from elaunch.text import STREAMS_PATTERN, parse_duration
+
+_NUMBER = r"\d+"
+_TAKES_STREAMS = "0, 1 (stdout), 2 (stderr) or 3 (both), or those by local rank, as in 0:1,1:3"
+_ONE_NODE = "on one node the ranks meet on 127.0.0.1, at a free port"
+
+
+def _items(value: str) -> str:
+    """Two commas stand for one within an item."""
+    items = (item.replace("\0", ",") for item in value.replace(",,", "\0").split(","))
+    return "[" + ",".join(f'"{item}"' if "'" in item else f"'{item}'" for item in items) + "]"
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    setting: str | None = None
+    pattern: str = ".*"
+    takes: str = "a value"
+    convert: Callable[[str], str] = str
+    short: str | None = None
+    is_switch: bool = False
+    ignored: str | None = None  # why it has no effect
+    refused: str | None = None  # why only its `default` will do
+    default: str | None = None
+
+
+FLAGS = (
+    Flag("nnodes", None, r"\d+(:\d+)?", "a number of nodes, or a range such as 2:4"),
+    Flag(
+        "nproc-per-node",
+        "workers.per_node",
+        r"[1-9]\d*|auto|cpu|gpu",
+        "a number, auto, cpu or gpu (for other devices, give their number)",
+    ),
+    Flag("max-restarts", "restart.max", _NUMBER, "a whole number, 0 or more"),
+    Flag("shutdown-timeout", "timeouts.shutdown", r"[1-9]\d*", "seconds, 1 or more"),
+    Flag("signals-to-handle", "run.signals", convert=_items),
+    Flag("role", "workers.role"),
+    Flag("virtual-local-rank", "workers.virtual_local_rank", is_switch=True),
+    Flag("rdzv-id", "nodes.id"),
+    Flag("module", short="m", is_switch=True),
+    Flag("no-python", is_switch=True),
+    Flag("run-path", is_switch=True, ignored="the script is run as `python` would run it"),
+    Flag("standalone", is_switch=True),
+    Flag("log-dir", "logs.dir"),
+    Flag("redirects", "logs.redirects", STREAMS_PATTERN, _TAKES_STREAMS, short="r"),
+    Flag("tee", "logs.tee", STREAMS_PATTERN, _TAKES_STREAMS, short="t"),
+    Flag("local-ranks-filter", "logs.ranks", r"(\d+(, ?\d+)*)?", "ranks, as in 0,1", _items),
+    Flag("duplicate-stdout-filters", "logs.duplicate_stdout", convert=_items),
+    Flag("duplicate-stderr-filters", "logs.duplicate_stderr", convert=_items),
+    Flag("logs-specs", refused="such a plug-in would not get the logs", default="default"),
+    Flag("node-rank", refused="several nodes are not supported yet", default="0"),
+    Flag("master-addr", ignored=_ONE_NODE, default="127.0.0.1"),
+    Flag("master-port", None, _NUMBER, "a port", ignored=_ONE_NODE),
+    Flag("local-addr", ignored=_ONE_NODE),
+    Flag("rdzv-endpoint", ignored=_ONE_NODE, default=""),
+    Flag("rdzv-backend", ignored="the supervisor brings the ranks together", default="static"),
+    Flag("rdzv-conf", ignored="see timeouts.rendezvous", default=""),
+    Flag("monitor-interval", ignored="a rank's end is seen at once"),
+    Flag("start-method", ignored="see restart.warm", default="spawn"),
+    Flag("event-log-handler", ignored="events go to the run's journal", default="null"),
+    Flag("numa-binding", ignored="ranks are not bound to cores"),
+)
+_SPELLINGS = {
+    f"--{spelling}": flag for flag in FLAGS for spelling in (flag.name, flag.name.replace("-", "_"))
+}
+NAMES = [f"--{flag.name}" for flag in FLAGS]
+
+
+@dataclass(frozen=True)
+class Given:
+    value: str
+    words: str  # as it was typed
+    is_variable: bool = False
+
+
+@dataclass
+class Translation:
+    overrides: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    runs: str = "script"  # or module, program
+
+
+def take(word: str, rest: list[str]) -> tuple[Flag, Given] | None:
+    """The flag that `word` is, if any. Its value may be taken off the front of `rest`."""
+    option, equals, value = word.partition("=")
+    if not word.startswith("--"):
+        option, equals, value = word[:2], word[2:], word[2:].removeprefix("=")
+        found = [flag for flag in FLAGS if f"-{flag.short}" == option]
+    elif option in _SPELLINGS:
+        found = [_SPELLINGS[option]]
+    else:  # torchrun takes any beginning that is unique
+        found = list(dict.fromkeys(f for name, f in _SPELLINGS.items() if name.startswith(option)))
+    if not found:
+        return None
+    if len(found) > 1:
+        raise UsageError(f"{option} may be {' or '.join(f'--{flag.name}' for flag in found)}")
+    (flag,) = found
+    if flag.is_switch:
+        if equals:
+            raise UsageError(f"{word}: {option} takes no value")
+        return flag, Given("true", word)
+    if not equals:
+        if not rest or re.match(r"--?[a-z]", rest[0]):
+            raise UsageError(f"{option} needs {flag.takes}")
+        value = rest.pop(0)
+    return flag, Given(value, f"{option}={value}")
+
+
+def translate(
+    typed: Mapping[Flag, Given], overrides: list[str], environment: Mapping[str, str]
+) -> Translation:
+    """An override outranks a variable, and must agree with a flag."""
+    given = {flag.name: it for flag, it in {**_from_variables(environment), **typed}.items()}
+    overridden = {word.partition("=")[0].lstrip("+"): word for word in overrides}
+    result = Translation(runs=_what_runs(given))
+    for flag in FLAGS:
+        if (it := given.get(flag.name)) is None:
+            continue
+        if not re.fullmatch(flag.pattern, it.value, re.ASCII | re.DOTALL):
+            raise UsageError(f"{it.words} is not valid: it takes {flag.takes}")
+        if flag.refused and it.value != flag.default:
+            raise UsageError(f"{it.words} cannot be used: {flag.refused}")
+        if flag.ignored and it.value != flag.default:
+            result.notices.append(f"{it.words} has no effect: {flag.ignored}")
+        for key, value in _settings(flag, it).items():
+            if key not in overridden:
+                result.overrides.append(f"{key}={value}")
+            elif not it.is_variable and not _agree(value, overridden[key].partition("=")[2]):
+                raise UsageError(f"{it.words} and {overridden[key]} disagree; give only one")
+    return result
+
+
+def _from_variables(environment: Mapping[str, str]) -> dict[Flag, Given]:
+    given = {}
+    for flag in FLAGS:
+        names = [f"PET_{flag.name.upper().replace('-', '_')}"]
+        names += ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] * (flag.name == "shutdown-timeout")
+        name = next((name for name in names if environment.get(name)), None)
+        if name is None:
+            continue
+        value = environment[name]
+        if flag.is_switch and not value.isdecimal():
+            raise UsageError(f"{name}={value} is not valid: it takes 0 or 1")
+        if not flag.is_switch or int(value):
+            given[flag] = Given("true" if flag.is_switch else value, f"{name}={value}", True)
+    return given
+
+
+def _what_runs(given: Mapping[str, Given]) -> str:
+    module, program = given.get("module"), given.get("no-python")
+    if "run-path" in given:
+        return "script"
+    if module and program:
+        raise UsageError(f"{module.words} and {program.words} exclude each other")
+    return "module" if module else "program" if program else "script"
+
+
+def _settings(flag: Flag, it: Given) -> dict[str, str]:
+    if flag.name != "nnodes":
+        return {flag.setting: flag.convert(it.value)} if flag.setting else {}
+    least, _, most = it.value.partition(":")
+    if not 1 <= int(least) <= int(most or least):
+        raise UsageError(
+            f"{it.words} is not valid: nodes.min={least} must be 1 or more, and no more than "
+            f"nodes.max={most or least}"
+        )
+    return {"nodes.min": least, "nodes.max": most or least}
+
+
+def _agree(flags: str, overrides: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return parse_duration(flags) == parse_duration(overrides)
+    one, other = (re.sub(r"""[][ '"]""", "", text) for text in (flags, overrides))
+    return one == other or (one, other) == ("true", "True")

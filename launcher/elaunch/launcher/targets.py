@@ -1,0 +1,64 @@
+"""What each rank runs: a script, `-m` and a module, or `--` and a program; then the arguments."""
+
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from elaunch.config import recipes
+from elaunch.errors import UsageError, did_you_mean
+from elaunch.worker.spawning import PROGRAM, with_local_rank
+
+
+def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> list[str]:
+    """`script` is what was typed from the script on. It `runs` as a script, module or program."""
+    entry = recipe.entry if recipe else recipes.Entry()
+    if recipe and (entry.module or entry.script):
+        if script:
+            raise UsageError(
+                f"the {recipe.name} recipe has its own program, so {script[0]!r} has no place; "
+                "settings take the form key=value"
+            )
+        if entry.module:
+            return ["-m", entry.module]
+        script, runs = [str(recipe.file.parents[1] / str(entry.script))], "script"
+    if not script:
+        where = f"{recipe.file} has no `entry`" if recipe else "there is nothing to run"
+        raise UsageError(f"{where}: name a script, or try `elaunch +recipe=librispeech`")
+    if runs == "program":
+        return _program(script)
+    if runs == "script" and Path(script[0], "__main__.py").is_file():
+        script = [os.path.join(script[0], "__main__.py"), *script[1:]]
+    if runs == "script" and not (path := Path(script[0])).is_file():
+        neighbours = [str(other) for other in path.parent.glob("*.py")]
+        hint = did_you_mean(str(path), neighbours)
+        hint = hint or " For a program, add --no-python." * bool(shutil.which(script[0]))
+        raise UsageError(f"there is no script {path}.{hint}")
+    if runs == "module" and script[0].endswith(".py"):
+        raise UsageError(f"-m takes a module's name, without .py; or run {script[0]} without -m")
+    if script[0].startswith("-"):
+        script = [f"./{script[0]}", *script[1:]]
+    target = ["-m", *script] if runs == "module" else script
+    python = os.environ.get("PYTHON_EXEC")
+    is_ours = not python or shutil.which(python) == sys.executable
+    return target if is_ours else _program([str(python), "-u", *target])
+
+
+def run_alone(target: list[str]) -> NoReturn:
+    """Become the only rank, with no run around it: enough for a script to print its help."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    command = target[1:] if target[0] == PROGRAM else [sys.executable, *target]
+    os.execvpe(command[0], with_local_rank(command, alone), os.environ | alone)
+
+
+def _program(command: list[str]) -> list[str]:
+    if shutil.which(command[0]):
+        return [PROGRAM, *command]
+    if os.path.isfile(command[0]):
+        raise UsageError(f"{command[0]} cannot be run: make it executable, and call it ./NAME")
+    raise UsageError(f"there is no program {command[0]}")
