@@ -109,4 +109,6 @@ def test_lightnings_callback_resumes_only_what_is_whole_and_saves_on_preemption(
     status = start(launcher, "lightning", "adapted", STEPS).finish().status()
     assert first_steps(run) == [0, 5, saved]
     assert run.blame()[0] == ("crash", [1], 7)
+    assert "themselves" not in run.output, "its imports are shared"
+    assert [each["rank"] for each in run.notes("first rank")] == [0] * 3
     assert (status["step"], "loss" in status["metrics"]) == (STEPS, True)

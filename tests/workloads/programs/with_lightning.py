@@ -26,6 +26,7 @@ class Regression(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
+lightning.pytorch.utilities.rank_zero_only(note)("first rank")
 lightning.seed_everything(0)
 loader = torch.utils.data.DataLoader(torch.randn(40, 8), batch_size=4)
 if sys.argv[1] == "adapted":

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elaunch.worker.warm import modules
+from elaunch.worker.warm import modules, rank_readers
 from elaunch.worker.warm.witness import Setting
 
 _PER_RANK = re.compile(
@@ -93,7 +93,8 @@ def _reads() -> Iterator[set[str]]:
     original, read = kind.__getitem__, set()
 
     def note(environment: Any, name: Any) -> Any:
-        read.add(os.fsdecode(name))
+        if not rank_readers.is_reading():
+            read.add(os.fsdecode(name))
         return original(environment, name)
 
     kind.__getitem__ = note

@@ -21,7 +21,7 @@ from elaunch.channel import Channel
 from elaunch.text import encodable
 from elaunch.worker import boot, imports
 from elaunch.worker.spawning import Forked, Spawn, enter_rank
-from elaunch.worker.warm import modules, witness
+from elaunch.worker.warm import modules, rank_readers, witness
 from elaunch.worker.warm.client import State, start
 from elaunch.worker.warm.opening import Opening
 from elaunch.worker.warm.preloading import HalfImported, Unsafe, preload
@@ -193,6 +193,7 @@ class _Template:
             os.write(stream, os.pread(file, os.fstat(file).st_size, 0))
             os.close(file)
         _reseed()
+        rank_readers.mend()
         sys.meta_path.insert(0, witness.Witness(record))
 
 
