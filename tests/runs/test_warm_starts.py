@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from harness import WORKLOADS, Launcher
@@ -92,8 +93,8 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
     fixed = restart(run, 2)[0]
     assert (fixed["mine"], fixed["same"][1]) == (22, "fixed")
 
-    (template,) = (p for p in run.alive() if is_template(p, run))
-    template.kill()
+    # Its spares look the same, and are younger.
+    min((p for p in run.alive() if is_template(p, run)), key=psutil.Process.create_time).kill()
     assert restart(run, 3)[0]["warm"] == [False, False]
     (launcher.folder / "end").touch()
     assert "ranks start cold from now on" in run.finish().output

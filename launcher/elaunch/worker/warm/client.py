@@ -23,6 +23,7 @@ class State(msgspec.Struct):
     reader: int = -1  # of the pipe that it starts with
     records: list[int] = []
     attempt: int = -1
+    ranks: int = -1  # of that attempt
     unsafe: str | None = None  # this import, and all after it, are left to the ranks
     failing: list[str] = []  # these are left to them, and no others
     news: list[str] = []

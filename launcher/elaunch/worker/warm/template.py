@@ -60,13 +60,16 @@ class _Template:
         while True:
             gc.freeze()  # or each rank's first collection would copy all of these pages
             if not self._is_wanted(_QUIET):
-                if self._study() and self._keep_spares():
+                if self._ranks_are_quiet() and self._study() and self._keep_spares():
                     return
                 continue
             if changed := [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]:
                 self._forget_records()
                 self._state.unsafe, self._state.failing = None, []
                 self._start_afresh(f"{changed[0]} has changed, so the imports are made afresh")
+            if len(self._state.records) == self._state.ranks:
+                # A new attempt. What the last was too short to teach, its ranks would each import.
+                self._study(to_the_end=True)
             self._spares = [each for each in self._spares if not _is_closed(each[1])]
             if not self._spares and self._fork():
                 return
@@ -79,11 +82,17 @@ class _Template:
     def _is_wanted(self, timeout: float) -> bool:
         return bool(select.select([self._server], [], [], timeout)[0])
 
-    def _study(self) -> bool:
-        """Whether there is nothing more to learn from the ranks for now."""
-        before, self._sizes = self._sizes, [os.fstat(file).st_size for file in self._state.records]
-        if self._sizes != before or self._sizes == self._studied:
-            return self._sizes == before
+    def _ranks_are_quiet(self) -> bool:
+        before, self._sizes = self._sizes, self._record_sizes()
+        return self._sizes == before
+
+    def _record_sizes(self) -> list[int]:
+        return [os.fstat(file).st_size for file in self._state.records]
+
+    def _study(self, to_the_end: bool = False) -> bool:
+        """Make the imports that the ranks have made. False if a request came in between."""
+        if (sizes := self._record_sizes()) == self._studied:
+            return True
         for name, setting in witness.agreed(self._state.records):
             if name in self._settled or name in sys.modules:
                 continue
@@ -96,9 +105,9 @@ class _Template:
             elif file and not modules.is_standard(name):
                 continue  # the other ranks may yet come to it
             self._settled.add(name)
-            if self._is_wanted(0):
+            if not to_the_end and self._is_wanted(0):
                 return False
-        self._studied = self._sizes
+        self._studied = sizes
         return True
 
     @property
@@ -169,6 +178,7 @@ class _Template:
         state, (pid, spare) = self._state, self._spares.pop(0)
         if state.attempt != request.seat.attempt:
             state.attempt = request.seat.attempt
+            state.ranks = int(request.environment["LOCAL_WORLD_SIZE"])
             self._forget_records()
         state.records.append(os.memfd_create("elaunch-imports"))
         spare.send(request, [*descriptors, state.records[-1]])
