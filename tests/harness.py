@@ -122,6 +122,14 @@ class Running:
     def alive(self):
         return [process for process in self.family if is_alive(process)]
 
+    def named(self, words):
+        """The live processes with these words in their command, the oldest first."""
+        found = []
+        for process in self.look_around():
+            with contextlib.suppress(psutil.Error):  # some come and go
+                found += [process] * (is_alive(process) and words in " ".join(process.cmdline()))
+        return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
     def kill_all(self):
         self.look_around()
         self.process.kill()

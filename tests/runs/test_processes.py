@@ -14,10 +14,6 @@ import pytest
 from harness import ELAUNCH, WORKLOADS, Launcher, elaunch, environment, notes, wait_for, workload
 
 
-def process_named(run, words):
-    return next(p for p in run.look_around() if p in run.alive() and words in " ".join(p.cmdline()))
-
-
 def test_a_rank_gets_torchruns_environment_and_its_arguments_untouched(tmp_path):
     arguments = ["lr=0.1", "--help", "-c", "a b", "", "${oc.env:HOME}", "[1,", "naïve", "--"]
     (tmp_path / "json.py").write_text("raise SystemExit('the launcher imported a file of mine')")
@@ -57,7 +53,7 @@ def test_a_killed_launcher_leaves_nothing_and_the_same_command_resumes(launcher)
     first.until(lambda: first.notes("mishap"))
     ranks = [psutil.Process(rank["pid"]) for rank in first.status()["ranks"]]
     assert all(rank.children() for rank in ranks), "each has its DataLoader worker"
-    node_dir = process_named(first, "elaunch.supervisor.main").cwd()
+    node_dir = first.named("elaunch.supervisor.main")[0].cwd()
 
     second = launcher.start(*words).finish(2)
     assert f"another launcher (pid {first.process.pid}" in second.output
@@ -88,7 +84,7 @@ def test_a_killed_agent_or_fork_server_is_replaced(launcher):
     run = launcher.start("restart.max=2", workload("plain"), MISHAPS=mishaps)
     for fired, victim in enumerate(["ray::AgentActor", "elaunch.worker.forkserver"], start=1):
         run.until(lambda fired=fired: len(run.notes("mishap")) == fired)
-        process_named(run, victim).kill()
+        run.named(victim)[0].kill()
     assert run.finish().blame() == [("node-lost", [0], None)] * 2
     assert not run.alive()
 
@@ -96,7 +92,7 @@ def test_a_killed_agent_or_fork_server_is_replaced(launcher):
 def test_the_launcher_outlives_its_supervisor(launcher):
     run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
     run.until(lambda: run.notes("mishap"))
-    process_named(run, "elaunch.supervisor.main").send_signal(signal.SIGKILL)
+    run.named("elaunch.supervisor.main")[0].send_signal(signal.SIGKILL)
     assert "run the same command" in run.finish(1).output
     assert run.status()["state"] == "failed"
     assert not run.alive()
@@ -138,7 +134,7 @@ def test_everything_listens_on_loopback_and_ray_wants_its_token(launcher):
         assert (getattr(ip, "ipv4_mapped", None) or ip).is_loopback, (name, address)
 
     (port,) = {address.port for name, address in listening if name == "gcs_server"}
-    token = process_named(run, "elaunch.supervisor.main").environ()["RAY_AUTH_TOKEN"]
+    token = run.named("elaunch.supervisor.main")[0].environ()["RAY_AUTH_TOKEN"]
     ask = f"import ray; ray._raylet.GcsClient(address='127.0.0.1:{port}').get_all_node_info()"
 
     def call(token):

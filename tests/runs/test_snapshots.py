@@ -1,5 +1,6 @@
 """Snapshots in the agent's memory, and the checkpoints that are written from them."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -48,13 +49,12 @@ def require_whole(run):
     assert np.unique(state["tables"]).tolist() == [run.status()["good_step"]]
 
 
-def process_named(run, words):
-    return next(p for p in run.alive() if words in " ".join(p.cmdline()))
-
-
 def bytes_in_slots(run):
-    files = Path(f"/proc/{process_named(run, 'ray::AgentActor').pid}/fd").iterdir()
-    slots = [file.stat() for file in files if "elaunch-snapshot" in os.path.realpath(file)]
+    files = Path(f"/proc/{run.named('ray::AgentActor')[0].pid}/fd").iterdir()
+    slots = []
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):  # closed just now
+            slots += [file.stat()] * ("elaunch-snapshot" in os.readlink(file))
     return sum({slot.st_ino: slot.st_blocks * 512 for slot in slots}.values())
 
 
@@ -81,7 +81,7 @@ def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stor
 def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
     run = start(launcher, "checkpoint.every=50", "checkpoint.keep=99", MISHAPS="kill 1 now")
     run.until(lambda: recorded(run, entries.Stored))
-    scribe, root = process_named(run, "scribe"), open_folder(run.folder / "run/checkpoints")
+    scribe, root = run.named("scribe")[0], open_folder(run.folder / "run/checkpoints")
     scribe.suspend()
     held_up = series.committed_steps(root)[-1] + 50
     run.until(lambda: {n["rank"] for n in run.notes("step") if n["step"] > held_up} == {0, 1})
@@ -106,7 +106,7 @@ def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
 def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
     run = start(launcher, "checkpoint.every=5", steps=8, MISHAPS="wait 0 6")
     run.until(lambda: recorded(run, entries.Stored))
-    scribe = process_named(run, "scribe")
+    scribe = run.named("scribe")[0]
     scribe.suspend()
     (run.folder / "notes/go").touch()
     snapshot_past(run, 7)
@@ -162,8 +162,8 @@ def test_a_lost_agent_takes_its_snapshots_along_and_storage_serves(launcher):
     run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3")
     (stored,) = run.until(lambda: recorded(run, entries.Stored))
     snapshot_past(run, stored.step)
-    scribe = process_named(run, "scribe")
-    process_named(run, "ray::AgentActor").kill()
+    scribe = run.named("scribe")[0]
+    run.named("ray::AgentActor")[0].kill()
     snapshot_past(run, stored.step, attempt=1)
     assert scribe not in run.alive()
     run.process.terminate()
@@ -189,7 +189,7 @@ def test_three_hundred_restarts_leak_nothing_and_change_no_bit(launcher, tmp_pat
             count = len(run.notes("mishap"))
             run.until(lambda count=count: len(run.notes("mishap")) > count + 10)
         run.until(lambda: [n["kind"] for n in run.notes("mishap")].count("wait") > len(figures))
-        watched = [process_named(run, name) for name in ("ray::AgentActor", "supervisor.main")]
+        watched = [run.named(name)[0] for name in ("ray::AgentActor", "supervisor.main")]
         figures.append([(p.memory_info().rss, p.num_fds(), p.num_threads()) for p in watched])
         (run.folder / "notes/go").touch()
         run.until(lambda pause=pause: run.notes("step")[-1]["step"] > pause)

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from harness import WORKLOADS, Launcher
@@ -93,8 +92,7 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
     fixed = restart(run, 2)[0]
     assert (fixed["mine"], fixed["same"][1]) == (22, "fixed")
 
-    # Its spares look the same, and are younger.
-    min((p for p in run.alive() if is_template(p, run)), key=psutil.Process.create_time).kill()
+    run.named("elaunch.worker.warm.template")[0].kill()
     assert restart(run, 3)[0]["warm"] == [False, False]
     (launcher.folder / "end").touch()
     assert "ranks start cold from now on" in run.finish().output
@@ -133,11 +131,6 @@ def test_what_makes_an_import_unsafe(tmp_path, code, outcome):
     )
     last = done.stderr.splitlines()[-1]
     assert last == "safe" if outcome == "safe" else outcome in last
-
-
-def is_template(process, run):
-    ranks = {note["pid"] for note in run.notes("seen")}
-    return "elaunch.worker.warm.template" in process.cmdline() and process.pid not in ranks
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,7 @@ def test_cpu_counts_the_cores_that_may_be_used(monkeypatch):
         ("--nprocs-per-node=2", ["Did you mean --nproc-per-node"]),
         ("--signals-to-handle=SIGKILL", ["SIGKILL"]),
         ("--logs-specs=mine", ["--logs-specs=mine"]),
+        ("--role=\udcff", ["not valid UTF-8"]),
         ("-m --no-python", ["-m and --no-python"]),
         ("-m", ["without .py"]),
         ("--no-python", ["make it executable"]),
@@ -93,6 +94,11 @@ def test_bad_flags_are_named(line, named):
     with pytest.raises(UsageError) as refusal:
         request_of(line)
     assert [word for word in named if word not in str(refusal.value)] == []
+
+
+def test_a_log_dir_that_cannot_be_written_is_refused(tmp_path):
+    done = elaunch("--log-dir=/proc/logs", "-r3", workload("plain"), cwd=tmp_path)
+    assert (done.returncode, "Choose another --log-dir" in done.stderr) == (2, True)
 
 
 def test_a_refusal_exits_2_and_hydras_short_flag_is_explained(tmp_path):

@@ -302,8 +302,9 @@ def logs(settings: Settings, prefix: str) -> plan.Logs:
     given = settings.logs
     if not all(rank.strip().isdecimal() for rank in given.ranks):
         raise invalid("logs.ranks", ",".join(given.ranks))
+    has_dir = given.dir not in (None, "", os.devnull)
     return plan.Logs(
-        os.path.abspath(os.path.expanduser(given.dir)) if given.dir else None,
+        os.path.abspath(os.path.expanduser(given.dir or "")) if has_dir else None,
         _streams("logs.redirects", given.redirects),
         _streams("logs.tee", given.tee),
         frozenset(map(int, given.ranks)),

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from elaunch import entries, journal, processes
 from elaunch.channel import Channel
 from elaunch.entries import Ended, Entry
+from elaunch.errors import UsageError
 from elaunch.events import Output, Signalled, Stacks
 from elaunch.launcher import resume
 from elaunch.launcher.children import Children, listen, make_node_dir
@@ -38,6 +40,8 @@ class Outcome(NamedTuple):
 
 
 def launch(request: Request, display: Display) -> Outcome:
+    if request.logs.dir:
+        _make_log_dir(request.logs.dir)
     lock = resume.lock_run_dir(request.run_dir)
     try:
         takeover = resume.take_over(request)
@@ -206,6 +210,17 @@ class _Launch:
                 text = f"the journal cannot be written: {error.strerror}; training goes on"
                 self._display.show(entries.Notice(text, warning=True))
             self._journal_failed = True
+
+
+def _make_log_dir(folder: str) -> None:
+    """Output that is redirected there would otherwise vanish without a word."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {folder}: {error.strerror}. Choose another --log-dir (logs.dir)"
+        ) from None
 
 
 def _last_lines(path: Path) -> list[str]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from elaunch import plan
 from elaunch.checkpoint.storage.folder import is_local
 from elaunch.config import cause_files, recipes, settings
@@ -60,8 +62,10 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
     url = _absolute(given.checkpoint.url or str(run_dir / "checkpoints"))
     start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
-    for text in (name, os.path.abspath(run_dir), url, start_from or "", prefix):
-        if encodable(text) != text:
+    logs = settings.logs(given, prefix)
+    texts = [name, os.path.abspath(run_dir), url, start_from, given.workers.role, given.nodes.id]
+    for text in (*texts, prefix, logs.dir, *logs.duplicates[0], *logs.duplicates[1]):
+        if text and encodable(text) != text:
             raise UsageError(f"{encodable(text)} is not valid UTF-8; choose another name")
     variables = preload_variables(given.memory.allocator)
     if recipe:
@@ -80,8 +84,8 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
             _own_devices(workers) if given.workers.virtual_local_rank else None,
             settings.stop_signals(given),
         ),
-        logs=settings.logs(given, prefix),
-        restarts=settings.restarts(given),
+        logs=logs,
+        restarts=_restarts(given),
         timeouts=settings.timeouts(given, config.overridden),
         checkpoints=settings.checkpoints(given, url, start_from),
         diagnosis=_diagnosis(given, run_dir, options, script),
@@ -111,6 +115,12 @@ def _diagnosis(
         folders=tuple(map(encodable, folders)),
         command=(encodable(shlex.join(before)), encodable(shlex.join(after))),
     )
+
+
+def _restarts(given: settings.Settings) -> plan.Restarts:
+    restarts = settings.restarts(given)
+    has_own_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ
+    return msgspec.structs.replace(restarts, compile_cache=False) if has_own_cache else restarts
 
 
 def _name(script: str, runs: str) -> str:
