@@ -26,6 +26,11 @@ def snapshot_interval(cost: float, running_for: float, failures: int) -> float:
     return max(interval, cost / _LARGEST_SHARE, _SHORTEST_FOR_SNAPSHOTS)
 
 
+def passes(previous: int, step: int, period: int | None) -> bool:
+    """Not `step % period`: a loop that commits only now and then might never land on that."""
+    return bool(period and step // period > previous // period)
+
+
 def _young(cost: float, life: float) -> float:
     """Young's interval, at which saving costs as much as the work that failures undo."""
     return math.sqrt(2 * cost * life)

@@ -59,17 +59,21 @@ class Channel(Generic[T]):
 
     def available(self) -> list[T]:
         """The messages that have arrived, without waiting."""
-        waiting = select.poll()
-        waiting.register(self._socket, select.POLLIN)
         messages = []
         # Bounded, so that a chatty peer cannot starve the caller's other work.
         for _ in range(64):
-            if self.closed or not waiting.poll(0):
+            if self.closed or not self.is_readable(0):
                 break
             self._read()
         while (message := self._next()) is not None:
             messages.append(message)
         return messages
+
+    def is_readable(self, timeout: float | None) -> bool:
+        """Whether bytes, or the other end's closing, arrive within that many seconds."""
+        waiting = select.poll()
+        waiting.register(self._socket, select.POLLIN)
+        return bool(waiting.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1)))
 
     def take_descriptors(self, count: int) -> list[int]:
         return [self._descriptors.popleft() for _ in range(count)]

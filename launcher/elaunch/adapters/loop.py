@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from elaunch.cadence import passes
 from elaunch.checkpoint.group import joined_group
 from elaunch.errors import UsageError
 from elaunch.events import Action, Restored, Saved, Stage, covers
@@ -62,8 +63,7 @@ class ForeignLoop:
         self.pausing |= Action.PAUSE in actions
         # Unless the user has asked, how often to save and what to keep is the framework's matter.
         timed = settings.every_seconds is not None and covers(actions, Action.SAVE)
-        every = settings.every_steps
-        return self.pausing or timed or bool(every and step // every > previous // every)
+        return self.pausing or timed or passes(previous, step, settings.every_steps)
 
     def measure(self, metrics: Mapping[str, Any]) -> None:
         if self._leads:

@@ -16,6 +16,7 @@ from elaunch.channel import Channel
 from elaunch.events import Answer, Position, Raised, RankMessage, Stream
 from elaunch.plan import Diagnosis
 from elaunch.text import encodable, quote
+from elaunch.worker.link import MAX_SUMMARY, MAX_TRACEBACK
 from elaunch.worker.page import Page
 
 _PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
@@ -46,7 +47,8 @@ class Worker:
             summary, traceback = str(record["message"]), str(record["extraInfo"]["py_callstack"])
         except (OSError, ValueError, LookupError, TypeError):
             return None
-        return Raised(when, quote(encodable(summary), 4000), encodable(traceback[-32_000:]))
+        summary = quote(encodable(summary), MAX_SUMMARY)
+        return Raised(when, summary, encodable(traceback[-MAX_TRACEBACK:]))
 
     def read_pipe(self, descriptor: int) -> bool:
         """False once nothing can write to it any more."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from elaunch.cadence import passes
 from elaunch.checkpoint.group import Group
 from elaunch.errors import UsageError
 from elaunch.events import RESTORING, SAVING, Action, Stage, covers
@@ -286,14 +287,14 @@ class Job:
         self._last = _Commit(self.step + 1, state, metrics)
         self._finish_step()
         focus, every = self._focus, self._run.checkpoints.every_steps
-        save = _passes(previous, self.step, every) or self.step == self._total
+        save = passes(previous, self.step, every) or self.step == self._total
         save |= focus.save_first and self.step == focus.step
         if checkpoints := self._checkpoints:
             suspect = focus.check and any(previous <= step < self.step for step in focus.check)
             if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
                 checkpoints.check(self.step, state)
         if checkpoints and not (save or covers(self._actions, Action.SAVE)):
-            wanted = _passes(previous, self.step, self._orders.period)
+            wanted = passes(previous, self.step, self._orders.period)
             checkpoints.offer(self.step, state, metrics, wanted)
         if save or self._actions:
             self._act(save)
@@ -347,8 +348,3 @@ class Job:
     def _warn(self, text: str) -> None:
         if self.rank == 0:
             self._link.say(text, warning=True)
-
-
-def _passes(previous: int, step: int, period: int | None) -> bool:
-    """Not `step % period`: a loop that commits only now and then might never land on that."""
-    return bool(period and step // period > previous // period)

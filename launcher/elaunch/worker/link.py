@@ -20,8 +20,8 @@ from elaunch.plan import JOB_VARIABLE, Seat
 from elaunch.text import encodable, redact
 from elaunch.worker.page import Page
 
-_MAX_SUMMARY = 4000
-_MAX_TRACEBACK = 32_000
+MAX_SUMMARY = 4000
+MAX_TRACEBACK = 32_000
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class Link:
         kind: IncidentKind = "storage" if isinstance(error, errors.StorageError) else "crash"
         raised = Raised(
             time.time(),
-            encodable(summary[:_MAX_SUMMARY]),
-            encodable("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]),
+            encodable(summary[:MAX_SUMMARY]),
+            encodable("".join(traceback.format_exception(error))[-MAX_TRACEBACK:]),
             kind,
             exit_code,
             in_save="elaunch_in_save" in vars(error),

@@ -5,7 +5,6 @@ import functools
 import importlib
 import mmap
 import os
-import select
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -126,20 +125,15 @@ class Snapshots:
         self._wait_for_copy()
         try:
             if self._unanswered:
-                if not self._has_answer(patience and 0):
+                if not self._keeper.is_readable(patience and 0):
                     return None
                 if isinstance(self._keeper.receive(), messages.Granted):
                     os.close(*self._keeper.take_descriptors(1))
             self._keeper.send(request)
-            self._unanswered = not self._has_answer(patience)
+            self._unanswered = not self._keeper.is_readable(patience)
             return None if self._unanswered else self._keeper.receive()
         except EOFError:
             return None
-
-    def _has_answer(self, patience: float | None) -> bool:
-        waiting = select.poll()
-        waiting.register(self._keeper, select.POLLIN)
-        return bool(waiting.poll(None if patience is None else patience * 1000))
 
     def _wait_for_copy(self) -> None:
         if self._copier:

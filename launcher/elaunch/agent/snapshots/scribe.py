@@ -6,7 +6,6 @@ and because a write to a sick store can be ended only by a kill. Usage: scribe C
 
 import contextlib
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -69,9 +68,7 @@ class Scribe:
         self._running = self._running or _start(surroundings)
         channel, limit = self._running[1], self._run.timeouts.checkpoint
         channel.send(Write(self._run, index_size), [descriptor])
-        waiting = select.poll()
-        waiting.register(channel, select.POLLIN)
-        while waiting.poll(min(limit * 1000, 2**31 - 1)):
+        while channel.is_readable(limit):
             if isinstance(reply := channel.receive(), Done):
                 return reply
             channel.send(CommitAs(self._attempt()))
