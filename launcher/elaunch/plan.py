@@ -84,6 +84,25 @@ class Workers(Struct, frozen=True):
     signals: tuple[int, ...]  # that stop the run. Only the launcher acts on them.
 
 
+class Nodes(Struct, frozen=True):
+    """The times are in seconds."""
+
+    counts: tuple[int, ...] = (1,)  # that the job can run on, the lowest first
+    gather: float = 0.0
+    wait: float = 1800.0
+    silence: float = 600.0
+
+    @property
+    def lease(self) -> float:
+        """An agent that is out of touch for this long stops its ranks, before it counts as lost."""
+        return 0.75 * self.silence
+
+    @property
+    def report_interval(self) -> float:
+        """Each report costs the supervisor a call through Ray."""
+        return max(0.25, min(self.counts[-1] / 1000, self.silence / 4))
+
+
 class Focus(Struct, frozen=True):
     """What an attempt does about the steps at which earlier ones failed."""
 

@@ -19,7 +19,8 @@ from elaunch.text import STREAMS_PATTERN, format_duration, parse_duration, parse
 T = TypeVar("T")
 Duration = int | float | str
 
-_MAX_WORKERS = 1024
+_MAX_WORKERS, _MAX_NODES = 1024, 16_384
+_LEAST_SILENCE = 2.0
 _UNCATCHABLE = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LEAST_SIZE = 1 << 20
 _SIZE = "a size of 1MiB or more, such as 512MiB or 2GiB"
@@ -75,9 +76,42 @@ class WorkerSettings:
 
 @dataclass
 class NodeSettings:
-    min: int = _setting(1, "a whole number, 1 or more", "The fewest nodes to run on; 1 for now.")
-    max: int = _setting(1, "a whole number, 1 or more", "The most nodes to run on.")
+    min: int = _setting(1, "a whole number, 1 or more", "The fewest nodes to run on.")
+    max: int = _setting(1, "a whole number, 1 or more", "The most to run on; others are spares.")
+    allowed: list[str] = _list(
+        [], "a list of counts from nodes.min to nodes.max", "The job can run on these counts only."
+    )
+    endpoint: str | None = _setting(None, "HOST or HOST:PORT", "Where the nodes find their head.")
+    rank: int | None = _setting(
+        None, "a whole number, 0 or more", "0 is the head. Defaults to 0 on the endpoint's host."
+    )
+    address: str | None = _setting(
+        None, "an address or a name", "This node's. Defaults to that of its route to the head."
+    )
     id: str | None = _setting(None, "a name", "TORCHELASTIC_RUN_ID. Defaults to the run's id.")
+    gather: Duration = _duration("10s", "At the start, with nodes.min there, the wait for more.")
+    wait: Duration = _duration("30m", "For nodes while there are too few, and for the head.")
+    silence: Duration = _duration("8s", "A node that is not heard for this long is lost.")
+    strict: bool = _setting(
+        True, "true or false", "Refuse a node whose script, arguments or recipe differ."
+    )
+
+
+@dataclass
+class ClusterSettings:
+    address: str | None = _setting(None, "auto or HOST:PORT", "An existing Ray cluster to run on.")
+    gpus: int | None = _setting(
+        None,
+        "a whole number, 0 or more",
+        "Reserved there for each node. Defaults to one for each worker, if the cluster has GPUs.",
+    )
+    cpus: int | None = _setting(
+        None, "a whole number, 0 or more", "The same for cores. Defaults to one for each worker."
+    )
+    code: str = _setting(".", "a folder, or none", "Is sent to the nodes, whose ranks run in it.")
+    env: list[str] = _list(
+        [], "a list of variables' names, with * for any text", "These are sent to the ranks."
+    )
 
 
 @dataclass
@@ -188,6 +222,7 @@ class Settings:
     run: RunSettings = field(default_factory=RunSettings)
     workers: WorkerSettings = field(default_factory=WorkerSettings)
     nodes: NodeSettings = field(default_factory=NodeSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
     restart: RestartSettings = field(default_factory=RestartSettings)
     timeouts: TimeoutSettings = field(default_factory=TimeoutSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
@@ -218,7 +253,9 @@ def check(settings: Settings) -> None:
     checkpoints(settings, "")
     logs(settings, "")
     stop_signals(settings)
-    _check_nodes(settings.nodes)
+    nodes(settings)
+    for key in ("gpus", "cpus"):
+        _at_least(f"cluster.{key}", getattr(settings.cluster, key), 0)
     _at_least("run.replay", settings.run.replay, 0)
 
 
@@ -329,15 +366,26 @@ def stop_signals(settings: Settings) -> tuple[int, ...]:
     return tuple(sorted(signal.Signals[name].value for name in names))
 
 
-def _check_nodes(nodes: NodeSettings) -> None:
-    if not 1 <= nodes.min <= nodes.max:
+def nodes(settings: Settings) -> plan.Nodes:
+    given = settings.nodes
+    if not 1 <= given.min <= given.max:
         raise UsageError(
-            f"nodes.min={nodes.min} must be 1 or more, and no more than nodes.max={nodes.max}"
+            f"nodes.min={given.min} must be 1 or more, and no more than nodes.max={given.max}"
         )
-    if nodes.min > 1:
-        raise UsageError(
-            f"several nodes are not supported yet, and nodes.min (--nnodes) is {nodes.min}"
-        )
+    if given.max > _MAX_NODES:
+        raise UsageError(f"nodes.max={given.max} is over the limit of {_MAX_NODES}")
+    counts = range(given.min, given.max + 1)
+    if not all(each.strip().isdecimal() and int(each) in counts for each in given.allowed):
+        raise invalid("nodes.allowed", ",".join(given.allowed))
+    _at_least("nodes.rank", given.rank, 0)
+    if (silence := _seconds("nodes.silence", given.silence)) < _LEAST_SILENCE:
+        raise UsageError(f"nodes.silence must be {format_duration(_LEAST_SILENCE)} or more")
+    return plan.Nodes(
+        tuple(sorted({*map(int, given.allowed)} or counts)),
+        0.0 if given.gather in (0, "0s") else _seconds("nodes.gather", given.gather),
+        _seconds("nodes.wait", given.wait),
+        silence,
+    )
 
 
 def resume_mode(settings: Settings) -> str:
