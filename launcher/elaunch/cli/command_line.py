@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,14 +37,34 @@ def parse(words: list[str]) -> CommandLine:
         elif word.startswith("-"):
             _take_option(line, word, rest)
             line.options += words[position : len(words) - len(rest)]
-        elif _OVERRIDE.fullmatch(word) and not os.path.isfile(word):
+        elif _is_override(word):
             line.overrides.append(word)
         else:
             line.script, rest = [word, *rest], []
     return line
 
 
-def _take_option(line: CommandLine, word: str, rest: list[str]) -> None:
+def take_out(words: list[str], options: Mapping[str, bool]) -> tuple[list[str], list[str]]:
+    """A subcommand's `options` (true if one takes a value) before the script, and all else."""
+    taken: list[str] = []
+    kept: list[str] = []
+    rest = list(words)
+    while rest and rest[0] != "--" and (rest[0].startswith("-") or _is_override(rest[0])):
+        position, word = len(words) - len(rest), rest.pop(0)
+        option, equals, _ = word.partition("=")
+        if option in options:
+            del rest[: options[option] and not equals]
+        elif word.startswith("-") and word != "--multirun":
+            _take_option(CommandLine(), word, rest, options)
+        (taken if option in options else kept).extend(words[position : len(words) - len(rest)])
+    return taken, kept + rest
+
+
+def _is_override(word: str) -> bool:
+    return bool(_OVERRIDE.fullmatch(word)) and not os.path.isfile(word)
+
+
+def _take_option(line: CommandLine, word: str, rest: list[str], others: Iterable[str] = ()) -> None:
     option, equals, value = word.partition("=")
     if word in ("-h", "--help", "--version"):
         line.action = "version" if word == "--version" else "help"
@@ -58,6 +79,6 @@ def _take_option(line: CommandLine, word: str, rest: list[str]) -> None:
     elif found := torchrun.take(word, rest):
         line.flags[found[0]] = found[1]
     else:
-        hint = did_you_mean(option, [*_OPTIONS, *torchrun.NAMES])
+        hint = did_you_mean(option, [*_OPTIONS, *torchrun.NAMES, *others])
         hint = hint or " Settings take the form key=value; see --help."
         raise UsageError(f"there is no option {option}.{hint}")

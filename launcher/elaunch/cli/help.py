@@ -18,6 +18,8 @@ Usage:
   elaunch why RUN_DIR [--attempt N] [--full]
   elaunch stacks RUN_DIR [--native]
   elaunch checkpoint list|verify|export URL
+  elaunch k8s --image IMAGE [OPTION ...] <the usual arguments>
+  elaunch slurm [OPTION ...] <the usual arguments>
 
 Options:
   --config-dir DIR  Also look for recipes in DIR/recipe/.

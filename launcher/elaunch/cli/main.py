@@ -6,14 +6,17 @@ import os
 import signal
 import sys
 
+from elaunch.deploy import encoding
 from elaunch.errors import UsageError
 from elaunch.text import encodable, printable, redact
 
-SUBCOMMANDS = ("status", "why", "stacks", "checkpoint")
+SUBCOMMANDS = ("status", "why", "stacks", "checkpoint", "k8s", "slurm")
 
 
 def main() -> int:
     words = sys.argv[1:]
+    if words[:1] == [encoding.OPTION]:
+        words = encoding.decode(words[1:])
     name = words.pop(0) if words and words[0] in SUBCOMMANDS else "run"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

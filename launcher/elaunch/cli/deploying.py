@@ -1,0 +1,71 @@
+"""What `elaunch k8s` and `elaunch slurm` share: their own options, then the usual arguments."""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+from elaunch.cli import command_line, torchrun
+from elaunch.config.compose import compose
+from elaunch.deploy.workload import Workload
+from elaunch.errors import UsageError
+from elaunch.text import parse_size
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        usage = "%(prog)s [OPTIONS] [TORCHRUN'S FLAGS] [KEY=VALUE ...] [SCRIPT [ARGUMENT ...]]"
+        super().__init__(f"elaunch {command}", usage, description, allow_abbrev=False)
+        count = matching(r"\d{1,4}", "a whole number")
+        self.add_argument("--gpus", type=count, default="0", metavar="N", help="for each node")
+        self.add_argument("--memory", type=size, metavar="SIZE", help="for each node, as in 64GiB")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.removeprefix('argument ')}; see {self.prog} --help")
+
+    def split(self, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        """This command's options, which may stand anywhere before the script, and the rest."""
+        options = {name: each.nargs != 0 for each in self._actions for name in each.option_strings}
+        own, rest = command_line.take_out(words, options)
+        return self.parse_args(own), rest
+
+
+def workload_of(words: list[str], gpus: int, environment: Mapping[str, str]) -> Workload:
+    """`environment` is the job's, as far as it is known. The script need not exist here."""
+    line = command_line.parse(words)
+    if line.sweeps:
+        raise UsageError("a sweep cannot be one job: print one for each trial, with its run.name")
+    if line.action != "run":
+        raise UsageError(f"with --{line.action} the job would run nothing; leave it out")
+    flags = torchrun.translate(line.flags, line.overrides, environment)
+    config = compose([*flags.overrides, *line.overrides], line.config_dirs)
+    entry = config.recipe.entry if config.recipe else None
+    has_program = entry is not None and bool(entry.module or entry.script)
+    if has_program and line.script:
+        raise UsageError(f"the recipe has its own program, so {line.script[0]!r} has no place")
+    if not has_program and not line.script:
+        raise UsageError("there is nothing to run: name a script, or a recipe with +recipe=NAME")
+    workload = Workload(words, line.script, config, gpus)
+    workload.check()
+    return workload
+
+
+def matching(pattern: str, takes: str) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII | re.DOTALL):
+            raise invalid(text, takes)
+        return text
+
+    return checked
+
+
+def size(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (amount := parse_size(text)) >= 1 << 20:
+            return amount
+    raise invalid(text, "a size of 1MiB or more, such as 512MiB or 2GiB")
+
+
+def invalid(text: str, takes: str) -> argparse.ArgumentTypeError:
+    return argparse.ArgumentTypeError(f"{text!r} is not valid: it takes {takes}")

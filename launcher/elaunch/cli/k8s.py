@@ -1,0 +1,134 @@
+"""`elaunch k8s [OPTIONS] <the usual arguments>` prints manifests for `kubectl apply`."""
+
+import re
+import sys
+
+import yaml
+
+from elaunch.cli.deploying import Parser, invalid, matching, size, workload_of
+from elaunch.deploy import indexed_job, pods, ray_job
+from elaunch.deploy.pods import Pod, Volume
+from elaunch.deploy.workload import refuse_password
+from elaunch.errors import UsageError
+from elaunch.text import encodable
+
+_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_OBJECT = rf"{_LABEL}(\.{_LABEL})*"
+_LOWER_CASE = "lower-case letters, digits and hyphens"
+_SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|KEY)")
+_OWN_VARIABLES = ("POD_IP", "JOB_COMPLETION_INDEX")
+
+
+def main(words: list[str]) -> int:
+    for word in words:
+        if encodable(word) != word:
+            raise UsageError(f"{encodable(word)} is not valid UTF-8, which Kubernetes needs")
+    options, rest = _parser().split(words)
+    variables = dict(map(_variable, options.env))
+    workload = workload_of(rest, int(options.gpus), variables)
+    given = workload.config.settings
+    run_dir = given.run.dir or pods.RUN_DIR
+    pods.refuse_vanishing(given.checkpoint.url or f"{run_dir}/checkpoints", options.volume)
+    _refuse_shared_paths(options.volume)
+    uid, _, gid = options.user.partition(":")
+    pod = Pod(
+        name=options.name or workload.name,
+        namespace=options.namespace,
+        image=options.image,
+        gpus=workload.gpus,
+        cpus=options.cpus,
+        memory=options.memory,
+        shm=options.shm,
+        volumes=options.volume,
+        env=variables,
+        env_from=options.env_from,
+        user=(int(uid), int(gid or uid)),
+        service_account=options.service_account,
+    )
+    secret = options.token_secret
+    if options.ray_job:
+        manifests = ray_job.manifests(workload, pod, secret)
+    else:
+        secret = secret or "elaunch-token"
+        manifests = indexed_job.manifests(workload, pod, secret)
+    if secret:
+        advice = _secret_advice(secret, pod.namespace)
+        print(advice, file=sys.stderr)
+        print(advice)
+    print(yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=1 << 30), end="")
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("k8s", "Print a job for `kubectl apply -f -`. The script is in the image.")
+    add, an_object = parser.add_argument, matching(_OBJECT, f"a name of {_LOWER_CASE}")
+    name = matching(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", f"up to 47 {_LOWER_CASE}, from a letter")
+    cpus = matching(r"(?=.*[1-9])(\d+(\.\d+)?|\d+m)", "a number of cores, such as 8 or 0.5")
+    user = matching(r"[1-9]\d{0,8}(:\d{1,9})?", "UID or UID:GID, and not root")
+    image = matching(r"\w[\w./:@-]*", "an image, such as trainer:1")
+    add("--cpus", type=cpus, metavar="N", help="for each node")
+    add("--image", required=True, type=image, help="with elaunch on its PATH; required")
+    add("--name", type=name, help="the job's; defaults to the run's")
+    add("--namespace", type=matching(_LABEL, _LOWER_CASE), help="defaults to kubectl's")
+    add("--shm", type=size, default="8GiB", metavar="SIZE", help="of /dev/shm; defaults to 8GiB")
+    for option, kind, form, about in (
+        ("--volume", _volume, "CLAIM:/PATH[:ro]", "mount a PersistentVolumeClaim"),
+        ("--env", str, "NAME=VALUE", "set a variable"),
+        ("--env-from", an_object, "SECRET", "set a variable for each of its keys"),
+    ):
+        add(option, type=kind, action="append", default=[], metavar=form, help=f"{about}; repeats")
+    add("--token-secret", type=an_object, metavar="SECRET", help="defaults to elaunch-token")
+    add("--service-account", type=an_object, metavar="NAME", help="for access to a bucket")
+    add("--user", type=user, default="1000", metavar="UID[:GID]", help="defaults to 1000")
+    add("--ray-job", action="store_true", help="print a RayJob for KubeRay instead")
+    return parser
+
+
+def _volume(text: str) -> Volume:
+    parts = re.fullmatch(rf"(?P<claim>{_OBJECT}):(?P<path>/[^:]*)(?P<ro>:ro)?", text)
+    if not parts:
+        raise invalid(text, "a claim and an absolute path, as in speech:/data or speech:/data:ro")
+    return Volume(parts["claim"], pods.normal(parts["path"]), bool(parts["ro"]))
+
+
+def _refuse_shared_paths(volumes: list[Volume]) -> None:
+    paths = ["/", pods.SCRATCH, pods.SHM, *(volume.path for volume in volumes)]
+    if taken := next((path for path in paths if paths.count(path) > 1), None):
+        raise UsageError(f"--volume: something else is mounted at {taken}; choose another path")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise UsageError("--env takes NAME=VALUE, with a name of letters, digits and underscores")
+    if _SECRET_VARIABLE.fullmatch(name):
+        raise UsageError(
+            f"--env {name} would print a secret. Put it in a Secret, and name that with "
+            + ("--token-secret" if name == "ELAUNCH_TOKEN" else "--env-from")
+        )
+    if name in _OWN_VARIABLES:
+        raise UsageError(f"--env {name} is set for each pod; leave it out")
+    refuse_password(text)
+    return name, value
+
+
+def _secret_advice(secret: str, namespace: str | None) -> str:
+    where = f" --namespace={namespace}" if namespace else ""
+    return (
+        "# The pods read their token from a Secret. Create it once:\n"
+        f"#   kubectl create secret generic {secret}{where} "
+        f'--from-literal={pods.TOKEN_KEY}="$(openssl rand -hex 32)"'
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Unquoted, kubectl would take y, 1e3 and 0o7 for no text, although PyYAML would."""
+        plain = re.fullmatch(r"[A-Za-z/][\w./=:$()-]+", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,0 +1,45 @@
+"""`elaunch slurm [OPTIONS] <the usual arguments>` prints a script for `sbatch`."""
+
+import os
+import sys
+
+from elaunch.cli.deploying import Parser, invalid, matching, workload_of
+from elaunch.deploy import sbatch
+from elaunch.text import parse_duration
+
+
+def main(words: list[str]) -> int:
+    options, rest = _parser().split(words)
+    workload = workload_of(rest, int(options.gpus), os.environ)  # sbatch passes it on
+    allocation = sbatch.Allocation(
+        name=options.name or workload.name,
+        seconds=options.time,
+        partition=options.partition,
+        account=options.account,
+        cpus=options.cpus and int(options.cpus),
+        memory=options.memory,
+    )
+    # The arguments' own bytes, whatever the terminal's encoding.
+    sys.stdout.buffer.write(os.fsencode(sbatch.script(workload, allocation)))
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("slurm", "Print a script for sbatch. Give sbatch itself any other option.")
+    add = parser.add_argument
+    word = matching(r"\w[\w.,+@-]*", "one word, of letters, digits and _ . , + @ -")
+    cpus = matching(r"[1-9]\d{0,3}", "a whole number, 1 or more")
+    add("--cpus", type=cpus, metavar="N", help="for each node; without it, whole nodes are taken")
+    add("--name", type=word, help="the job's; defaults to the run's")
+    add("--time", type=_duration, metavar="DURATION", help="until each requeue, as in 4h")
+    add("--partition", type=word, metavar="NAME")
+    add("--account", type=word, metavar="NAME")
+    return parser
+
+
+def _duration(text: str) -> float:
+    try:
+        # A bare number is minutes to Slurm, and seconds to elaunch.
+        return parse_duration(text if text[-1:].isalpha() else "")
+    except ValueError:
+        raise invalid(text, "a duration with its unit, such as 90m, 4h or 2d") from None

@@ -1,0 +1,63 @@
+"""A job on Kubernetes with no operator: each pod is a node, and pod 0 is the head."""
+
+from elaunch.deploy import pods
+from elaunch.deploy.pods import Manifest, Pod
+from elaunch.deploy.workload import Workload
+
+_PORT = 29400
+_WAIT = "24h"  # a replacement pod may be Pending for as long as the cluster is full
+_SPARE_FAILURES = 6
+# 143 is a SIGTERM that came before the launcher could catch it.
+_PREEMPTED, _FINAL = [75, 143], [1, 2]
+
+
+def manifests(workload: Workload, pod: Pod, token_secret: str) -> list[Manifest]:
+    service = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": pod.labels,
+        "ports": [{"name": "head", "port": _PORT}],
+    }
+    nodes = workload.config.settings.nodes.max
+    template = pods.template(pod, workload.grace, _program(workload, pod, token_secret))
+    template["spec"] = {"subdomain": pod.name} | template["spec"]
+    disrupted = [{"type": "DisruptionTarget", "status": "True"}]
+    job = {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        "backoffLimit": nodes + _SPARE_FAILURES,  # for launchers that are killed outright
+        "podFailurePolicy": {
+            "rules": [
+                {"action": "Ignore", "onPodConditions": disrupted},
+                {"action": "Ignore", "onExitCodes": {"operator": "In", "values": _PREEMPTED}},
+                {"action": "FailJob", "onExitCodes": {"operator": "In", "values": _FINAL}},
+            ]
+        },
+        # A pod that is still Pending at the end would wait for a head that has gone.
+        "successPolicy": {"rules": [{"succeededIndexes": "0"}]},
+        "template": template,
+    }
+    return [
+        pods.resource(pod, "v1", "Service", service),
+        pods.network_policy(pod),
+        pods.resource(pod, "batch/v1", "Job", job),
+    ]
+
+
+def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
+    place = [
+        f"nodes.endpoint={pod.name}-0.{pod.name}:{_PORT}",
+        "nodes.rank=$(JOB_COMPLETION_INDEX)",
+        "nodes.address=$(POD_IP)",
+    ]
+    defaults = workload.overrides({"nodes.wait": _WAIT, "run.dir": pods.RUN_DIR})
+    token = {"secretKeyRef": {"name": token_secret, "key": pods.TOKEN_KEY}}
+    return {
+        "command": ["elaunch"],
+        "args": [*place, *defaults, *map(pods.literal, workload.words)],
+        "env": [
+            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": "ELAUNCH_TOKEN", "valueFrom": token},
+        ],
+    }

@@ -1,0 +1,150 @@
+"""The pod that a Job and a RayJob have in common, and what outlasts it."""
+
+import posixpath
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from elaunch.errors import UsageError
+from elaunch.text import redact
+
+Manifest = dict[str, Any]
+
+SCRATCH, SHM = "/elaunch", "/dev/shm"
+RUN_DIR = f"{SCRATCH}/run"
+TOKEN_KEY = "auth_token"  # KubeRay's choice, so that one Secret serves both kinds of job
+_GPU = "nvidia.com/gpu"
+
+
+@dataclass(frozen=True)
+class Volume:
+    claim: str
+    path: str
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Pod:
+    """Sizes are in bytes."""
+
+    name: str
+    namespace: str | None
+    image: str
+    gpus: int
+    cpus: str | None
+    memory: int | None
+    shm: int
+    volumes: list[Volume]
+    env: dict[str, str]
+    env_from: list[str]
+    user: tuple[int, int]
+    service_account: str | None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"elaunch/job": self.name}
+
+
+def resource(pod: Pod, api: str, kind: str, spec: Manifest) -> Manifest:
+    metadata = present({"name": pod.name, "namespace": pod.namespace, "labels": pod.labels})
+    return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def network_policy(pod: Pod, *also: Manifest) -> Manifest:
+    """Ray and the ranks listen on ephemeral ports, and the ranks' have no token."""
+    own = {"podSelector": {"matchLabels": pod.labels}}
+    spec = own | {"policyTypes": ["Ingress"], "ingress": [{"from": [own]}, *also]}
+    return resource(pod, "networking.k8s.io/v1", "NetworkPolicy", spec)
+
+
+def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
+    """`program` holds the container's command, arguments and own variables, if any."""
+    uid, gid = pod.user
+    claims = list(dict.fromkeys(volume.claim for volume in pod.volumes))
+    mounts = [{"name": "scratch", "mountPath": SCRATCH}, {"name": "shm", "mountPath": SHM}] + [
+        present(
+            {
+                "name": f"claim-{claims.index(volume.claim)}",
+                "mountPath": volume.path,
+                "readOnly": volume.read_only,
+            }
+        )
+        for volume in pod.volumes
+    ]
+    variables = [{"name": name, "value": literal(value)} for name, value in pod.env.items()]
+    requests = present({"cpu": pod.cpus, "memory": _quantity(pod.memory), _GPU: pod.gpus})
+    # A limit on cores would only throttle the ranks.
+    limits = {name: amount for name, amount in requests.items() if name != "cpu"}
+    container = {
+        "name": "elaunch",
+        "image": pod.image,
+        **program,
+        "env": [*program.get("env", []), *variables],
+        "envFrom": [{"secretRef": {"name": name}} for name in pod.env_from],
+        "resources": present({"requests": requests, "limits": limits}),
+        "volumeMounts": mounts,
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": grace,
+        "shareProcessNamespace": True,  # so PID 1 is the pause container, whatever the image
+        "serviceAccountName": pod.service_account,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": uid,
+            "runAsGroup": gid,
+            "fsGroup": gid,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "tolerations": [{"key": _GPU, "operator": "Exists"}] * bool(pod.gpus),
+        "containers": [present(container)],
+        "volumes": [
+            {"name": "scratch", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": _quantity(pod.shm)}},
+            *(
+                {"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}}
+                for number, claim in enumerate(claims)
+            ),
+        ],
+    }
+    spec = present(spec) | {"automountServiceAccountToken": False, "enableServiceLinks": False}
+    return {"metadata": {"labels": pod.labels}, "spec": spec}
+
+
+def literal(text: str) -> str:
+    """The kubelet expands $(NAME) in commands and variables, and turns $$ into $."""
+    return text.replace("$", "$$")
+
+
+def present(fields: Manifest) -> Manifest:
+    return {name: value for name, value in fields.items() if value}
+
+
+def refuse_vanishing(url: str, volumes: list[Volume]) -> None:
+    # In a chain such as simplecache::s3://bucket, the last link holds the data.
+    protocol, _, path = (url.rpartition("::")[2] if "://" in url else url).partition("://")
+    if path and protocol not in ("file", "local", "memory"):
+        return
+    place = PurePosixPath(normal(path or protocol))
+    holders = [] if protocol == "memory" else [v for v in volumes if place.is_relative_to(v.path)]
+    holder = max(holders, key=lambda volume: len(volume.path), default=None)
+    if holder is None:
+        raise UsageError(
+            f"checkpoints in {redact(url)} would vanish with the pod. Give "
+            "checkpoint.url=s3://BUCKET/RUN, or --volume CLAIM:/shared checkpoint.url=/shared/RUN"
+        )
+    if holder.read_only:
+        raise UsageError(f"checkpoints cannot be written to {url}: {holder.path} is read-only")
+
+
+def normal(path: str) -> str:
+    return posixpath.normpath(path).replace("//", "/")  # normpath keeps two at the start
+
+
+def _quantity(size: int | None) -> str | None:
+    if size is None:
+        return None
+    return f"{size >> 30}Gi" if size % (1 << 30) == 0 else f"{-(-size >> 20)}Mi"

@@ -1,0 +1,49 @@
+"""A job for KubeRay: the launcher runs on a Ray head of its own, and each worker pod is a node."""
+
+import dataclasses
+import importlib.metadata
+
+from elaunch.deploy import encoding, pods
+from elaunch.deploy.pods import Manifest, Pod
+from elaunch.deploy.workload import Workload
+
+_DASHBOARD_PORT = 8265  # the operator calls it, with the token
+_WAIT = "24h"
+_RETRIES = 3  # KubeRay cannot tell a lost head from giving up
+
+
+def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Manifest]:
+    """Without a `token_secret`, KubeRay makes one."""
+    defaults = {"cluster.code": "none", "cluster.gpus": str(pod.gpus)}
+    defaults |= {"nodes.wait": _WAIT, "run.dir": pods.RUN_DIR}
+    words = ["cluster.address=auto", *workload.overrides(defaults), *workload.words]
+    head = dataclasses.replace(pod, gpus=0, cpus="1", memory=8 << 30)
+    submitter = dataclasses.replace(head, cpus="0.5", memory=1 << 30, volumes=[], env_from=[])
+    nodes = workload.config.settings.nodes
+    workers = {
+        "groupName": "nodes",
+        "replicas": nodes.max,
+        "minReplicas": nodes.min,
+        "maxReplicas": nodes.max,
+        "rayStartParams": {},
+        "template": pods.template(pod, workload.grace, {}),
+    }
+    job = {
+        "entrypoint": " ".join(["elaunch", *encoding.encode(words)]),
+        "backoffLimit": _RETRIES,
+        "shutdownAfterJobFinishes": True,
+        "submitterPodTemplate": pods.template(submitter, workload.grace, {}),
+        "rayClusterSpec": {
+            "rayVersion": importlib.metadata.version("ray"),
+            "authOptions": pods.present({"mode": "token", "secretName": token_secret}),
+            "headGroupSpec": {
+                "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},  # no ranks run here
+                "template": pods.template(head, workload.grace, {}),
+            },
+            "workerGroupSpecs": [workers],
+        },
+    }
+    return [
+        pods.network_policy(pod, {"ports": [{"port": _DASHBOARD_PORT}]}),
+        pods.resource(pod, "ray.io/v1", "RayJob", job),
+    ]

@@ -1,0 +1,103 @@
+"""A job for Slurm: one launcher on each node, warned ahead of the time limit, then requeued."""
+
+import os
+import re
+import shlex
+import signal
+from dataclasses import dataclass
+
+from elaunch.config import settings
+from elaunch.config.slurm_variables import WARNING_SIGNAL
+from elaunch.deploy.workload import Workload
+from elaunch.errors import UsageError
+from elaunch.text import format_duration
+
+_WAIT = "10m"  # an allocation gets no new nodes, so a requeue does more than a wait
+_EARLY = 60  # Slurm may send its warning this much sooner
+_LONGEST_WARNING = 65535
+
+_SCRIPT = """\
+#!/usr/bin/env bash
+{directives}
+
+# After scancel or at the time limit, stay until the ranks have saved, and do not requeue.
+trap 'ending=yes' TERM
+
+srun {srun} \\
+  ${{SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}} \\
+  {command}
+code=$?
+
+job=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
+job=${{job:-$SLURM_JOB_ID}}
+if [[ $code = 75 && -z $ending && $(squeue --noheader --format=%T --jobs="$job") = RUNNING ]]; then
+  scontrol requeue "$job"
+fi
+exit "$code"
+"""
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The texts are single words. Cores and memory, in bytes, are for each node."""
+
+    name: str
+    seconds: float | None
+    partition: str | None
+    account: str | None
+    cpus: int | None
+    memory: int | None
+
+
+def script(workload: Workload, allocation: Allocation) -> str:
+    _check(workload, allocation)
+    least, most = workload.counts[0], workload.counts[-1]
+    memory = f"{-(-allocation.memory >> 20)}M" if allocation.memory else None
+    options = {
+        "job-name": allocation.name,
+        "partition": allocation.partition,
+        "account": allocation.account,
+        "time": allocation.seconds and -int(-allocation.seconds // 60),
+        "nodes": least if least == most else f"{least}-{most}",
+        "ntasks-per-node": 1,
+        "gpus-per-node": workload.gpus,
+        "cpus-per-task": allocation.cpus,
+        "mem": memory or (None if allocation.cpus else "0"),
+        "signal": f"{WARNING_SIGNAL.removeprefix('SIG')}@{workload.grace}",
+        "open-mode": "append",
+    }
+    elastic = ["--no-kill"] * (least < most)
+    directives = [f"--{name}={value}" for name, value in options.items() if value]
+    directives += ["--requeue", *["--exclusive"] * (not allocation.cpus), *elastic]
+    # One node's exit must not end the others, whatever the site's defaults.
+    srun = ["--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0", *elastic]
+    words = ["elaunch", *workload.overrides({"nodes.wait": _WAIT}), *workload.words]
+    return _SCRIPT.format(
+        directives="\n".join(f"#SBATCH {directive}" for directive in directives),
+        srun=" ".join(srun),
+        command=" ".join(map(_quoted, words)),
+    )
+
+
+def _check(workload: Workload, allocation: Allocation) -> None:
+    signals = settings.stop_signals(workload.config.settings)
+    if workload.sets("run.signals") and signal.Signals[WARNING_SIGNAL] not in signals:
+        raise UsageError(
+            f"Slurm warns of the time limit with {WARNING_SIGNAL}; add it to run.signals"
+        )
+    warning = format_duration(workload.grace + _EARLY)
+    if workload.grace > _LONGEST_WARNING:
+        raise UsageError(f"Slurm cannot warn {warning} ahead; lower timeouts.shutdown")
+    if allocation.seconds and allocation.seconds <= workload.grace + _EARLY:
+        raise UsageError(
+            f"the job is stopped up to {warning} before its time limit, so it would never train; "
+            "raise --time, or lower timeouts.shutdown"
+        )
+
+
+def _quoted(word: str) -> str:
+    """Always on one line: sbatch reads lines that start with # even inside quotes."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = re.sub(rb"[^ -~]|['\\]", lambda match: b"\\x%02x" % match[0][0], os.fsencode(word))
+    return f"$'{escaped.decode()}'"

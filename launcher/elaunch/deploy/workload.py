@@ -1,0 +1,84 @@
+"""An elaunch command that is checked here and run elsewhere."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from elaunch.config import settings
+from elaunch.config.compose import Config
+from elaunch.errors import UsageError
+from elaunch.text import redact, without_logins
+
+_PLACED = ("nodes.endpoint", "nodes.rank", "nodes.address", "cluster.address")
+_SHUTDOWN = 120
+_MARGIN = 30  # for the signal to arrive, and for the launcher to clear up
+
+
+@dataclass(frozen=True)
+class Workload:
+    words: list[str]  # as they were typed
+    script: list[str]
+    config: Config
+    gpus: int  # on each node
+
+    @property
+    def name(self) -> str:
+        """The run's, as far as schedulers allow: they want a DNS label, and add to it."""
+        recipe = self.config.recipe
+        own = recipe.name if recipe else PurePath(self.script[0]).name.removesuffix(".py")
+        label = re.sub(r"[^a-z0-9]+", "-", (self.config.settings.run.name or own).lower())
+        return (label if label[:1].isalpha() else f"run-{label.lstrip('-')}")[:47].rstrip("-")
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return settings.nodes(self.config.settings).counts
+
+    @property
+    def grace(self) -> int:
+        """Seconds from the signal to stop until the processes may be killed."""
+        return math.ceil(self._shutdown) + _MARGIN
+
+    def sets(self, key: str) -> bool:
+        """Whether the user chose this setting: by a flag, an override or the recipe's file."""
+        group, name = key.split(".")
+        value, default = (
+            getattr(getattr(each, group), name)
+            for each in (self.config.settings, settings.Settings())
+        )
+        return key in self.config.overridden or value != default
+
+    def overrides(self, defaults: dict[str, str]) -> list[str]:
+        """For those of these settings, and of any scheduler's, that the user left open."""
+        defaults = defaults | {"timeouts.shutdown": f"{self._shutdown:g}s"}
+        if self.gpus:
+            defaults["workers.per_node"] = str(self.gpus)
+        return [f"{key}={value}" for key, value in defaults.items() if not self.sets(key)]
+
+    def check(self) -> None:
+        given = self.config.settings
+        for word in self.words:
+            refuse_password(word)
+        for key in filter(self.sets, _PLACED):
+            raise UsageError(f"{key} depends on where the job is placed; leave it and its flag out")
+        if given.run.resume == "never":
+            raise UsageError(
+                "run.resume=never would start over after every preemption; to start afresh, "
+                "choose another run.name and checkpoint.url"
+            )
+        if given.workers.per_node == "gpu" and not self.gpus:
+            raise UsageError("workers.per_node=gpu, but no GPU is asked for; add --gpus")
+
+    @property
+    def _shutdown(self) -> float:
+        timeouts = settings.timeouts(self.config.settings, self.config.overridden)
+        chosen = "shutdown" in timeouts.chosen
+        return timeouts.shutdown if chosen else min(_SHUTDOWN, timeouts.collective)
+
+
+def refuse_password(text: str) -> None:
+    if without_logins(text) != text:
+        raise UsageError(
+            f"{redact(text)} holds a password, which would be printed and stored with the job; "
+            "pass it in a variable instead (on Kubernetes, with --env-from SECRET)"
+        )

@@ -1,0 +1,12 @@
+"""Arguments that YAML, the kubelet, a shell or sbatch would each like to change."""
+
+ARGUMENTS = [
+    *("it's", 'say "hi"', "$(touch pwned)", "`touch pwned`", "$(POD_IP)", "$$(POD_IP)", "$$", "$"),
+    *("${local_rank}", "two\nlines", "\n#SBATCH --hold\n", "dos\r\n", "tab\t", "\\n\\", "", " a "),
+    *("y", "no", "null", "1e3", "0o7", "1:30", "=", "~", "*", "a: b #c", "--- x", "{a}", "%41"),
+    *("naïve 語 😀", "\x1b[0m\x85\u2028", "--image", "run.resume=never", "--", "; exit 3 &"),
+]
+
+
+def as_seen_by(local_rank):
+    return [word.replace("${local_rank}", str(local_rank)) for word in ARGUMENTS]

@@ -1,0 +1,149 @@
+"""What `elaunch k8s` prints, and what it refuses."""
+
+import shlex
+import subprocess
+
+import pytest
+import yaml
+from awkward import ARGUMENTS
+from kube import expand
+
+from elaunch.cli import k8s
+from elaunch.deploy import encoding
+from elaunch.errors import UsageError
+from harness import ELAUNCH, ROOT
+
+BUCKET = "checkpoint.url=s3://bucket/run"
+
+
+@pytest.fixture
+def render(capsys):
+    def by_kind(*words):
+        k8s.main(["--image=trainer:1", *words])
+        return {each["kind"]: each for each in yaml.safe_load_all(capsys.readouterr().out)}
+
+    return by_kind
+
+
+def pod_of(manifests):
+    return manifests["Job"]["spec"]["template"]["spec"]
+
+
+def arguments_of(manifests):
+    return [expand(word, {"POD_IP": "ip"}) for word in pod_of(manifests)["containers"][0]["args"]]
+
+
+def test_the_example_is_what_its_own_command_prints_today(capsys):
+    command, _, rest = (ROOT / "configs/kubernetes/librispeech.yaml").read_text().partition("\n\n")
+    words = shlex.split(command.replace("#", "").replace("\\\n", ""))
+    k8s.main(words[words.index("k8s") + 1 :])
+    printed = capsys.readouterr()
+    assert printed.out == rest
+    assert "kubectl create secret" in printed.err
+
+
+def test_options_stand_anywhere_before_the_script_and_do_not_reach_the_pod(render):
+    words = ("--role", "a=b", "--gpus", "4", BUCKET, "--nnodes", "2:3", "--user=7", "-m", "train")
+    manifests = render(*words, *ARGUMENTS)
+    kept = ["--role", "a=b", BUCKET, "--nnodes", "2:3", "-m", "train", *ARGUMENTS]
+    assert arguments_of(manifests)[-len(kept) - 1 :] == ["workers.per_node=4", *kept]
+    assert manifests["Job"]["spec"]["parallelism"] == 3
+    assert pod_of(manifests)["securityContext"]["runAsUser"] == 7
+
+
+@pytest.mark.parametrize(
+    ("chosen", "grace"),
+    [("timeouts.shutdown=10m", 630), ("--shutdown-timeout=25", 55), ("timeouts.collective=1m", 90)],
+)
+def test_the_grace_period_follows_the_time_for_a_save(render, chosen, grace):
+    manifests = render(BUCKET, chosen, "train.py")
+    assert pod_of(manifests)["terminationGracePeriodSeconds"] == grace
+    assert sum("shutdown" in word for word in arguments_of(manifests)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [("My_Run.v2", "my-run-v2"), ("7b", "run-7b"), ("語", "run"), ("a" * 99, "a" * 47)],
+)
+def test_a_runs_name_becomes_a_label(render, name, label):
+    assert render(BUCKET, f"run.name={name}", "train.py")["Job"]["metadata"]["name"] == label
+
+
+VOLUMES = ("--volume=a:/shared/", "--volume=b:/shared/data:ro")
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "checkpoint.url=/shared/run",
+        "checkpoint.url=file:///shared/run",
+        "checkpoint.url=simplecache::s3://bucket/run",
+        "run.dir=/shared/run",
+    ],
+)
+def test_checkpoints_may_go_to_a_bucket_or_a_volume(render, place):
+    assert place in arguments_of(render(*VOLUMES, place, "train.py"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("null", "shared/run", "~/run", "/shared2/run", "/shared/../tmp", "/elaunch/run"),
+        *("file:///tmp/run", "local:///shared/../x", "memory:///shared/run", "dir::file:///tmp/x"),
+    ],
+)
+def test_checkpoints_that_would_vanish_are_refused(render, url):
+    with pytest.raises(UsageError, match="would vanish with the pod"):
+        render(*VOLUMES, f"checkpoint.url={url}", "train.py")
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ("--volume=a:/a:ro checkpoint.url=/a/run x.py", "/a is read-only"),
+        ("nodes.rank=0 x.py", "nodes.rank depends on"),
+        ("nodes.endpoint=a:1 x.py", "nodes.endpoint depends on"),
+        ("cluster.address=auto x.py", "cluster.address depends on"),
+        ("run.resume=never x.py", "start over"),
+        ("--multirun restart.max=1,2 x.py", "sweep"),
+        ("--cfg x.py", "would run nothing"),
+        ("restart.maks=1 x.py", "Did you mean restart.max"),
+        ("--volumes=a:/a x.py", "Did you mean --volume"),
+        ("--nproc-per-node=gpu x.py", "add --gpus"),
+        ("+recipe=librispeech x.py", "has no place"),
+        ("", "nothing to run"),
+        ("--name", "expected one argument"),
+        ("--name=Big x.py", "lower-case"),
+        ("--user=0 x.py", "not root"),
+        ("--memory=64 x.py", "1MiB or more"),
+        ("--volume=/a x.py", "speech:/data"),
+        ("--volume=a:/dev/shm/ x.py", "something else is mounted"),
+        ("--env=POD_IP=1 x.py", "set for each pod"),
+        ("x.py \udcff", "not valid UTF-8"),
+        ("--env=hunter2 x.py", "NAME=VALUE"),
+        ("--env=HF_TOKEN=hunter2 x.py", "--env-from"),
+        ("--env=DB=sql://me:hunter2@db x.py", "holds a password"),
+        ("checkpoint.url=s3://me:hunter2@bucket x.py", "holds a password"),
+        ("x.py --data=ftp://me:hunter2@host", "holds a password"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause_and_no_secret(render, capsys, words, told):
+    with pytest.raises(UsageError, match=told) as refusal:
+        render(BUCKET, *words.split())
+    assert "hunter2" not in str(refusal.value)
+    assert not capsys.readouterr().out
+
+
+def test_a_ray_jobs_arguments_come_through_the_kubelet_and_two_shells(render):
+    line = render("--ray-job", BUCKET, "train.py", *ARGUMENTS)["RayJob"]["spec"]["entrypoint"]
+    for _ in range(2):
+        script = f"echo {expand(line, {'POD_IP': 'ip'})}"
+        line = subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout
+    assert encoding.decode(line.split()[2:])[-len(ARGUMENTS) :] == ARGUMENTS
+
+
+def test_elaunch_takes_encoded_arguments():
+    words = encoding.encode(["--cfg", "run.name=it's $(naïve)"])
+    printed = subprocess.run([ELAUNCH, *words], capture_output=True, text=True).stdout
+    assert yaml.safe_load(printed)["run"]["name"] == "it's $(naïve)"
+    assert encoding.encode(["+recipe=a", "--nnodes=2:4"]) == ["+recipe=a", "--nnodes=2:4"]
