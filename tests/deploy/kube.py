@@ -77,6 +77,7 @@ class Cluster:
     def shell(self, script, **options):
         disk = self._control.disk
         own = {"KUBECONFIG": str(disk / "kubeconfig"), "HOME": str(disk)}
+        own["PATH"] = f"{Path(shutil.which('kube-apiserver')).parent}:{os.environ['PATH']}"
         return self._control.run("sh", "-c", *script, env=os.environ | own, **options)
 
     def kubectl(self, *words, **options):

@@ -26,7 +26,10 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MailProg=/bin/true
 NodeName=n[01-02] CPUs=2 RealMemory=4000
-PartitionName=all Nodes=ALL Default=YES
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=all Nodes=ALL Default=YES GraceTime=60
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
@@ -92,20 +95,25 @@ def test_arguments_reach_the_script_unchanged_on_each_node(slurm):
     }
 
 
-def test_the_time_limit_requeues_and_scancel_does_not_and_neither_loses_a_step(slurm):
+def test_the_time_limit_and_preemption_requeue_and_scancel_does_not(slurm):
     def steps():
         return [note["step"] for note in notes(slurm.folder, "step") if note["rank"] == 0]
+
+    def trains_again():
+        slurm.until(lambda: slurm.field("State") == "PENDING")
+        before = len(steps())
+        slurm.run("scontrol", "update", f"JobId={slurm.job}", "TimeLimit=60")
+        slurm.until(lambda: len(steps()) > before + 10)
 
     slurm.submit("--nnodes=2", "--time=1h", workload("torch_job"), 0)
     slurm.until(steps)
     slurm.run("scontrol", "update", f"JobId={slurm.job}", "TimeLimit=2")  # the warning is due
-    slurm.until(lambda: slurm.field("State") == "PENDING")
-    before = len(steps())
-    slurm.run("scontrol", "update", f"JobId={slurm.job}", "TimeLimit=60")
-    slurm.until(lambda: len(steps()) > before + 10)
-
+    trains_again()
+    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    trains_again()
     slurm.run("scancel", slurm.job)
-    assert slurm.end() == ("CANCELLED", 1), slurm.output
+
+    assert slurm.end() == ("CANCELLED", 2), slurm.output
     assert steps() == list(range(len(steps()))), slurm.output
     assert (slurm.folder / f"runs/torch_job/checkpoints/step-{len(steps()):08}").exists()
     assert "Traceback" not in slurm.output
