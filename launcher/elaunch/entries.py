@@ -49,6 +49,7 @@ class Resumed(_Entry, frozen=True):
     steps_lost: int | None  # None if no attempt of this launch came before
     seconds: float | None  # since the incident
     by_framework: bool = False  # `source` is a checkpoint of an adapter's framework
+    from_peers: bool = False  # some node got the snapshot from the others
 
 
 class Stored(_Entry, frozen=True):
@@ -66,6 +67,20 @@ class Snapshotting(_Entry, frozen=True):
     host: str
     mode: str
     reason: str
+
+
+class IdleNode(Struct, frozen=True):
+    host: str
+    reason: str
+
+
+class Membership(_Entry, frozen=True):
+    """The nodes of a run that may have several."""
+
+    used: int
+    idle: int
+    reasons: tuple[IdleNode, ...]  # for the first of those
+    waiting: str | None = None  # for what, if there are too few
 
 
 class Stint(Struct, frozen=True):
@@ -161,6 +176,7 @@ Entry: TypeAlias = (
     | Resumed
     | Stored
     | Snapshotting
+    | Membership
     | Worked
     | Incident
     | Suspected

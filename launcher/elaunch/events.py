@@ -6,9 +6,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from elaunch.entries import Stint
+from elaunch.entries import Entry, Stint
 from elaunch.findings import Clue, Collective, Finding, Growth
-from elaunch.plan import Focus
+from elaunch.plan import Focus, Member
 
 IncidentKind: TypeAlias = Literal[
     "crash",
@@ -22,6 +22,7 @@ IncidentKind: TypeAlias = Literal[
     "leak",
     "storage",
     "node-lost",
+    "resize",
     "preempted",
 ]
 Stream: TypeAlias = Literal[1, 2]
@@ -108,6 +109,7 @@ class Restored(Message, frozen=True):
     source: str
     skipped: frozenset[int] = frozenset()
     by_framework: bool = False
+    from_peers: bool = False
 
 
 class Saved(Message, frozen=True):
@@ -203,6 +205,20 @@ class NodeReady(Message, frozen=True):
     host: str
     address: str
     ports: tuple[int, int]  # for torch's store and for JAX's coordinator
+    member: Member = Member()
+
+
+class Checked(Message, frozen=True):
+    node: int
+    problem: str | None
+
+
+class Going(Message, frozen=True):
+    """The node is about to be taken away."""
+
+    node: int
+    signal: int = signal.SIGTERM.value
+    drained: bool = False  # by Ray, and with no signal
 
 
 class Started(Message, frozen=True):
@@ -305,11 +321,22 @@ class Budgeted(Message, frozen=True):
     reason: str
 
 
+class Kept(Struct, frozen=True):
+    """A node's part of a snapshot, sealed and sound."""
+
+    step: int
+    digest: str = ""  # of what should be the same on every node
+    copied: bool = False  # its buddy has what only this node had
+    due: bool = False  # it is to be stored
+
+
 class Shelved(Message, frozen=True):
-    """The node holds good snapshots of just these steps."""
+    """The node holds just these, from the settled step on."""
 
     node: int
-    steps: tuple[int, ...]
+    attempt: int
+    held: tuple[Kept, ...]
+    passed: int = 0  # it will come to hold no further step up to this one
     cost: float | None = None  # how long the newest stalled training, if that is typical
 
 
@@ -319,35 +346,38 @@ class Spoilt(Message, frozen=True):
     node: int
     attempt: int
     needs: Action
-    warning: str | None = None
 
 
-class Written(Message, frozen=True):
-    """A snapshot has become a checkpoint."""
-
+class Uploaded(Message, frozen=True):
     node: int
-    attempt: int
-    step: int
+    write: int
+    catalogs: tuple[bytes, ...]  # of its files, for the commit
+    stall: float = 0.0
+
+
+class Committed(Message, frozen=True):
+    node: int
+    write: int
     size: int
-    seconds: float
-    stall: float
     warning: str | None = None
 
 
-class Flushed(Message, frozen=True):
-    """Answers `Flush`: nothing is being written any more."""
+class Unwritten(Message, frozen=True):
+    """An upload or a commit has failed."""
 
     node: int
-    step: int
+    write: int
+    reason: str | None  # None: the snapshot was given up for want of memory
 
 
-SnapshotEvent: TypeAlias = Budgeted | Shelved | Spoilt | Written | Flushed
+WriteEvent: TypeAlias = Uploaded | Committed | Unwritten
+SnapshotEvent: TypeAlias = Budgeted | Shelved | Spoilt | WriteEvent
 
 AttemptEvent: TypeAlias = (
     Started | Observed | Weighed | Paced | Inspected | Surveyed | Relayed | Held | Exited | Cleared
 )
 
-AgentEvent: TypeAlias = NodeReady | AttemptEvent | SnapshotEvent
+AgentEvent: TypeAlias = NodeReady | Checked | Going | AttemptEvent | SnapshotEvent
 
 
 # From the launcher and the supervisor's own loop
@@ -359,8 +389,7 @@ class NodeLost(Message, frozen=True):
 
 
 class Signalled(Message, frozen=True):
-    interrupt: bool  # Ctrl-C; otherwise a preemption
-    number: int = signal.SIGTERM.value
+    number: int = signal.SIGTERM.value  # any but SIGINT is a preemption
 
 
 class StacksWanted(Message, frozen=True):
@@ -389,6 +418,15 @@ class Start(Message, frozen=True):
     snapshot: int | None = None  # the step to restore from memory; all others are dropped
     period: int = 0  # as in `Order`
     after_oom: bool = False
+    taken_in: int = 0  # the attempt that took that snapshot
+    storing: tuple[int, ...] = ()  # the steps whose snapshots are yet to be stored
+    buddy: int | None = None  # the node that keeps copies of this one's own part
+
+
+class Check(Message, frozen=True):
+    """Is the node fit to train on, and can it reach these?"""
+
+    peers: tuple[int, ...]
 
 
 class Hold(Message, frozen=True):
@@ -427,13 +465,48 @@ class Settle(Message, frozen=True):
     step: int
 
 
-class Flush(Message, frozen=True):
-    """Store this snapshot, unless that has been seen to."""
+class Drop(Message, frozen=True):
+    """The snapshot of this step will never be good on every node."""
 
+    attempt: int
     step: int
 
 
-AgentCommand: TypeAlias = Start | Hold | Order | Inspect | Forward | Kill | Settle | Flush
+class Upload(Message, frozen=True):
+    """Write the node's share of a snapshot's files to the store."""
+
+    write: int
+    step: int
+    tries: int  # earlier writes of this snapshot
+    turn: tuple[int, int] | None  # its place among so many holders; None if it is none
+    copy: bool  # also the files that it keeps for another node
+
+
+class Commit(Message, frozen=True):
+    write: int
+    tries: int
+    catalogs: tuple[bytes, ...]
+
+
+class Release(Message, frozen=True):
+    """The snapshot of this step is no longer to be stored."""
+
+    step: int
+    stored: bool | None  # None: for no fault of the writers'
+
+
+SnapshotCommand: TypeAlias = Settle | Drop | Upload | Commit | Release
+
+
+class Show(Message, frozen=True):
+    """For the console of a launcher that is not the head's."""
+
+    entry: Entry
+
+
+AgentCommand: TypeAlias = (
+    Start | Check | Hold | Order | Inspect | Forward | Kill | SnapshotCommand | Show
+)
 
 
 # From the supervisor to the launcher, beside the journal's entries

@@ -8,6 +8,7 @@ from elaunch.causes import Cause
 
 JOB_VARIABLE = "ELAUNCH_JOB"
 RECIPE_VARIABLE = "ELAUNCH_RECIPE"
+LOOPBACK = "127.0.0.1"
 
 
 class Timeouts(Struct, frozen=True):
@@ -81,7 +82,7 @@ class Workers(Struct, frozen=True):
     role: str
     id: str | None
     devices: tuple[str, ...] | None  # if each local rank is to see only its own
-    signals: tuple[int, ...]  # that stop the run. Only the launcher acts on them.
+    signals: tuple[int, ...]  # that stop the run
 
 
 class Nodes(Struct, frozen=True):
@@ -101,6 +102,16 @@ class Nodes(Struct, frozen=True):
     def report_interval(self) -> float:
         """Each report costs the supervisor a call through Ray."""
         return max(0.25, min(self.counts[-1] / 1000, self.silence / 4))
+
+
+class Member(Struct, frozen=True):
+    """Who a node is."""
+
+    name: str = ""  # the same when it returns
+    rank: int | None = None
+    is_head: bool = True
+    unshared: str | None = None  # how it was found that its checkpoint.url is not the head's
+    ray_node: str | None = None  # its id, where Ray chose it
 
 
 class Focus(Struct, frozen=True):
@@ -125,6 +136,9 @@ class Run(Struct, frozen=True):
     launcher_pid: int = 0
     resume: str = "auto"
     launched: float = 0.0
+    head_dir: str | None = None  # the head's run folder, on the other nodes
+    unshared: str | None = None  # as for a `Member`
+    signals: tuple[int, ...] = ()  # that stop the run
 
 
 class Seat(Struct, frozen=True):
@@ -134,13 +148,25 @@ class Seat(Struct, frozen=True):
     attempt: int
     focus: Focus = Focus()
     keeper: str | None = None  # the socket for snapshots
+    peers: str | None = None  # the socket for those of other nodes
     snapshot: int | None = None  # the step to restore from there
     period: int = 0  # of snapshots, until an order changes it
+    per_node: int = 1  # ranks
     page: int = -1  # file descriptors
     channel: int = -1
 
 
-class Plan(Struct, frozen=True, tag=True):
+class Visit(Struct, frozen=True):
+    """What an agent on somebody else's Ray cluster needs to start its own fork server."""
+
+    version: str
+    target: list[str]
+    variables: dict[str, str]
+    folder: str | None  # to run in, if no code is sent
+    claim: bytes  # the launcher's on checkpoint.url
+
+
+class Plan(Struct, frozen=True):
     run: Run
     restarts: Restarts
     diagnosis: Diagnosis
@@ -149,6 +175,10 @@ class Plan(Struct, frozen=True, tag=True):
     logs: Logs
     first_attempt: int
     node_dir: str  # private to this launcher: its sockets, and Ray's files
+    nodes: Nodes = Nodes()
+    member: Member | None = None  # None: the run has this one node and no other
+    address: str = LOOPBACK  # at which the others reach it
+    visible_gpus: str | None = None  # the ranks' CUDA_VISIBLE_DEVICES
 
     @property
     def forks_socket(self) -> str:
@@ -161,6 +191,10 @@ class Plan(Struct, frozen=True, tag=True):
     @property
     def keeper_socket(self) -> str | None:
         return f"{self.node_dir}/keeper" if self.run.checkpoints.snapshot_memory != 0 else None
+
+    @property
+    def peers_socket(self) -> str | None:
+        return f"{self.node_dir}/peers" if self.member and self.keeper_socket else None
 
     @property
     def control_socket(self) -> str:

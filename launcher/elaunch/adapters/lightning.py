@@ -43,7 +43,7 @@ class ElaunchCallback:
         """A path that the script names is where the run begins, until it has a newer one."""
         run, depths = self._loop.run, {}
         if run:
-            self._folder = f"{run.dir}/lightning/fit-{next(_FITS)}"
+            self._folder = f"{run.head_dir or run.dir}/lightning/fit-{next(_FITS)}"
             depths[self._folder] = 1
         for saver in trainer.checkpoint_callbacks:
             # Lightning's own choice is a new version's folder for each attempt.

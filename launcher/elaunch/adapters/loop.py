@@ -13,7 +13,7 @@ from elaunch.events import Action, Restored, Saved, Stage, covers
 from elaunch.worker.link import this_rank
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import FromAgent
-from elaunch.worker.termination import Termination
+from elaunch.worker.termination import Termination, shield_loader_workers
 
 
 @functools.cache
@@ -30,6 +30,8 @@ class ForeignLoop:
         if link.seat and (link.seat.run.replay is not None or link.seat.focus.skip):
             raise UsageError("only a job.steps loop can replay or skip a step")
         link.page.set_uses_api()
+        if self.run:
+            shield_loader_workers(self.run.signals)
         self._meter, self._termination = Meter(link), Termination()
         self._leads = False
         self._step = 0
@@ -48,7 +50,7 @@ class ForeignLoop:
         self._link.page.set_step(step)
         self._link.page.begin_loop()
         if self.run:
-            self._termination.catch(over_a_handler=own_sigterm)
+            self._termination.catch(self.run.signals, over_a_handler=own_sigterm)
 
     def finish_step(self, step: int) -> bool:
         """Whether to save now. Every rank gets the same answer."""

@@ -23,7 +23,7 @@ def claim(run: Run | None, url: str, newest: float | None) -> None:
     """`newest` is when the checkpoint to resume from was written. Every rank calls this."""
     if run is None:
         return
-    folder, ours = open_folder(url), _Owner(run.dir, run.experiment)
+    folder, ours = open_folder(url), _Owner(run.head_dir or run.dir, run.experiment)
     if folder.path in _used:
         raise UsageError(
             f"the script trains twice with checkpoints in {folder}, and a restart could not tell "

@@ -1,45 +1,129 @@
 """The agent as Ray sees it. Ray calls these methods on several threads."""
 
-import queue
+import os
 import threading
+import time
+from typing import Any
 
 from elaunch.agent.agent import Agent
-from elaunch.events import AgentCommand, AgentEvent
-from elaunch.plan import Plan
+from elaunch.agent.guest import Guest
+from elaunch.agent.launcher_link import LauncherLink
+from elaunch.entries import Ended, Notice
+from elaunch.events import AgentCommand, AgentEvent, Output
+from elaunch.line import Line, Parcel
+from elaunch.plan import Plan, Visit
+from elaunch.text import format_duration
+
+FOR_PEERS = "peers"  # the threads that serve other agents, so that these never hold up a report
+_PING, _COPY, _READ = 10.0, 5.0, 60.0  # how long a peer may take
+
+
+def name_of(node: int) -> str:
+    return f"agent-{node}"
 
 
 class AgentActor:
-    def __init__(self, node: int, plan: Plan) -> None:
-        self._outbox: queue.SimpleQueue[AgentEvent | Exception] = queue.SimpleQueue()
-        self._agent = Agent(node, plan, self._outbox.put)
-        self._early: dict[int, AgentCommand] = {}
-        self._next = 0
-        self._ordering = threading.Lock()
+    def __init__(self, node: int, plan: Plan, visit: Visit | None) -> None:
+        self._changed = threading.Condition()
+        self._line: Line[AgentEvent | Output, AgentCommand] = Line(_now())
+        self._death: Exception | None = None
+        self._host = Guest(plan, visit, self._emit) if visit else LauncherLink(plan)
+        plan = self._host.plan
+        # The head's agent is on the supervisor's machine, so no network can cut it off.
+        self._lease = None if not plan.member or plan.member.is_head else plan.nodes.lease
+        self._agent = Agent(node, self._host, self._emit, _RayPeers(), self._require_lease)
+        self._line.in_touch = _now()
         threading.Thread(target=self._run, name="agent", daemon=True).start()
+        if self._lease:
+            threading.Thread(target=self._watch_lease, name="lease", daemon=True).start()
 
-    def obey(self, number: int, command: AgentCommand) -> None:
-        """Calls can overtake each other, so commands are numbered."""
-        with self._ordering:
-            self._early[number] = command
-            while self._next in self._early:
-                self._agent.submit(self._early.pop(self._next))
-                self._next += 1
+    def obey(self, parcel: Parcel[AgentCommand]) -> None:
+        with self._changed:
+            for command in self._line.open(parcel):
+                self._agent.submit(command)
 
-    def events(self) -> list[AgentEvent]:
-        """Wait for an event and return all that there are."""
-        events: list[AgentEvent] = []
-        while not events or not self._outbox.empty():
-            event = self._outbox.get()
-            if isinstance(event, Exception):
-                raise event
-            events.append(event)
-        return events
+    def exchange(self, parcel: Parcel[AgentCommand]) -> Parcel[AgentEvent | Output]:
+        """Wait for an event, and return all that the supervisor is not known to have."""
+        self.obey(parcel)
+        with self._changed:
+            self._changed.wait_for(lambda: self._line.has_mail or self._death)
+            if self._death and not self._line.has_mail:
+                raise self._death
+            return self._line.parcel()
 
-    def close(self) -> None:
+    def close(self, ended: Ended) -> Parcel[AgentEvent | Output]:
         self._agent.console.flush()
+        self._host.close(ended)
+        with self._changed:
+            return self._line.parcel()
+
+    def ping(self) -> None:
+        pass
+
+    def read(self, file: str, offset: int, size: int) -> bytes | None:
+        keeper = self._agent.keeper
+        return keeper.read(file, offset, size) if keeper else None
+
+    def leave_copy(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+        keeper = self._agent.keeper
+        return keeper.copies.add(attempt, step, index, data) if keeper else False
+
+    def _emit(self, event: AgentEvent | Output) -> None:
+        with self._changed:
+            self._line.put(event, _now())
+            self._changed.notify_all()
 
     def _run(self) -> None:
         try:
             self._agent.run()
         except Exception as error:
-            self._outbox.put(error)
+            with self._changed:
+                self._death = error
+                self._changed.notify_all()
+
+    def _watch_lease(self) -> None:
+        assert self._lease
+        while True:
+            self._require_lease()
+            time.sleep(max(0.01, self._line.in_touch + self._lease - _now()))
+
+    def _require_lease(self) -> None:
+        """The fork server kills the ranks of an agent that is gone, and the scribe dies with it."""
+        if self._lease and _now() - self._line.in_touch > self._lease:
+            try:
+                waited = format_duration(self._lease)
+                text = f"out of touch with the head for {waited}, so this node's ranks are stopped"
+                self._host.resign(Notice(text, warning=True))
+            finally:
+                os._exit(1)
+
+
+class _RayPeers:
+    def __init__(self) -> None:
+        self._handles: dict[int, Any] = {}
+
+    def ping(self, node: int) -> None:
+        self._call(node, "ping", _PING)
+
+    def read(self, node: int, file: str, offset: int, size: int) -> bytes | None:
+        data: bytes | None = self._call(node, "read", _READ, file, offset, size)
+        return data
+
+    def leave_copy(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+        return bool(self._call(node, "leave_copy", _COPY, attempt, step, index, data))
+
+    def _call(self, node: int, method: str, timeout: float, *arguments: object) -> Any:
+        import ray
+
+        try:
+            if node not in self._handles:
+                self._handles[node] = ray.get_actor(name_of(node))
+            call = getattr(self._handles[node], method).options(concurrency_group=FOR_PEERS)
+            return ray.get(call.remote(*arguments), timeout=timeout)
+        except (ray.exceptions.RayError, ValueError) as error:
+            raise ConnectionError(str(error)) from None
+
+
+def _now() -> float:
+    """A lease runs out while its machine is suspended, too."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -3,15 +3,19 @@
 import functools
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
 
 from elaunch import events
-from elaunch.agent import environment, inspection
+from elaunch.agent import environment, fitness, inspection
 from elaunch.agent.gpus import Gpus
+from elaunch.agent.guest import Guest
+from elaunch.agent.launcher_link import LauncherLink
 from elaunch.agent.loop import Loop
 from elaunch.agent.monitor import Monitor
 from elaunch.agent.pace import Pace
+from elaunch.agent.peers import Peers
 from elaunch.agent.routing import Router
 from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.agent.worker import Worker, connect_worker
@@ -19,11 +23,10 @@ from elaunch.backlog import Backlog
 from elaunch.channel import Channel
 from elaunch.entries import Stint
 from elaunch.events import AgentCommand, AgentEvent, Position
-from elaunch.plan import Plan, Seat
+from elaunch.plan import Member, Seat
 from elaunch.worker import forkserver
 from elaunch.worker.spawning import Spawn
 
-_REPORT_INTERVAL = 0.25
 # A processor may show a write to other cores a few nanoseconds late, so a rank's step could look
 # older than its look at the hold. By this long after the hold, that is ruled out.
 _SETTLE = 0.001
@@ -32,14 +35,24 @@ _BACKLOG_BYTES = 16 << 20
 
 
 class Agent:
-    def __init__(self, node: int, plan: Plan, emit: Callable[[AgentEvent], None]) -> None:
-        self.console = Backlog(Channel.connect(plan.console_socket, None).send, _BACKLOG_BYTES)
-        self._node, self._plan, self._emit = node, plan, emit
+    def __init__(
+        self,
+        node: int,
+        host: LauncherLink | Guest,
+        emit: Callable[[AgentEvent], None],
+        peers: Peers,
+        require_lease: Callable[[], None],
+    ) -> None:
+        self.console, plan = Backlog(host.show, _BACKLOG_BYTES), host.plan
+        self.keeper = Keeper(node, plan, emit, peers, require_lease) if plan.keeper_socket else None
+        self._node, self._plan, self._host, self._emit, self._peers = node, plan, host, emit, peers
         self._forks: Channel[forkserver.Reply] = Channel.connect(
             plan.forks_socket, forkserver.Reply
         )
         self._loop = Loop()
         self._loop.watch(self._forks.fileno(), self._hear_fork_server)
+        if signals := host.signals:
+            self._loop.watch(signals.fileno(), lambda: self._hear_launcher(signals))
         self._attempt: int | None = None
         self._workers: dict[int, Worker] = {}  # by rank
         self._measured: events.Relayed | None = None
@@ -50,7 +63,6 @@ class Agent:
         self._monitor: Monitor | None = None
         self._pace = Pace()
         self._started_ns = 0
-        self._keeper = Keeper(node, plan, emit) if plan.keeper_socket else None
 
     def submit(self, command: AgentCommand) -> None:
         """From any thread."""
@@ -63,7 +75,7 @@ class Agent:
         while True:
             self._loop.turn(due - time.monotonic())
             if time.monotonic() >= due:
-                due = time.monotonic() + _REPORT_INTERVAL
+                due = time.monotonic() + self._plan.nodes.report_interval
                 self._look_after_keeper()
                 self._report()
                 for worker in self._workers.values():
@@ -77,18 +89,22 @@ class Agent:
             self._emit(event)
 
     def _look_after_keeper(self) -> None:
-        if self._keeper:
-            self._keeper.raise_if_dead()
+        if self.keeper:
+            self.keeper.raise_if_dead()
             for worker in self._workers.values():
-                worker.page.set_given_up(self._keeper.given_up)
+                worker.page.set_given_up(self.keeper.given_up)
 
     def _obey(self, command: AgentCommand) -> None:
         match command:
             case events.Start():
                 self._start(command)
-            case events.Flush():
-                assert self._keeper
-                self._keeper.flush(command.step)
+            case events.Check():
+                threading.Thread(target=self._check, args=(command,), daemon=True).start()
+            case events.Show():
+                self._host.show(command.entry)
+            case events.Drop() | events.Upload() | events.Commit() | events.Release():
+                assert self.keeper
+                self.keeper.obey(command)
             case _ if command.attempt != self._attempt:
                 pass
             case events.Hold():
@@ -115,20 +131,31 @@ class Agent:
                 self._forks.send(forkserver.KillAll())
                 assert self._monitor
                 self._monitor.survey()
-            case events.Settle() if self._keeper:
-                self._keeper.settle(command.step)
+            case events.Settle() if self.keeper:
+                self.keeper.obey(command)
                 for worker in self._workers.values():
                     worker.page.set_snapshot_step(command.step)
+
+    def _hear_launcher(self, signals: Channel[events.Signalled]) -> bool:
+        for signalled in signals.available():
+            self._emit(events.Going(self._node, signalled.number))
+        return not signals.closed
+
+    def _check(self, check: events.Check) -> None:
+        """Beside the loop, since a sick disk or driver may block it."""
+        problem = fitness.problem_of(self._plan, Gpus(), self._peers, check.peers)
+        self._emit(events.Checked(self._node, problem))
 
     def _start(self, start: events.Start) -> None:
         plan, self._attempt = self._plan, start.attempt
         self._router = router = Router(plan, start, self.console.put)
         self._started_ns, self._pace = time.monotonic_ns(), Pace()
-        if self._keeper:
-            self._keeper.begin(start)
+        if self.keeper:
+            self.keeper.begin(start)
         self._monitor = Monitor(
-            self._node, start.attempt, plan.diagnosis, self._gpus, self._keeper, self._from_monitor
+            self._node, start.attempt, plan.diagnosis, self._gpus, self.keeper, self._from_monitor
         )
+        defaults = environment.defaults(plan, start)
         for local_rank in range(plan.workers_per_node):
             error_file = router.error_file(local_rank)
             variables = environment.variables(plan, start, local_rank, error_file)
@@ -144,10 +171,11 @@ class Agent:
                 start.attempt,
                 start.focus,
                 plan.keeper_socket,
+                plan.peers_socket,
                 start.snapshot,
                 start.period,
+                plan.workers_per_node,
             )
-            defaults = environment.defaults(plan, start)
             self._forks.send(Spawn(rank, seat, variables, defaults), theirs)
             for descriptor in theirs:
                 os.close(descriptor)
@@ -163,8 +191,6 @@ class Agent:
             if isinstance(message, events.Answer):
                 self._workers[rank].answers.put(message)
                 continue
-            if isinstance(message, events.Saved) and message.size is not None and self._keeper:
-                self._keeper.note_direct_save()
             relayed = events.Relayed(self._node, self._attempt, rank, message)
             if not isinstance(message, events.Measured):
                 self._emit(relayed)
@@ -242,20 +268,21 @@ class Agent:
             news.append(events.Cleared(self._node, self._attempt))
         self._attempt, self._workers, self._monitor = None, {}, None
         # The new ports are taken before the old are let go, so that they differ.
-        old, self._ports = self._ports, [environment.reserve_port() for _ in range(2)]
+        address = self._plan.address
+        old, self._ports = self._ports, [environment.reserve_port(address) for _ in range(2)]
         for holder in old:
             holder.close()
         store, coordinator = (holder.getsockname()[1] for holder in self._ports)
-        host, address = socket.gethostname(), environment.LOOPBACK
-        news.append(events.NodeReady(self._node, host, address, (store, coordinator)))
+        host, member = socket.gethostname(), self._plan.member or Member()
+        news.append(events.NodeReady(self._node, host, address, (store, coordinator), member))
 
         def tell() -> None:
             for event in news:
                 self._emit(event)
 
         # A snapshot that the ranks finished may still be on its way to being good.
-        if self._keeper:
-            self._keeper.end(then=tell)
+        if self.keeper:
+            self.keeper.end(then=tell)
         else:
             tell()
 

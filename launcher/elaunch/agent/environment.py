@@ -4,17 +4,16 @@ import socket
 from pathlib import Path
 from signal import Signals
 
+from elaunch import network
 from elaunch.events import Start
-from elaunch.plan import Plan
-
-LOOPBACK = "127.0.0.1"
+from elaunch.plan import LOOPBACK, Plan
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(address: str) -> socket.socket:
     """Bound but not listening: no other job is handed this port, yet a rank can serve on it."""
-    holder = socket.socket()
+    holder = socket.socket(network.family_of(address))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((LOOPBACK, 0))
+    holder.bind((address if address == LOOPBACK else "", 0))  # the servers listen on all
     return holder
 
 
@@ -33,7 +32,7 @@ def variables(plan: Plan, start: Start, local_rank: int, error_file: Path) -> di
         "ROLE_WORLD_SIZE": world_size,
         "MASTER_ADDR": start.address,
         "MASTER_PORT": start.ports[0],
-        "JAX_COORDINATOR_ADDRESS": f"{start.address}:{start.ports[1]}",
+        "JAX_COORDINATOR_ADDRESS": network.Endpoint(start.address, start.ports[1]),
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
         "TORCHELASTIC_RUN_ID": plan.workers.id or plan.run.id,
@@ -62,4 +61,7 @@ def defaults(plan: Plan, start: Start) -> dict[str, str]:
     values = lasting_defaults(plan)
     if start.address == LOOPBACK:
         values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    elif interface := network.interface_of(plan.address):
+        # gloo would go by the host's name, which many a host resolves to loopback.
+        values["GLOO_SOCKET_IFNAME"] = interface
     return values

@@ -27,6 +27,15 @@ class Gpus:
     def states(self) -> list[str]:
         return [f"GPU {index}: {_state(handle)}" for index, handle in enumerate(self._handles)]
 
+    def faults(self, visible: str | None) -> list[str]:
+        """Of those that CUDA_VISIBLE_DEVICES names by number, or of all."""
+        named = [word.strip() for word in (visible or "").split(",")]
+        return [
+            f"GPU {index}: {fault}"
+            for index, handle in enumerate(self._handles)
+            if (visible is None or str(index) in named) and (fault := _fault(handle))
+        ]
+
     def new_errors(self) -> list[str]:
         """The driver's Xid errors since the last call."""
         errors: list[str] = []
@@ -46,15 +55,25 @@ class Gpus:
 
 
 def _state(handle: Any) -> str:
+    parts = [_fault(handle)]
+    with contextlib.suppress(pynvml.NVMLError):
+        if handle is not None:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            parts.insert(0, f"{format_size(memory.used)} of {format_size(memory.total)} used")
+    return ", ".join(filter(None, parts))
+
+
+def _fault(handle: Any) -> str | None:
     if handle is None:
         return "cannot be reached"
     try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
-        return str(error)
-    text = f"{format_size(memory.used)} of {format_size(memory.total)} used"
+        # Under MIG, or with memory that it shares with the host, a sound GPU may refuse to say.
+        harmless = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION)
+        return None if error.value in harmless else str(error)
     with contextlib.suppress(pynvml.NVMLError):  # it has no ECC
         kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
         if errors := pynvml.nvmlDeviceGetTotalEccErrors(handle, kind, pynvml.NVML_VOLATILE_ECC):
-            text += f", {count(errors, 'uncorrected ECC error')}"
-    return text
+            return count(errors, "uncorrected ECC error")
+    return None

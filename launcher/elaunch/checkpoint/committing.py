@@ -7,9 +7,9 @@ from elaunch.checkpoint.storage import Folder
 
 
 def commit_step(
-    root: Folder, pruner: Pruner, author: series.Author, prefix: str, stored: Manifest
+    root: Folder, pruner: Pruner, author: series.Author, stored: Manifest
 ) -> str | None:
-    """Commit the files that start with `prefix`, and prune. Returns a warning, if there is one."""
+    """Commit and prune. Returns a warning, if there is one."""
     assert stored.step is not None
     folder = root / series.step_name(stored.step)
     committed = series.commit(root, author, stored.step, stored)
@@ -17,7 +17,7 @@ def commit_step(
         if committed:
             pruner.prune(author, stored.step, stored)
             return None
-        saving.discard(folder, prefix)
+        saving.discard_files(folder, stored.files)
         reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
         return f"{folder} was there already, and stays"
     except errors.StorageError as error:

@@ -34,6 +34,11 @@ def require_same_shape(mine: Shape, leaders: Shape, rank: int) -> None:
         raise mismatch(differing, 0, rank)
 
 
+def facts_of(shape: Shape) -> list[tuple[str, str]]:
+    """Equal for shapes that are the same."""
+    return sorted(_facts(shape.tree, "", shape))
+
+
 def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
     listed = [path or "the tree" for path in dict.fromkeys(paths)]
     more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -84,9 +84,12 @@ def file_name(prefix: str, rank: int, number: int) -> str:
 
 def discard(folder: Folder, prefix: str) -> None:
     """Remove the data files of a save that will never be committed."""
-    for name in folder.entries():
-        if name.startswith(f"{prefix}-"):
-            folder.remove(name)
+    discard_files(folder, [name for name in folder.entries() if name.startswith(f"{prefix}-")])
+
+
+def discard_files(folder: Folder, names: Iterable[str]) -> None:
+    for name in names:
+        folder.remove(name)
     folder.remove_if_empty()
 
 

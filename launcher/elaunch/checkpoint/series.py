@@ -88,6 +88,22 @@ def claim_generation(root: Folder) -> int:
     return generation
 
 
+def read_claim(root: Folder, generation: int) -> bytes | None:
+    """No other folder has the same, so it shows whether two nodes see one folder."""
+    claims, name = root / _GENERATIONS, f"{generation:08d}.json"
+    return None if claims.size(name) is None else claims.read(name)
+
+
+def write_ending(root: Folder, generation: int, ending: bytes) -> None:
+    """For the nodes that were out of touch as the launch ended."""
+    (root / _GENERATIONS).replace(f"{generation:08d}.end.json", ending)
+
+
+def read_ending(root: Folder, generation: int) -> bytes | None:
+    claims, name = root / _GENERATIONS, f"{generation:08d}.end.json"
+    return None if claims.size(name) is None else claims.read(name)
+
+
 def claim_attempt(root: Folder, generation: int, attempt: int) -> None:
     """Fence off the generation's earlier attempts, whose ranks may live on in a cut-off node."""
     claims = root / _GENERATIONS

@@ -12,6 +12,8 @@ from elaunch.checkpoint.outline import Leaf
 SPLIT_BYTES = 32 << 20  # a replicated block is shared out in pieces no smaller than this
 MAX_FILE_BYTES = 64 << 30
 
+_Held = dict[tuple[int, ...], list[tuple[str, ArrayInfo, Block]]]  # by the ranks that hold them
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Piece:
@@ -33,18 +35,47 @@ class Share:
 
 def share_of(leaves: dict[str, Leaf], rank: int, world_size: int) -> Share:
     """In a world of one, this process writes all that it holds."""
+    return _share(_held(leaves, rank, world_size), rank)
+
+
+def shares_on_node(
+    leaves: dict[str, Leaf], rank: int, world_size: int, per_node: int
+) -> tuple[Share, Share]:
+    """Of what all of several nodes hold alike, and of the rest.
+
+    Each node shares the first out among its own ranks, and comes to the same files as any other.
+    """
+    common: _Held = {}
+    rest: _Held = {}
+    nodes, first = world_size // per_node, rank - rank % per_node
+    for holders, blocks in _held(leaves, rank, world_size).items():
+        places = sorted({holder % per_node for holder in holders})
+        if nodes > 1 and len(holders) == nodes * len(places):
+            common[tuple(first + place for place in places)] = blocks
+        else:
+            rest[holders] = blocks
+    alike = _share(common, rank)
+    alike.mine.sort(key=lambda piece: (piece.array, piece.box))  # a dict's order may differ
+    return alike, _share(rest, rank)
+
+
+def _held(leaves: dict[str, Leaf], rank: int, world_size: int) -> _Held:
     everyone = tuple(range(world_size))
-    held: dict[tuple[int, ...], list[Piece]] = {}
+    held: _Held = {}
     for name, leaf in leaves.items():
         for block in leaf.blocks:
             holders = (block.holders or everyone) if leaf.owner is None else (leaf.owner,)
             holders = holders if world_size > 1 else (rank,)
             # A rank's empty shard of an array that is not empty needs no place in any file.
             if rank in holders and (boxes.volume(block.box) or not leaf.info.size):
-                held.setdefault(holders, []).extend(_pieces(name, leaf.info, block, len(holders)))
+                held.setdefault(holders, []).append((name, leaf.info, block))
+    return held
 
+
+def _share(held: _Held, rank: int) -> Share:
     share = Share([], [])
-    for holders, pieces in held.items():
+    for holders, blocks in held.items():
+        pieces = [piece for block in blocks for piece in _pieces(*block, len(holders))]
         if len(holders) == 1:
             share.mine.extend(pieces)
             continue

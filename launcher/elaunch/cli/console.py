@@ -14,7 +14,14 @@ from elaunch.events import Output
 from elaunch.launcher.request import Request
 from elaunch.plan import Checkpoints
 from elaunch.report.incident import short_form
-from elaunch.report.wording import metrics_line, short_path, skip_line, snapshots_line
+from elaunch.report.wording import (
+    incident_line,
+    membership_news,
+    metrics_line,
+    short_path,
+    skip_line,
+    snapshots_line,
+)
 from elaunch.text import count, encodable, format_duration, printable, redact
 
 _PLAIN_INTERVAL = 10.0
@@ -41,11 +48,18 @@ class Console:
         self._mid_line = False  # a rank has left the cursor after some text
         self._plain_due = 0.0
         self._had_incident = False
+        self._is_head = False
+        self._nodes = entries.Membership(0, 0, ())
 
     def show(self, entry: Entry) -> None:
         match entry:
             case entries.Launched():
+                self._is_head = True
                 self._say(_opening(self._request, entry))
+            case entries.Membership():
+                for line in membership_news(self._nodes, entry):
+                    self._say(f"· {line}")
+                self._nodes = entry
             case entries.AttemptStarted():
                 self._progress = None
                 self._pace.clear()
@@ -63,7 +77,10 @@ class Console:
             case entries.Notice():
                 mark, colour = ("!", _YELLOW) if entry.warning else ("·", None)
                 self._say(f"{mark} {entry.text}", colour)
-            case entries.Incident() if entry.kind != "preempted":
+            case entries.Incident(kind="preempted" | "resize"):
+                if self._request.meeting or self._request.cluster:
+                    self._say(f"· {incident_line(entry)}")
+            case entries.Incident():
                 self._had_incident = True
                 self._say(short_form(entry, self._request.run_dir), _RED)
             case entries.Suspected():
@@ -85,7 +102,7 @@ class Console:
                     self._say(f"✓ finished {entry.reason}".rstrip(), _GREEN)
                 elif entry.state == "failed":
                     why = f"\n  more: elaunch why {shlex.quote(str(self._request.run_dir))}"
-                    explained = self._had_incident and entry.exit_code == 1
+                    explained = self._is_head and self._had_incident and entry.exit_code == 1
                     self._say(f"✗ failed: {entry.reason}{why * explained}", _RED)
                 else:
                     self._say(f"■ {entry.state}: {entry.reason}", _YELLOW)
@@ -165,8 +182,11 @@ class Console:
 def _opening(request: Request, launched: entries.Launched) -> str:
     if request.replay is not None:
         return f"▶ {launched.name}: a replay of step {request.replay}, in {request.run_dir}"
+    workers, counts = count(request.workers_per_node, "worker"), request.nodes.counts
+    if counts[-1] > 1:
+        workers += f" on each of {' to '.join(map(str, sorted({counts[0], counts[-1]})))} nodes"
     return (
-        f"▶ {launched.name}: {count(request.workers_per_node, 'worker')}, run folder "
+        f"▶ {launched.name}: {workers}, run folder "
         f"{request.run_dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "
         f"{_cadence(request.checkpoints)}"
         + "; no snapshots (snapshot.memory=0)"
@@ -183,7 +203,8 @@ def _cadence(checkpoints: Checkpoints) -> str:
 
 
 def _resumed(entry: entries.Resumed) -> str:
-    text = f"↻ resumed from step {entry.step} ({short_path(entry.source)})"
+    source = "the nodes' memory" if entry.from_peers else short_path(entry.source)
+    text = f"↻ resumed from step {entry.step} ({source})"
     if entry.seconds is None or entry.steps_lost is None:
         return text
     return f"{text} in {format_duration(entry.seconds)}, {count(entry.steps_lost, 'step')} lost"

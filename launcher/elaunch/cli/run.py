@@ -11,8 +11,8 @@ from elaunch.cli.main import SUBCOMMANDS
 from elaunch.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
-    from elaunch.launcher.launch import Outcome
     from elaunch.launcher.request import Request
+    from elaunch.launcher.session import Outcome
 
 
 def main(words: list[str]) -> int:

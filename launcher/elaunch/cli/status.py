@@ -5,10 +5,12 @@ import json
 import time
 from pathlib import Path
 
+from elaunch.entries import Membership
 from elaunch.report import status
 from elaunch.report.wording import (
     goodput_line,
     incident_line,
+    membership_news,
     metrics_line,
     short_path,
     snapshots_line,
@@ -50,7 +52,9 @@ def _text(found: status.Status) -> str:
         lines.append(f"  last good step: {found.good_step}, in {short_path(place)}")
     if seconds := found.goodput():
         lines.append(f"  {goodput_line(seconds)}")
-    if found.state == "running":
+    if found.nodes and found.state in ("starting", "running"):
+        lines += [f"  {line}" for line in membership_news(Membership(0, 0, ()), found.nodes)]
+    if found.state == "running" and facts["ranks"]:
         lines += [f"  {snapshots_line(found.snapshots)}"] if found.snapshots else []
         lines += ["", f"{'rank':>6} {'pid':>8} {'step':>9}  {'phase':12} host"]
         row = "{rank:>6} {pid:>8} {step:>9}  {phase:12} {host}"

@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from elaunch.config import slurm_variables
 from elaunch.errors import UsageError
 from elaunch.text import STREAMS_PATTERN, parse_duration
 
 _NUMBER = r"\d+"
 _TAKES_STREAMS = "0, 1 (stdout), 2 (stderr) or 3 (both), or those by local rank, as in 0:1,1:3"
-_ONE_NODE = "on one node the ranks meet on 127.0.0.1, at a free port"
+_MASTER = ("127.0.0.1", "29500")  # torchrun's defaults
 
 
 def _items(value: str) -> str:
@@ -58,13 +59,13 @@ FLAGS = (
     Flag("duplicate-stdout-filters", "logs.duplicate_stdout", convert=_items),
     Flag("duplicate-stderr-filters", "logs.duplicate_stderr", convert=_items),
     Flag("logs-specs", refused="such a plug-in would not get the logs", default="default"),
-    Flag("node-rank", refused="several nodes are not supported yet", default="0"),
-    Flag("master-addr", ignored=_ONE_NODE, default="127.0.0.1"),
-    Flag("master-port", None, _NUMBER, "a port", ignored=_ONE_NODE),
-    Flag("local-addr", ignored=_ONE_NODE),
-    Flag("rdzv-endpoint", ignored=_ONE_NODE, default=""),
-    Flag("rdzv-backend", ignored="the supervisor brings the ranks together", default="static"),
-    Flag("rdzv-conf", ignored="see timeouts.rendezvous", default=""),
+    Flag("node-rank", "nodes.rank", _NUMBER, "a whole number, 0 or more", lambda n: str(int(n))),
+    Flag("master-addr"),
+    Flag("master-port", None, _NUMBER, "a port"),
+    Flag("local-addr", "nodes.address"),
+    Flag("rdzv-endpoint"),
+    Flag("rdzv-backend", ignored="the head brings the ranks together", default="static"),
+    Flag("rdzv-conf", ignored="see nodes.wait, nodes.gather and timeouts.rendezvous", default=""),
     Flag("monitor-interval", ignored="a rank's end is seen at once"),
     Flag("start-method", ignored="see restart.warm", default="spawn"),
     Flag("event-log-handler", ignored="events go to the run's journal", default="null"),
@@ -119,7 +120,7 @@ def take(word: str, rest: list[str]) -> tuple[Flag, Given] | None:
 def translate(
     typed: Mapping[Flag, Given], overrides: list[str], environment: Mapping[str, str]
 ) -> Translation:
-    """An override outranks a variable, and must agree with a flag."""
+    """An override outranks a variable, and must agree with a flag. Slurm's variables come last."""
     given = {flag.name: it for flag, it in {**_from_variables(environment), **typed}.items()}
     overridden = {word.partition("=")[0].lstrip("+"): word for word in overrides}
     result = Translation(runs=_what_runs(given))
@@ -132,11 +133,20 @@ def translate(
             raise UsageError(f"{it.words} cannot be used: {flag.refused}")
         if flag.ignored and it.value != flag.default:
             result.notices.append(f"{it.words} has no effect: {flag.ignored}")
-        for key, value in _settings(flag, it).items():
+        for key, value in _settings(flag, given).items():
             if key not in overridden:
                 result.overrides.append(f"{key}={value}")
             elif not it.is_variable and not _agree(value, overridden[key].partition("=")[2]):
                 raise UsageError(f"{it.words} and {overridden[key]} disagree; give only one")
+    chosen = overridden.keys() | {word.partition("=")[0] for word in result.overrides}
+    implied = slurm_variables.defaults(environment)
+    if (
+        "standalone" in given
+        or "cluster.address" in chosen
+        or "nodes.max=1" in (*result.overrides, *overrides)
+    ):
+        implied = {key: value for key, value in implied.items() if not key.startswith("nodes.")}
+    result.overrides += [f"{key}={value}" for key, value in implied.items() if key not in chosen]
     return result
 
 
@@ -165,7 +175,24 @@ def _what_runs(given: Mapping[str, Given]) -> str:
     return "module" if module else "program" if program else "script"
 
 
-def _settings(flag: Flag, it: Given) -> dict[str, str]:
+def _endpoint(given: Mapping[str, Given]) -> dict[str, str]:
+    """By the flag that it is taken from. As in torchrun, --rdzv-endpoint outranks the other two."""
+    if "standalone" in given:
+        return {}
+    if "rdzv-endpoint" in given and given["rdzv-endpoint"].value:
+        return {"rdzv-endpoint": given["rdzv-endpoint"].value}
+    names = ("master-addr", "master-port")
+    host, port = (
+        given[n].value if n in given else it for n, it in zip(names, _MASTER, strict=True)
+    )
+    host = f"[{host}]" if ":" in host and "[" not in host else host
+    return {next((name for name in names if name in given), ""): f"{host}:{port}"}
+
+
+def _settings(flag: Flag, given: Mapping[str, Given]) -> dict[str, str]:
+    it = given[flag.name]
+    if endpoint := _endpoint(given).get(flag.name):
+        return {"nodes.endpoint": endpoint}
     if flag.name != "nnodes":
         return {flag.setting: flag.convert(it.value)} if flag.setting else {}
     least, _, most = it.value.partition(":")

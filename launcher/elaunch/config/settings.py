@@ -106,7 +106,7 @@ class ClusterSettings:
         "Reserved there for each node. Defaults to one for each worker, if the cluster has GPUs.",
     )
     cpus: int | None = _setting(
-        None, "a whole number, 0 or more", "The same for cores. Defaults to one for each worker."
+        None, "a whole number, 1 or more", "The same for cores. Defaults to one for each worker."
     )
     code: str = _setting(".", "a folder, or none", "Is sent to the nodes, whose ranks run in it.")
     env: list[str] = _list(
@@ -254,8 +254,8 @@ def check(settings: Settings) -> None:
     logs(settings, "")
     stop_signals(settings)
     nodes(settings)
-    for key in ("gpus", "cpus"):
-        _at_least(f"cluster.{key}", getattr(settings.cluster, key), 0)
+    _at_least("cluster.gpus", settings.cluster.gpus, 0)
+    _at_least("cluster.cpus", settings.cluster.cpus, 1)
     _at_least("run.replay", settings.run.replay, 0)
 
 

@@ -1,107 +1,98 @@
-"""The launcher's two children, the fork server and the supervisor, and their private folder."""
+"""The launcher's two children, the fork server and the process that runs Ray, and their folder."""
 
-import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
-import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from elaunch import processes
-from elaunch.agent.environment import lasting_defaults
+from elaunch.agent.fork_server import ForkServer
 from elaunch.channel import Channel
 from elaunch.entries import Entry
-from elaunch.errors import UsageError
-from elaunch.events import Stacks
+from elaunch.events import Output
+from elaunch.helpers import listen, start_helper
+from elaunch.launcher.request import Request
 from elaunch.plan import Plan
-from elaunch.supervisor import embedded
-from elaunch.worker.spawning import PROGRAM
 
-# Ray puts sockets about 70 bytes deep in this folder, and a socket's path may have 107.
-_LONGEST_TEMP_DIR = 16
-
-
-def make_node_dir() -> str:
-    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
-        if len(os.fsencode(parent)) <= _LONGEST_TEMP_DIR and os.access(parent, os.W_OK):
-            return tempfile.mkdtemp(prefix="elaunch-", dir=parent)
-    raise UsageError(
-        "found no writable temporary folder; set TMPDIR to one with a short path, like /tmp"
-    )
-
-
-def listen(path: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
-    listener.listen()
-    return listener
+_LOG_TAIL_LINES = 8
 
 
 class Children:
-    def __init__(self, plan: Plan, target: list[str], variables: dict[str, str], log: Path) -> None:
+    def __init__(self, plan: Plan, request: Request, log: Path) -> None:
         processes.adopt_orphans()
-        self._plan, self._target, self._variables, self._log = plan, target, variables, log
-        # Ours, so that it stays open for the agent while a dead fork server is replaced.
-        self._listener = listen(plan.forks_socket)
-        # Never written to: the fork server sees it close when this process dies, however it dies.
-        self._lifeline, self._their_lifeline = socket.socketpair()
-        self._fork_server = self._start_fork_server()
+        self.agents: list[Channel[Output | Entry]] = []  # those that are alive
+        self.arrivals = 0  # of agents
+        self._plan, self._log = plan, log
+        self._console = listen(plan.console_socket)
+        self._ray: subprocess.Popen[bytes] | None = None
+        self._fork_server = None
+        if not request.cluster:
+            self._fork_server = ForkServer(
+                plan, request.target, os.environ | request.variables, log
+            )
+
+    def start_ray(
+        self, module: str, words: list[str], environment: dict[str, str], incoming: Any
+    ) -> Channel[Any]:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._supervisor = self._start(
-                "elaunch.supervisor.main",
+            self._ray = start_helper(
+                module,
                 [theirs],
-                [],
-                env=embedded.environment(Path(plan.node_dir)),
-                cwd=plan.node_dir,
+                words,
+                self._plan.workers.signals,
+                self._log,
+                env=environment,
+                cwd=self._plan.node_dir,
                 stdin=subprocess.DEVNULL,
             )
-        self.supervisor: Channel[Entry | Stacks] = Channel(ours, Entry | Stacks)
-        self.supervisor.send(plan)
+        return Channel(ours, incoming)
 
-    def revive_fork_server(self) -> int | None:
-        """Replace the fork server if it has died, and return its exit code if so."""
-        code = self._fork_server.poll()
-        if code is not None:
-            processes.kill_children(spare=lambda pid: pid == self._supervisor.pid)
-            if code < 0:  # one that fails by itself would only fail again
-                self._fork_server = self._start_fork_server()
-        return code
+    def sources(self) -> list[Any]:
+        return [self._console, *self.agents]
+
+    def hear_agents(self, ready: list[Any]) -> list[Output | Entry]:
+        if self._console in ready:
+            self.agents.append(Channel(self._console.accept()[0], Output | Entry))
+            self.arrivals += 1
+        messages = [message for agent in self.agents for message in agent.available()]
+        for agent in [agent for agent in self.agents if agent.closed]:
+            self.agents.remove(agent)
+            agent.close()
+        return messages
+
+    def revive_fork_server(self) -> bool:
+        """Replace it if it was killed. False if it has failed by itself, as it only would again."""
+        if not self._fork_server or (code := self._fork_server.process.poll()) is None:
+            return True
+        processes.kill_children(spare=lambda pid: bool(self._ray and pid == self._ray.pid))
+        if code < 0:
+            self._fork_server.restart()
+        return code < 0
+
+    def end_ray(self) -> None:
+        if self._ray:
+            self._ray.kill()
+            self._ray.wait()
+            self._ray = None
+        server = self._fork_server
+        processes.kill_children(spare=lambda pid: bool(server and pid == server.process.pid))
+        shutil.rmtree(f"{self._plan.node_dir}/ray", ignore_errors=True)
 
     def end(self) -> None:
-        for child in (self._fork_server, self._supervisor):
-            child.kill()
-            child.wait()
-        processes.kill_children()
+        if server := self._fork_server:
+            server.process.kill()
+            server.process.wait()
+            self._fork_server = None
+        self.end_ray()
+        self._console.close()
         shutil.rmtree(self._plan.node_dir, ignore_errors=True)
 
-    def _start_fork_server(self) -> subprocess.Popen[bytes]:
-        sockets = [self._listener, self._their_lifeline]
-        environment = os.environ | self._variables
-        mode = "warm" if self._plan.restarts.warm and self._target[0] != PROGRAM else "cold"
-        words = [mode, json.dumps(lasting_defaults(self._plan)), *self._target]
-        return self._start("elaunch.worker.forkserver", sockets, words, env=environment)
-
-    def _start(
-        self, module: str, sockets: Sequence[socket.socket], words: list[str], **options: Any
-    ) -> subprocess.Popen[bytes]:
-        descriptors = [each.fileno() for each in sockets]
-        # A scheduler may signal every process of a job at once.
-        # The mask is inherited, down to Ray's own processes, and no handler can undo it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._plan.workers.signals)
+    def obituary(self, what: str) -> str:
         try:
-            with self._log.open("ab") as log:
-                return subprocess.Popen(
-                    [*processes.python_command(module), *map(str, descriptors), *words],
-                    pass_fds=descriptors,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    **options,
-                )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            lines = self._log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
+        except OSError:
+            lines = []
+        return "\n".join([f"{what} died; run the same command to go on. {self._log}:", *lines])

@@ -18,6 +18,8 @@ from elaunch.checkpoint.storage.folder import is_local
 from elaunch.config import cause_files, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError
+from elaunch.joining import Foreign
+from elaunch.launcher import placement
 from elaunch.launcher.allocator import preload_variables
 from elaunch.launcher.targets import target_of
 from elaunch.text import encodable, redact, without_logins
@@ -45,6 +47,11 @@ class Request:
     replay: int | None
     config_yaml: str
     notices: list[str]
+    nodes: plan.Nodes
+    meeting: placement.Meeting | None
+    cluster: Foreign | None
+    fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
+    needs_store: bool  # it is known that the ranks will use checkpoint.url
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
@@ -55,7 +62,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     given, recipe = config.settings, config.recipe
     target = target_of(recipe, script, runs)
     name = given.run.name or (recipe.name if recipe else _name(script[0], runs))
-    workers = _workers(settings.workers_per_node(given), recipe is not None)
+    workers = _workers(given, recipe is not None)
     prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
     if not is_local(given.run.dir or name):
@@ -70,6 +77,18 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     variables = preload_variables(given.memory.allocator)
     if recipe:
         variables[plan.RECIPE_VARIABLE] = json.dumps(recipe.settings, default=str)
+    meeting = placement.meeting_of(given)
+    if meeting and meeting.is_on_one_host and "OMP_NUM_THREADS" not in os.environ:
+        variables["OMP_NUM_THREADS"] = "1"  # as for several workers of one node
+    if cluster := placement.cluster_of(given, workers, run_dir, url):
+        target = placement.target_on(cluster, target)
+        variables = placement.variables_to_send(given) | variables
+    fixed = {
+        "workers.per_node": workers,
+        "nodes.id": given.nodes.id,
+        "run.replay": given.run.replay,
+    }
+    fixed["recipe.steps"] = recipe.settings.get("steps") if recipe else None
     request = Request(
         name=name,
         run_dir=run_dir,
@@ -85,13 +104,18 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
             settings.stop_signals(given),
         ),
         logs=logs,
-        restarts=_restarts(given),
+        restarts=_restarts(given, bool(cluster or (meeting and _count_gpus()))),
         timeouts=settings.timeouts(given, config.overridden),
         checkpoints=settings.checkpoints(given, url, start_from),
         diagnosis=_diagnosis(given, run_dir, options, script),
         replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
-        notices=_notices(given, target, runs),
+        notices=_notices(given, target, runs, alone=not (meeting or cluster)),
+        nodes=settings.nodes(given) if meeting or cluster else plan.Nodes(),
+        meeting=meeting,
+        cluster=cluster,
+        fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
+        needs_store=bool(given.checkpoint.url or recipe),
     )
     if recipe:
         recipes.check(recipe)
@@ -117,20 +141,23 @@ def _diagnosis(
     )
 
 
-def _restarts(given: settings.Settings) -> plan.Restarts:
+def _restarts(given: settings.Settings, gpus_afar: bool) -> plan.Restarts:
+    """XLA tunes its GPU kernels on all nodes together, so none may have a program cached alone."""
     restarts = settings.restarts(given)
-    has_own_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ
-    return msgspec.structs.replace(restarts, compile_cache=False) if has_own_cache else restarts
+    no_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ or gpus_afar
+    return msgspec.structs.replace(restarts, compile_cache=False) if no_cache else restarts
 
 
 def _name(script: str, runs: str) -> str:
     return script.removesuffix(".__main__") if runs == "module" else Path(script).stem
 
 
-def _notices(given: settings.Settings, target: list[str], runs: str) -> list[str]:
+def _notices(given: settings.Settings, target: list[str], runs: str, alone: bool) -> list[str]:
     notices = []
-    if given.nodes.max > 1:
-        notices.append("several nodes are not supported yet, so the job runs on this one")
+    if alone and given.nodes.max > 1:
+        notices.append("with no --rdzv-endpoint (nodes.endpoint), no other node can join")
+    elif alone and (given.nodes.endpoint or given.nodes.address):
+        notices.append("on one node the ranks meet on 127.0.0.1, at a free port, whatever is named")
     if target[0] == PROGRAM and runs != "program":
         notices.append("PYTHON_EXEC is another Python, so the script is run as with --no-python")
     return notices
@@ -163,11 +190,21 @@ def _absolute(url: str) -> str:
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
 
 
-def _workers(wanted: int | str | None, is_recipe: bool) -> int:
+def _workers(given: settings.Settings, is_recipe: bool) -> int:
+    wanted = settings.workers_per_node(given)
     if isinstance(wanted, int):
         return wanted
     if wanted is None and not is_recipe:
         return 1
+    if given.cluster.address:
+        if number := given.cluster.cpus if wanted == "cpu" else given.cluster.gpus:
+            return number
+        if wanted:
+            raise UsageError(
+                f"workers.per_node={wanted} cannot be counted on a Ray cluster's nodes; give a "
+                "number, or say how many to reserve in cluster.gpus"
+            )
+        return 2
     gpus = 0 if wanted == "cpu" else _count_gpus()
     if wanted == "gpu" and not gpus:
         raise UsageError(

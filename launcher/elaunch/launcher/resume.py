@@ -25,6 +25,7 @@ class Takeover:
     first_attempt: int
     step: int
     notices: list[str]
+    claim: bytes  # on checkpoint.url
 
 
 def lock_run_dir(run_dir: Path) -> int:
@@ -85,9 +86,8 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
     first_attempt = before.next_attempt if before else 0
-    return Takeover(
-        run_id or secrets.token_hex(6), generation, first_attempt, max(steps, default=0), notices
-    )
+    run_id, claim = run_id or secrets.token_hex(6), series.read_claim(root, generation) or b""
+    return Takeover(run_id, generation, first_attempt, max(steps, default=0), notices, claim)
 
 
 def _require_consent_to_start_over(request: Request, before: status.Status, root: Folder) -> None:

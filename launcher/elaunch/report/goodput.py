@@ -7,7 +7,7 @@ from elaunch import entries
 from elaunch.entries import Stint
 from elaunch.journal import Line
 
-_PLANNED = ("leak", "preempted")
+_PLANNED = ("leak", "preempted", "resize")
 
 
 @dataclass

@@ -33,6 +33,7 @@ class Status:
     skipped: list[int] = field(default_factory=list)
     suspicion: entries.Incident | None = None  # of the running attempt
     snapshots: entries.Snapshotting | None = None
+    nodes: entries.Membership | None = None
     ledger: Ledger = field(default_factory=Ledger)
     updated: float = field(default_factory=time.time)
 
@@ -51,7 +52,7 @@ class Status:
                 if self.launch and self.launch.run_id != entry.run_id:
                     self.incidents, self.warnings, self.skipped = [], [], []
                     self.ledger, self.framework_checkpoint = Ledger(), None
-                self.snapshots = None
+                self.snapshots = self.nodes = None
                 self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
                 self.step, self.good_step = entry.step, entry.step or None
                 self.workers, self.progress, self.suspicion = {}, None, None
@@ -72,6 +73,9 @@ class Status:
                 self.framework_checkpoint = entry.place
             case entries.Snapshotting():
                 self.snapshots = entry
+            case entries.Membership():
+                self.nodes = entry
+                self.workers = {} if entry.waiting else self.workers
             case entries.Incident():
                 self.incidents.append((line.time, entry))
                 self.suspicion = None
@@ -158,6 +162,7 @@ def as_json(status: Status) -> dict[str, Any]:
             "reason": snapshots.reason,
             "step": progress.snapshot if progress and status.state == "running" else None,
         },
+        "nodes": msgspec.to_builtins(status.nodes and msgspec.structs.asdict(status.nodes)),
         "goodput": seconds
         and {
             "share": round(seconds.share, 4),

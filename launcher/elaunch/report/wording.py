@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 
-from elaunch.entries import Incident, Snapshotting
+from elaunch.entries import Incident, Membership, Snapshotting
 from elaunch.report.goodput import Seconds
-from elaunch.text import format_duration
+from elaunch.text import count, format_duration
 
 _MODES = {
     "memory": "snapshots are kept in memory",
@@ -25,6 +25,17 @@ def skip_line(step: int) -> str:
 
 def snapshots_line(entry: Snapshotting) -> str:
     return f"{_MODES.get(entry.mode, entry.mode)}: {entry.reason}"
+
+
+def membership_news(before: Membership, now: Membership) -> list[str]:
+    lines = [
+        f"{it.host} is not used: {it.reason}" for it in now.reasons if it not in before.reasons
+    ]
+    if now.waiting and now.waiting != before.waiting:
+        lines.append(f"waiting for {now.waiting}")
+    elif not now.waiting and now.used != before.used:
+        lines.insert(0, f"running on {count(now.used, 'node')}")
+    return lines
 
 
 def goodput_line(seconds: Seconds) -> str:

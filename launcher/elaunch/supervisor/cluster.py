@@ -1,58 +1,121 @@
-"""The agents as Ray actors: commands go out to them, and their events come back on one queue."""
+"""The agents as Ray actors: commands go out to them, and their events come back."""
 
 import functools
 import itertools
-import queue
-from concurrent.futures import Future
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
-from elaunch.agent.actor import AgentActor
-from elaunch.events import AgentCommand, Event, NodeLost
-from elaunch.plan import Plan
+from elaunch.agent.actor import FOR_PEERS, AgentActor, name_of
+from elaunch.entries import Ended
+from elaunch.events import AgentCommand, AgentEvent, NodeLost, Output
+from elaunch.line import Line, Parcel
+from elaunch.plan import Plan, Visit
 
-_CLOSE_TIMEOUT = 30.0
+_CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFAR = 30.0, 5.0
+_CALL_AGAIN = 0.5
+_THREADS = 4
+
+
+@dataclass
+class _Agent:
+    actor: Any
+    line: Line[AgentCommand, AgentEvent | Output] = field(default_factory=Line)
+    has_answered: bool = False
 
 
 class Cluster:
-    def __init__(self, plan: Plan, inbox: queue.SimpleQueue[Event]) -> None:
-        self._plan, self._inbox = plan, inbox
-        self._actor_class: Any = ray.remote(AgentActor).options(num_cpus=0, max_concurrency=4)
-        self._agents: dict[int, tuple[Any, itertools.count[int]]] = {}
+    """Any thread may call its methods, and Ray's own call `tell`."""
+
+    def __init__(self, tell: Callable[[AgentEvent | NodeLost | Output], None]) -> None:
+        self._tell = tell
+        threads: dict[str, Any] = {"concurrency_groups": {FOR_PEERS: _THREADS}}
+        self._actor_class: Any = ray.remote(**threads)(AgentActor)
+        self._agents: dict[int, _Agent] = {}
         # A new agent is a new node, so nothing that a lost one still says can be mistaken for it.
         self._node_ids = itertools.count()
+        self._lock = threading.Lock()
 
-    def add_agent(self) -> None:
+    def add_agent(self, plan: Plan, visit: Visit | None, **options: Any) -> int:
         node = next(self._node_ids)
-        actor = self._actor_class.remote(node, self._plan)
-        self._agents[node] = actor, itertools.count()
-        self._listen(node, actor)
+        placed = self._actor_class.options(name=name_of(node), max_concurrency=_THREADS, **options)
+        self._agents[node] = _Agent(placed.remote(node, plan, visit))
+        self._call(node)
+        return node
 
-    def replace(self, node: int) -> None:
-        actor, _ = self._agents.pop(node)
-        ray.kill(actor)
-        self.add_agent()
+    def remove(self, node: int) -> None:
+        if agent := self._agents.pop(node, None):
+            ray.kill(agent.actor)
+
+    def dismiss(self, node: int, ended: Ended) -> None:
+        if agent := self._agents.pop(node, None):
+            reply = agent.actor.close.remote(ended).future()
+            reply.add_done_callback(functools.partial(self._open_last, agent))
+            _after(_CLOSE_TIMEOUT_AFAR, lambda: ray.kill(agent.actor))
 
     def send(self, node: int, command: AgentCommand) -> None:
-        actor, numbers = self._agents[node]
-        actor.obey.remote(next(numbers), command)
+        if agent := self._agents.get(node):
+            with self._lock:
+                agent.line.put(command)
+                parcel = agent.line.parcel()
+            agent.actor.obey.remote(parcel)
 
-    def close(self) -> None:
-        """Wait until the agents have passed on all of their ranks' output."""
-        closing = [actor.close.remote() for actor, _ in self._agents.values()]
-        ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT)
+    def send_to_all(self, command: AgentCommand, but: int | None) -> None:
+        for node, agent in self._agents.copy().items():
+            if node != but and agent.has_answered:
+                self.send(node, command)
 
-    def _listen(self, node: int, actor: Any) -> None:
-        actor.events.remote().future().add_done_callback(
-            functools.partial(self._heard, node, actor)
-        )
+    def close(self, ended: Ended, own: int | None) -> None:
+        """Wait until the agents have passed on their ranks' output, and the news."""
+        agents, self._agents = self._agents, {}
+        closing = {
+            node: agent.actor.close.remote(ended)
+            for node, agent in agents.items()
+            if agent.has_answered
+        }
+        if own in closing:
+            ray.wait([closing[own]], timeout=_CLOSE_TIMEOUT)
+        replies = {node: reply.future() for node, reply in closing.items()}
+        wait(replies.values(), _CLOSE_TIMEOUT_AFAR)
+        for node, reply in replies.items():
+            if reply.done():
+                self._open_last(agents[node], reply)
 
-    def _heard(self, node: int, actor: Any, reply: Future[list[Event]]) -> None:
-        if error := reply.exception():
+    def _open_last(self, agent: _Agent, reply: Future[Parcel[AgentEvent | Output]]) -> None:
+        if not reply.exception():
+            self._open(agent, reply.result())
+
+    def _open(self, agent: _Agent, parcel: Parcel[AgentEvent | Output]) -> None:
+        with self._lock:
+            for event in agent.line.open(parcel):
+                self._tell(event)
+
+    def _call(self, node: int) -> None:
+        if agent := self._agents.get(node):
+            with self._lock:
+                parcel = agent.line.parcel()
+            reply = agent.actor.exchange.remote(parcel).future()
+            reply.add_done_callback(functools.partial(self._heard, node, agent))
+
+    def _heard(self, node: int, agent: _Agent, reply: Future[Parcel[AgentEvent | Output]]) -> None:
+        error = reply.exception()
+        if error is None:
+            agent.has_answered = True
+            self._open(agent, reply.result())
+            self._call(node)
+        elif isinstance(error, ray.exceptions.ActorUnavailableError):
+            # Its ranks may be alive and well, so only its silence can tell.
+            _after(_CALL_AGAIN, lambda: self._call(node))
+        elif node in self._agents:
             lines = str(error).strip().splitlines()
-            self._inbox.put(NodeLost(node, "\n".join(["its agent died", *lines[-12:]])))
-            return
-        for event in reply.result():
-            self._inbox.put(event)
-        self._listen(node, actor)
+            self._tell(NodeLost(node, "\n".join(["its agent died", *lines[-12:]])))
+
+
+def _after(seconds: float, call: Callable[[], object]) -> None:
+    timer = threading.Timer(seconds, call)
+    timer.daemon = True
+    timer.start()

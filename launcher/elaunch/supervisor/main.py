@@ -12,22 +12,24 @@ import socket
 import sys
 import threading
 import time
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from elaunch import processes
+from msgspec.structs import replace
+
+from elaunch import entries, events, processes
 from elaunch.channel import Channel
-from elaunch.entries import Ended
-from elaunch.events import Event, Signalled, StacksWanted, Tick
-from elaunch.plan import Plan
-from elaunch.supervisor import embedded
+from elaunch.errors import UsageError
+from elaunch.events import Event, Output, Signalled, StacksWanted, Tick
+from elaunch.joining import Brief, Refusal
+from elaunch.supervisor import embedded, foreign
 from elaunch.supervisor.policy.machine import Policy
-from elaunch.supervisor.policy.outbox import Replace, Send
+from elaunch.supervisor.policy.outbox import Dismiss, Replace, Send
 from elaunch.supervisor.policy.rules import Rules
 
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused
 
-_FromLauncher: TypeAlias = Plan | Signalled | StacksWanted
+_FromLauncher: TypeAlias = Brief | Signalled | StacksWanted
 
 
 def main() -> None:
@@ -35,34 +37,35 @@ def main() -> None:
         socket.socket(fileno=int(sys.argv[1])), _FromLauncher
     )
     processes.adopt_orphans()
-    plan = launcher.receive()
-    assert isinstance(plan, Plan)
+    brief = launcher.receive()
+    assert isinstance(brief, Brief)
+    plan, reserve = brief.plan, {}
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    threading.Thread(target=_follow, args=(launcher, plan, inbox), daemon=True).start()
-    embedded.start(plan.node_dir)
-    _supervise(launcher, plan, inbox)
+    threading.Thread(target=_follow, args=(launcher, plan.node_dir, inbox), daemon=True).start()
+    try:
+        if brief.visiting:
+            reserve = foreign.connect(brief.visiting[0], plan)
+        else:
+            embedded.start(plan.node_dir, plan.address, brief.hosting[0] if brief.hosting else 0)
+    except UsageError as error:
+        launcher.send(Refusal(str(error)))
+    else:
+        _supervise(launcher, brief, reserve, inbox)
     threading.Event().wait()  # the launcher ends Ray, faster than Ray would
 
 
 def _supervise(
-    launcher: Channel[_FromLauncher], plan: Plan, inbox: queue.SimpleQueue[Event]
+    launcher: Channel[_FromLauncher],
+    brief: Brief,
+    reserve: dict[str, Any],
+    inbox: queue.SimpleQueue[Event],
 ) -> None:
     from elaunch.supervisor.cluster import Cluster
+    from elaunch.supervisor.supply import Supply
 
-    run = plan.run
-    policy = Policy(
-        Rules(
-            plan.restarts,
-            run.timeouts,
-            run.checkpoints,
-            plan.diagnosis,
-            plan.workers_per_node,
-            plan.first_attempt,
-            replay=run.replay,
-        )
-    )
-    cluster = Cluster(plan, inbox)
-    cluster.add_agent()
+    policy = Policy(_rules_of(brief))
+    cluster = Cluster(lambda it: launcher.send(it) if isinstance(it, Output) else inbox.put(it))
+    supply = Supply(brief, cluster, reserve, inbox.put)
     now, ticked, last = 0.0, 0.0, time.monotonic()
     while not policy.ended:
         event: Event = Tick()
@@ -71,20 +74,53 @@ def _supervise(
                 event = inbox.get(timeout=_TICK - (now - ticked))
         now, last = now + min(time.monotonic() - last, _LONGEST_WAIT), time.monotonic()
         ticked = now if isinstance(event, Tick) else ticked
+        if isinstance(event, events.NodeReady) and event.member.ray_node:
+            supply.note_place(event.node, event.member.ray_node)
         for output in policy.handle(event, now):
             match output:
                 case Send():
                     cluster.send(output.node, output.command)
                 case Replace():
-                    cluster.replace(output.node)
-                case Ended():
-                    cluster.close()
+                    cluster.remove(output.node)
+                    supply.replace(output.node)
+                case Dismiss():
+                    cluster.dismiss(output.node, output.ended)
+                    supply.replace(output.node)
+                case entries.Ended():
+                    cluster.close(output, supply.own)
                     launcher.send(output)
                 case _:
                     launcher.send(output)
+                    if brief.hosting and (news := _news_for_all(output)):
+                        cluster.send_to_all(events.Show(news), but=supply.own)
 
 
-def _follow(launcher: Channel[_FromLauncher], plan: Plan, inbox: queue.SimpleQueue[Event]) -> None:
+def _rules_of(brief: Brief) -> Rules:
+    plan = brief.plan
+    return Rules(
+        plan.restarts,
+        plan.run.timeouts,
+        plan.run.checkpoints,
+        plan.diagnosis,
+        plan.workers_per_node,
+        plan.first_attempt,
+        plan.run.replay,
+        plan.nodes,
+        clustered=plan.member is not None,
+        needs_store=brief.needs_store,
+    )
+
+
+def _news_for_all(entry: object) -> entries.Entry | None:
+    """The few things that the other nodes' consoles show too."""
+    if isinstance(entry, entries.Incident):
+        return replace(entry, evidence="", excerpt=(), stacks=None)
+    return entry if isinstance(entry, entries.Resumed | entries.Membership) else None
+
+
+def _follow(
+    launcher: Channel[_FromLauncher], node_dir: str, inbox: queue.SimpleQueue[Event]
+) -> None:
     try:
         while isinstance(message := launcher.receive(), Signalled | StacksWanted):
             inbox.put(message)
@@ -92,7 +128,7 @@ def _follow(launcher: Channel[_FromLauncher], plan: Plan, inbox: queue.SimpleQue
         # The launcher was killed, so its clearing up falls to us.
         try:
             processes.kill_children()
-            shutil.rmtree(plan.node_dir, ignore_errors=True)
+            shutil.rmtree(node_dir, ignore_errors=True)
         finally:
             os._exit(1)
 

@@ -19,6 +19,7 @@ from elaunch.checkpoint.snapshot import copying
 from elaunch.checkpoint.snapshot.contents import Label
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.entries import FROM_MEMORY
+from elaunch.errors import UsageError
 from elaunch.events import RESTORING, SAVING, Restored, Saved
 from elaunch.plan import Seat
 from elaunch.text import format_duration
@@ -51,6 +52,7 @@ class _Found:
     builds: _Builds
     source: str
     finish: series.Finish | None = None
+    from_peers: bool = False
 
 
 class Checkpoints:
@@ -62,6 +64,8 @@ class Checkpoints:
         self.health = Health(group, link, seat.run.checkpoints.allow_non_finite)
         self._run, self._attempt, self._group, self._link = seat.run, seat.attempt, group, link
         self._settings = settings = seat.run.checkpoints
+        if seat.run.unshared:
+            raise UsageError(seat.run.unshared)
         self._root = open_folder(settings.url)
         self._pruner = Pruner(self._root, Keep.of(settings))
         self._saves = 0
@@ -69,7 +73,7 @@ class Checkpoints:
         self._has_saved = False
         self._down_since: float | None = None
         self._rest_until = 0.0
-        self._snapshots = Snapshots(seat.keeper, seat.attempt, group.rank) if seat.keeper else None
+        self._snapshots = Snapshots(seat, group) if seat.keeper else None
         self._snapshot_step = seat.snapshot  # until it has been restored
         self._given_up = 0
 
@@ -125,7 +129,7 @@ class Checkpoints:
         self.health.clean_step = step = found.manifest.step or 0
         self.skipped |= frozenset(found.manifest.skipped)
         if self._group.leads:
-            self._link.send(Restored(step, found.source, self.skipped))
+            self._link.send(Restored(step, found.source, self.skipped, from_peers=found.from_peers))
             if self._link.seat is None:
                 self._link.say(f"resumed from step {step} ({found.source})")
         return Resumption(state, step, random_streams, found.finish, found.source == FROM_MEMORY)
@@ -136,8 +140,9 @@ class Checkpoints:
         if self._snapshots is None or step is None:
             return None
         try:
-            with self._snapshots.recall() as find:
-                return _Found(*loading.load(find, self._group, fit), FROM_MEMORY)
+            with self._snapshots.recall() as found:
+                loaded = loading.load(lambda: (found.folder, found.manifest), self._group, fit)
+                return _Found(*loaded, FROM_MEMORY, from_peers=found.from_peers)
         except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:
             self._snapshots.drain(forget=True)
             text = f"the snapshot of step {step} is of no use: {error}"
@@ -197,7 +202,7 @@ class Checkpoints:
                     wanted = fresh and self._down_since is None
                     if wanted and self._snapshot(step, state, metrics, due=True) and not insist:
                         return time.monotonic() - started
-                    if self._snapshots.drain() == step:
+                    if self._snapshots.drain(step):
                         self.stored_step = step
                         return time.monotonic() - started
             if step != self.stored_step and (insist or not self._resting()):
@@ -267,6 +272,8 @@ class Checkpoints:
             return None
         self.stored_step, self._has_saved, self._down_since = step, True, None
         self.health.clean_step = step
+        if self._snapshots:
+            self._snapshots.note_direct_save()
         return size
 
     @contextlib.contextmanager
@@ -307,9 +314,7 @@ class Checkpoints:
         def commit(stored: Manifest) -> None:
             label = self._label(step, metrics)
             try:
-                warning = commit_step(
-                    self._root, self._pruner, author, author.prefix, label.put_on(stored)
-                )
+                warning = commit_step(self._root, self._pruner, author, label.put_on(stored))
             except errors.Superseded:
                 saving.discard(folder, author.prefix)
                 raise
@@ -326,8 +331,9 @@ class Checkpoints:
         assert self._snapshots
         self._saves += due  # on every rank alike, which those that are not due need not be
         began = time.monotonic()
-        label = self._label(step, metrics) if self._group.leads else None
-        layout = copying.layout_of(self._outline(state), self._group.size, label)
+        label = self._label(step, metrics) if self._snapshots.is_first else None
+        outline, per_node = self._outline(state), self._snapshots.per_node
+        layout = copying.layout_of(outline, self._group.size, per_node, label)
         proven, spent = self._replicas_proven(), time.monotonic() - began
         return self._snapshots.take(step, layout, due=due, proven=proven, spent=spent)
 
@@ -343,7 +349,7 @@ class Checkpoints:
         )
         skipped = sorted(each for each in self.skipped if each < step)
         allowance = self.health.allowance() if self.health.enabled else None
-        return Label(step, self._saves, origin, skipped, allowance)
+        return Label(step, self._saves, origin, skipped, allowance, self._group.rank)
 
     def _replicas_proven(self) -> bool:
         return self._has_saved or self._link.page.snapshot_step > 0

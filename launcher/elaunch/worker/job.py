@@ -22,7 +22,7 @@ from elaunch.worker.link import Link
 from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break, was_donated
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import AmongRanks, FromAgent, Orders
-from elaunch.worker.termination import Termination
+from elaunch.worker.termination import Termination, shield_loader_workers
 
 T = TypeVar("T")
 
@@ -68,6 +68,8 @@ class Job:
         self._stopped = False
         self._marked_finished = False
         self._termination = Termination()
+        if link.seat:
+            shield_loader_workers(seat.run.signals)
 
     def restore(self, state: T) -> T:
         """Load the newest good checkpoint into `state` and return it; with none, return it as is.
@@ -339,7 +341,7 @@ class Job:
     @contextlib.contextmanager
     def _pausing_on_sigterm(self) -> Iterator[None]:
         if self._link.seat:
-            self._termination.catch()
+            self._termination.catch(self._run.signals)
         try:
             yield
         finally:

@@ -47,7 +47,11 @@ class Forget(Message, frozen=True):
     """No attempt is to start from what is held now. It is answered like `Drain`."""
 
 
-Request: TypeAlias = Hello | Surroundings | Reserve | Filled | Recall | Drain | Forget
+class StoreWorks(Message, frozen=True):
+    """The ranks have stored a step by themselves."""
+
+
+Request: TypeAlias = Hello | Surroundings | Reserve | Filled | Recall | Drain | Forget | StoreWorks
 
 
 class Granted(Message, frozen=True):
@@ -64,9 +68,10 @@ class Refused(Message, frozen=True):
 
 
 class Recalled(Message, frozen=True):
-    """Comes with the slot's descriptor."""
+    """Comes with a descriptor for each image that the node has: its own, and a copy."""
 
-    index_size: int
+    node: int
+    index_sizes: list[int]
 
 
 class Drained(Message, frozen=True):
@@ -74,3 +79,16 @@ class Drained(Message, frozen=True):
 
 
 Reply: TypeAlias = Granted | Refused | Recalled | Drained
+
+
+class Fetch(Message, frozen=True):
+    """To the relay: a piece of a file of another node's snapshot."""
+
+    node: int
+    file: str
+    offset: int
+    size: int
+
+
+class Fetched(Message, frozen=True):
+    data: bytes | None

@@ -5,17 +5,16 @@ import functools
 import importlib
 import mmap
 import os
+import queue
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from elaunch.channel import Channel
-from elaunch.checkpoint import manifest
-from elaunch.checkpoint.errors import NoCheckpoint
-from elaunch.checkpoint.manifest import Manifest
-from elaunch.checkpoint.snapshot import copying, image
-from elaunch.checkpoint.storage import Folder
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.snapshot import copying, gathering, image
+from elaunch.plan import Seat
 from elaunch.worker import keeper_messages as messages
 
 _PATIENCE = 1.0  # for the answer about a snapshot that can be done without
@@ -33,10 +32,14 @@ class _Region:
 
 
 class Snapshots:
-    def __init__(self, socket: str, attempt: int, local_rank: int) -> None:
-        self._keeper: Channel[messages.Reply] = Channel.connect(socket, messages.Reply)
-        self._keeper.send(messages.Hello(attempt, local_rank))
-        self._is_first = local_rank == 0
+    def __init__(self, seat: Seat, group: Group) -> None:
+        assert seat.keeper
+        # Not LOCAL_RANK, which may be a virtual one.
+        self.per_node = min(seat.per_node, group.size)
+        self.is_first = group.rank % self.per_node == 0  # of its node
+        self._group, self._peers = group, seat.peers
+        self._keeper: Channel[messages.Reply] = Channel.connect(seat.keeper, messages.Reply)
+        self._keeper.send(messages.Hello(seat.attempt, group.rank % self.per_node))
         self._regions: dict[int, _Region] = {}  # by slot
         self._taken = 0
         self._unanswered = False
@@ -45,12 +48,18 @@ class Snapshots:
     def take(
         self, step: int, layout: copying.Layout, *, due: bool, proven: bool, spent: float
     ) -> bool:
-        """False if there is no slot for it.
+        """False if there is no slot for it: on this node, or if it is `due`, on any.
 
         Once the replicas are `proven` alike, a sample of them will do, unless this is `due` to be
         stored. Making `layout` took the seconds `spent`.
         """
-        if self._is_first and (due or not self._taken):
+        taken = self._take(step, layout, due, proven, spent)
+        return self._on_every_node(taken) if due else taken
+
+    def _take(
+        self, step: int, layout: copying.Layout, due: bool, proven: bool, spent: float
+    ) -> bool:
+        if self.is_first and (due or not self._taken):
             with contextlib.suppress(FileNotFoundError):  # the script has removed its folder
                 self._keeper.send(messages.Surroundings(dict(os.environb), os.getcwdb()))
         reply = self._ask(messages.Reserve(step, layout.size, due), None if due else _PATIENCE)
@@ -84,34 +93,41 @@ class Snapshots:
         return True
 
     @contextlib.contextmanager
-    def recall(self) -> Iterator[Callable[[], tuple[Folder, Manifest]]]:
-        """What it yields raises NoCheckpoint if the snapshot has been given up."""
+    def recall(self) -> Iterator[gathering.Gathered]:
+        """Raises NoCheckpoint, on every rank, if a part of the snapshot has been given up."""
         reply = self._ask(messages.Recall())
-        descriptors = self._keeper.take_descriptors(isinstance(reply, messages.Recalled))
-
-        def find() -> tuple[Folder, Manifest]:
-            if isinstance(reply, messages.Recalled):
+        recalled = reply if isinstance(reply, messages.Recalled) else messages.Recalled(0, [])
+        with contextlib.ExitStack() as closing:
+            images = []
+            for index_size in recalled.index_sizes:
+                (descriptor,) = self._keeper.take_descriptors(1)
+                closing.callback(os.close, descriptor)
                 with contextlib.suppress(ValueError):
-                    found = image.read_index(descriptors[0], reply.index_size)
-                    return image.folder_of(descriptors[0], found), manifest.decode(found.manifest)
-            raise NoCheckpoint("it was given up for want of memory")
+                    images.append(image.open_image(descriptor, index_size))
+            fetch = closing.enter_context(_fetching(self._peers))
+            yield gathering.gather(self._group, recalled.node, self.is_first, images, fetch)
 
-        try:
-            yield find
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-
-    def drain(self, forget: bool = False) -> int | None:
-        """Wait for the background writes, and return the last step that they stored."""
+    def drain(self, step: int | None = None, forget: bool = False) -> bool:
+        """Wait for the background writes, and say whether the last of them stored `step`."""
         reply = self._ask(messages.Forget() if forget else messages.Drain())
-        return reply.written if isinstance(reply, messages.Drained) else None
+        stored = isinstance(reply, messages.Drained) and reply.written == step is not None
+        return self._on_every_node(stored)
+
+    def note_direct_save(self) -> None:
+        if self.is_first:
+            self._keeper.send(messages.StoreWorks())
 
     def let_go(self, step: int) -> None:
         """Of the slots that are gone: pinned memory is free only once its rank has unpinned it."""
         reply = self._ask(messages.Reserve(step, 0, due=False), _PATIENCE)
         if isinstance(reply, messages.Refused):
             self._unmap(but=reply.kept)
+
+    def _on_every_node(self, holds: bool) -> bool:
+        """The ranks of one node have the same answer from its keeper."""
+        if self.per_node == self._group.size:
+            return holds
+        return self._group.collect(lambda: holds, bool, all, bool)
 
     def _unmap(self, but: list[int]) -> None:
         for slot in self._regions.keys() - but:
@@ -155,6 +171,31 @@ class Snapshots:
         is_direct = _torch_copies().is_direct
         direct = [each for each in placed if is_direct(each[0].block)]
         return direct, [each for each in placed if not is_direct(each[0].block)]
+
+
+@contextlib.contextmanager
+def _fetching(relay: str | None) -> Iterator[gathering.Fetch]:
+    """Several threads read at once, each over a line of its own."""
+    idle: queue.SimpleQueue[Channel[messages.Fetched]] = queue.SimpleQueue()
+
+    def fetch(node: int, file: str, offset: int, size: int) -> bytes:
+        assert relay
+        try:
+            line = idle.get_nowait()
+        except queue.Empty:
+            line = Channel.connect(relay, messages.Fetched)
+        line.send(messages.Fetch(node, file, offset, size))
+        data = line.receive().data
+        idle.put(line)
+        if data is None:
+            raise FileNotFoundError(file)
+        return data
+
+    try:
+        yield fetch
+    finally:
+        while not idle.empty():
+            idle.get().close()
 
 
 def _torch_copies() -> Any:

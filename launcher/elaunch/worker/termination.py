@@ -1,40 +1,74 @@
 """A scheduler may signal the ranks as well as their launcher. In a loop they still save first."""
 
+import functools
 import os
 import signal
+import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
+
+# SIGINT and the like keep their meaning for a rank, since no scheduler sends them as a warning.
+_WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
+
+
+def warnings_among(signals: Iterable[int]) -> set[int]:
+    return {number for number in signals if number in _WARNINGS}
 
 
 class Termination:
     def __init__(self) -> None:
         self._came = False
-        self._before: Any = None
+        self._before: dict[int, Any] = {}
 
-    def catch(self, over_a_handler: bool = False) -> None:
-        before, rank_pid = signal.getsignal(signal.SIGTERM), os.getpid()
-        if not _can_handle() or not (over_a_handler or before == signal.SIG_DFL):
-            return
+    def catch(self, signals: Iterable[int], over_a_handler: bool = False) -> None:
+        """Only SIGTERM is taken `over_a_handler`."""
+        rank_pid = os.getpid()
 
-        def note(*_: object) -> None:
+        def note(number: int, _: object) -> None:
             self._came = True
-            if os.getpid() != rank_pid:  # a forked helper, which its pool expects to die
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.raise_signal(signal.SIGTERM)
+            # A forked helper, which its pool expects to die.
+            if os.getpid() != rank_pid and number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
 
-        self._before = before
-        signal.signal(signal.SIGTERM, note)
+        for number in warnings_among(signals) if _can_handle() else ():
+            before = signal.getsignal(number)
+            if before == signal.SIG_DFL or (over_a_handler and number == signal.SIGTERM):
+                self._before[number] = before
+                signal.signal(number, note)
 
     def release(self) -> None:
-        if self._before is not None and _can_handle():
-            signal.signal(signal.SIGTERM, self._before)
-            self._before = None
+        while self._before and _can_handle():
+            signal.signal(*self._before.popitem())
 
     def take(self) -> bool:
-        """Whether the signal has come since the last call."""
+        """Whether a signal has come since the last call."""
         if came := self._came:
             self._came = False
         return came
+
+
+@functools.cache
+def shield_loader_workers(signals: tuple[int, ...]) -> None:
+    """torch's die of such a signal, and take their rank along before it has saved."""
+    handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if not hasattr(handling, "_set_worker_signal_handlers"):
+        return
+    original, warnings = handling._set_worker_signal_handlers, warnings_among(signals)
+
+    def obey_only_the_rank(rank_pid: int) -> None:
+        while signal.sigwaitinfo(warnings).si_pid != rank_pid:
+            pass
+        os._exit(0)
+
+    @functools.wraps(original)
+    def in_a_worker() -> None:
+        original()
+        signal.pthread_sigmask(signal.SIG_BLOCK, warnings)
+        threading.Thread(target=obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
+
+    handling._set_worker_signal_handlers = in_a_worker
 
 
 def _can_handle() -> bool:

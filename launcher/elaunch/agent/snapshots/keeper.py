@@ -1,26 +1,27 @@
 """The keeper: a thread of the agent that hands slots to the ranks, and has them sealed and stored.
 
-Its public methods may be called from any thread. They only queue work for its own.
+Its public methods may be called from any thread. Most only queue work for its own.
 """
 
-import contextlib
 import functools
 import os
-import socket
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from elaunch import events
 from elaunch.agent.loop import Loop
-from elaunch.agent.snapshots.scribe import Done, Scribe
+from elaunch.agent.peers import Peers
+from elaunch.agent.snapshots import copies
+from elaunch.agent.snapshots.relay import Relay
+from elaunch.agent.snapshots.scribe import Done, Scribe, Write
 from elaunch.agent.snapshots.shelf import Shelf, Slot, State
-from elaunch.agent.snapshots.slot import offset_of
+from elaunch.agent.snapshots.slot import SlotMemory, offset_of
 from elaunch.agent.snapshots.stock import Stock
 from elaunch.channel import Channel
 from elaunch.checkpoint import errors
 from elaunch.events import Action, AgentEvent
+from elaunch.helpers import listen
 from elaunch.plan import Plan
 from elaunch.text import encodable
 from elaunch.worker import keeper_messages as messages
@@ -29,11 +30,19 @@ _CORES_FOR_ONE_HASHER = 4
 
 
 class Keeper:
-    def __init__(self, node: int, plan: Plan, emit: Callable[[AgentEvent], None]) -> None:
+    def __init__(
+        self,
+        node: int,
+        plan: Plan,
+        emit: Callable[[AgentEvent], None],
+        peers: Peers,
+        require_lease: Callable[[], None],
+    ) -> None:
         # The bytes of slots that each rank has mapped. None while one of them is at it.
         self.mapped: dict[int, int] | None = {}
         self.given_up = 0  # slots
-        self._node, self._emit = node, emit
+        self.copies = copies.Copies()
+        self._node, self._emit, self._peers, self._require_lease = node, emit, peers, require_lease
         self._loop, self._shelf = Loop(), Shelf(plan.workers_per_node)
         self._stock = Stock(
             self._shelf,
@@ -42,28 +51,30 @@ class Keeper:
             plan.diagnosis.memory_limit,
             lambda mode, reason: emit(events.Budgeted(node, mode, reason)),
         )
-        self._scribe = Scribe(plan.run, lambda: self._attempt)
-        self._sealer, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._scribe = Scribe(plan.run, self._committing_attempt)
+        self._sealer, self._copier, self._writer = (ThreadPoolExecutor(1) for _ in range(3))
         hashers = len(os.sched_getaffinity(0)) // _CORES_FOR_ONE_HASHER
         self._hashers = ThreadPoolExecutor(hashers).map if hashers > 1 else map
-        self._surroundings = messages.Surroundings({}, b"/")
         self._written: int | None = None
-        self._writes = 0  # under way
         self._failed_writes = 0  # in a row
-        self._shelved: tuple[int, ...] = ()  # as the supervisor was last told
         self._after_writes: list[Callable[[], None]] = []
         self._after_sealing: list[Callable[[], None]] = []
         self._death: Exception | None = None
         # Of the attempt:
         self._attempt = -1
+        self._buddy: int | None = None
         self._restores: int | None = None
         self._recalls = 0
         self._ranks: dict[Channel[messages.Request], int] = {}
         self._mapping: set[int] = set()
+        self._told: tuple[tuple[events.Kept, ...], int] = ((), 0)  # to the supervisor
+        self._cost: float | None = None  # of the newest snapshot, until it is told
 
         assert plan.keeper_socket
-        self._listener = _listen(plan.keeper_socket)
+        self._listener = listen(plan.keeper_socket)
         self._loop.watch(self._listener.fileno(), self._accept)
+        if plan.peers_socket:
+            Relay(plan.peers_socket, peers)
         threading.Thread(target=self._run, name="keeper", daemon=True).start()
 
     @property
@@ -77,22 +88,22 @@ class Keeper:
         """The ranks are dead. `then` is called once the supervisor has been told what they left."""
         self._loop.soon(lambda: self._end(then))
 
-    def settle(self, step: int) -> None:
-        self._loop.soon(lambda: self._shelf.settle(step))
-
-    def flush(self, step: int) -> None:
-        def flush() -> None:
-            self._store(self._shelf.good(step))
-            self._after_writes.append(lambda: self._emit(events.Flushed(self._node, step)))
-
-        self._loop.soon(flush)
+    def obey(self, command: events.SnapshotCommand) -> None:
+        self._loop.soon(lambda: self._obey(command))
 
     def note_ranks(self, used: int) -> None:
         self._loop.soon(lambda: self._stock.note_ranks(used))
 
-    def note_direct_save(self) -> None:
-        """The store works. If our writes keep failing all the same, the ranks keep that job."""
-        self._loop.soon(lambda: setattr(self._shelf, "stores", self._failed_writes < 2))
+    def read(self, file: str, offset: int, size: int) -> bytes | None:
+        """For a peer, whose ranks check every byte. So a slot that changes can do no harm."""
+        memories: list[SlotMemory | copies.Copy] = [*self.copies.all()]
+        memories += self._stock.memory.copy().values()
+        for memory in memories:
+            if (opened := memory.opened) and file in opened.image.files:
+                data = bytearray(size)
+                opened.read(file, offset, [memoryview(data)])
+                return bytes(data)
+        return None
 
     def raise_if_dead(self) -> None:
         if self._death:
@@ -111,33 +122,61 @@ class Keeper:
         shelf = self._shelf
         for slot in self._stock.review():
             self.given_up += 1
-            if slot.due and slot.state is State.FILLING:
+            if slot.due:
                 self._spoil(Action.SAVE)
         for rank, granted in shelf.answers():
             self._answer(rank, granted)
         mapped = {rank: shelf.mapped_by(rank) for rank in self._ranks.values()}
         self.mapped = None if self._mapping else mapped
-        self._tell_steps()
-        if not (shelf.has_due or self._writes):
+        self._tell_held()
+        if not shelf.has_due:
             _call_each(self._after_writes)
         if not shelf.is_sealing:
             _call_each(self._after_sealing)
 
-    def _tell_steps(self, cost: float | None = None) -> None:
-        # A snapshot that has been overtaken is no news.
-        if self._shelf.steps[-1:] != self._shelved[-1:]:
-            self._shelved = self._shelf.steps
-            self._emit(events.Shelved(self._node, self._shelved, cost))
+    def _tell_held(self) -> None:
+        shelf = self._shelf
+        # Only other nodes can be waiting for word of a snapshot that this one has passed by.
+        held, passed = shelf.held, 0 if self._buddy is None else shelf.passed
+        told = tuple(kept for kept in self._told[0] if kept.step >= shelf.settled)
+        if (held != told or passed > self._told[1]) and self._attempt >= 0:
+            self._emit(events.Shelved(self._node, self._attempt, held, passed, self._cost))
+            self._told, self._cost = (held, passed), None
+
+    def _obey(self, command: events.SnapshotCommand) -> None:
+        match command:
+            case events.Upload():
+                self._upload(command)
+            case events.Commit():
+                work = functools.partial(self._scribe.do, command)
+                self._loop.aside(
+                    self._writer, work, lambda it: self._committed(command, it.result())
+                )
+            case events.Release():
+                self._shelf.release(command.step)
+                if command.stored:
+                    self._written, self._failed_writes = command.step, 0
+                elif command.stored is False:
+                    self._failed_writes, self._shelf.stores = self._failed_writes + 1, False
+            case _ if command.attempt != self._attempt:
+                pass
+            case events.Settle():
+                self._shelf.settle(command.step)
+                self.copies.settle(command.step)
+            case events.Drop():
+                self._shelf.drop(command.step)
 
     # Attempts and their ranks
 
     def _begin(self, start: events.Start) -> None:
         self._attempt, self._restores, self._recalls = start.attempt, start.snapshot, 0
-        self._written = None
+        self._buddy, self._written = start.buddy, None
         self._stock.begin_attempt(start.after_oom)
-        self._shelf.keep_only(start.snapshot)
-        if self._stock.banned:
-            self._store(self._shelf.good(start.snapshot))
+        self._shelf.begin_attempt(start.snapshot, start.taken_in, start.storing)
+        self.copies.begin(start.attempt, start.snapshot, start.taken_in)
+        self._told = self._shelf.held, 0
+        if self._stock.banned and (slot := self._shelf.good(start.snapshot)):
+            slot.due = True
 
     def _end(self, then: Callable[[], None]) -> None:
         for channel in list(self._ranks):
@@ -145,7 +184,15 @@ class Keeper:
             self._hang_up(channel)
         self._mapping.clear()
         self._shelf.end_attempt()
-        self._after_sealing.append(then)
+
+        def tell() -> None:
+            # A buddy that does not answer may be why the attempt ends.
+            for slot in self._shelf.slots:
+                slot.copied = bool(slot.copied)
+            self._tell_held()
+            then()
+
+        self._after_sealing.append(tell)
 
     def _accept(self) -> None:
         channel: Channel[messages.Request] = Channel(self._listener.accept()[0], messages.Request)
@@ -169,10 +216,16 @@ class Keeper:
     def _serve(
         self, channel: Channel[messages.Request], rank: int, request: messages.Request
     ) -> None:
+
+        def forget() -> None:
+            self._shelf.forget()
+            self._tell_held()
+            _tell(channel, messages.Drained(self._written))
+
         self._mapping.discard(rank)
         match request:
             case messages.Surroundings():
-                self._surroundings = request
+                self._scribe.surroundings = request
             case messages.Reserve():
                 self._shelf.ask(rank, request)
             case messages.Filled():
@@ -183,12 +236,10 @@ class Keeper:
             case messages.Drain():
                 self._after_writes.append(lambda: _tell(channel, messages.Drained(self._written)))
             case messages.Forget():
-                self._after_sealing.append(lambda: self._forget(channel, rank))
-
-    def _forget(self, channel: Channel[messages.Request], rank: int) -> None:
-        self._shelf.keep_only(None)
-        self._tell_steps()
-        self._loop.soon(lambda: self._serve(channel, rank, messages.Drain()))
+                self._after_writes.append(lambda: self._after_sealing.append(forget))
+            case messages.StoreWorks():
+                # If our writes keep failing all the same, the ranks keep that job.
+                self._shelf.stores = self._failed_writes < 2
 
     def _answer(self, rank: int, slot: Slot | None) -> None:
         channel = next((each for each, its in self._ranks.items() if its == rank), None)
@@ -204,81 +255,95 @@ class Keeper:
             channel.send(messages.Refused(kept))
 
     def _recall(self, channel: Channel[messages.Request]) -> None:
-        if slot := self._shelf.good(self._restores):
-            memory = self._stock.memory[slot]
-            channel.send(messages.Recalled(memory.index_size), [memory.fileno()])
-        else:
-            channel.send(messages.Refused([]))
+        slot, copy = self._shelf.good(self._restores), self.copies.get(self._restores)
+        found = [each for each in (slot and self._stock.memory[slot], copy) if each]
+        recalled = messages.Recalled(self._node, [each.index_size for each in found])
+        channel.send(recalled, [each.fileno() for each in found])
         self._recalls += 1
         if self._stock.banned and self._recalls == self._shelf.ranks:
-            self._shelf.keep_only(None)
+            self._after_writes.append(self._shelf.forget)
 
-    # From a copy to a checkpoint
+    # From the ranks' copies to a good snapshot
 
     def _seal(self, slot: Slot) -> None:
         filled = [slot.filled[rank] for rank in range(self._shelf.ranks)]
         slot.attempt, slot.stall = self._attempt, max(each.stall for each in filled)
-        cost = slot.stall if all(each.typical for each in filled) else None
+        memory = self._stock.memory[slot]
 
         def sealed(done: Future[None]) -> None:
             due, error = slot.due, done.exception()
-            if error is None:
-                slot.state, slot.due = State.GOOD, False
-                self._tell_steps(cost)
-                self._store(slot if due else None)
+            if error is None and memory.opened:
+                slot.state, slot.digest = State.GOOD, memory.opened.image.digest
+                self._cost = slot.stall if all(each.typical for each in filled) else None
+                self._leave_copy(slot, memory)
                 return
             self._shelf.empty(slot)
             if not isinstance(error, errors.CheckpointError):
                 self._stock.banned = encodable(f"one could not be sealed: {error!r}")
             if differ := isinstance(error, errors.ReplicaMismatch):
-                self._shelf.keep_only(None)  # a sample of their replicas may just have missed it
+                self._shelf.forget()  # a sample of their replicas may just have missed it
             if due or differ:
                 self._spoil(Action.SAVE)
             elif isinstance(error, errors.NonFinite):
                 self._spoil(Action.CHECK)
 
-        work = functools.partial(self._stock.memory[slot].seal, filled, self._hashers)
-        self._loop.aside(self._sealer, work, sealed)
+        self._loop.aside(
+            self._sealer, functools.partial(memory.seal, filled, self._hashers), sealed
+        )
 
-    def _store(self, slot: Slot | None) -> None:
-        if slot is None or slot.due or slot.is_stored:
+    def _leave_copy(self, slot: Slot, memory: SlotMemory) -> None:
+        buddy, attempt, step, opened = self._buddy, self._attempt, slot.step, memory.opened
+        slot.copied = False
+        if buddy is None or opened is None or (copy := opened.copy_of_own(copies.LARGEST)) is None:
             return
-        slot.due, memory = True, self._stock.memory[slot]
-        self._writes += 1
+        slot.copied = None
 
-        def write() -> tuple[Done, float]:
-            began = time.monotonic()
-            done = self._scribe.write(memory.fileno(), memory.index_size, self._surroundings)
-            return done, time.monotonic() - began
+        def left(done: Future[bool]) -> None:
+            if (slot.attempt, slot.step, slot.copied) == (attempt, step, None):
+                slot.copied = done.exception() is None and done.result()
 
-        self._loop.aside(self._writer, write, lambda done: self._wrote(slot, *done.result()))
+        work = functools.partial(self._peers.leave_copy, buddy, attempt, step, *copy)
+        self._loop.aside(self._copier, work, left)
 
-    def _wrote(self, slot: Slot, done: Done, seconds: float) -> None:
-        self._writes -= 1
-        if done.size is not None:
-            self._written, self._failed_writes = slot.step, 0
-            facts = (slot.attempt, slot.step, done.size, seconds, slot.stall, done.text)
-            self._emit(events.Written(self._node, *facts))
-        elif slot not in self._shelf.slots:
-            self._spoil(Action.SAVE)  # it was given up under the writer's hands
-        else:
-            self._failed_writes += 1
-            self._spoil(Action.SAVE, f"step {slot.step} was not stored from memory: {done.text}")
-        self._shelf.stored(slot, done.size is not None)
-
-    def _spoil(self, needs: Action, warning: str | None = None) -> None:
+    def _spoil(self, needs: Action) -> None:
         """The ranks' own save tells a sick store from bad state, and knows what each calls for."""
         self._shelf.stores &= needs is not Action.SAVE
-        self._emit(events.Spoilt(self._node, self._attempt, needs, warning))
+        self._emit(events.Spoilt(self._node, self._attempt, needs))
 
+    # From a snapshot to a checkpoint
 
-def _listen(path: str) -> socket.socket:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)  # a lost agent's
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
-    listener.listen(socket.SOMAXCONN)
-    return listener
+    def _upload(self, upload: events.Upload) -> None:
+        slot = self._shelf.claim(upload.step) if upload.turn else None
+        wanted = [slot and self._stock.memory[slot]] * bool(upload.turn)
+        images = [each for each in (*wanted, *[self.copies.get(upload.step)] * upload.copy) if each]
+        if len(images) < len(wanted) + upload.copy:
+            self._emit(events.Unwritten(self._node, upload.write, None))
+            return
+        write = Write([each.index_size for each in images], upload.turn or (0, 1), upload.tries)
+
+        def uploaded(future: Future[Done]) -> None:
+            if (done := future.result()).failure:
+                given_up = slot and slot not in self._shelf.slots  # under the writer's hands
+                reason = None if given_up else done.failure
+                self._emit(events.Unwritten(self._node, upload.write, reason))
+            else:
+                stall = slot.stall if slot else 0.0
+                self._emit(events.Uploaded(self._node, upload.write, done.catalogs, stall))
+
+        def work() -> Done:
+            return self._scribe.do(write, [each.fileno() for each in images])
+
+        self._loop.aside(self._writer, work, uploaded)
+
+    def _committed(self, commit: events.Commit, done: Done) -> None:
+        if done.failure:
+            self._emit(events.Unwritten(self._node, commit.write, done.failure))
+        else:
+            self._emit(events.Committed(self._node, commit.write, done.size, done.warning))
+
+    def _committing_attempt(self) -> int:
+        self._require_lease()
+        return self._attempt
 
 
 def _tell(channel: Channel[messages.Request], reply: messages.Reply) -> None:

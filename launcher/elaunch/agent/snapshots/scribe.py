@@ -9,21 +9,31 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from elaunch import processes
 from elaunch.channel import Channel
-from elaunch.events import Message
-from elaunch.plan import Run
+from elaunch.events import Commit, Message
+from elaunch.plan import Checkpoints, Run
 from elaunch.text import encodable, format_duration, redact
 from elaunch.worker.keeper_messages import Surroundings
 
+if TYPE_CHECKING:
+    from elaunch.checkpoint.snapshot.storing import Storer
+
 
 class Write(Message, frozen=True):
-    """Comes with the slot's descriptor."""
+    """Comes with a descriptor for each image."""
 
-    run: Run
-    index_size: int
+    index_sizes: list[int]
+    turn: tuple[int, int]
+    tries: int
+
+
+class Task(Message, frozen=True):
+    settings: Checkpoints
+    work: Write | Commit
 
 
 class CommitAs(Message, frozen=True):
@@ -37,25 +47,28 @@ class AwaitsCommit(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
-    size: int | None  # None: it failed
-    text: str | None = None
+    failure: str | None = None
+    catalogs: tuple[bytes, ...] = ()  # after a write
+    size: int = 0  # after a commit
+    warning: str | None = None
 
 
 class Scribe:
     """For one thread, which must outlive the process."""
 
     def __init__(self, run: Run, attempt: Callable[[], int]) -> None:
+        self.surroundings = Surroundings({}, b"/")
         self._run, self._attempt = run, attempt
         self._running: tuple[subprocess.Popen[bytes], Channel[AwaitsCommit | Done]] | None = None
 
-    def write(self, descriptor: int, index_size: int, surroundings: Surroundings) -> Done:
+    def do(self, work: Write | Commit, descriptors: Sequence[int] = ()) -> Done:
         try:
-            done = self._converse(descriptor, index_size, surroundings)
+            done = self._converse(Task(self._run.checkpoints, work), descriptors)
         except OSError as error:
-            done = Done(None, f"the writer cannot start: {error}")
+            done = Done(f"the writer cannot start: {error}")
         except EOFError:
-            done = Done(None, "the writer died")
-        if done.size is None and self._running:
+            done = Done("the writer died")
+        if done.failure and self._running:
             # The next one gets the script's environment as it is by then.
             process, channel = self._running
             process.kill()
@@ -64,15 +77,15 @@ class Scribe:
             self._running = None
         return done
 
-    def _converse(self, descriptor: int, index_size: int, surroundings: Surroundings) -> Done:
-        self._running = self._running or _start(surroundings)
+    def _converse(self, task: Task, descriptors: Sequence[int]) -> Done:
+        self._running = self._running or _start(self.surroundings)
         channel, limit = self._running[1], self._run.timeouts.checkpoint
-        channel.send(Write(self._run, index_size), [descriptor])
+        channel.send(task, descriptors)
         while channel.is_readable(limit):
             if isinstance(reply := channel.receive(), Done):
                 return reply
             channel.send(CommitAs(self._attempt()))
-        return Done(None, f"it took over {format_duration(limit)} (timeouts.checkpoint)")
+        return Done(f"it took over {format_duration(limit)} (timeouts.checkpoint)")
 
 
 def _start(
@@ -95,8 +108,8 @@ def main() -> None:
     from elaunch.checkpoint.snapshot.storing import Storer
 
     processes.die_with_parent()
-    keeper: Channel[Write | CommitAs] = Channel(
-        socket.socket(fileno=int(sys.argv[1])), Write | CommitAs
+    keeper: Channel[Task | CommitAs] = Channel(
+        socket.socket(fileno=int(sys.argv[1])), Task | CommitAs
     )
 
     def attempt() -> int:
@@ -107,15 +120,29 @@ def main() -> None:
 
     storer = None
     with contextlib.suppress(EOFError):
-        while isinstance(write := keeper.receive(), Write):
-            (descriptor,), settings = keeper.take_descriptors(1), write.run.checkpoints
+        while isinstance(task := keeper.receive(), Task):
+            work = task.work
+            descriptors = keeper.take_descriptors(len(getattr(work, "index_sizes", ())))
             try:
-                storer = storer or Storer(settings.url, Keep.of(settings), attempt)
-                size, text = storer.store(descriptor, write.index_size)
+                storer = storer or Storer(task.settings.url, Keep.of(task.settings), attempt)
+                done = _carry_out(storer, work, descriptors)
             except Exception as error:  # the ranks try again, and know what to make of it
-                size, text = None, str(error) or repr(error)
-            os.close(descriptor)
-            keeper.send(Done(size, text and redact(encodable(text))))
+                done = Done(redact(encodable(str(error) or repr(error))))
+            for descriptor in descriptors:
+                os.close(descriptor)
+            keeper.send(done)
+
+
+def _carry_out(storer: "Storer", work: Write | Commit, descriptors: list[int]) -> Done:
+    from elaunch.checkpoint.snapshot.image import open_image
+
+    if isinstance(work, Commit):
+        size, warning = storer.commit(work.catalogs, work.tries)
+        return Done(size=size, warning=warning and redact(encodable(warning)))
+    images = map(open_image, descriptors, work.index_sizes)
+    return Done(
+        catalogs=tuple(c for it in images for c in storer.upload(it, work.turn, work.tries))
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Which slot holds what. There is no I/O here.
 
 - A snapshot is good once every rank has filled its region and it has been sealed.
-- A slot is used again only when a newer snapshot is settled, which is good on every node, and
-  nothing is reading it. A request that finds no such slot is refused, unless it is due for storing.
+- A slot is used again only when a newer snapshot is settled, which is good on every node, or its
+  own is dropped, and nothing is to store it. A request that finds no such slot is refused, unless
+  it is due for storing.
 - The first rank to ask for a step decides for all. A rank that passes a step by makes it void.
 - Requests that are due wait for each other and for a slot, and get one answer.
 - With room for one slot only, it is used for storing alone, and is overwritten once that is done.
@@ -11,8 +12,10 @@
 import enum
 import itertools
 import mmap
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from elaunch.events import Kept
 from elaunch.worker.keeper_messages import Filled, Reserve
 
 _SLACK = 64 << 10  # plain values change in length
@@ -34,7 +37,8 @@ class Slot:
     state: State = State.PREPARING
     step: int = 0
     due: bool = False  # it is yet to be stored
-    is_stored: bool = False
+    digest: str = ""
+    copied: bool | None = False  # to the buddy. None: that is under way
     attempt: int = 0
     stall: float = 0.0
     filled: dict[int, Filled] = field(default_factory=dict)
@@ -47,6 +51,7 @@ class Shelf:
         self.allowed: int | None = None  # until the budget has been asked
         self.stores = True  # False: requests that are due are refused
         self.ranks = ranks
+        self.settled = 0
         self._numbers = itertools.count()
         self._sizes: dict[int, int] = {}
         self._asked: dict[int, int] = {}  # each rank's latest step
@@ -59,8 +64,18 @@ class Shelf:
         return sum(self._sizes.values()) if len(self._sizes) == self.ranks else None
 
     @property
-    def steps(self) -> tuple[int, ...]:
-        return tuple(sorted(slot.step for slot in self._in(State.GOOD)))
+    def held(self) -> tuple[Kept, ...]:
+        """What the supervisor can count on."""
+        good = sorted(self._in(State.GOOD), key=lambda slot: slot.step)
+        return tuple(Kept(s.step, s.digest, s.copied, s.due) for s in good if s.copied is not None)
+
+    @property
+    def passed(self) -> int:
+        """No step up to this one is still to come into `held`."""
+        coming = [slot.step for slot in self._in(State.FILLING, State.SEALING)]
+        coming += [slot.step for slot in self._in(State.GOOD) if slot.copied is None]
+        coming += [request.step for request in self._waiting.values()]
+        return min([max(self._asked.values(), default=0), *(step - 1 for step in coming)])
 
     @property
     def has_due(self) -> bool:
@@ -122,18 +137,42 @@ class Shelf:
         return None
 
     def empty(self, slot: Slot) -> None:
-        slot.state, slot.due, slot.is_stored, slot.filled = State.FREE, False, False, {}
+        slot.state, slot.due, slot.filled = State.FREE, False, {}
 
     def settle(self, step: int) -> None:
+        self.settled = step
         self._retire([slot for slot in self._in(State.GOOD) if slot.step < step])
 
-    def keep_only(self, step: int | None) -> None:
-        self._retire([slot for slot in self._in(State.GOOD) if slot.step != step])
+    def drop(self, step: int) -> None:
+        for slot in self._in(State.GOOD, State.STALE):
+            if slot.step == step:
+                self.empty(slot)
 
-    def stored(self, slot: Slot, succeeded: bool) -> None:
-        slot.due, slot.is_stored = False, succeeded
-        if slot.state is State.STALE:
-            self.empty(slot)
+    def forget(self) -> None:
+        """No attempt is to start from what is held now."""
+        # One that is due stays, since the supervisor may not have heard of it yet.
+        self._retire([slot for slot in self._in(State.GOOD) if not slot.due])
+
+    def claim(self, step: int) -> Slot | None:
+        """Keep a snapshot until it is released."""
+        slot = next((s for s in self._in(State.GOOD, State.STALE) if s.step == step), None)
+        if slot:
+            slot.due = True
+        return slot
+
+    def release(self, step: int) -> None:
+        if slot := self.claim(step):
+            slot.due = False
+            if slot.state is State.STALE:
+                self.empty(slot)
+
+    def begin_attempt(self, step: int | None, taken_in: int, storing: Collection[int]) -> None:
+        """Only the snapshot that it starts from stays, and those that are being stored."""
+        self.settled = step or 0
+        for slot in self._in(State.GOOD, State.STALE):
+            slot.due &= slot.step in storing
+            if (slot.step, slot.attempt) != (step, taken_in) or slot.state is State.STALE:
+                self._retire([slot])
 
     def end_attempt(self) -> None:
         for slot in self._in(State.FILLING):
@@ -167,7 +206,7 @@ class Shelf:
         """Where no further slot can be had, a request that is due outranks the snapshot held."""
         wanted = len(self._waiting) == self.ranks and self.stores
         if wanted and self.allowed == 1 and not self.has_due:
-            self.keep_only(None)
+            self.forget()
 
     def _grant(self, rank: int, request: Reserve) -> Slot | None:
         step = request.step

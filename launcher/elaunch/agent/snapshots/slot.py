@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.snapshot import image
 from elaunch.worker.keeper_messages import Filled
 
 _SPACING = 1 << 40
@@ -21,6 +22,7 @@ class SlotMemory:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.touched = 0
         self.index_size = 0
+        self.opened: image.Opened | None = None  # as it was last sealed
         self._given_up = False
         self._file = open(os.memfd_create("elaunch-snapshot"), "r+b", buffering=0)  # noqa: SIM115
         self._file.truncate(offset_of(len(sizes)))
@@ -46,7 +48,7 @@ class SlotMemory:
 
     def seal(self, filled: Sequence[Filled], each: Callable[..., Iterable[Any]]) -> None:
         """Raises an error of the checkpoint engine's if the snapshot is not good."""
-        from elaunch.checkpoint.snapshot import image, sealing
+        from elaunch.checkpoint.snapshot import sealing
 
         if not all(part.intact for part in filled):
             raise DamagedCheckpoint("the state was changed while it was being copied")
@@ -54,7 +56,8 @@ class SlotMemory:
             sealing.Region(offset_of(rank), memoryview(region)[: it.size], it.data_size, it.audits)
             for rank, (region, it) in enumerate(zip(self._regions, filled, strict=True))
         ]
-        self.index_size = image.write_index(self.fileno(), sealing.seal(regions, each))
+        self.opened = image.Opened(self.fileno(), sealing.seal(regions, each))
+        self.index_size = image.write_index(self.fileno(), self.opened.image)
 
     def give_up(self) -> None:
         """Free the pages at once, whoever has them mapped."""

@@ -17,13 +17,14 @@ Audit: TypeAlias = tuple[str, Box, int, str]
 
 
 class Label(msgspec.Struct, frozen=True):
-    """What only the first rank knows."""
+    """What only a node's first rank tells."""
 
     step: int
     save: int  # its number among the attempt's saves
     origin: Origin
     skipped: list[int]
     allowance: Allowance | None  # None: anything may be non-finite
+    rank: int = 0
 
     def put_on(self, stored: Manifest) -> Manifest:
         return msgspec.structs.replace(
@@ -37,6 +38,7 @@ class Contents(msgspec.Struct, frozen=True):
     own: dict[str, Node]
     private: dict[str, ArrayInfo]
     files: list[list[tuple[str, Box]]]
+    common_files: int  # the first of those, which every node has
     label: Label | None
 
 

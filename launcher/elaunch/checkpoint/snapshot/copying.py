@@ -29,9 +29,10 @@ class Layout:
         return self.data_size + len(self.contents)
 
 
-def layout_of(outline: Outline, world_size: int, label: Label | None) -> Layout:
-    share = shares.share_of(outline.leaves, outline.rank, world_size)
-    files = shares.into_files(share.mine)
+def layout_of(outline: Outline, world_size: int, per_node: int, label: Label | None) -> Layout:
+    common, own = shares.shares_on_node(outline.leaves, outline.rank, world_size, per_node)
+    common_files = shares.into_files(common.mine)
+    files = [*common_files, *shares.into_files(own.mine)]
     *starts, end = file_starts(sum(piece.size for piece in pieces) for pieces in files)
     placed = []
     for offset, pieces in zip(starts, files, strict=True):
@@ -44,9 +45,10 @@ def layout_of(outline: Outline, world_size: int, label: Label | None) -> Layout:
         outline.own,
         outline.private_arrays(),
         [[(piece.array, piece.box) for piece in pieces] for pieces in files],
+        len(common_files),
         label,
     )
-    return Layout(placed, share.replicas, end, msgspec.msgpack.encode(contents))
+    return Layout(placed, [*common.replicas, *own.replicas], end, msgspec.msgpack.encode(contents))
 
 
 def copy(placed: Placed, region: memoryview) -> None:

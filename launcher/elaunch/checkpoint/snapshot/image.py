@@ -1,14 +1,18 @@
-"""A sealed snapshot, seen as a checkpoint's folder."""
+"""What a node has of a sealed snapshot, in a memory file: an index, and the files' bytes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import msgspec
 
-from elaunch.checkpoint import manifest
 from elaunch.checkpoint.storage import Folder
 from elaunch.checkpoint.storage.local import transfer
+
+Read = Callable[[str, int, Sequence[memoryview]], None]  # a file, from an offset, into buffers
+
+COPY_START = 1 << 30  # where the data lies in a copy's memory file
 
 
 class Stretch(msgspec.Struct, frozen=True):
@@ -16,12 +20,40 @@ class Stretch(msgspec.Struct, frozen=True):
 
     header: bytes
     offset: int
+    size: int  # with the header
+    is_own: bool  # otherwise every node has it
 
 
 class Image(msgspec.Struct, frozen=True):
-    manifest: bytes
     files: dict[str, Stretch]
-    save: int  # the number in the files' names
+    own: bytes  # a catalog
+    common: bytes | None  # a catalog; None in the copy of another node's own files
+    digest: str = ""  # of all that should be the same on every node
+
+
+@dataclass(frozen=True)
+class Opened:
+    descriptor: int
+    image: Image
+
+    def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        """A header is read by itself."""
+        file = self.image.files[name]
+        if offset < len(file.header):
+            buffers[0][:] = file.header
+        else:
+            transfer(os.preadv, self.descriptor, buffers, file.offset + offset - len(file.header))
+
+    def copy_of_own(self, limit: int) -> tuple[bytes, bytes] | None:
+        """The index and the data of an image of just the own files, unless they are too large."""
+        own = {name: file for name, file in self.image.files.items() if file.is_own}
+        if len(self.image.own) + sum(file.size for file in own.values()) > limit:
+            return None
+        data, files = bytearray(), {}
+        for name, file in own.items():
+            files[name] = msgspec.structs.replace(file, offset=COPY_START + len(data))
+            data += os.pread(self.descriptor, file.size - len(file.header), file.offset)
+        return msgspec.msgpack.encode(Image(files, self.image.own, None)), bytes(data)
 
 
 def write_index(descriptor: int, image: Image) -> int:
@@ -29,35 +61,25 @@ def write_index(descriptor: int, image: Image) -> int:
     return transfer(os.pwritev, descriptor, [memoryview(msgspec.msgpack.encode(image))], 0)
 
 
-def read_index(descriptor: int, size: int) -> Image:
+def open_image(descriptor: int, index_size: int) -> Opened:
     """Raises ValueError if the memory has been given up."""
-    return msgspec.msgpack.decode(os.pread(descriptor, size, 0), type=Image)
+    index = os.pread(descriptor, index_size, 0)
+    return Opened(descriptor, msgspec.msgpack.decode(index, type=Image))
 
 
-def folder_of(descriptor: int, image: Image) -> Folder:
-    return Folder(_MemoryStore(descriptor, image), "", "memory")
+def folder_of(read: Read) -> Folder:
+    return Folder(_ReadOnlyStore(read), "", "memory")
 
 
-class _MemoryStore:
-    def __init__(self, descriptor: int, image: Image) -> None:
-        self._descriptor, self._image = descriptor, image
-
-    def size(self, path: str) -> int | None:
-        return len(self._image.manifest) if path == f"/{manifest.NAME}" else None
-
-    def read(self, path: str) -> bytes:
-        return self._image.manifest
+class _ReadOnlyStore:
+    def __init__(self, read: Read) -> None:
+        self._read = read
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        """A header is read by itself."""
-        file = self._image.files[path.lstrip("/")]
-        if offset < len(file.header):
-            buffers[0][:] = file.header
-        else:
-            transfer(os.preadv, self._descriptor, buffers, file.offset + offset - len(file.header))
+        self._read(path.lstrip("/"), offset, buffers)
 
     def __getattr__(self, operation: str) -> Any:
         def refuse(*_: object, **__: object) -> NoReturn:
-            raise PermissionError(f"a snapshot can only be read; it has no {operation}")
+            raise PermissionError(f"a snapshot's files can only be read; it has no {operation}")
 
         return refuse

@@ -1,4 +1,4 @@
-"""From the ranks' copies to a checkpoint: checksums, the search for NaN, and the manifest."""
+"""From the copies of a node's ranks to its image: checksums, the search for NaN, the catalogs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from elaunch.checkpoint.finite import flaws_in
 from elaunch.checkpoint.manifest import ArrayInfo, Shard, checksum
 from elaunch.checkpoint.saving import Part
 from elaunch.checkpoint.series import Author
+from elaunch.checkpoint.snapshot import catalog
 from elaunch.checkpoint.snapshot.contents import Audit, Contents, file_starts
 from elaunch.checkpoint.snapshot.image import Image, Stretch
 
@@ -35,29 +36,38 @@ def seal(regions: Sequence[Region], each: Callable[..., Iterable[Any]] = map) ->
     first, label = contents[0], contents[0].label
     assert label
     shape = _SHAPE.decode(first.shape)
-    for rank, other in enumerate(contents):
+    for rank, other in enumerate(contents, label.rank):
         if other.shape != first.shape:
             replicas.require_same_shape(_SHAPE.decode(other.shape), shape, rank)
     author = Author(label.origin.generation, label.origin.attempt, label.save)
     stretches: dict[str, Stretch] = {}
 
-    def part_of(rank: int) -> Part:
-        region, mine = regions[rank], contents[rank]
-        part, arrays = Part(mine.own, mine.private, {}, [], [], {}), shape.arrays | mine.private
+    def parts_of(local_rank: int) -> tuple[Part, Part]:
+        region, mine = regions[local_rank], contents[local_rank]
+        common, own = Part({}, {}, {}, [], [], {}), Part(mine.own, mine.private, {}, [], [], {})
+        arrays = shape.arrays | mine.private
         files = [[(name, arrays[name], box) for name, box in file] for file in mine.files]
         starts = file_starts(sum(_size(info, box) for _, info, box in file) for file in files)
         for number, (pieces, start) in enumerate(zip(files, starts, strict=False)):
-            name = saving.file_name(author.prefix, rank, number)
+            is_own = number >= mine.common_files
+            name = saving.file_name(author.prefix, local_rank + label.rank * is_own, number)
+            part = own if is_own else common
             header = _add_file(part, name, pieces, region.memory[start:], bool(label.allowance))
-            stretches[name] = Stretch(header, region.offset + start)
-        return part
+            stretches[name] = Stretch(header, region.offset + start, part.files[name].size, is_own)
+        return common, own
 
-    parts: list[Part] = list(each(part_of, range(len(regions))))
-    if label.allowance and any(label.allowance.beyond(part.flaws) for part in parts):
+    common, own = map(list, zip(*each(parts_of, range(len(regions))), strict=True))
+    if label.allowance and any(label.allowance.beyond(part.flaws) for part in (*common, *own)):
         raise NonFinite("it holds values that are not finite")
-    _compare_audits(regions, parts)
-    merged = saving.merge(shape, first.extras, parts)
-    return Image(manifest.encode(label.put_on(merged)), stretches, label.save)
+    _compare_audits(regions, zip(common, own, strict=True), label.rank)
+    tree = catalog.Tree(first.shape, first.extras, label) if label.rank == 0 else None
+    of_own = catalog.encode(label.step, label.rank, own, shape.arrays, tree)
+    of_common = catalog.encode(label.step, None, common, shape.arrays, None)
+    if label.origin.world_size == len(regions):
+        manifest.encode(catalog.assemble([of_own, of_common]))  # what cannot be stored is not good
+        return Image(stretches, of_own, of_common)
+    alike = ([(part.files, part.shards) for part in common], replicas.facts_of(shape))
+    return Image(stretches, of_own, of_common, checksum(msgspec.msgpack.encode(alike)))
 
 
 def _size(info: ArrayInfo, box: boxes.Box) -> int:
@@ -87,13 +97,16 @@ def _add_file(
     return header
 
 
-def _compare_audits(regions: Sequence[Region], parts: list[Part]) -> None:
+def _compare_audits(
+    regions: Sequence[Region], by_rank: Iterable[Iterable[Part]], first_rank: int
+) -> None:
     copied = {
         (name, shard.box): (rank, shard.checksums)
-        for rank, part in enumerate(parts)
+        for rank, parts in enumerate(by_rank, first_rank)
+        for part in parts
         for name, shard in part.shards
     }
-    for rank, region in enumerate(regions):
+    for rank, region in enumerate(regions, first_rank):
         for name, box, number, digest in region.audits:
             if (theirs := copied.get((name, box))) and theirs[1][number] != digest:
                 raise replicas.mismatch([name], rank, theirs[0])

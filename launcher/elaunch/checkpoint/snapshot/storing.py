@@ -1,58 +1,106 @@
-"""Writing a sealed snapshot to a job's folder of checkpoints."""
+"""Writing a snapshot to a job's folder of checkpoints: each node some files, then one commits."""
 
 import contextlib
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import msgspec
 
 from elaunch.checkpoint import manifest, reader, saving, series
 from elaunch.checkpoint.committing import commit_step
-from elaunch.checkpoint.errors import CheckpointError, Superseded
+from elaunch.checkpoint.errors import CheckpointError, StorageError, Superseded
 from elaunch.checkpoint.pruning import Keep, Pruner
-from elaunch.checkpoint.snapshot import image
+from elaunch.checkpoint.snapshot import catalog, image
 from elaunch.checkpoint.storage import Folder, open_folder
+
+_FILE_NUMBER = re.compile(r"\d+(?=\.safetensors$)")
+_NUMBERS_PER_TRY = 1000
 
 
 class Storer:
+    """`tries` counts the earlier writes of the same snapshot."""
+
     def __init__(self, url: str, keep: Keep, attempt: Callable[[], int]) -> None:
         """`attempt` tells the run's current one, in whose name a step is committed."""
         self._root, self._attempt = open_folder(url), attempt
         self._pruner = Pruner(self._root, keep)
 
-    def store(self, descriptor: int, index_size: int) -> tuple[int, str | None]:
-        """Returns the size, and perhaps a warning. Every byte is checked on its way."""
-        found = image.read_index(descriptor, index_size)
-        source, stored = image.folder_of(descriptor, found), manifest.decode(found.manifest)
-        assert stored.origin
+    def upload(self, source: image.Opened, turn: tuple[int, int], tries: int) -> list[bytes]:
+        """Write the image's own files, and of the common ones each `turn[1]`th from `turn[0]`.
+
+        Every byte is checked on its way. Returns the catalogs that the commit needs from here.
+        """
+        first, stride = turn
+        shares = [(source.image.own, slice(None))]
+        shares += [(source.image.common, slice(first, None, stride))] if source.image.common else []
+        files, begun = image.folder_of(source.read), []
+        for encoded, share in shares:
+            found = catalog.decode(encoded)
+            folder, stored = self._folder(found.step), found.as_manifest()
+            for name in list(stored.files)[share]:
+                begun.append(_stored_name(name, tries))
+                try:
+                    folder.write(
+                        begun[-1], functools.partial(reader.stream_file, files, stored, name)
+                    )
+                except CheckpointError:
+                    with contextlib.suppress(CheckpointError):
+                        saving.discard_files(folder, begun)
+                    raise
+        return [encoded for encoded, _ in shares[: 1 if first else None]]
+
+    def commit(self, catalogs: Sequence[bytes], tries: int) -> tuple[int, str | None]:
+        """Returns the checkpoint's size, and perhaps a warning."""
+        stored = _renamed(catalog.assemble(catalogs), tries)
         assert stored.step is not None
-        author = series.Author(stored.origin.generation, stored.origin.attempt, found.save)
-        folder = self._root / series.step_name(stored.step)
-        committing = False
+        folder = self._folder(stored.step)
+        for name in stored.files.keys() - folder.entries().keys():
+            if folder.size(name) is None:  # a shared file system may list from its cache
+                raise StorageError(f"{folder / name} was written, but is not there")
         try:
-            if _holds(folder, stored):
-                # An earlier write did commit, although it could not tell. Its files must stay.
-                return reader.open_checkpoint(folder).size, None
-            for name in stored.files:
-                folder.write(name, functools.partial(reader.stream_file, source, stored, name))
-            committing = True
-            return stored.size, self._commit(author, stored)
-        except CheckpointError as error:
-            # A commit that reported a failure may still have landed, so then its data stays.
+            return stored.size, self._commit(stored)
+        except Superseded:
+            # After any other failure the commit may still have landed, so then its data stays.
             with contextlib.suppress(CheckpointError):
-                if (isinstance(error, Superseded) or not committing) and not _holds(folder, stored):
-                    saving.discard(folder, author.prefix)
+                if not _holds(folder, stored):
+                    saving.discard_files(folder, stored.files)
             raise
 
-    def _commit(self, author: series.Author, stored: manifest.Manifest) -> str | None:
-        attempt = self._attempt()
+    def _commit(self, stored: manifest.Manifest) -> str | None:
+        author, attempt = series.author_of(next(iter(stored.files), "")), self._attempt()
+        assert stored.origin
+        author = author or series.Author(stored.origin.generation, stored.origin.attempt, 0)
         while True:
             try:
-                as_now = replace(author, attempt=attempt)
-                return commit_step(self._root, self._pruner, as_now, author.prefix, stored)
+                return commit_step(
+                    self._root, self._pruner, replace(author, attempt=attempt), stored
+                )
             except Superseded:
                 attempt, before = self._attempt(), attempt
                 if attempt == before:
                     raise
+
+    def _folder(self, step: int) -> Folder:
+        return self._root / series.step_name(step)
+
+
+def _stored_name(name: str, tries: int) -> str:
+    """A node that was given up on may still be at work on the files of an earlier try."""
+    return _FILE_NUMBER.sub(lambda number: str(int(number[0]) + tries * _NUMBERS_PER_TRY), name)
+
+
+def _renamed(stored: manifest.Manifest, tries: int) -> manifest.Manifest:
+    if not tries:
+        return stored
+    names = {name: _stored_name(name, tries) for name in stored.files}
+    shards = {
+        array: [msgspec.structs.replace(shard, file=names[shard.file]) for shard in its]
+        for array, its in stored.shards.items()
+    }
+    files = {names[name]: file for name, file in stored.files.items()}
+    return msgspec.structs.replace(stored, files=files, shards=shards)
 
 
 def _holds(folder: Folder, stored: manifest.Manifest) -> bool:

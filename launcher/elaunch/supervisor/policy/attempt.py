@@ -1,6 +1,6 @@
 """What is known about one attempt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from elaunch import events
@@ -39,6 +39,7 @@ class Attempt:
     differences: Differences = field(init=False)
 
     is_first: bool = False  # of its launch
+    shares_store: bool = True  # all of its nodes have the same checkpoint.url
     first_step: int = 0
     stint: Stint | None = None
     stepping_since: float | None = None
@@ -51,13 +52,16 @@ class Attempt:
     overstayed: bool = False  # it was killed because that time came
     stall: Case | None = None  # for which it was killed
     leak: Case | None = None  # for which it was asked to pause
+    resize: str | None = None  # why it is ended for a larger one
+    going: dict[int, str] = field(default_factory=dict)  # why, by node
     uncleared: set[int] | None = None  # None until it is being ended
     ending_since: float = 0.0
 
     def __post_init__(self) -> None:
         self.differences = Differences(self.world_size)
         self.agreement = Agreement(self.number, frozenset(self.hosts))
-        self._nodes = list(self.hosts)
+        self.nodes = tuple(self.hosts)
+        self._places = {node: place for place, node in enumerate(self.nodes)}
 
     @property
     def world_size(self) -> int:
@@ -67,17 +71,19 @@ class Attempt:
         return now - self.blind
 
     def node_of(self, rank: int) -> int:
-        return self._nodes[rank // self.workers_per_node]
+        return self.nodes[rank // self.workers_per_node]
 
     def ranks_of(self, node: int) -> list[int]:
-        first = self._nodes.index(node) * self.workers_per_node
+        first = self._places[node] * self.workers_per_node
         return list(range(first, first + self.workers_per_node))
 
     def who(self, ranks: list[int]) -> str:
         """`rank 3 on gpu-07`."""
-        hosts = sorted({self.hosts[self.node_of(rank)] for rank in ranks})
-        where = ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"
-        return f"{format_ranks(ranks)} on {where}"
+        return f"{format_ranks(ranks)} on {self.where(map(self.node_of, ranks))}"
+
+    def where(self, nodes: Iterable[int]) -> str:
+        hosts = sorted({self.hosts[node] for node in nodes})
+        return ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"
 
     def live(self) -> Iterator[tuple[Position, list[int]]]:
         """The ranks that have not exited, grouped by their last known position."""

@@ -120,7 +120,7 @@ class Conduct:
             dict(measured.metrics),
             attempt.groups(),
             attempt.stint,
-            self._tiers.snapshot_step(attempt),
+            self._tiers.snapshot_step(),
         )
         if self._progress is None or progress != self._progress[0]:
             self._progress = progress, now
@@ -238,7 +238,7 @@ class Conduct:
         lost = max(0, setback[0] - restored.step) if setback else None
         seconds = now - setback[1] if setback else None
         facts = (restored.step, restored.source, lost, seconds, restored.by_framework)
-        self._out.add(entries.Resumed(self.attempt.number, *facts))
+        self._out.add(entries.Resumed(self.attempt.number, *facts, restored.from_peers))
 
     def _react(self, failed_rank: int, now: float, grace: float) -> None:
         # A victim's culprit may still be in a `finally`, and killing it would lose its error.
@@ -256,7 +256,7 @@ class Conduct:
         for rank, (_, since) in attempt.leaving.items():
             if rank not in attempt.exits:
                 self.kill_by(since + EXIT_GRACE)
-        if attempt.leak and attempt.paused():
+        if (attempt.leak or attempt.resize) and attempt.paused():
             self.kill_by(now + self._rules.timeouts.shutdown)
         # Victims wait for a culprit to show itself, and one that has ended already will not.
         if attempt.kill_at is not None and verdict.only_victims(attempt) and attempt.quitters():

@@ -2,52 +2,47 @@
 
 The rules:
 
-- There is at most one attempt. It starts when enough nodes are ready and any back-off is over, from
-  the newest good step (`tiers`). What happens within it is for `conduct`.
+- There is at most one attempt. It starts when any back-off is over, on the nodes that the `roster`
+  picks, from the newest good step (`tiers`). What happens within it is for `conduct`.
 - An event that names another attempt is ignored.
 - An attempt is ended by killing it, whatever the reason, and is over only when each of its nodes
   has confirmed that or is lost. Only then is there a verdict, and only then a next attempt.
+- A silent node is lost only after its agent's lease has run out, so its ranks are dead by then.
 - To save or stop, the nodes agree on a step (`agreement`).
 - An attempt that stands still is for `watch` to rule on; what follows a failure, for `recovery`.
-- A stop saves if any rank is in its loop, and otherwise passes the signal on. It costs no restart.
-- However the run ends, a snapshot that is newer than its last checkpoint is stored first.
+- A stop saves if any rank is in its loop, and otherwise passes the signal on. It costs no restart,
+  and neither does one for a node that is going, or for more nodes.
+- A snapshot that is newer than the last checkpoint is stored before the run ends, before a node
+  goes, and while the run waits for nodes.
 - After `Ended` there is no more output.
 
 State is updated in place, so that a report costs the same however many nodes there are.
 """
 
+import math
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from elaunch import entries, events
 from elaunch.entries import EndState
-from elaunch.events import Action, Event
-from elaunch.supervisor.policy import verdict
+from elaunch.events import Action, Event, Stage
+from elaunch.supervisor.policy import endings, verdict
 from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.budget import got_going
+from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.conduct import NO_RANKS, Conduct
+from elaunch.supervisor.policy.endings import Closing, ending
+from elaunch.supervisor.policy.holdings import buddy_of
 from elaunch.supervisor.policy.incidents import incident_of
-from elaunch.supervisor.policy.outbox import Outbox, Output, Replace, Send
+from elaunch.supervisor.policy.outbox import Dismiss, Outbox, Output, Replace
 from elaunch.supervisor.policy.recovery import Recovery
+from elaunch.supervisor.policy.roster import Roster
 from elaunch.supervisor.policy.rules import Rules
 from elaunch.supervisor.policy.tiers import Tiers
 from elaunch.text import count, format_duration
 
-NODE_SILENCE, LOCAL_SILENCE = 30.0, 600.0
 MAX_UNREADY_LOSSES = 3
-_UNHEARD = 1.0  # after this long, what a node last reported is no longer known to hold
-_LAST_CHANCE = 3.0  # to store a snapshot, when the ranks have used up a preemption's grace
-_START_AGAIN = "run the same command to start it again"
-_EXIT_CODES: dict[EndState, int] = {"finished": 0, "failed": 1, "preempted": 75, "interrupted": 130}
-
-
-@dataclass
-class _Closing:
-    """The run is over, but for a snapshot that is being stored."""
-
-    ended: entries.Ended
-    step: int
-    waiting: set[int]  # nodes
-    deadline: float
+_UNHEARD = 4  # after this many missed reports, the last one is no longer known to hold
 
 
 class Policy:
@@ -55,18 +50,22 @@ class Policy:
         self.ended = False
         self._rules, self._out = rules, Outbox()
         self._recovery = Recovery(rules.restarts, rules.diagnosis, rules.replay)
-        self._tiers = Tiers(rules, self._out)
-        self._ready: dict[int, events.NodeReady] = {}
+        self._tiers, self._roster = Tiers(rules, self._out), Roster(rules, self._out)
         self._heard: dict[int, float] = {}
         self._unready_losses = 0
         self._conduct: Conduct | None = None  # of the attempt that is not over
         self._latest: Attempt | None = None
         self._attempts = 0
         self._ticked = 0.0
+        self._may_start = False  # worth a look at all nodes, without waiting for the next tick
+        self._enough_since: float | None = None
+        self._too_few_since: float | None = None
+        self._membership: entries.Membership | None = None
+        self._going: set[int] = set()
+        self._signal: signal.Signals | None = None  # that asked for the attempt's end
         self._stop: EndState | None = None
-        self._signal: signal.Signals | None = None  # that asked for it
-        self._grace_ends = float("inf")
-        self._closing: _Closing | None = None
+        self._grace_ends = math.inf
+        self._closing: Closing | None = None
 
     def handle(self, event: Event, now: float) -> list[Output]:
         if self.ended:
@@ -75,7 +74,7 @@ class Policy:
             case events.Tick():
                 self._tick(now)
             case events.Signalled():
-                self._request_stop(signal.SIGINT if event.interrupt else event.number, now)
+                self._request_stop(event.number, now)
             case events.StacksWanted() if self._conduct:
                 self._conduct.want_stacks(event.native)
             case events.StacksWanted():
@@ -86,22 +85,46 @@ class Policy:
                 self._hear(event, now)
         if self._conduct and self._conduct.attempt.uncleared == set():
             self._conclude(self._conduct, now)
-        if self._closing:
-            self._close_if_possible(self._closing, now)
-        elif self._conduct is None and not self.ended:
+        if self._may_start and not (self._conduct or self._closing or self._roster.busy):
+            self._may_start = False
             self._start_if_possible(now)
+        if self._closing and (ended := self._closing.end_if_possible(now)):
+            self._out.add(ended)
+            self.ended = True
         return self._out.take()
+
+    def _tick(self, now: float) -> None:
+        nodes = self._rules.nodes
+        for node in [node for node, heard in self._heard.items() if now - heard > nodes.silence]:
+            self._lose(node, f"its agent was silent for {format_duration(nodes.silence)}", now)
+        elapsed, self._ticked, self._may_start = now - self._ticked, now, True
+        self._roster.tick(now)
+        if conduct := self._conduct:
+            attempt, since = conduct.attempt, now - _UNHEARD * nodes.report_interval
+            if any(self._heard.get(node, now) < since for node in attempt.hosts):
+                attempt.blind += elapsed
+            conduct.tick(now, elapsed, self._signal)
+            if self._rules.clustered and attempt.uncleared is None and not self._signal:
+                self._grow_if_possible(conduct, now)
 
     # Nodes
 
     def _hear(self, event: events.AgentEvent, now: float) -> None:
-        self._heard[event.node], conduct = now, self._conduct
+        conduct, roster = self._conduct, self._roster
+        if isinstance(event, events.Going):  # it may be Ray's word, and so is no sign of life
+            self._let_go(event, now)
+            return
+        self._heard[event.node] = now
         if isinstance(event, events.NodeReady):
-            self._ready[event.node] = event
             self._unready_losses = 0
+            self._may_start |= event.node in roster.busy or not self._rules.clustered
+            roster.hear_ready(event, now)
+            self._refuse_if_unshared(event.node, now)
+        elif isinstance(event, events.Checked):
+            roster.hear_checked(event, now)
+            self._may_start |= roster.fit == self._rules.nodes.counts[-1]
         elif isinstance(event, events.SnapshotEvent):
-            if self._latest and event.node in self._latest.hosts:
-                self._hear_of_snapshot(event, self._latest, now)
+            self._hear_of_snapshot(event, now)
         elif (
             conduct
             and event.attempt == conduct.attempt.number
@@ -109,100 +132,198 @@ class Policy:
         ):
             match event:
                 case events.Relayed(message=events.Asked(action=Action.PAUSE)):
-                    self._request_stop(signal.SIGTERM, now)
+                    self._let_go(events.Going(event.node), now)
             conduct.hear(event, now)
 
-    def _hear_of_snapshot(self, event: events.SnapshotEvent, latest: Attempt, now: float) -> None:
-        if isinstance(event, events.Written | events.Spoilt) and event.warning:
-            self._out.add(entries.Notice(event.warning, warning=True))
-        match event:
-            case events.Budgeted():
-                self._tiers.budgeted(event, latest, now)
-            case events.Shelved():
-                self._tiers.shelved(event, latest, now)
-            case events.Spoilt(needs=Action.SAVE):
-                self._tiers.save_due = now
-                if self._conduct:
-                    self._conduct.save_if_due(now)
-            case events.Spoilt() if self._conduct and event.attempt == latest.number:
-                self._conduct.ask(event.needs)
-            case events.Written():
-                stored = entries.Stored(
-                    event.attempt, event.step, event.seconds, event.size, event.stall
-                )
-                if self._conduct:
-                    self._conduct.stored(stored, now)
-                else:
-                    self._tiers.stored(stored, now)
-            case events.Flushed() if self._closing and event.step == self._closing.step:
-                self._closing.waiting.discard(event.node)
+    def _hear_of_snapshot(self, event: events.SnapshotEvent, now: float) -> None:
+        tiers, conduct, latest = self._tiers, self._conduct, self._latest
+        if isinstance(event, events.WriteEvent):
+            outcome = tiers.writes.hear(event, now)
+            self._may_start |= bool(outcome)
+            if isinstance(outcome, entries.Stored):
+                (conduct or tiers).stored(outcome, now)
+            elif outcome:
+                tiers.save_due = now
+        elif latest is None or event.node not in latest.hosts:
+            return
+        elif isinstance(event, events.Budgeted):
+            tiers.budgeted(event, latest, now)
+        elif isinstance(event, events.Spoilt) and event.needs is Action.SAVE:
+            tiers.save_due = now
+        elif event.attempt != latest.number:
+            return
+        elif isinstance(event, events.Shelved):
+            tiers.shelved(event, latest, now)
+        elif conduct:
+            conduct.ask(event.needs)
+        if conduct and tiers.save_due == now:
+            conduct.save_if_due(now)
 
     def _lose(self, node: int, reason: str, now: float) -> None:
         if node in self._out.lost:
             return
-        self._out.lost.add(node)
-        self._ready.pop(node, None)
-        self._tiers.forget(node)
+        was_heard = node in self._heard
+        self._remove(node, now)
         if self._closing:
-            self._closing.waiting.discard(node)
             return
-        if self._heard.pop(node, None) is None:
+        if not was_heard:
             self._unready_losses += 1
-        conduct = self._conduct
-        if conduct is None and self._unready_losses >= MAX_UNREADY_LOSSES:
-            self._end(_ending("failed", f"the agent cannot start: {reason}"), now)
-            return
+            # Once a job has run on several nodes, a newcomer's trouble must not end it.
+            spared = self._conduct or (self._rules.clustered and self._heard)
+            if self._unready_losses >= MAX_UNREADY_LOSSES and not spared:
+                self._end(ending("failed", f"the agent cannot start: {reason}"), now)
+                return
+            if self._rules.clustered:
+                self._out.warn_once(f"a node was lost as it joined: {reason}")
         self._out.add(Replace(node))
-        if conduct and node in (attempt := conduct.attempt).hosts:
+        if (conduct := self._conduct) and node in (attempt := conduct.attempt).hosts:
             if attempt.uncleared is None or node in attempt.uncleared:
                 attempt.lost[node] = reason
             conduct.kill(now)
             assert attempt.uncleared is not None
             attempt.uncleared.discard(node)
 
-    def _tick(self, now: float) -> None:
-        # A lone node's agent shares this machine, so no network can have cut it off.
-        limit = NODE_SILENCE if self._rules.max_nodes > 1 else LOCAL_SILENCE
-        for node in [node for node, heard in self._heard.items() if now - heard > limit]:
-            self._lose(node, f"its agent was silent for {format_duration(limit)}", now)
-        elapsed, self._ticked = now - self._ticked, now
-        if conduct := self._conduct:
-            if any(now - self._heard.get(node, now) > _UNHEARD for node in conduct.attempt.hosts):
-                conduct.attempt.blind += elapsed
-            conduct.tick(now, elapsed, self._signal)
+    def _remove(self, node: int, now: float) -> None:
+        self._out.lost.add(node)
+        self._heard.pop(node, None)
+        self._going.discard(node)
+        self._roster.remove(node, now)
+        self._tiers.forget(node, now)
+
+    def _dismiss(self, node: int, ended: entries.Ended, now: float) -> None:
+        self._remove(node, now)
+        self._out.add(Dismiss(node, ended))
+
+    def _refuse_if_unshared(self, number: int, now: float) -> None:
+        """A script that stores nothing at checkpoint.url can do with one for each node."""
+        node, latest = self._roster.nodes[number], self._latest
+        if not (why := node.ready.member.unshared) or (latest and number in latest.hosts):
+            return
+        if self._rules.needs_store or (
+            self._recovery.budget.resumes_itself and latest and latest.shares_store
+        ):
+            refusal = entries.Ended("failed", 2, why)
+            if latest is None and self._rules.nodes.counts[0] > 1:
+                self._end(refusal, now)
+            else:
+                self._out.warn_once(f"a node was refused: {why}")
+                self._dismiss(number, refusal, now)
+
+    def _let_go(self, going: events.Going, now: float) -> None:
+        node, conduct = self._roster.nodes.get(going.node), self._conduct
+        if node and node.ready.member.is_head:
+            self._request_stop(going.signal, now)
+        elif self._closing or self._stop or (node and node.going_by):
+            return
+        elif node is None or not (self._latest and going.node in self._latest.hosts):
+            self._dismiss(going.node, endings.GONE, now)
+        else:
+            node.going_by = now + self._rules.timeouts.shutdown
+            self._going.add(going.node)
+            if conduct:
+                self._signal = signal.Signals(going.signal)
+                how = "is being drained" if going.drained else f"got {self._signal.name}"
+                conduct.attempt.going[going.node] = how
+                conduct.ask(Action.PAUSE, 0)
+                conduct.kill_by(node.going_by)
+
+    def _grow_if_possible(self, conduct: Conduct, now: float) -> None:
+        attempt, budget = conduct.attempt, self._recovery.budget
+        if attempt.resize:
+            return
+        if self._roster.fit > len(attempt.hosts):
+            for number in self._roster.nodes.keys() - attempt.hosts.keys():
+                self._refuse_if_unshared(number, now)
+        nodes = self._roster.can_grow_to(now)
+        if nodes <= len(attempt.hosts) or not (budget.resumes_itself or budget.allowed):
+            self._tell_membership(attempt, now)
+            return
+        if attempt.exits or attempt.raised or attempt.leak or not got_going(attempt, now):
+            return
+        reason = f"growing from {len(attempt.hosts)} to {count(nodes, 'node')}"
+        if not budget.resumes_itself:  # as under torchrun, it goes on from what it has saved
+            attempt.resize = reason
+            conduct.kill(now)
+        elif all(position.stage is Stage.LOOP for position, _ in attempt.live()):
+            attempt.resize = reason
+            conduct.ask(Action.PAUSE)
+
+    def _tell_membership(self, running: Attempt | None, now: float) -> entries.Membership:
+        membership = self._roster.membership(running, now)
+        if membership != self._membership:
+            self._membership = membership
+            self._out.add(membership)
+        return membership
 
     # Starting
 
     def _start_if_possible(self, now: float) -> None:
-        rules, recovery = self._rules, self._recovery
-        if now < recovery.not_before or len(self._ready) < rules.min_nodes:
+        tiers, roster = self._tiers, self._roster
+        if self._going:
+            tiers.flush(now)
+            for node in list(self._going):
+                if not tiers.writes.steps or now >= (roster.nodes[node].going_by or now):
+                    self._dismiss(node, endings.GONE, now)
+        if self._going or now < self._recovery.not_before:
             return
-        nodes = [self._ready.pop(node) for node in sorted(self._ready)[: rules.max_nodes]]
+        if (chosen := roster.choose(self._latest, now)) is None:
+            self._wait_for_nodes(now)
+            return
+        self._too_few_since = None
+        self._enough_since = now if self._enough_since is None else self._enough_since
+        gathering = self._latest is None and now < self._enough_since + self._rules.nodes.gather
+        if gathering and len(chosen) < self._rules.nodes.counts[-1]:
+            return
+        # What these nodes cannot put together may yet come to them by way of the store.
+        if tiers.snapshot_step(set(chosen)) is None:
+            tiers.flush(now)
+            if tiers.writes.steps:
+                return
+        self._start(roster.start(chosen), now)
+
+    def _wait_for_nodes(self, now: float) -> None:
+        if not self._rules.clustered:
+            return
+        self._enough_since = None
+        self._too_few_since = since = now if self._too_few_since is None else self._too_few_since
+        self._tiers.flush(now)
+        membership, limit = self._tell_membership(None, now), self._rules.nodes.wait
+        if now - since > limit:
+            self._end(endings.too_few(membership, limit, has_run=bool(self._attempts)), now)
+
+    def _start(self, nodes: list[events.NodeReady], now: float) -> None:
+        rules, recovery, tiers = self._rules, self._recovery, self._tiers
         hosts = {ready.node: ready.host for ready in nodes}
         attempt = Attempt(
             rules.first_attempt + self._attempts, hosts, rules.workers_per_node, now, now, now
         )
         attempt.is_first = not self._attempts
-        focus, snapshot = recovery.focus(), self._tiers.begin(attempt, now)
+        attempt.shares_store = not any(ready.member.unshared for ready in nodes)
+        focus, snapshot, storing = recovery.focus(), tiers.begin(attempt, now), tiers.writes.steps
         self._out.add(entries.AttemptStarted(attempt.number, attempt.world_size, recovery.reason))
-        for rank, node in enumerate(hosts):
+        for place, node in enumerate(hosts):
             start = events.Start(
                 attempt.number,
-                rank,
+                place,
                 len(nodes),
                 nodes[0].address,
                 nodes[0].ports,
                 self._attempts,
                 recovery.budget.allowed,
                 focus,
-                snapshot,
-                self._tiers.period,
+                snapshot.step if snapshot else None,
+                tiers.period,
                 recovery.after_oom,
+                snapshot.attempt if snapshot else 0,
+                storing,
+                buddy_of(attempt.nodes, place),
             )
-            self._out.add(Send(node, start))
-        if focus.save_first and snapshot is not None and snapshot == focus.step:
-            self._out.send_to_all(attempt, events.Flush(snapshot))
-        self._conduct = Conduct(attempt, rules, recovery, self._tiers, self._out)
+            self._out.send([node], start)
+        if focus.save_first and snapshot and snapshot.step == focus.step:
+            tiers.flush(now)
+        if rules.clustered:
+            self._tell_membership(attempt, now)
+        self._conduct = Conduct(attempt, rules, recovery, tiers, self._out)
         self._latest, self._attempts = attempt, self._attempts + 1
 
     # Ending
@@ -222,10 +343,11 @@ class Policy:
             if state == "preempted":
                 self._conduct.kill_by(self._grace_ends)
         else:
-            self._end(_ending(state), now)
+            self._end(ending(state), now)
 
     def _conclude(self, conduct: Conduct, now: float) -> None:
         self._conduct, attempt, causes = None, conduct.attempt, self._rules.diagnosis.causes
+        self._may_start, budget = True, self._recovery.budget
         conduct.record_progress(now)
         if attempt.stint:
             lasted = round(attempt.ending_since - attempt.started, 4)
@@ -235,52 +357,44 @@ class Policy:
         cut_short = attempt.signalled or paused or any(e.by_us for e in attempt.exits.values())
         if found and found.stacks:
             self._out.add(events.Stacks(found.stacks, attempt.number))
-        if self._stop and (found or cut_short):
-            self._record_stop(attempt, incident_of(attempt, found, causes) if found else None)
-            self._end(_ending(self._stop), now)
+        if attempt.going and not (budget.resumes_itself or budget.allowed):
+            self._stop = self._stop or "preempted"  # it would overwrite its own work
+        if self._signal and (found or cut_short):
+            incident = incident_of(attempt, found, causes) if found else None
+            if self._stop != "interrupted":
+                incident = endings.preemption(attempt, self._signal, incident, bool(self._stop))
+            if self._stop:
+                self._out.add(*filter(None, [incident]))
+                self._end(ending(self._stop), now)
+            elif incident:
+                self._signal = None
+                self._out.add(*self._recovery.after_plan(attempt, incident))
         elif case := found or (
             attempt.leak and paused and replace(attempt.leak, step=attempt.step())
         ):
-            for entry in self._recovery.after(attempt, case, self._tiers.good_step(attempt), now):
-                if isinstance(entry, entries.Ended):
-                    self._end(entry, now)
-                else:
-                    self._out.add(entry)
+            self._recover(attempt, case, now)
+        elif attempt.resize and cut_short:
+            self._out.add(*self._recovery.after_plan(attempt, endings.resize(attempt)))
         else:
-            counted = self._recovery.budget.resumes_itself
-            self._end(_ending("finished", f"at step {attempt.step()}" if counted else ""), now)
+            counted = budget.resumes_itself
+            self._end(ending("finished", f"at step {attempt.step()}" if counted else ""), now)
 
-    def _record_stop(self, attempt: Attempt, found: entries.Incident | None) -> None:
-        if self._stop == "preempted" and self._signal:
-            # Ranks that the scheduler's signal reached before ours are not to blame.
-            summary, step = f"stopped by {self._signal.name}", attempt.step() or None
-            evidence = found.evidence if found else ""
-            found = entries.Incident(attempt.number, "preempted", [], step, summary, evidence)
-        if found:
-            self._out.add(found)
+    def _recover(self, attempt: Attempt, case: Case, now: float) -> None:
+        recovery, left_out = self._recovery, None
+        if case.kind not in ("node-lost", "storage", "leak"):
+            left_out = self._roster.blame(attempt, case.culprits, now)
+        if left_out:
+            recovery.repeats.allow_one_more()
+        for entry in recovery.after(attempt, case, self._tiers.good_step(), now):
+            if isinstance(entry, entries.Ended):
+                self._end(entry, now)
+                return
+            if isinstance(entry, entries.Skipped):
+                self._roster.pardon()
+            self._out.add(entry)
+        if left_out:
+            self._out.add(entries.Notice(f"{left_out} keeps failing, so it is left out", True))
 
     def _end(self, ended: entries.Ended, now: float) -> None:
-        self._closing, latest = _Closing(ended, 0, set(), now), self._latest
-        if latest and (step := self._tiers.good_step(latest)) > self._tiers.stored_step:
-            deadline = min(
-                now + self._rules.timeouts.checkpoint, max(self._grace_ends, now + _LAST_CHANCE)
-            )
-            self._closing = _Closing(ended, step, set(latest.hosts), deadline)
-            self._out.add(entries.Notice(f"storing step {step} from memory"))
-            self._out.send_to_all(latest, events.Flush(step))
-
-    def _close_if_possible(self, closing: _Closing, now: float) -> None:
-        if closing.waiting and now < closing.deadline:
-            return
-        ended, stored = closing.ended, self._tiers.stored_step
-        if closing.waiting:
-            self._out.warn_once(f"step {closing.step} was not stored in time")
-        if ended.state in ("preempted", "interrupted"):
-            reason = f"{count(stored, 'step')} stored; run the same command to resume"
-            ended = _ending(ended.state, reason if stored else _START_AGAIN)
-        self._out.add(ended)
-        self.ended = True
-
-
-def _ending(state: EndState, reason: str = "") -> entries.Ended:
-    return entries.Ended(state, _EXIT_CODES[state], reason)
+        limit = now + self._rules.timeouts.checkpoint
+        self._closing = Closing(ended, self._tiers, self._out, limit, self._grace_ends, now)

@@ -1,9 +1,10 @@
 """What the policy has to say: commands for the nodes, and entries for the journal."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from elaunch.entries import Entry, Notice
+from elaunch.entries import Ended, Entry, Notice
 from elaunch.events import AgentCommand, Stacks
 from elaunch.supervisor.policy.attempt import Attempt
 
@@ -16,12 +17,20 @@ class Send:
 
 @dataclass(frozen=True)
 class Replace:
-    """Make sure that a lost node's agent is dead, and start another."""
+    """Make sure that a lost node's agent is dead, and start another where that is up to us."""
 
     node: int
 
 
-Output: TypeAlias = Send | Replace | Stacks | Entry
+@dataclass(frozen=True)
+class Dismiss:
+    """For this node the run is over."""
+
+    node: int
+    ended: Ended
+
+
+Output: TypeAlias = Send | Replace | Dismiss | Stacks | Entry
 
 
 class Outbox:
@@ -33,9 +42,12 @@ class Outbox:
     def add(self, *outputs: Output) -> None:
         self._outputs += outputs
 
+    def send(self, nodes: Iterable[int], command: AgentCommand) -> None:
+        self._outputs += (Send(node, command) for node in nodes if node not in self.lost)
+
     def send_to_all(self, attempt: Attempt, command: AgentCommand | None) -> None:
         if command:
-            self.add(*(Send(node, command) for node in attempt.hosts if node not in self.lost))
+            self.send(attempt.hosts, command)
 
     def warn_once(self, text: str | None) -> None:
         if text and text not in self._warned:

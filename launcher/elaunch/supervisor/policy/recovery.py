@@ -50,6 +50,12 @@ class Recovery:
         self.not_before = now + delay
         return [incident, self._restarting(delay)]
 
+    def after_plan(self, attempt: Attempt, incident: entries.Incident) -> list[Entry]:
+        """The attempt was ended for a change of its nodes. That costs nothing."""
+        self.reason, self.setback = incident.summary, (attempt.step(), attempt.ending_since)
+        self.after_oom = False
+        return [incident, self._restarting(0.0, planned=True)]
+
     def _after_repeat(
         self, attempt: Attempt, case: Case, incident: entries.Incident
     ) -> list[Entry]:

@@ -29,6 +29,10 @@ class Repeats:
         self.count, self._last = self.count + 1 if same else 1, (case, attempt.step())
         return self.count >= TIMES and not narrowing
 
+    def allow_one_more(self) -> None:
+        """The next attempt will run on other nodes."""
+        self.count = min(self.count, TIMES - 2)
+
     def skip(self, step: int) -> bool:
         if step in self.skipped or len(self.skipped) >= (self._max_skips or 0):
             return False

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from elaunch.plan import Checkpoints, Diagnosis, Restarts, Timeouts
+from elaunch.plan import Checkpoints, Diagnosis, Nodes, Restarts, Timeouts
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Rules:
     diagnosis: Diagnosis
     workers_per_node: int
     first_attempt: int = 0
-    min_nodes: int = 1
-    max_nodes: int = 1
     replay: int | None = None
+    nodes: Nodes = Nodes()  # noqa: RUF009 (it is frozen)
+    clustered: bool = False  # nodes may come and go
+    needs_store: bool = False  # it is known from the start that the ranks use checkpoint.url

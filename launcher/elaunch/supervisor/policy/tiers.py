@@ -1,17 +1,20 @@
 """The run's saved state, in memory and in storage: what there is, and when to save again.
 
-A snapshot counts once every node holds it. A restart takes the newest step of either tier.
+A restart takes the newest step of either tier.
 """
 
 import collections
 import math
 import statistics
+from collections.abc import Collection
 
 from elaunch import cadence, entries, events
 from elaunch.entries import Stint
 from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.holdings import Holdings, Snapshot
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.rules import Rules
+from elaunch.supervisor.policy.writes import Writes
 from elaunch.text import format_duration
 
 _COSTS_KEPT = 5
@@ -26,68 +29,81 @@ class Tiers:
         self.save_due: float | None = None  # it outlasts attempts, as their steps do
         self.save_seconds = 0.0  # until the last checkpoint was stored
         self.period = 0  # of snapshots, in steps
+        self.writes = Writes(out)
         self._rules, self._out = rules, out
-        self._held: dict[int, tuple[int, ...]] = {}  # by node
-        self._holders = collections.Counter[int]()  # by step
+        self._holdings = Holdings(out)
         self._short: set[int] = set()  # the nodes that have no room for snapshots
+        self._mode_told: tuple[bool, str] | None = None
         self._costs: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
         self._save_cost = 0.0
         self._began: float | None = None
         self._failures = self._cold_restarts = 0
         # Of the attempt:
-        self._settled = 0
+        self._short_now: set[int] = set()
         self._mark: Stint | None = None
         self._step_seconds: float | None = None
 
-    def snapshot_step(self, attempt: Attempt) -> int | None:
-        """The newest that all of the attempt's nodes hold, unless a checkpoint is newer still."""
-        step = self._newest_shared(attempt)
-        return step if step and step >= self.stored_step else None
+    def snapshot_step(self, nodes: Collection[int] | None = None) -> int | None:
+        """The newest that can be put together, by these nodes, unless a checkpoint is newer."""
+        found = self._holdings.settled
+        usable = found and found.step >= self.stored_step and found.sources(nodes) is not None
+        return found.step if found and usable else None
 
-    def good_step(self, attempt: Attempt) -> int:
-        return self.snapshot_step(attempt) or self.stored_step
+    def good_step(self) -> int:
+        return self.snapshot_step() or self.stored_step
 
-    def begin(self, attempt: Attempt, now: float) -> int | None:
+    def flush(self, now: float, again: bool = False) -> int | None:
+        """Have the newest snapshot stored, and return its step if that is only begun now."""
+        found = self._holdings.settled
+        if not found or (found.flushed and not again) or self.good_step() <= self.stored_step:
+            return None
+        found.flushed = True
+        self.writes.add(found, now)
+        return found.step
+
+    def begin(self, attempt: Attempt, now: float) -> Snapshot | None:
         """Returns the snapshot that the attempt is to start from."""
-        for node in self._held.keys() - attempt.hosts.keys():
-            self.forget(node)
-        step = self.snapshot_step(attempt)
-        for node in self._held:
-            self._note_held(node, () if step is None else (step,))
+        found = self._holdings.begin(attempt, self.snapshot_step(attempt.hosts) is not None)
         if self._began is None:
             self._began = now
         else:
             self._failures += 1
-            self._cold_restarts += step is None
-            self.save_due = None if step is None else self.save_due
-        self._settled, self._mark = step or 0, None
-        if not self._short and self._rules.checkpoints.snapshot_memory != 0:
+            self._cold_restarts += found is None
+            self.save_due = self.save_due if found else None
+        self._mark, self._short_now = None, self._short & attempt.hosts.keys()
+        if self._short_now or self._rules.checkpoints.snapshot_memory == 0:
+            self.period = 0
+        else:
             self.period = self.period or 1  # until its cost is known
         attempt.agreement.period = self.period
-        return step
+        return found
 
-    def forget(self, node: int) -> None:
-        self._note_held(node, ())
-        del self._held[node]
+    def forget(self, node: int, now: float) -> None:
+        self._holdings.forget(node)
         self._short.discard(node)
+        self.writes.forget(node, now)
 
     # Snapshots
 
     def budgeted(self, budgeted: events.Budgeted, attempt: Attempt, now: float) -> None:
-        self._short.discard(budgeted.node)
-        if budgeted.mode != "memory":
-            self._short.add(budgeted.node)
-        host = attempt.hosts.get(budgeted.node, "")
-        self._out.add(entries.Snapshotting(host, budgeted.mode, budgeted.reason))
+        for short in (self._short, self._short_now):
+            (short.discard if budgeted.mode == "memory" else short.add)(budgeted.node)
+        # Of many nodes, only one that changes things for all is news.
+        told = bool(self._short_now), budgeted.mode
+        if told != self._mode_told and told != (True, "memory"):
+            self._mode_told, host = told, attempt.hosts[budgeted.node]
+            self._out.add(entries.Snapshotting(host, budgeted.mode, budgeted.reason))
         self._announce(attempt, now)
 
     def shelved(self, shelved: events.Shelved, attempt: Attempt, now: float) -> None:
-        self._note_held(shelved.node, shelved.steps)
         if shelved.cost is not None:
             self._costs.append(shelved.cost)
-        before, self._settled = self._settled, self._newest_shared(attempt)
-        if self._settled not in (0, before) and attempt.uncleared is None:
-            self._out.send_to_all(attempt, events.Settle(attempt.number, self._settled))
+        news = self._holdings.hear(shelved, attempt)
+        if news.differ:
+            self.save_due = now  # the ranks' own save names what differs
+        for found in news.due:
+            self.writes.add(found, now)
+        if news.settled:
             self._announce(attempt, now)
 
     def paced(self, attempt: Attempt, now: float) -> None:
@@ -104,11 +120,12 @@ class Tiers:
             self._announce(attempt, now)
 
     def _announce(self, attempt: Attempt, now: float) -> None:
-        if self._short or self._rules.checkpoints.snapshot_memory == 0:
+        nodes = len(attempt.hosts)
+        if self._short_now or self._rules.checkpoints.snapshot_memory == 0:
             period = 0
-        elif self._costs and self._step_seconds:
-            cost = statistics.median_low(self._costs)
-            interval = cadence.snapshot_interval(cost, self._age(now), self._failures)
+        elif self._step_seconds and (self._costs or nodes > 1):
+            cost = statistics.median_low(self._costs or [0.0])
+            interval = cadence.snapshot_interval(cost, self._age(now), self._failures, nodes)
             period = math.ceil(interval / self._step_seconds)
         else:
             period = 1
@@ -116,15 +133,6 @@ class Tiers:
             self.period = attempt.agreement.period = period
             if attempt.uncleared is None:
                 self._out.send_to_all(attempt, attempt.agreement.hold())
-
-    def _newest_shared(self, attempt: Attempt) -> int:
-        steps = self._held.get(next(iter(attempt.hosts)), ())
-        return max((s for s in steps if self._holders[s] >= len(attempt.hosts)), default=0)
-
-    def _note_held(self, node: int, steps: tuple[int, ...]) -> None:
-        self._holders -= collections.Counter(self._held.get(node, ()))
-        self._holders.update(steps)
-        self._held[node] = steps
 
     # Checkpoints
 

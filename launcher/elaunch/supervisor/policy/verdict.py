@@ -86,10 +86,8 @@ def _case(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     # A lost node outranks the connection errors that it caused.
     if attempt.lost:
         ranks = sorted(rank for node in attempt.lost for rank in attempt.ranks_of(node))
-        summary = (
-            f"lost {', '.join(attempt.hosts[n] for n in attempt.lost)}, with {format_ranks(ranks)}"
-        )
-        reasons = tuple(attempt.lost.values())
+        summary = f"lost {attempt.where(attempt.lost)}, with {format_ranks(ranks)}"
+        reasons = tuple(dict.fromkeys(attempt.lost.values()))
         excerpt = tuple(reasons[0].splitlines()[:_EXCERPT_LINES])
         step = attempt.running_step([])
         return Case("node-lost", ranks, step, summary, excerpt=excerpt, evidence=reasons)

@@ -1,0 +1,40 @@
+"""The quick check that a node passes before it is trained on."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+
+from elaunch.agent import memory
+from elaunch.agent.gpus import Gpus
+from elaunch.agent.peers import Peers
+from elaunch.plan import Plan
+from elaunch.text import count, encodable, format_size
+
+_LEAST_DISK = 64 << 20
+_LEAST_MEMORY = 128 << 20  # for each rank
+
+
+def problem_of(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) -> str | None:
+    return next(map(encodable, _problems(plan, gpus, peers, witnesses)), None)
+
+
+def _problems(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) -> Iterator[str]:
+    for folder in (plan.run.dir, plan.node_dir):
+        try:
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+                file.write(b"elaunch")
+                os.fsync(file.fileno())
+            if (free := shutil.disk_usage(folder).free) < _LEAST_DISK:
+                yield f"only {format_size(free)} is free on the disk of {folder}"
+        except OSError as error:
+            yield f"cannot write to {folder}: {error.strerror}"
+    room, ranks = memory.room(), plan.workers_per_node
+    if room.free < ranks * _LEAST_MEMORY:
+        yield f"only {format_size(room.free)} of memory is free, for {count(ranks, 'rank')}"
+    yield from gpus.faults(plan.visible_gpus)
+    for node in witnesses:
+        try:
+            peers.ping(node)
+        except ConnectionError:
+            yield "it cannot reach one of the other nodes; they need all ports open to each other"

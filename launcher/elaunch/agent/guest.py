@@ -1,0 +1,80 @@
+"""On somebody else's Ray cluster a node has no launcher, so its agent does that part."""
+
+import contextlib
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import elaunch
+from elaunch import processes
+from elaunch.agent.fork_server import ForkServer
+from elaunch.channel import Channel
+from elaunch.checkpoint.sharing import why_unshared
+from elaunch.entries import Ended, Entry, Notice
+from elaunch.events import Output, Signalled
+from elaunch.helpers import make_node_dir
+from elaunch.plan import Member, Plan, Visit
+
+_RAYS_OWN = ("OMP_NUM_THREADS",)
+
+
+class Guest:
+    signals: Channel[Signalled] | None = None
+
+    def __init__(self, plan: Plan, visit: Visit, emit: Callable[[Output], None]) -> None:
+        import ray
+
+        host, self._emit = socket.gethostname(), emit
+        if visit.version != elaunch.__version__:
+            raise RuntimeError(f"{host} has elaunch {elaunch.__version__}, not {visit.version}")
+        if visit.folder:
+            with contextlib.suppress(OSError):
+                os.chdir(visit.folder)
+        os.environ.update(visit.variables)  # the store may need them
+        node_dir = make_node_dir()
+        logs = _first_writable(Path(plan.run.dir, "logs"), Path(node_dir, "logs"))
+        unshared = why_unshared(plan.run.checkpoints.url, plan.run.generation, visit.claim)
+        run = replace(
+            plan.run,
+            dir=str(logs.parent),
+            head_dir=plan.run.dir,
+            launcher_pid=os.getpid(),
+            unshared=unshared,
+        )
+        address, ray_node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        self.plan = replace(
+            plan,
+            run=run,
+            node_dir=node_dir,
+            member=Member(address, None, False, unshared, ray_node),
+            address=address,
+            visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        )
+        inherited = {name: value for name, value in os.environ.items() if name not in _RAYS_OWN}
+        processes.adopt_orphans()
+        self._fork_server = ForkServer(
+            self.plan, visit.target, inherited | visit.variables, logs / "launcher.log"
+        )
+
+    def show(self, message: Output | Entry) -> None:
+        if isinstance(message, Output):
+            self._emit(message)
+
+    def resign(self, notice: Notice) -> None:
+        shutil.rmtree(self.plan.node_dir, ignore_errors=True)
+
+    def close(self, ended: Ended) -> None:
+        shutil.rmtree(self.plan.node_dir, ignore_errors=True)
+
+
+def _first_writable(wanted: Path, fallback: Path) -> Path:
+    with contextlib.suppress(OSError):
+        wanted.mkdir(parents=True, exist_ok=True)
+        if os.access(wanted, os.W_OK):
+            return wanted
+    fallback.mkdir()
+    return fallback

@@ -1,0 +1,55 @@
+"""Fetching pieces of other nodes' snapshots for this node's ranks.
+
+The ranks restore together and mostly want the same pieces, so the latest ones are kept for them.
+"""
+
+import collections
+import contextlib
+import socket
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from elaunch.agent.peers import Peers
+from elaunch.channel import Channel
+from elaunch.helpers import listen
+from elaunch.worker.keeper_messages import Fetch, Fetched
+
+_AT_ONCE = 4
+_KEPT = 16  # each is one batch of the reader's, so 4 MiB at most
+
+
+class Relay:
+    def __init__(self, path: str, peers: Peers) -> None:
+        self._peers, self._pool = peers, ThreadPoolExecutor(_AT_ONCE)
+        self._recent: collections.OrderedDict[Fetch, Future[bytes | None]]
+        self._recent, self._lock = collections.OrderedDict(), threading.Lock()
+        self._clients = 0
+        threading.Thread(target=self._accept, args=(listen(path),), daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            client: Channel[Fetch] = Channel(listener.accept()[0], Fetch)
+            with self._lock:
+                self._clients += 1
+            threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client: Channel[Fetch]) -> None:
+        with contextlib.closing(client), contextlib.suppress(EOFError):
+            while True:
+                client.send(Fetched(self._fetch(client.receive())))
+        with self._lock:
+            self._clients -= 1
+            if not self._clients:
+                self._recent.clear()
+
+    def _fetch(self, wanted: Fetch) -> bytes | None:
+        with self._lock:
+            if (piece := self._recent.get(wanted)) is None:
+                facts = (wanted.node, wanted.file, wanted.offset, wanted.size)
+                piece = self._recent[wanted] = self._pool.submit(self._peers.read, *facts)
+                if len(self._recent) > _KEPT:
+                    self._recent.popitem(last=False)
+        try:
+            return piece.result()
+        except ConnectionError:
+            return None

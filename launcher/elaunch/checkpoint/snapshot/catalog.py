@@ -1,0 +1,81 @@
+"""Parts of a snapshot's manifest. Each describes some of its files, and travels with them.
+
+There is one catalog of the common files, which every node has, and one of each node's own.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from elaunch.checkpoint import replicas, saving
+from elaunch.checkpoint.errors import NoCheckpoint
+from elaunch.checkpoint.manifest import ArrayInfo, Manifest
+from elaunch.checkpoint.nodes import Node
+from elaunch.checkpoint.saving import Part
+from elaunch.checkpoint.snapshot.contents import Label
+
+
+class Tree(msgspec.Struct, frozen=True):
+    """As rank 0 has it."""
+
+    shape: msgspec.Raw
+    extras: Node
+    label: Label
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    step: int
+    first_rank: int | None  # None: of the common files
+    parts: list[Part]  # by local rank
+    arrays: dict[str, ArrayInfo]  # those with shards here
+    tree: Tree | None
+
+    def as_manifest(self) -> Manifest:
+        """Enough of one to read these files by."""
+        found = Manifest(
+            created=0,
+            step=self.step,
+            skipped=[],
+            origin=None,
+            tree=None,
+            extras=None,
+            files={name: file for part in self.parts for name, file in part.files.items()},
+            arrays=self.arrays,
+            shards={},
+        )
+        for part in self.parts:
+            for name, shard in part.shards:
+                found.shards.setdefault(name, []).append(shard)
+        return found
+
+
+decode = msgspec.msgpack.Decoder(Catalog).decode
+
+
+def encode(
+    step: int,
+    first_rank: int | None,
+    parts: list[Part],
+    shared: Mapping[str, ArrayInfo],
+    tree: Tree | None,
+) -> bytes:
+    arrays = {
+        name: part.private.get(name) or shared[name] for part in parts for name, _ in part.shards
+    }
+    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree))
+
+
+def assemble(encoded: Iterable[bytes]) -> Manifest:
+    """Raises NoCheckpoint if a catalog is missing. One may be given twice."""
+    catalogs = {each.first_rank: each for each in map(decode, encoded)}
+    common, tree = catalogs.pop(None, None), catalogs[0].tree if 0 in catalogs else None
+    parts = [part for rank in sorted(filter(None, catalogs)) for part in catalogs[rank].parts]
+    if tree:
+        parts[:0] = catalogs[0].parts
+    if common is None or tree is None or len(parts) != tree.label.origin.world_size:
+        raise NoCheckpoint("a part of it is on no node any more")
+    for own, alike in zip(parts, common.parts, strict=False):
+        own.files.update(alike.files)
+        own.shards.extend(alike.shards)
+    shape = msgspec.msgpack.decode(tree.shape, type=replicas.Shape)
+    return tree.label.put_on(saving.merge(shape, tree.extras, parts))

@@ -1,0 +1,59 @@
+"""What a launcher and its Ray process tell each other, and what a head tells those who join it."""
+
+import importlib.metadata
+import sys
+
+from msgspec import Struct
+
+import elaunch
+from elaunch.events import Message
+from elaunch.plan import Nodes, Plan, Run, Visit
+
+
+class Charter(Message, frozen=True):
+    """The head's job. It is read only by a node of the same `versions`."""
+
+    fixed: dict[str, str]  # a node must have the same
+    experiment: dict[str, str]  # and these too, with nodes.strict
+    run: Run
+    nodes: Nodes
+    claim: bytes  # the head's on checkpoint.url
+
+
+class Foreign(Struct, frozen=True):
+    """An existing Ray cluster."""
+
+    address: str
+    gpus: int | None  # for each node. None: one for each worker, if the cluster has any
+    cpus: int
+    code: str | None  # the folder to send
+    left_out: tuple[str, ...]  # of that
+
+
+class Brief(Message, frozen=True):
+    """For the supervisor."""
+
+    plan: Plan
+    needs_store: bool = False
+    hosting: tuple[int, Charter] | None = None  # with the port
+    visiting: tuple[Foreign, Visit] | None = None
+
+
+class Refusal(Message, frozen=True):
+    """Bad input, found by way of Ray."""
+
+    text: str
+
+
+class NotYet(Message, frozen=True):
+    """The head cannot be joined just now."""
+
+    reason: str
+
+
+def versions() -> dict[str, str]:
+    return {
+        "elaunch": elaunch.__version__,
+        "Ray": importlib.metadata.version("ray"),
+        "Python": ".".join(map(str, sys.version_info[:3])),
+    }

@@ -1,0 +1,197 @@
+"""The launcher of the only node, or of the head: from taking the run folder to the last entry."""
+
+import contextlib
+import os
+import secrets
+import socket
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+import elaunch
+from elaunch import entries, journal
+from elaunch.channel import Channel
+from elaunch.checkpoint import series
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.storage import open_folder
+from elaunch.entries import Ended, Entry
+from elaunch.events import Output, Signalled, Stacks
+from elaunch.helpers import listen
+from elaunch.joining import Brief, Charter, Refusal
+from elaunch.launcher import resume
+from elaunch.launcher.children import Children
+from elaunch.launcher.control import Control
+from elaunch.launcher.roles import Post
+from elaunch.launcher.session import Over, Session
+from elaunch.plan import Member, Plan, Visit
+from elaunch.supervisor import embedded
+from elaunch.text import encodable, redact
+
+_FromSupervisor: TypeAlias = Entry | Stacks | Output | Refusal
+
+
+def lead(session: Session, post: Post | None) -> Ended:
+    """`post` is where other nodes may join. The end has been shown by the time this returns."""
+    lock = resume.lock_run_dir(session.request.run_dir)
+    try:
+        takeover = resume.take_over(session.request)
+        with contextlib.closing(_Head(session, takeover, post)) as head:
+            return head.run()
+    finally:
+        os.close(lock)
+
+
+class _Head:
+    def __init__(self, session: Session, takeover: resume.Takeover, post: Post | None) -> None:
+        self._session, self._takeover, self._post = session, takeover, post
+        self._request, self._display, request = session.request, session.display, session.request
+        self._log = session.open_log()
+        try:
+            (request.run_dir / resume.CONFIG_FILE).write_text(request.config_yaml, "utf-8")
+            self._journal = journal.Writer(request.run_dir)
+        except OSError as error:
+            raise resume.unwritable(request.run_dir, error) from None
+        self._journal_failed = False
+        self._has_attempt = False
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def run(self) -> Ended:
+        self._session.listen()
+        brief = self._brief()
+        plan = brief.plan
+        self._announce(plan)
+        with listen(plan.control_socket) as requests:
+            children = Children(plan, self._request, self._log)
+            try:
+                module, variables = "elaunch.supervisor.main", self._ray_environment(plan)
+                supervisor = children.start_ray(module, [], variables, _FromSupervisor)
+                supervisor.send(brief)
+                self._serve(children, supervisor, Control(requests))
+            except Over as over:
+                ended = over.ended
+            finally:
+                children.end()
+        self._relay(children.hear_agents([]))
+        self._record(ended)
+        if self._post and ended.exit_code != 75:
+            self._leave_word(plan, ended)
+        if self._request.resume == "never" and ended.state != "finished":
+            self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
+        return ended
+
+    def _brief(self) -> Brief:
+        request, takeover, post = self._request, self._takeover, self._post
+        plan = self._session.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
+        if request.cluster:
+            folder = None if request.cluster.code else encodable(os.getcwd())
+            facts = (request.target, request.variables, folder, takeover.claim)
+            visiting = request.cluster, Visit(elaunch.__version__, *facts)
+            return Brief(replace(plan, member=Member()), request.needs_store, visiting=visiting)
+        if post is None:
+            return Brief(plan)
+        assert request.meeting
+        member = Member(f"{socket.gethostname()} 0", request.meeting.rank)
+        # The other nodes have URLs of their own, and this one may hold a password.
+        shown = replace(plan.run.checkpoints, url=redact(plan.run.checkpoints.url), start_from=None)
+        run = replace(plan.run, checkpoints=shown)
+        charter = Charter(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
+        plan = replace(plan, member=member, address=post.address)
+        return Brief(plan, request.needs_store, hosting=(post.port, charter))
+
+    def _ray_environment(self, plan: Plan) -> dict[str, str]:
+        if self._request.cluster:
+            return embedded.guest_environment()
+        token = self._post.token if self._post else secrets.token_hex(32)
+        return embedded.environment(Path(plan.node_dir), token, alone=self._post is None)
+
+    def _announce(self, plan: Plan) -> None:
+        run = plan.run
+        self._record(
+            entries.Launched(
+                run.id,
+                self._request.name,
+                socket.gethostname(),
+                os.getpid(),
+                run.generation,
+                self._request.experiment,
+                redact(run.checkpoints.url),
+                self._takeover.step,
+                plan.control_socket,
+            )
+        )
+        for text in (*self._request.notices, *self._takeover.notices):
+            self._record(entries.Notice(text))
+
+    def _serve(
+        self, children: Children, supervisor: Channel[_FromSupervisor], control: Control
+    ) -> NoReturn:
+        session = self._session
+        while True:
+            sources: list[Any] = [supervisor, *children.sources(), *control.sources()]
+            ready, signals = session.wait(sources)
+            for wanted in control.requests(ready):
+                supervisor.send(wanted)
+            # Output comes first, so that a rank's last words stand before the news of its end.
+            self._relay(children.hear_agents(ready))
+            for message in supervisor.available():
+                self._hear(message, control)
+            if supervisor.closed:
+                # Where nodes are replaced by a scheduler, a new head is the cure.
+                code = 75 if self._post and self._has_attempt else 1
+                raise Over(Ended("failed", code, children.obituary("the supervisor or its Ray")))
+            for number in signals:
+                if not self._has_attempt:
+                    raise session.stopped_at_once(number)
+                if notice := session.begin_to_stop(number):
+                    supervisor.send(Signalled(number))
+                    self._record(notice)
+            if not children.revive_fork_server():
+                raise Over(Ended("failed", 1, children.obituary("the fork server")))
+
+    def _hear(self, message: _FromSupervisor, control: Control) -> None:
+        match message:
+            case Ended():
+                raise Over(message)
+            case Refusal():
+                raise Over(Ended("failed", 2, message.text))
+            case Output():
+                self._display.relay(message)
+            case Stacks(attempt=int(attempt)):
+                self._keep_stacks(attempt, message.text)
+            case Stacks():
+                control.answer(message)
+            case _:
+                self._record(message)
+
+    def _relay(self, messages: list[Output | Entry]) -> None:
+        for message in messages:
+            if isinstance(message, Output):
+                self._display.relay(message)
+
+    def _leave_word(self, plan: Plan, ended: Ended) -> None:
+        """A node that is cut off would otherwise wait for a head that will not come."""
+        shown = replace(ended, reason=redact(encodable(ended.reason)))
+        with contextlib.suppress(CheckpointError):
+            root = open_folder(plan.run.checkpoints.url)
+            series.write_ending(root, plan.run.generation, msgspec.json.encode(shown))
+
+    def _keep_stacks(self, attempt: int, text: str) -> None:
+        path = self._request.run_dir / entries.stacks_file(attempt)
+        with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(redact(encodable(text)) + "\n", "utf-8")
+
+    def _record(self, entry: Entry) -> None:
+        self._has_attempt |= isinstance(entry, entries.AttemptStarted)
+        self._display.show(entry)
+        try:
+            self._journal.append(entry)
+        except OSError as error:
+            if not self._journal_failed:
+                text = f"the journal cannot be written: {error.strerror}; training goes on"
+                self._display.show(entries.Notice(text, warning=True))
+            self._journal_failed = True

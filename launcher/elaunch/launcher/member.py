@@ -1,0 +1,204 @@
+"""The launcher of a node that joins a head, and joins again whenever it has lost touch.
+
+It keeps no journal and takes no lock, so its run folder may be the head's or its own.
+"""
+
+import contextlib
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from elaunch import network
+from elaunch.channel import Channel
+from elaunch.checkpoint import series
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.sharing import why_unshared
+from elaunch.checkpoint.storage import open_folder
+from elaunch.entries import Ended, Entry, Notice
+from elaunch.errors import UsageError
+from elaunch.events import Output, Signalled
+from elaunch.joining import Charter, NotYet, Refusal
+from elaunch.launcher import roles, token
+from elaunch.launcher.children import Children
+from elaunch.launcher.placement import Meeting
+from elaunch.launcher.session import Over, Session
+from elaunch.plan import Member, Plan
+from elaunch.supervisor import embedded
+
+_ADMISSION = 180.0  # from reaching the head to having an agent
+_LOOK_INTERVAL = 2.0  # at the head until then, and at the store once it is lost
+_AFTER_GRACE = 5.0  # for the head's word, once a preemption's grace is used up
+
+
+def take_part(session: Session, meeting: Meeting) -> NoReturn:
+    """Raises Over with the job's end, or this node's."""
+    session.listen()
+    address, log = roles.own_address(meeting), session.open_log()
+    own = session.plan(run_id="", generation=0, first_attempt=0)
+    children = Children(own, session.request, log)
+    try:
+        _Member(session, meeting, address, own, children).run()
+    finally:
+        children.end()
+
+
+class _Member:
+    def __init__(
+        self, session: Session, meeting: Meeting, address: str | None, own: Plan, children: Children
+    ) -> None:
+        self._session, self._meeting, self._address = session, meeting, address
+        self._own, self._children = own, children
+        self._generation: int | None = None  # of the head that it was last with
+        self._alone_since = self._looked = time.monotonic()
+
+    def run(self) -> NoReturn:
+        session, endpoint = self._session, self._meeting.endpoint
+        while True:
+            try:
+                head, route = network.reach(endpoint)
+                trouble = self._join(head, self._address or route)
+            except network.Unreachable as error:
+                trouble = str(error)
+            if session.stopping:
+                raise session.stopped_at_once(session.stopping)
+            self._end_if_the_job_has()
+            if trouble:
+                waited = (self._alone_since, session.request.nodes.wait)
+                has_run = self._generation is not None
+                session.idle(f"the head at {endpoint}: {trouble}", *waited, has_run)
+
+    def _join(self, head: network.Endpoint, address: str) -> str | None:
+        """Returns why that came to nothing, or None once the node's agent has come and gone."""
+        node_dir, children = self._own.node_dir, self._children
+        variables = embedded.environment(
+            Path(node_dir), token.of_cluster(create=False), alone=False
+        )
+        words, incoming = [str(head), node_dir], Charter | Refusal | NotYet
+        ray = children.start_ray("elaunch.supervisor.member", words, variables, incoming)
+        try:
+            if trouble := self._await_agent(ray, head, address):
+                return trouble
+            self._serve_agent()
+            self._alone_since = time.monotonic()
+            return None
+        finally:
+            children.end_ray()
+            ray.close()
+            self._hear(children.hear_agents([]))
+
+    def _await_agent(
+        self, ray: Channel[Charter | Refusal | NotYet], head: network.Endpoint, address: str
+    ) -> str | None:
+        session, children = self._session, self._children
+        began = looked = time.monotonic()
+        arrivals = children.arrivals
+        while children.arrivals == arrivals:
+            ready, signals = session.wait([ray, *children.sources()])
+            if signals:
+                raise session.stopped_at_once(signals[0])
+            for answer in ray.available():
+                if isinstance(answer, Refusal):
+                    raise UsageError(answer.text)
+                if isinstance(answer, NotYet):
+                    return answer.reason
+                ray.send(self._plan_for(answer, address))
+            self._hear(children.hear_agents(ready))
+            self._look_after_fork_server()
+            if ray.closed:
+                return "Ray died on this node; see logs/launcher.log in its run folder"
+            if time.monotonic() - began > _ADMISSION:
+                return f"it does not reach this node at {address}; see nodes.address, and firewalls"
+            if time.monotonic() - looked > _LOOK_INTERVAL:
+                looked = time.monotonic()
+                network.reach(head)
+        session.display.show(Notice(f"joined the head at {self._meeting.endpoint} as {address}"))
+        return None
+
+    def _serve_agent(self) -> None:
+        session, children, leave_by = self._session, self._children, None
+        while children.agents:
+            ready, signals = session.wait(children.sources())
+            for number in signals:
+                if notice := session.begin_to_stop(number):
+                    session.display.show(notice)
+                    leave_by = time.monotonic() + self._own.run.timeouts.shutdown + _AFTER_GRACE
+                    for agent in children.agents:
+                        agent.send(Signalled(number))
+            self._hear(children.hear_agents(ready))
+            self._look_after_fork_server()
+            if leave_by and time.monotonic() > leave_by:
+                return
+
+    def _hear(self, messages: list[Output | Entry]) -> None:
+        display = self._session.display
+        for message in messages:
+            if isinstance(message, Output):
+                display.relay(message)
+            elif not isinstance(message, Ended):
+                display.show(message)
+            elif self._session.stopping == signal.SIGINT and message.state == "preempted":
+                raise Over(replace(message, state="interrupted", exit_code=130))
+            else:
+                raise Over(message)
+
+    def _look_after_fork_server(self) -> None:
+        if not self._children.revive_fork_server():
+            raise Over(Ended("failed", 1, self._children.obituary("the fork server")))
+
+    def _plan_for(self, charter: Charter, address: str) -> Plan:
+        """What must be the same on all nodes is the head's."""
+        request, own, theirs = self._session.request, self._own, charter.run
+        _require_same("job", charter.fixed, request.fixed, "")
+        if self._meeting.strict:
+            hint = ", or set nodes.strict=false if they differ on purpose"
+            _require_same("experiment", charter.experiment, request.experiment, hint)
+        ours = own.run.checkpoints
+        # Snapshots are taken on all nodes or on none, but each may have its own budget.
+        both = 0 not in (ours.snapshot_memory, theirs.checkpoints.snapshot_memory)
+        checkpoints = replace(
+            theirs.checkpoints,
+            url=ours.url,
+            start_from=ours.start_from,
+            snapshot_memory=(ours if both else theirs.checkpoints).snapshot_memory,
+        )
+        unshared = why_unshared(ours.url, theirs.generation, charter.claim)
+        self._generation = theirs.generation
+        run = replace(
+            theirs,
+            dir=own.run.dir,
+            head_dir=theirs.dir,
+            launcher_pid=own.run.launcher_pid,
+            signals=own.run.signals,
+            checkpoints=checkpoints,
+            unshared=unshared,
+        )
+        name = f"{socket.gethostname()} {self._meeting.rank}"
+        member = Member(name, self._meeting.rank, is_head=False, unshared=unshared)
+        return replace(own, run=run, nodes=charter.nodes, member=member, address=address)
+
+    def _end_if_the_job_has(self) -> None:
+        if self._generation is None or time.monotonic() - self._looked < _LOOK_INTERVAL:
+            return
+        self._looked = time.monotonic()
+        with contextlib.suppress(CheckpointError, msgspec.DecodeError):
+            root = open_folder(self._own.run.checkpoints.url)
+            if word := series.read_ending(root, self._generation):
+                raise Over(msgspec.json.decode(word, type=Ended))
+
+
+def _require_same(what: str, theirs: dict[str, str], ours: dict[str, str], hint: str) -> None:
+    differences = [
+        f"\n  {key}: {ours.get(key, 'unset')} here, {theirs.get(key, 'unset')} on the head"
+        for key in theirs | ours
+        if theirs.get(key) != ours.get(key)
+    ]
+    if differences:
+        raise UsageError(
+            f"the head runs another {what}:{''.join(differences)}\n"
+            f"Run the same command on every node, or give this job its own port{hint}."
+        )

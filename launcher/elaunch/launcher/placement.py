@@ -1,0 +1,103 @@
+"""From the settings to where the job runs: here alone, on nodes that meet, or on a Ray cluster."""
+
+import fnmatch
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from elaunch import network
+from elaunch.config import settings
+from elaunch.config.settings import Settings
+from elaunch.errors import UsageError
+from elaunch.joining import Foreign
+from elaunch.plan import LOOPBACK
+from elaunch.supervisor import foreign
+from elaunch.text import encodable
+
+DEFAULT_PORT = 29400
+
+
+@dataclass(frozen=True)
+class Meeting:
+    endpoint: network.Endpoint
+    rank: int | None
+    address: str | None
+    strict: bool
+
+    @property
+    def is_on_one_host(self) -> bool:
+        return self.endpoint.host in (LOOPBACK, "localhost", "::1")
+
+
+def meeting_of(given: Settings) -> Meeting | None:
+    nodes = given.nodes
+    if nodes.max == 1 and nodes.rank:
+        raise UsageError(
+            f"nodes.rank={nodes.rank} (--node-rank), but the job has one node; add --nnodes"
+        )
+    if nodes.max == 1 or given.cluster.address:
+        return None
+    if not nodes.endpoint and nodes.rank is None and nodes.min == 1:
+        return None
+    if not nodes.endpoint and nodes.rank is None:
+        raise UsageError(
+            f"the job needs {nodes.min} nodes, so say where they meet: --rdzv-endpoint=HOST:PORT "
+            "(nodes.endpoint), or name a Ray cluster in cluster.address"
+        )
+    endpoint = _endpoint("nodes.endpoint", nodes.endpoint or LOOPBACK, DEFAULT_PORT)
+    return Meeting(endpoint, nodes.rank, nodes.address, nodes.strict)
+
+
+def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreign | None:
+    cluster = given.cluster
+    if not cluster.address:
+        return None
+    if cluster.address.startswith(("ray://", "http")):
+        raise UsageError(
+            f"cluster.address={cluster.address} is not the cluster's own address. Give its head's "
+            "HOST:6379, or use auto on one of its nodes, as under `ray job submit`"
+        )
+    if given.nodes.endpoint:
+        raise UsageError("cluster.address and nodes.endpoint exclude each other; give only one")
+    if cluster.address != "auto":
+        _endpoint("cluster.address", cluster.address, foreign.DEFAULT_PORT)
+    code, left_out = None, []
+    if cluster.code != "none":
+        code = os.path.abspath(os.path.expanduser(cluster.code))
+        if not os.path.isdir(code) or encodable(code) != code:
+            raise settings.invalid("cluster.code", cluster.code)
+        unwanted = [os.path.abspath(run_dir), url, f"{code}/runs"]
+        unwanted += [str(file.parent) for file in Path(code).glob("*/pyvenv.cfg")]
+        left_out = [path.removeprefix(code) for path in unwanted if path.startswith(f"{code}/")]
+    return Foreign(cluster.address, cluster.gpus, cluster.cpus or workers, code, tuple(left_out))
+
+
+def target_on(cluster: Foreign, target: list[str]) -> list[str]:
+    """A script that is sent along is run from the folder that it arrives in."""
+    place = 1 if target[0] == "--" else 0
+    script = os.path.abspath(target[place])
+    if cluster.code and os.path.isfile(script) and (not place or "/" in target[place]):
+        inside = script.startswith(f"{cluster.code}/")
+        script = f"./{os.path.relpath(script, cluster.code)}" if inside else script
+        target = [*target[:place], script, *target[place + 1 :]]
+    if any(encodable(word) != word for word in target):
+        raise UsageError("an argument is not valid UTF-8, so it cannot be sent to the nodes")
+    return target
+
+
+def variables_to_send(given: Settings) -> dict[str, str]:
+    return {
+        name: encodable(value)
+        for name, value in os.environ.items()
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in given.cluster.env)
+    }
+
+
+def _endpoint(key: str, text: str, default_port: int) -> network.Endpoint:
+    try:
+        endpoint = network.parse_endpoint(text, default_port)
+    except ValueError:
+        raise settings.invalid(key, text) from None
+    if not endpoint.port:
+        raise UsageError(f"{key}={text}: the other nodes could not know the port; name one")
+    return endpoint

@@ -1,0 +1,84 @@
+"""Whether this node is the head: by its rank, or else by owning the endpoint's address."""
+
+import contextlib
+import socket
+import time
+from dataclasses import dataclass
+
+from elaunch import network
+from elaunch.errors import UsageError
+from elaunch.launcher import token
+from elaunch.launcher.placement import Meeting
+from elaunch.launcher.session import Session
+from elaunch.plan import LOOPBACK
+
+
+@dataclass(frozen=True)
+class Post:
+    address: str
+    port: int
+    token: str
+
+
+def claim_head(session: Session, meeting: Meeting, holding: contextlib.ExitStack) -> Post | None:
+    """None if this node is to join another. Nothing of a running job is touched."""
+    if meeting.rank:
+        return None
+    (host, port), address = meeting.endpoint, own_address(meeting)
+    if address is None or meeting.rank is None:
+        found = _resolved(session, host)
+        if meeting.rank is None and not network.is_own(found):
+            return None
+        address = address or _address_behind(host, found)
+    # A name in the network's own namespace settles it between launchers that start together.
+    lock = holding.enter_context(socket.socket(socket.AF_UNIX))
+    try:
+        lock.bind(f"\0elaunch-head-{port}")
+    except OSError:
+        if meeting.rank is None:
+            return None
+        raise UsageError(
+            f"port {port} is taken by another head of elaunch's. To join it, give this node "
+            "another --node-rank (nodes.rank); for another job, choose another port"
+        ) from None
+    try:
+        listening = address if address == LOOPBACK else ""
+        socket.create_server((listening, port), family=network.family_of(address)).close()
+    except OSError as error:
+        raise UsageError(
+            f"cannot listen on port {port}: {str(error.strerror).partition(' (')[0].lower()}. "
+            "Choose another in --rdzv-endpoint (nodes.endpoint), on every node"
+        ) from None
+    return Post(address, port, token.of_cluster(create=True))
+
+
+def own_address(meeting: Meeting) -> str | None:
+    """If the user has named it."""
+    if meeting.address is None:
+        return None
+    with contextlib.suppress(network.Unreachable):
+        if network.is_own(address := network.resolve(meeting.address)):
+            return address
+    raise UsageError(
+        f"nodes.address={meeting.address} (--local-addr) is no address of this host; leave it out "
+        "to use that of the route to the head"
+    )
+
+
+def _resolved(session: Session, host: str) -> str:
+    since = time.monotonic()
+    while True:
+        try:
+            return network.resolve(host)
+        except network.Unreachable as error:
+            session.idle(f"the head: {error}", since, session.request.nodes.wait, has_run=False)
+
+
+def _address_behind(host: str, found: str) -> str:
+    """Ours, as the other nodes can reach it. To us, `host` is `found`."""
+    if not network.is_loopback(found):
+        # It may be a balancer's, or that of the head that this one replaces.
+        own = found if network.is_own(found) else network.route_to(found)
+        return own or network.outward_address() or LOOPBACK
+    # Many a host has its own name on loopback, which is not what the others get for it.
+    return LOOPBACK if host in (found, "localhost") else network.outward_address() or LOOPBACK

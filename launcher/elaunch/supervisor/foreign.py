@@ -1,0 +1,58 @@
+"""Connecting to somebody else's Ray cluster, and what to ask of it for each node."""
+
+import os
+from typing import Any
+
+from elaunch import network
+from elaunch.errors import UsageError
+from elaunch.joining import Foreign
+from elaunch.plan import Plan
+from elaunch.supervisor import embedded
+from elaunch.supervisor.noticeboard import client_of
+from elaunch.text import shorten
+
+DEFAULT_PORT = 6379
+
+
+def connect(cluster: Foreign, plan: Plan) -> dict[str, Any]:
+    """Returns the options of an agent. One that cannot be placed is a request to the autoscaler."""
+    import ray
+
+    code = {"working_dir": cluster.code, "excludes": list(cluster.left_out)}
+    try:
+        ray.init(
+            runtime_env=code if cluster.code else None,
+            namespace=f"{embedded.NAMESPACE}-{plan.run.id}-{plan.run.generation}",
+            log_to_driver=False,
+            **_way_in(cluster.address, plan.node_dir),
+        )
+    except ray.exceptions.AuthenticationError:
+        raise UsageError(
+            f"the Ray cluster at {cluster.address} wants another token. Set RAY_AUTH_MODE=token "
+            "and RAY_AUTH_TOKEN as for Ray's own commands"
+        ) from None
+    except ray.exceptions.RuntimeEnvSetupError as error:
+        raise UsageError(
+            f"{cluster.code} cannot be sent to the nodes: {shorten(str(error), 600)} Name a "
+            "smaller folder with cluster.code, or list what to leave out in .rayignore"
+        ) from None
+    except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
+        reason = shorten(str(error).strip(), 600)
+        raise UsageError(f"cannot use the Ray cluster at {cluster.address}: {reason}") from None
+    gpus = cluster.gpus
+    if gpus is None:
+        gpus = plan.workers_per_node if ray.cluster_resources().get("GPU") else 0
+    return {"num_cpus": cluster.cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+
+
+def _way_in(address: str, node_dir: str) -> dict[str, Any]:
+    """A driver needs a node of the cluster on its own machine. If there is none, we bring one."""
+    if address == "auto":
+        return {"address": address}
+    head, own_address = network.reach(network.parse_endpoint(address, DEFAULT_PORT))
+    for node in client_of(str(head)).get_all_node_info().values():
+        here = network.is_own(node.node_manager_address) and os.path.exists(node.raylet_socket_name)
+        if here and node.state == node.ALIVE:
+            return {"address": str(head), "_node_ip_address": node.node_manager_address}
+    embedded.join(str(head), node_dir, own_address, cpus=0)
+    return {"address": str(head), "_node_ip_address": own_address, "_temp_dir": f"{node_dir}/ray"}

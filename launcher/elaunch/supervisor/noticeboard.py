@@ -1,0 +1,62 @@
+"""Ray's own store on the head, where it posts its job and nodes apply to join.
+
+That is a private API of Ray's, as is the word of a node's draining.
+"""
+
+import contextlib
+import importlib
+from typing import Any
+
+import msgspec
+
+from elaunch.joining import Charter, versions
+from elaunch.plan import Plan
+
+_SPACE, _VERSIONS, _CHARTER, _APPLICANT = b"elaunch", b"versions", b"charter", b"applicant/"
+_TIMEOUT = 10.0
+
+
+def client_of(address: str) -> Any:
+    return importlib.import_module("ray._raylet").GcsClient(address=address)
+
+
+class Noticeboard:
+    def __init__(self, address: str) -> None:
+        self._client = client_of(address)
+
+    def post(self, charter: Charter) -> None:
+        self._put(_CHARTER, msgspec.msgpack.encode(charter))
+        self._put(_VERSIONS, msgspec.json.encode(versions()))  # its form must never change
+
+    def versions(self) -> dict[str, str] | None:
+        """None until the charter is posted."""
+        posted = self._get(_VERSIONS)
+        return msgspec.json.decode(posted, type=dict[str, str]) if posted else None
+
+    def charter(self) -> Charter:
+        return msgspec.msgpack.decode(self._get(_CHARTER), type=Charter)
+
+    def apply(self, ray_node: str, plan: Plan) -> None:
+        self._put(_APPLICANT + ray_node.encode(), msgspec.msgpack.encode(plan))
+
+    def take_applicants(self) -> dict[str, Plan]:
+        """By Ray's id of their node."""
+        found = {}
+        for key in self._client.internal_kv_keys(_APPLICANT, _SPACE, _TIMEOUT):
+            with contextlib.suppress(msgspec.DecodeError):
+                plan = msgspec.msgpack.decode(self._get(key), type=Plan)
+                found[key.removeprefix(_APPLICANT).decode()] = plan
+            self._client.internal_kv_del(key, False, _SPACE, _TIMEOUT)
+        return found
+
+    def _put(self, key: bytes, value: bytes) -> None:
+        self._client.internal_kv_put(key, value, True, _SPACE, _TIMEOUT)
+
+    def _get(self, key: bytes) -> bytes:
+        return self._client.internal_kv_get(key, _SPACE, _TIMEOUT) or b""
+
+
+def draining_nodes() -> set[str]:
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes()) if hasattr(state, "get_draining_nodes") else set()

@@ -1,0 +1,69 @@
+"""How a run ends, and how an attempt does that has not failed."""
+
+import signal
+
+from elaunch import entries
+from elaunch.entries import Ended, EndState, Incident
+from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.outbox import Outbox
+from elaunch.supervisor.policy.tiers import Tiers
+from elaunch.text import count, format_duration
+
+_EXIT_CODES: dict[EndState, int] = {"finished": 0, "failed": 1, "preempted": 75, "interrupted": 130}
+_LAST_CHANCE = 3.0  # to store a snapshot, when the ranks have used up a preemption's grace
+_START_AGAIN = "run the same command to start it again"
+
+
+def ending(state: EndState, reason: str = "") -> Ended:
+    return Ended(state, _EXIT_CODES[state], reason)
+
+
+GONE = ending("preempted", "this node has left the job; run the same command to rejoin it")
+
+
+def too_few(membership: entries.Membership, waited: float, has_run: bool) -> Ended:
+    """Nodes that were lost may be had by a new launch. Those that never came hardly will."""
+    reason = f"waited {format_duration(waited)} (nodes.wait) for {membership.waiting}"
+    reason += "".join(
+        f"; {idle.host} is here, but {idle.reason}" for idle in membership.reasons[:3]
+    )
+    return ending("preempted" if has_run else "failed", reason)
+
+
+def preemption(
+    attempt: Attempt, by: signal.Signals, found: Incident | None, of_all: bool
+) -> Incident:
+    """Ranks that the scheduler's signal reached before ours are not to blame."""
+    summary = f"stopped by {by.name}"
+    if not of_all:
+        summary = f"{attempt.where(attempt.going)} {next(iter(attempt.going.values()))}"
+    evidence = found.evidence if found else ""
+    return Incident(attempt.number, "preempted", [], attempt.step() or None, summary, evidence)
+
+
+def resize(attempt: Attempt) -> Incident:
+    return Incident(attempt.number, "resize", [], attempt.step() or None, attempt.resize or "", "")
+
+
+class Closing:
+    """The run is over, but for a snapshot that is being stored."""
+
+    def __init__(
+        self, ended: Ended, tiers: Tiers, out: Outbox, limit: float, grace_ends: float, now: float
+    ) -> None:
+        self.deadline = min(limit, max(grace_ends, now + _LAST_CHANCE))
+        self._ended, self._tiers, self._out = ended, tiers, out
+        if step := tiers.flush(now, again=True):
+            out.add(entries.Notice(f"storing step {step} from memory"))
+
+    def end_if_possible(self, now: float) -> Ended | None:
+        ended, stored, storing = self._ended, self._tiers.stored_step, self._tiers.writes.steps
+        if storing and now < self.deadline:
+            return None
+        if storing:
+            self._out.warn_once(f"step {storing[-1]} was not stored in time")
+        if ended.state not in ("preempted", "interrupted"):
+            return ended
+        resume = f"{count(stored, 'step')} stored; run the same command to resume"
+        reasons = [ended.reason, resume if stored else _START_AGAIN]
+        return ending(ended.state, "; ".join(filter(None, reasons)))

@@ -1,0 +1,74 @@
+"""Where agents come from: this machine, nodes that apply to join, or somebody else's cluster."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from elaunch.events import Going
+from elaunch.joining import Brief
+from elaunch.plan import Plan
+from elaunch.supervisor.cluster import Cluster
+from elaunch.supervisor.noticeboard import Noticeboard, draining_nodes
+
+_LOOK_INTERVAL = 0.25
+_ASK_AGAIN = 2.0  # so that agents that cannot start do not come round in a tight loop
+
+
+class Supply:
+    def __init__(
+        self, brief: Brief, cluster: Cluster, reserve: dict[str, Any], tell: Callable[[Going], None]
+    ) -> None:
+        self.own: int | None = None  # the node on this machine
+        self._brief, self._cluster, self._reserve, self._tell = brief, cluster, reserve, tell
+        self._ray_nodes: dict[int, str] = {}
+        self._owed: list[float] = []  # when to ask the cluster for another node
+        context, board = ray.get_runtime_context(), None
+        if brief.visiting:
+            self._owed = [0.0] * brief.plan.nodes.counts[-1]
+        else:
+            self.own = self._place(brief.plan, context.get_node_id())
+        if brief.hosting:
+            board = Noticeboard(context.gcs_address)
+            board.post(brief.hosting[1])
+        if brief.plan.member:
+            threading.Thread(target=self._watch, args=(board,), daemon=True).start()
+
+    def note_place(self, node: int, ray_node: str) -> None:
+        self._ray_nodes[node] = ray_node
+
+    def replace(self, node: int) -> None:
+        """A node with a launcher of its own applies again by itself."""
+        ray_node = self._ray_nodes.pop(node, "")
+        if node == self.own:
+            self.own = self._place(self._brief.plan, ray_node)
+        elif self._brief.visiting:
+            self._owed.append(time.monotonic() + _ASK_AGAIN)
+
+    def _place(self, plan: Plan, ray_node: str) -> int:
+        there = NodeAffinitySchedulingStrategy(ray_node, soft=False)
+        node = self._cluster.add_agent(plan, None, num_cpus=0, scheduling_strategy=there)
+        self.note_place(node, ray_node)
+        return node
+
+    def _watch(self, board: Noticeboard | None) -> None:
+        brief, told = self._brief, set[int]()
+        while True:
+            try:
+                for ray_node, plan in board.take_applicants().items() if board else ():
+                    self._place(plan, ray_node)
+                while brief.visiting and self._owed and self._owed[0] <= time.monotonic():
+                    self._cluster.add_agent(brief.plan, brief.visiting[1], **self._reserve)
+                    del self._owed[0]
+                draining = draining_nodes()
+                for node, ray_node in self._ray_nodes.copy().items() if draining else ():
+                    if ray_node in draining and node not in told:
+                        told.add(node)
+                        self._tell(Going(node, drained=True))
+            except (ray.exceptions.RayError, OSError):  # Ray's head is slow; the job need not be
+                traceback.print_exc()
+            time.sleep(_LOOK_INTERVAL)
