@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from harness import Running, wait_for
+from hosts import Host
 
 _SERVER = "https://127.0.0.1:6443"
 _SERVERS = {
@@ -48,7 +49,7 @@ class Container:
     pod: str
     index: int
     running: Running
-    scratch: Path
+    host: Host
     reported: bool = False
 
 
@@ -99,10 +100,11 @@ class Cluster:
     def newest(self, index):
         return next((each for each in self.containers[::-1] if each.index == index), None)
 
-    def evict(self, container):
+    def evict(self, container, *, gently=True):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
+        if not gently:
+            container.host.power_off()
         self._post(container.pod, "eviction", eviction)
-        container.running.process.terminate()
 
     def until(self, condition):
         def met():
@@ -165,7 +167,7 @@ class Cluster:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         running = self._launcher.run(host.command([*command, *words]), PATH=path, **variables)
         index = int(variables["JOB_COMPLETION_INDEX"])
-        self.containers.append(Container(name, index, running, host.disk / "scratch"))
+        self.containers.append(Container(name, index, running, host))
 
     def _value(self, pod, source):
         if secret := source.get("secretKeyRef"):
@@ -181,6 +183,7 @@ class Cluster:
             return
         container.reported = True
         code = container.running.process.returncode
+        # With no finishedAt, the controller's delay counts from the pod's start, which saves time.
         state = {"terminated": {"exitCode": code if code >= 0 else 128 - code}}
         status = {"name": "elaunch", "image": "", "imageID": "", "state": state}
         phase = "Failed" if code else "Succeeded"

@@ -101,8 +101,8 @@ def test_checkpoints_that_would_vanish_are_refused(render, url):
     ("words", "told"),
     [
         ("--volume=a:/a:ro checkpoint.url=/a/run x.py", "/a is read-only"),
-        ("nodes.rank=0 x.py", "nodes.rank depends on"),
-        ("nodes.endpoint=a:1 x.py", "nodes.endpoint depends on"),
+        ("--node-rank=0 x.py", "nodes.rank depends on"),
+        ("--master-addr=a x.py", "nodes.endpoint depends on"),
         ("cluster.address=auto x.py", "cluster.address depends on"),
         ("run.resume=never x.py", "start over"),
         ("--multirun restart.max=1,2 x.py", "sweep"),

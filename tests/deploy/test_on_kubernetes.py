@@ -47,32 +47,39 @@ def test_giving_up_is_final(cluster, tmp_path):
 
 @pytest.mark.drill
 def test_the_recipe_comes_through_the_preemption_of_each_pod(cluster, launcher, tmp_path):
-    recipe = ("+recipe=librispeech", "recipe.steps=80", "recipe.eval_sample=2")
-    calm = launcher.start(*recipe, "workers.per_node=2").finish()
-    cluster.apply(manifests(tmp_path, "--nnodes=2", "workers.per_node=1", *recipe))
-
-    def status():
-        head = cluster.newest(0)
-        done = head and command("status", head.scratch / "run", "--json", cwd=tmp_path)
-        return json.loads(done.stdout) if done and done.stdout else {}
+    recipe = ("+recipe=librispeech", "recipe.steps=120", "recipe.batch_size=4")
+    recipe += ("recipe.eval_sample=2", "checkpoint.every=10")
+    calm = launcher.start(*recipe, "workers.per_node=2", OMP_NUM_THREADS=1).finish()
+    options = ("--env=OMP_NUM_THREADS=1", "--nnodes=2", "workers.per_node=1")
+    cluster.apply(manifests(tmp_path, *options, *recipe))
 
     def trains_past(step):
-        found = status()
-        return found.get("state") == "running" and found["step"] > step and found["step"]
+        head = cluster.newest(0)
+        done = head and command("status", head.host.disk / "scratch/run", "--json", cwd=tmp_path)
+        status = json.loads(done.stdout) if done and done.stdout else {}
+        return status.get("state") == "running" and status["step"] > step and status["step"]
+
+    def replaced(container, step):
+        cluster.until(lambda: cluster.newest(container.index) is not container)
+        return cluster.until(lambda: trains_past(step + 15))
 
     step = cluster.until(lambda: trains_past(5))
-    cluster.evict(first := cluster.newest(1))
-    cluster.until(lambda: cluster.newest(1) is not first)
-    cluster.until(lambda: trains_past(step + 15))
-    assert [each["kind"] for each in status()["incidents"]] == ["preempted"]
+    head, evicted = cluster.newest(0), cluster.newest(1)
+    cluster.evict(evicted)
+    step = replaced(evicted, step)
+    assert (evicted.running.process.returncode, head.running.process.poll()) == (75, None)
+    assert "0 steps lost" in head.running.output
 
-    head, other = cluster.newest(0), cluster.newest(1)
-    head.running.process.terminate()  # as when its node shuts down: only the exit code tells
+    survivor = cluster.newest(1)
+    cluster.evict(head, gently=False)
+    step = replaced(head, step)
+    assert survivor.running.process.poll() is None
+
+    head = cluster.newest(0)
+    head.running.process.terminate()  # no eviction, so only the exit code tells
     cluster.until(lambda: cluster.newest(0) is not head)
+    assert head.running.process.returncode == 75
     assert cluster.outcome("job") == ("Complete", "SuccessPolicy")
-
-    codes = [each.running.process.returncode for each in (first, head, other, cluster.newest(0))]
-    assert (codes, len(cluster.containers)) == ([75, 75, 0, 0], 4)
     assert not cluster.get("job/job")["status"].get("failed")
     assert "WER" in cluster.newest(0).running.output
     stored = (cluster.claim("store") / "run", calm.folder / "run/checkpoints")

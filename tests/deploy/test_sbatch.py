@@ -50,6 +50,13 @@ def test_the_allocation_follows_the_options_and_the_settings(render):
     assert "--exclusive" in directives(render("train.py")) - directives(script)
 
 
+def test_the_step_that_prints_a_script_leaves_no_trace_in_it(render, monkeypatch):
+    outside = render("train.py")
+    for name in ("SLURM_STEP_ID", "SLURM_STEP_NUM_NODES", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.setenv(name, "2")
+    assert render("train.py") == outside
+
+
 @pytest.mark.parametrize(
     ("word", "told"),
     [
@@ -59,9 +66,10 @@ def test_the_allocation_follows_the_options_and_the_settings(render):
         ("--time=3m", "would never train"),
         ("run.signals=[SIGHUP]", "add it to run.signals"),
         ("run.resume=never", "start over"),
-        ("nodes.rank=0", "nodes.rank depends on"),
+        ("--rdzv-endpoint=a:1", "nodes.endpoint depends on"),
+        ("--standalone", "for one node"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(render, word, told):
     with pytest.raises(UsageError, match=told):
-        render(word, "train.py")
+        render(word, "--nnodes=2", "train.py")

@@ -40,6 +40,8 @@ def workload_of(words: list[str], gpus: int, environment: Mapping[str, str]) -> 
         raise UsageError(f"with --{line.action} the job would run nothing; leave it out")
     flags = torchrun.translate(line.flags, line.overrides, environment)
     config = compose([*flags.overrides, *line.overrides], line.config_dirs)
+    if config.settings.nodes.max > 1 and any(flag.name == "standalone" for flag in line.flags):
+        raise UsageError("--standalone is for one node, but --nnodes asks for more; leave it out")
     entry = config.recipe.entry if config.recipe else None
     has_program = entry is not None and bool(entry.module or entry.script)
     if has_program and line.script:

@@ -10,7 +10,9 @@ from elaunch.text import parse_duration
 
 def main(words: list[str]) -> int:
     options, rest = _parser().split(words)
-    workload = workload_of(rest, int(options.gpus), os.environ)  # sbatch passes it on
+    # sbatch passes this environment on, but the job gets Slurm's variables anew.
+    passed_on = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+    workload = workload_of(rest, int(options.gpus), passed_on)
     allocation = sbatch.Allocation(
         name=options.name or workload.name,
         seconds=options.time,
