@@ -55,7 +55,7 @@ class Node:
     def write(self, slot, step):
         assert {self.bytes[slot, rank] for rank in self.ranks} == {step}, "reused while being read"
         self.stored.append(step)
-        self.shelf.stored(slot, True)
+        self.shelf.release(step)
 
     def keep(self):
         shelf = self.shelf
@@ -74,9 +74,10 @@ class Node:
         """A kill may come at any moment."""
         shelf = self.shelf
         assert len(shelf.slots) <= shelf.allowed
-        for step in shelf.steps:
+        steps = [kept.step for kept in shelf.held]
+        for step in steps:
             assert {self.bytes[shelf.good(step), rank] for rank in self.ranks} == {step}
-        assert max([0, *shelf.steps, *self.stored]) >= self.settled
+        assert max([0, *steps, *self.stored]) >= self.settled
 
     def is_busy(self):
         return self.chores or self.waiting or self.copying or min(self.steps.values()) < STEPS

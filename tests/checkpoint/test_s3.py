@@ -1,11 +1,7 @@
 """Against a real S3 server: SeaweedFS, started here on loopback."""
 
 import concurrent.futures
-import json
 import os
-import shutil
-import socket
-import subprocess
 
 import numpy as np
 import pytest
@@ -17,63 +13,20 @@ import elaunch
 from elaunch.checkpoint import series
 from elaunch.checkpoint.storage import open_folder
 from harness import elaunch as command
-from harness import free_port, wait_for, workload
-
-KEY, SECRET = "tester", "a-very-secret-value"
+from harness import workload
+from seaweed import SECRET, Server
 
 pytestmark = pytest.mark.xdist_group("s3")
 
 
-class Server:
-    def __init__(self, folder):
-        self.folder, self.process = folder, None
-        self.ports = {part: free_port() for part in ("master", "volume", "filer", "s3")}
-        self.ports = {f"{part}.port": port for part, port in self.ports.items()}
-        self.ports |= {f"{name}.grpc": free_port() for name in self.ports}
-        credentials = [{"accessKey": KEY, "secretKey": SECRET}]
-        identity = {"name": KEY, "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
-        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-
-    def start(self):
-        options = {"dir": ".", "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true"}
-        options |= {"master.telemetry": "false", "master.peers": "none", "volume.max": 100}
-        options |= {"master.volumeSizeLimitMB": 256, "s3.config": "s3.json", "s3.port.iceberg": 0}
-        words = [f"-{name}={value}" for name, value in (options | self.ports).items()]
-        with (self.folder / "log").open("ab") as log:
-            self.process = subprocess.Popen(
-                ["weed", "server", *words], cwd=self.folder, stdout=log, stderr=log
-            )
-        wait_for(self._takes_data, (self.folder / "log").read_text)
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def _takes_data(self):
-        assert self.process.poll() is None, (self.folder / "log").read_text()
-        try:
-            socket.create_connection(("127.0.0.1", self.ports["s3.port"])).close()
-            filesystem = s3fs.S3FileSystem(skip_instance_cache=True)
-            filesystem.makedirs("bucket", exist_ok=True)
-            filesystem.pipe_file("bucket/ready", b"x" * 10_000)
-        except OSError:
-            return False
-        return True
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    if not shutil.which("weed") and not os.environ.get("CI"):
-        pytest.skip("needs SeaweedFS's `weed` on PATH")
     running = Server(tmp_path_factory.mktemp("seaweed"))
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{running.ports['s3.port']}")
-        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
-        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_MAX_ATTEMPTS", "1")
+        for name, value in running.variables.items():
+            patch.setenv(name, value)
         try:
             running.start()
             yield running

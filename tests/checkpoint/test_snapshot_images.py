@@ -16,6 +16,7 @@ from test_round_trip import TREES, with_fixtures
 
 import elaunch
 from compare import bits
+from elaunch.agent.snapshots.copies import Copy
 from elaunch.agent.snapshots.slot import SlotMemory, offset_of
 from elaunch.checkpoint import manifest, reader, series, shares
 from elaunch.checkpoint.arrays import of_torch
@@ -31,38 +32,83 @@ from elaunch.worker.keeper_messages import Filled
 HOOKS = "_global_optimizer_pre_hooks"
 
 
+def sealed_nodes(trees, per_node, turn=0, allowance=None):
+    """One tree for each rank, and one slot for each node."""
+    origin, nodes = manifest.Origin("id", 1, 0, len(trees), None, {}), []
+    for first in range(0, len(trees), per_node):
+        label = Label(7, 1, origin, [], allowance, first)
+        layouts = [
+            copying.layout_of(
+                outline_of(trees[rank], rank), len(trees), per_node, None if rank > first else label
+            )
+            for rank in range(first, first + per_node)
+        ]
+        memory, filled = SlotMemory([layout.size for layout in layouts]), []
+        for rank, layout in enumerate(layouts):
+            region = memoryview(bytearray(layout.data_size) + layout.contents)
+            copying.copy(layout.placed, region)
+            os.pwrite(memory.fileno(), region, offset_of(rank))
+            audits = copying.audit(layout, turn)
+            filled.append(Filled(7, layout.data_size, layout.size, audits, 0.0, True, True))
+        memory.seal(filled, map)
+        nodes.append(memory)
+    return nodes
+
+
 def sealed(trees, turn=0, allowance=None):
-    """One tree for each rank."""
-    label = Label(7, 1, manifest.Origin("id", 1, 0, len(trees), None, {}), [], allowance)
-    layouts = [
-        copying.layout_of(outline_of(tree, rank), len(trees), None if rank else label)
-        for rank, tree in enumerate(trees)
-    ]
-    memory, filled = SlotMemory([layout.size for layout in layouts]), []
-    for rank, layout in enumerate(layouts):
-        region = memoryview(bytearray(layout.data_size) + layout.contents)
-        copying.copy(layout.placed, region)
-        os.pwrite(memory.fileno(), region, offset_of(rank))
-        audits = copying.audit(layout, turn)
-        filled.append(Filled(7, layout.data_size, layout.size, audits, 0.0, True, True))
-    memory.seal(filled, map)
-    return memory
+    return sealed_nodes(trees, len(trees), turn, allowance)
 
 
-def store(memory, folder, attempt=lambda: 0):
-    return Storer(str(folder), Keep(), attempt).store(memory.fileno(), memory.index_size)
+def store(holders, folder, attempt=lambda: 0, copies=(), tries=0):
+    storer, catalogs = Storer(str(folder), Keep(), attempt), []
+    for place, memory in enumerate(holders):
+        catalogs += storer.upload(memory.opened, (place, len(holders)), tries)
+    for each in copies:
+        catalogs += storer.upload(each.opened, (0, 1), tries)
+    return storer.commit(catalogs, tries)
 
 
-@settings(with_fixtures, max_examples=40)
-@given(tree=TREES, ranks=st.integers(1, 3))
-def test_any_tree_comes_back_from_a_stored_snapshot(
-    tree, ranks, tmp_path_factory, monkeypatch, small_chunks, anywhere
+@settings(with_fixtures, max_examples=60)
+@given(tree=TREES, nodes=st.integers(1, 3), per_node=st.integers(1, 3), lost=st.integers(0, 3))
+def test_any_tree_comes_back_from_a_stored_snapshot_although_a_node_is_lost(
+    tree, nodes, per_node, lost, tmp_path_factory, monkeypatch, small_chunks, anywhere
 ):
     monkeypatch.setattr(shares, "SPLIT_BYTES", 16)
-    folder = tmp_path_factory.mktemp("run")
-    store(sealed([[tree, elaunch.PerRank(np.arange(rank))] for rank in range(ranks)]), folder)
-    assert bits(elaunch.load(folder)) == bits([tree, [np.arange(rank) for rank in range(ranks)]])
-    assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == ranks
+    folder, ranks, copies = tmp_path_factory.mktemp("run"), range(nodes * per_node), []
+    holders = sealed_nodes([[tree, elaunch.PerRank(np.arange(rank))] for rank in ranks], per_node)
+    assert len({memory.opened.image.digest for memory in holders}) == 1
+    if nodes > max(1, lost):
+        memory = holders.pop(lost)
+        copies = [Copy(0, *memory.opened.copy_of_own(limit=1 << 30))]
+    store(holders, folder, copies=copies, tries=lost)
+    assert bits(elaunch.load(folder)) == bits([tree, [np.arange(rank) for rank in ranks]])
+    assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == len(ranks)
+
+
+def test_nodes_have_the_same_digest_just_if_they_have_the_same_replicas():
+    def digests(*trees):
+        return len({memory.opened.image.digest for memory in sealed_nodes(trees, per_node=1)})
+
+    ours = {"a": np.zeros(3), "b": np.ones(3), "rate": 0.1}
+    assert digests(ours, dict(reversed(ours.items()))) == 1
+    assert digests(ours, ours | {"b": np.array([1, 1, 2.0])}) == 2
+    assert digests(ours, ours | {"rate": 0.2}) == 2
+
+
+def test_a_snapshot_with_a_part_missing_is_not_committed_and_a_large_part_is_not_copied(tmp_path):
+    first, second = sealed_nodes([elaunch.PerRank(np.ones(4096))] * 2, per_node=1)
+    assert second.opened.copy_of_own(limit=4096 * 8) is None
+    with pytest.raises(elaunch.NoCheckpoint):
+        store([first], tmp_path)
+    assert series.committed_steps(open_folder(tmp_path)) == []
+
+
+def test_a_second_try_leaves_the_files_of_a_first_that_did_commit(tmp_path):
+    nodes = sealed([[np.ones(4)]])
+    store(nodes, tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    assert "was there already" in store(nodes, tmp_path, tries=1)[1]
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_the_first_audit_finds_any_difference_and_later_ones_do_in_turn(monkeypatch, small_chunks):
@@ -93,10 +139,10 @@ def test_only_the_allowed_infinities_pass():
 
 @pytest.mark.parametrize("harm", ["a stray write", "given up"])
 def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, harm):
-    memory = sealed([[np.ones(4096)]])
+    (memory,) = sealed([[np.ones(4096)]])
     memory.give_up() if harm == "given up" else os.pwrite(memory.fileno(), b"!", offset_of(0) + 99)
     with pytest.raises(elaunch.DamagedCheckpoint):
-        store(memory, tmp_path)
+        store([memory], tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -132,7 +178,7 @@ class SlowDevice:
         self.optimizer.step()
 
     def snapshot(self):
-        layout = copying.layout_of(outline_of([self.model, self.optimizer], 0), 1, None)
+        layout = copying.layout_of(outline_of([self.model, self.optimizer], 0), 1, 1, None)
         expected, region = (memoryview(bytearray(layout.size)) for _ in range(2))
         copying.copy(layout.placed, expected)
         self.copier.copy(layout.placed, region, self.told.put)

@@ -1,14 +1,30 @@
 """The real policy on a clock that the test moves, with nodes that say what the test says."""
 
-from cluster_model import WORKERS, ready, rules
-
 from elaunch import entries, events
+from elaunch.config import cause_files, settings
 from elaunch.events import Position, Stage
 from elaunch.findings import Finding
+from elaunch.plan import Diagnosis, Nodes, Restarts
 from elaunch.supervisor.policy.machine import Policy
 from elaunch.supervisor.policy.outbox import Send
+from elaunch.supervisor.policy.rules import Rules
 
 PEER = "RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
+WORKERS = 2
+DIAGNOSIS = Diagnosis(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", "train.py"))
+
+
+def rules(nodes=1, max_restarts=None, every="auto", max_skips=None, **timeouts):
+    given = settings.Settings(timeouts=settings.TimeoutSettings(**timeouts))
+    given.checkpoint.every = every
+    checkpoints = settings.checkpoints(given, "url")
+    restarts = Restarts(max_restarts, reset_after=3600, max_skips=max_skips)
+    facts = (restarts, settings.timeouts(given), checkpoints, DIAGNOSIS, WORKERS)
+    return Rules(*facts, nodes=Nodes((nodes,), silence=600 if nodes == 1 else 30))
+
+
+def ready(node):
+    return events.NodeReady(node, f"host{node}", "10.0.0.1", (1, 2))
 
 
 def looping(step, **more):

@@ -3,8 +3,7 @@
 import signal
 
 import pytest
-from cluster_model import ready, rules
-from scene import PEER, Scene, looping
+from scene import PEER, Scene, looping, ready, rules
 
 from elaunch import cadence, entries, events
 from elaunch.events import Action, Position, Stage
@@ -160,7 +159,7 @@ def test_each_stage_has_its_deadline(position, limit):
 def test_a_preemption_that_cannot_save_in_time_still_exits_75():
     scene = Scene(max_restarts=0)
     scene.stand(looping(3), looping(3))
-    scene.tell(events.Signalled(interrupt=False), events.Held(0, 0, 0, 3))
+    scene.tell(events.Signalled(), events.Held(0, 0, 0, 3))
     scene.wait(25)
     scene.exits(0, -signal.SIGKILL, by_us=True)
     scene.clears()

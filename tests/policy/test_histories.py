@@ -1,57 +1,114 @@
 """Seeded random histories: what must hold in every one of them."""
 
 import collections
+import dataclasses
 import random
 
-from cluster_model import Cluster
+import pytest
+from scene import rules
+from simulator import Simulator
 
 from elaunch import entries
+from elaunch.plan import Nodes
+from elaunch.supervisor.policy import holdings
+
+HAZARDS = {
+    "lost": 0.1,
+    "late": 0.1,
+    "repeated": 0.1,
+    "crash": 0.03,
+    "nan": 0.02,
+    "drift": 0.02,
+    "agent dies": 0.01,
+    "power cut": 0.02,
+    "partition": 0.02,
+    "preemption": 0.02,
+    "signal": 0.003,
+    "unfit": 0.2,
+    "skip": 0.2,
+    "store fails": 0.1,
+}
+OUTCOMES = ("finished", "failed", "interrupted", "preempted", "crash", "non-finite", "node-lost")
+OUTCOMES += ("resize", "memory", "peers", "lease ran out", "dropped", "stored from a copy")
 
 
-def history(seed):
+def simulate(seed):
     chance = random.Random(seed)
-    budget = chance.randrange(6)
-    cluster = Cluster(chance, chance.randint(1, 4), budget, total_steps=30)
-    signal_at = chance.choice([None, None, chance.randrange(80)])
-    ended = cluster.run(chance.choice([0, 0.003, 0.03]), chance.choice([0, 0.004]), signal_at)
-    return cluster, ended, budget, signal_at
+    least = chance.randint(1, 3)
+    counts = sorted({least, *(n for n in range(least, 5) if chance.random() < 0.6)})
+    given = rules(max_restarts=chance.choice([1, 3, 100, 100]), every="2s")
+    nodes = Nodes(tuple(counts), gather=chance.choice([0, 3]), silence=4)
+    given = dataclasses.replace(given, nodes=nodes, clustered=True)
+    hazards = {kind: rate for kind, rate in HAZARDS.items() if chance.random() < 0.6}
+    world = Simulator(chance, given, counts[-1] + chance.randint(0, 1), hazards)
+    world.run()
+    return world
 
 
-def of_kind(cluster, kind):
-    return [entry for entry in cluster.journal if isinstance(entry, kind)]
+def of_kind(world, kind):
+    return [entry for entry in world.journal if isinstance(entry, kind)]
+
+
+def require_true_account(world):
+    ended, incidents, jobs = world.journal[-1], of_kind(world, entries.Incident), world.jobs
+    failures = [each for each in incidents if each.kind not in ("preempted", "resize")]
+    assert list(jobs) == list(range(len(jobs)))
+    assert [incident.attempt for incident in incidents] == list(jobs)[: len(incidents)]
+    assert len(incidents) >= len(jobs) - 1
+    assert all(0 <= each.delay <= 5 for each in of_kind(world, entries.Restarting))
+    if ended.state == "finished":
+        assert max(world.store) == world.steps
+    elif "times running" in ended.reason:
+        assert len({(each.kind, each.step) for each in failures[-3:]}) == 1
+    elif ended.state == "failed":
+        assert len(failures) == world.rules.restarts.max + 1, "a planned restart was counted"
+    else:
+        assert world.seen["signal"]
+    for incident in incidents:
+        job, following = jobs[incident.attempt], jobs.get(incident.attempt + 1)
+        if incident.kind in ("crash", "non-finite"):
+            assert set(incident.ranks) <= set(job.faults), "a victim was blamed"
+        elif incident.kind == "resize":
+            assert job.paused
+        if job.paused and following and following.first_step is not None:
+            assert following.first_step == job.step, "a planned stop lost a step"
+
+
+def run_histories(seeds):
+    seen = collections.Counter()
+    for seed in seeds:
+        try:
+            world = simulate(seed)
+            require_true_account(world)
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+        seen += world.seen
+        seen.update([world.journal[-1].state, *(i.kind for i in of_kind(world, entries.Incident))])
+        seen.update("peers" if r.from_peers else r.source for r in of_kind(world, entries.Resumed))
+    return seen
 
 
 def test_every_history_ends_for_a_true_reason():
-    seen = collections.Counter()
-    for seed in range(400):
-        cluster, ended, budget, signal_at = history(seed)
-        attempts = [started.attempt for started in of_kind(cluster, entries.AttemptStarted)]
-        incidents = of_kind(cluster, entries.Incident)
-        failures = [incident for incident in incidents if incident.kind != "preempted"]
-        seen.update([ended.state, *(incident.kind for incident in incidents)])
+    seen = run_histories(range(300))
+    assert min(seen[kind] for kind in (*OUTCOMES, *HAZARDS)) >= 3, seen
 
-        seen["from memory"] += sum(steps != {None} for steps in cluster.restored.values())
-        assert all(len(steps) == 1 for steps in cluster.restored.values()), seed
-        assert attempts == list(range(len(attempts))), seed
-        assert len(attempts) <= budget + 1, seed
-        assert [incident.attempt for incident in incidents] == attempts[: len(incidents)], seed
-        assert len(incidents) >= len(attempts) - 1, seed
-        assert all(0 <= each.delay <= 5 for each in of_kind(cluster, entries.Restarting)), seed
-        if ended.state == "finished":
-            assert not cluster.faults[attempts[-1]], seed
-        elif "times running" in ended.reason:
-            assert [(f.kind, f.step) for f in failures[-3:]] == [
-                ("crash", failures[-1].step)
-            ] * 3, seed
-        elif ended.state == "failed":
-            assert len(failures) == budget + 1, seed
-        else:
-            assert signal_at is not None, seed
-        for incident in failures:
-            faults = cluster.faults[incident.attempt]
-            if any(rank is None for _, rank in faults):
-                assert incident.kind == "node-lost", seed
-            else:
-                assert (incident.kind, incident.ranks) == ("crash", [min(faults)[1]]), seed
-    kinds = ("finished", "failed", "interrupted", "preempted", "crash", "node-lost", "from memory")
-    assert min(seen[kind] for kind in kinds) >= 10, seen
+
+@pytest.mark.drill
+@pytest.mark.timeout(3600)
+def test_ten_thousand_more():
+    print(dict(run_histories(range(300, 10_300))))
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "flawed", "noticed"),
+    [
+        (Nodes, "lease", property(lambda nodes: 2 * nodes.silence), "two live attempts"),
+        (holdings.Snapshot, "_has", lambda *_: True, "a part is on no node|stuck"),
+        (holdings.Holdings, "_drop", lambda *_: None, "stuck|not good"),
+    ],
+)
+def test_the_simulator_notices_a_flawed_rule(monkeypatch, target, name, flawed, noticed):
+    monkeypatch.setattr(target, name, flawed)
+    with pytest.raises(AssertionError, match=noticed):
+        run_histories(range(300))

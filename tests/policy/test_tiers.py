@@ -13,6 +13,18 @@ def crash(scene):
     scene.clears()
 
 
+def shelved(scene, node, steps, cost=None, passed=0, **facts):
+    held = tuple(events.Kept(step, **facts) for step in steps)
+    return events.Shelved(node, scene.attempt, held, passed, cost)
+
+
+def write(scene, seconds=0, stall=0.1):
+    """See the latest write through."""
+    number = scene.all(events.Upload)[-1].write
+    scene.now += seconds
+    scene.tell(events.Uploaded(0, number, (), stall), events.Committed(0, number, 1))
+
+
 def pace(scene, steps, step_seconds):
     scene.moves += 1
     stint = Stint(1, 1, (steps - 1) * step_seconds, 0, steps, steps)
@@ -22,11 +34,11 @@ def pace(scene, steps, step_seconds):
 
 def test_a_snapshot_counts_once_every_node_holds_it():
     scene = Scene(nodes=2)
-    scene.tell(events.Shelved(0, (4,)), events.Shelved(1, (4,)), events.Shelved(0, (4, 8)))
+    scene.tell(shelved(scene, 0, (4,)), shelved(scene, 1, (4,)), shelved(scene, 0, (4, 8)))
     assert {each.step for each in scene.all(events.Settle)} == {4}
     crash(scene)
     assert [each.snapshot for each in scene.all(events.Start)] == [None, None, 4, 4]
-    scene.tell(events.Shelved(1, (4, 8)))  # another 8 than the one that node 0 has dropped
+    scene.tell(shelved(scene, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
     crash(scene)
     scene.wait(5)
     assert scene.all(events.Start)[-1].snapshot == 4
@@ -35,7 +47,7 @@ def test_a_snapshot_counts_once_every_node_holds_it():
 @pytest.mark.parametrize(("stored", "snapshot"), [(3, 4), (4, 4), (5, None)])
 def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
     scene = Scene()
-    scene.tell(events.Shelved(0, (4,)))
+    scene.tell(shelved(scene, 0, (4,)))
     scene.says(0, events.Saved(stored, 0.1, 1))
     crash(scene)
     assert scene.all(events.Start)[-1].snapshot == snapshot
@@ -44,16 +56,19 @@ def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
 def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
     scene = Scene()
     scene.says(0, events.Saved(9, 0.1, 1))
-    scene.tell(events.Shelved(0, (4, 6)), events.Shelved(0, (6, 12)))
+    scene.tell(shelved(scene, 0, (6,)), shelved(scene, 0, (6, 12)))
     crash(scene)
-    scene.tell(events.Shelved(0, ()), events.Shelved(0, (10,)))
+    scene.tell(shelved(scene, 0, ()))
+    crash(scene)
+    scene.wait(5)
+    scene.tell(shelved(scene, 0, (10,)))
     assert [each.step for each in scene.all(events.Settle)] == [6, 12, 10]
 
 
 def test_the_period_follows_the_cost_the_pace_and_the_room():
     scene = Scene()
     pace(scene, 21, 0.1)
-    scene.tell(events.Shelved(0, (21,), cost=0.0199), events.Held(0, 0, 0, 21))
+    scene.tell(shelved(scene, 0, (21,), cost=0.0199), events.Held(0, 0, 0, 21))
     pace(scene, 24, 1.0)
     scene.tell(events.Held(0, 0, 1, 24))
     scene.tell(events.Budgeted(0, "background", "no room"), events.Held(0, 0, 2, 25))
@@ -65,7 +80,7 @@ def test_a_timed_checkpoint_comes_due_however_short_the_attempts_are():
     scene = Scene(every="30s")
     for step in (1, 2, 3):
         scene.stand(looping(step), looping(step))
-        scene.tell(events.Shelved(0, (step,)))
+        scene.tell(shelved(scene, 0, (step,)))
         scene.wait(11)
         assert len(scene.all(events.Hold)) == (step == 3)
         scene.exits(0, 1, at=looping(step))
@@ -82,23 +97,25 @@ def test_snapshots_start_at_two_percent_and_then_follow_the_failures():
 def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
     def seconds_to_next_save(lose_snapshot):
         scene = Scene()
-        scene.tell(events.Shelved(0, () if lose_snapshot else (4,)))
+        scene.tell(shelved(scene, 0, () if lose_snapshot else (4,)))
         crash(scene)
         scene.stand(looping(5), looping(5))
-        scene.tell(events.Written(0, 0, 4, size=1, seconds=10, stall=1))
+        scene.tell(shelved(scene, 0, (5,), due=True))
+        write(scene, seconds=9, stall=1.1)
         while not scene.all(events.Hold):
             scene.wait(1)
-        return scene.now
+        return scene.now - 9
 
     assert (seconds_to_next_save(False), seconds_to_next_save(True)) == (120, 85)
 
 
 def test_a_spoilt_snapshot_is_left_to_the_ranks():
     scene = Scene()
-    scene.tell(events.Spoilt(0, 0, Action.SAVE, "the writer died"), events.Held(0, 0, 0, 6))
+    scene.tell(shelved(scene, 0, (3,), due=True))
+    scene.tell(events.Unwritten(0, 1, "the writer died"), events.Held(0, 0, 0, 6))
     assert scene.all(events.Order) == [events.Order(0, 7, frozenset({Action.SAVE}), period=1)]
-    assert scene.warnings() == ["the writer died"]
-    scene.tell(events.Shelved(0, (5,)))
+    assert scene.warnings() == ["step 3 was not stored from memory: the writer died"]
+    scene.tell(shelved(scene, 0, (5,)))
     crash(scene)
     scene.stand(looping(5), looping(5))
     scene.wait(0)
@@ -108,17 +125,17 @@ def test_a_spoilt_snapshot_is_left_to_the_ranks():
 @pytest.mark.parametrize("outcome", ["stored", "too slow", "preempted", "lost"])
 def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
     scene = Scene(max_restarts=0, checkpoint=100)
-    scene.tell(events.Shelved(0, (4,)))
+    scene.tell(shelved(scene, 0, (4,)))
     crash(scene)
     scene.wait(10)
-    assert (scene.all(events.Flush), scene.all(entries.Ended)) == ([events.Flush(4)], [])
+    assert ([each.step for each in scene.all(events.Upload)], scene.all(entries.Ended)) == ([4], [])
     match outcome:
         case "stored":
-            scene.tell(events.Written(0, 0, 4, 1, 1.0, 0.1), events.Flushed(0, 4))
+            write(scene)
         case "too slow":
             scene.wait(90)
         case "preempted":
-            scene.tell(events.Signalled(interrupt=False))
+            scene.tell(events.Signalled())
             scene.wait(25)
         case "lost":
             scene.tell(events.NodeLost(0, "gone"))

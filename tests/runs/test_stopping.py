@@ -42,6 +42,17 @@ def test_ctrl_c_and_then_sigterm_to_every_process_lose_no_step(launcher):
     assert not second.notes("end")
 
 
+@pytest.mark.slow
+def test_a_loaders_workers_outlive_a_signal_to_every_process(launcher):
+    run = launcher.start("workers.per_node=2", "snapshot.memory=0", workload("torch_job"), 0)
+    run.until(lambda: len(steps_of(run, 1)) > 5)
+    assert len([each for each in run.alive() if each.name() == "pt_data_worker"]) == 2
+    for process in [*run.alive(), run.process]:
+        process.send_signal(signal.SIGTERM)
+    assert steps_of(run.finish(75), 0) == list(range(run.status()["good_step"]))
+    assert "Traceback" not in run.output
+
+
 def test_a_second_ctrl_c_stops_at_once(launcher):
     run = launcher.start(workload("counter_job"), 0, MISHAPS="hang 0 3")
     run.until(lambda: run.notes("mishap"))

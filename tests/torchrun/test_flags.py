@@ -53,11 +53,27 @@ def test_a_variable_yields_to_a_flag_and_to_an_override(monkeypatch):
 
 
 def test_flags_with_no_meaning_here_get_a_line_each():
-    notices = request_of("--master_port 29500 --rdzv-backend=c10d --node-rank=0").notices
+    notices = request_of("--monitor_interval 5 --rdzv-backend=c10d --node-rank=0").notices
     assert [text.partition(" has no effect: ")[0] for text in notices] == [
-        "--master_port=29500",
         "--rdzv-backend=c10d",
+        "--monitor_interval=5",
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "endpoint", "rank"),
+    [
+        ("--nnodes=2 --rdzv-endpoint=head", "head:29400", None),
+        ("--nnodes=2 --rdzv-endpoint=[::1]:7 --master-addr=other", "[::1]:7", None),
+        ("--nnodes=2 --master-addr=head --node-rank=01", "head:29500", 1),
+        ("--nnodes=1:4 --master-port=7 --node_rank 0", "127.0.0.1:7", 0),
+        ("--nnodes=1:4", None, None),
+        ("--master-addr=head --node-rank=0", None, None),
+    ],
+)
+def test_the_flags_say_where_nodes_meet(line, endpoint, rank):
+    meeting = request_of(line).meeting
+    assert ((str(meeting.endpoint), meeting.rank) if meeting else (None, None)) == (endpoint, rank)
 
 
 def test_cpu_counts_the_cores_that_may_be_used(monkeypatch):
@@ -75,8 +91,13 @@ def test_cpu_counts_the_cores_that_may_be_used(monkeypatch):
         ("--nnodes=3:2", ["--nnodes=3:2", "nodes.min=3", "nodes.max=2"]),
         ("--nnodes=0", ["--nnodes=0"]),
         ("--nnodes=1:2:3", ["--nnodes=1:2:3", "2:4"]),
-        ("--nnodes=2", ["several nodes"]),
-        ("--node-rank=1", ["--node-rank=1", "several nodes"]),
+        ("--nnodes=2", ["--rdzv-endpoint"]),
+        ("--nnodes=2 --rdzv-endpoint=head:0", ["head:0", "port"]),
+        ("--nnodes=2 --rdzv-endpoint=http://head:1", ["http://head:1", "HOST:PORT"]),
+        ("--nnodes=2:4 nodes.allowed=2,8", ["nodes.allowed=2,8"]),
+        ("cluster.address=ray://head:10001", ["HOST:6379"]),
+        ("cluster.address=auto --nproc-per-node=gpu", ["cluster.gpus"]),
+        ("--node-rank=1", ["--node-rank", "--nnodes"]),
         ("--nproc-per-node=xpu", ["give their number"]),
         ("--nproc-per-node --standalone", ["--nproc-per-node needs"]),
         ("--tee=4", ["--tee=4", "0:1,1:3"]),

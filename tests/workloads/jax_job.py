@@ -1,7 +1,9 @@
 """JAX with a weight matrix sharded over the ranks, Adam, a PRNG key and donated buffers."""
 
 import hashlib
+import os
 import sys
+import time
 
 import jax
 import numpy as np
@@ -47,6 +49,7 @@ note("restored", digest=digest(state))
 for step in job.steps(int(sys.argv[1]) or None):
     mishap(step, job)
     state, loss = jax.block_until_ready(train(state))
+    time.sleep(float(os.environ.get("PACE", 0)))
     note("step", step=step)
     job.commit(state, loss=loss)
 note("end", digest=digest(state))

@@ -2,8 +2,10 @@
 a DataLoader with a worker, per-rank state, and all three global random streams."""
 
 import hashlib
+import os
 import random
 import sys
+import time
 
 import numpy as np
 import torch
@@ -45,6 +47,7 @@ def main(steps):
         optimizer.step()
         schedule.step()
         seen.value.append(loss.item())
+        time.sleep(float(os.environ.get("PACE", 0)))
         note("step", step=step)
         job.commit(state, loss=loss)
     weights = b"".join(p.detach().numpy().tobytes() for p in net.parameters())

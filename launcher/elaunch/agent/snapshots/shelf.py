@@ -11,6 +11,7 @@
 
 import enum
 import itertools
+import math
 import mmap
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -65,16 +66,18 @@ class Shelf:
 
     @property
     def held(self) -> tuple[Kept, ...]:
-        """What the supervisor can count on."""
-        good = sorted(self._in(State.GOOD), key=lambda slot: slot.step)
-        return tuple(Kept(s.step, s.digest, s.copied, s.due) for s in good if s.copied is not None)
+        """What the supervisor can count on. It must hear of the steps in their order."""
+        first_to_come = min(self._coming(), default=math.inf)
+        return tuple(
+            Kept(slot.step, slot.digest, bool(slot.copied), slot.due)
+            for slot in sorted(self._in(State.GOOD), key=lambda slot: slot.step)
+            if slot.step < first_to_come
+        )
 
     @property
     def passed(self) -> int:
         """No step up to this one is still to come into `held`."""
-        coming = [slot.step for slot in self._in(State.FILLING, State.SEALING)]
-        coming += [slot.step for slot in self._in(State.GOOD) if slot.copied is None]
-        coming += [request.step for request in self._waiting.values()]
+        coming = [*self._coming(), *(request.step for request in self._waiting.values())]
         return min([max(self._asked.values(), default=0), *(step - 1 for step in coming)])
 
     @property
@@ -233,6 +236,10 @@ class Shelf:
                 slot.state = State.STALE
             else:
                 self.empty(slot)
+
+    def _coming(self) -> list[int]:
+        uncopied = [slot for slot in self._in(State.GOOD) if slot.copied is None]
+        return [slot.step for slot in (*self._in(State.FILLING, State.SEALING), *uncopied)]
 
     def _fits(self, slot: Slot) -> bool:
         return all(slot.sizes[rank] >= size for rank, size in self._sizes.items())

@@ -1,0 +1,77 @@
+"""Nodes that go and come while the job trains."""
+
+import os
+import signal
+
+import pytest
+from nodes import PATIENT, Nodes, recorded, require_weights_of_one_rank, resumptions, trains_on
+
+from elaunch import entries
+from harness import workload
+
+
+def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighed_alike(launcher):
+    words = ("--nnodes=1:2", "--nproc-per-node=2", "restart.max=0", "run.signals=SIGUSR1", PATIENT)
+    nodes = Nodes(launcher, *words, "nodes.gather=0", workload("weighted_job"))
+    head = nodes.start(0, BALLAST=10 << 20)
+    trains_on(head, world=2)
+    other = nodes.start(1, BALLAST=10 << 20)
+    trains_on(head, world=4)
+    other.look_around()
+    for process in [*other.alive(), other.process]:
+        process.send_signal(signal.SIGUSR1)
+    assert "this node has left the job" in other.finish(75).output
+    trains_on(head, world=2)
+    (launcher.folder / "notes/end").touch()
+    status = head.finish().status()
+
+    assert [each["kind"] for each in status["incidents"]] == ["resize", "preempted"]
+    steps = [note["step"] for note in head.notes("step") if note["rank"] == 0]
+    assert steps == list(range(status["good_step"]))
+    assert resumptions(launcher.folder / "run") == ["peers", "memory"]
+    require_weights_of_one_rank(head)
+
+
+@pytest.mark.slow
+def test_a_node_that_keeps_failing_gives_way_to_a_warm_spare(launcher):
+    nodes = Nodes(launcher, "--nnodes=2", PATIENT, workload("weighted_job"))
+    head, bad = nodes.start(0), nodes.start(1)
+    trains_on(head, world=2)
+    spare = nodes.start(2)
+    head.until(lambda: "it is a spare" in head.output)
+    for _ in range(3):
+        trains_on(head, world=2)
+        os.kill(
+            [note["pid"] for note in head.notes("step") if note["rank"] == 1][-1], signal.SIGKILL
+        )
+        count = len(head.notes("restored"))
+        head.until(lambda count=count: len(head.notes("restored")) >= count + 2)
+    trains_on(head, world=2)
+    assert head.notes("step")[-1]["pid"] not in {process.pid for process in bad.look_around()}
+    status = head.status()
+    assert [each["reason"] for each in status["nodes"]["reasons"]] == [
+        "it was to blame for 3 failures running"
+    ]
+    (launcher.folder / "notes/end").touch()
+    for node in (head, bad, spare):
+        node.finish()
+    assert [each.source for each in recorded(launcher.folder / "run", entries.Resumed)] == [
+        "memory"
+    ] * 3
+    require_weights_of_one_rank(head)
+
+
+@pytest.mark.slow
+def test_an_unchanged_script_is_restarted_on_more_nodes_if_it_may_be_restarted(launcher):
+    (launcher.folder / "meet.py").write_text(
+        "import signal, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\nprint('world of', dist.get_world_size())\n"
+        "if dist.get_world_size() == 1: signal.pause()\ndist.destroy_process_group()\n"
+    )
+    nodes = Nodes(
+        launcher, "--nnodes=1:2", "--max-restarts=1", "nodes.gather=0", PATIENT, "meet.py"
+    )
+    head = nodes.start(0)
+    head.until(lambda: "world of 1" in head.output)
+    assert "world of 2" in nodes.start(1).finish().output
+    assert head.finish().blame() == [("resize", [], None)]

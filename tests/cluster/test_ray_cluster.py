@@ -1,0 +1,90 @@
+"""On an existing Ray cluster, started with Ray's own command on hosts of the test's."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from nodes import PATIENT, require_weights_of_one_rank, trains_on
+
+from harness import ELAUNCH, WORKLOADS, wait_for
+from hosts import Network
+
+RAY = Path(sys.executable).with_name("ray")
+LOOK = """
+import json, ray
+from ray.autoscaler.v2.sdk import get_cluster_status
+ray.init("auto")
+demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands
+print(json.dumps({
+    "wanted": [dict(each.bundle) for it in demands.ray_task_actor_demand for each in it.bundles_by_count],
+    "free": ray.available_resources().get("GPU", 0),
+    "ids": {node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes()},
+}))
+"""
+
+
+class RayCluster:
+    def __init__(self, launcher, network, temp):
+        self.launcher, self.network, self.temp = launcher, network, temp
+        # Without this file Ray would ask for a cloud's metadata, though there is no route to any.
+        (launcher.folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self.variables = {"HOME": launcher.folder, "RAY_USAGE_STATS_ENABLED": 0}
+        self.variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-clusters-own"}
+        self.head = network.host("head")
+        self.address = f"{self.head.address}:6379"
+
+    def start(self, host, gpus):
+        words = [RAY, "start", "--block", "--num-cpus=1", f"--num-gpus={gpus}"]
+        words += ["--object-store-memory=80000000", f"--node-ip-address={host.address}"]
+        if host is self.head:
+            words += ["--head", "--include-dashboard=false", f"--temp-dir={self.temp}"]
+        else:
+            words += [f"--address={self.address}"]
+        node = self.run(host, *words)
+        node.until(lambda: "Ray runtime started" in node.output)
+
+    def run(self, host, *words, **env):
+        return self.launcher.run(host.command(words), PYTHONUNBUFFERED=1, **self.variables | env)
+
+    def look(self):
+        seen = self.run(self.head, sys.executable, "-c", LOOK, RAY_ADDRESS=self.address).finish()
+        return json.loads(next(line for line in seen.output.splitlines() if line.startswith("{")))
+
+
+@pytest.mark.slow
+def test_a_job_reserves_gpus_brings_its_code_asks_for_more_nodes_and_minds_a_drain(
+    launcher, tmp_path
+):
+    with Network(tmp_path) as network, tempfile.TemporaryDirectory(dir="/tmp") as temp:
+        cluster = RayCluster(launcher, network, temp)
+        laptop, second = network.host("laptop"), network.host("second")
+        for name in ("weighted_job.py", "script.py"):  # on no disk but the laptop's
+            (laptop.disk / name).write_bytes((WORKLOADS / name).read_bytes())
+        cluster.start(cluster.head, gpus=1)
+        words = [ELAUNCH, f"cluster.address={cluster.address}", "--nnodes=1:2", "nodes.gather=0"]
+        words += [f"cluster.code={network.disk}", "cluster.env=PACE", "restart.max=0", PATIENT]
+        words += ["run.dir=run", network.disk / "weighted_job.py"]
+        stranger = cluster.run(laptop, *words, RAY_AUTH_TOKEN="another")
+        assert "wants another token" in stranger.finish(2).output
+
+        run = cluster.run(laptop, *words, PACE=0.05)
+        trains_on(run, world=1)
+        assert wait_for(lambda: cluster.look()["wanted"]) == [{"CPU": 1, "GPU": 1}]
+        cluster.start(second, gpus=1)
+        trains_on(run, world=2)
+        seen = cluster.look()
+        assert seen["free"] == 0
+        drain = [RAY, "drain-node", f"--address={cluster.address}"]
+        drain += [f"--node-id={seen['ids'][second.address]}", "--reason-message=spot"]
+        cluster.run(cluster.head, *drain, "--reason=DRAIN_NODE_REASON_PREEMPTION").finish()
+        trains_on(run, world=1)
+        (run.folder / "notes/end").touch()
+        status = run.finish().status()
+        assert "second is being drained" in run.output
+        assert [each["kind"] for each in status["incidents"]] == ["resize", "preempted"]
+        steps = [note["step"] for note in run.notes("step") if note["rank"] == 0]
+        assert steps == list(range(status["good_step"]))
+        wait_for(lambda: cluster.look()["free"] >= 1)
+    require_weights_of_one_rank(run)

@@ -1,0 +1,128 @@
+"""The ranks of one simulated attempt. A collective in every step keeps them together."""
+
+from scene import PEER, WORKERS
+
+from elaunch import events
+from elaunch.cadence import passes
+from elaunch.entries import FROM_MEMORY, Stint
+from elaunch.events import Action, Position, Stage, covers
+
+
+class Job:
+    def __init__(self, world, attempt, nodes):
+        self.world, self.attempt, self.nodes = world, attempt, nodes
+        self.agents = {}  # by place
+        self.first_step, self.step = None, 0
+        self.faults = []  # the ranks, and None for a node
+        self.flaw = None  # its kind, its place and the first step that has it
+        self.paused = False
+        self._script = self._run()
+
+    def position(self):
+        stage = Stage.RENDEZVOUS if self.first_step is None else Stage.LOOP
+        return Position(stage, self.step, uses_api=True, stepping=bool(self.stint()))
+
+    def stint(self):
+        steps = 0 if self.first_step is None else self.step - self.first_step
+        return Stint(0, 0.25, (steps - 1) * 0.25, 0, steps, self.step) if steps else None
+
+    def is_good(self, step):
+        """A replica that differs is no flaw on a single node."""
+        sound = self.flaw is None or step < self.flaw[2]
+        return sound and self.first_step is not None and self.first_step < step <= self.step
+
+    def turn(self):
+        world, agents = self.world, list(self.agents.values())
+        live = [agent for agent in agents if agent.job is self and agent.ranks]
+        if len(agents) < self.nodes or not live or any(map(world.is_cut_off, live)):
+            return
+        victim = world.chance.choice(live)
+        if sum(len(agent.ranks) for agent in live) < self.nodes * WORKERS:
+            if self.first_step is not None and world.chance.random() < 0.2:
+                victim.exit(min(victim.ranks), 1, lines=[PEER])
+        elif self.first_step is not None and world.happens("crash"):
+            self.faults.append(rank := world.chance.choice(sorted(victim.ranks)))
+            victim.exit(rank, 1)
+        else:
+            next(self._script, None)
+
+    def _run(self):
+        world, agents = self.world, [self.agents[place] for place in range(self.nodes)]
+        self._restore(agents)
+        period = agents[0].start.period
+        if self.step == world.steps:  # a loop that is over in memory still ends with a checkpoint
+            world.store.setdefault(self.step, self.attempt)
+        while self.step < world.steps:
+            yield
+            while any(agent.holds > len(agent.orders) for agent in agents):
+                yield
+            self.step += 1
+            self._sicken(world.chance.randrange(self.nodes))
+            reached = {
+                tuple(o for o in agent.orders if max(o.step, self.first_step + 1) == self.step)
+                for agent in agents
+            }
+            assert len(reached) == 1, "the nodes have different orders"
+            orders = reached.pop()
+            actions = frozenset(action for order in orders for action in order.actions)
+            period = orders[-1].period if orders else period
+            insist = Action.PAUSE in actions or self.step == world.steps
+            if Action.CHECK in actions and self.flaw and self.flaw[0] == "nan":
+                yield from self._find_flaw(agents)
+            if insist or covers(actions, Action.SAVE):
+                yield from self._store(agents, insist)
+            elif passes(self.step - 1, self.step, period):
+                for agent in agents:
+                    agent.ask_for_slot(due=False)
+            if Action.PAUSE in actions:
+                self.paused = True
+                break
+        for agent in agents:
+            for rank in sorted(agent.ranks):
+                agent.exit(rank, 0, Stage.PAUSED if self.paused else Stage.AFTER_LOOP)
+
+    def _restore(self, agents):
+        world = self.world
+        ((step, taken_in),) = {(agent.start.snapshot, agent.start.taken_in) for agent in agents}
+        source, from_peers = "the store", False
+        if step is None:
+            step = max(world.store)
+        else:
+            here = [agent.has(taken_in, step) for agent in agents]
+            assert len(set().union(*here)) == world.jobs[taken_in].nodes, "a part is on no node"
+            assert world.jobs[taken_in].is_good(step), "resumed from a step that is not good"
+            source, from_peers = FROM_MEMORY, not all(agent.shelf.good(step) for agent in agents)
+        self.first_step = self.step = step
+        if step:
+            agents[0].say(events.Restored(step, source, from_peers=from_peers))
+
+    def _sicken(self, place):
+        for kind in ("nan", "drift")[: self.nodes]:
+            if self.flaw is None and self.world.happens(kind):
+                self.flaw = kind, place, self.step
+
+    def _store(self, agents, insist):
+        for agent in agents:
+            agent.ask_for_slot(due=True)
+        while any(agent.answer is None for agent in agents):
+            yield
+        if all(agent.answer for agent in agents) and not insist:
+            return
+        while any(agent.shelf.has_due for agent in agents):
+            yield
+        if all(agent.written == self.step for agent in agents):
+            return
+        if self.flaw:
+            yield from self._find_flaw(agents)
+        self.world.store.setdefault(self.step, self.attempt)
+        agents[0].say(events.Saved(self.step, 0.1, 1))
+
+    def _find_flaw(self, agents):
+        kind, place, step = self.flaw
+        self.faults.append(rank := place * WORKERS)
+        if kind == "nan":
+            agents[0].say(events.Poisoned("NaN", [rank], step - 1, (step - 1, step - 1)))
+        else:
+            agents[place].exit(rank, 1)
+        while True:
+            yield

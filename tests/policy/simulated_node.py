@@ -1,0 +1,201 @@
+"""A simulated agent, with a real shelf. Its ranks move as their `Job` says."""
+
+import signal
+
+from scene import WORKERS
+
+from elaunch import events
+from elaunch.agent.snapshots.shelf import Shelf, State
+from elaunch.events import Action, Position, Stage
+from elaunch.line import Line
+from elaunch.worker.keeper_messages import Filled, Reserve
+
+
+class Agent:
+    def __init__(self, world, node, machine, member):
+        self.world, self.node, self.machine, self.member = world, node, machine, member
+        self.line = Line(world.now)
+        self.job, self.place, self.start = None, 0, None
+        self.ranks, self.holds, self.orders = set(), 0, []
+        self.shelf, self.answer, self.written = Shelf(1), None, None
+        self.shelf.allowed = 3
+        self.parts = {}  # by slot: the attempt, step and place of what it holds
+        self.copies = set()  # the same, of the node before it
+        self.told = None
+        self._say_ready()
+
+    @property
+    def is_alive(self):
+        return self.node in self.world.agents
+
+    def emit(self, event):
+        self.line.put(event, self.world.now)
+
+    def turn(self):
+        world = self.world
+        if not self.member.is_head and world.now - self.line.in_touch > world.rules.nodes.lease:
+            world.seen["lease ran out"] += 1
+            world.end_agent(self, told=True)
+            return
+        self._keep()
+        job = self.job
+        groups = [(job.position(), sorted(self.ranks))] if job and self.ranks else []
+        moves, stint = (job.step, job.stint() if not self.place else None) if job else (0, None)
+        self.emit(events.Observed(self.node, job and job.attempt, groups, moves, stint=stint))
+        parcel = self.line.parcel()
+        world.transmit(self, lambda: world.receive(self, parcel))
+
+    def receive(self, parcel):
+        for command in self.line.open(parcel) if self.is_alive else ():
+            self._obey(command)
+
+    def exit(self, rank, code, stage=Stage.LOOP, by_us=False, lines=()):
+        self.ranks.remove(rank)
+        at = Position(stage, self.job.step, uses_api=True)
+        facts = (rank, code, self.world.now, by_us, at, list(lines), "")
+        self.emit(events.Exited(self.node, self.job.attempt, *facts))
+
+    def say(self, message):
+        self.emit(events.Relayed(self.node, self.job.attempt, self.place * WORKERS, message))
+
+    def _say_ready(self):
+        self.emit(events.NodeReady(self.node, self.member.name, "10.0.0.1", (1, 2), self.member))
+
+    def _obey(self, command):
+        world, shelf = self.world, self.shelf
+        match command:
+            case events.Start():
+                self._begin(command)
+            case events.Check():
+                self.emit(events.Checked(self.node, "no disk" if world.happens("unfit") else None))
+            case events.Upload():
+                self._upload(command)
+            case events.Commit():
+                self._chore(lambda: self._commit(command))
+            case events.Release():
+                shelf.release(command.step)
+                self.written = command.step if command.stored else self.written
+            case events.Drop() if command.attempt == self.start.attempt:
+                world.seen["dropped"] += 1
+                shelf.drop(command.step)
+            case _ if not self.job or command.attempt != self.job.attempt:
+                pass
+            case events.Settle():
+                shelf.settle(command.step)
+                self.copies = {copy for copy in self.copies if copy[1] >= command.step}
+            case events.Hold():
+                self.holds += 1
+                self.emit(events.Held(self.node, command.attempt, command.round, self.job.step))
+            case events.Order():
+                in_time = self.job.step < command.step or self.job.step == self.job.first_step
+                assert in_time, "an order came too late"
+                self.orders.append(command)
+            case events.Inspect():
+                self.emit(events.Inspected(self.node, command.attempt, command.round, []))
+            case events.Forward():
+                for rank in sorted(self.ranks):
+                    self.exit(rank, -command.signal)
+            case events.Kill():
+                self._clear()
+
+    def _begin(self, start):
+        assert self.job is None, "started twice"
+        self.job, self.place, self.start = self.world.jobs[start.attempt], start.node_rank, start
+        self.ranks = set(range(self.place * WORKERS, (self.place + 1) * WORKERS))
+        self.holds, self.orders, self.written = 0, [], None
+        self.shelf.begin_attempt(start.snapshot, start.taken_in, start.storing)
+        self.copies = {copy for copy in self.copies if copy[:2] == (start.taken_in, start.snapshot)}
+        self.job.agents[self.place] = self
+
+    def _clear(self):
+        for rank in sorted(self.ranks):
+            self.exit(rank, -signal.SIGKILL, by_us=True)
+        self.shelf.end_attempt()
+        for slot in self.shelf.slots:
+            self._seal(slot, self.job)
+            slot.copied = bool(slot.copied)
+        self._keep()
+        self.emit(events.Cleared(self.node, self.job.attempt))
+        self.job = None
+        self._say_ready()
+
+    # Snapshots
+
+    def ask_for_slot(self, due):
+        self.answer = None
+        self.shelf.ask(0, Reserve(self.job.step, int(due or not self.world.happens("skip")), due))
+        self._keep()
+
+    def has(self, attempt, step):
+        """The places whose part of that snapshot is here."""
+        slot = self.shelf.good(step)
+        found = [*self.copies, *([self.parts[slot]] if slot else [])]
+        return {place for *which, place in found if which == [attempt, step]}
+
+    def _keep(self):
+        shelf, job = self.shelf, self.job
+        if new := shelf.lacking():
+            new.state = State.FREE
+        for _, slot in shelf.answers():
+            self.answer = bool(slot)
+            if slot:
+                self.parts[slot], slot.attempt = (job.attempt, job.step, self.place), job.attempt
+                shelf.fill(0, Filled(job.step, 0, 0, [], 0, True, True))
+                self._chore(lambda slot=slot: self._seal(slot, job))
+        if self.start and (news := (shelf.held, shelf.passed)) != self.told:
+            self.told = news
+            self.emit(events.Shelved(self.node, self.start.attempt, *news, cost=0.01))
+
+    def _seal(self, slot, job):
+        if slot.state is not State.SEALING or slot.attempt != job.attempt:
+            return
+        flaw = (
+            job.flaw if job.flaw and job.flaw[1] == self.place and job.flaw[2] <= slot.step else ""
+        )
+        if flaw and flaw[0] == "nan":
+            needs = Action.SAVE if slot.due else Action.CHECK
+            self.shelf.empty(slot)
+            self.emit(events.Spoilt(self.node, job.attempt, needs))
+            return
+        slot.state, slot.digest, slot.copied = State.GOOD, "odd" if flaw else "", False
+        buddy, part = self.world.agents.get(self.start.buddy), self.parts[slot]
+        if buddy and not (self.world.is_cut_off(self) or self.world.is_cut_off(buddy)):
+            slot.copied = None
+
+            def leave_copy():
+                is_kept = buddy.is_alive and buddy.start.attempt == job.attempt
+                buddy.copies |= {part} if is_kept else set()
+                if slot.copied is None and self.parts[slot] == part:
+                    slot.copied = is_kept
+
+            self._chore(leave_copy)
+
+    def _upload(self, upload):
+        slot = self.shelf.claim(upload.step) if upload.turn else None
+        parts = [self.parts[slot]] if slot else []
+        parts += [copy for copy in self.copies if upload.copy and copy[1] == upload.step]
+
+        def done():
+            if self.world.happens("store fails"):
+                self.emit(events.Unwritten(self.node, upload.write, "the store is down"))
+                return
+            self.world.uploaded[upload.write] |= set(parts)
+            self.emit(events.Uploaded(self.node, upload.write, ()))
+
+        if len(parts) < bool(upload.turn) + upload.copy:
+            self.emit(events.Unwritten(self.node, upload.write, None))
+        else:
+            self.world.seen["stored from a copy"] += upload.copy
+            self._chore(done, most=2.0)
+
+    def _commit(self, commit):
+        world, parts = self.world, self.world.uploaded[commit.write]
+        assert self.node not in world.lost, "a node that was given up on has committed"
+        ((attempt, step),) = {part[:2] for part in parts}
+        assert len(parts) == world.jobs[attempt].nodes, "a part was not written"
+        assert world.jobs[attempt].is_good(step), "a step that is not good was stored"
+        world.store.setdefault(step, attempt)
+        self.emit(events.Committed(self.node, commit.write, 1))
+
+    def _chore(self, work, most=0.4):
+        self.world.later(self.world.chance.random() * most, lambda: self.is_alive and work())
