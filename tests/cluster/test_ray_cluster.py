@@ -17,8 +17,9 @@ import json, ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 ray.init("auto")
 demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands
+demands = demands.ray_task_actor_demand
 print(json.dumps({
-    "wanted": [dict(each.bundle) for it in demands.ray_task_actor_demand for each in it.bundles_by_count],
+    "wanted": [dict(each.bundle) for it in demands for each in it.bundles_by_count],
     "free": ray.available_resources().get("GPU", 0),
     "ids": {node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes()},
 }))
@@ -38,8 +39,9 @@ class RayCluster:
     def start(self, host, gpus):
         words = [RAY, "start", "--block", "--num-cpus=1", f"--num-gpus={gpus}"]
         words += ["--object-store-memory=80000000", f"--node-ip-address={host.address}"]
+        words += [f"--temp-dir={self.temp}/{host.name[0]}"]
         if host is self.head:
-            words += ["--head", "--include-dashboard=false", f"--temp-dir={self.temp}"]
+            words += ["--head", "--include-dashboard=false"]
         else:
             words += [f"--address={self.address}"]
         node = self.run(host, *words)

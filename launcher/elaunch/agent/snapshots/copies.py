@@ -36,9 +36,6 @@ class Copies:
     def get(self, step: int | None) -> Copy | None:
         return self._by_step.get(step or 0)
 
-    def all(self) -> list[Copy]:
-        return list(self._by_step.values())
-
     def add(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
         with self._lock:
             if attempt != self._attempt:

@@ -95,10 +95,8 @@ class Keeper:
         self._loop.soon(lambda: self._stock.note_ranks(used))
 
     def read(self, file: str, offset: int, size: int) -> bytes | None:
-        """For a peer, whose ranks check every byte. So a slot that changes can do no harm."""
-        memories: list[SlotMemory | copies.Copy] = [*self.copies.all()]
-        memories += self._stock.memory.copy().values()
-        for memory in memories:
+        """For a peer that restores. Its ranks check every byte."""
+        for memory in self._restored():
             if (opened := memory.opened) and file in opened.image.files:
                 data = bytearray(size)
                 opened.read(file, offset, [memoryview(data)])
@@ -254,9 +252,13 @@ class Keeper:
         elif channel:
             channel.send(messages.Refused(kept))
 
-    def _recall(self, channel: Channel[messages.Request]) -> None:
+    def _restored(self) -> list[SlotMemory | copies.Copy]:
+        """What is here of the snapshot that the attempt starts from."""
         slot, copy = self._shelf.good(self._restores), self.copies.get(self._restores)
-        found = [each for each in (slot and self._stock.memory[slot], copy) if each]
+        return [each for each in (slot and self._stock.memory.get(slot), copy) if each]
+
+    def _recall(self, channel: Channel[messages.Request]) -> None:
+        found = self._restored()
         recalled = messages.Recalled(self._node, [each.index_size for each in found])
         channel.send(recalled, [each.fileno() for each in found])
         self._recalls += 1

@@ -42,6 +42,7 @@ from elaunch.supervisor.policy.tiers import Tiers
 from elaunch.text import count, format_duration
 
 MAX_UNREADY_LOSSES = 3
+_WORTH_TELLING = 2.0  # a wait for nodes
 _UNHEARD = 4  # after this many missed reports, the last one is no longer known to hold
 
 
@@ -248,12 +249,11 @@ class Policy:
             attempt.resize = reason
             conduct.ask(Action.PAUSE)
 
-    def _tell_membership(self, running: Attempt | None, now: float) -> entries.Membership:
+    def _tell_membership(self, running: Attempt | None, now: float) -> None:
         membership = self._roster.membership(running, now)
         if membership != self._membership:
             self._membership = membership
             self._out.add(membership)
-        return membership
 
     # Starting
 
@@ -287,9 +287,11 @@ class Policy:
         self._enough_since = None
         self._too_few_since = since = now if self._too_few_since is None else self._too_few_since
         self._tiers.flush(now)
-        membership, limit = self._tell_membership(None, now), self._rules.nodes.wait
-        if now - since > limit:
+        if now - since > (limit := self._rules.nodes.wait):
+            membership = self._roster.membership(None, now)
             self._end(endings.too_few(membership, limit, has_run=bool(self._attempts)), now)
+        elif now - since >= _WORTH_TELLING:
+            self._tell_membership(None, now)
 
     def _start(self, nodes: list[events.NodeReady], now: float) -> None:
         rules, recovery, tiers = self._rules, self._recovery, self._tiers
