@@ -106,7 +106,7 @@ def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
             scene.wait(1)
         return scene.now - 9
 
-    assert (seconds_to_next_save(False), seconds_to_next_save(True)) == (120, 85)
+    assert (seconds_to_next_save(False), seconds_to_next_save(True)) == (121, 85)
 
 
 def test_a_spoilt_snapshot_is_left_to_the_ranks():

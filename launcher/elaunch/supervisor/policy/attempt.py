@@ -61,6 +61,8 @@ class Attempt:
         self.differences = Differences(self.world_size)
         self.agreement = Agreement(self.number, frozenset(self.hosts))
         self.nodes = tuple(self.hosts)
+        self._exited_at: dict[Position, list[int]] = {}
+        self._left_on = dict.fromkeys(self.hosts, self.workers_per_node)  # ranks, by node
         self._places = {node: place for place, node in enumerate(self.nodes)}
 
     @property
@@ -85,16 +87,25 @@ class Attempt:
         hosts = sorted({self.hosts[node] for node in nodes})
         return ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"
 
+    def note_exit(self, exited: events.Exited) -> None:
+        if exited.rank not in self.exits:
+            self.exits[exited.rank] = exited
+            self._exited_at.setdefault(exited.position, []).append(exited.rank)
+            self._left_on[exited.node] -= 1
+
     def live(self) -> Iterator[tuple[Position, list[int]]]:
         """The ranks that have not exited, grouped by their last known position."""
-        for report in self.observed.values():
-            for position, ranks in report.groups:
-                if alive := [rank for rank in ranks if rank not in self.exits]:
-                    yield position, alive
+        for node, report in self.observed.items():
+            left = self._left_on[node]
+            for position, ranks in report.groups if left else ():
+                if left < self.workers_per_node:
+                    ranks = [rank for rank in ranks if rank not in self.exits]
+                if ranks:
+                    yield position, ranks
 
     def positions(self) -> Iterator[tuple[Position, list[int]]]:
         yield from self.live()
-        yield from ((exited.position, [rank]) for rank, exited in self.exits.items())
+        yield from self._exited_at.items()
 
     def live_by_rank(self) -> dict[int, Position]:
         return {rank: position for position, ranks in self.live() for rank in ranks}

@@ -128,7 +128,7 @@ class Conduct:
 
     def _exited(self, exited: events.Exited, now: float) -> None:
         attempt = self.attempt
-        attempt.exits.setdefault(exited.rank, exited)
+        attempt.note_exit(exited)
         attempt.stint = exited.stint or attempt.stint
         self._recovery.budget.resumes_itself |= exited.position.uses_api
         if verdict.crashed_after_success(exited):

@@ -36,8 +36,10 @@ class _Failure:
 
 def left_early(exited: Exited) -> bool:
     """Whether a rank's own exit is a failure. Code 0 is one too, in the middle of its loop."""
+    if exited.by_us:
+        return False
     crashed = exited.code != 0 and not crashed_after_success(exited)
-    return not exited.by_us and (crashed or exited.position.stage is Stage.LOOP)
+    return crashed or exited.position.stage is Stage.LOOP
 
 
 def is_victim(attempt: Attempt, rank: int) -> bool:
@@ -99,7 +101,8 @@ def _case(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     if not failures:
         return None
     # The first to fail, but a victim can be quicker to report than its culprit is to die.
-    first = min(failures, key=lambda each: (is_victim(attempt, each.rank), each.time, each.rank))
+    failures.sort(key=lambda each: (each.time, each.rank))
+    first = next((each for each in failures if not is_victim(attempt, each.rank)), failures[0])
     case, victim = _failure(attempt, first.rank, causes), is_victim(attempt, first.rank)
     secondary = victim or (case.causes and all(cause.secondary for cause in case.causes))
     if secondary and (earlier := _device_error_before(attempt, first, causes)):
