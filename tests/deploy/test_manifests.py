@@ -142,6 +142,13 @@ def test_a_ray_jobs_arguments_come_through_the_kubelet_and_two_shells(render):
     assert encoding.decode(line.split()[2:])[-len(ARGUMENTS) :] == ARGUMENTS
 
 
+def test_a_ray_jobs_node_reserves_its_whole_pod(render):
+    job = render("--ray-job", "--cpus=2.5", "--gpus=4", BUCKET, "train.py")["RayJob"]["spec"]
+    (workers,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    assert workers["rayStartParams"] == {"num-cpus": "3"}
+    assert {"cluster.cpus=3", "cluster.gpus=4"} <= set(job["entrypoint"].split())
+
+
 def test_elaunch_takes_encoded_arguments():
     words = encoding.encode(["--cfg", "run.name=it's $(naïve)"])
     printed = subprocess.run([ELAUNCH, *words], capture_output=True, text=True).stdout

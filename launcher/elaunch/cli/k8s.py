@@ -36,7 +36,7 @@ def main(words: list[str]) -> int:
         namespace=options.namespace,
         image=options.image,
         gpus=workload.gpus,
-        cpus=options.cpus,
+        cpus=options.cpus and float(options.cpus),
         memory=options.memory,
         shm=options.shm,
         volumes=options.volume,
@@ -63,7 +63,7 @@ def _parser() -> Parser:
     parser = Parser("k8s", "Print a job for `kubectl apply -f -`. The script is in the image.")
     add, an_object = parser.add_argument, matching(_OBJECT, f"a name of {_LOWER_CASE}")
     name = matching(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", f"up to 47 {_LOWER_CASE}, from a letter")
-    cpus = matching(r"(?=.*[1-9])(\d+(\.\d+)?|\d+m)", "a number of cores, such as 8 or 0.5")
+    cpus = matching(r"(?=.*[1-9])\d{1,4}(\.\d\d?)?", "a number of cores, such as 8 or 0.5")
     user = matching(r"[1-9]\d{0,8}(:\d{1,9})?", "UID or UID:GID, and not root")
     image = matching(r"\w[\w./:@-]*", "an image, such as trainer:1")
     add("--cpus", type=cpus, metavar="N", help="for each node")

@@ -31,7 +31,7 @@ class Pod:
     namespace: str | None
     image: str
     gpus: int
-    cpus: str | None
+    cpus: float | None
     memory: int | None
     shm: int
     volumes: list[Volume]
@@ -72,7 +72,8 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
         for volume in pod.volumes
     ]
     variables = [{"name": name, "value": literal(value)} for name, value in pod.env.items()]
-    requests = present({"cpu": pod.cpus, "memory": _quantity(pod.memory), _GPU: pod.gpus})
+    cpus = pod.cpus and f"{pod.cpus:g}"
+    requests = present({"cpu": cpus, "memory": _quantity(pod.memory), _GPU: pod.gpus})
     # A limit on cores would only throttle the ranks.
     limits = {name: amount for name, amount in requests.items() if name != "cpu"}
     container = {

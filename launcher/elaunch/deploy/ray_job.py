@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import math
 
 from elaunch.deploy import encoding, pods
 from elaunch.deploy.pods import Manifest, Pod
@@ -14,18 +15,20 @@ _RETRIES = 3  # KubeRay cannot tell a lost head from giving up
 
 def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Manifest]:
     """Without a `token_secret`, KubeRay makes one."""
-    defaults = {"cluster.code": "none", "cluster.gpus": str(pod.gpus)}
+    # A node reserves all that its pod offers, so that no pod gets two.
+    cores = str(workload.config.settings.cluster.cpus or math.ceil(pod.cpus or 1))
+    defaults = {"cluster.code": "none", "cluster.gpus": str(pod.gpus), "cluster.cpus": cores}
     defaults |= {"nodes.wait": _WAIT, "run.dir": pods.RUN_DIR}
     words = ["cluster.address=auto", *workload.overrides(defaults), *workload.words]
-    head = dataclasses.replace(pod, gpus=0, cpus="1", memory=8 << 30)
-    submitter = dataclasses.replace(head, cpus="0.5", memory=1 << 30, volumes=[], env_from=[])
+    head = dataclasses.replace(pod, gpus=0, cpus=1, memory=8 << 30)
+    submitter = dataclasses.replace(head, cpus=0.5, memory=1 << 30, volumes=[], env_from=[])
     nodes = workload.config.settings.nodes
     workers = {
         "groupName": "nodes",
         "replicas": nodes.max,
         "minReplicas": nodes.min,
         "maxReplicas": nodes.max,
-        "rayStartParams": {},
+        "rayStartParams": {"num-cpus": cores},
         "template": pods.template(pod, workload.grace, {}),
     }
     job = {
