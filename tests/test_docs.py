@@ -13,6 +13,7 @@ LOOPS = ["steps", "epochs", "streaming", "early stopping", "jax"]
 LAYERS = [
     "adapters",
     "cli",
+    "deploy",
     "launcher",
     "report",
     "supervisor",

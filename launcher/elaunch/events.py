@@ -171,6 +171,14 @@ class Drew(Message, frozen=True):
     rows: list[int]
 
 
+class Bounded(Message, frozen=True):
+    """The script would fail with fewer or more ranks than these."""
+
+    least: int
+    most: int
+    reason: str
+
+
 class Answer(Message, frozen=True):
     """The probe's, to its agent's question."""
 
@@ -191,6 +199,7 @@ RankMessage: TypeAlias = (
     | Arriving
     | Described
     | Drew
+    | Bounded
     | Answer
 )
 
@@ -338,6 +347,7 @@ class Shelved(Message, frozen=True):
     held: tuple[Kept, ...]
     passed: int = 0  # it will come to hold no further step up to this one
     cost: float | None = None  # how long the newest stalled training, if that is typical
+    forgot: bool = False  # the ranks want no restart from what was held before
 
 
 class Spoilt(Message, frozen=True):
@@ -470,6 +480,7 @@ class Drop(Message, frozen=True):
 
     attempt: int
     step: int
+    differs: bool = False  # between the nodes. The ranks' own save will name the leaves.
 
 
 class Upload(Message, frozen=True):

@@ -6,6 +6,7 @@ import sys
 from msgspec import Struct
 
 import elaunch
+from elaunch.entries import Ended
 from elaunch.events import Message
 from elaunch.plan import Nodes, Plan, Run, Visit
 
@@ -37,6 +38,15 @@ class Brief(Message, frozen=True):
     needs_store: bool = False
     hosting: tuple[int, Charter] | None = None  # with the port
     visiting: tuple[Foreign, Visit] | None = None
+
+
+class Ending(Struct, frozen=True):
+    """What a head leaves at checkpoint.url."""
+
+    generation: int
+    time: float
+    ended: Ended
+    version: int = 1
 
 
 class Refusal(Message, frozen=True):

@@ -1,7 +1,9 @@
 """From the ranks' copies in a slot to a checkpoint, with no processes around them."""
 
 import collections
+import contextlib
 import copy
+import dataclasses
 import os
 import queue
 import sys
@@ -20,6 +22,7 @@ from elaunch.agent.snapshots.copies import Copy
 from elaunch.agent.snapshots.slot import SlotMemory, offset_of
 from elaunch.checkpoint import manifest, reader, series, shares
 from elaunch.checkpoint.arrays import of_torch
+from elaunch.checkpoint.arrays.blocks import HostBlock
 from elaunch.checkpoint.finite import Allowance
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.pruning import Keep
@@ -93,6 +96,23 @@ def test_nodes_have_the_same_digest_just_if_they_have_the_same_replicas():
     assert digests(ours, dict(reversed(ours.items()))) == 1
     assert digests(ours, ours | {"b": np.array([1, 1, 2.0])}) == 2
     assert digests(ours, ours | {"rate": 0.2}) == 2
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_shard_that_only_some_nodes_hold_is_compared_between_them(tmp_path, monkeypatch, differs):
+    def halves(tree, rank, plain=outline_of):
+        """Ranks 0 and 2 hold the first half, and 1 and 3 the second."""
+        outline = plain(tree, rank)
+        (name, leaf), half = *outline.leaves.items(), rank % 2
+        block = HostBlock(((2 * half, 2 * half + 2),), (half, half + 2), tree[:2].view("V8"))
+        outline.leaves[name] = dataclasses.replace(leaf, blocks=[block])
+        return outline
+
+    monkeypatch.setitem(globals(), "outline_of", halves)
+    nodes = sealed_nodes([np.full(4, rank % 2 + (rank == 3 and differs)) for rank in range(4)], 1)
+    with pytest.raises(elaunch.ReplicaMismatch) if differs else contextlib.nullcontext():
+        store(nodes, tmp_path)
+        assert elaunch.load(tmp_path).tolist() == [0, 0, 1, 1]
 
 
 def test_a_snapshot_with_a_part_missing_is_not_committed_and_a_large_part_is_not_copied(tmp_path):

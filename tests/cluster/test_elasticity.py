@@ -33,6 +33,26 @@ def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighed_alike(l
 
 
 @pytest.mark.slow
+def test_replicas_that_differ_between_nodes_are_named_at_once(launcher):
+    nodes = Nodes(launcher, "--nnodes=2", "checkpoint.every=100000", PATIENT)
+    words = (*nodes.words, workload("counter_job"), 0)
+    for node in [nodes.start(rank, words=words, DIFFER=1) for rank in range(2)]:
+        assert "hold different values at count" in node.finish(1).output
+
+
+@pytest.mark.slow
+def test_state_that_cannot_be_shared_out_anew_keeps_a_new_node_a_spare(launcher):
+    nodes = Nodes(launcher, "--nnodes=1:2", "nodes.gather=0", PATIENT, workload("ballast_job"), 0)
+    head = nodes.start(0)
+    head.until(lambda: "will run on just 1 node: its state has a PerRank" in head.output)
+    spare = nodes.start(1)
+    head.until(lambda: "it is a spare" in head.output)
+    head.process.terminate()
+    spare.finish(75)
+    assert [kind for kind, _, _ in head.finish(75).blame()] == ["preempted"]
+
+
+@pytest.mark.slow
 def test_a_node_that_keeps_failing_gives_way_to_a_warm_spare(launcher):
     nodes = Nodes(launcher, "--nnodes=2", PATIENT, workload("weighted_job"))
     head, bad = nodes.start(0), nodes.start(1)

@@ -18,7 +18,7 @@ from harness import ELAUNCH, Launcher, workload
 from hosts import Network
 from seaweed import Server
 
-STEPS = 900
+STEPS = 500
 
 
 class Site:
@@ -32,7 +32,7 @@ class Site:
         words = ["--rdzv-endpoint=head", "checkpoint.url=s3://bucket/job", *settings, *self.words]
         command = self.hosts[name].command([ELAUNCH, f"run.dir={self.network.disk}/run", *words])
         variables = self.server.variables | self.variables
-        return self.launcher.run(command, ELAUNCH_TOKEN=TOKEN, **variables)
+        return self.launcher.run(command, ELAUNCH_TOKEN=TOKEN, OMP_NUM_THREADS=1, **variables)
 
     def cut_off(self, name):
         """From the other nodes, but not from the store."""
@@ -129,6 +129,7 @@ def test_a_job_goes_on_without_a_host_that_is_cut_off_and_that_one_learns_of_the
     head, _, last = nodes = [site.start(name) for name in "abc"]
     trains_on(head, world=3)
     snapshot_past(head, site.run_dir("a"), 0)
+    assert "another host already answers" in site.start("d", "--node-rank=0").finish(2).output
     site.seconds_to_notice(head, "a", lambda: site.cut_off("c"))
     trains_on(head, world=2)
     (head.folder / "notes/end").touch()

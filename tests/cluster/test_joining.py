@@ -3,6 +3,7 @@
 import importlib
 import shutil
 import socket
+import sys
 
 import grpc
 import psutil
@@ -110,6 +111,16 @@ def test_a_store_that_is_not_shared_ends_the_job_before_it_trains(launcher, name
     ]
     assert all("checkpoint.url is not shared" in node.finish(2).output for node in nodes)
     assert not nodes[0].notes("step")
+
+
+def test_a_node_that_is_started_from_python_and_never_meets_its_head_gets_the_jobs_end(launcher):
+    script = "import elaunch, sys; print(elaunch.launch(sys.argv[1], settings=eval(sys.argv[2])))"
+    settings = {"nodes": {"max": 2, "rank": 1, "endpoint": f"127.0.0.1:{free_port()}"}}
+    settings |= {"checkpoint.url": "store", "run.dir": "late"}
+    late = launcher.run([sys.executable, "-c", script, workload("plain"), repr(settings)])
+    late.until(lambda: "waiting for the head" in late.output)
+    Nodes(launcher, "--nnodes=1:2", "nodes.gather=0", *PLAIN).start(0).finish()
+    assert "'state': 'finished', 'exit_code': 0" in late.finish().output
 
 
 def test_a_node_with_no_head_and_a_head_with_no_nodes_say_what_they_wait_for(launcher):

@@ -15,7 +15,7 @@ class Job:
         self.first_step, self.step = None, 0
         self.faults = []  # the ranks, and None for a node
         self.flaw = None  # its kind, its place and the first step that has it
-        self.paused = False
+        self.pausing = self.paused = False
         self._script = self._run()
 
     def position(self):
@@ -67,6 +67,7 @@ class Job:
             actions = frozenset(action for order in orders for action in order.actions)
             period = orders[-1].period if orders else period
             insist = Action.PAUSE in actions or self.step == world.steps
+            self.pausing = Action.PAUSE in actions
             if Action.CHECK in actions and self.flaw and self.flaw[0] == "nan":
                 yield from self._find_flaw(agents)
             if insist or covers(actions, Action.SAVE):

@@ -69,8 +69,9 @@ def require_true_account(world):
         if incident.kind in ("crash", "non-finite"):
             assert set(incident.ranks) <= set(job.faults), "a victim was blamed"
         elif incident.kind == "resize":
-            assert job.paused
-        if job.paused and following and following.first_step is not None:
+            assert job.pausing
+        planned = job.paused or (incident.kind == "resize" and not world.lost)
+        if planned and following and following.first_step is not None:
             assert following.first_step == job.step, "a planned stop lost a step"
 
 

@@ -86,15 +86,15 @@ class Site:
             case events.Hold():
                 return [events.Held(node, command.attempt, command.round, self.step)]
             case events.Order() if Action.PAUSE in command.actions and self.uses_api:
-                return self._exits(node, 0, Position(Stage.PAUSED, command.step, uses_api=True))
+                return self.exits(node, 0, Position(Stage.PAUSED, command.step, uses_api=True))
             case events.Forward():
-                return self._exits(node, -command.signal, Position(Stage.JOINED))
+                return self.exits(node, -command.signal, Position(Stage.JOINED))
             case events.Kill():
-                exits = self._exits(node, -9, looping(self.step) if self.uses_api else Position())
+                exits = self.exits(node, -9, looping(self.step) if self.uses_api else Position())
                 return [*exits, events.Cleared(node, self.running.pop(node).attempt), ready]
         return []
 
-    def _exits(self, node, code, at):
+    def exits(self, node, code, at):
         start = self.running[node]
         facts = (code, 1, code == -9, at, [], "")
         return [events.Exited(node, start.attempt, rank, *facts) for rank in self._ranks(start)]
@@ -212,6 +212,40 @@ def test_a_node_that_goes_costs_no_restart_and_the_head_takes_all_along():
     assert (site.hosts, kinds(site)) == ("a", ["preempted"])
     site.tell(events.Going(0, drained=True))
     assert site.outputs[-1].exit_code == 75
+
+
+def test_state_that_is_tied_to_its_world_size_keeps_the_count():
+    site = Site((1, 2, 3), *"ab", gather=1)
+    site.wait(1)
+    site.tell(events.Relayed(0, 0, 0, events.Bounded(2 * WORKERS, 2 * WORKERS, "PerRank")))
+    site.join("c")
+    site.lose("b")
+    assert site.hosts == "ac"
+    site.lose("c")
+    assert (site.hosts, kinds(site)) == ("", ["node-lost"] * 2)
+
+
+def test_no_node_is_admitted_while_the_store_fails():
+    site = Site((1, 2), "a")
+    site.tell(events.Relayed(0, 0, 0, events.Saved(1, 0.1, None)))
+    site.join("b")
+    site.wait(5)
+    assert site.hosts == "a"
+    site.tell(events.Relayed(0, 0, 0, events.Saved(7, 0.1, 1)))
+    site.wait(1)
+    assert site.hosts == "ab"
+
+
+@pytest.mark.parametrize("how", ["lost", "going"])
+def test_a_node_whose_ranks_have_finished_may_go_while_another_exports(how):
+    site = Site((2,), *"ab", gather=5)
+    over = Position(Stage.AFTER_LOOP, 9, uses_api=True, done=True)
+    site.tell(*site.exits(1, 0, over))
+    site.lose("b") if how == "lost" else site.tell(events.Going(1))
+    site.wait(20)
+    assert not site.policy.ended
+    site.tell(*site.exits(0, 0, over))
+    assert (site.outputs[-1].state, kinds(site)) == ("finished", [])
 
 
 def test_a_script_that_may_not_be_restarted_is_neither_grown_nor_shrunk():

@@ -65,6 +65,23 @@ def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
     assert [each.step for each in scene.all(events.Settle)] == [6, 12, 10]
 
 
+def test_ranks_that_found_their_snapshot_gone_have_earlier_steps_stored():
+    scene = Scene()
+    scene.tell(shelved(scene, 0, (100,)))
+    crash(scene)
+    scene.tell(events.Shelved(0, 1, (), forgot=True), shelved(scene, 0, (60,), due=True))
+    assert [each.step for each in scene.all(events.Upload)] == [60]
+
+
+def test_a_write_that_loses_nodes_begins_anew_once_from_their_buddies_copies():
+    scene = Scene(nodes=5)
+    scene.tell(*(shelved(scene, node, (4,), due=True, copied=True) for node in range(5)))
+    scene.tell(events.NodeLost(0, "gone"), events.NodeLost(2, "gone"), events.Tick())
+    again = {each for each in scene.all(events.Upload) if each.tries}
+    turns = {(each.tries, each.turn, each.copy) for each in again}
+    assert turns == {(1, (0, 3), True), (1, (1, 3), True), (1, (2, 3), False)}
+
+
 def test_the_period_follows_the_cost_the_pace_and_the_room():
     scene = Scene()
     pace(scene, 21, 0.1)
@@ -138,7 +155,7 @@ def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
             scene.tell(events.Signalled())
             scene.wait(25)
         case "lost":
-            scene.tell(events.NodeLost(0, "gone"))
+            scene.tell(events.NodeLost(0, "gone"), events.Tick())
     assert scene.outputs[-1].state == "failed"
     assert (len(scene.all(entries.Stored)), scene.attempt) == (outcome == "stored", 0)
 

@@ -53,7 +53,7 @@ def test_a_variable_yields_to_a_flag_and_to_an_override(monkeypatch):
 
 
 def test_flags_with_no_meaning_here_get_a_line_each():
-    notices = request_of("--monitor_interval 5 --rdzv-backend=c10d --node-rank=0").notices
+    notices = request_of("--monitor_interval 5 --rdzv-backend=c10d").notices
     assert [text.partition(" has no effect: ")[0] for text in notices] == [
         "--rdzv-backend=c10d",
         "--monitor_interval=5",
@@ -67,6 +67,13 @@ def test_flags_with_no_meaning_here_get_a_line_each():
         ("--nnodes=2 --rdzv-endpoint=[::1]:7 --master-addr=other", "[::1]:7", None),
         ("--nnodes=2 --master-addr=head --node-rank=01", "head:29500", 1),
         ("--nnodes=1:4 --master-port=7 --node_rank 0", "127.0.0.1:7", 0),
+        ("--nnodes=2 --node-rank=0", "127.0.0.1:29500", 0),
+        ("--nnodes=2 --rdzv-endpoint=h --rdzv-backend=c10d --node-rank=0", "h:29400", None),
+        (
+            "--nnodes=2 --rdzv-endpoint=h --rdzv-backend=c10d --rdzv-conf=a=1,is_host=1",
+            "h:29400",
+            0,
+        ),
         ("--nnodes=1:4", None, None),
         ("--master-addr=head --node-rank=0", None, None),
     ],
@@ -74,6 +81,14 @@ def test_flags_with_no_meaning_here_get_a_line_each():
 def test_the_flags_say_where_nodes_meet(line, endpoint, rank):
     meeting = request_of(line).meeting
     assert ((str(meeting.endpoint), meeting.rank) if meeting else (None, None)) == (endpoint, rank)
+
+
+def test_each_task_of_a_job_array_is_a_run_of_its_own(monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    assert [str(request_of(line).run_dir) for line in ("", "run.name=x")] == [
+        "runs/plain/3",
+        "runs/x",
+    ]
 
 
 def test_cpu_counts_the_cores_that_may_be_used(monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,9 +36,8 @@ class Guest:
             with contextlib.suppress(OSError):
                 os.chdir(visit.folder)
         os.environ.update(visit.variables)  # the store may need them
-        node_dir = make_node_dir()
-        logs = _first_writable(Path(plan.run.dir, "logs"), Path(node_dir, "logs"))
         unshared = why_unshared(plan.run.checkpoints.url, plan.run.generation, visit.claim)
+        node_dir, logs = make_node_dir(), _log_folder(plan)
         run = replace(
             plan.run,
             dir=str(logs.parent),
@@ -46,13 +46,17 @@ class Guest:
             unshared=unshared,
         )
         address, ray_node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        visible, workers = os.environ.get("CUDA_VISIBLE_DEVICES"), plan.workers
+        if workers.devices and visible:  # those that Ray has given us
+            workers = replace(workers, devices=tuple(visible.split(",")))
         self.plan = replace(
             plan,
             run=run,
             node_dir=node_dir,
             member=Member(address, None, False, unshared, ray_node),
             address=address,
-            visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
+            workers=workers,
+            visible_gpus=visible,
         )
         inherited = {name: value for name, value in os.environ.items() if name not in _RAYS_OWN}
         processes.adopt_orphans()
@@ -71,10 +75,12 @@ class Guest:
         shutil.rmtree(self.plan.node_dir, ignore_errors=True)
 
 
-def _first_writable(wanted: Path, fallback: Path) -> Path:
+def _log_folder(plan: Plan) -> Path:
+    wanted = Path(plan.run.dir, "logs")
     with contextlib.suppress(OSError):
         wanted.mkdir(parents=True, exist_ok=True)
         if os.access(wanted, os.W_OK):
             return wanted
+    fallback = Path(tempfile.mkdtemp(prefix=f"elaunch-run-{plan.run.id}-"), "logs")
     fallback.mkdir()
     return fallback

@@ -45,6 +45,7 @@ class Router:
             path = self._folder / str(local_rank) / "error.json"
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # a new head may count its attempts from 0 again
         return path
 
     def write(self, local_rank: int, stream: Stream, data: bytes) -> None:

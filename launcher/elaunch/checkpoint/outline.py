@@ -32,6 +32,7 @@ class Outline:
     extras: Node = None
     leaves: dict[str, Leaf] = field(default_factory=dict)
     own: dict[str, Node] = field(default_factory=dict)  # this rank's entries for those, in order
+    is_tied: bool = False  # the tree can be restored at this world size only
 
     def private_arrays(self) -> dict[str, ArrayInfo]:
         return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
@@ -45,6 +46,7 @@ def outline_of(tree: Any, rank: int, extras: Any = None) -> Outline:
     if isinstance(tree, dict):
         walker.reserved.update(key for key in tree if isinstance(key, str))
     walker.outline.tree = walker.walk(tree, "", 0, False)
+    walker.outline.is_tied = walker.met_lasting_per_rank
     walker.outline.extras = walker.walk(extras, _EXTRAS, 0, False)
     walker.name_parameters()
     return walker.outline
@@ -54,6 +56,7 @@ class _Walker:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self.reserved: set[str] = set()
+        self.met_lasting_per_rank = False
         # The arrays are kept here, so that a freed temporary cannot pass its identity on.
         self._seen: dict[Hashable, tuple[str, Any]] = {}
         self._parameters: list[tuple[nodes.Parameter, Any]] = []
@@ -83,6 +86,7 @@ class _Walker:
         except TypeError as error:
             raise _refusal(path, str(error)) from None
         if isinstance(value, PerRank):
+            self.met_lasting_per_rank |= not (value.reset or private)
             return self._per_rank(value.value, path, depth, private, buffer=False)
         if isinstance(value, Buffer):
             return self._buffer(value, path, depth, private)

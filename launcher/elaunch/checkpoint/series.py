@@ -99,7 +99,9 @@ def write_ending(root: Folder, generation: int, ending: bytes) -> None:
     (root / _GENERATIONS).replace(f"{generation:08d}.end.json", ending)
 
 
-def read_ending(root: Folder, generation: int) -> bytes | None:
+def read_ending(root: Folder) -> bytes | None:
+    """Of the newest generation."""
+    generation = max(_claims(root).values(), default=(0, 0))[0]
     claims, name = root / _GENERATIONS, f"{generation:08d}.end.json"
     return None if claims.size(name) is None else claims.read(name)
 

@@ -4,7 +4,6 @@ import socket
 import time
 
 from elaunch.checkpoint import series
-from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
 from elaunch.text import encodable, redact
 
@@ -12,16 +11,12 @@ _PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new 
 
 
 def why_unshared(url: str, generation: int, claim: bytes) -> str | None:
-    """`claim` is what the head wrote there as it took its generation."""
-    host = socket.gethostname()
-    try:
-        root = open_folder(url)
-        for pause in _PAUSES:
-            if series.read_claim(root, generation) == claim:
-                return None
-            time.sleep(pause)
-    except CheckpointError as error:
-        return encodable(f"{host} cannot use checkpoint.url: {error}. Check its access")
+    """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
+    host, root = socket.gethostname(), open_folder(url)
+    for pause in _PAUSES:
+        if series.read_claim(root, generation) == claim:
+            return None
+        time.sleep(pause)
     return encodable(
         f"checkpoint.url is not shared: in {redact(url)}, {host} does not see what the head has "
         "just written there. Name a folder that all nodes mount, or a bucket"

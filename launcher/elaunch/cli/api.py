@@ -36,7 +36,8 @@ def launch(
 
     `settings` may be nested or have dotted keys, and `env` adds to the environment. A run that
     fails returns too: look at `state`. Raises UsageError if it cannot start. KeyboardInterrupt
-    stops the run as Ctrl-C does, and is raised again once that is done.
+    stops the run as Ctrl-C does, and is raised again once that is done. A node that is not the
+    head returns only `state`, `exit_code`, `reason` and `run_dir`.
     """
     if isinstance(args, str | bytes):
         raise UsageError(f"args takes a list of arguments, such as {args.split()!r}")
@@ -58,6 +59,8 @@ def launch(
         raise UsageError(told["error"])
     if "run_dir" not in told:
         raise RuntimeError(f"the launcher {processes.describe_exit(code)} before it began")
+    if "state" in told:  # the journal is the head's
+        return dict(told)
 
     from elaunch.report import status
 
@@ -116,6 +119,8 @@ def _pump(pipe: IO[bytes], stream: IO[str]) -> None:
 
 
 def main() -> int:
+    import msgspec
+
     from elaunch.cli import run
     from elaunch.cli.command_line import parse
 
@@ -123,14 +128,17 @@ def main() -> int:
     os.set_inheritable(descriptor, False)
     processes.die_with_parent(signal.SIGTERM)
 
-    def tell(**news: str) -> None:
+    def tell(**news: object) -> None:
         os.ftruncate(descriptor, 0)
         os.pwrite(descriptor, json.dumps(news).encode(), 0)
 
     try:
         request = run.request_of(parse(sys.argv[2:]))
         tell(run_dir=os.path.abspath(request.run_dir))
-        return run.carry_out(request).exit_code
+        outcome = run.carry_out(request)
+        if not outcome.has_journal:
+            tell(run_dir=os.path.abspath(request.run_dir), **msgspec.structs.asdict(outcome.ended))
+        return outcome.ended.exit_code
     except UsageError as error:
         tell(error=str(error))
         return 2

@@ -41,7 +41,7 @@ def main(words: list[str]) -> int:
     if line.action == "cfg":
         print(settings_of(line), end="")
         return 0
-    return carry_out(request_of(line)).exit_code
+    return carry_out(request_of(line)).ended.exit_code
 
 
 def settings_of(line: CommandLine) -> str:

@@ -34,11 +34,18 @@ def sweep(line: CommandLine) -> int:
             print(f"--- # {printable(label)}\n{run.settings_of(trial)}", end="")
         return 0
     codes = {}
-    for number, (label, request) in enumerate(_requests(trials).items(), start=1):
+    requests = _requests(trials)
+    if any(request.meeting for request in requests.values()):
+        raise UsageError(
+            "nodes that meet at an endpoint could not agree on which trials are left. Launch each "
+            "trial by itself, or sweep on a Ray cluster with cluster.address"
+        )
+    for number, (label, request) in enumerate(requests.items(), start=1):
         finished = _is_finished(request)
         _say(f"# trial {number} of {len(trials)}: {label}{', finished already' * finished}")
         try:
-            codes[label], stop = (0, None) if finished else run.carry_out(request)
+            outcome = None if finished else run.carry_out(request)
+            codes[label], stop = (outcome.ended.exit_code, outcome.signal) if outcome else (0, None)
         except UsageError as error:
             complain(str(error))
             codes[label], stop = 2, None

@@ -65,7 +65,7 @@ FLAGS = (
     Flag("local-addr", "nodes.address"),
     Flag("rdzv-endpoint"),
     Flag("rdzv-backend", ignored="the head brings the ranks together", default="static"),
-    Flag("rdzv-conf", ignored="see nodes.wait, nodes.gather and timeouts.rendezvous", default=""),
+    Flag("rdzv-conf", ignored="but for is_host; see nodes.wait and nodes.gather", default=""),
     Flag("monitor-interval", ignored="a rank's end is seen at once"),
     Flag("start-method", ignored="see restart.warm", default="spawn"),
     Flag("event-log-handler", ignored="events go to the run's journal", default="null"),
@@ -124,6 +124,7 @@ def translate(
     given = {flag.name: it for flag, it in {**_from_variables(environment), **typed}.items()}
     overridden = {word.partition("=")[0].lstrip("+"): word for word in overrides}
     result = Translation(runs=_what_runs(given))
+    _choose_head_as_torchrun(given, result.notices)
     for flag in FLAGS:
         if (it := given.get(flag.name)) is None:
             continue
@@ -173,6 +174,15 @@ def _what_runs(given: Mapping[str, Given]) -> str:
     if module and program:
         raise UsageError(f"{module.words} and {program.words} exclude each other")
     return "module" if module else "program" if program else "script"
+
+
+def _choose_head_as_torchrun(given: dict[str, Given], notices: list[str]) -> None:
+    """Only its static back end reads the rank, so working scripts may pass any to the others."""
+    backend, conf = given.get("rdzv-backend"), given.get("rdzv-conf")
+    if backend and backend.value != "static" and (rank := given.pop("node-rank", None)):
+        notices.append(f"{rank.words} has no effect with {backend.words}; see nodes.rank")
+    if conf and re.search(r"(^|,)\s*is_host\s*=\s*(1|true|t|yes|y)\s*(,|$)", conf.value, re.I):
+        given["node-rank"] = Given("0", conf.words, conf.is_variable)
 
 
 def _endpoint(given: Mapping[str, Given]) -> dict[str, str]:

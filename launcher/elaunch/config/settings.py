@@ -92,6 +92,9 @@ class NodeSettings:
     gather: Duration = _duration("10s", "At the start, with nodes.min there, the wait for more.")
     wait: Duration = _duration("30m", "For nodes while there are too few, and for the head.")
     silence: Duration = _duration("8s", "A node that is not heard for this long is lost.")
+    rejoin: bool = _setting(
+        False, "true or false", "When the head is preempted, wait for a new one instead of exiting."
+    )
     strict: bool = _setting(
         True, "true or false", "Refuse a node whose script, arguments or recipe differ."
     )

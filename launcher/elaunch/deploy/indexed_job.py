@@ -51,7 +51,9 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
         "nodes.rank=$(JOB_COMPLETION_INDEX)",
         "nodes.address=$(POD_IP)",
     ]
-    defaults = workload.overrides({"nodes.wait": _WAIT, "run.dir": pods.RUN_DIR})
+    defaults = workload.overrides(
+        {"nodes.wait": _WAIT, "nodes.rejoin": "true", "run.dir": pods.RUN_DIR}
+    )
     token = {"secretKeyRef": {"name": token_secret, "key": pods.TOKEN_KEY}}
     return {
         "command": ["elaunch"],

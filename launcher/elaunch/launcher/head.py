@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import time
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -19,13 +20,13 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.entries import Ended, Entry
 from elaunch.events import Output, Signalled, Stacks
 from elaunch.helpers import listen
-from elaunch.joining import Brief, Charter, Refusal
+from elaunch.joining import Brief, Charter, Ending, Refusal
 from elaunch.launcher import resume
 from elaunch.launcher.children import Children
 from elaunch.launcher.control import Control
 from elaunch.launcher.roles import Post
 from elaunch.launcher.session import Over, Session
-from elaunch.plan import Member, Plan, Visit
+from elaunch.plan import LOOPBACK, Member, Plan, Visit
 from elaunch.supervisor import embedded
 from elaunch.text import encodable, redact
 
@@ -123,7 +124,10 @@ class _Head:
                 plan.control_socket,
             )
         )
-        for text in (*self._request.notices, *self._takeover.notices):
+        notices = [*self._request.notices, *self._takeover.notices]
+        if self._post and self._post.address == LOOPBACK:
+            notices.append("only nodes on this host can join; for others, give --local-addr")
+        for text in notices:
             self._record(entries.Notice(text))
 
     def _serve(
@@ -144,7 +148,8 @@ class _Head:
                 code = 75 if self._post and self._has_attempt else 1
                 raise Over(Ended("failed", code, children.obituary("the supervisor or its Ray")))
             for number in signals:
-                if not self._has_attempt:
+                # Nodes that have joined are told, if the supervisor is there to tell them.
+                if not (self._has_attempt or (self._post and children.arrivals)):
                     raise session.stopped_at_once(number)
                 if notice := session.begin_to_stop(number):
                     supervisor.send(Signalled(number))
@@ -177,7 +182,8 @@ class _Head:
         shown = replace(ended, reason=redact(encodable(ended.reason)))
         with contextlib.suppress(CheckpointError):
             root = open_folder(plan.run.checkpoints.url)
-            series.write_ending(root, plan.run.generation, msgspec.json.encode(shown))
+            word = Ending(plan.run.generation, time.time(), shown)
+            series.write_ending(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
         path = self._request.run_dir / entries.stacks_file(attempt)

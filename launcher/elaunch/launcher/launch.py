@@ -16,17 +16,17 @@ def launch(request: Request, display: Display) -> Outcome:
     session = Session(request, display)
     try:
         with contextlib.ExitStack() as holding:
-            post = roles.claim_head(session, request.meeting, holding) if request.meeting else None
-            if request.meeting and not post:
-                member.take_part(session, request.meeting)
-            ended = head.lead(session, post)
+            post, meeting = None, request.meeting
+            while meeting and not (post := roles.claim_head(session, meeting, holding)):
+                member.take_part(session, meeting)
+            ended, led = head.lead(session, post), True
     except Over as over:
-        ended = over.ended
+        ended, led = over.ended, False
         display.show(ended)
     except UsageError:
         display.flush(None)
         raise
-    return session.finish(ended)
+    return session.finish(ended, led)
 
 
 def _make_log_dir(folder: str) -> None:

@@ -4,11 +4,11 @@ It keeps no journal and takes no lock, so its run folder may be the head's or it
 """
 
 import contextlib
+import os
 import signal
 import socket
 import time
 from pathlib import Path
-from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from elaunch import network
 from elaunch.channel import Channel
 from elaunch.checkpoint import series
-from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.sharing import why_unshared
 from elaunch.checkpoint.storage import open_folder
 from elaunch.entries import Ended, Entry, Notice
 from elaunch.errors import UsageError
 from elaunch.events import Output, Signalled
-from elaunch.joining import Charter, NotYet, Refusal
+from elaunch.joining import Charter, Ending, NotYet, Refusal
 from elaunch.launcher import roles, token
 from elaunch.launcher.children import Children
 from elaunch.launcher.placement import Meeting
@@ -31,16 +31,19 @@ from elaunch.plan import Member, Plan
 from elaunch.supervisor import embedded
 
 _ADMISSION = 180.0  # from reaching the head to having an agent
+_FALSE_START = 5.0  # an agent that is gone again this soon has not joined
 _LOOK_INTERVAL = 2.0  # at the head until then, and at the store once it is lost
 _AFTER_GRACE = 5.0  # for the head's word, once a preemption's grace is used up
 
 
-def take_part(session: Session, meeting: Meeting) -> NoReturn:
-    """Raises Over with the job's end, or this node's."""
+def take_part(session: Session, meeting: Meeting) -> None:
+    """Raises Over with the job's end, or this node's. Returns if the endpoint becomes its own."""
     session.listen()
     address, log = roles.own_address(meeting), session.open_log()
     own = session.plan(run_id="", generation=0, first_attempt=0)
     children = Children(own, session.request, log)
+    for text in session.request.notices:
+        session.display.show(Notice(text))
     try:
         _Member(session, meeting, address, own, children).run()
     finally:
@@ -54,16 +57,24 @@ class _Member:
         self._session, self._meeting, self._address = session, meeting, address
         self._own, self._children = own, children
         self._generation: int | None = None  # of the head that it was last with
+        self._is_released = False  # by a head that has gone with a word
         self._alone_since = self._looked = time.monotonic()
 
-    def run(self) -> NoReturn:
-        session, endpoint = self._session, self._meeting.endpoint
+    def run(self) -> None:
+        session, meeting, endpoint = self._session, self._meeting, self._meeting.endpoint
+        may_lead = meeting.rank is None and not roles.owns_endpoint(meeting)
         while True:
             try:
                 head, route = network.reach(endpoint)
                 trouble = self._join(head, self._address or route)
             except network.Unreachable as error:
                 trouble = str(error)
+                if may_lead and self._generation is None:
+                    if roles.owns_endpoint(meeting):  # its name was that of the head before it
+                        return
+                    trouble += " (if this node is to be the head, give it nodes.rank=0)"
+            except StorageError as error:
+                trouble = f"this node cannot use checkpoint.url: {error}"
             if session.stopping:
                 raise session.stopped_at_once(session.stopping)
             self._end_if_the_job_has()
@@ -83,7 +94,10 @@ class _Member:
         try:
             if trouble := self._await_agent(ray, head, address):
                 return trouble
+            joined, self._is_released = time.monotonic(), False
             self._serve_agent()
+            if time.monotonic() - joined < _FALSE_START and not self._is_released:
+                return "this node's agent died as it started; the head's console says why"
             self._alone_since = time.monotonic()
             return None
         finally:
@@ -112,7 +126,7 @@ class _Member:
             if ray.closed:
                 return "Ray died on this node; see logs/launcher.log in its run folder"
             if time.monotonic() - began > _ADMISSION:
-                return f"it does not reach this node at {address}; see nodes.address, and firewalls"
+                return f"no agent has started at {address}; see the head's console, and firewalls"
             if time.monotonic() - looked > _LOOK_INTERVAL:
                 looked = time.monotonic()
                 network.reach(head)
@@ -121,7 +135,7 @@ class _Member:
 
     def _serve_agent(self) -> None:
         session, children, leave_by = self._session, self._children, None
-        while children.agents:
+        while children.agents and not self._is_released:
             ready, signals = session.wait(children.sources())
             for number in signals:
                 if notice := session.begin_to_stop(number):
@@ -140,7 +154,12 @@ class _Member:
             if isinstance(message, Output):
                 display.relay(message)
             elif not isinstance(message, Ended):
-                display.show(message)
+                # srun puts all nodes' output into one file, which has the head's word already.
+                if isinstance(message, Notice) or "SLURM_STEP_ID" not in os.environ:
+                    display.show(message)
+            elif self._meeting.rejoin and message.exit_code == 75 and not self._session.stopping:
+                self._is_released = True
+                display.show(Notice("the job has stopped, and this node waits for it to go on"))
             elif self._session.stopping == signal.SIGINT and message.state == "preempted":
                 raise Over(replace(message, state="interrupted", exit_code=130))
             else:
@@ -182,13 +201,15 @@ class _Member:
         return replace(own, run=run, nodes=charter.nodes, member=member, address=address)
 
     def _end_if_the_job_has(self) -> None:
-        if self._generation is None or time.monotonic() - self._looked < _LOOK_INTERVAL:
+        if time.monotonic() - self._looked < _LOOK_INTERVAL:
             return
         self._looked = time.monotonic()
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
-            root = open_folder(self._own.run.checkpoints.url)
-            if word := series.read_ending(root, self._generation):
-                raise Over(msgspec.json.decode(word, type=Ended))
+            if word := series.read_ending(open_folder(self._own.run.checkpoints.url)):
+                ending = msgspec.json.decode(word, type=Ending)
+                # A node that came too late knows no generation.
+                if ending.generation == self._generation or ending.time > self._own.run.launched:
+                    raise Over(ending.ended)
 
 
 def _require_same(what: str, theirs: dict[str, str], ours: dict[str, str], hint: str) -> None:

@@ -15,6 +15,7 @@ from elaunch.supervisor import foreign
 from elaunch.text import encodable
 
 DEFAULT_PORT = 29400
+_WITH_RANKS_ALONE = f"{LOOPBACK}:29500"  # as in torchrun
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Meeting:
     rank: int | None
     address: str | None
     strict: bool
+    rejoin: bool
 
     @property
     def is_on_one_host(self) -> bool:
@@ -44,8 +46,8 @@ def meeting_of(given: Settings) -> Meeting | None:
             f"the job needs {nodes.min} nodes, so say where they meet: --rdzv-endpoint=HOST:PORT "
             "(nodes.endpoint), or name a Ray cluster in cluster.address"
         )
-    endpoint = _endpoint("nodes.endpoint", nodes.endpoint or LOOPBACK, DEFAULT_PORT)
-    return Meeting(endpoint, nodes.rank, nodes.address, nodes.strict)
+    endpoint = _endpoint("nodes.endpoint", nodes.endpoint or _WITH_RANKS_ALONE, DEFAULT_PORT)
+    return Meeting(endpoint, nodes.rank, nodes.address, nodes.strict, nodes.rejoin)
 
 
 def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreign | None:

@@ -61,7 +61,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     """
     given, recipe = config.settings, config.recipe
     target = target_of(recipe, script, runs)
-    name = given.run.name or (recipe.name if recipe else _name(script[0], runs))
+    name = given.run.name or _of_task(recipe.name if recipe else _name(script[0], runs))
     workers = _workers(given, recipe is not None)
     prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
@@ -100,7 +100,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         workers=plan.Workers(
             given.workers.role,
             given.nodes.id,
-            _own_devices(workers) if given.workers.virtual_local_rank else None,
+            _own_devices(workers, afar=bool(cluster)) if given.workers.virtual_local_rank else None,
             settings.stop_signals(given),
         ),
         logs=logs,
@@ -152,12 +152,23 @@ def _name(script: str, runs: str) -> str:
     return script.removesuffix(".__main__") if runs == "module" else Path(script).stem
 
 
+def _of_task(name: str) -> str:
+    """The tasks of one of Slurm's job arrays are runs of their own."""
+    task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    return f"{name}/{task}" if task.isdecimal() else name
+
+
 def _notices(given: settings.Settings, target: list[str], runs: str, alone: bool) -> list[str]:
     notices = []
     if alone and given.nodes.max > 1:
         notices.append("with no --rdzv-endpoint (nodes.endpoint), no other node can join")
     elif alone and (given.nodes.endpoint or given.nodes.address):
         notices.append("on one node the ranks meet on 127.0.0.1, at a free port, whatever is named")
+    if given.cluster.address and given.cluster.code != "none":
+        notices.append(
+            "the ranks run in a copy of cluster.code that Ray removes, so give the script absolute "
+            "paths for what it writes"
+        )
     if target[0] == PROGRAM and runs != "program":
         notices.append("PYTHON_EXEC is another Python, so the script is run as with --no-python")
     return notices
@@ -213,8 +224,8 @@ def _workers(given: settings.Settings, is_recipe: bool) -> int:
     return gpus or (len(os.sched_getaffinity(0)) if wanted else 2)
 
 
-def _own_devices(workers: int) -> tuple[str, ...]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+def _own_devices(workers: int, afar: bool) -> tuple[str, ...]:
+    visible = None if afar else os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = map(str, range(workers)) if visible is None else map(str.strip, visible.split(","))
     if len(own := tuple(devices)) < workers:
         raise UsageError(

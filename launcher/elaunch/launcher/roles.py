@@ -27,8 +27,10 @@ def claim_head(session: Session, meeting: Meeting, holding: contextlib.ExitStack
     (host, port), address = meeting.endpoint, own_address(meeting)
     if address is None or meeting.rank is None:
         found = _resolved(session, host)
-        if meeting.rank is None and not network.is_own(found):
-            return None
+        if not network.is_own(found):
+            if meeting.rank is None:
+                return None
+            _require_no_other_head(meeting)
         address = address or _address_behind(host, found)
     # A name in the network's own namespace settles it between launchers that start together.
     lock = holding.enter_context(socket.socket(socket.AF_UNIX))
@@ -50,6 +52,23 @@ def claim_head(session: Session, meeting: Meeting, holding: contextlib.ExitStack
             "Choose another in --rdzv-endpoint (nodes.endpoint), on every node"
         ) from None
     return Post(address, port, token.of_cluster(create=True))
+
+
+def owns_endpoint(meeting: Meeting) -> bool:
+    with contextlib.suppress(network.Unreachable):
+        return network.is_own(network.resolve(meeting.endpoint.host))
+    return False
+
+
+def _require_no_other_head(meeting: Meeting) -> None:
+    """A second one would take checkpoint.url from the first."""
+    with contextlib.suppress(network.Unreachable):
+        network.reach(meeting.endpoint)
+        raise UsageError(
+            f"this node has rank 0, but another host already answers at {meeting.endpoint}. To "
+            "join that head, give another --node-rank (nodes.rank) or none; if that is only a "
+            "proxy for this host, give --local-addr"
+        )
 
 
 def own_address(meeting: Meeting) -> str | None:
@@ -76,6 +95,8 @@ def _resolved(session: Session, host: str) -> str:
 
 def _address_behind(host: str, found: str) -> str:
     """Ours, as the other nodes can reach it. To us, `host` is `found`."""
+    if found in ("0.0.0.0", "::"):
+        return network.outward_address() or LOOPBACK
     if not network.is_loopback(found):
         # It may be a balancer's, or that of the head that this one replaces.
         own = found if network.is_own(found) else network.route_to(found)

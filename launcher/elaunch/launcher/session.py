@@ -29,8 +29,9 @@ class Display(Protocol):
 
 
 class Outcome(NamedTuple):
-    exit_code: int
+    ended: Ended
     signal: int | None  # that asked for a stop, even if the run finished all the same
+    has_journal: bool
 
 
 class Over(Exception):
@@ -133,7 +134,7 @@ class Session:
             visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
 
-    def finish(self, ended: Ended) -> Outcome:
+    def finish(self, ended: Ended, has_journal: bool) -> Outcome:
         # A pager may be slow to take the rest. That wait must be one that a signal can end.
         signals = self.listen()
         for number in self._wanted:
@@ -142,4 +143,4 @@ class Session:
             late = set(signals.recv(4096, socket.MSG_DONTWAIT)) & self._wanted
             self.stopping = self.stopping or min(late, default=None)
         self.display.flush(_LAST_WORDS if self.stopping else None)
-        return Outcome(ended.exit_code, self.stopping)
+        return Outcome(ended, self.stopping, has_journal)

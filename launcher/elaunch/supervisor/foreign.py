@@ -1,5 +1,6 @@
 """Connecting to somebody else's Ray cluster, and what to ask of it for each node."""
 
+import json
 import os
 from typing import Any
 
@@ -8,7 +9,7 @@ from elaunch.errors import UsageError
 from elaunch.joining import Foreign
 from elaunch.plan import Plan
 from elaunch.supervisor import embedded
-from elaunch.supervisor.noticeboard import client_of
+from elaunch.supervisor.noticeboard import can_scale_to_gpus, client_of
 from elaunch.text import shorten
 
 DEFAULT_PORT = 6379
@@ -19,9 +20,11 @@ def connect(cluster: Foreign, plan: Plan) -> dict[str, Any]:
     import ray
 
     code = {"working_dir": cluster.code, "excludes": list(cluster.left_out)}
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    is_sent = "working_dir" in (job.get("runtime_env") or {})  # by `ray job submit`
     try:
         ray.init(
-            runtime_env=code if cluster.code else None,
+            runtime_env=code if cluster.code and not is_sent else None,
             namespace=f"{embedded.NAMESPACE}-{plan.run.id}-{plan.run.generation}",
             log_to_driver=False,
             **_way_in(cluster.address, plan.node_dir),
@@ -41,7 +44,8 @@ def connect(cluster: Foreign, plan: Plan) -> dict[str, Any]:
         raise UsageError(f"cannot use the Ray cluster at {cluster.address}: {reason}") from None
     gpus = cluster.gpus
     if gpus is None:
-        gpus = plan.workers_per_node if ray.cluster_resources().get("GPU") else 0
+        has_gpus = ray.cluster_resources().get("GPU") or can_scale_to_gpus()
+        gpus = plan.workers_per_node if has_gpus else 0
     return {"num_cpus": cluster.cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
 
 

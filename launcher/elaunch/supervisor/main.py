@@ -25,6 +25,7 @@ from elaunch.supervisor import embedded, foreign
 from elaunch.supervisor.policy.machine import Policy
 from elaunch.supervisor.policy.outbox import Dismiss, Replace, Send
 from elaunch.supervisor.policy.rules import Rules
+from elaunch.text import count
 
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused
@@ -45,6 +46,8 @@ def main() -> None:
     try:
         if brief.visiting:
             reserve = foreign.connect(brief.visiting[0], plan)
+            each = f"{count(reserve['num_gpus'], 'GPU')} and {count(reserve['num_cpus'], 'core')}"
+            launcher.send(entries.Notice(f"each node reserves {each} (cluster.gpus, cluster.cpus)"))
         else:
             embedded.start(plan.node_dir, plan.address, brief.hosting[0] if brief.hosting else 0)
     except UsageError as error:

@@ -1,6 +1,6 @@
 """Ray's own store on the head, where it posts its job and nodes apply to join.
 
-That is a private API of Ray's, as is the word of a node's draining.
+That is a private API of Ray's, as is what it knows of draining nodes and of its autoscaler.
 """
 
 import contextlib
@@ -54,6 +54,13 @@ class Noticeboard:
 
     def _get(self, key: bytes) -> bytes:
         return self._client.internal_kv_get(key, _SPACE, _TIMEOUT) or b""
+
+
+def can_scale_to_gpus() -> bool:
+    from ray._private.state import state
+
+    most: Any = getattr(state, "get_max_resources_from_cluster_config", dict)()
+    return bool(most and most.get("GPU"))
 
 
 def draining_nodes() -> set[str]:

@@ -20,7 +20,7 @@ from elaunch.checkpoint.snapshot.contents import Label
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.entries import FROM_MEMORY
 from elaunch.errors import UsageError
-from elaunch.events import RESTORING, SAVING, Restored, Saved
+from elaunch.events import RESTORING, SAVING, Bounded, Restored, Saved
 from elaunch.plan import Seat
 from elaunch.text import format_duration
 from elaunch.worker import metrics as metric_values
@@ -76,6 +76,7 @@ class Checkpoints:
         self._snapshots = Snapshots(seat, group) if seat.keeper else None
         self._snapshot_step = seat.snapshot  # until it has been restored
         self._given_up = 0
+        self._is_tied = False  # to its world size, as the supervisor has been told
 
     def take_over(self) -> str | None:
         """Take the folder over, and say where there is something to resume from."""
@@ -172,7 +173,7 @@ class Checkpoints:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
         if self.health.enabled:
             with self._stalling(state), self._refusals(step), self._saving():
-                self.health.check(state)
+                self.health.check(self._group.together(lambda: self._outline(state, None)))
             self.health.clean_step = step
 
     def offer(self, step: int, state: Any, metrics: dict[str, Any], wanted: bool) -> None:
@@ -322,7 +323,7 @@ class Checkpoints:
                 self._link.say(warning, warning=True)
 
         self._group.lead(self._claim, None)
-        outline = self._group.together(lambda: self._outline(state))
+        outline = self._group.together(lambda: self._outline(state, self._extras()))
         vet = self.health.vet if self.health.enabled else None
         return saving.save_outline(outline, folder, author.prefix, self._group, commit, vet)
 
@@ -332,14 +333,20 @@ class Checkpoints:
         self._saves += due  # on every rank alike, which those that are not due need not be
         began = time.monotonic()
         label = self._label(step, metrics) if self._snapshots.is_first else None
-        outline, per_node = self._outline(state), self._snapshots.per_node
+        outline, per_node = self._outline(state, self._extras()), self._snapshots.per_node
         layout = copying.layout_of(outline, self._group.size, per_node, label)
         proven, spent = self._replicas_proven(), time.monotonic() - began
         return self._snapshots.take(step, layout, due=due, proven=proven, spent=spent)
 
-    def _outline(self, state: Any) -> Outline:
-        extras = {"streams": PerRank(streams.capture()), "infinities": self.health.infinities}
-        return outline_of(state, self._group.rank, extras)
+    def _extras(self) -> dict[str, Any]:
+        return {"streams": PerRank(streams.capture()), "infinities": self.health.infinities}
+
+    def _outline(self, state: Any, extras: dict[str, Any] | None) -> Outline:
+        outline, group = outline_of(state, self._group.rank, extras), self._group
+        if outline.is_tied and group.leads and not self._is_tied:
+            self._is_tied, why = True, "its state has a PerRank that may not be reset"
+            self._link.send(Bounded(group.size, group.size, why))
+        return outline
 
     def _label(self, step: int, metrics: dict[str, Any]) -> Label:
         run, values = self._run, metric_values.read(metrics).items()

@@ -8,7 +8,7 @@ from elaunch.checkpoint import saving
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.checkpoint.finite import Allowance, Flaw, Flaws, path_of
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.outline import outline_of
+from elaunch.checkpoint.outline import Outline
 from elaunch.events import Poisoned
 from elaunch.text import format_ranks
 from elaunch.worker import metrics as metric_values
@@ -37,10 +37,9 @@ class Health:
     def note_loss(self, step: int, loss: Any) -> None:
         self._losses.append((step, metric_values.keep(loss)))
 
-    def check(self, state: Any) -> None:
+    def check(self, outline: Outline) -> None:
         """Raises NonFinite on every rank."""
         group = self._group
-        outline = group.together(lambda: outline_of(state, group.rank))
 
         def conclude(by_rank: list[Flaws]) -> Flaws:
             if self.infinities is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 from elaunch.cadence import passes
 from elaunch.checkpoint.group import Group
 from elaunch.errors import UsageError
-from elaunch.events import RESTORING, SAVING, Action, Stage, covers
+from elaunch.events import RESTORING, SAVING, Action, Bounded, Stage, covers
 from elaunch.plan import Seat
 from elaunch.text import format_duration, parse_duration
 from elaunch.worker import sampler, streams
@@ -57,6 +58,7 @@ class Job:
         self._meter = Meter(link) if group.leads else None
         self._stale_tree: StaleTreeWatch | None = StaleTreeWatch() if group.leads else None
 
+        self._least_batch = math.inf  # as the supervisor has been told
         self._first_step = 0
         self._looked_for_checkpoint = False
         self._resumption: Resumption | None = None  # until the first loop has used it
@@ -156,7 +158,7 @@ class Job:
 
         `shard=(which, of how many)` replaces (rank, world size), for ranks that share their data.
         """
-        arguments = (size, global_batch, seed, shuffle, shard or self._shard)
+        arguments = (size, global_batch, seed, shuffle, shard or self._shard_of(global_batch))
         rows = sampler.indices(step, *arguments)
         if self._batches and step == self._running:
             self._batches.add(size, lambda step: sampler.indices(step, *arguments))
@@ -173,19 +175,22 @@ class Job:
         shard: sampler.Shard | None = None,
     ) -> sampler.Sampler:
         """`indices` as a DataLoader's `batch_sampler`. With `lengths` it buckets by length."""
-        made = sampler.Sampler(
-            self._steps_ahead, size, global_batch, lengths, seed, shuffle, shard or self._shard
-        )
+        shard = shard or self._shard_of(global_batch)
+        made = sampler.Sampler(self._steps_ahead, size, global_batch, lengths, seed, shuffle, shard)
         if self._batches:
             self._batches.add(size, made.batch)
         return made
 
     def shard(self, size: int) -> range:
         """This rank's part of a set of `size` rows. No row is repeated, so a part may be empty."""
-        return sampler.split(size, self._shard)
+        return sampler.split(size, (self.rank, self.world_size))
 
-    @property
-    def _shard(self) -> tuple[int, int]:
+    def _shard_of(self, global_batch: int) -> tuple[int, int]:
+        if self.rank == 0 and 0 < operator.index(global_batch) < self._least_batch:
+            self._least_batch = rows = operator.index(global_batch)
+            self._link.send(
+                Bounded(1, rows, f"a global batch of {rows} has a row for no more ranks")
+            )
         return self.rank, self.world_size
 
     def _steps_ahead(self) -> Iterator[int]:

@@ -57,6 +57,8 @@ class Keeper:
         self._hashers = ThreadPoolExecutor(hashers).map if hashers > 1 else map
         self._written: int | None = None
         self._failed_writes = 0  # in a row
+        self._tasks = 0  # of the scribe's, under way or waiting
+        self._newest_write = 0
         self._after_writes: list[Callable[[], None]] = []
         self._after_sealing: list[Callable[[], None]] = []
         self._death: Exception | None = None
@@ -127,18 +129,18 @@ class Keeper:
         mapped = {rank: shelf.mapped_by(rank) for rank in self._ranks.values()}
         self.mapped = None if self._mapping else mapped
         self._tell_held()
-        if not shelf.has_due:
+        if not (shelf.has_due or self._tasks):
             _call_each(self._after_writes)
         if not shelf.is_sealing:
             _call_each(self._after_sealing)
 
-    def _tell_held(self) -> None:
+    def _tell_held(self, forgot: bool = False) -> None:
         shelf = self._shelf
         # Only other nodes can be waiting for word of a snapshot that this one has passed by.
         held, passed = shelf.held, 0 if self._buddy is None else shelf.passed
         told = tuple(kept for kept in self._told[0] if kept.step >= shelf.settled)
-        if (held != told or passed > self._told[1]) and self._attempt >= 0:
-            self._emit(events.Shelved(self._node, self._attempt, held, passed, self._cost))
+        if (held != told or passed > self._told[1] or forgot) and self._attempt >= 0:
+            self._emit(events.Shelved(self._node, self._attempt, held, passed, self._cost, forgot))
             self._told, self._cost = (held, passed), None
 
     def _obey(self, command: events.SnapshotCommand) -> None:
@@ -147,9 +149,7 @@ class Keeper:
                 self._upload(command)
             case events.Commit():
                 work = functools.partial(self._scribe.do, command)
-                self._loop.aside(
-                    self._writer, work, lambda it: self._committed(command, it.result())
-                )
+                self._have_written(work, functools.partial(self._committed, command))
             case events.Release():
                 self._shelf.release(command.step)
                 if command.stored:
@@ -163,6 +163,7 @@ class Keeper:
                 self.copies.settle(command.step)
             case events.Drop():
                 self._shelf.drop(command.step)
+                self._shelf.stores &= not command.differs
 
     # Attempts and their ranks
 
@@ -217,7 +218,9 @@ class Keeper:
 
         def forget() -> None:
             self._shelf.forget()
-            self._tell_held()
+            self._shelf.settled = 0
+            self.copies.settle(0)
+            self._tell_held(forgot=True)
             _tell(channel, messages.Drained(self._written))
 
         self._mapping.discard(rank)
@@ -315,6 +318,7 @@ class Keeper:
     # From a snapshot to a checkpoint
 
     def _upload(self, upload: events.Upload) -> None:
+        self._newest_write = upload.write
         slot = self._shelf.claim(upload.step) if upload.turn else None
         wanted = [slot and self._stock.memory[slot]] * bool(upload.turn)
         images = [each for each in (*wanted, *[self.copies.get(upload.step)] * upload.copy) if each]
@@ -323,8 +327,8 @@ class Keeper:
             return
         write = Write([each.index_size for each in images], upload.turn or (0, 1), upload.tries)
 
-        def uploaded(future: Future[Done]) -> None:
-            if (done := future.result()).failure:
+        def uploaded(done: Done) -> None:
+            if done.failure:
                 given_up = slot and slot not in self._shelf.slots  # under the writer's hands
                 reason = None if given_up else done.failure
                 self._emit(events.Unwritten(self._node, upload.write, reason))
@@ -333,9 +337,19 @@ class Keeper:
                 self._emit(events.Uploaded(self._node, upload.write, done.catalogs, stall))
 
         def work() -> Done:
+            if upload.write != self._newest_write:
+                return Done("it was begun anew")
             return self._scribe.do(write, [each.fileno() for each in images])
 
-        self._loop.aside(self._writer, work, uploaded)
+        self._have_written(work, uploaded)
+
+    def _have_written(self, work: Callable[[], Done], then: Callable[[Done], None]) -> None:
+        def finish(done: Future[Done]) -> None:
+            self._tasks -= 1
+            then(done.result())
+
+        self._tasks += 1
+        self._loop.aside(self._writer, work, finish)
 
     def _committed(self, commit: events.Commit, done: Done) -> None:
         if done.failure:

@@ -12,7 +12,7 @@ from elaunch.checkpoint.errors import NoCheckpoint
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest
 from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.saving import Part
-from elaunch.checkpoint.snapshot.contents import Label
+from elaunch.checkpoint.snapshot.contents import Audit, Label
 
 
 class Tree(msgspec.Struct, frozen=True):
@@ -29,6 +29,7 @@ class Catalog(msgspec.Struct, frozen=True):
     parts: list[Part]  # by local rank
     arrays: dict[str, ArrayInfo]  # those with shards here
     tree: Tree | None
+    audits: list[tuple[int, Audit]]  # by rank, of pieces that another node copied
 
     def as_manifest(self) -> Manifest:
         """Enough of one to read these files by."""
@@ -57,16 +58,32 @@ def encode(
     first_rank: int | None,
     parts: list[Part],
     shared: Mapping[str, ArrayInfo],
-    tree: Tree | None,
+    tree: Tree | None = None,
+    audits: Iterable[tuple[int, Audit]] = (),
 ) -> bytes:
     arrays = {
         name: part.private.get(name) or shared[name] for part in parts for name, _ in part.shards
     }
-    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree))
+    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree, list(audits)))
+
+
+def compare(
+    audits: list[tuple[int, Audit]], parts: Iterable[tuple[int, Part]]
+) -> list[tuple[int, Audit]]:
+    """Both are by rank. Raises ReplicaMismatch, and returns the audits of other pieces."""
+    copied = {
+        (name, shard.box): (rank, shard.checksums)
+        for rank, part in (parts if audits else ())
+        for name, shard in part.shards
+    }
+    for rank, (name, box, number, digest) in audits:
+        if (theirs := copied.get((name, box))) and theirs[1][number] != digest:
+            raise replicas.mismatch([name], rank, theirs[0])
+    return [(rank, audit) for rank, audit in audits if audit[:2] not in copied]
 
 
 def assemble(encoded: Iterable[bytes]) -> Manifest:
-    """Raises NoCheckpoint if a catalog is missing. One may be given twice."""
+    """Raises NoCheckpoint if a catalog is missing, or ReplicaMismatch. One may be given twice."""
     catalogs = {each.first_rank: each for each in map(decode, encoded)}
     common, tree = catalogs.pop(None, None), catalogs[0].tree if 0 in catalogs else None
     parts = [part for rank in sorted(filter(None, catalogs)) for part in catalogs[rank].parts]
@@ -74,6 +91,7 @@ def assemble(encoded: Iterable[bytes]) -> Manifest:
         parts[:0] = catalogs[0].parts
     if common is None or tree is None or len(parts) != tree.label.origin.world_size:
         raise NoCheckpoint("a part of it is on no node any more")
+    compare([audit for each in catalogs.values() for audit in each.audits], enumerate(parts))
     for own, alike in zip(parts, common.parts, strict=False):
         own.files.update(alike.files)
         own.shards.extend(alike.shards)

@@ -59,10 +59,11 @@ def seal(regions: Sequence[Region], each: Callable[..., Iterable[Any]] = map) ->
     common, own = map(list, zip(*each(parts_of, range(len(regions))), strict=True))
     if label.allowance and any(label.allowance.beyond(part.flaws) for part in (*common, *own)):
         raise NonFinite("it holds values that are not finite")
-    _compare_audits(regions, zip(common, own, strict=True), label.rank)
+    audits = [(rank, it) for rank, region in enumerate(regions, label.rank) for it in region.audits]
+    audits = catalog.compare(audits, [*enumerate(common, label.rank), *enumerate(own, label.rank)])
     tree = catalog.Tree(first.shape, first.extras, label) if label.rank == 0 else None
-    of_own = catalog.encode(label.step, label.rank, own, shape.arrays, tree)
-    of_common = catalog.encode(label.step, None, common, shape.arrays, None)
+    of_own = catalog.encode(label.step, label.rank, own, shape.arrays, tree, audits)
+    of_common = catalog.encode(label.step, None, common, shape.arrays)
     if label.origin.world_size == len(regions):
         manifest.encode(catalog.assemble([of_own, of_common]))  # what cannot be stored is not good
         return Image(stretches, of_own, of_common)
@@ -95,18 +96,3 @@ def _add_file(
         offset = end
     part.files[name] = manifest.DataFile(len(header) + offset, len(header), checksum(header))
     return header
-
-
-def _compare_audits(
-    regions: Sequence[Region], by_rank: Iterable[Iterable[Part]], first_rank: int
-) -> None:
-    copied = {
-        (name, shard.box): (rank, shard.checksums)
-        for rank, parts in enumerate(by_rank, first_rank)
-        for part in parts
-        for name, shard in part.shards
-    }
-    for rank, region in enumerate(regions, first_rank):
-        for name, box, number, digest in region.audits:
-            if (theirs := copied.get((name, box))) and theirs[1][number] != digest:
-                raise replicas.mismatch([name], rank, theirs[0])

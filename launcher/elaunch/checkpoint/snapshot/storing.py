@@ -74,9 +74,13 @@ class Storer:
         author = author or series.Author(stored.origin.generation, stored.origin.attempt, 0)
         while True:
             try:
-                return commit_step(
-                    self._root, self._pruner, replace(author, attempt=attempt), stored
+                # A later attempt's saves are all later than this one, whatever their numbers.
+                as_now = (
+                    author
+                    if attempt == author.attempt
+                    else replace(author, attempt=attempt, save=0)
                 )
+                return commit_step(self._root, self._pruner, as_now, stored)
             except Superseded:
                 attempt, before = self._attempt(), attempt
                 if attempt == before:

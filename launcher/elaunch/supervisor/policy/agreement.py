@@ -1,5 +1,6 @@
 """Agreeing on a step: the nodes are held, the highest step is read, and the next one is ordered."""
 
+import math
 from dataclasses import dataclass, field
 
 from elaunch.events import Action, Held, Hold, Order, covers
@@ -13,6 +14,7 @@ class Agreement:
     nodes: frozenset[int]
     period: int = 0  # of snapshots. Agreed too, since a `state_dict` may hold a collective.
     orders: list[frozenset[Action]] = field(default_factory=list)  # one for each round so far
+    pause_at: float = math.inf
     _actions: set[Action] = field(default_factory=set)
     _waiting: set[int] = field(default_factory=set)
     _step: int = 0
@@ -35,6 +37,11 @@ class Agreement:
         self._waiting, self._step = set(self.nodes), 0
         return Hold(self.attempt, len(self.orders))
 
+    def excuse(self, node: int) -> Order | None:
+        """It has no ranks any more, and is gone."""
+        self.nodes -= {node}
+        return self.hear(Held(node, self.attempt, len(self.orders), 0))
+
     def hear(self, held: Held) -> Order | None:
         if not self.holding or held.round != len(self.orders):
             return None
@@ -43,5 +50,7 @@ class Agreement:
         if self.holding:
             return None
         self.orders.append(frozenset(self._actions))
+        if Action.PAUSE in self._actions:
+            self.pause_at = min(self.pause_at, self._step + 1)
         self._actions.clear()
         return Order(self.attempt, self._step + 1, self.orders[-1], self.period)

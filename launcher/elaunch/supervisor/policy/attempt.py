@@ -12,6 +12,8 @@ from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.differences import Differences
 from elaunch.text import format_ranks
 
+_CUT_SHORT = (Stage.LOOP, Stage.PAUSED)
+
 
 @dataclass
 class Attempt:
@@ -92,6 +94,11 @@ class Attempt:
             self.exits[exited.rank] = exited
             self._exited_at.setdefault(exited.position, []).append(exited.rank)
             self._left_on[exited.node] -= 1
+
+    def has_finished(self, node: int) -> bool:
+        """Whether the script has come to a good end on each of the node's ranks."""
+        exits = [self.exits.get(rank) for rank in self.ranks_of(node)]
+        return all(it and it.code == 0 and it.position.stage not in _CUT_SHORT for it in exits)
 
     def live(self) -> Iterator[tuple[Position, list[int]]]:
         """The ranks that have not exited, grouped by their last known position."""

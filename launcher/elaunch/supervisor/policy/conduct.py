@@ -100,6 +100,17 @@ class Conduct:
         else:
             self._answer_stacks(NO_RANKS)
 
+    def lose(self, node: int, reason: str, now: float) -> None:
+        attempt = self.attempt
+        if attempt.has_finished(node):  # the others may still be exporting or evaluating
+            self._watch.drop_inquiry()
+            self._out.send_to_all(attempt, attempt.agreement.excuse(node))
+        elif attempt.uncleared is None or node in attempt.uncleared:
+            attempt.lost[node] = reason
+            self.kill(now)
+        if attempt.uncleared is not None:
+            attempt.uncleared.discard(node)
+
     def kill_by(self, deadline: float) -> None:
         attempt = self.attempt
         attempt.kill_at = deadline if attempt.kill_at is None else min(attempt.kill_at, deadline)
@@ -208,6 +219,7 @@ class Conduct:
             case events.Restored():
                 self._restored(message, now)
             case events.Saved(size=None):
+                self._tiers.store_fails = True
                 self._tiers.schedule_save(now)
             case events.Saved(size=int(size)):
                 facts = (attempt.number, message.step, message.seconds, size)
@@ -256,6 +268,9 @@ class Conduct:
         for rank, (_, since) in attempt.leaving.items():
             if rank not in attempt.exits:
                 self.kill_by(since + EXIT_GRACE)
+        # The ranks would wait until the step is stored, but the next attempt has it from memory.
+        if attempt.resize and self._tiers.settled_step >= attempt.agreement.pause_at:
+            self.kill_by(now)
         if (attempt.leak or attempt.resize) and attempt.paused():
             self.kill_by(now + self._rules.timeouts.shutdown)
         # Victims wait for a culprit to show itself, and one that has ended already will not.

@@ -78,6 +78,8 @@ class Holdings:
 
     def hear(self, shelved: events.Shelved, attempt: Attempt) -> News:
         news, node, held = News(), shelved.node, {kept.step: kept for kept in shelved.held}
+        if shelved.forgot:
+            self.settled = None
         if self.settled and self.settled.step not in held:
             self.settled.holders.discard(node)
         for step, snapshot in list(self._open.items()):
@@ -108,6 +110,7 @@ class Holdings:
         if kept.digest != snapshot.digest:
             news.differ = True
             self._drop(snapshot)
+            self._out.send_to_all(attempt, events.Drop(attempt.number, kept.step, differs=True))
         elif len(snapshot.holders) == len(snapshot.takers):
             del self._open[kept.step]
             self._settle(snapshot, kept.due, attempt, news)

@@ -100,6 +100,7 @@ class Policy:
             self._lose(node, f"its agent was silent for {format_duration(nodes.silence)}", now)
         elapsed, self._ticked, self._may_start = now - self._ticked, now, True
         self._roster.tick(now)
+        self._tiers.writes.begin_next(now)
         if conduct := self._conduct:
             attempt, since = conduct.attempt, now - _UNHEARD * nodes.report_interval
             if any(self._heard.get(node, now) < since for node in attempt.hosts):
@@ -134,6 +135,8 @@ class Policy:
             match event:
                 case events.Relayed(message=events.Asked(action=Action.PAUSE)):
                     self._let_go(events.Going(event.node), now)
+                case events.Relayed(message=events.Bounded() as bounded):
+                    self._out.warn_once(roster.bound(bounded, self._rules.workers_per_node))
             conduct.hear(event, now)
 
     def _hear_of_snapshot(self, event: events.SnapshotEvent, now: float) -> None:
@@ -177,19 +180,15 @@ class Policy:
             if self._rules.clustered:
                 self._out.warn_once(f"a node was lost as it joined: {reason}")
         self._out.add(Replace(node))
-        if (conduct := self._conduct) and node in (attempt := conduct.attempt).hosts:
-            if attempt.uncleared is None or node in attempt.uncleared:
-                attempt.lost[node] = reason
-            conduct.kill(now)
-            assert attempt.uncleared is not None
-            attempt.uncleared.discard(node)
+        if self._conduct and node in self._conduct.attempt.hosts:
+            self._conduct.lose(node, reason, now)
 
     def _remove(self, node: int, now: float) -> None:
         self._out.lost.add(node)
         self._heard.pop(node, None)
         self._going.discard(node)
         self._roster.remove(node, now)
-        self._tiers.forget(node, now)
+        self._tiers.forget(node)
 
     def _dismiss(self, node: int, ended: entries.Ended, now: float) -> None:
         self._remove(node, now)
@@ -204,7 +203,7 @@ class Policy:
             self._recovery.budget.resumes_itself and latest and latest.shares_store
         ):
             refusal = entries.Ended("failed", 2, why)
-            if latest is None and self._rules.nodes.counts[0] > 1:
+            if latest is None and (self._rules.nodes.counts[0] > 1 or len(self._roster.nodes) == 1):
                 self._end(refusal, now)
             else:
                 self._out.warn_once(f"a node was refused: {why}")
@@ -218,6 +217,9 @@ class Policy:
             return
         elif node is None or not (self._latest and going.node in self._latest.hosts):
             self._dismiss(going.node, endings.GONE, now)
+        elif conduct and conduct.attempt.has_finished(going.node):
+            self._dismiss(going.node, endings.GONE, now)
+            conduct.lose(going.node, "", now)
         else:
             node.going_by = now + self._rules.timeouts.shutdown
             self._going.add(going.node)
@@ -240,6 +242,8 @@ class Policy:
             self._tell_membership(attempt, now)
             return
         if attempt.exits or attempt.raised or attempt.leak or not got_going(attempt, now):
+            return
+        if self._tiers.store_fails:  # the ranks might stand still until it is back
             return
         reason = f"growing from {len(attempt.hosts)} to {count(nodes, 'node')}"
         if not budget.resumes_itself:  # as under torchrun, it goes on from what it has saved

@@ -116,6 +116,15 @@ class Roster:
         chosen = self.choose(attempt, now)
         return node.ready.host if chosen and node.ready.node not in chosen else None
 
+    def bound(self, bounded: events.Bounded, per_node: int) -> str | None:
+        """Returns a warning, if that rules out some of the counts."""
+        counts = tuple(n for n in self._counts if bounded.least <= n * per_node <= bounded.most)
+        if counts in ((), self._counts):
+            return None
+        self._counts = counts
+        how = "just" if len(counts) == 1 else "at most"
+        return f"the job will run on {how} {count(counts[-1], 'node')}: {bounded.reason}"
+
     def pardon(self) -> None:
         """The failure has come again without them."""
         for past in self._past.values():

@@ -29,6 +29,7 @@ class Tiers:
         self.save_due: float | None = None  # it outlasts attempts, as their steps do
         self.save_seconds = 0.0  # until the last checkpoint was stored
         self.period = 0  # of snapshots, in steps
+        self.store_fails = False
         self.writes = Writes(out)
         self._rules, self._out = rules, out
         self._holdings = Holdings(out)
@@ -48,6 +49,10 @@ class Tiers:
         found = self._holdings.settled
         usable = found and found.step >= self.stored_step and found.sources(nodes) is not None
         return found.step if found and usable else None
+
+    @property
+    def settled_step(self) -> int:
+        return self._holdings.settled.step if self._holdings.settled else 0
 
     def good_step(self) -> int:
         return self.snapshot_step() or self.stored_step
@@ -78,10 +83,10 @@ class Tiers:
         attempt.agreement.period = self.period
         return found
 
-    def forget(self, node: int, now: float) -> None:
+    def forget(self, node: int) -> None:
         self._holdings.forget(node)
         self._short.discard(node)
-        self.writes.forget(node, now)
+        self.writes.forget(node)
 
     # Snapshots
 
@@ -139,6 +144,7 @@ class Tiers:
     def stored(self, stored: entries.Stored, now: float) -> bool:
         """Whether the run had never stored that step."""
         self._out.add(stored)
+        self.store_fails = False
         if stored.seconds > self._rules.timeouts.shutdown >= self.save_seconds:
             text = (
                 f"a save took {format_duration(stored.seconds)}, longer than timeouts.shutdown: "

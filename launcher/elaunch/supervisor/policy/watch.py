@@ -67,6 +67,12 @@ class Watch:
     def want_stacks(self, native: bool) -> None:
         self._wanted = native or bool(self._wanted)
 
+    def drop_inquiry(self) -> None:
+        """A node that it waits for is gone."""
+        if self._inquiry and self._inquiry.wanted:
+            self.want_stacks(native=False)
+        self._inquiry = None
+
     def tick(self, clock: float) -> Inspect | None:
         self._follow(clock)
         if self._inquiry:
@@ -79,7 +85,7 @@ class Watch:
             return None
         native, self._wanted = self._wanted, None
         self._inquiry = _Inquiry(
-            set(self._attempt.hosts), self._active, triggers, native is not None
+            set(self._attempt.agreement.nodes), self._active, triggers, native is not None
         )
         self._rounds += 1
         return Inspect(self._attempt.number, self._rounds, bool(native))

@@ -35,7 +35,7 @@ class Writes:
     def add(self, snapshot: Snapshot, now: float) -> None:
         if snapshot not in self._queue:
             self._queue.append(snapshot)
-            self._begin_next(now)
+            self.begin_next(now)
 
     def hear(self, event: events.WriteEvent, now: float) -> entries.Stored | bool:
         """The checkpoint, once there is one. Until then, whether the write has failed."""
@@ -64,16 +64,15 @@ class Writes:
                 return True
         return False
 
-    def forget(self, node: int, now: float) -> None:
-        """If the others have the node's part too, they start again."""
+    def forget(self, node: int) -> None:
+        """If the others have the node's part, they begin anew: at a tick, since more may go."""
         for snapshot in self._queue:
             snapshot.gone.add(node)
         write = self._current
         if write and (node in write.uploading or node == write.committer):
             self._current = None
-            self._begin_next(now)
 
-    def _begin_next(self, now: float) -> None:
+    def begin_next(self, now: float) -> None:
         while self._queue and self._current is None:
             snapshot = self._queue[0]
             if snapshot.is_stored or (sources := snapshot.sources()) is None:
@@ -92,7 +91,7 @@ class Writes:
     def _end(self, stored: bool | None, now: float) -> None:
         self._current = None
         self._release(stored)
-        self._begin_next(now)
+        self.begin_next(now)
 
     def _release(self, stored: bool | None) -> None:
         snapshot = self._queue.popleft()
