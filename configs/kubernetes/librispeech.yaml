@@ -99,6 +99,7 @@ spec:
         - nodes.rank=$(JOB_COMPLETION_INDEX)
         - nodes.address=$(POD_IP)
         - nodes.wait=24h
+        - nodes.rejoin=true
         - run.dir=/elaunch/run
         - timeouts.shutdown=120s
         - workers.per_node=8

@@ -81,6 +81,7 @@ def test_the_recipe_comes_through_the_preemption_of_each_pod(cluster, launcher, 
     assert head.running.process.returncode == 75
     assert cluster.outcome("job") == ("Complete", "SuccessPolicy")
     assert not cluster.get("job/job")["status"].get("failed")
+    assert cluster.newest(1) is survivor
     assert "WER" in cluster.newest(0).running.output
     stored = (cluster.claim("store") / "run", calm.folder / "run/checkpoints")
     assert bits(elaunch.load(stored[0])) == bits(elaunch.load(stored[1]))
