@@ -8,6 +8,7 @@ import torch
 def bits(tree):
     if isinstance(tree, torch.Tensor):
         dense = tree.detach().resolve_conj().resolve_neg().flatten().clone()
+        dense = dense.new_empty(dense.shape).copy_(dense)  # one element may keep any stride
         raw = dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
         return "torch", str(tree.dtype), tuple(tree.shape), raw
     if isinstance(tree, jax.Array):

@@ -1,6 +1,6 @@
 """The real policy on a clock that the test moves, with nodes that say what the test says."""
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.config import cause_files, settings
 from elaunch.events import Position, Stage
 from elaunch.findings import Finding
@@ -51,7 +51,7 @@ class Scene:
             outputs = self.policy.handle(event, self.now)
             self.outputs += outputs
             for sent in outputs:
-                if isinstance(sent, Send) and isinstance(sent.command, events.Inspect):
+                if isinstance(sent, Send) and isinstance(sent.command, commands.Inspect):
                     self.inspect(sent.node, sent.command)
 
     def inspect(self, node, command):
@@ -68,10 +68,10 @@ class Scene:
 
     def killed_after(self, most):
         """The seconds until the attempt is killed, which is then concluded; or None."""
-        kills = len(self.all(events.Kill))
+        kills = len(self.all(commands.Kill))
         for seconds in range(most + 1):
             self.wait(min(seconds, 1))
-            if len(self.all(events.Kill)) > kills:
+            if len(self.all(commands.Kill)) > kills:
                 self.clears()
                 return seconds
         return None

@@ -4,7 +4,7 @@ import signal
 
 from scene import WORKERS
 
-from elaunch import events
+from elaunch import commands, events
 from elaunch.agent.snapshots.shelf import Shelf, State
 from elaunch.events import Action, Position, Stage
 from elaunch.line import Line
@@ -64,38 +64,38 @@ class Agent:
     def _obey(self, command):
         world, shelf = self.world, self.shelf
         match command:
-            case events.Start():
+            case commands.Start():
                 self._begin(command)
-            case events.Check():
+            case commands.Check():
                 self.emit(events.Checked(self.node, "no disk" if world.happens("unfit") else None))
-            case events.Upload():
+            case commands.Upload():
                 self._upload(command)
-            case events.Commit():
+            case commands.Commit():
                 self._chore(lambda: self._commit(command))
-            case events.Release():
+            case commands.Release():
                 shelf.release(command.step)
                 self.written = command.step if command.stored else self.written
-            case events.Drop() if command.attempt == self.start.attempt:
+            case commands.Drop() if command.attempt == self.start.attempt:
                 world.seen["dropped"] += 1
                 shelf.drop(command.step)
             case _ if not self.job or command.attempt != self.job.attempt:
                 pass
-            case events.Settle():
+            case commands.Settle():
                 shelf.settle(command.step)
                 self.copies = {copy for copy in self.copies if copy[1] >= command.step}
-            case events.Hold():
+            case commands.Hold():
                 self.holds += 1
                 self.emit(events.Held(self.node, command.attempt, command.round, self.job.step))
-            case events.Order():
+            case commands.Order():
                 in_time = self.job.step < command.step or self.job.step == self.job.first_step
                 assert in_time, "an order came too late"
                 self.orders.append(command)
-            case events.Inspect():
+            case commands.Inspect():
                 self.emit(events.Inspected(self.node, command.attempt, command.round, []))
-            case events.Forward():
+            case commands.Forward():
                 for rank in sorted(self.ranks):
                     self.exit(rank, -command.signal)
-            case events.Kill():
+            case commands.Kill():
                 self._clear()
 
     def _begin(self, start):

@@ -5,7 +5,7 @@ import signal
 import pytest
 from scene import PEER, Scene, looping, ready, rules
 
-from elaunch import cadence, entries, events
+from elaunch import cadence, commands, entries, events
 from elaunch.events import Action, Position, Stage
 from elaunch.supervisor.policy.machine import Policy
 
@@ -24,7 +24,7 @@ def test_news_of_an_older_attempt_is_ignored():
     scene.exits(1, 1)
     scene.clears()
     scene.tell(events.Exited(0, 0, 0, 1, 0.0, False, looping(5), [], ""), events.Cleared(0, 0))
-    assert len(scene.all(events.Kill)) == len(scene.blame()) == 1
+    assert len(scene.all(commands.Kill)) == len(scene.blame()) == 1
 
 
 def test_a_victim_that_reports_first_is_not_the_culprit():
@@ -45,7 +45,7 @@ def test_with_only_victims_nobody_is_blamed():
     scene.says(0, events.Raised(1.0, PEER, ""))
     scene.exits(0, 1)
     scene.wait(24)
-    assert not scene.all(events.Kill), "the culprit may still be on its way out"
+    assert not scene.all(commands.Kill), "the culprit may still be on its way out"
     scene.wait(2)
     scene.clears()
     assert scene.blame() == [("crash", [])]
@@ -81,7 +81,7 @@ def test_a_rank_that_lingers_after_its_error_is_killed():
     scene = Scene()
     scene.says(1, events.Raised(0.0, "ValueError", ""))
     scene.wait(4)
-    assert not scene.all(events.Kill)
+    assert not scene.all(commands.Kill)
     scene.wait(2)
     scene.clears()
     assert scene.blame() == [("crash", [1])]
@@ -114,20 +114,20 @@ def test_the_order_is_for_the_highest_step_plus_one_and_is_given_once():
     scene.says(0, events.Asked(Action.SAVE, 0))
     scene.says(3, events.Asked(Action.FINISH, 0))
     scene.tell(events.Held(0, 0, 0, 9))
-    assert not scene.all(events.Order)
+    assert not scene.all(commands.Order)
     scene.tell(events.Held(1, 0, 0, 7))
     scene.says(2, events.Asked(Action.FINISH, 0))  # it crossed with the order
-    assert set(scene.all(events.Order)) == {
-        events.Order(0, 10, frozenset({Action.SAVE, Action.FINISH}), period=1)
+    assert set(scene.all(commands.Order)) == {
+        commands.Order(0, 10, frozenset({Action.SAVE, Action.FINISH}), period=1)
     }
-    assert len(scene.all(events.Hold)) == 2
+    assert len(scene.all(commands.Hold)) == 2
 
 
 def test_a_phase_covers_the_ranks_that_wait_and_blames_the_one_in_it():
     scene = Scene(step=10)
     scene.stand(looping(3, phase="eval", timeout=100), looping(3))
     scene.wait(99)
-    assert not scene.all(events.Kill)
+    assert not scene.all(commands.Kill)
     scene.wait(2)
     scene.clears()
     assert scene.blame() == [("hang", [0])]
@@ -151,9 +151,9 @@ def test_each_stage_has_its_deadline(position, limit):
     scene.wait(10_000)  # before the first arrival no clock runs
     scene.stand(position, position)
     scene.wait((limit or 10**6) - 1)
-    assert not scene.all(events.Kill)
+    assert not scene.all(commands.Kill)
     scene.wait(2)
-    assert bool(scene.all(events.Kill)) == (limit is not None)
+    assert bool(scene.all(commands.Kill)) == (limit is not None)
 
 
 def test_a_preemption_that_cannot_save_in_time_still_exits_75():

@@ -6,7 +6,7 @@ import itertools
 import pytest
 from scene import WORKERS, looping, rules
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.events import Action, Position, Stage
 from elaunch.plan import Member, Nodes
 from elaunch.supervisor.policy.machine import Policy
@@ -79,17 +79,17 @@ class Site:
     def _answers(self, node, command):
         (ready,) = [each for each in self.nodes.values() if each.node == node]
         match command:
-            case events.Check():
+            case commands.Check():
                 return [events.Checked(node, self.problems.get(ready.host))]
-            case events.Start():
+            case commands.Start():
                 self.running[node] = command
-            case events.Hold():
+            case commands.Hold():
                 return [events.Held(node, command.attempt, command.round, self.step)]
-            case events.Order() if Action.PAUSE in command.actions and self.uses_api:
+            case commands.Order() if Action.PAUSE in command.actions and self.uses_api:
                 return self.exits(node, 0, Position(Stage.PAUSED, command.step, uses_api=True))
-            case events.Forward():
+            case commands.Forward():
                 return self.exits(node, -command.signal, Position(Stage.JOINED))
-            case events.Kill():
+            case commands.Kill():
                 exits = self.exits(node, -9, looping(self.step) if self.uses_api else Position())
                 return [*exits, events.Cleared(node, self.running.pop(node).attempt), ready]
         return []

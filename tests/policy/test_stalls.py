@@ -3,7 +3,7 @@
 import pytest
 from scene import PEER, Scene, looping
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.events import Position, Stage
 from elaunch.findings import Clue, Collective, Finding, Frame, Process, Thread
 
@@ -80,7 +80,7 @@ def test_forward_calls_hold_off_a_chosen_deadline_only_for_a_script_with_no_phas
     for _ in range(20):
         scene.wait(5)
         scene.stand(at, at, moved=False)
-    assert bool(scene.all(events.Kill)) == killed
+    assert bool(scene.all(commands.Kill)) == killed
 
 
 def test_slow_steps_raise_the_time_to_suspicion():
@@ -259,8 +259,8 @@ def test_an_inspection_that_progress_overtook_kills_nobody():
     answer, scene.inspect = scene.inspect, lambda *_: None
     scene.wait(11)
     scene.stand(RUNNING, RUNNING)
-    answer(0, scene.all(events.Inspect)[0])
-    assert not scene.all(events.Kill)
+    answer(0, scene.all(commands.Inspect)[0])
+    assert not scene.all(commands.Kill)
 
 
 def test_a_stuck_rendezvous_says_who_came_to_which_address_and_where_the_rest_are():

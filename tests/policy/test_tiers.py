@@ -3,7 +3,7 @@
 import pytest
 from scene import Scene, looping
 
-from elaunch import cadence, entries, events
+from elaunch import cadence, commands, entries, events
 from elaunch.entries import Stint
 from elaunch.events import Action
 
@@ -20,7 +20,7 @@ def shelved(scene, node, steps, cost=None, passed=0, **facts):
 
 def write(scene, seconds=0, stall=0.1):
     """See the latest write through."""
-    number = scene.all(events.Upload)[-1].write
+    number = scene.all(commands.Upload)[-1].write
     scene.now += seconds
     scene.tell(events.Uploaded(0, number, (), stall), events.Committed(0, number, 1))
 
@@ -35,13 +35,13 @@ def pace(scene, steps, step_seconds):
 def test_a_snapshot_counts_once_every_node_holds_it():
     scene = Scene(nodes=2)
     scene.tell(shelved(scene, 0, (4,)), shelved(scene, 1, (4,)), shelved(scene, 0, (4, 8)))
-    assert {each.step for each in scene.all(events.Settle)} == {4}
+    assert {each.step for each in scene.all(commands.Settle)} == {4}
     crash(scene)
-    assert [each.snapshot for each in scene.all(events.Start)] == [None, None, 4, 4]
+    assert [each.snapshot for each in scene.all(commands.Start)] == [None, None, 4, 4]
     scene.tell(shelved(scene, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
     crash(scene)
     scene.wait(5)
-    assert scene.all(events.Start)[-1].snapshot == 4
+    assert scene.all(commands.Start)[-1].snapshot == 4
 
 
 @pytest.mark.parametrize(("stored", "snapshot"), [(3, 4), (4, 4), (5, None)])
@@ -50,7 +50,7 @@ def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
     scene.tell(shelved(scene, 0, (4,)))
     scene.says(0, events.Saved(stored, 0.1, 1))
     crash(scene)
-    assert scene.all(events.Start)[-1].snapshot == snapshot
+    assert scene.all(commands.Start)[-1].snapshot == snapshot
 
 
 def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
@@ -62,7 +62,7 @@ def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
     crash(scene)
     scene.wait(5)
     scene.tell(shelved(scene, 0, (10,)))
-    assert [each.step for each in scene.all(events.Settle)] == [6, 12, 10]
+    assert [each.step for each in scene.all(commands.Settle)] == [6, 12, 10]
 
 
 def test_ranks_that_found_their_snapshot_gone_have_earlier_steps_stored():
@@ -70,14 +70,14 @@ def test_ranks_that_found_their_snapshot_gone_have_earlier_steps_stored():
     scene.tell(shelved(scene, 0, (100,)))
     crash(scene)
     scene.tell(events.Shelved(0, 1, (), forgot=True), shelved(scene, 0, (60,), due=True))
-    assert [each.step for each in scene.all(events.Upload)] == [60]
+    assert [each.step for each in scene.all(commands.Upload)] == [60]
 
 
 def test_a_write_that_loses_nodes_begins_anew_once_from_their_buddies_copies():
     scene = Scene(nodes=5)
     scene.tell(*(shelved(scene, node, (4,), due=True, copied=True) for node in range(5)))
     scene.tell(events.NodeLost(0, "gone"), events.NodeLost(2, "gone"), events.Tick())
-    again = {each for each in scene.all(events.Upload) if each.tries}
+    again = {each for each in scene.all(commands.Upload) if each.tries}
     turns = {(each.tries, each.turn, each.copy) for each in again}
     assert turns == {(1, (0, 3), True), (1, (1, 3), True), (1, (2, 3), False)}
 
@@ -89,7 +89,7 @@ def test_the_period_follows_the_cost_the_pace_and_the_room():
     pace(scene, 24, 1.0)
     scene.tell(events.Held(0, 0, 1, 24))
     scene.tell(events.Budgeted(0, "background", "no room"), events.Held(0, 0, 2, 25))
-    agreed = [(each.step, each.period) for each in scene.all(events.Order)]
+    agreed = [(each.step, each.period) for each in scene.all(commands.Order)]
     assert agreed == [(22, 10), (25, 1), (26, 0)]
 
 
@@ -99,7 +99,7 @@ def test_a_timed_checkpoint_comes_due_however_short_the_attempts_are():
         scene.stand(looping(step), looping(step))
         scene.tell(shelved(scene, 0, (step,)))
         scene.wait(11)
-        assert len(scene.all(events.Hold)) == (step == 3)
+        assert len(scene.all(commands.Hold)) == (step == 3)
         scene.exits(0, 1, at=looping(step))
         scene.clears()
 
@@ -119,7 +119,7 @@ def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
         scene.stand(looping(5), looping(5))
         scene.tell(shelved(scene, 0, (5,), due=True))
         write(scene, seconds=9, stall=1.1)
-        while not scene.all(events.Hold):
+        while not scene.all(commands.Hold):
             scene.wait(1)
         return scene.now - 9
 
@@ -130,13 +130,13 @@ def test_a_spoilt_snapshot_is_left_to_the_ranks():
     scene = Scene()
     scene.tell(shelved(scene, 0, (3,), due=True))
     scene.tell(events.Unwritten(0, 1, "the writer died"), events.Held(0, 0, 0, 6))
-    assert scene.all(events.Order) == [events.Order(0, 7, frozenset({Action.SAVE}), period=1)]
+    assert scene.all(commands.Order) == [commands.Order(0, 7, frozenset({Action.SAVE}), period=1)]
     assert scene.warnings() == ["step 3 was not stored from memory: the writer died"]
     scene.tell(shelved(scene, 0, (5,)))
     crash(scene)
     scene.stand(looping(5), looping(5))
     scene.wait(0)
-    assert scene.all(events.Hold)[-1].attempt == 1, "the next attempt owes that save"
+    assert scene.all(commands.Hold)[-1].attempt == 1, "the next attempt owes that save"
 
 
 @pytest.mark.parametrize("outcome", ["stored", "too slow", "preempted", "lost"])
@@ -145,7 +145,10 @@ def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
     scene.tell(shelved(scene, 0, (4,)))
     crash(scene)
     scene.wait(10)
-    assert ([each.step for each in scene.all(events.Upload)], scene.all(entries.Ended)) == ([4], [])
+    assert ([each.step for each in scene.all(commands.Upload)], scene.all(entries.Ended)) == (
+        [4],
+        [],
+    )
     match outcome:
         case "stored":
             write(scene)
@@ -165,4 +168,4 @@ def test_the_agents_are_told_that_the_host_ran_out_of_memory():
     scene.exits(0, -9)
     scene.tell(events.Surveyed(0, 0, [], [], oom_kills=1))
     scene.clears()
-    assert [each.after_oom for each in scene.all(events.Start)] == [False, True]
+    assert [each.after_oom for each in scene.all(commands.Start)] == [False, True]

@@ -6,7 +6,7 @@ import random
 import pytest
 from scene import Scene, looping
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.events import Action, Position, Stage
 from elaunch.findings import Growth
 from elaunch.plan import Focus
@@ -25,7 +25,7 @@ def test_a_repeat_stops_the_run_with_the_rows_and_a_replay():
     scene = Scene(max_restarts=50)
     fail(scene, looping(17))
     fail(scene, looping(17), "IndexError: row 6")
-    assert scene.all(events.Start)[-1].focus == Focus(step=17, save_first=True)
+    assert scene.all(commands.Start)[-1].focus == Focus(step=17, save_first=True)
     scene.says(1, events.Drew(17, 100, [4, 8]))
     fail(scene, looping(17))
     assert scene.incident.rows == "rank 1 had rows 4, 8 (of 100)"
@@ -55,7 +55,7 @@ def test_skips_spend_no_restarts_and_have_a_limit_that_outlasts_a_launch():
     for step in [5] * 3 + [9] * 3 + [12] * 3:
         fail(scene, looping(step))
     assert scene.all(entries.Skipped) == [entries.Skipped(5), entries.Skipped(9)]
-    assert scene.all(events.Start)[-1].focus.skip == {2, 5, 9}
+    assert scene.all(commands.Start)[-1].focus.skip == {2, 5, 9}
     assert "restart.max_skips=3" in scene.all(entries.Ended)[0].reason
 
 
@@ -65,7 +65,7 @@ def test_a_non_finite_step_is_narrowed_down_by_the_next_attempts():
         scene.says(0, events.Poisoned("NaN", [], high, (low, high), (high,)))
         scene.clears()
         scene.wait(5)
-    assert [start.focus.check for start in scene.all(events.Start)] == [(), (99,), (19,), (17,)]
+    assert [start.focus.check for start in scene.all(commands.Start)] == [(), (99,), (19,), (17,)]
     assert "step 17" in scene.all(entries.Ended)[0].reason
 
 
@@ -100,7 +100,7 @@ def weigh(scene, usage, at=None, seconds=3000):
         scene.now += 1
         used = round(usage(second))
         scene.tell(events.Weighed(0, 0, used, LIMIT - used, [Growth(1, "rank 1", "eval", used)]))
-        if scene.all(events.Hold):
+        if scene.all(commands.Hold):
             return used
     return None
 
@@ -142,7 +142,7 @@ def test_a_planned_restart_is_free_if_it_stored_its_step(stored, ended):
     scene = Scene(max_restarts=0)
     weigh(scene, lambda second: second * 50 * MIB)
     scene.tell(events.Held(0, 0, 0, 8))
-    assert scene.all(events.Order) == [events.Order(0, 9, frozenset({Action.PAUSE}), period=1)]
+    assert scene.all(commands.Order) == [commands.Order(0, 9, frozenset({Action.PAUSE}), period=1)]
     scene.says(0, events.Saved(9, 0.1, 1 if stored else None))
     for rank in (0, 1):
         scene.exits(rank, 0, at=Position(Stage.PAUSED, 9, True))
@@ -174,4 +174,4 @@ def test_a_metric_that_turns_non_finite_asks_for_a_check(values, checks):
     scene = Scene()
     for value in values:
         scene.says(0, events.Measured(1, None, {"loss": value}))
-    assert len(scene.all(events.Hold)) == checks
+    assert len(scene.all(commands.Hold)) == checks

@@ -8,8 +8,9 @@ from typing import Any
 from elaunch.agent.agent import Agent
 from elaunch.agent.guest import Guest
 from elaunch.agent.launcher_link import LauncherLink
+from elaunch.commands import AgentCommand
 from elaunch.entries import Ended, Notice
-from elaunch.events import AgentCommand, AgentEvent, Output
+from elaunch.events import AgentEvent, Output
 from elaunch.line import Line, Parcel
 from elaunch.plan import Plan, Visit
 from elaunch.text import format_duration

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from elaunch import events
+from elaunch import commands, events
 from elaunch.agent import environment, fitness, inspection
 from elaunch.agent.gpus import Gpus
 from elaunch.agent.guest import Guest
@@ -21,8 +21,9 @@ from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.agent.worker import Worker, connect_worker
 from elaunch.backlog import Backlog
 from elaunch.channel import Channel
+from elaunch.commands import AgentCommand
 from elaunch.entries import Stint
-from elaunch.events import AgentCommand, AgentEvent, Position
+from elaunch.events import AgentEvent, Position
 from elaunch.plan import Member, Seat
 from elaunch.worker import forkserver
 from elaunch.worker.spawning import Spawn
@@ -96,42 +97,42 @@ class Agent:
 
     def _obey(self, command: AgentCommand) -> None:
         match command:
-            case events.Start():
+            case commands.Start():
                 self._start(command)
-            case events.Check():
+            case commands.Check():
                 threading.Thread(target=self._check, args=(command,), daemon=True).start()
-            case events.Show():
+            case commands.Show():
                 self._host.show(command.entry)
-            case events.Drop() | events.Upload() | events.Commit() | events.Release():
+            case commands.Drop() | commands.Upload() | commands.Commit() | commands.Release():
                 assert self.keeper
                 self.keeper.obey(command)
             case _ if command.attempt != self._attempt:
                 pass
-            case events.Hold():
+            case commands.Hold():
                 for worker in self._workers.values():
                     worker.page.add_hold()
                 time.sleep(_SETTLE)
                 step = max(worker.page.position().step for worker in self._workers.values())
                 self._report()
                 self._emit(events.Held(self._node, command.attempt, command.round, step))
-            case events.Order():
+            case commands.Order():
                 for worker in self._workers.values():
                     if not worker.exited:
                         worker.channel.send(command)
-            case events.Inspect():
+            case commands.Inspect():
                 reply = functools.partial(
                     events.Inspected, self._node, command.attempt, command.round
                 )
                 inspection.begin(
                     self._workers, command.native, lambda found: self._emit(reply(found))
                 )
-            case events.Forward():
+            case commands.Forward():
                 self._forks.send(forkserver.SignalAll(command.signal))
-            case events.Kill():
+            case commands.Kill():
                 self._forks.send(forkserver.KillAll())
                 assert self._monitor
                 self._monitor.survey()
-            case events.Settle() if self.keeper:
+            case commands.Settle() if self.keeper:
                 self.keeper.obey(command)
                 for worker in self._workers.values():
                     worker.page.set_snapshot_step(command.step)
@@ -141,12 +142,12 @@ class Agent:
             self._emit(events.Going(self._node, signalled.number))
         return not signals.closed
 
-    def _check(self, check: events.Check) -> None:
+    def _check(self, check: commands.Check) -> None:
         """Beside the loop, since a sick disk or driver may block it."""
         problem = fitness.problem_of(self._plan, Gpus(), self._peers, check.peers)
         self._emit(events.Checked(self._node, problem))
 
-    def _start(self, start: events.Start) -> None:
+    def _start(self, start: commands.Start) -> None:
         plan, self._attempt = self._plan, start.attempt
         self._router = router = Router(plan, start, self.console.put)
         self._started_ns, self._pace = time.monotonic_ns(), Pace()

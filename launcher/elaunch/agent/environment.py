@@ -5,7 +5,7 @@ from pathlib import Path
 from signal import Signals
 
 from elaunch import network
-from elaunch.events import Start
+from elaunch.commands import Start
 from elaunch.plan import LOOPBACK, Plan
 
 

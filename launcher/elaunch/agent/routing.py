@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from elaunch.agent.log_file import LogFile
-from elaunch.events import Output, Start, Stream
+from elaunch.commands import Start
+from elaunch.events import Output, Stream
 from elaunch.plan import Plan
 
 _NAMES: dict[Stream, str] = {1: "stdout", 2: "stderr"}

@@ -11,8 +11,9 @@ from typing import Any
 import ray
 
 from elaunch.agent.actor import FOR_PEERS, AgentActor, name_of
+from elaunch.commands import AgentCommand
 from elaunch.entries import Ended
-from elaunch.events import AgentCommand, AgentEvent, NodeLost, Output
+from elaunch.events import AgentEvent, NodeLost, Output
 from elaunch.line import Line, Parcel
 from elaunch.plan import Plan, Visit
 

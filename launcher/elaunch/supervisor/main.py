@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from elaunch import entries, events, processes
+from elaunch import commands, entries, events, processes
 from elaunch.channel import Channel
 from elaunch.errors import UsageError
 from elaunch.events import Event, Output, Signalled, StacksWanted, Tick
@@ -95,7 +95,7 @@ def _supervise(
                 case _:
                     launcher.send(output)
                     if brief.hosting and (news := _news_for_all(output)):
-                        cluster.send_to_all(events.Show(news), but=supply.own)
+                        cluster.send_to_all(commands.Show(news), but=supply.own)
 
 
 def _rules_of(brief: Brief) -> Rules:

@@ -14,8 +14,9 @@ import msgspec
 
 from elaunch.channel import Channel
 from elaunch.checkpoint import errors
+from elaunch.commands import Order
 from elaunch.errors import UsageError
-from elaunch.events import Arriving, IncidentKind, Order, Raised, RankMessage, Said, Stage
+from elaunch.events import Arriving, IncidentKind, Raised, RankMessage, Said, Stage
 from elaunch.plan import JOB_VARIABLE, Seat
 from elaunch.text import encodable, redact
 from elaunch.worker.page import Page

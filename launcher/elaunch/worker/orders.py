@@ -6,7 +6,8 @@ from typing import Protocol
 from elaunch import cadence
 from elaunch.channel import Channel
 from elaunch.checkpoint.group import Group
-from elaunch.events import Action, Asked, Order, covers
+from elaunch.commands import Order
+from elaunch.events import Action, Asked, covers
 from elaunch.worker.page import Page
 
 _NOTHING: frozenset[Action] = frozenset()

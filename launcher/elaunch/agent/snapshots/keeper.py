@@ -1,4 +1,4 @@
-"""The keeper: a thread of the agent that hands slots to the ranks, and has them sealed and stored.
+"""The keeper: a thread of the agent that hands slots to the ranks, and has them sealed.
 
 Its public methods may be called from any thread. Most only queue work for its own.
 """
@@ -9,15 +9,16 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from elaunch import events
+from elaunch import commands, events
 from elaunch.agent.loop import Loop
 from elaunch.agent.peers import Peers
 from elaunch.agent.snapshots import copies
 from elaunch.agent.snapshots.relay import Relay
-from elaunch.agent.snapshots.scribe import Done, Scribe, Write
+from elaunch.agent.snapshots.scribe import Scribe
 from elaunch.agent.snapshots.shelf import Shelf, Slot, State
 from elaunch.agent.snapshots.slot import SlotMemory, offset_of
 from elaunch.agent.snapshots.stock import Stock
+from elaunch.agent.snapshots.uploads import Uploads
 from elaunch.channel import Channel
 from elaunch.checkpoint import errors
 from elaunch.events import Action, AgentEvent
@@ -52,13 +53,11 @@ class Keeper:
             lambda mode, reason: emit(events.Budgeted(node, mode, reason)),
         )
         self._scribe = Scribe(plan.run, self._committing_attempt)
-        self._sealer, self._copier, self._writer = (ThreadPoolExecutor(1) for _ in range(3))
+        parts = (self._scribe, self._shelf, self._stock, self.copies, self._loop)
+        self._uploads = Uploads(node, *parts, emit)
+        self._sealer, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         hashers = len(os.sched_getaffinity(0)) // _CORES_FOR_ONE_HASHER
         self._hashers = ThreadPoolExecutor(hashers).map if hashers > 1 else map
-        self._written: int | None = None
-        self._failed_writes = 0  # in a row
-        self._tasks = 0  # of the scribe's, under way or waiting
-        self._newest_write = 0
         self._after_writes: list[Callable[[], None]] = []
         self._after_sealing: list[Callable[[], None]] = []
         self._death: Exception | None = None
@@ -83,14 +82,14 @@ class Keeper:
     def held(self) -> int:
         return self._stock.held
 
-    def begin(self, start: events.Start) -> None:
+    def begin(self, start: commands.Start) -> None:
         self._loop.soon(lambda: self._begin(start))
 
     def end(self, then: Callable[[], None]) -> None:
         """The ranks are dead. `then` is called once the supervisor has been told what they left."""
         self._loop.soon(lambda: self._end(then))
 
-    def obey(self, command: events.SnapshotCommand) -> None:
+    def obey(self, command: commands.SnapshotCommand) -> None:
         self._loop.soon(lambda: self._obey(command))
 
     def note_ranks(self, used: int) -> None:
@@ -129,7 +128,7 @@ class Keeper:
         mapped = {rank: shelf.mapped_by(rank) for rank in self._ranks.values()}
         self.mapped = None if self._mapping else mapped
         self._tell_held()
-        if not (shelf.has_due or self._tasks):
+        if not self._uploads.is_busy:
             _call_each(self._after_writes)
         if not shelf.is_sealing:
             _call_each(self._after_sealing)
@@ -143,33 +142,28 @@ class Keeper:
             self._emit(events.Shelved(self._node, self._attempt, held, passed, self._cost, forgot))
             self._told, self._cost = (held, passed), None
 
-    def _obey(self, command: events.SnapshotCommand) -> None:
+    def _obey(self, command: commands.SnapshotCommand) -> None:
         match command:
-            case events.Upload():
-                self._upload(command)
-            case events.Commit():
-                work = functools.partial(self._scribe.do, command)
-                self._have_written(work, functools.partial(self._committed, command))
-            case events.Release():
-                self._shelf.release(command.step)
-                if command.stored:
-                    self._written, self._failed_writes = command.step, 0
-                elif command.stored is False:
-                    self._failed_writes, self._shelf.stores = self._failed_writes + 1, False
+            case commands.Upload():
+                self._uploads.upload(command)
+            case commands.Commit():
+                self._uploads.commit(command)
+            case commands.Release():
+                self._uploads.release(command)
             case _ if command.attempt != self._attempt:
                 pass
-            case events.Settle():
+            case commands.Settle():
                 self._shelf.settle(command.step)
                 self.copies.settle(command.step)
-            case events.Drop():
+            case commands.Drop():
                 self._shelf.drop(command.step)
                 self._shelf.stores &= not command.differs
 
     # Attempts and their ranks
 
-    def _begin(self, start: events.Start) -> None:
+    def _begin(self, start: commands.Start) -> None:
         self._attempt, self._restores, self._recalls = start.attempt, start.snapshot, 0
-        self._buddy, self._written = start.buddy, None
+        self._buddy, self._uploads.written = start.buddy, None
         self._stock.begin_attempt(start.after_oom)
         self._shelf.begin_attempt(start.snapshot, start.taken_in, start.storing)
         self.copies.begin(start.attempt, start.snapshot, start.taken_in)
@@ -221,7 +215,7 @@ class Keeper:
             self._shelf.settled = 0
             self.copies.settle(0)
             self._tell_held(forgot=True)
-            _tell(channel, messages.Drained(self._written))
+            _tell(channel, messages.Drained(self._uploads.written))
 
         self._mapping.discard(rank)
         match request:
@@ -235,12 +229,13 @@ class Keeper:
             case messages.Recall():
                 self._recall(channel)
             case messages.Drain():
-                self._after_writes.append(lambda: _tell(channel, messages.Drained(self._written)))
+                self._after_writes.append(
+                    lambda: _tell(channel, messages.Drained(self._uploads.written))
+                )
             case messages.Forget():
                 self._after_writes.append(lambda: self._after_sealing.append(forget))
             case messages.StoreWorks():
-                # If our writes keep failing all the same, the ranks keep that job.
-                self._shelf.stores = self._failed_writes < 2
+                self._uploads.note_direct_save()
 
     def _answer(self, rank: int, slot: Slot | None) -> None:
         channel = next((each for each, its in self._ranks.items() if its == rank), None)
@@ -314,48 +309,6 @@ class Keeper:
         """The ranks' own save tells a sick store from bad state, and knows what each calls for."""
         self._shelf.stores &= needs is not Action.SAVE
         self._emit(events.Spoilt(self._node, self._attempt, needs))
-
-    # From a snapshot to a checkpoint
-
-    def _upload(self, upload: events.Upload) -> None:
-        self._newest_write = upload.write
-        slot = self._shelf.claim(upload.step) if upload.turn else None
-        wanted = [slot and self._stock.memory[slot]] * bool(upload.turn)
-        images = [each for each in (*wanted, *[self.copies.get(upload.step)] * upload.copy) if each]
-        if len(images) < len(wanted) + upload.copy:
-            self._emit(events.Unwritten(self._node, upload.write, None))
-            return
-        write = Write([each.index_size for each in images], upload.turn or (0, 1), upload.tries)
-
-        def uploaded(done: Done) -> None:
-            if done.failure:
-                given_up = slot and slot not in self._shelf.slots  # under the writer's hands
-                reason = None if given_up else done.failure
-                self._emit(events.Unwritten(self._node, upload.write, reason))
-            else:
-                stall = slot.stall if slot else 0.0
-                self._emit(events.Uploaded(self._node, upload.write, done.catalogs, stall))
-
-        def work() -> Done:
-            if upload.write != self._newest_write:
-                return Done("it was begun anew")
-            return self._scribe.do(write, [each.fileno() for each in images])
-
-        self._have_written(work, uploaded)
-
-    def _have_written(self, work: Callable[[], Done], then: Callable[[Done], None]) -> None:
-        def finish(done: Future[Done]) -> None:
-            self._tasks -= 1
-            then(done.result())
-
-        self._tasks += 1
-        self._loop.aside(self._writer, work, finish)
-
-    def _committed(self, commit: events.Commit, done: Done) -> None:
-        if done.failure:
-            self._emit(events.Unwritten(self._node, commit.write, done.failure))
-        else:
-            self._emit(events.Committed(self._node, commit.write, done.size, done.warning))
 
     def _committing_attempt(self) -> int:
         self._require_lease()

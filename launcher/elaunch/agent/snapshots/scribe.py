@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from elaunch import processes
 from elaunch.channel import Channel
-from elaunch.events import Commit, Message
+from elaunch.commands import Commit
+from elaunch.events import Message
 from elaunch.plan import Checkpoints, Run
 from elaunch.text import encodable, format_duration, redact
 from elaunch.worker.keeper_messages import Surroundings

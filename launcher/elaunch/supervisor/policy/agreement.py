@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from elaunch.events import Action, Held, Hold, Order, covers
+from elaunch.commands import Hold, Order
+from elaunch.events import Action, Held, covers
 
 
 @dataclass

@@ -26,6 +26,11 @@ class Budget:
             return self.settings.max
         return API_RESTARTS if self.resumes_itself else 0
 
+    @property
+    def may_restart(self) -> bool:
+        """For a reason that is no failure."""
+        return self.resumes_itself or self.allowed > 0
+
     def spend(self, attempt: Attempt, now: float) -> float | None:
         """Count a failure. Returns the pause before the restart, or None if there is to be none."""
         self.failures += 1

@@ -2,11 +2,12 @@
 
 import signal
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.events import Action, Stage
 from elaunch.processes import describe_exit
 from elaunch.supervisor.policy import misstarts, verdict
 from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.budget import got_going
 from elaunch.supervisor.policy.incidents import incident_of
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.recovery import Recovery
@@ -14,7 +15,7 @@ from elaunch.supervisor.policy.rules import Rules
 from elaunch.supervisor.policy.tiers import Tiers
 from elaunch.supervisor.policy.vitals import Vitals
 from elaunch.supervisor.policy.watch import Watch
-from elaunch.text import format_duration
+from elaunch.text import count, format_duration
 
 EXIT_GRACE = 5.0  # for a rank that has raised to run its exit handlers
 NO_RANKS = "no ranks are running just now: the run is between two attempts"
@@ -100,6 +101,23 @@ class Conduct:
         else:
             self._answer_stacks(NO_RANKS)
 
+    def may_be_resized(self) -> bool:
+        """With the store failing, the ranks might stand still until it is back."""
+        return self._recovery.budget.may_restart and not self._tiers.store_fails
+
+    def end_to_grow(self, nodes: int, now: float) -> None:
+        """Unless this is a bad moment; it will be asked again."""
+        attempt = self.attempt
+        if attempt.exits or attempt.raised or attempt.leak or not got_going(attempt, now):
+            return
+        reason = f"growing from {len(attempt.hosts)} to {count(nodes, 'node')}"
+        if not self._recovery.budget.resumes_itself:  # as under torchrun, it is killed
+            attempt.resize = reason
+            self.kill(now)
+        elif all(position.stage is Stage.LOOP for position, _ in attempt.live()):
+            attempt.resize = reason
+            self.ask(Action.PAUSE)
+
     def lose(self, node: int, reason: str, now: float) -> None:
         attempt = self.attempt
         if attempt.has_finished(node):  # the others may still be exporting or evaluating
@@ -120,7 +138,7 @@ class Conduct:
         if attempt.uncleared is None:
             attempt.uncleared, attempt.ending_since = attempt.hosts.keys() - self._out.lost, now
             self._answer_stacks(NO_RANKS)
-            self._out.send_to_all(attempt, events.Kill(attempt.number))
+            self._out.send_to_all(attempt, commands.Kill(attempt.number))
 
     def record_progress(self, now: float) -> None:
         attempt, measured = self.attempt, self.attempt.measured
@@ -287,7 +305,7 @@ class Conduct:
         self.kill_by(now + self._rules.timeouts.shutdown)
         if not attempt.paused():
             attempt.signalled = True
-            self._out.send_to_all(attempt, events.Forward(attempt.number, stop.value))
+            self._out.send_to_all(attempt, commands.Forward(attempt.number, stop.value))
 
     def _warn_of_survivors(self) -> None:
         if ranks := list(self.attempt.live_by_rank()):

@@ -9,7 +9,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from elaunch import events
+from elaunch import commands, events
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.outbox import Outbox
 
@@ -99,7 +99,7 @@ class Holdings:
     def _add(self, node: int, kept: events.Kept, attempt: Attempt, news: News) -> None:
         snapshot = self._open.get(kept.step)
         if snapshot is None and kept.step <= self._passed:
-            self._out.send([node], events.Drop(attempt.number, kept.step))
+            self._out.send([node], commands.Drop(attempt.number, kept.step))
             return
         if snapshot is None:
             snapshot = Snapshot(kept.step, attempt.number, attempt.nodes, kept.digest)
@@ -110,7 +110,7 @@ class Holdings:
         if kept.digest != snapshot.digest:
             news.differ = True
             self._drop(snapshot)
-            self._out.send_to_all(attempt, events.Drop(attempt.number, kept.step, differs=True))
+            self._out.send_to_all(attempt, commands.Drop(attempt.number, kept.step, differs=True))
         elif len(snapshot.holders) == len(snapshot.takers):
             del self._open[kept.step]
             self._settle(snapshot, kept.due, attempt, news)
@@ -118,11 +118,11 @@ class Holdings:
     def _settle(self, snapshot: Snapshot, due: bool, attempt: Attempt, news: News) -> None:
         # A node may have been lost before its buddy got this one's copy, but not the last one's.
         if snapshot.gone and snapshot.sources() is None:
-            self._out.send(snapshot.holders, events.Drop(attempt.number, snapshot.step))
+            self._out.send(snapshot.holders, commands.Drop(attempt.number, snapshot.step))
             return
         self.settled, news.settled = snapshot, True
         if attempt.uncleared is None:
-            self._out.send_to_all(attempt, events.Settle(attempt.number, snapshot.step))
+            self._out.send_to_all(attempt, commands.Settle(attempt.number, snapshot.step))
         if due:
             snapshot.due_in = attempt.number
             news.due.append(snapshot)
@@ -130,4 +130,4 @@ class Holdings:
     def _drop(self, snapshot: Snapshot) -> None:
         del self._open[snapshot.step]
         self._passed = max(self._passed, snapshot.step)
-        self._out.send(snapshot.holders, events.Drop(snapshot.attempt, snapshot.step))
+        self._out.send(snapshot.holders, commands.Drop(snapshot.attempt, snapshot.step))

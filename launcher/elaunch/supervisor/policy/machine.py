@@ -25,21 +25,20 @@ from dataclasses import replace
 
 from elaunch import entries, events
 from elaunch.entries import EndState
-from elaunch.events import Action, Event, Stage
+from elaunch.events import Action, Event
 from elaunch.supervisor.policy import endings, verdict
 from elaunch.supervisor.policy.attempt import Attempt
-from elaunch.supervisor.policy.budget import got_going
 from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.conduct import NO_RANKS, Conduct
 from elaunch.supervisor.policy.endings import Closing, ending
-from elaunch.supervisor.policy.holdings import buddy_of
 from elaunch.supervisor.policy.incidents import incident_of
 from elaunch.supervisor.policy.outbox import Dismiss, Outbox, Output, Replace
 from elaunch.supervisor.policy.recovery import Recovery
 from elaunch.supervisor.policy.roster import Roster
 from elaunch.supervisor.policy.rules import Rules
+from elaunch.supervisor.policy.starting import start_attempt
 from elaunch.supervisor.policy.tiers import Tiers
-from elaunch.text import count, format_duration
+from elaunch.text import format_duration
 
 MAX_UNREADY_LOSSES = 3
 _WORTH_TELLING = 2.0  # a wait for nodes
@@ -61,7 +60,6 @@ class Policy:
         self._may_start = False  # worth a look at all nodes, without waiting for the next tick
         self._enough_since: float | None = None
         self._too_few_since: float | None = None
-        self._membership: entries.Membership | None = None
         self._going: set[int] = set()
         self._signal: signal.Signals | None = None  # that asked for the attempt's end
         self._stop: EndState | None = None
@@ -231,33 +229,17 @@ class Policy:
                 conduct.kill_by(node.going_by)
 
     def _grow_if_possible(self, conduct: Conduct, now: float) -> None:
-        attempt, budget = conduct.attempt, self._recovery.budget
+        attempt, roster = conduct.attempt, self._roster
         if attempt.resize:
             return
-        if self._roster.fit > len(attempt.hosts):
-            for number in self._roster.nodes.keys() - attempt.hosts.keys():
+        if roster.fit > len(attempt.hosts):
+            for number in roster.nodes.keys() - attempt.hosts.keys():
                 self._refuse_if_unshared(number, now)
-        nodes = self._roster.can_grow_to(now)
-        if nodes <= len(attempt.hosts) or not (budget.resumes_itself or budget.allowed):
-            self._tell_membership(attempt, now)
-            return
-        if attempt.exits or attempt.raised or attempt.leak or not got_going(attempt, now):
-            return
-        if self._tiers.store_fails:  # the ranks might stand still until it is back
-            return
-        reason = f"growing from {len(attempt.hosts)} to {count(nodes, 'node')}"
-        if not budget.resumes_itself:  # as under torchrun, it goes on from what it has saved
-            attempt.resize = reason
-            conduct.kill(now)
-        elif all(position.stage is Stage.LOOP for position, _ in attempt.live()):
-            attempt.resize = reason
-            conduct.ask(Action.PAUSE)
-
-    def _tell_membership(self, running: Attempt | None, now: float) -> None:
-        membership = self._roster.membership(running, now)
-        if membership != self._membership:
-            self._membership = membership
-            self._out.add(membership)
+        nodes = roster.can_grow_to(now)
+        if nodes > len(attempt.hosts) and conduct.may_be_resized():
+            conduct.end_to_grow(nodes, now)
+        else:
+            roster.tell_membership(attempt, now)
 
     # Starting
 
@@ -295,41 +277,13 @@ class Policy:
             membership = self._roster.membership(None, now)
             self._end(endings.too_few(membership, limit, has_run=bool(self._attempts)), now)
         elif now - since >= _WORTH_TELLING:
-            self._tell_membership(None, now)
+            self._roster.tell_membership(None, now)
 
     def _start(self, nodes: list[events.NodeReady], now: float) -> None:
-        rules, recovery, tiers = self._rules, self._recovery, self._tiers
-        hosts = {ready.node: ready.host for ready in nodes}
-        attempt = Attempt(
-            rules.first_attempt + self._attempts, hosts, rules.workers_per_node, now, now, now
-        )
-        attempt.is_first = not self._attempts
-        attempt.shares_store = not any(ready.member.unshared for ready in nodes)
-        focus, snapshot, storing = recovery.focus(), tiers.begin(attempt, now), tiers.writes.steps
-        self._out.add(entries.AttemptStarted(attempt.number, attempt.world_size, recovery.reason))
-        for place, node in enumerate(hosts):
-            start = events.Start(
-                attempt.number,
-                place,
-                len(nodes),
-                nodes[0].address,
-                nodes[0].ports,
-                self._attempts,
-                recovery.budget.allowed,
-                focus,
-                snapshot.step if snapshot else None,
-                tiers.period,
-                recovery.after_oom,
-                snapshot.attempt if snapshot else 0,
-                storing,
-                buddy_of(attempt.nodes, place),
-            )
-            self._out.send([node], start)
-        if focus.save_first and snapshot and snapshot.step == focus.step:
-            tiers.flush(now)
-        if rules.clustered:
-            self._tell_membership(attempt, now)
-        self._conduct = Conduct(attempt, rules, recovery, tiers, self._out)
+        parts = (self._rules, self._recovery, self._tiers, self._out)
+        attempt = start_attempt(nodes, self._attempts, *parts, now)
+        self._roster.tell_membership(attempt, now)
+        self._conduct = Conduct(attempt, *parts)
         self._latest, self._attempts = attempt, self._attempts + 1
 
     # Ending
@@ -363,7 +317,7 @@ class Policy:
         cut_short = attempt.signalled or paused or any(e.by_us for e in attempt.exits.values())
         if found and found.stacks:
             self._out.add(events.Stacks(found.stacks, attempt.number))
-        if attempt.going and not (budget.resumes_itself or budget.allowed):
+        if attempt.going and not budget.may_restart:
             self._stop = self._stop or "preempted"  # it would overwrite its own work
         if self._signal and (found or cut_short):
             incident = incident_of(attempt, found, causes) if found else None

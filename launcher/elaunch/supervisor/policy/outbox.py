@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from elaunch.commands import AgentCommand
 from elaunch.entries import Ended, Entry, Notice
-from elaunch.events import AgentCommand, Stacks
+from elaunch.events import Stacks
 from elaunch.supervisor.policy.attempt import Attempt
 
 

@@ -13,7 +13,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.rules import Rules
@@ -57,6 +57,7 @@ class Roster:
         self.fit = 0
         self._counts, self._clustered, self._out = rules.nodes.counts, rules.clustered, out
         self._past: dict[str, _Past] = collections.defaultdict(_Past)
+        self._told: entries.Membership | None = None
         self._witnesses: collections.deque[int] = collections.deque(maxlen=_WITNESSES)
         self._blamed: collections.deque[tuple[str, float]] = collections.deque(maxlen=STRIKES)
 
@@ -160,6 +161,11 @@ class Roster:
             self.nodes[number].admit_at = -math.inf
         return [self.nodes[number].ready for number in chosen]
 
+    def tell_membership(self, running: Attempt | None, now: float) -> None:
+        if self._clustered and (membership := self.membership(running, now)) != self._told:
+            self._told = membership
+            self._out.add(membership)
+
     def membership(self, running: Attempt | None, now: float) -> entries.Membership:
         """With no attempt running, it is of a run that waits for nodes."""
         used = running.hosts if running else {}
@@ -196,4 +202,6 @@ class Roster:
         return self._counts[place - 1] if place else 0
 
     def _check(self, number: int) -> None:
-        self._out.send([number], events.Check(tuple(n for n in self._witnesses if n in self.nodes)))
+        self._out.send(
+            [number], commands.Check(tuple(n for n in self._witnesses if n in self.nodes))
+        )

@@ -12,7 +12,8 @@ import collections
 from dataclasses import dataclass, field
 
 from elaunch.causes import Cause
-from elaunch.events import RESTORING, SAVING, Inspect, Inspected, Stage
+from elaunch.commands import Inspect
+from elaunch.events import RESTORING, SAVING, Inspected, Stage
 from elaunch.findings import Clue
 from elaunch.plan import Timeouts
 from elaunch.supervisor.policy import blame, deadlines

@@ -3,7 +3,7 @@
 import collections
 from dataclasses import dataclass, field
 
-from elaunch import entries, events
+from elaunch import commands, entries, events
 from elaunch.supervisor.policy.holdings import Snapshot
 from elaunch.supervisor.policy.outbox import Outbox
 
@@ -49,7 +49,7 @@ class Writes:
                 write.catalogs += event.catalogs
                 write.stall = max(write.stall, event.stall)
                 if not write.uploading:
-                    commit = events.Commit(write.number, write.tries, tuple(write.catalogs))
+                    commit = commands.Commit(write.number, write.tries, tuple(write.catalogs))
                     self._out.send([write.committer], commit)
             case events.Committed():
                 self._warn(event.warning)
@@ -85,7 +85,7 @@ class Writes:
             self._current = _Write(self._begun, snapshot, snapshot.tries, now, holders[0], nodes)
             for node in nodes:
                 facts = (self._begun, snapshot.step, snapshot.tries)
-                self._out.send([node], events.Upload(*facts, turns.get(node), node in buddies))
+                self._out.send([node], commands.Upload(*facts, turns.get(node), node in buddies))
             snapshot.tries += 1
 
     def _end(self, stored: bool | None, now: float) -> None:
@@ -95,7 +95,7 @@ class Writes:
 
     def _release(self, stored: bool | None) -> None:
         snapshot = self._queue.popleft()
-        self._out.send(snapshot.takers, events.Release(snapshot.step, stored))
+        self._out.send(snapshot.takers, commands.Release(snapshot.step, stored))
 
     def _warn(self, text: str | None) -> None:
         if text:
