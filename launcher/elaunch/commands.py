@@ -20,7 +20,7 @@ class Start(Message, frozen=True):
     period: int = 0  # as in `Order`
     after_oom: bool = False
     taken_in: int = 0  # the attempt that took that snapshot
-    storing: tuple[int, ...] = ()  # the steps whose snapshots are yet to be stored
+    storing: tuple[tuple[int, int], ...] = ()  # the snapshots yet to be stored: attempt and step
     buddy: int | None = None  # the node that keeps copies of this one's own part
 
 

@@ -1,10 +1,19 @@
 """Nodes that go and come while the job trains."""
 
+import collections
 import os
 import signal
 
 import pytest
-from nodes import PATIENT, Nodes, recorded, require_weights_of_one_rank, resumptions, trains_on
+from nodes import (
+    PATIENT,
+    Nodes,
+    recorded,
+    require_weights_of_one_rank,
+    resumptions,
+    snapshot_past,
+    trains_on,
+)
 
 from elaunch import entries
 from harness import workload
@@ -95,3 +104,30 @@ def test_an_unchanged_script_is_restarted_on_more_nodes_if_it_may_be_restarted(l
     head.until(lambda: "world of 1" in head.output)
     assert "world of 2" in nodes.start(1).finish().output
     assert head.finish().blame() == [("resize", [], None)]
+
+
+@pytest.mark.drill
+def test_a_gibibyte_comes_from_a_peer_in_bounded_memory(launcher):
+    words = ("--nnodes=1:2", "--nproc-per-node=2", "nodes.gather=0", "checkpoint.every=100000")
+    nodes, run_dir = (
+        Nodes(launcher, *words, PATIENT, workload("weighted_job")),
+        launcher.folder / "run",
+    )
+    head = nodes.start(0, BALLAST=1 << 28)
+    trains_on(head, world=2)
+    snapshot_past(head, run_dir, 0)
+    other, sizes = nodes.start(1, BALLAST=1 << 28), collections.defaultdict(list)
+    other.until(lambda: "running on 2 nodes" in other.output)
+    agents = [node.named("ray::AgentActor")[0] for node in (head, other)]
+
+    def restored():
+        for agent in agents:
+            memory = agent.memory_info()
+            sizes[agent].append((memory.rss - memory.shared) >> 20)
+        return recorded(run_dir, entries.Resumed)
+
+    (resumed,) = head.until(restored)
+    growth = [max(each) - each[0] for each in sizes.values()]
+    print(f"resumed in {resumed.seconds:.1f} s; the agents grew by {growth} MiB")
+    assert (resumed.from_peers, resumed.steps_lost) == (True, 0)
+    assert max(growth) < 256

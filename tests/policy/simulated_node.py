@@ -8,6 +8,7 @@ from elaunch import commands, events
 from elaunch.agent.snapshots.shelf import Shelf, State
 from elaunch.events import Action, Position, Stage
 from elaunch.line import Line
+from elaunch.supervisor.policy.outbox import Replace
 from elaunch.worker.keeper_messages import Filled, Reserve
 
 
@@ -190,7 +191,8 @@ class Agent:
 
     def _commit(self, commit):
         world, parts = self.world, self.world.uploaded[commit.write]
-        assert self.node not in world.lost, "a node that was given up on has committed"
+        # One that is dismissed may not have heard of it yet, and still holds its lease.
+        assert world.gone.get(self.node) is not Replace, "a lost node has committed"
         ((attempt, step),) = {part[:2] for part in parts}
         assert len(parts) == world.jobs[attempt].nodes, "a part was not written"
         assert world.jobs[attempt].is_good(step), "a step that is not good was stored"

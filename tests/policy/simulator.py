@@ -41,7 +41,7 @@ class Simulator:
         self.store = {0: None}  # the attempt that made it, by step
         self.uploaded = collections.defaultdict(set)  # the places of the parts, by write
         self.machines = [Machine(n, chance.random() * 8 * (n > 0)) for n in range(machines)]
-        self.agents, self.lines, self.lost = {}, {}, set()
+        self.agents, self.lines, self.gone = {}, {}, {}
         self._ids, self._agenda, self._serial = itertools.count(), [], itertools.count()
 
     def run(self):
@@ -103,7 +103,7 @@ class Simulator:
                 self.lines[output.node].put(output.command)
                 self._call(output.node)
             elif isinstance(output, Replace | Dismiss):
-                self.lost.add(output.node)
+                self.gone[output.node] = type(output)
                 del self.lines[output.node]
                 agent = self.agents.get(output.node)
                 if agent and not self.is_cut_off(agent):

@@ -28,6 +28,7 @@ HAZARDS = {
     "skip": 0.2,
     "store fails": 0.1,
 }
+ONCE_FAILED = (1052, 3091)
 OUTCOMES = ("finished", "failed", "interrupted", "preempted", "crash", "non-finite", "node-lost")
 OUTCOMES += ("resize", "memory", "peers", "lease ran out", "dropped", "stored from a copy")
 
@@ -70,7 +71,7 @@ def require_true_account(world):
             assert set(incident.ranks) <= set(job.faults), "a victim was blamed"
         elif incident.kind == "resize":
             assert job.pausing
-        planned = job.paused or (incident.kind == "resize" and not world.lost)
+        planned = job.paused or (incident.kind == "resize" and not world.gone)
         if planned and following and following.first_step is not None:
             assert following.first_step == job.step, "a planned stop lost a step"
 
@@ -91,7 +92,7 @@ def run_histories(seeds):
 
 
 def test_every_history_ends_for_a_true_reason():
-    seen = run_histories(range(300))
+    seen = run_histories([*range(300), *ONCE_FAILED])
     assert min(seen[kind] for kind in (*OUTCOMES, *HAZARDS)) >= 3, seen
 
 

@@ -169,11 +169,13 @@ class Shelf:
             if slot.state is State.STALE:
                 self.empty(slot)
 
-    def begin_attempt(self, step: int | None, taken_in: int, storing: Collection[int]) -> None:
+    def begin_attempt(
+        self, step: int | None, taken_in: int, storing: Collection[tuple[int, int]]
+    ) -> None:
         """Only the snapshot that it starts from stays, and those that are being stored."""
         self.settled = step or 0
         for slot in self._in(State.GOOD, State.STALE):
-            slot.due &= slot.step in storing
+            slot.due &= (slot.attempt, slot.step) in storing
             if (slot.step, slot.attempt) != (step, taken_in) or slot.state is State.STALE:
                 self._retire([slot])
 

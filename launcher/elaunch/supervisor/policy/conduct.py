@@ -287,7 +287,7 @@ class Conduct:
             if rank not in attempt.exits:
                 self.kill_by(since + EXIT_GRACE)
         # The ranks would wait until the step is stored, but the next attempt has it from memory.
-        if attempt.resize and self._tiers.settled_step >= attempt.agreement.pause_at:
+        if attempt.resize and self._tiers.newest_of(attempt) >= attempt.agreement.pause_at:
             self.kill_by(now)
         if (attempt.leak or attempt.resize) and attempt.paused():
             self.kill_by(now + self._rules.timeouts.shutdown)

@@ -57,11 +57,11 @@ class Closing:
             out.add(entries.Notice(f"storing step {step} from memory"))
 
     def end_if_possible(self, now: float) -> Ended | None:
-        ended, stored, storing = self._ended, self._tiers.stored_step, self._tiers.writes.steps
+        ended, stored, storing = self._ended, self._tiers.stored_step, self._tiers.writes.pending
         if storing and now < self.deadline:
             return None
         if storing:
-            self._out.warn_once(f"step {storing[-1]} was not stored in time")
+            self._out.warn_once(f"step {storing[-1][1]} was not stored in time")
         if ended.state not in ("preempted", "interrupted"):
             return ended
         resume = f"{count(stored, 'step')} stored; run the same command to resume"

@@ -248,7 +248,7 @@ class Policy:
         if self._going:
             tiers.flush(now)
             for node in list(self._going):
-                if not tiers.writes.steps or now >= (roster.nodes[node].going_by or now):
+                if not tiers.writes.pending or now >= (roster.nodes[node].going_by or now):
                     self._dismiss(node, endings.GONE, now)
         if self._going or now < self._recovery.not_before:
             return
@@ -263,7 +263,7 @@ class Policy:
         # What these nodes cannot put together may yet come to them by way of the store.
         if tiers.snapshot_step(set(chosen)) is None:
             tiers.flush(now)
-            if tiers.writes.steps:
+            if tiers.writes.pending:
                 return
         self._start(roster.start(chosen), now)
 

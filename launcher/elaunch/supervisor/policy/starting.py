@@ -23,7 +23,7 @@ def start_attempt(
     attempt = Attempt(rules.first_attempt + earlier, hosts, rules.workers_per_node, now, now, now)
     attempt.is_first = not earlier
     attempt.shares_store = not any(ready.member.unshared for ready in nodes)
-    focus, snapshot, storing = recovery.focus(), tiers.begin(attempt, now), tiers.writes.steps
+    focus, snapshot, storing = recovery.focus(), tiers.begin(attempt, now), tiers.writes.pending
     out.add(entries.AttemptStarted(attempt.number, attempt.world_size, recovery.reason))
     for place, node in enumerate(hosts):
         start = commands.Start(

@@ -50,9 +50,10 @@ class Tiers:
         usable = found and found.step >= self.stored_step and found.sources(nodes) is not None
         return found.step if found and usable else None
 
-    @property
-    def settled_step(self) -> int:
-        return self._holdings.settled.step if self._holdings.settled else 0
+    def newest_of(self, attempt: Attempt) -> int:
+        """The step of the newest good snapshot that it has taken itself, or 0."""
+        found = self._holdings.settled
+        return found.step if found and found.attempt == attempt.number else 0
 
     def good_step(self) -> int:
         return self.snapshot_step() or self.stored_step

@@ -28,9 +28,9 @@ class Writes:
         self._begun = 0
 
     @property
-    def steps(self) -> tuple[int, ...]:
-        """Those that are being stored, or wait for it."""
-        return tuple(snapshot.step for snapshot in self._queue)
+    def pending(self) -> tuple[tuple[int, int], ...]:
+        """The attempt and the step of each snapshot that is being stored, or waits for it."""
+        return tuple((snapshot.attempt, snapshot.step) for snapshot in self._queue)
 
     def add(self, snapshot: Snapshot, now: float) -> None:
         if snapshot not in self._queue:
