@@ -1,5 +1,6 @@
 """Ctrl-C, SIGTERM, and the ranks' own requests to save or stop."""
 
+import contextlib
 import os
 import pty
 import re
@@ -51,6 +52,16 @@ def test_a_loaders_workers_outlive_a_signal_to_every_process(launcher):
         process.send_signal(signal.SIGTERM)
     assert steps_of(run.finish(75), 0) == list(range(run.status()["good_step"]))
     assert "Traceback" not in run.output
+
+
+def test_sigterm_again_and_again_still_gives_75(launcher):
+    run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
+    run.until(lambda: run.notes("mishap"))
+    while run.process.poll() is None:
+        run.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            run.process.wait(0.002)
+    run.finish(75)
 
 
 def test_a_second_ctrl_c_stops_at_once(launcher):

@@ -135,10 +135,11 @@ class Session:
         )
 
     def finish(self, ended: Ended, has_journal: bool) -> Outcome:
-        # A pager may be slow to take the rest. That wait must be one that a signal can end.
+        # A pager may be slow to take the rest. That wait must be one that a signal can end, unless
+        # one has come: the wait is then short, and a repeated signal must not cost the exit code.
         signals = self.listen()
         for number in self._wanted:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, signal.SIG_IGN if self.stopping else signal.SIG_DFL)
         with contextlib.suppress(BlockingIOError):
             late = set(signals.recv(4096, socket.MSG_DONTWAIT)) & self._wanted
             self.stopping = self.stopping or min(late, default=None)
