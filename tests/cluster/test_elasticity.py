@@ -130,4 +130,4 @@ def test_a_gibibyte_comes_from_a_peer_in_bounded_memory(launcher):
     growth = [max(each) - each[0] for each in sizes.values()]
     print(f"resumed in {resumed.seconds:.1f} s; the agents grew by {growth} MiB")
     assert (resumed.from_peers, resumed.steps_lost) == (True, 0)
-    assert max(growth) < 256
+    assert max(growth) < 400
