@@ -53,7 +53,8 @@ def test_imports_point_downwards():
 
 
 def test_recipes_use_only_the_public_api():
-    used = {name for file in ROOT.glob("recipes/*/*.py") for name in imports_of(file)}
+    used = {name for file in (ROOT / "recipes").rglob("*.py") for name in imports_of(file)}
     ours = {name.removeprefix("elaunch.") for name in used if name.startswith("elaunch.")}
+    ours = {name for name in ours if not name.startswith("recipes.common.")}
     assert ours
     assert ours <= set(elaunch.__all__)

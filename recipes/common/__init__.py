@@ -1,0 +1,1 @@
+"""What the recipes share. Like them, it uses only the public API."""
