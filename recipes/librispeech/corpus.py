@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from elaunch import UsageError
+from elaunch.recipes.common.cache import make_once
 
 from .audio import SAMPLE_RATE, count_samples
-from .cache import make_once
 from .layout import Splits, chapters, files_ending
 from .transcripts import read_transcript
 

@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 from urllib.request import Request, urlopen
 
 from elaunch import UsageError
+from elaunch.recipes.common.cache import make_once
 
-from .cache import make_once
 from .catalog import Archive
 
 CHUNK_BYTES = 1 << 20

@@ -4,14 +4,14 @@ The launcher runs `check` before it starts anything, so nothing here may import 
 """
 
 import difflib
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from elaunch import UsageError
+from elaunch.recipes.common import checks
+from elaunch.recipes.common.cache import cache_folder, check_writable
 
-from .cache import cache_folder, check_writable
 from .catalog import NAMED_SETS
 from .layout import find_splits
 from .sizes import SIZES, Size
@@ -47,36 +47,19 @@ class Settings:
             warmup_steps=self.warmup_steps or size.warmup_steps,
         )
 
+    def cache_folder(self) -> Path:
+        return cache_folder(self.cache, "librispeech")
+
     def check(self) -> None:
         """Raise UsageError for what can be seen to be wrong without reading the corpus."""
-        self._check_numbers()
+        checks.positive(self, "steps", "batch_size", "learning_rate", "warmup_steps")
+        checks.positive(self, "max_gradient_norm", "eval_every", "eval_sample")
+        checks.zero_or_more(self, "weight_decay", "seed", "loader_workers")
         if self.data is not None and self.data not in NAMED_SETS:
             _check_data_folder(self.data)
         if not self.mirror.startswith(("http://", "https://")):
             raise UsageError(f"recipe.mirror must be an http(s):// address, not {self.mirror!r}")
-        check_writable(cache_folder(self.cache))
-
-    def _check_numbers(self) -> None:
-        positive = {
-            "steps": self.steps,
-            "batch_size": self.batch_size,
-            "learning_rate": self.learning_rate,
-            "warmup_steps": self.warmup_steps,
-            "max_gradient_norm": self.max_gradient_norm,
-            "eval_every": self.eval_every,
-            "eval_sample": self.eval_sample,
-        }
-        for name, value in positive.items():
-            if value is not None and not 0 < value < math.inf:
-                raise UsageError(f"recipe.{name} must be a positive number, not {value}")
-        zero_or_more = {
-            "weight_decay": self.weight_decay,
-            "seed": self.seed,
-            "loader_workers": self.loader_workers,
-        }
-        for name, value in zero_or_more.items():
-            if value is not None and not 0 <= value < math.inf:
-                raise UsageError(f"recipe.{name} must be zero or more, not {value}")
+        check_writable(self.cache_folder())
 
 
 def _check_data_folder(data: str) -> None:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from elaunch import UsageError
 
-from .cache import cache_folder
 from .catalog import NAMED_SETS
 from .corpus import Corpus, describe, read_corpus
 from .download import fetch
@@ -15,7 +14,7 @@ from .synthetic import synthetic_corpus
 
 def prepare_corpus(settings: Settings) -> Corpus:
     """Every rank calls this. One does the work that is not cached yet while the others wait."""
-    cache = cache_folder(settings.cache)
+    cache = settings.cache_folder()
     if settings.data is None:
         splits = find_splits(synthetic_corpus(cache))
     elif named := NAMED_SETS.get(settings.data):

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from elaunch.recipes.common.cache import make_once
+
 from .audio import SAMPLE_RATE
-from .cache import make_once
 from .formants import random_voice, speak
 
 # Caches outlive upgrades: change this name whenever the generated audio or text changes.

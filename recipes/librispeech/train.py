@@ -1,17 +1,16 @@
 """Train a Conformer-CTC on LibriSpeech. Every rank runs this file."""
 
-import math
-
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import elaunch
+from elaunch.recipes.common import checks
+from elaunch.recipes.common.schedule import learning_rate
 
 from .evaluation import evaluate
 from .loader import training_batches
 from .model import Conformer, ctc_losses
 from .settings import Settings
-from .sizes import Size
 from .sources import introduce, prepare_corpus
 
 
@@ -21,11 +20,7 @@ def main() -> None:
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
     job = elaunch.init("torch")
-    if size.batch_size < job.world_size:
-        raise elaunch.UsageError(
-            f"a batch of {size.batch_size} cannot be shared by {job.world_size} ranks. "
-            f"Set recipe.batch_size={job.world_size} or more."
-        )
+    checks.row_for_each_rank(size.batch_size, job.world_size)
     if job.rank == 0:
         print(introduce(settings, corpus), flush=True)
 
@@ -54,17 +49,11 @@ def main() -> None:
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_gradient_norm)
-        optimizer.param_groups[0]["lr"] = learning_rate(step, size)
+        optimizer.param_groups[0]["lr"] = learning_rate(step, size.learning_rate, size.warmup_steps)
         optimizer.step()
         job.commit(state, loss=loss)
 
     evaluate(job, conformer, corpus, job.step, settings.eval_sample, final=True)
-
-
-def learning_rate(step: int, size: Size) -> float:
-    """A linear warm-up, then an inverse square root, which more steps can simply continue."""
-    progress = (step + 1) / size.warmup_steps
-    return size.learning_rate * min(progress, 1 / math.sqrt(progress))
 
 
 if __name__ == "__main__":

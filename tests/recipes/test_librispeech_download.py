@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from elaunch import UsageError
-from elaunch.recipes.librispeech.cache import make_once
+from elaunch.recipes.common.cache import make_once
 from elaunch.recipes.librispeech.catalog import Archive
 from elaunch.recipes.librispeech.download import fetch
 
@@ -134,7 +134,7 @@ def test_a_file_that_the_server_lacks_is_named(mirror, tmp_path):
 
 KILLED_WHILE_FILLING = """
 import pathlib, signal, sys
-from elaunch.recipes.librispeech.cache import make_once
+from elaunch.recipes.common.cache import make_once
 
 def fill(draft):
     (draft / "half").touch()

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from elaunch.recipes.common.schedule import learning_rate
 from elaunch.recipes.librispeech.batches import load_batch
 from elaunch.recipes.librispeech.corpus import read_split
 from elaunch.recipes.librispeech.evaluation import spread, transcribe
 from elaunch.recipes.librispeech.model import Conformer, ctc_losses
 from elaunch.recipes.librispeech.sizes import SIZES
 from elaunch.recipes.librispeech.synthetic import write_speaker
-from elaunch.recipes.librispeech.train import learning_rate
 
 CPU = torch.device("cpu")
 
@@ -83,6 +83,5 @@ def test_a_sample_covers_the_set_and_repeats_nothing():
 
 
 def test_the_learning_rate_warms_up_and_then_decays():
-    size = replace(SIZES["tiny"], learning_rate=2.0, warmup_steps=100)
-    rates = [learning_rate(step, size) for step in (0, 49, 99, 399)]
+    rates = [learning_rate(step, 2.0, 100) for step in (0, 49, 99, 399)]
     assert rates == pytest.approx([0.02, 1.0, 2.0, 1.0])

@@ -9,7 +9,6 @@ import pytest
 import yaml
 
 from elaunch import UsageError
-from elaunch.recipes.librispeech.cache import cache_folder
 from elaunch.recipes.librispeech.settings import Settings
 from elaunch.recipes.librispeech.sizes import SIZES
 from elaunch.recipes.librispeech.sources import introduce, prepare_corpus
@@ -67,10 +66,10 @@ def test_a_bad_setting_is_refused_with_its_cause(changes, message):
 
 
 def test_the_cache_follows_the_setting_then_xdg_then_home(tmp_path, monkeypatch):
-    assert cache_folder("/scratch") == Path("/scratch/librispeech")
-    assert cache_folder(None) == tmp_path / "cache/elaunch/librispeech"
+    assert settings(cache="/scratch").cache_folder() == Path("/scratch/librispeech")
+    assert settings().cache_folder() == tmp_path / "cache/elaunch/librispeech"
     monkeypatch.delenv("XDG_CACHE_HOME")
-    assert cache_folder(None) == Path.home() / ".cache/elaunch/librispeech"
+    assert settings().cache_folder() == Path.home() / ".cache/elaunch/librispeech"
 
 
 def test_too_few_utterances_for_a_batch_are_refused(tmp_path):
@@ -80,7 +79,7 @@ def test_too_few_utterances_for_a_batch_are_refused(tmp_path):
 
 
 def test_a_named_set_that_is_in_the_cache_needs_no_server(tmp_path):
-    tree = cache_folder(None) / "LibriSpeech"
+    tree = settings().cache_folder() / "LibriSpeech"
     for split, utterances in {"train-clean-5": 2, "dev-clean-2": 1, "train-clean-100": 3}.items():
         write_speaker(tree / split, speaker=1, utterances=utterances)
     nowhere = (tmp_path / "no-mirror").as_uri()

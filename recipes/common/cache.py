@@ -11,11 +11,12 @@ from elaunch import UsageError
 _ADVICE = "Choose another place with recipe.cache=FOLDER."
 
 
-def cache_folder(chosen: str | None) -> Path:
+def cache_folder(chosen: str | None, name: str) -> Path:
+    """The folder `name` in `recipe.cache`, or with none chosen, in the user's cache."""
     if chosen:
-        return Path(chosen).expanduser() / "librispeech"
+        return Path(chosen).expanduser() / name
     user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(user_cache) / "elaunch" / "librispeech"
+    return Path(user_cache) / "elaunch" / name
 
 
 def check_writable(cache: Path) -> None:
