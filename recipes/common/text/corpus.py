@@ -1,0 +1,114 @@
+"""From `recipe.data` to training and held-out tokens, made once on each node."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from elaunch import UsageError
+
+from ..cache import cache_folder, make_once
+from .files import Files, find_files
+from .reading import sentences
+from .sample import write_sample
+from .tokens import PAIRS_FILE, TOKENS_FILE, Text, Writer
+from .vocabulary import Vocabulary, learn_vocabulary
+
+_FORMAT = 1  # raise it when the same files would give other tokens, or the sample changes
+_LEARNING_CHARACTERS = 16_000_000
+_LEARNING_FILES = 256
+_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT = 1_000_000  # tokens, where the end of the training text is held out
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Text
+    held_out: Text
+    vocabulary: Vocabulary
+    description: str  # what the user should know about the data before reading any figure
+
+    def check_vocabulary(self, restored: bytes) -> None:
+        """Keep `vocabulary.learnt` in the job's state, and pass what `restore` makes of it."""
+        if restored != self.vocabulary.learnt:
+            raise UsageError(
+                "the text has changed since this run began, and gives another vocabulary than the "
+                "model was trained with. Put the text back, or start again with another run.name."
+            )
+
+
+def open_corpus(data: str | None, vocabulary_size: int, cache: str | None) -> Corpus:
+    """`data` and `cache` are the recipe's settings. The same text gives the same tokens anywhere.
+
+    Every rank calls this, before it joins the group. On each node one tokenises while the others
+    wait. Tokens are below `vocabulary_size`, which must be from 260 to 65,536.
+    """
+    home = cache_folder(cache, "text")
+    if data is None:
+        sample = make_once(home / f"sample-{_FORMAT}", lambda new: write_sample(new / "sample.txt"))
+        files = find_files(str(sample))
+    else:
+        files = find_files(data)
+    folder = make_once(
+        home / _cache_key(files, vocabulary_size),
+        lambda new: _tokenise(files, vocabulary_size, new),
+    )
+    cut, total = json.loads((folder / "split.json").read_text())
+    train, held_out = Text(folder, 0, cut), Text(folder, cut, total)
+    vocabulary = Vocabulary((folder / "vocabulary").read_bytes())
+
+    lines = [
+        f"training on {len(train):,} tokens from {_name(files.train)}, "
+        f"in a vocabulary of {len(vocabulary):,}",
+        f"holding out {len(held_out):,} tokens from {_name(files.held_out) or 'the end of it'}",
+    ]
+    if files.unused:
+        lines.append(f"not using {_name(files.unused)}")
+    if data is None:
+        lines.insert(0, "This is generated text: it only shows that training works.")
+        lines.insert(1, "For your own, add recipe.data=FILE_OR_FOLDER and another run.name.")
+    return Corpus(train, held_out, vocabulary, "\n".join(lines))
+
+
+def _cache_key(files: Files, vocabulary_size: int) -> str:
+    def stamp(file: Path) -> tuple[str, int, int]:
+        try:
+            return str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns
+        except OSError as error:
+            raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+    stamps = [[stamp(file) for file in split] for split in (files.train, files.held_out)]
+    return hashlib.sha256(json.dumps([_FORMAT, vocabulary_size, stamps]).encode()).hexdigest()[:24]
+
+
+def _tokenise(files: Files, vocabulary_size: int, folder: Path) -> None:
+    vocabulary = learn_vocabulary(_beginnings(files.train), vocabulary_size)
+    with (folder / TOKENS_FILE).open("wb") as tokens, (folder / PAIRS_FILE).open("wb") as pairs:
+        writer = Writer(tokens, pairs, vocabulary.encoder())
+        cut = writer.write(text for file in files.train for text in sentences(file))
+        if not cut:
+            raise UsageError(f"recipe.data: there is no text in {_name(files.train)}")
+        total = writer.write(text for file in files.held_out for text in sentences(file))
+    if not files.held_out:
+        cut -= min(int(total * _HELD_OUT_SHARE), _MOST_HELD_OUT)
+    (folder / "vocabulary").write_bytes(vocabulary.learnt)
+    (folder / "split.json").write_text(json.dumps([cut, total]))
+
+
+def _beginnings(files: list[Path]) -> Iterator[str]:
+    """A bounded amount of text to learn from, off the start of evenly spaced files."""
+    chosen = files[:: math.ceil(len(files) / _LEARNING_FILES)]
+    taken = 0
+    for place, file in enumerate(chosen, start=1):
+        for text in sentences(file):
+            yield text
+            taken += len(text)
+            if taken > _LEARNING_CHARACTERS * place / len(chosen):
+                break
+
+
+def _name(files: list[Path]) -> str:
+    names = ", ".join(file.name for file in files[:3])
+    return f"{names} and {len(files) - 3:,} more" if len(files) > 3 else names
