@@ -16,7 +16,7 @@ from .sample import write_sample
 from .tokens import PAIRS_FILE, TOKENS_FILE, Text, Writer
 from .vocabulary import Vocabulary, learn_vocabulary
 
-_FORMAT = 1  # raise it when the same files would give other tokens, or the sample changes
+_FORMAT = 2  # raise it when the same files would give other tokens, or the sample changes
 _LEARNING_CHARACTERS = 16_000_000
 _LEARNING_FILES = 256
 _HELD_OUT_SHARE = 0.05
@@ -57,7 +57,7 @@ def open_corpus(data: str | None, vocabulary_size: int, cache: str | None) -> Co
     )
     cut, total = json.loads((folder / "split.json").read_text())
     train, held_out = Text(folder, 0, cut), Text(folder, cut, total)
-    vocabulary = Vocabulary((folder / "vocabulary").read_bytes())
+    vocabulary = Vocabulary((folder / "vocabulary.bin").read_bytes())
 
     lines = [
         f"training on {len(train):,} tokens from {_name(files.train)}, "
@@ -93,7 +93,7 @@ def _tokenise(files: Files, vocabulary_size: int, folder: Path) -> None:
         total = writer.write(text for file in files.held_out for text in sentences(file))
     if not files.held_out:
         cut -= min(int(total * _HELD_OUT_SHARE), _MOST_HELD_OUT)
-    (folder / "vocabulary").write_bytes(vocabulary.learnt)
+    (folder / "vocabulary.bin").write_bytes(vocabulary.learnt)
     (folder / "split.json").write_text(json.dumps([cut, total]))
 
 

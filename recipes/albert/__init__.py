@@ -1,0 +1,1 @@
+"""ALBERT pre-training on plain text, in PyTorch. Start reading at train.py."""

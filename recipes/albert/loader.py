@@ -1,0 +1,33 @@
+"""Feed training batches through a torch DataLoader."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from .examples import Batch, Examples
+
+
+@dataclass(frozen=True)
+class _Pairs(Dataset[Any]):
+    examples: Examples
+
+    def __getitems__(self, rows: list[Any]) -> Batch:
+        # The sampler's rows are ints that carry a seed, the same on whichever rank draws them.
+        return self.examples.batch(rows, [row.seed for row in rows])
+
+
+def _already_collated(batch: Any) -> Any:
+    return batch
+
+
+def training_batches(examples: Examples, sampler: Any, workers: int) -> Iterable[Batch]:
+    """The batches that `sampler`, from `job.sampler`, picks from the job's current step on."""
+    return DataLoader(
+        _Pairs(examples),
+        batch_sampler=sampler,
+        generator=sampler.generator,
+        collate_fn=_already_collated,
+        num_workers=workers,
+    )
