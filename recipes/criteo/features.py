@@ -1,0 +1,46 @@
+"""From a global batch of text to what the model takes, split over the devices."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import NDArray
+
+import elaunch
+from elaunch.recipes.common.jax_ranks import global_batch
+
+from .files import CATEGORIES
+from .parsing import Clicks, parse
+from .sizes import Size
+from .stream import Batch, rows_in
+
+
+class Features(NamedTuple):
+    """NumPy's arrays for a rank's share, and JAX's for the global batch."""
+
+    labels: Any  # [rows]
+    dense: Any  # [rows, 13]
+    ids: Any  # [rows, 26]: rows of the table
+
+
+def load(job: elaunch.Job, mesh: Mesh, size: Size, batch: Batch) -> tuple[Features, Any]:
+    """Parse this rank's share. Returns the global batch, and weights that are 0 for its padding."""
+    share = rows_in(batch, job.shard(sum(map(len, batch))))
+    return global_batch(mesh, features_of(parse(share), size.table_rows), size.batch_size)
+
+
+def features_of(clicks: Clicks, table_rows: int) -> Features:
+    dense = np.sign(clicks.integers) * np.log1p(np.abs(clicks.integers))
+    # All columns share one table, so the column is hashed along with the value.
+    keys = clicks.categories * np.uint64(CATEGORIES) + np.arange(CATEGORIES, dtype=np.uint64)
+    ids = _scramble(keys) % np.uint64(table_rows)
+    return Features(
+        clicks.labels.astype(np.float32), dense.astype(np.float32), ids.astype(np.int32)
+    )
+
+
+def _scramble(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser. A checkpoint's table means nothing under another hash."""
+    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return keys ^ keys >> np.uint64(31)

@@ -1,0 +1,108 @@
+"""Turn rows of text into numbers, or name the first row that is malformed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elaunch import UsageError
+
+from .files import CATEGORIES, COLUMNS, INTEGERS, ROW_FORMAT, DataFile
+from .rows import Rows
+
+NO_CATEGORY = 1 << 32  # for an empty field: no eight digits give this
+
+_LONGEST_FIELD = 24
+_HEX_VALUES = np.full(256, 16, np.uint8)
+_HEX_VALUES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
+
+
+class Clicks(NamedTuple):
+    labels: NDArray[np.float64]  # [rows]
+    integers: NDArray[np.float64]  # [rows, 13], with 0 for an empty field
+    categories: NDArray[np.uint64]  # [rows, 26]
+
+
+class _Malformed(Exception):
+    """Its message holds only where a single row was parsed."""
+
+
+def parse(pieces: list[Rows]) -> Clicks:
+    none = Clicks(np.zeros(0), np.zeros((0, INTEGERS)), np.zeros((0, CATEGORIES), np.uint64))
+    parsed = [_parse_or_blame(rows) for rows in pieces if len(rows)]
+    return Clicks(*map(np.concatenate, zip(none, *parsed, strict=True)))
+
+
+def _parse_or_blame(rows: Rows) -> Clicks:
+    try:
+        return _parse(rows.lines(), rows.file)
+    except _Malformed as error:
+        if len(rows) == 1:
+            raise UsageError(
+                f"{rows.file.path}, line {rows.line_numbers()[0]}: {error}. {ROW_FORMAT} "
+                "Mend or remove that line, then run the same command."
+            ) from None
+    return parse([rows[: len(rows) // 2], rows[len(rows) // 2 :]])
+
+
+def _parse(lines: list[bytes], file: DataFile) -> Clicks:
+    fields = _split(lines, file)[:, file.order]
+    labels, integers, categories = np.split(fields, [1, 1 + INTEGERS], axis=1)
+
+    clicked = _numbers(labels)
+    counts = _numbers(np.where(integers == b"", b"0", integers))
+    codes, is_code = _hexadecimal(categories)
+    is_whole = np.isfinite(counts) & (counts == np.floor(counts))
+    is_valid = np.hstack([(clicked == 0) | (clicked == 1), is_whole, is_code])
+    if not is_valid.all():
+        row, column = np.argwhere(~is_valid)[0]
+        wanted = "an integer" if column <= INTEGERS else "eight hexadecimal digits"
+        found = fields[row, column].decode(errors="replace")
+        raise _Malformed(f"{COLUMNS[column]} is {found!r}, not {wanted if column else '0 or 1'}")
+    return Clicks(clicked[:, 0], counts, codes)
+
+
+def _split(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
+    try:
+        fields = np.loadtxt(
+            lines,
+            dtype=f"S{_LONGEST_FIELD}",
+            delimiter=file.delimiter,
+            comments=None,
+            quotechar='"',
+            ndmin=2,
+            encoding="latin-1",  # any byte passes, to be refused with its column's name
+        )
+    except ValueError:
+        raise _Malformed("it holds a stray line break") from None
+    if fields.shape != (len(lines), file.fields):
+        raise _Malformed(f"expected {file.fields} fields, found {fields.shape[1]}")
+    if (np.strings.str_len(fields[:, file.order]) == _LONGEST_FIELD).any():  # so it may be cut
+        raise _Malformed(f"a field has {_LONGEST_FIELD} characters or more")
+    return np.strings.strip(fields)
+
+
+def _numbers(fields: NDArray[np.bytes_]) -> NDArray[np.float64]:
+    """NaN for what is no number. Floats, because exports write a column with gaps as 260.0."""
+    try:
+        return fields.astype(np.float64)
+    except ValueError:
+        if len(fields) > 1:
+            raise _Malformed from None
+        return np.array([[_number(field) for field in fields[0]]])
+
+
+def _number(field: bytes) -> float:
+    try:
+        return float(field)
+    except ValueError:
+        return np.nan
+
+
+def _hexadecimal(fields: NDArray[np.bytes_]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+    """The values, and which fields are valid."""
+    lengths = np.strings.str_len(fields)
+    digits = _HEX_VALUES[fields.astype("S8", order="C").view(np.uint8)].reshape(*fields.shape, 8)
+    values = (digits[..., ::2] << 4 | digits[..., 1::2]).copy().view(">u4")[..., 0]
+    is_valid = (lengths == 0) | (lengths == 8) & (digits < 16).all(axis=-1)
+    return np.where(lengths == 0, NO_CATEGORY, values.astype(np.uint64)), is_valid

@@ -1,0 +1,57 @@
+"""The recipe's settings. Their defaults and meanings are in configs/recipe/criteo.yaml.
+
+The launcher runs `check` before it starts anything, so nothing here may import NumPy or JAX.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from elaunch import UsageError
+from elaunch.recipes.common import checks
+from elaunch.recipes.common.cache import cache_folder, check_writable
+
+from .sizes import SIZES, Size
+from .splits import find_splits
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str | None
+    held_out: str | None
+    steps: int
+    size: Literal["tiny", "reference"]
+    batch_size: int | None
+    learning_rate: float | None
+    warmup_steps: int | None
+    table_learning_rate: float | None
+    seed: int
+    eval_every: int
+    eval_rows: int
+    cache: str | None
+
+    def resolved_size(self) -> Size:
+        """The chosen size, with the user's own training settings in place of its defaults."""
+        size = SIZES[self.size]
+        return replace(
+            size,
+            batch_size=self.batch_size or size.batch_size,
+            learning_rate=self.learning_rate or size.learning_rate,
+            warmup_steps=self.warmup_steps or size.warmup_steps,
+            table_learning_rate=self.table_learning_rate or size.table_learning_rate,
+        )
+
+    def cache_folder(self) -> Path:
+        return cache_folder(self.cache, "criteo")
+
+    def check(self) -> None:
+        """Raise UsageError for what can be seen to be wrong from each file's first line."""
+        checks.positive(self, "steps", "batch_size", "eval_every", "eval_rows")
+        checks.positive(self, "learning_rate", "warmup_steps", "table_learning_rate")
+        checks.zero_or_more(self, "seed")
+        if self.data is not None:
+            find_splits(self.data, self.held_out)
+        elif self.held_out is not None:
+            raise UsageError("recipe.held_out needs rows to train on too. Set recipe.data.")
+        else:
+            check_writable(self.cache_folder())
