@@ -2,19 +2,18 @@
 entry:
   module: elaunch.recipes.librispeech.train
   schema: elaunch.recipes.librispeech.settings:Settings
-  requires: [torch, soundfile]
-  extra: librispeech
+  extra: librispeech    # for torch; the schema checks the packages of the chosen framework
 
 data: null              # a LibriSpeech folder; mini or train-clean-100 to download; null: synthetic
 steps: 800              # raise it to extend a finished run
 size: tiny              # tiny (for CPUs), small, or reference (MLCommons AlgoPerf)
-framework: torch        # torch
-optimizer: adamw        # adamw
+framework: torch        # torch or jax
+optimizer: adamw        # adamw, or with jax, shampoo
 
 batch_size: null        # utterances per step, over all ranks; null: the size's own
 learning_rate: null     # the peak, reached at the end of the warm-up; null: the size's own
 warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size's own
-weight_decay: 0.01      # AdamW's, on every weight
+weight_decay: 0.01      # decoupled, as in AdamW, on every weight
 max_gradient_norm: 1.0  # longer gradients are scaled down to this
 spec_augment: true      # mask random bands and stretches of the training features
 seed: 0                 # for the weights, the order of the data, SpecAugment and dropout
@@ -22,6 +21,6 @@ seed: 0                 # for the weights, the order of the data, SpecAugment an
 eval_every: 200         # steps between evaluations
 eval_sample: 64         # utterances scored per set; the last evaluation takes all held-out ones
 
-loader_workers: null    # DataLoader processes per rank; null: 4 with a GPU, else 0
+loader_workers: null    # loading processes (jax: threads) per rank; null: 4 with a GPU, else 0
 cache: null             # for downloaded and generated data; null: elaunch in the user's cache
 mirror: https://www.openslr.org/resources  # where named sets are downloaded from

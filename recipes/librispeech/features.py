@@ -30,6 +30,11 @@ def log_mel(waveform: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray(normalized, dtype=np.float32)
 
 
+def count_frames(samples: int) -> int:
+    """How many frames `log_mel` makes of a waveform."""
+    return 1 + max(0, samples - WINDOW) // HOP
+
+
 @cache
 def mel_filters() -> NDArray[np.float32]:
     """Triangles of shape (FFT bins, MEL_BINS), evenly spaced on the HTK mel scale."""

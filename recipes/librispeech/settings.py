@@ -1,6 +1,6 @@
 """The recipe's settings. Their defaults and meanings are in configs/recipe/librispeech.yaml.
 
-The launcher runs `check` before it starts anything, so nothing here may import NumPy or torch.
+The launcher runs `check` before it starts anything, so this imports no NumPy and no framework.
 """
 
 import difflib
@@ -16,14 +16,20 @@ from .catalog import NAMED_SETS
 from .layout import find_splits
 from .sizes import SIZES, Size
 
+# Each framework's packages, and the extra that installs them.
+_NEEDS = {
+    "torch": (["torch", "soundfile"], "librispeech"),
+    "jax": (["jax", "flax", "optax", "soundfile"], "jax-recipes"),
+}
+
 
 @dataclass(frozen=True)
 class Settings:
     data: str | None
     steps: int
     size: Literal["tiny", "small", "reference"]
-    framework: Literal["torch"]
-    optimizer: Literal["adamw"]
+    framework: Literal["torch", "jax"]
+    optimizer: Literal["adamw", "shampoo"]
     batch_size: int | None
     learning_rate: float | None
     warmup_steps: int | None
@@ -47,11 +53,20 @@ class Settings:
             warmup_steps=self.warmup_steps or size.warmup_steps,
         )
 
+    def resolved_loader_workers(self, on_cpu: bool) -> int:
+        if self.loader_workers is not None:
+            return self.loader_workers
+        return 0 if on_cpu else 4  # on a CPU they would compete with training
+
     def cache_folder(self) -> Path:
         return cache_folder(self.cache, "librispeech")
 
     def check(self) -> None:
         """Raise UsageError for what can be seen to be wrong without reading the corpus."""
+        if self.optimizer == "shampoo" and self.framework != "jax":
+            raise UsageError("recipe.optimizer=shampoo is only in JAX. Add recipe.framework=jax.")
+        packages, extra = _NEEDS[self.framework]
+        checks.installed(f"recipe.framework={self.framework}", *packages, extra=extra)
         checks.positive(self, "steps", "batch_size", "learning_rate", "warmup_steps")
         checks.positive(self, "max_gradient_norm", "eval_every", "eval_sample")
         checks.zero_or_more(self, "weight_decay", "seed", "loader_workers")

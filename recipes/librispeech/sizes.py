@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+BETAS = (0.9, 0.98)  # how slowly every optimizer forgets gradients, and their squares
+
 
 @dataclass(frozen=True)
 class Masking:
@@ -25,6 +27,7 @@ class Size:
     batch_size: int
     learning_rate: float
     warmup_steps: int
+    shampoo_block: int  # the longest side of a block
 
 
 SIZES = {
@@ -39,6 +42,7 @@ SIZES = {
         batch_size=8,
         learning_rate=3e-3,
         warmup_steps=100,
+        shampoo_block=96,
     ),
     "small": Size(
         layers=4,
@@ -51,6 +55,7 @@ SIZES = {
         batch_size=32,
         learning_rate=1e-3,
         warmup_steps=1000,
+        shampoo_block=256,
     ),
     # The encoder's dimensions and the batch of the MLCommons AlgoPerf workload.
     "reference": Size(
@@ -64,5 +69,6 @@ SIZES = {
         batch_size=256,
         learning_rate=1e-3,
         warmup_steps=5000,
+        shampoo_block=1024,
     ),
 }

@@ -11,9 +11,9 @@ from elaunch import UsageError
 from elaunch.recipes.librispeech import corpus
 from elaunch.recipes.librispeech.batches import load_batch
 from elaunch.recipes.librispeech.layout import Splits, find_splits
-from elaunch.recipes.librispeech.loader import training_batches
 from elaunch.recipes.librispeech.sizes import SIZES
 from elaunch.recipes.librispeech.synthetic import write_speaker
+from elaunch.recipes.librispeech.with_torch.loader import training_batches
 
 CLEAN = "7-1-0000 IT'S A CAFE\n7-1-0001 WELL KNOWN\n"
 

@@ -1,6 +1,7 @@
 """The Conformer, its loss, its schedule and its evaluation."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,12 +9,17 @@ import torch
 from elaunch.recipes.common.schedule import learning_rate
 from elaunch.recipes.librispeech.batches import load_batch
 from elaunch.recipes.librispeech.corpus import read_split
-from elaunch.recipes.librispeech.evaluation import spread, transcribe
-from elaunch.recipes.librispeech.model import Conformer, ctc_losses
+from elaunch.recipes.librispeech.evaluation import spread
 from elaunch.recipes.librispeech.sizes import SIZES
 from elaunch.recipes.librispeech.synthetic import write_speaker
+from elaunch.recipes.librispeech.with_torch.model import Conformer, ctc_losses
+from elaunch.recipes.librispeech.with_torch.transcriber import Transcriber
 
 CPU = torch.device("cpu")
+
+
+def transcribe(model, utterances):
+    return Transcriber(SimpleNamespace(shard=range, device=CPU), model).transcribe(utterances)
 
 
 @pytest.fixture
@@ -64,14 +70,14 @@ def test_the_model_learns_to_transcribe_an_utterance(model, utterances):
         optimizer.zero_grad()
         ctc_losses(model, batch, CPU).sum().backward()
         optimizer.step()
-    assert transcribe(model, utterances[:1], CPU) == [(utterances[0].text, utterances[0].text)]
+    assert transcribe(model, utterances[:1]) == [(utterances[0].text, utterances[0].text)]
 
 
 def test_transcribing_leaves_training_undisturbed(utterances):
     model = Conformer(replace(SIZES["tiny"], dropout=0.5))
     random_state = torch.get_rng_state()
-    assert len(transcribe(model, utterances, CPU)) == 3
-    assert transcribe(model, [], CPU) == []
+    assert len(transcribe(model, utterances)) == 3
+    assert transcribe(model, []) == []
     assert torch.equal(torch.get_rng_state(), random_state)
     assert model.training
     assert not list(model.buffers())

@@ -55,6 +55,7 @@ def test_a_setting_replaces_only_its_own_part_of_the_size(name):
         ({"data": "empty"}, "empty holds no LibriSpeech data"),
         ({"data": "file"}, "file is a file"),
         ({"cache": "file/cache"}, "file is not a writable folder.*recipe.cache="),
+        ({"optimizer": "shampoo"}, "only in JAX. Add recipe.framework=jax"),
         ({"mirror": "example.org"}, "recipe.mirror must be"),
     ],
 )
@@ -63,6 +64,17 @@ def test_a_bad_setting_is_refused_with_its_cause(changes, message):
     Path("file").touch()
     with pytest.raises(UsageError, match=message):
         settings(**changes).check()
+
+
+@pytest.mark.parametrize(
+    ("framework", "package", "extra", "other"),
+    [("torch", "torch", "librispeech", "jax"), ("jax", "flax", "jax-recipes", "torch")],
+)
+def test_only_the_chosen_framework_must_be_installed(monkeypatch, framework, package, extra, other):
+    monkeypatch.setitem(sys.modules, package, None)
+    settings(framework=other).check()
+    with pytest.raises(UsageError, match=rf"needs {package}\. .*'elaunch\[{extra}\]'"):
+        settings(framework=framework).check()
 
 
 def test_the_cache_follows_the_setting_then_xdg_then_home(tmp_path, monkeypatch):
@@ -99,9 +111,12 @@ def test_the_user_is_told_of_synthetic_data_and_of_a_missing_held_out_split(tmp_
 
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
-    [(["settings"], ["numpy", "torch"]), (["sources", "batches", "scoring"], ["torch"])],
+    [
+        (["settings"], ["numpy", "torch", "jax"]),
+        (["train", "sources", "batches", "evaluation"], ["torch", "jax"]),
+    ],
 )
-def test_the_settings_need_no_numpy_and_the_data_pipeline_no_torch(modules, unwanted):
+def test_the_settings_need_no_numpy_and_the_data_pipeline_no_framework(modules, unwanted):
     imports = "; ".join(f"import elaunch.recipes.librispeech.{module}" for module in modules)
     program = f"{imports}; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

@@ -4,12 +4,22 @@ import os
 import shutil
 import signal
 
+import jax
+import numpy as np
 import pytest
 
 import elaunch
 from compare import bits
+from elaunch.recipes.librispeech.synthetic import write_speaker
 from harness import ROOT, Launcher
 from harness import elaunch as command
+
+
+def finish_despite_a_kill(run, rank):
+    ranks = run.until(lambda: (run.folder / "run/journal").exists() and run.status()["ranks"])
+    run.until(lambda: any(run.folder.glob("run/checkpoints/*/manifest.json")))
+    os.kill(ranks[rank]["pid"], signal.SIGKILL)
+    assert [culprits for _, culprits, _ in run.finish().blame()] == [[rank]]
 
 
 @pytest.mark.slow
@@ -22,10 +32,7 @@ def test_librispeech_survives_kill_9_and_more_steps_extend_it(launcher, tmp_path
     assert "resumed from step 20" in calm.output
 
     run = launcher.start(*words, "recipe.steps=60")
-    victim = run.until(lambda: (run.folder / "run/journal").exists() and run.status()["ranks"])[1]
-    run.until(lambda: any(run.folder.glob("run/checkpoints/*/manifest.json")))
-    os.kill(victim["pid"], signal.SIGKILL)
-    assert [ranks for _, ranks, _ in run.finish().blame()] == [[1]]
+    finish_despite_a_kill(run, rank=1)
     assert "synthetic" in run.output
     assert "WER" in run.output
     mine, theirs = (elaunch.load(each.folder / "run/checkpoints") for each in (run, calm))
@@ -40,6 +47,55 @@ def test_librispeech_survives_kill_9_and_more_steps_extend_it(launcher, tmp_path
     refused = launcher.start("run.dir=other", *words, "recipe.data=speech").finish(2)
     assert refused.output.count(corrupt.name) == 1
     assert "Traceback" not in refused.output
+
+
+@pytest.fixture
+def start_in_jax(tmp_path):
+    """Starts short runs on a few utterances, with a torch that cannot be imported."""
+    write_speaker(tmp_path / "speech/train", speaker=1, utterances=8)
+    write_speaker(tmp_path / "speech/dev", speaker=2, utterances=1)  # some ranks get none
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/torch.py").write_text("raise ImportError('no torch here')")
+    path = [str(tmp_path / "broken"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {"PYTHONPATH": os.pathsep.join(path), "JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
+    words = ("+recipe=librispeech", "recipe.framework=jax", f"recipe.data={tmp_path}/speech")
+    words += ("recipe.batch_size=4", "recipe.eval_sample=2")
+    return lambda launcher, *more: launcher.start(*words, *more, **environment)
+
+
+@pytest.mark.slow
+def test_librispeech_in_jax_needs_no_torch_and_survives_kill_9(launcher, start_in_jax):
+    run = start_in_jax(launcher, "workers.per_node=1", "recipe.steps=8", "checkpoint.every=1")
+    finish_despite_a_kill(run, rank=0)
+    assert "step 8, held-out dev (1 utterances): WER" in run.output
+
+
+@pytest.mark.drill
+def test_shampoo_resumes_exactly_on_3_ranks_and_goes_on_alike_on_2(tmp_path, start_in_jax):
+    def start(launcher, ranks, steps):
+        words = ("recipe.optimizer=shampoo", "checkpoint.every=22", f"recipe.steps={steps}")
+        return start_in_jax(launcher, f"workers.per_node={ranks}", *words)
+
+    def state(launcher, step):
+        return elaunch.load(launcher.folder / f"run/checkpoints/step-{step:08}")
+
+    def weights(launcher, step):
+        leaves = jax.tree.leaves(state(launcher, step)["model"])
+        return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+    # Roots are computed at steps 20 and 40: before the restart, and after it.
+    with Launcher(tmp_path / "killed") as killed, Launcher(tmp_path / "shrunk") as shrunk:
+        finish_despite_a_kill(start(killed, ranks=3, steps=42), rank=1)
+        shutil.copytree(killed.folder / "run/compiled", tmp_path / "calm/run/compiled")
+        with Launcher(tmp_path / "calm") as calm:
+            start(calm, ranks=3, steps=42).finish()
+        assert bits(state(killed, 42)) == bits(state(calm, 42))
+
+        halfway = "run/checkpoints/step-00000022"
+        shutil.copytree(calm.folder / halfway, shrunk.folder / halfway)
+        assert "resumed from step 22" in start(shrunk, ranks=2, steps=42).finish().output
+    travelled = np.linalg.norm(weights(calm, 42) - weights(calm, 22))
+    assert np.linalg.norm(weights(shrunk, 42) - weights(calm, 42)) < 0.02 * travelled
 
 
 def test_a_users_recipe_runs_its_own_script_with_its_settings(tmp_path):

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .batches import Batch
-from .features import MEL_BINS
-from .sizes import Size
-from .text import BLANK, LABEL_COUNT
+from ..batches import Batch
+from ..features import MEL_BINS
+from ..sizes import Size
+from ..text import BLANK, LABEL_COUNT
 
 
 class Conformer(nn.Module):

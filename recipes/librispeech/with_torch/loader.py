@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from elaunch import UsageError
 
-from .batches import Batch, load_batch
-from .corpus import Utterance
-from .sizes import Masking
+from ..batches import Batch, load_batch
+from ..corpus import Utterance
+from ..sizes import Masking
 
 
 @dataclass(frozen=True)
