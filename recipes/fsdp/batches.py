@@ -1,0 +1,70 @@
+"""Windows of text, cut into passes that keep the ranks in step.
+
+Every pass through a sharded model is a row of collectives. So a rank whose share is shorter than
+the others', or empty, must still make as many passes as they do.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+import elaunch
+from elaunch.recipes.common import checks
+from elaunch.recipes.common.text.corpus import Corpus, open_corpus
+from elaunch.recipes.common.text.tokens import Text, Tokens
+
+from .settings import Settings
+
+# Windows, and each one's part in the mean loss over all ranks and passes: 0 for padding.
+Pass = tuple[Tokens, NDArray[np.float32]]
+
+
+def prepare_corpus(settings: Settings) -> Corpus:
+    size = settings.resolved_size()
+    corpus = open_corpus(settings.data, size.vocabulary, settings.cache)
+    if not corpus.held_out.window_count(size.context):
+        raise elaunch.UsageError(
+            f"recipe.data leaves {len(corpus.held_out):,} tokens to hold out, and a window takes "
+            f"{size.context + 1:,}. Give more text, or a folder with a longer valid.txt in it."
+        )
+    if (windows := corpus.train.window_count(size.context)) < size.batch_size:
+        raise elaunch.UsageError(
+            f"the training text fills {windows:,} windows of {size.context:,} tokens, and a batch "
+            f"takes {size.batch_size:,}. Give more text in recipe.data, or lower recipe.batch_size."
+        )
+    return corpus
+
+
+@dataclass(frozen=True)
+class Batches:
+    job: elaunch.Job
+    corpus: Corpus
+    settings: Settings
+    devices_per_rank: int = 1
+
+    def training(self, step: int) -> Iterator[Pass]:
+        text, size = self.corpus.train, self.settings.resolved_size()
+        checks.row_for_each_rank(size.batch_size, self.job.world_size)
+        windows = text.window_count(size.context)
+        rows = self.job.indices(step, windows, size.batch_size, seed=self.settings.seed)
+        return self._passes(text, rows, size.batch_size)
+
+    def held_out(self) -> Iterator[Pass]:
+        text = self.corpus.held_out
+        windows = text.window_count(self.settings.resolved_size().context)
+        scored = min(self.settings.eval_windows or windows, windows)
+        evenly_spaced = np.array(self.job.shard(scored), np.int64) * windows // scored
+        return self._passes(text, evenly_spaced, scored)
+
+    def _passes(self, text: Text, share: NDArray[np.int64], total: int) -> Iterator[Pass]:
+        """The number and the shape of the passes depend on `total`, never on this rank's share."""
+        context = self.settings.resolved_size().context
+        longest_share = math.ceil(total / self.job.world_size)
+        count = math.ceil(longest_share / (self.settings.rows_per_pass * self.devices_per_rank))
+        for rows in np.array_split(share, count):
+            padding = (0, math.ceil(longest_share / count) - len(rows))
+            parts = np.full(len(rows), 1 / total, np.float32)
+            yield np.pad(text.windows(rows, context), (padding, (0, 0))), np.pad(parts, padding)

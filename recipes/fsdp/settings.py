@@ -1,0 +1,62 @@
+"""The recipe's settings. Their defaults and meanings are in configs/recipe/fsdp.yaml.
+
+The launcher runs `check` before it starts anything, so nothing here may import a framework.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from elaunch.recipes.common import checks
+from elaunch.recipes.common.cache import cache_folder, check_writable
+from elaunch.recipes.common.text.files import find_files
+
+from .sizes import SIZES, Size
+
+ADAM_BETAS = (0.9, 0.95)
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str | None
+    steps: int
+    size: Literal["tiny", "reference"]
+    framework: Literal["torch", "jax"]
+    optimizer: Literal["adamw"]
+    precision: Literal["auto", "float32", "bfloat16"]
+    batch_size: int | None
+    rows_per_pass: int
+    learning_rate: float | None
+    warmup_steps: int | None
+    weight_decay: float
+    max_gradient_norm: float
+    ema_decay: float | None
+    seed: int
+    eval_every: int
+    eval_windows: int | None
+    cache: str | None
+
+    def resolved_size(self) -> Size:
+        """The chosen size, with the user's own training settings in place of its defaults."""
+        own = ("batch_size", "learning_rate", "warmup_steps", "ema_decay")
+        given = {name: value for name in own if (value := getattr(self, name)) is not None}
+        return replace(SIZES[self.size], **given)
+
+    def uses_bfloat16(self, platform: str) -> bool:
+        return platform != "cpu" if self.precision == "auto" else self.precision == "bfloat16"
+
+    def evaluates_after(self, steps: int) -> bool:
+        return steps % self.eval_every == 0 or steps == self.steps
+
+    def check(self) -> None:
+        """Raise UsageError for what can be seen to be wrong without reading the text."""
+        if self.framework == "jax":
+            checks.installed("recipe.framework=jax", "jax", "optax", extra="jax-recipes")
+        else:
+            checks.installed("recipe.framework=torch", "torch", extra="torch")
+        checks.positive(self, "steps", "batch_size", "rows_per_pass", "eval_every", "eval_windows")
+        checks.positive(self, "learning_rate", "warmup_steps", "max_gradient_norm")
+        checks.zero_or_more(self, "weight_decay", "seed")
+        checks.fraction(self, "ema_decay")
+        if self.data is not None:
+            find_files(self.data)
+        check_writable(cache_folder(self.cache, "text"))

@@ -1,0 +1,1 @@
+"""The recipe in PyTorch, under FSDP2."""
