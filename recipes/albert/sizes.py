@@ -27,7 +27,7 @@ SIZES = {
         length=48,
         batch_size=32,
         micro_batch_size=8,
-        learning_rate=0.02,
+        learning_rate=0.01,
         warmup_steps=100,
     ),
     # ALBERT-base.
