@@ -25,7 +25,7 @@ from elaunch.recipes.albert.sizes import SIZES
 from elaunch.recipes.albert.sources import prepare_corpus
 from elaunch.recipes.common.text.corpus import open_corpus
 from elaunch.recipes.common.text.vocabulary import END, MASK, PAD, SPECIAL, START
-from harness import ROOT, run_ranks, workload
+from harness import ROOT, free_port, run_ranks, workload
 
 SIZE = replace(SIZES["tiny"], layers=3, width=16, embedding_width=8, vocabulary=400)
 CPU = torch.device("cpu")
@@ -119,32 +119,32 @@ def test_padding_changes_no_prediction(examples):
     torch.testing.assert_close(model(tokens, segments + (tokens == PAD), places), before)
 
 
-@pytest.mark.parametrize("world_size", [pytest.param(3, marks=pytest.mark.slow), 1])
-def test_a_step_is_the_same_at_any_world_size_and_accumulation(
-    examples, cache, tmp_path, world_size
-):
+def test_a_step_is_the_same_at_any_world_size_and_accumulation(cache, tmp_path):
     # On 3 ranks, shares of 4, 3 and 3 rows take unequally many micro-batches of 3.
-    job = {"cache": cache, "size": vars(SIZE), "rows": 10, "step": 7, "micro": [1, 3, 10]}
-    run_ranks(tmp_path, world_size, workload("albert_step"), json.dumps(job))
-    ranks = [torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
+    asked = {"cache": cache, "size": vars(SIZE), "rows": 10, "step": 7, "micro": [1, 3, 10]}
+    asked["ports"] = {world_size: free_port() for world_size in (1, 2, 3)}
+    run_ranks(tmp_path, 1, workload("albert_step"), json.dumps(asked))
+    groups = [
+        [torch.load(tmp_path / f"{rank}-of-{size}.pt", weights_only=False) for rank in range(size)]
+        for size in asked["ports"]
+    ]
 
-    rows = ranks[0]["global_rows"]
-    batch = examples.batch(rows, [row.seed for row in rows])
-    for part, whole in enumerate(batch):
-        assert np.array_equal(np.concatenate([rank["share"][part] for rank in ranks]), whole)
+    batch, model = groups[0][0]["share"], Albert(SIZE)
     assert len({row.target_count for row in batch.split(1)}) > 1
-
-    model = Albert(SIZE)
-    model.load_state_dict(ranks[0]["weights"])
+    model.load_state_dict(groups[0][0]["weights"])
     tokens, segments, places, targets, swapped = map(torch.from_numpy, batch)
     words, order = model(tokens, segments, places)
     hidden = targets != NO_TARGET
     loss = cross_entropy(words[hidden], targets[hidden]) + cross_entropy(order, swapped)
     expected = torch.autograd.grad(loss, list(model.parameters()))
-    for micro in job["micro"]:
-        losses, gradients = zip(*(rank["results"][micro] for rank in ranks), strict=True)
-        assert np.mean(losses) == pytest.approx(loss.item())
-        torch.testing.assert_close(gradients, [expected] * world_size, rtol=1e-4, atol=1e-6)
+
+    for ranks in groups:
+        for part, whole in enumerate(batch):
+            assert np.array_equal(np.concatenate([rank["share"][part] for rank in ranks]), whole)
+        for micro in asked["micro"]:
+            losses, gradients = zip(*(rank["results"][micro] for rank in ranks), strict=True)
+            assert np.mean(losses) == pytest.approx(loss.item())
+            torch.testing.assert_close(gradients, [expected] * len(ranks), rtol=1e-4, atol=1e-6)
 
 
 def test_tied_weights_are_stored_once_and_come_back_tied(tmp_path):

@@ -1,9 +1,12 @@
-"""One step's batch and gradient from the albert recipe's parts, at several micro-batch sizes."""
+"""One step's batch and gradient from the albert recipe's parts, however the batch is divided."""
 
 import json
+import os
 import sys
 
 import torch
+import torch._dynamo
+from torch.multiprocessing import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 import elaunch
@@ -20,20 +23,28 @@ size = Size(**asked["size"])
 corpus = open_corpus(None, size.vocabulary, asked["cache"])
 examples = Examples(corpus.train, corpus.vocabulary, size.length)
 
-job = elaunch.init("torch")
-model = DistributedDataParallel(Albert(size))
-sampler = job.sampler(len(examples), asked["rows"])
-shares = iter(training_batches(examples, sampler, workers=2 - job.rank))
-share = [next(shares) for _ in range(asked["step"] + 1)][-1]
 
-results = {}
-for micro in asked["micro"]:
-    model.zero_grad()
-    scaler = LossScaler(torch.float32, job.device)
-    loss = accumulate_gradient(model, share, micro, torch.float32, scaler)
-    results[micro] = loss.item(), [weights.grad.clone() for weights in model.parameters()]
+def run_rank(rank, world_size, port):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=world_size, MASTER_PORT=str(port))
+    job = elaunch.init("torch")
+    torch.manual_seed(0)
+    model = DistributedDataParallel(Albert(size))
+    sampler = job.sampler(len(examples), asked["rows"])
+    shares = iter(training_batches(examples, sampler, workers=2 - rank))
+    share = [next(shares) for _ in range(asked["step"] + 1)][-1]
 
-global_rows = job.sampler(len(examples), asked["rows"], shard=(0, 1)).batch(asked["step"])
-seen = {"share": share, "global_rows": global_rows, "weights": model.module.state_dict()}
-torch.save(seen | {"results": results}, f"{job.rank}.pt")
-torch.distributed.destroy_process_group()
+    results = {}
+    for micro in asked["micro"]:
+        model.zero_grad()
+        scaler = LossScaler(torch.float32, job.device)
+        loss = accumulate_gradient(model, share, micro, torch.float32, scaler)
+        results[micro] = loss.item(), [weights.grad.clone() for weights in model.parameters()]
+
+    seen = {"share": share, "weights": model.module.state_dict(), "results": results}
+    torch.save(seen, f"{rank}-of-{world_size}.pt")
+    torch.distributed.destroy_process_group()
+
+
+# Forked, so that all ranks of all groups share the cost of importing torch.
+for world_size, port in asked["ports"].items():
+    start_processes(run_rank, (world_size, port), int(world_size), start_method="fork")
