@@ -49,7 +49,8 @@ def global_batch(mesh: Mesh, share: Tree, batch_size: int) -> tuple[Tree, jax.Ar
         padded = np.zeros((rows_per_device * len(mesh.local_devices), *rows.shape[1:]), rows.dtype)
         padded[: len(rows)] = rows
         shape = (rows_per_device * mesh.size, *rows.shape[1:])
-        return jax.make_array_from_process_local_data(by_rows(mesh), padded, shape)
+        placed: jax.Array = jax.make_array_from_process_local_data(by_rows(mesh), padded, shape)
+        return placed
 
     real_rows = len(jax.tree.leaves(share)[0])
     return jax.tree.map(place, share), place(np.ones(real_rows, np.float32))

@@ -21,6 +21,7 @@ from elaunch.recipes.librispeech.sizes import SIZES
 from elaunch.recipes.librispeech.synthetic import write_speaker
 from elaunch.recipes.librispeech.with_jax import model as in_jax
 from elaunch.recipes.librispeech.with_jax.loader import training_batches
+from elaunch.recipes.librispeech.with_jax.parallel import summed_over_devices
 from elaunch.recipes.librispeech.with_torch import model as in_torch
 from elaunch.worker.sampler import Sampler
 
@@ -90,13 +91,14 @@ def test_both_give_the_same_gradients_with_rows_shared_unevenly(utterances, dtyp
     in_torch.ctc_losses(model, batch, CPU).sum().backward()
     expected = for_flax((name, weight.grad) for name, weight in model.named_parameters())
 
-    def loss(weights, batch, row_weights):
+    def loss(weights, step, batch, row_weights):
         flax_model = in_jax.Conformer(SIZES["tiny"], dtype)
         return (in_jax.ctc_losses(flax_model, weights, batch) * row_weights).sum()
 
     mesh = Mesh(np.array(jax.devices()[:3]), jax_ranks.AXIS)
     shared = jax_ranks.global_batch(mesh, batch, len(utterances))
-    found = jax.jit(jax.grad(loss))(for_flax(model.named_parameters()), *shared)
+    gradients = jax.jit(summed_over_devices(mesh, jax.grad(loss)))
+    found = gradients(for_flax(model.named_parameters()), 0, *shared)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert np.linalg.norm(ours - theirs) < tolerance * np.linalg.norm(theirs)
 

@@ -65,15 +65,15 @@ def start_in_jax(tmp_path):
 
 @pytest.mark.slow
 def test_librispeech_in_jax_needs_no_torch_and_survives_kill_9(launcher, start_in_jax):
-    run = start_in_jax(launcher, "workers.per_node=1", "recipe.steps=8", "checkpoint.every=1")
+    run = start_in_jax(launcher, "workers.per_node=1", "recipe.steps=20", "checkpoint.every=2")
     finish_despite_a_kill(run, rank=0)
-    assert "step 8, held-out dev (1 utterances): WER" in run.output
+    assert "step 20, held-out dev (1 utterances): WER" in run.output
 
 
 @pytest.mark.drill
 def test_shampoo_resumes_exactly_on_3_ranks_and_goes_on_alike_on_2(tmp_path, start_in_jax):
-    def start(launcher, ranks, steps):
-        words = ("recipe.optimizer=shampoo", "checkpoint.every=22", f"recipe.steps={steps}")
+    def start(launcher, ranks, *more):
+        words = ("recipe.optimizer=shampoo", "checkpoint.every=22", "recipe.steps=42", *more)
         return start_in_jax(launcher, f"workers.per_node={ranks}", *words)
 
     def state(launcher, step):
@@ -85,15 +85,13 @@ def test_shampoo_resumes_exactly_on_3_ranks_and_goes_on_alike_on_2(tmp_path, sta
 
     # Roots are computed at steps 20 and 40: before the restart, and after it.
     with Launcher(tmp_path / "killed") as killed, Launcher(tmp_path / "shrunk") as shrunk:
-        finish_despite_a_kill(start(killed, ranks=3, steps=42), rank=1)
-        shutil.copytree(killed.folder / "run/compiled", tmp_path / "calm/run/compiled")
+        finish_despite_a_kill(start(killed, 3), rank=1)
         with Launcher(tmp_path / "calm") as calm:
-            start(calm, ranks=3, steps=42).finish()
+            start(calm, 3).finish()
         assert bits(state(killed, 42)) == bits(state(calm, 42))
 
-        halfway = "run/checkpoints/step-00000022"
-        shutil.copytree(calm.folder / halfway, shrunk.folder / halfway)
-        assert "resumed from step 22" in start(shrunk, ranks=2, steps=42).finish().output
+        halfway = f"checkpoint.start_from={calm.folder}/run/checkpoints/step-00000022"
+        assert "step 0, training sample" not in start(shrunk, 2, halfway).finish().output
     travelled = np.linalg.norm(weights(calm, 42) - weights(calm, 22))
     assert np.linalg.norm(weights(shrunk, 42) - weights(calm, 42)) < 0.02 * travelled
 

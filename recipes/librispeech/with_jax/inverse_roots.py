@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ def inverse_fourth_roots(mesh: Mesh, tree: Any) -> Any:
         alike = [stacks[place] for place in places]
         together = _shared_out(mesh, jnp.concatenate(alike))
         roots |= zip(places, jax.lax.split(together, [len(each) for each in alike]), strict=True)
-    return structure.unflatten(roots[place] for place in range(len(stacks)))
+    return jax.tree.unflatten(structure, [roots[place] for place in range(len(stacks))])
 
 
 def _shared_out(mesh: Mesh, matrices: Array) -> Array:
@@ -63,4 +63,4 @@ def _shared_out(mesh: Mesh, matrices: Array) -> Array:
         roots: Array = jax.lax.all_gather(jax.vmap(inverse_fourth_root)(own), AXIS, tiled=True)
         return roots[: len(matrices)]
 
-    return on_each_device(matrices)
+    return cast(Array, on_each_device(matrices))

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class _Layer(nn.Module):
     @nn.nowrap
     def dropout(self, x: Array) -> Array:
         """Active only when `apply` is given a "dropout" key."""
-        return nn.Dropout(self.size.dropout, deterministic=not self.has_rng("dropout"))(x)
+        return cast(Array, nn.Dropout(self.size.dropout)(x, not self.has_rng("dropout")))
 
 
 class Conformer(_Layer):
@@ -74,7 +74,7 @@ class Block(_Layer):
         x = x + self.dropout(SelfAttention(size, dtype, name="attention")(x, real))
         x = x + self.dropout(Convolution(size, dtype, name="convolution")(x, real))
         x = x + self.dropout(FeedForward(size, dtype, name="second_feed_forward")(x)) / 2
-        return _LayerNorm(name="norm")(x)
+        return cast(Array, _LayerNorm(name="norm")(x))
 
 
 class FeedForward(_Layer):

@@ -18,6 +18,7 @@ from ..sources import introduce, prepare_corpus
 from .loader import training_batches
 from .model import Conformer, Weights, ctc_losses, initial_weights
 from .optimizers import make_optimizer
+from .parallel import summed_over_devices
 from .transcriber import Transcriber, evaluation_shapes
 
 State = dict[str, Any]
@@ -42,12 +43,12 @@ def train(settings: Settings) -> None:
     def initial_state(weights: Weights) -> State:
         return {"model": weights, "optimizer": optimizer.init(weights)}
 
-    @jit
-    @jax.value_and_grad
-    def loss_and_gradients(weights: Weights, batch: Batch, row_weights: Array, step: int) -> Array:
-        dropout_key = jax.random.fold_in(jax.random.key(settings.seed), step)
-        losses = ctc_losses(model, weights, batch, dropout_key)
-        return (losses * row_weights).sum() / size.batch_size
+    def loss_of_own_rows(weights: Weights, step: int, batch: Batch, row_weights: Array) -> Array:
+        key = jax.random.fold_in(jax.random.key(settings.seed), step)
+        key = jax.random.fold_in(key, jax.lax.axis_index(jax_ranks.AXIS))  # for dropout
+        return (ctc_losses(model, weights, batch, key) * row_weights).sum() / size.batch_size
+
+    loss_and_gradients = jit(summed_over_devices(mesh, jax.value_and_grad(loss_of_own_rows)))
 
     # Apart from the gradients, so that it is compiled once and not for each shape of batch.
     @partial(jit, donate_argnums=0)
@@ -67,7 +68,7 @@ def train(settings: Settings) -> None:
             evaluate(job, transcriber(state["model"]), corpus, step, settings.eval_sample)
 
         batch, row_weights = jax_ranks.global_batch(mesh, share, size.batch_size)
-        loss, gradients = loss_and_gradients(state["model"], batch, row_weights, step)
+        loss, gradients = loss_and_gradients(state["model"], step, batch, row_weights)
         state = update(state, gradients)
         job.commit(state, loss=loss)
 
