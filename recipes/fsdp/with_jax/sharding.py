@@ -45,7 +45,7 @@ class ShardedDecoder:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
     def initial_weights(self) -> Weights:
-        def make(part: str, name: str, shape: Shape) -> jax.Array:
+        def make(part: str, name: str, shape: Shape) -> Any:
             value = functools.partial(initial_value, shape=shape, size=self._size, seed=self._seed)
             if part == "blocks":
                 whole = np.stack([value(f"blocks.{n}.{name}") for n in range(self._size.layers)])

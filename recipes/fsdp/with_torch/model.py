@@ -23,8 +23,8 @@ class Block(nn.Module):
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
         hidden = functional.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
-        update: Tensor = self.mlp_out(hidden)
-        return x + update
+        result: Tensor = x + self.mlp_out(hidden)
+        return result
 
 
 class Decoder(nn.Module):
