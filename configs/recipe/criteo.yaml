@@ -7,7 +7,7 @@ entry:
 
 data: null              # a file of Criteo's rows, plain or gzip, or a folder of them; null: synthetic
 held_out: null          # a file or folder to score; null: the last file, or every 16th row of an only one
-steps: 1200             # raise it to extend a finished run
+steps: 500              # raise it to extend a finished run
 size: tiny              # tiny (for CPUs), or reference (DLRM-small, with a table of 2 GiB)
 
 batch_size: null        # rows per step, over all ranks; null: the size's own
@@ -16,7 +16,7 @@ warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size'
 table_learning_rate: null  # row-wise Adagrad's, for the embedding table; null: the size's own
 seed: 0                 # for the weights; the rows come in the order of the files
 
-eval_every: 300         # steps between evaluations
+eval_every: 100         # steps between evaluations
 eval_rows: 20000        # held-out rows that each scores; the last evaluation takes them all
 
 cache: null             # for the generated data; null: elaunch in the user's cache
