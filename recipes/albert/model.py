@@ -32,8 +32,8 @@ class Layer(nn.Module):
         )
         attended = functional.scaled_dot_product_attention(query, key, value, visible)
         states = self.attention_norm(states + self.mix(attended.transpose(1, 2).flatten(2)))
-        states = self.output_norm(states + self.feed_forward(states))
-        return states
+        output: Tensor = self.output_norm(states + self.feed_forward(states))
+        return output
 
 
 class Albert(nn.Module):

@@ -1,5 +1,7 @@
 """Pre-train ALBERT on plain text. Every rank runs this file."""
 
+from typing import Any
+
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,7 +39,7 @@ def main() -> None:
     optimizer = lamb_for(model, size.learning_rate, settings.weight_decay)
     scaler = LossScaler(precision, job.device)
     vocabulary = corpus.vocabulary.learnt
-    state = job.restore(
+    state: dict[str, Any] = job.restore(
         {"model": model, "optimizer": optimizer, "scaler": scaler, "vocabulary": vocabulary}
     )
     corpus.check_vocabulary(state["vocabulary"])
