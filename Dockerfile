@@ -22,7 +22,7 @@ RUN case "$DEVICE" in \
         *) echo "DEVICE=$DEVICE is not valid: it takes cpu or cuda" >&2; exit 2 ;; \
     esac
 
-ARG EXTRAS=recipes,s3
+ARG EXTRAS=librispeech,s3
 ARG PACKAGES=
 COPY . /source
 # The CPU wheel ships torch's C++ tests, and Ray a jar for Java workers.

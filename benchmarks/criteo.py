@@ -33,7 +33,7 @@ ROWS, BATCH, SAVED_AT, STEPS = 1_000_000, 512, 20, 40
 ELAUNCH = str(PROGRAMS / "elaunch")
 RECIPE = (
     *("+recipe=criteo", "recipe.size=reference", "recipe.data=day.gz", "recipe.held_out=held-out"),
-    *(f"recipe.batch_size={BATCH}", "recipe.warmup_steps=10", f"recipe.eval_rows={BATCH}"),
+    *(f"recipe.batch_size={BATCH}", "recipe.warmup_steps=10", f"recipe.eval_sample={BATCH}"),
 )
 
 

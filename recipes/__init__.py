@@ -1,1 +1,1 @@
-"""Training jobs that ship with elaunch. Each folder can be copied and run on its own."""
+"""Training jobs that ship with elaunch. Any can be copied; the copy still imports `common`."""

@@ -9,6 +9,8 @@ data: null              # a file of Criteo's rows, plain or gzip, or a folder of
 held_out: null          # a file or folder to score; null: the last file, or every 16th row of an only one
 steps: 500              # raise it to extend a finished run
 size: tiny              # tiny (for CPUs), or reference (DLRM-small, with a table of 2 GiB)
+framework: jax          # jax
+optimizer: adam         # adam, for the MLPs; the table has row-wise Adagrad
 
 batch_size: null        # rows per step, over all ranks; null: the size's own
 learning_rate: null     # Adam's peak for the MLPs, at the end of the warm-up; null: the size's own
@@ -17,6 +19,6 @@ table_learning_rate: null  # row-wise Adagrad's, for the embedding table; null: 
 seed: 0                 # for the weights; the rows come in the order of the files
 
 eval_every: 100         # steps between evaluations
-eval_rows: 20000        # held-out rows that each scores; the last evaluation takes them all
+eval_sample: 20000      # held-out rows that each scores; the last evaluation takes them all
 
 cache: null             # for the generated data; null: elaunch in the user's cache

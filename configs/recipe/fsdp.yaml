@@ -1,6 +1,6 @@
 # A GPT-2-style language model with fully sharded state and EMA weights, in PyTorch or JAX
 entry:
-  module: elaunch.recipes.fsdp.train
+  module: elaunch.recipes.fsdp.with_${recipe.framework}.train
   schema: elaunch.recipes.fsdp.settings:Settings
 
 data: null              # a UTF-8 text file or a folder of them; null: generated text
@@ -8,10 +8,10 @@ steps: 300              # raise it to extend a finished run
 size: tiny              # tiny (for CPUs) or reference (GPT-2 small)
 framework: torch        # torch (FSDP2) or jax
 optimizer: adamw        # adamw
-precision: auto         # of the passes: float32, bfloat16, or auto: bfloat16 except on a CPU
+precision: auto         # of the passes: fp32, bf16, or auto: bf16 on a device that has it
 
 batch_size: null        # windows of text per step, over all ranks; null: the size's own
-rows_per_pass: 16       # the most windows that a device takes at once; more are accumulated
+micro_batch_size: 16    # the most windows that a device takes at once; more are accumulated
 learning_rate: null     # the peak, reached at the end of the warm-up; null: the size's own
 warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size's own
 weight_decay: 0.1       # AdamW's, on matrices only
@@ -20,6 +20,6 @@ ema_decay: null         # the share of the averaged weights that a step keeps; n
 seed: 0                 # for the weights and the order of the data
 
 eval_every: 100         # steps between evaluations
-eval_windows: 256       # held-out windows to score, evenly spaced; null: all
+eval_sample: 256        # held-out windows to score, evenly spaced; null: all
 
 cache: null             # for the tokenised text; null: elaunch in the user's cache

@@ -1,8 +1,7 @@
 # Speech recognition: a Conformer-CTC on LibriSpeech, or with no data given, on synthetic speech
 entry:
-  module: elaunch.recipes.librispeech.train
+  module: elaunch.recipes.librispeech.with_${recipe.framework}.train
   schema: elaunch.recipes.librispeech.settings:Settings
-  extra: librispeech    # for torch; the schema checks the packages of the chosen framework
 
 data: null              # a LibriSpeech folder; mini or train-clean-100 to download; null: synthetic
 steps: 800              # raise it to extend a finished run

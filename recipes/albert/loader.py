@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
+
+from elaunch.recipes.common.torch_ranks import loader
 
 from .examples import Batch, Examples
 
@@ -18,16 +20,6 @@ class _Pairs(Dataset[Any]):
         return self.examples.batch(rows, [row.seed for row in rows])
 
 
-def _already_collated(batch: Any) -> Any:
-    return batch
-
-
 def training_batches(examples: Examples, sampler: Any, workers: int) -> Iterable[Batch]:
     """The batches that `sampler`, from `job.sampler`, picks from the job's current step on."""
-    return DataLoader(
-        _Pairs(examples),
-        batch_sampler=sampler,
-        generator=sampler.generator,
-        collate_fn=_already_collated,
-        num_workers=workers,
-    )
+    return loader(_Pairs(examples), sampler, workers)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from elaunch import UsageError
+from elaunch.recipes.common.torch_ranks import has_bf16
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -12,11 +13,10 @@ _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def choose_precision(setting: str, device: torch.device) -> torch.dtype:
     if device.type == "cpu":  # most have no 16-bit arithmetic, and are slower for emulating it
         return _TYPES.get(setting, torch.float32)
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if setting == "bf16" and not has_bf16:
+    if setting == "bf16" and not has_bf16(device.type):
         name = torch.cuda.get_device_name(device)
         raise UsageError(f"this GPU ({name}) has no bf16. Set recipe.precision=fp16.")
-    return _TYPES.get(setting, torch.bfloat16 if has_bf16 else torch.float16)
+    return _TYPES.get(setting, torch.bfloat16 if has_bf16(device.type) else torch.float16)
 
 
 class LossScaler(torch.amp.GradScaler):

@@ -3,11 +3,12 @@
 The launcher runs `check` before it starts anything, so nothing here may import NumPy or torch.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from elaunch.recipes.common import checks
 from elaunch.recipes.common.cache import cache_folder, check_writable
+from elaunch.recipes.common.sizes import with_settings
 from elaunch.recipes.common.text.files import find_files
 
 from .sizes import SIZES, Size
@@ -34,15 +35,7 @@ class Settings:
     cache: str | None
 
     def resolved_size(self) -> Size:
-        """The chosen size, with the user's own training settings in place of its defaults."""
-        size = SIZES[self.size]
-        return replace(
-            size,
-            batch_size=self.batch_size or size.batch_size,
-            micro_batch_size=self.micro_batch_size or size.micro_batch_size,
-            learning_rate=self.learning_rate or size.learning_rate,
-            warmup_steps=self.warmup_steps or size.warmup_steps,
-        )
+        return with_settings(SIZES[self.size], self)
 
     def check(self) -> None:
         """Raise UsageError for what can be seen to be wrong without reading the text."""

@@ -38,11 +38,10 @@ def main() -> None:
     model = DistributedDataParallel(albert)
     optimizer = lamb_for(model, size.learning_rate, settings.weight_decay)
     scaler = LossScaler(precision, job.device)
-    vocabulary = corpus.vocabulary.learnt
     state: dict[str, Any] = job.restore(
-        {"model": model, "optimizer": optimizer, "scaler": scaler, "vocabulary": vocabulary}
+        {"model": model, "optimizer": optimizer, "scaler": scaler, **corpus.identity}
     )
-    corpus.check_vocabulary(state["vocabulary"])
+    corpus.require_same(state)
 
     workers = settings.loader_workers
     if workers is None:

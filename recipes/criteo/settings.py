@@ -3,13 +3,14 @@
 The launcher runs `check` before it starts anything, so nothing here may import NumPy or JAX.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from elaunch import UsageError
 from elaunch.recipes.common import checks
 from elaunch.recipes.common.cache import cache_folder, check_writable
+from elaunch.recipes.common.sizes import with_settings
 
 from .sizes import SIZES, Size
 from .splits import find_splits
@@ -21,32 +22,26 @@ class Settings:
     held_out: str | None
     steps: int
     size: Literal["tiny", "reference"]
+    framework: Literal["jax"]
+    optimizer: Literal["adam"]
     batch_size: int | None
     learning_rate: float | None
     warmup_steps: int | None
     table_learning_rate: float | None
     seed: int
     eval_every: int
-    eval_rows: int
+    eval_sample: int
     cache: str | None
 
     def resolved_size(self) -> Size:
-        """The chosen size, with the user's own training settings in place of its defaults."""
-        size = SIZES[self.size]
-        return replace(
-            size,
-            batch_size=self.batch_size or size.batch_size,
-            learning_rate=self.learning_rate or size.learning_rate,
-            warmup_steps=self.warmup_steps or size.warmup_steps,
-            table_learning_rate=self.table_learning_rate or size.table_learning_rate,
-        )
+        return with_settings(SIZES[self.size], self)
 
     def cache_folder(self) -> Path:
         return cache_folder(self.cache, "criteo")
 
     def check(self) -> None:
         """Raise UsageError for what can be seen to be wrong from each file's first line."""
-        checks.positive(self, "steps", "batch_size", "eval_every", "eval_rows")
+        checks.positive(self, "steps", "batch_size", "eval_every", "eval_sample")
         checks.positive(self, "learning_rate", "warmup_steps", "table_learning_rate")
         checks.zero_or_more(self, "seed")
         if self.data is not None:

@@ -74,13 +74,14 @@ def rows_in(batch: Batch, share: range) -> Batch:
 
 def _endless(files: list[DataFile], position: Position) -> Iterator[Rows]:
     if position.file is not None:
-        names = [file.path.name for file in files]
-        if position.file not in names:
+        # A file may have been unpacked, to mend a row.
+        names = [file.path.name.removesuffix(".gz") for file in files]
+        if (name := position.file.removesuffix(".gz")) not in names:
             raise UsageError(
                 f"this run was reading {position.file}, which is no longer among the files to "
                 "train on. Put it back, or start over with another run.name."
             )
-        current, *later = files[names.index(position.file) :]
+        current, *later = files[names.index(name) :]
         yield from read_rows(current, position.bookmark)
         yield from one_pass(later)
     while True:

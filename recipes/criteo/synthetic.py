@@ -49,8 +49,10 @@ def day_of_clicks(day: int, rows: int) -> bytes:
         effects = world.normal(0, 0.1) * np.log(counts + 3)
         add_column(count_texts, effects, _mostly_low(today, len(counts), rows))
     for vocabulary in _VOCABULARIES:
-        texts = [b"%08x" % code for code in world.integers(1 << 32, size=vocabulary)]
-        add_column(texts, world.normal(0, 0.35, vocabulary), _mostly_low(today, vocabulary, rows))
+        texts = [b"%08x" % code for code in world.integers(1 << 32, size=(vocabulary,))]
+        add_column(
+            texts, world.normal(0, 0.35, (vocabulary,)), _mostly_low(today, vocabulary, rows)
+        )
 
     labels = np.where(today.logistic(size=rows) < logits, b"1", b"0")
     fields = [labels, *columns, np.full(rows, b"\n")]
@@ -60,4 +62,4 @@ def day_of_clicks(day: int, rows: int) -> bytes:
 
 def _mostly_low(random: np.random.Generator, choices: int, rows: int) -> NDArray[np.int64]:
     """As by Zipf's law: a few values are common, and most are rare."""
-    return ((choices + 1) ** random.random(rows)).astype(np.int64).clip(max=choices) - 1
+    return np.asarray((choices + 1) ** random.random(rows), np.int64).clip(max=choices) - 1

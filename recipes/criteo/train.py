@@ -1,5 +1,7 @@
 """Train DLRM on Criteo's click logs. Every rank runs this file."""
 
+import jax
+
 import elaunch
 from elaunch.recipes.common.jax_ranks import device_mesh
 
@@ -24,12 +26,13 @@ def main() -> None:
     # Restoring into shapes, not arrays, keeps a fresh table from lying beside the stored one.
     learner = Learner(mesh, size, settings.seed)
     state = job.restore({"weights": learner.create.eval_shape(), "position": Position()})
-    weights = state["weights"] if job.step else learner.create()
+    is_restored = isinstance(jax.tree.leaves(state["weights"])[0], jax.Array)
+    weights = state["weights"] if is_restored else learner.create()
     stream = TrainingStream(splits.train, size.batch_size, state["position"])
 
     for step in job.steps(settings.steps):
         if step % settings.eval_every == 0:
-            evaluate(job, learner, weights, splits.held_out, settings.eval_rows)
+            evaluate(job, learner, weights, splits.held_out, settings.eval_sample)
 
         batch, row_weights = load(job, mesh, size, stream.batch(step))
         weights, loss = learner.train(weights, batch, row_weights)

@@ -55,7 +55,7 @@ class Batches:
     def held_out(self) -> Iterator[Pass]:
         text = self.corpus.held_out
         windows = text.window_count(self.settings.resolved_size().context)
-        scored = min(self.settings.eval_windows or windows, windows)
+        scored = min(self.settings.eval_sample or windows, windows)
         evenly_spaced = np.array(self.job.shard(scored), np.int64) * windows // scored
         return self._passes(text, evenly_spaced, scored)
 
@@ -63,7 +63,7 @@ class Batches:
         """The number and the shape of the passes depend on `total`, never on this rank's share."""
         context = self.settings.resolved_size().context
         longest_share = math.ceil(total / self.job.world_size)
-        count = math.ceil(longest_share / (self.settings.rows_per_pass * self.devices_per_rank))
+        count = math.ceil(longest_share / (self.settings.micro_batch_size * self.devices_per_rank))
         for rows in np.array_split(share, count):
             padding = (0, math.ceil(longest_share / count) - len(rows))
             parts = np.full(len(rows), 1 / total, np.float32)

@@ -13,7 +13,7 @@ def evaluate(
     mean_loss: Callable[[Any, Iterable[Pass]], float],
 ) -> dict[str, float]:
     """Print the losses per token, and return them as metrics for `job.commit`."""
-    with batches.job.phase("eval", timeout="30m"):
+    with batches.job.phase("eval"):
         plain, averaged = (mean_loss(state[name], batches.held_out()) for name in ("model", "ema"))
     if batches.job.rank == 0:
         print(f"step {step}, held-out loss {plain:.4f}, with EMA {averaged:.4f}", flush=True)

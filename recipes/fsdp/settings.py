@@ -3,11 +3,12 @@
 The launcher runs `check` before it starts anything, so nothing here may import a framework.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from elaunch.recipes.common import checks
 from elaunch.recipes.common.cache import cache_folder, check_writable
+from elaunch.recipes.common.sizes import with_settings
 from elaunch.recipes.common.text.files import find_files
 
 from .sizes import SIZES, Size
@@ -22,9 +23,9 @@ class Settings:
     size: Literal["tiny", "reference"]
     framework: Literal["torch", "jax"]
     optimizer: Literal["adamw"]
-    precision: Literal["auto", "float32", "bfloat16"]
+    precision: Literal["auto", "fp32", "bf16"]
     batch_size: int | None
-    rows_per_pass: int
+    micro_batch_size: int
     learning_rate: float | None
     warmup_steps: int | None
     weight_decay: float
@@ -32,17 +33,14 @@ class Settings:
     ema_decay: float | None
     seed: int
     eval_every: int
-    eval_windows: int | None
+    eval_sample: int | None
     cache: str | None
 
     def resolved_size(self) -> Size:
-        """The chosen size, with the user's own training settings in place of its defaults."""
-        own = ("batch_size", "learning_rate", "warmup_steps", "ema_decay")
-        given = {name: value for name in own if (value := getattr(self, name)) is not None}
-        return replace(SIZES[self.size], **given)
+        return with_settings(SIZES[self.size], self)
 
-    def uses_bfloat16(self, platform: str) -> bool:
-        return platform != "cpu" if self.precision == "auto" else self.precision == "bfloat16"
+    def uses_bfloat16(self, device_has_it: bool) -> bool:
+        return device_has_it if self.precision == "auto" else self.precision == "bf16"
 
     def evaluates_after(self, steps: int) -> bool:
         return steps % self.eval_every == 0 or steps == self.steps
@@ -53,7 +51,9 @@ class Settings:
             checks.installed("recipe.framework=jax", "jax", "optax", extra="jax-recipes")
         else:
             checks.installed("recipe.framework=torch", "torch", extra="torch")
-        checks.positive(self, "steps", "batch_size", "rows_per_pass", "eval_every", "eval_windows")
+        checks.positive(
+            self, "steps", "batch_size", "micro_batch_size", "eval_every", "eval_sample"
+        )
         checks.positive(self, "learning_rate", "warmup_steps", "max_gradient_norm")
         checks.zero_or_more(self, "weight_decay", "seed")
         checks.fraction(self, "ema_decay")

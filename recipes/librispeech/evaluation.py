@@ -34,7 +34,7 @@ def evaluate(
     for name, utterances in corpus.held_out.items():
         sets[f"held-out {name}"] = utterances if final else spread(utterances, sample)
     for name, utterances in sets.items():
-        with job.phase("eval", timeout="30m"):
+        with job.phase("eval"):
             pairs = transcriber.transcribe(utterances)
             errors = Errors(*transcriber.sum_over_ranks(astuple(count_errors(pairs))))
         if job.rank == 0:

@@ -4,13 +4,14 @@ The launcher runs `check` before it starts anything, so this imports no NumPy an
 """
 
 import difflib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from elaunch import UsageError
 from elaunch.recipes.common import checks
 from elaunch.recipes.common.cache import cache_folder, check_writable
+from elaunch.recipes.common.sizes import with_settings
 
 from .catalog import NAMED_SETS
 from .layout import find_splits
@@ -44,14 +45,7 @@ class Settings:
     mirror: str
 
     def resolved_size(self) -> Size:
-        """The chosen size, with the user's own training settings in place of its defaults."""
-        size = SIZES[self.size]
-        return replace(
-            size,
-            batch_size=self.batch_size or size.batch_size,
-            learning_rate=self.learning_rate or size.learning_rate,
-            warmup_steps=self.warmup_steps or size.warmup_steps,
-        )
+        return with_settings(SIZES[self.size], self)
 
     def resolved_loader_workers(self, on_cpu: bool) -> int:
         if self.loader_workers is not None:

@@ -99,7 +99,10 @@ def test_a_bad_recipe_file_is_named(mine, content, message):
 
 def test_a_users_recipe_can_extend_or_shadow_a_packaged_one(mine):
     extended = mine("defaults: [librispeech, _self_]\nsize: small\n").recipe
-    assert (extended.settings["size"], extended.entry.extra) == ("small", "librispeech")
+    assert (extended.settings["size"], extended.entry.module.split(".")[-2]) == (
+        "small",
+        "with_torch",
+    )
     assert mine("size: mine\n", name="librispeech").recipe.settings == {"size": "mine"}
 
 

@@ -61,7 +61,7 @@ def real_windows(passes_by_rank):
 @pytest.mark.parametrize("rows", [1, 2, 7])
 def test_all_ranks_make_the_same_passes_over_a_held_out_set_that_does_not_divide(tmp_path, rows):
     data = write_text(tmp_path, train=500, valid=300)
-    chosen = settings(data=data, eval_windows=rows, rows_per_pass=2)
+    chosen = settings(data=data, eval_sample=rows, micro_batch_size=2)
     alone, shared = (real_windows([[*b.held_out()] for b in ranks(n, chosen)]) for n in (1, 3))
     assert alone == shared
     assert len(set(map(tuple, shared))) == rows
@@ -69,7 +69,7 @@ def test_all_ranks_make_the_same_passes_over_a_held_out_set_that_does_not_divide
 
 def test_the_global_batch_is_the_same_at_any_world_size(tmp_path):
     chosen = settings(
-        data=write_text(tmp_path, train=500, valid=300), batch_size=7, rows_per_pass=2
+        data=write_text(tmp_path, train=500, valid=300), batch_size=7, micro_batch_size=2
     )
     alone, shared = (real_windows([[*b.training(5)] for b in ranks(n, chosen)]) for n in (1, 3))
     assert alone == shared
@@ -93,8 +93,8 @@ def test_too_little_text_is_refused(tmp_path, words, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rows_per_pass": 0}, "recipe.rows_per_pass must be a positive"),
-        ({"eval_windows": 0}, "recipe.eval_windows must be a positive"),
+        ({"micro_batch_size": 0}, "recipe.micro_batch_size must be a positive"),
+        ({"eval_sample": 0}, "recipe.eval_sample must be a positive"),
         ({"ema_decay": 1.0}, "recipe.ema_decay must be at least 0 and below 1"),
         ({"data": "nowhere"}, "no file or folder nowhere"),
     ],

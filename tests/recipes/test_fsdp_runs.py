@@ -11,7 +11,7 @@ from compare import bits
 from harness import Launcher
 
 # On two ranks, one has no held-out window to score. On three, shares of the batch are 3, 2 and 2.
-SMALL = ("recipe.eval_windows=1", "recipe.batch_size=7", "recipe.rows_per_pass=2")
+SMALL = ("recipe.eval_sample=1", "recipe.batch_size=7", "recipe.micro_batch_size=2")
 SHORT = ("recipe.warmup_steps=5", "recipe.steps=16", "checkpoint.every=4", "checkpoint.keep=4")
 
 # The recipe itself, storing a copy of what `restore` gave it. If asked, rank 1 dies once in
@@ -38,7 +38,8 @@ def die_or_commit(job, state, **metrics):
     commit(job, state, **metrics)
 
 elaunch.Job.restore, elaunch.Job.commit = restore_and_copy, die_or_commit
-runpy.run_module("elaunch.recipes.fsdp.train", run_name="__main__")
+framework = elaunch.recipe_settings()["framework"]
+runpy.run_module("elaunch.recipes.fsdp.with_" + framework + ".train", run_name="__main__")
 assert len({"jax", "torch"} & sys.modules.keys()) == 1, "it imported the other framework"
 """
 

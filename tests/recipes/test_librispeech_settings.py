@@ -113,7 +113,7 @@ def test_the_user_is_told_of_synthetic_data_and_of_a_missing_held_out_split(tmp_
     ("modules", "unwanted"),
     [
         (["settings"], ["numpy", "torch", "jax"]),
-        (["train", "sources", "batches", "evaluation"], ["torch", "jax"]),
+        (["sources", "batches", "evaluation"], ["torch", "jax"]),
     ],
 )
 def test_the_settings_need_no_numpy_and_the_data_pipeline_no_framework(modules, unwanted):

@@ -218,6 +218,16 @@ def test_edited_text_is_read_again_and_no_longer_fits_the_run(tmp_path):
 
     before, after = open_with("one two one two"), open_with("six ten six ten ten")
     assert whole(after, after.train) == "six ten six ten ten[END]"
-    before.check_vocabulary(before.vocabulary.learnt)
+    before.require_same(before.identity)
+    with pytest.raises(UsageError, match="number of tokens"):
+        before.require_same(before.identity | {"tokens": (1, 1)})
     with pytest.raises(UsageError, match="the text has changed"):
-        after.check_vocabulary(before.vocabulary.learnt)
+        after.require_same(before.identity)
+
+
+@pytest.mark.parametrize("name", ["validation-00000-of-00002.txt", "valid_0.txt", "test1.txt"])
+def test_a_shard_of_a_held_out_split_is_not_trained_on(tmp_path, name):
+    for each in ("test-match.txt", name):
+        (tmp_path / each).write_text("Some text.")
+    files = find_files(str(tmp_path))
+    assert (files.train, files.held_out) == ([tmp_path / "test-match.txt"], [tmp_path / name])

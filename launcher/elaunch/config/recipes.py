@@ -67,11 +67,14 @@ def check(recipe: Recipe) -> None:
     if missing := [name for name in entry.requires if not _importable(name)]:
         fix = install_hint(entry.extra) if entry.extra else "Install it with pip."
         raise UsageError(f"the {recipe.name} recipe needs {' and '.join(missing)}. {fix}")
+    if entry.schema:
+        _check_settings(recipe, _load_schema(entry.schema, recipe.file))
+    # Last, since its name may be made from a setting.
     if entry.module and not _importable(entry.module):
         raise UsageError(f"{recipe.file}: there is no module {entry.module} here or installed")
-    if entry.schema is None:
-        return
-    schema = _load_schema(entry.schema, recipe.file)
+
+
+def _check_settings(recipe: Recipe, schema: Any) -> None:
     try:
         settings = msgspec.convert(recipe.settings, schema)
     except msgspec.ValidationError as error:

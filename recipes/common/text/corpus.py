@@ -3,9 +3,10 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from elaunch import UsageError
 
@@ -30,12 +31,17 @@ class Corpus:
     vocabulary: Vocabulary
     description: str  # what the user should know about the data before reading any figure
 
-    def check_vocabulary(self, restored: bytes) -> None:
-        """Keep `vocabulary.learnt` in the job's state, and pass what `restore` makes of it."""
-        if restored != self.vocabulary.learnt:
+    @property
+    def identity(self) -> dict[str, Any]:
+        """For the job's state, where it also shows whether all nodes have the same text."""
+        tokens = len(self.train), len(self.held_out)
+        return {"vocabulary": self.vocabulary.learnt, "tokens": tokens}
+
+    def require_same(self, restored: Mapping[str, Any]) -> None:
+        if any(restored[name] != value for name, value in self.identity.items()):
             raise UsageError(
-                "the text has changed since this run began, and gives another vocabulary than the "
-                "model was trained with. Put the text back, or start again with another run.name."
+                "the text has changed since this run began: it gives another vocabulary, or "
+                "another number of tokens. Put the text back, or start again with another run.name."
             )
 
 
@@ -84,6 +90,8 @@ def _cache_key(files: Files, vocabulary_size: int) -> str:
 
 
 def _tokenise(files: Files, vocabulary_size: int, folder: Path) -> None:
+    size = sum(file.stat().st_size for file in (*files.train, *files.held_out))
+    print(f"tokenising {size / 1e6:,.1f} MB of text, once for this node", flush=True)
     vocabulary = learn_vocabulary(_beginnings(files.train), vocabulary_size)
     with (folder / TOKENS_FILE).open("wb") as tokens, (folder / PAIRS_FILE).open("wb") as pairs:
         writer = Writer(tokens, pairs, vocabulary.encoder())

@@ -11,8 +11,9 @@ from elaunch import UsageError
 _SUFFIXES = (".txt", ".text", ".md", ".tokens", ".raw", "")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 # valid.txt, wiki.valid.tokens, stories-valid.txt and valid/1.txt, but not valid-reasons.txt.
-_VALIDATION = re.compile(r"(^|[/._-])(valid|validation|val|dev)([./]|$)", re.IGNORECASE)
-_TEST = re.compile(r"(^|[/._-])test([./]|$)", re.IGNORECASE)
+_SPLIT = r"(^|[/._-])({})([-_]?\d+(-of-\d+)?)?([./]|$)"  # perhaps with a shard's number
+_VALIDATION = re.compile(_SPLIT.format("valid|validation|val|dev"), re.IGNORECASE)
+_TEST = re.compile(_SPLIT.format("test"), re.IGNORECASE)
 _CHOICES = "Give a UTF-8 text file or a folder of them, or leave it out for a generated sample."
 
 

@@ -60,7 +60,7 @@ class Text:
         Windows run across documents. Each token but the text's first is a target in one of them.
         """
         places = np.asarray(rows, np.int64)[:, None] * length + np.arange(length + 1)
-        return self._tokens(self.start, self.stop)[places].astype(np.int32)
+        return np.asarray(self._tokens(self.start, self.stop)[places], np.int32)
 
     def pair_count(self) -> int:
         return len(self._pair_numbers)

@@ -56,9 +56,10 @@ def losses(
 
     ends = gather(weights["ends"])
     inputs, targets = windows[:, :-1], windows[:, 1:]
-    x = ends["tokens.weight"][inputs] + ends["places.weight"]
+    tokens, places = ends["tokens.weight"], ends["places.weight"]
+    x = tokens[inputs].astype(places.dtype) + places
     x, _ = jax.lax.scan(forgetful_block, x, weights["blocks"])
-    logits = (_norm(ends, "final_norm", x) @ ends["tokens.weight"].T).astype(jnp.float32)
+    logits = (_norm(ends, "final_norm", x) @ tokens.astype(x.dtype).T).astype(jnp.float32)
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets), axis=1)
 
 

@@ -32,7 +32,7 @@ class ShardedDecoder:
     def __init__(self, settings: Settings, devices: Mesh) -> None:
         self._size, self._seed, self._devices = settings.resolved_size(), settings.seed, devices
         platform = devices.devices.flat[0].platform
-        self._dtype = jnp.bfloat16 if settings.uses_bfloat16(platform) else jnp.float32
+        self._dtype = jnp.bfloat16 if settings.uses_bfloat16(platform != "cpu") else jnp.float32
         # JAX has no uneven shards. Where the devices do not divide the width, groups of them do.
         shards = math.gcd(devices.size, self._size.width)
         self.mesh = Mesh(devices.devices.reshape(-1, shards), AXES)
@@ -91,10 +91,12 @@ class ShardedDecoder:
         """One all-gather for the layer. Backwards it is one reduce-scatter, in float32."""
         flat, unflatten = ravel_pytree(shards)
         by_device = jax.vmap(unflatten)(jax.lax.all_gather(flat, SHARDS))
-        return {
-            name: jnp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1).astype(self._dtype)
+        whole = {
+            name: jnp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)
             for name, pieces in by_device.items()
         }
+        # Backwards, looking up tokens is a long sum, which bf16 would not hold.
+        return {n: w if n == "tokens.weight" else w.astype(self._dtype) for n, w in whole.items()}
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -20,7 +20,8 @@ from .sharding import COPIES, SHARDS, ShardedDecoder
 State = dict[str, Any]
 
 
-def train(settings: Settings) -> None:
+def main() -> None:
+    settings = elaunch.recipe_settings(Settings)
     size = settings.resolved_size()
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
@@ -53,8 +54,8 @@ def train(settings: Settings) -> None:
     shardings = jax.tree.map(decoder.sharding, jax.eval_shape(start, state))
     compiled = functools.partial(jax.jit, out_shardings=shardings, donate_argnums=0)
     state, compiled_update = compiled(start)(state), compiled(update)
-    state = job.restore(state | {"vocabulary": corpus.vocabulary.learnt})
-    corpus.check_vocabulary(state.pop("vocabulary"))
+    state = job.restore(state | corpus.identity)
+    corpus.require_same({name: state.pop(name) for name in corpus.identity})
 
     if job.step == 0:
         evaluate(batches, 0, state, decoder.held_out_loss)
@@ -65,7 +66,7 @@ def train(settings: Settings) -> None:
 
         due = settings.evaluates_after(step + 1)
         scores = evaluate(batches, step + 1, state, decoder.held_out_loss) if due else {}
-        job.commit(state | {"vocabulary": corpus.vocabulary.learnt}, loss=loss, **scores)
+        job.commit(state | corpus.identity, loss=loss, **scores)
 
 
 def _matrices(weights: Weights) -> dict[str, dict[str, bool]]:
@@ -73,3 +74,7 @@ def _matrices(weights: Weights) -> dict[str, dict[str, bool]]:
         part: {name: not name.endswith(("bias", "norm.weight")) for name in layer}
         for part, layer in weights.items()
     }
+
+
+if __name__ == "__main__":
+    main()

@@ -8,6 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from elaunch.recipes.common.torch_ranks import has_bf16
+
 from ..batches import Pass
 from ..settings import Settings
 from ..weights import initial_value
@@ -18,7 +20,7 @@ def sharded_decoder(settings: Settings, mesh: DeviceMesh) -> Decoder:
     size = settings.resolved_size()
     with torch.device("meta"):  # so that no rank ever holds the whole model
         model = Decoder(size)
-    dtype = torch.bfloat16 if settings.uses_bfloat16(mesh.device_type) else torch.float32
+    dtype = torch.bfloat16 if settings.uses_bfloat16(has_bf16(mesh.device_type)) else torch.float32
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for part in (*model.blocks, model):
         # Unless told, the root keeps its gathered weights until a backward pass, and after an

@@ -15,7 +15,8 @@ from ..weights import ema_pull
 from .sharding import held_out_loss, mean_loss, sharded_decoder
 
 
-def train(settings: Settings) -> None:
+def main() -> None:
+    settings = elaunch.recipe_settings(Settings)
     size = settings.resolved_size()
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
@@ -34,8 +35,8 @@ def train(settings: Settings) -> None:
     ]
     optimizer = torch.optim.AdamW(groups, betas=ADAM_BETAS, fused=True)
     state: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer}
-    state = job.restore(state | {"vocabulary": corpus.vocabulary.learnt})
-    corpus.check_vocabulary(state["vocabulary"])
+    state = job.restore(state | corpus.identity)
+    corpus.require_same(state)
 
     if job.step == 0:
         evaluate(batches, 0, state, held_out_loss)
@@ -53,3 +54,7 @@ def train(settings: Settings) -> None:
         due = settings.evaluates_after(step + 1)
         scores = evaluate(batches, step + 1, state, held_out_loss) if due else {}
         job.commit(state, loss=loss, **scores)
+
+
+if __name__ == "__main__":
+    main()

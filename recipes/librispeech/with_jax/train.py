@@ -24,7 +24,8 @@ from .transcriber import Transcriber, evaluation_shapes
 State = dict[str, Any]
 
 
-def train(settings: Settings) -> None:
+def main() -> None:
+    settings = elaunch.recipe_settings(Settings)
     size = settings.resolved_size()
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
@@ -73,3 +74,7 @@ def train(settings: Settings) -> None:
         job.commit(state, loss=loss)
 
     evaluate(job, transcriber(state["model"]), corpus, job.step, settings.eval_sample, final=True)
+
+
+if __name__ == "__main__":
+    main()

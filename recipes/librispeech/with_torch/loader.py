@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from elaunch import UsageError
+from elaunch.recipes.common.torch_ranks import loader
 
 from ..batches import Batch, load_batch
 from ..corpus import Utterance
@@ -28,22 +29,11 @@ class _Speech(Dataset[Any]):
             return error
 
 
-def _already_collated(batch: Any) -> Any:
-    return batch
-
-
 def training_batches(
     utterances: list[Utterance], sampler: Any, masking: Masking | None, workers: int
 ) -> Iterator[Batch]:
     """The batches that `sampler`, from `job.sampler`, picks from the job's current step on."""
-    loader = DataLoader(
-        _Speech(utterances, masking),
-        batch_sampler=sampler,
-        generator=sampler.generator,
-        collate_fn=_already_collated,
-        num_workers=workers,
-    )
-    for batch in loader:
+    for batch in loader(_Speech(utterances, masking), sampler, workers):
         if isinstance(batch, UsageError):
             raise batch
         yield batch

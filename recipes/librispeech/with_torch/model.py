@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from elaunch.recipes.common.torch_ranks import has_bf16
+
 from ..batches import Batch
 from ..features import MEL_BINS
 from ..sizes import Size
@@ -127,8 +129,7 @@ def predict(model: nn.Module, batch: Batch, device: torch.device) -> tuple[Tenso
     """Each frame's log-probabilities in float32, and each row's count of real frames."""
     features = torch.from_numpy(batch.features).to(device)
     frame_counts = torch.from_numpy(batch.frame_counts).to(device)
-    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+    with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device.type)):
         logits, counts = model(features, frame_counts)
     return logits.float().log_softmax(dim=-1), counts
 

@@ -16,7 +16,8 @@ from .model import Conformer, ctc_losses
 from .transcriber import Transcriber
 
 
-def train(settings: Settings) -> None:
+def main() -> None:
+    settings = elaunch.recipe_settings(Settings)
     size = settings.resolved_size()
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
@@ -54,3 +55,7 @@ def train(settings: Settings) -> None:
         job.commit(state, loss=loss)
 
     evaluate(job, transcriber, corpus, job.step, settings.eval_sample, final=True)
+
+
+if __name__ == "__main__":
+    main()
