@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 import elaunch
-from elaunch.recipes.common.jax_ranks import global_batch
+from elaunch.recipes.common.jax_ranks import global_batch, sum_over_ranks
 
 from .files import CATEGORIES
 from .parsing import Clicks, parse
@@ -25,8 +25,15 @@ class Features(NamedTuple):
 
 def load(job: elaunch.Job, mesh: Mesh, size: Size, batch: Batch) -> tuple[Features, Any]:
     """Parse this rank's share. Returns the global batch, and weights that are 0 for its padding."""
-    share = rows_in(batch, job.shard(sum(map(len, batch))))
-    return global_batch(mesh, features_of(parse(share), size.table_rows), size.batch_size)
+    try:
+        clicks = parse(rows_in(batch, job.shard(sum(map(len, batch)))))
+    except elaunch.UsageError:
+        clicks = None
+    # All ranks refuse a malformed row together, or the others would die noisily in a collective.
+    if sum_over_ranks(int(clicks is None)) or clicks is None:
+        parse(batch)  # raises, naming the row
+        raise elaunch.UsageError("the nodes' data files differ. Copy the same ones to each.")
+    return global_batch(mesh, features_of(clicks, size.table_rows), size.batch_size)
 
 
 def features_of(clicks: Clicks, table_rows: int) -> Features:

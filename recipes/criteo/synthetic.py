@@ -13,7 +13,7 @@ from .files import CATEGORIES, INTEGERS
 FOLDER_NAME = "synthetic-1"
 DAYS, ROWS_PER_DAY = 8, 40_000
 
-_VOCABULARIES = np.geomspace(3, 3000, CATEGORIES).round().astype(int)
+_VOCABULARIES: list[int] = np.geomspace(3, 3000, CATEGORIES).round().astype(int).tolist()
 _LARGEST_COUNT = 9999
 _EMPTY_SHARE = 0.1
 
@@ -49,10 +49,8 @@ def day_of_clicks(day: int, rows: int) -> bytes:
         effects = world.normal(0, 0.1) * np.log(counts + 3)
         add_column(count_texts, effects, _mostly_low(today, len(counts), rows))
     for vocabulary in _VOCABULARIES:
-        texts = [b"%08x" % code for code in world.integers(1 << 32, size=(vocabulary,))]
-        add_column(
-            texts, world.normal(0, 0.35, (vocabulary,)), _mostly_low(today, vocabulary, rows)
-        )
+        texts = [b"%08x" % code for code in world.integers(1 << 32, size=vocabulary)]
+        add_column(texts, world.normal(0, 0.35, vocabulary), _mostly_low(today, vocabulary, rows))
 
     labels = np.where(today.logistic(size=rows) < logits, b"1", b"0")
     fields = [labels, *columns, np.full(rows, b"\n")]
@@ -62,4 +60,5 @@ def day_of_clicks(day: int, rows: int) -> bytes:
 
 def _mostly_low(random: np.random.Generator, choices: int, rows: int) -> NDArray[np.int64]:
     """As by Zipf's law: a few values are common, and most are rare."""
-    return np.asarray((choices + 1) ** random.random(rows), np.int64).clip(max=choices) - 1
+    ranks = (choices + 1) ** random.random(rows)
+    return np.asarray(ranks.clip(max=choices), np.int64) - 1

@@ -61,8 +61,8 @@ def look_up(mesh: Mesh, table: Table, ids: jax.Array) -> jax.Array:
         found = vectors.at[rows].get(mode="fill", fill_value=0)
         return lax.psum_scatter(found, _SHARDS, tiled=True)  # type: ignore[no-any-return]
 
-    vectors: jax.Array = on_each_device(table.vectors, ids)
-    return vectors
+    embedded: jax.Array = on_each_device(table.vectors, ids)
+    return embedded
 
 
 def update(mesh: Mesh, table: Table, ids: jax.Array, gradients: jax.Array, rate: float) -> Table:
@@ -85,8 +85,7 @@ def update(mesh: Mesh, table: Table, ids: jax.Array, gradients: jax.Array, rate:
         scales = rate / (jnp.sqrt(squares.at[rows].get(mode="clip")) + _EPSILON)
         return Table(shard.vectors.at[rows].add(-scales[:, None] * sums, mode="drop"), squares)
 
-    updated: Table = on_each_device(table, ids, gradients)
-    return updated
+    return Table(*on_each_device(table, ids, gradients))
 
 
 def _own_rows(ids: jax.Array, shard_rows: int) -> jax.Array:

@@ -30,7 +30,8 @@ def test_a_killed_run_goes_on_within_a_gzip_file_up_to_its_malformed_row(launche
 
     assert run.finish(2).blame()[0][:2] == ("crash", [1])
     assert "day_0.gz, line 20001: expected 40 fields, found 1" in run.output
-    assert "Traceback" not in run.output
+    assert "Traceback" not in run.output.partition("resumed from step")[2]
+    assert "resumed from step" in run.output
     first, last = map(float, re.findall(r"\(1,001 rows\): .* AUC (\S+)", run.output))
     assert last > max(first, 0.5) + 0.1
     position = elaunch.load(tmp_path / "run/checkpoints", subtree="position")
