@@ -12,7 +12,7 @@ from elaunch.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from elaunch.launcher.request import Request
-    from elaunch.launcher.session import Outcome
+    from elaunch.launcher.station import Outcome
 
 
 def main(words: list[str]) -> int:

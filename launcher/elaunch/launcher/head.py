@@ -25,7 +25,7 @@ from elaunch.launcher import resume
 from elaunch.launcher.children import Children
 from elaunch.launcher.control import Control
 from elaunch.launcher.roles import Post
-from elaunch.launcher.session import Over, Session
+from elaunch.launcher.station import Over, Station
 from elaunch.plan import LOOPBACK, Member, Plan, Visit
 from elaunch.supervisor import embedded
 from elaunch.text import encodable, redact
@@ -33,22 +33,22 @@ from elaunch.text import encodable, redact
 _FromSupervisor: TypeAlias = Entry | Stacks | Output | Refusal
 
 
-def lead(session: Session, post: Post | None) -> Ended:
+def lead(station: Station, post: Post | None) -> Ended:
     """`post` is where other nodes may join. The end has been shown by the time this returns."""
-    lock = resume.lock_run_dir(session.request.run_dir)
+    lock = resume.lock_run_dir(station.request.run_dir)
     try:
-        takeover = resume.take_over(session.request)
-        with contextlib.closing(_Head(session, takeover, post)) as head:
+        takeover = resume.take_over(station.request)
+        with contextlib.closing(_Head(station, takeover, post)) as head:
             return head.run()
     finally:
         os.close(lock)
 
 
 class _Head:
-    def __init__(self, session: Session, takeover: resume.Takeover, post: Post | None) -> None:
-        self._session, self._takeover, self._post = session, takeover, post
-        self._request, self._display, request = session.request, session.display, session.request
-        self._log = session.open_log()
+    def __init__(self, station: Station, takeover: resume.Takeover, post: Post | None) -> None:
+        self._station, self._takeover, self._post = station, takeover, post
+        self._request, self._display, request = station.request, station.display, station.request
+        self._log = station.open_log()
         try:
             (request.run_dir / resume.CONFIG_FILE).write_text(request.config_yaml, "utf-8")
             self._journal = journal.Writer(request.run_dir)
@@ -61,7 +61,7 @@ class _Head:
         self._journal.close()
 
     def run(self) -> Ended:
-        self._session.listen()
+        self._station.listen()
         brief = self._brief()
         plan = brief.plan
         self._announce(plan)
@@ -86,7 +86,7 @@ class _Head:
 
     def _brief(self) -> Brief:
         request, takeover, post = self._request, self._takeover, self._post
-        plan = self._session.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
+        plan = self._station.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim)
@@ -133,10 +133,10 @@ class _Head:
     def _serve(
         self, children: Children, supervisor: Channel[_FromSupervisor], control: Control
     ) -> NoReturn:
-        session = self._session
+        station = self._station
         while True:
             sources: list[Any] = [supervisor, *children.sources(), *control.sources()]
-            ready, signals = session.wait(sources)
+            ready, signals = station.wait(sources)
             for wanted in control.requests(ready):
                 supervisor.send(wanted)
             # Output comes first, so that a rank's last words stand before the news of its end.
@@ -150,8 +150,8 @@ class _Head:
             for number in signals:
                 # Nodes that have joined are told, if the supervisor is there to tell them.
                 if not (self._has_attempt or (self._post and children.arrivals)):
-                    raise session.stopped_at_once(number)
-                if notice := session.begin_to_stop(number):
+                    raise station.stopped_at_once(number)
+                if notice := station.begin_to_stop(number):
                     supervisor.send(Signalled(number))
                     self._record(notice)
             if not children.revive_fork_server():

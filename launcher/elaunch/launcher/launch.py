@@ -7,26 +7,26 @@ import tempfile
 from elaunch.errors import UsageError
 from elaunch.launcher import head, member, roles
 from elaunch.launcher.request import Request
-from elaunch.launcher.session import Display, Outcome, Over, Session
+from elaunch.launcher.station import Display, Outcome, Over, Station
 
 
 def launch(request: Request, display: Display) -> Outcome:
     if request.logs.dir:
         _make_log_dir(request.logs.dir)
-    session = Session(request, display)
+    station = Station(request, display)
     try:
         with contextlib.ExitStack() as holding:
             post, meeting = None, request.meeting
-            while meeting and not (post := roles.claim_head(session, meeting, holding)):
-                member.take_part(session, meeting)
-            ended, led = head.lead(session, post), True
+            while meeting and not (post := roles.claim_head(station, meeting, holding)):
+                member.take_part(station, meeting)
+            ended, led = head.lead(station, post), True
     except Over as over:
         ended, led = over.ended, False
         display.show(ended)
     except UsageError:
         display.flush(None)
         raise
-    return session.finish(ended, led)
+    return station.finish(ended, led)
 
 
 def _make_log_dir(folder: str) -> None:

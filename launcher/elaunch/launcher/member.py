@@ -26,7 +26,7 @@ from elaunch.joining import Charter, Ending, NotYet, Refusal
 from elaunch.launcher import roles, token
 from elaunch.launcher.children import Children
 from elaunch.launcher.placement import Meeting
-from elaunch.launcher.session import Over, Session
+from elaunch.launcher.station import Over, Station
 from elaunch.plan import Member, Plan
 from elaunch.supervisor import embedded
 
@@ -36,32 +36,32 @@ _LOOK_INTERVAL = 2.0  # at the head until then, and at the store once it is lost
 _AFTER_GRACE = 5.0  # for the head's word, once a preemption's grace is used up
 
 
-def take_part(session: Session, meeting: Meeting) -> None:
+def take_part(station: Station, meeting: Meeting) -> None:
     """Raises Over with the job's end, or this node's. Returns if the endpoint becomes its own."""
-    session.listen()
-    address, log = roles.own_address(meeting), session.open_log()
-    own = session.plan(run_id="", generation=0, first_attempt=0)
-    children = Children(own, session.request, log)
-    for text in session.request.notices:
-        session.display.show(Notice(text))
+    station.listen()
+    address, log = roles.own_address(meeting), station.open_log()
+    own = station.plan(run_id="", generation=0, first_attempt=0)
+    children = Children(own, station.request, log)
+    for text in station.request.notices:
+        station.display.show(Notice(text))
     try:
-        _Member(session, meeting, address, own, children).run()
+        _Member(station, meeting, address, own, children).run()
     finally:
         children.end()
 
 
 class _Member:
     def __init__(
-        self, session: Session, meeting: Meeting, address: str | None, own: Plan, children: Children
+        self, station: Station, meeting: Meeting, address: str | None, own: Plan, children: Children
     ) -> None:
-        self._session, self._meeting, self._address = session, meeting, address
+        self._station, self._meeting, self._address = station, meeting, address
         self._own, self._children = own, children
         self._generation: int | None = None  # of the head that it was last with
         self._is_released = False  # by a head that has gone with a word
         self._alone_since = self._looked = time.monotonic()
 
     def run(self) -> None:
-        session, meeting, endpoint = self._session, self._meeting, self._meeting.endpoint
+        station, meeting, endpoint = self._station, self._meeting, self._meeting.endpoint
         may_lead = meeting.rank is None and not roles.owns_endpoint(meeting)
         while True:
             try:
@@ -75,13 +75,13 @@ class _Member:
                     trouble += " (if this node is to be the head, give it nodes.rank=0)"
             except StorageError as error:
                 trouble = f"this node cannot use checkpoint.url: {error}"
-            if session.stopping:
-                raise session.stopped_at_once(session.stopping)
+            if station.stopping:
+                raise station.stopped_at_once(station.stopping)
             self._end_if_the_job_has()
             if trouble:
-                waited = (self._alone_since, session.request.nodes.wait)
+                waited = (self._alone_since, station.request.nodes.wait)
                 has_run = self._generation is not None
-                session.idle(f"the head at {endpoint}: {trouble}", *waited, has_run)
+                station.idle(f"the head at {endpoint}: {trouble}", *waited, has_run)
 
     def _join(self, head: network.Endpoint, address: str) -> str | None:
         """Returns why that came to nothing, or None once the node's agent has come and gone."""
@@ -108,13 +108,13 @@ class _Member:
     def _await_agent(
         self, ray: Channel[Charter | Refusal | NotYet], head: network.Endpoint, address: str
     ) -> str | None:
-        session, children = self._session, self._children
+        station, children = self._station, self._children
         began = looked = time.monotonic()
         arrivals = children.arrivals
         while children.arrivals == arrivals:
-            ready, signals = session.wait([ray, *children.sources()])
+            ready, signals = station.wait([ray, *children.sources()])
             if signals:
-                raise session.stopped_at_once(signals[0])
+                raise station.stopped_at_once(signals[0])
             for answer in ray.available():
                 if isinstance(answer, Refusal):
                     raise UsageError(answer.text)
@@ -130,16 +130,16 @@ class _Member:
             if time.monotonic() - looked > _LOOK_INTERVAL:
                 looked = time.monotonic()
                 network.reach(head)
-        session.display.show(Notice(f"joined the head at {self._meeting.endpoint} as {address}"))
+        station.display.show(Notice(f"joined the head at {self._meeting.endpoint} as {address}"))
         return None
 
     def _serve_agent(self) -> None:
-        session, children, leave_by = self._session, self._children, None
+        station, children, leave_by = self._station, self._children, None
         while children.agents and not self._is_released:
-            ready, signals = session.wait(children.sources())
+            ready, signals = station.wait(children.sources())
             for number in signals:
-                if notice := session.begin_to_stop(number):
-                    session.display.show(notice)
+                if notice := station.begin_to_stop(number):
+                    station.display.show(notice)
                     leave_by = time.monotonic() + self._own.run.timeouts.shutdown + _AFTER_GRACE
                     for agent in children.agents:
                         agent.send(Signalled(number))
@@ -149,7 +149,7 @@ class _Member:
                 return
 
     def _hear(self, messages: list[Output | Entry]) -> None:
-        display = self._session.display
+        display = self._station.display
         for message in messages:
             if isinstance(message, Output):
                 display.relay(message)
@@ -157,10 +157,10 @@ class _Member:
                 # srun puts all nodes' output into one file, which has the head's word already.
                 if isinstance(message, Notice) or "SLURM_STEP_ID" not in os.environ:
                     display.show(message)
-            elif self._meeting.rejoin and message.exit_code == 75 and not self._session.stopping:
+            elif self._meeting.rejoin and message.exit_code == 75 and not self._station.stopping:
                 self._is_released = True
                 display.show(Notice("the job has stopped, and this node waits for it to go on"))
-            elif self._session.stopping == signal.SIGINT and message.state == "preempted":
+            elif self._station.stopping == signal.SIGINT and message.state == "preempted":
                 raise Over(replace(message, state="interrupted", exit_code=130))
             else:
                 raise Over(message)
@@ -171,7 +171,7 @@ class _Member:
 
     def _plan_for(self, charter: Charter, address: str) -> Plan:
         """What must be the same on all nodes is the head's."""
-        request, own, theirs = self._session.request, self._own, charter.run
+        request, own, theirs = self._station.request, self._own, charter.run
         _require_same("job", charter.fixed, request.fixed, "")
         if self._meeting.strict:
             hint = ", or set nodes.strict=false if they differ on purpose"

@@ -9,7 +9,7 @@ from elaunch import network
 from elaunch.errors import UsageError
 from elaunch.launcher import token
 from elaunch.launcher.placement import Meeting
-from elaunch.launcher.session import Session
+from elaunch.launcher.station import Station
 from elaunch.plan import LOOPBACK
 
 
@@ -20,13 +20,13 @@ class Post:
     token: str
 
 
-def claim_head(session: Session, meeting: Meeting, holding: contextlib.ExitStack) -> Post | None:
+def claim_head(station: Station, meeting: Meeting, holding: contextlib.ExitStack) -> Post | None:
     """None if this node is to join another. Nothing of a running job is touched."""
     if meeting.rank:
         return None
     (host, port), address = meeting.endpoint, own_address(meeting)
     if address is None or meeting.rank is None:
-        found = _resolved(session, host)
+        found = _resolved(station, host)
         if not network.is_own(found):
             if meeting.rank is None:
                 return None
@@ -84,13 +84,13 @@ def own_address(meeting: Meeting) -> str | None:
     )
 
 
-def _resolved(session: Session, host: str) -> str:
+def _resolved(station: Station, host: str) -> str:
     since = time.monotonic()
     while True:
         try:
             return network.resolve(host)
         except network.Unreachable as error:
-            session.idle(f"the head: {error}", since, session.request.nodes.wait, has_run=False)
+            station.idle(f"the head: {error}", since, station.request.nodes.wait, has_run=False)
 
 
 def _address_behind(host: str, found: str) -> str:

@@ -41,7 +41,7 @@ class Over(Exception):
         self.ended = ended
 
 
-class Session:
+class Station:
     def __init__(self, request: Request, display: Display) -> None:
         self.request, self.display = request, display
         self.stopping: int | None = None  # by this signal
