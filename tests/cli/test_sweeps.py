@@ -25,6 +25,7 @@ def conf(tmp_path):
     return tmp_path / "conf"
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_past_a_failure_and_later_runs_only_what_is_left(tmp_path, conf):
     def swept(values):
         words = ("--multirun", "-cd", conf, "+recipe=mine", f"recipe.rate={values}")

@@ -113,6 +113,7 @@ def test_a_store_that_is_not_shared_ends_the_job_before_it_trains(launcher, name
     assert not nodes[0].notes("step")
 
 
+@pytest.mark.slow
 def test_a_node_that_is_started_from_python_and_never_meets_its_head_gets_the_jobs_end(launcher):
     script = "import elaunch, sys; print(elaunch.launch(sys.argv[1], settings=eval(sys.argv[2])))"
     settings = {"nodes": {"max": 2, "rank": 1, "endpoint": f"127.0.0.1:{free_port()}"}}

@@ -36,6 +36,7 @@ def test_an_unchanged_torch_script(launcher):
     assert all(words in why for words in ("Cause:   desync", "Culprit: rank 0", "same order"))
 
 
+@pytest.mark.slow
 def test_an_unchanged_jax_script(launcher):
     words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", "timeouts.stuck=1")
     mishaps = "spin 0 3, device 1 5, stuck 1 7, leave 1 9, evaluate 0 11"
