@@ -10,7 +10,10 @@ from elaunch.deploy import encoding
 from elaunch.errors import UsageError
 from elaunch.text import encodable, printable, redact
 
-SUBCOMMANDS = ("status", "why", "stacks", "checkpoint", "k8s", "slurm")
+SUBCOMMANDS = (
+    *("status", "why", "stacks", "logs", "report"),
+    *("checkpoint", "k8s", "slurm", "drill", "doctor"),
+)
 
 
 def main() -> int:
