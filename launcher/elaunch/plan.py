@@ -139,6 +139,7 @@ class Run(Struct, frozen=True):
     head_dir: str | None = None  # the head's run folder, on the other nodes
     unshared: str | None = None  # as for a `Member`
     signals: tuple[int, ...] = ()  # that stop the run
+    defaults: dict[str, str] = {}  # for the facts that an experiment lacks
 
 
 class Seat(Struct, frozen=True):

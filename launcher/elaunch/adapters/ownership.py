@@ -7,6 +7,7 @@ import msgspec
 
 from elaunch.checkpoint.storage import open_folder
 from elaunch.errors import UsageError
+from elaunch.experiment import differences
 from elaunch.plan import Run
 
 _FILE = ".elaunch-owner.json"
@@ -23,7 +24,7 @@ def claim(run: Run | None, url: str, newest: float | None) -> None:
     """`newest` is when the checkpoint to resume from was written. Every rank calls this."""
     if run is None:
         return
-    folder, ours = open_folder(url), _Owner(run.head_dir or run.dir, run.experiment)
+    folder, ours = open_folder(url), _Owner(_home(run), run.experiment)
     if folder.path in _used:
         raise UsageError(
             f"the script trains twice with checkpoints in {folder}, and a restart could not tell "
@@ -39,10 +40,19 @@ def claim(run: Run | None, url: str, newest: float | None) -> None:
             f"run.resume=never, but {folder} holds checkpoints of the framework's own, which "
             "elaunch does not move; move them away, or give the script another folder"
         )
-    if newest is not None and run.resume == "auto" and owner not in (None, ours):
+    if newest is not None and run.resume == "auto" and owner and not _owns(run, owner):
         raise UsageError(
             f"{folder} holds the checkpoints of another run or experiment; give the script a "
             "folder for each, or resume from them anyway with run.resume=always"
         )
     if owner != ours and os.environ["RANK"] == "0":
         folder.replace(_FILE, msgspec.json.encode(ours))
+
+
+def _owns(run: Run, owner: _Owner) -> bool:
+    changes = differences(owner.experiment or {}, run.experiment or {}, run.defaults)
+    return owner.run_dir == _home(run) and not changes
+
+
+def _home(run: Run) -> str:
+    return run.head_dir or run.dir

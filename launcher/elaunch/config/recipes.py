@@ -1,5 +1,6 @@
 """Finding recipes, and checking one before anything is started."""
 
+import dataclasses
 import importlib
 import importlib.util
 import sys
@@ -72,6 +73,19 @@ def check(recipe: Recipe) -> None:
     # Last, since its name may be made from a setting.
     if entry.module and not _importable(entry.module):
         raise UsageError(f"{recipe.file}: there is no module {entry.module} here or installed")
+
+
+def schema_defaults(recipe: Recipe) -> dict[str, Any]:
+    """What the recipe's program gets for a setting that is left out."""
+    if not recipe.entry.schema:
+        return {}
+    defaults = {}
+    for field in dataclasses.fields(_load_schema(recipe.entry.schema, recipe.file)):
+        if field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = field.default_factory()
+    return defaults
 
 
 def _check_settings(recipe: Recipe, schema: Any) -> None:

@@ -22,6 +22,7 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.entries import Ended, Entry, Notice
 from elaunch.errors import UsageError
 from elaunch.events import Output, Signalled
+from elaunch.experiment import Difference, differences
 from elaunch.joining import Charter, Ending, NotYet, Refusal
 from elaunch.launcher import roles, token
 from elaunch.launcher.children import Children
@@ -172,10 +173,11 @@ class _Member:
     def _plan_for(self, charter: Charter, address: str) -> Plan:
         """What must be the same on all nodes is the head's."""
         request, own, theirs = self._station.request, self._own, charter.run
-        _require_same("job", charter.fixed, request.fixed, "")
+        _require_same("job", differences(charter.fixed, request.fixed, {}), "")
         if self._meeting.strict:
             hint = ", or set nodes.strict=false if they differ on purpose"
-            _require_same("experiment", charter.experiment, request.experiment, hint)
+            found = differences(charter.experiment, request.experiment, request.defaults)
+            _require_same("experiment", found, hint)
         ours = own.run.checkpoints
         # Snapshots are taken on all nodes or on none, but each may have its own budget.
         both = 0 not in (ours.snapshot_memory, theirs.checkpoints.snapshot_memory)
@@ -212,14 +214,9 @@ class _Member:
                     raise Over(ending.ended)
 
 
-def _require_same(what: str, theirs: dict[str, str], ours: dict[str, str], hint: str) -> None:
-    differences = [
-        f"\n  {key}: {ours.get(key, 'unset')} here, {theirs.get(key, 'unset')} on the head"
-        for key in theirs | ours
-        if theirs.get(key) != ours.get(key)
-    ]
-    if differences:
+def _require_same(what: str, found: list[Difference], hint: str) -> None:
+    if lines := [f"\n  {each.key}: {each.ours} here, {each.theirs} on the head" for each in found]:
         raise UsageError(
-            f"the head runs another {what}:{''.join(differences)}\n"
+            f"the head runs another {what}:{''.join(lines)}\n"
             f"Run the same command on every node, or give this job its own port{hint}."
         )

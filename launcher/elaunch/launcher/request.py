@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,7 @@ class Request:
     cluster: Foreign | None
     fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
     needs_store: bool  # it is known that the ranks will use checkpoint.url
+    defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
@@ -119,6 +120,8 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     )
     if recipe:
         recipes.check(recipe)
+        defaults = {f"recipe.{k}": _fact(v) for k, v in recipes.schema_defaults(recipe).items()}
+        request = replace(request, defaults=defaults)
     return request
 
 

@@ -11,6 +11,7 @@ from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.entries import INCIDENTS
 from elaunch.errors import UsageError
+from elaunch.experiment import differences
 from elaunch.launcher.request import Request
 from elaunch.report import status
 
@@ -82,7 +83,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
             _require_same_experiment(request, before.launch.experiment, before.framework_checkpoint)
         elif before.good_step and not steps:
             _require_consent_to_start_over(request, before, root)
-        same = before.launch.experiment == request.experiment
+        same = not _changes(before.launch.experiment, request)
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
     first_attempt = before.next_attempt if before else 0
@@ -101,7 +102,7 @@ def _require_consent_to_start_over(request: Request, before: status.Status, root
 
 
 def _require_same_experiment(request: Request, then: dict[str, str], checkpoint: str) -> None:
-    if request.resume == "auto" and (changes := _changes(then, request.experiment)):
+    if request.resume == "auto" and (changes := _changes(then, request)):
         raise UsageError(
             f"the run in {request.run_dir} is another experiment, and has saved {checkpoint}:\n"
             f"  {changes}\nGive this one its own run.name and its own folder for checkpoints, or "
@@ -113,9 +114,9 @@ def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | No
     newest = series.newest_manifest(root)
     if newest is None or newest.origin is None:
         return None
-    then, now = newest.origin.experiment, request.experiment
+    then = newest.origin.experiment
     # Under torchrun nobody records the experiment.
-    if then is not None and (changes := _changes(then, now)):
+    if then is not None and (changes := _changes(then, request)):
         if request.resume == "auto":
             raise UsageError(
                 f"{root} holds step {newest.step} of another experiment:\n  {changes}\n"
@@ -126,12 +127,9 @@ def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | No
     return newest.origin.run_id
 
 
-def _changes(then: dict[str, str], now: dict[str, str]) -> str:
-    return "\n  ".join(
-        f"{key}: was {then.get(key, 'unset')}, is {now.get(key, 'unset')}"
-        for key in then | now
-        if then.get(key) != now.get(key)
-    )
+def _changes(then: dict[str, str], request: Request) -> str:
+    found = differences(then, request.experiment, request.defaults)
+    return "\n  ".join(f"{each.key}: was {each.theirs}, is {each.ours}" for each in found)
 
 
 def _check_start_from(source: Folder, root: Folder) -> None:

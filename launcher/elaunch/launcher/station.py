@@ -120,6 +120,7 @@ class Station:
             request.resume,
             time.time(),
             signals=request.workers.signals,
+            defaults=request.defaults,
         )
         return Plan(
             run,
