@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 
 from elaunch import entries, events
-from elaunch.config import cause_files, settings
+from elaunch.config import cause_files, checked, settings
 from elaunch.events import Position, Stage
 from elaunch.plan import Diagnosis, Member, Nodes
 from elaunch.supervisor.policy.machine import Policy
@@ -26,9 +26,9 @@ class Cluster:
         given = settings.Settings()
         given.restart.max = 100
         diagnosis = Diagnosis(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", ""))
-        facts = (settings.timeouts(given), settings.checkpoints(given, "url"), diagnosis, PER_NODE)
+        facts = (checked.timeouts(given), checked.checkpoints(given, "url"), diagnosis, PER_NODE)
         limits = Nodes((nodes,), silence=8)
-        self.policy = Policy(Rules(settings.restarts(given), *facts, nodes=limits, clustered=True))
+        self.policy = Policy(Rules(checked.restarts(given), *facts, nodes=limits, clustered=True))
         self.nodes, self.now, self.attempt, self.step = range(nodes), 0.0, -1, 0
         self.joining = self.timed([*self._ready(), *(events.Checked(n, None) for n in self.nodes)])
 

@@ -5,7 +5,7 @@ import numpy as np
 from elaunch.checkpoint import series
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
-from elaunch.config import settings
+from elaunch.config import checked, settings
 from elaunch.plan import Run, Seat
 from elaunch.worker.checkpoints import Checkpoints
 from elaunch.worker.link import Link
@@ -15,7 +15,7 @@ from elaunch.worker.page import Page
 def checkpoints_at(url, generation=None, attempt=0, **given):
     chosen = settings.Settings(checkpoint=settings.CheckpointSettings(**given))
     generation = generation or series.claim_generation(open_folder(url))
-    limits = settings.timeouts(chosen), settings.checkpoints(chosen, str(url))
+    limits = checked.timeouts(chosen), checked.checkpoints(chosen, str(url))
     return Checkpoints(
         Seat(Run("id", "", generation, None, *limits), attempt), Group(), Link(Page())
     )

@@ -8,7 +8,7 @@ import yaml
 
 import elaunch as package
 from elaunch.cli.command_line import parse
-from elaunch.config import settings
+from elaunch.config import checked, settings
 from elaunch.config.compose import compose
 from elaunch.errors import UsageError
 from elaunch.launcher.request import request_for
@@ -140,7 +140,7 @@ def test_a_recipe_gets_a_worker_for_each_visible_gpu(tmp_path, monkeypatch, visi
 def test_durations_and_cadences():
     assert [parse_duration(d) for d in (90, "90", "90s", "1m30s", "2H")] == [90, 90, 90, 90, 7200]
     for word, expected in {"5": (5, None), "5s": (None, 5), "auto": (None, None)}.items():
-        cadence = settings.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
+        cadence = checked.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
         assert (cadence.every_steps, cadence.every_seconds) == expected
 
 

@@ -1,7 +1,7 @@
 """The real policy on a clock that the test moves, with nodes that say what the test says."""
 
 from elaunch import commands, entries, events
-from elaunch.config import cause_files, settings
+from elaunch.config import cause_files, checked, settings
 from elaunch.events import Position, Stage
 from elaunch.findings import Finding
 from elaunch.plan import Diagnosis, Nodes, Restarts
@@ -17,9 +17,9 @@ DIAGNOSIS = Diagnosis(cause_files.load(None), (), 1 << 20, None, (), ("elaunch",
 def rules(nodes=1, max_restarts=None, every="auto", max_skips=None, **timeouts):
     given = settings.Settings(timeouts=settings.TimeoutSettings(**timeouts))
     given.checkpoint.every = every
-    checkpoints = settings.checkpoints(given, "url")
+    checkpoints = checked.checkpoints(given, "url")
     restarts = Restarts(max_restarts, reset_after=3600, max_skips=max_skips)
-    facts = (restarts, settings.timeouts(given), checkpoints, DIAGNOSIS, WORKERS)
+    facts = (restarts, checked.timeouts(given), checkpoints, DIAGNOSIS, WORKERS)
     return Rules(*facts, nodes=Nodes((nodes,), silence=600 if nodes == 1 else 30))
 
 

@@ -22,7 +22,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elaunch.config import files, overrides, recipes, settings
+from elaunch.config import checked, files, overrides, recipes, settings
 from elaunch.config.recipes import Entry, Recipe
 from elaunch.config.settings import Settings
 from elaunch.errors import UsageError, did_you_mean
@@ -76,7 +76,7 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
         if rest := [word for word in words if overrides.key_of(word) != "recipe"]:
             config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
     composed = _resolve(config)
-    settings.check(composed)
+    checked.check(composed)
     recipe = _recipe(file, composed.recipe, defaults) if file else None
     return Config(composed, recipe, frozenset(map(overrides.key_of, words)))
 

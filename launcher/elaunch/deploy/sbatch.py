@@ -6,7 +6,7 @@ import shlex
 import signal
 from dataclasses import dataclass
 
-from elaunch.config import settings
+from elaunch.config import checked
 from elaunch.config.slurm_variables import WARNING_SIGNAL
 from elaunch.deploy.workload import Workload
 from elaunch.errors import UsageError
@@ -80,7 +80,7 @@ def script(workload: Workload, allocation: Allocation) -> str:
 
 
 def _check(workload: Workload, allocation: Allocation) -> None:
-    signals = settings.stop_signals(workload.config.settings)
+    signals = checked.stop_signals(workload.config.settings)
     if workload.sets("run.signals") and signal.Signals[WARNING_SIGNAL] not in signals:
         raise UsageError(
             f"Slurm warns of the time limit with {WARNING_SIGNAL}; add it to run.signals"

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from elaunch.config import settings
+from elaunch.config import checked, settings
 from elaunch.config.compose import Config
 from elaunch.errors import UsageError
 from elaunch.text import redact, without_logins
@@ -32,7 +32,7 @@ class Workload:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return settings.nodes(self.config.settings).counts
+        return checked.nodes(self.config.settings).counts
 
     @property
     def grace(self) -> int:
@@ -71,7 +71,7 @@ class Workload:
 
     @property
     def _shutdown(self) -> float:
-        timeouts = settings.timeouts(self.config.settings, self.config.overridden)
+        timeouts = checked.timeouts(self.config.settings, self.config.overridden)
         chosen = "shutdown" in timeouts.chosen
         return timeouts.shutdown if chosen else min(_SHUTDOWN, timeouts.collective)
 

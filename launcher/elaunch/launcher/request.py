@@ -15,7 +15,7 @@ import msgspec
 
 from elaunch import plan
 from elaunch.checkpoint.storage.folder import is_local
-from elaunch.config import cause_files, recipes, settings
+from elaunch.config import cause_files, checked, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError
 from elaunch.joining import Foreign
@@ -70,7 +70,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
     url = _absolute(given.checkpoint.url or str(run_dir / "checkpoints"))
     start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
-    logs = settings.logs(given, prefix)
+    logs = checked.logs(given, prefix)
     texts = [name, os.path.abspath(run_dir), url, start_from, given.workers.role, given.nodes.id]
     for text in (*texts, prefix, logs.dir, *logs.duplicates[0], *logs.duplicates[1]):
         if text and encodable(text) != text:
@@ -93,7 +93,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     request = Request(
         name=name,
         run_dir=run_dir,
-        resume=settings.resume_mode(given),
+        resume=checked.resume_mode(given),
         target=target,
         variables=variables,
         experiment=_experiment(recipe, script, runs),
@@ -102,17 +102,17 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
             given.workers.role,
             given.nodes.id,
             _own_devices(workers, afar=bool(cluster)) if given.workers.virtual_local_rank else None,
-            settings.stop_signals(given),
+            checked.stop_signals(given),
         ),
         logs=logs,
         restarts=_restarts(given, bool(cluster or (meeting and _count_gpus()))),
-        timeouts=settings.timeouts(given, config.overridden),
-        checkpoints=settings.checkpoints(given, url, start_from),
+        timeouts=checked.timeouts(given, config.overridden),
+        checkpoints=checked.checkpoints(given, url, start_from),
         diagnosis=_diagnosis(given, run_dir, options, script),
         replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
         notices=_notices(given, target, runs, alone=not (meeting or cluster)),
-        nodes=settings.nodes(given) if meeting or cluster else plan.Nodes(),
+        nodes=checked.nodes(given) if meeting or cluster else plan.Nodes(),
         meeting=meeting,
         cluster=cluster,
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
@@ -137,8 +137,8 @@ def _diagnosis(
         side_logs=tuple(
             encodable(os.path.abspath(os.path.expanduser(p))) for p in given.logs.extra
         ),
-        log_size=settings.log_size(given),
-        memory_limit=settings.memory_limit(given),
+        log_size=checked.log_size(given),
+        memory_limit=checked.memory_limit(given),
         folders=tuple(map(encodable, folders)),
         command=(encodable(shlex.join(before)), encodable(shlex.join(after))),
     )
@@ -146,7 +146,7 @@ def _diagnosis(
 
 def _restarts(given: settings.Settings, gpus_afar: bool) -> plan.Restarts:
     """XLA tunes its GPU kernels on all nodes together, so none may have a program cached alone."""
-    restarts = settings.restarts(given)
+    restarts = checked.restarts(given)
     no_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ or gpus_afar
     return msgspec.structs.replace(restarts, compile_cache=False) if no_cache else restarts
 
@@ -205,7 +205,7 @@ def _absolute(url: str) -> str:
 
 
 def _workers(given: settings.Settings, is_recipe: bool) -> int:
-    wanted = settings.workers_per_node(given)
+    wanted = checked.workers_per_node(given)
     if isinstance(wanted, int):
         return wanted
     if wanted is None and not is_recipe:

@@ -12,7 +12,7 @@ import msgspec
 from elaunch.checkpoint import board, series
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
-from elaunch.config import settings
+from elaunch.config import checked, settings
 from elaunch.errors import UsageError, install_hint
 from elaunch.plan import RECIPE_VARIABLE, Run, Seat, Timeouts
 from elaunch.worker import jax_group, torch_group
@@ -37,7 +37,7 @@ def init(framework: Literal["torch", "jax"]) -> Job:
     if link.seat and _jobs:
         raise UsageError("elaunch.init was called twice; pass the first job on instead")
     link.page.set_uses_api()
-    timeouts = link.seat.run.timeouts if link.seat else settings.timeouts(settings.Settings())
+    timeouts = link.seat.run.timeouts if link.seat else checked.timeouts(settings.Settings())
     if framework == "torch":
         device = torch_group.join(link, timeouts)
         group = Group(*board.torch_board() or ())
@@ -79,5 +79,5 @@ def _own_seat(group: Group, link: Link, timeouts: Timeouts) -> Seat:
         return run_id, series.claim_generation(root)
 
     run_id, generation = group.lead(claim, tuple[str, int])
-    checkpoints = settings.checkpoints(settings.Settings(), url)
+    checkpoints = checked.checkpoints(settings.Settings(), url)
     return Seat(Run(run_id, os.getcwd(), generation, None, timeouts, checkpoints), attempt=0)
