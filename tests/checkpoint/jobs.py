@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from elaunch.checkpoint import series
+from elaunch.checkpoint import claims
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import checked, settings
@@ -14,7 +14,7 @@ from elaunch.worker.page import Page
 
 def checkpoints_at(url, generation=None, attempt=0, **given):
     chosen = settings.Settings(checkpoint=settings.CheckpointSettings(**given))
-    generation = generation or series.claim_generation(open_folder(url))
+    generation = generation or claims.claim_generation(open_folder(url))
     limits = checked.timeouts(chosen), checked.checkpoints(chosen, str(url))
     return Checkpoints(
         Seat(Run("id", "", generation, None, *limits), attempt), Group(), Link(Page())

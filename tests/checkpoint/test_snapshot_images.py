@@ -20,7 +20,7 @@ import elaunch
 from compare import bits
 from elaunch.agent.snapshots.copies import Copy
 from elaunch.agent.snapshots.slot import SlotMemory, offset_of
-from elaunch.checkpoint import manifest, reader, series, shares
+from elaunch.checkpoint import claims, manifest, reader, series, shares
 from elaunch.checkpoint.arrays import of_torch
 from elaunch.checkpoint.arrays.blocks import HostBlock
 from elaunch.checkpoint.finite import Allowance
@@ -168,10 +168,10 @@ def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, harm):
 
 def test_a_write_follows_its_run_into_a_new_attempt_but_yields_to_a_new_launcher(tmp_path):
     root, memory = open_folder(tmp_path), sealed([[np.ones(4)]])
-    series.claim_attempt(root, series.claim_generation(root), 1)
+    claims.claim_attempt(root, claims.claim_generation(root), 1)
     store(memory, tmp_path, iter([0, 1]).__next__)
     assert series.committed_steps(root) == [7]
-    series.set_aside_all(root, series.claim_generation(root))
+    series.set_aside_all(root, claims.claim_generation(root))
     with pytest.raises(elaunch.CheckpointError, match="newer launcher"):
         store(memory, tmp_path, lambda: 1)
     assert series.step_folders(root) == []

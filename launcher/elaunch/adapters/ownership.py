@@ -32,9 +32,9 @@ def claim(run: Run | None, url: str, newest: float | None) -> None:
         )
     _used.add(folder.path)
     owner = None
-    if folder.size(_FILE) is not None:
+    if (encoded := folder.read_if_present(_FILE)) is not None:
         with contextlib.suppress(msgspec.DecodeError):
-            owner = msgspec.json.decode(folder.read(_FILE), type=_Owner)
+            owner = msgspec.json.decode(encoded, type=_Owner)
     if newest is not None and run.resume == "never" and newest < run.launched:
         raise UsageError(
             f"run.resume=never, but {folder} holds checkpoints of the framework's own, which "

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from elaunch.checkpoint import manifest, series
+from elaunch.checkpoint import claims, manifest, series
 from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.series import Author
@@ -58,7 +58,7 @@ class Pruner:
 
     def prune(self, author: Author, step: int, stored: Manifest) -> None:
         """Tidy up after `author` has committed `stored` at `step`."""
-        series.require_newest(self._root, author.generation, author.attempt)
+        claims.require_newest(self._root, author.generation, author.attempt)
         self._commits[step] = _commit_of(stored)
         self._sweep(step, author)
         present = series.step_folders(self._root)

@@ -3,7 +3,7 @@
 import socket
 import time
 
-from elaunch.checkpoint import series
+from elaunch.checkpoint import claims
 from elaunch.checkpoint.storage import open_folder
 from elaunch.text import encodable, redact
 
@@ -14,7 +14,7 @@ def why_unshared(url: str, generation: int, claim: bytes) -> str | None:
     """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
     host, root = socket.gethostname(), open_folder(url)
     for pause in _PAUSES:
-        if series.read_claim(root, generation) == claim:
+        if claims.read_claim(root, generation) == claim:
             return None
         time.sleep(pause)
     return encodable(

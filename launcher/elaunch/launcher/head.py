@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import elaunch
 from elaunch import entries, journal
 from elaunch.channel import Channel
-from elaunch.checkpoint import series
+from elaunch.checkpoint import claims
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
 from elaunch.entries import Ended, Entry
@@ -183,7 +183,7 @@ class _Head:
         with contextlib.suppress(CheckpointError):
             root = open_folder(plan.run.checkpoints.url)
             word = Ending(plan.run.generation, time.time(), shown)
-            series.write_ending(root, plan.run.generation, msgspec.json.encode(word))
+            claims.write_ending(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
         path = self._request.run_dir / entries.stacks_file(attempt)

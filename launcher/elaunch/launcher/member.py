@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from elaunch import network
 from elaunch.channel import Channel
-from elaunch.checkpoint import series
+from elaunch.checkpoint import claims
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.sharing import why_unshared
 from elaunch.checkpoint.storage import open_folder
@@ -207,7 +207,7 @@ class _Member:
             return
         self._looked = time.monotonic()
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
-            if word := series.read_ending(open_folder(self._own.run.checkpoints.url)):
+            if word := claims.read_ending(open_folder(self._own.run.checkpoints.url)):
                 ending = msgspec.json.decode(word, type=Ending)
                 # A node that came too late knows no generation.
                 if ending.generation == self._generation or ending.time > self._own.run.launched:

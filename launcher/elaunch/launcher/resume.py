@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elaunch import journal
-from elaunch.checkpoint import loading, series
+from elaunch.checkpoint import claims, loading, series
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.entries import INCIDENTS
@@ -72,7 +72,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         else:
             _check_start_from(open_folder(start_from), root)
 
-    generation = series.claim_generation(root)
+    generation = claims.claim_generation(root)
     if request.resume == "never":
         notices += _set_aside(request.run_dir, root, generation)
         before = None
@@ -87,7 +87,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
     first_attempt = before.next_attempt if before else 0
-    run_id, claim = run_id or secrets.token_hex(6), series.read_claim(root, generation) or b""
+    run_id, claim = run_id or secrets.token_hex(6), claims.read_claim(root, generation) or b""
     return Takeover(run_id, generation, first_attempt, max(steps, default=0), notices, claim)
 
 

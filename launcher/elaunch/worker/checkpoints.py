@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from elaunch.checkpoint import errors, loading, nodes, pipeline, saving, series
+from elaunch.checkpoint import claims, errors, loading, nodes, pipeline, saving, series
 from elaunch.checkpoint.committing import commit_step
 from elaunch.checkpoint.fitting import Build, Fitter
 from elaunch.checkpoint.group import Group
@@ -108,7 +108,7 @@ class Checkpoints:
 
     def _claim(self) -> None:
         if not self._claimed:
-            series.claim_attempt(self._root, self._run.generation, self._attempt)
+            claims.claim_attempt(self._root, self._run.generation, self._attempt)
             self._claimed = True
 
     def _restore(self, like: Any) -> Resumption | None:
@@ -251,7 +251,7 @@ class Checkpoints:
         for folder, reason in loaded.damaged:
             kept = ""
             if own:
-                series.require_newest(self._root, self._run.generation, self._attempt)
+                claims.require_newest(self._root, self._run.generation, self._attempt)
                 kept = f"; it is kept as {series.set_aside_damaged(self._root, folder).name}"
             self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
         return series.finish_of(loaded.folder) if own else None

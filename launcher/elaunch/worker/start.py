@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import msgspec
 
-from elaunch.checkpoint import board, series
+from elaunch.checkpoint import board, claims, series
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import checked, settings
@@ -76,7 +76,7 @@ def _own_seat(group: Group, link: Link, timeouts: Timeouts) -> Seat:
         newest = series.newest_manifest(root)
         link.say(f"no launcher; checkpoints go to {root}")
         run_id = newest.origin.run_id if newest and newest.origin else secrets.token_hex(6)
-        return run_id, series.claim_generation(root)
+        return run_id, claims.claim_generation(root)
 
     run_id, generation = group.lead(claim, tuple[str, int])
     checkpoints = checked.checkpoints(settings.Settings(), url)

@@ -67,6 +67,9 @@ class Folder:
     def read(self, name: str) -> bytes:
         return self._retry("read", name, lambda: self.store.read(self._at(name)))
 
+    def read_if_present(self, name: str) -> bytes | None:
+        return None if self.size(name) is None else self.read(name)
+
     def read_into(self, name: str, offset: int, buffers: Batch) -> None:
         self._retry("read", name, lambda: self.store.read_into(self._at(name), offset, buffers))
 
