@@ -56,7 +56,7 @@ class Attempt:
     leak: Case | None = None  # for which it was asked to pause
     resize: str | None = None  # why it is ended for a larger one
     going: dict[int, str] = field(default_factory=dict)  # why, by node
-    uncleared: set[int] | None = None  # None until it is being ended
+    uncleared: set[int] | None = None  # the nodes yet to confirm the kill; None before it
     ending_since: float = 0.0
 
     def __post_init__(self) -> None:
@@ -70,6 +70,16 @@ class Attempt:
     @property
     def world_size(self) -> int:
         return len(self.hosts) * self.workers_per_node
+
+    @property
+    def is_ending(self) -> bool:
+        """Its nodes have been told to kill their ranks."""
+        return self.uncleared is not None
+
+    @property
+    def is_over(self) -> bool:
+        """Each of its nodes has confirmed that its ranks are dead, or is lost."""
+        return self.uncleared == set()
 
     def clock(self, now: float) -> float:
         return now - self.blind
@@ -119,7 +129,8 @@ class Attempt:
 
     def clues(self, passed_too: bool = False) -> list[Clue]:
         """The earliest first."""
-        live = [c for r in self.observed.values() for c in r.clues if c.rank not in self.exits]
+        reported = [clue for report in self.observed.values() for clue in report.clues]
+        live = [clue for clue in reported if clue.rank not in self.exits]
         last_words = [clue for exited in self.exits.values() for clue in exited.clues]
         wanted = [clue for clue in live + last_words if passed_too or not clue.passed]
         return sorted(wanted, key=lambda clue: clue.time)
@@ -131,7 +142,7 @@ class Attempt:
     def running_step(self, culprits: list[int]) -> int | None:
         """The step that the culprits were running, or else the lowest that any rank was."""
         wanted = set(culprits)
-        running = [(s, r) for at, r in self.positions() if (s := step_of(at)) is not None]
+        running = [(at.step, ranks) for at, ranks in self.positions() if step_of(at) is not None]
         theirs = [step for step, ranks in running if not wanted.isdisjoint(ranks)]
         return min(theirs or [step for step, _ in running], default=None)
 

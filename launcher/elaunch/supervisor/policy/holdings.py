@@ -6,7 +6,7 @@
 - It outlives the loss of a node if that node's buddy has a copy of what only it had.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from elaunch import commands, events
@@ -72,8 +72,9 @@ class Holdings:
             self.settled.gone |= set(self.settled.takers) - attempt.hosts.keys()
         return self.settled
 
-    def forget(self, node: int) -> None:
-        for snapshot in filter(None, [self.settled, *self._open.values()]):
+    def forget(self, node: int, being_stored: Iterable[Snapshot]) -> None:
+        """A snapshot that is being stored may be older than the settled one."""
+        for snapshot in filter(None, [self.settled, *self._open.values(), *being_stored]):
             snapshot.gone.add(node)
 
     def hear(self, shelved: events.Shelved, attempt: Attempt) -> News:
@@ -121,7 +122,7 @@ class Holdings:
             self._out.send(snapshot.holders, commands.Drop(attempt.number, snapshot.step))
             return
         self.settled, news.settled = snapshot, True
-        if attempt.uncleared is None:
+        if not attempt.is_ending:
             self._out.send_to_all(attempt, commands.Settle(attempt.number, snapshot.step))
         if due:
             snapshot.due_in = attempt.number

@@ -26,13 +26,13 @@ from dataclasses import replace
 from elaunch import entries, events
 from elaunch.entries import EndState
 from elaunch.events import Action, Event
-from elaunch.supervisor.policy import endings, verdict
+from elaunch.supervisor.policy import endings, verdict, writes
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.conduct import NO_RANKS, Conduct
 from elaunch.supervisor.policy.endings import Closing, ending
 from elaunch.supervisor.policy.incidents import incident_of
-from elaunch.supervisor.policy.outbox import Dismiss, Outbox, Output, Replace
+from elaunch.supervisor.policy.outbox import Decision, Dismiss, Outbox, Replace
 from elaunch.supervisor.policy.recovery import Recovery
 from elaunch.supervisor.policy.roster import Roster
 from elaunch.supervisor.policy.rules import Rules
@@ -66,7 +66,7 @@ class Policy:
         self._grace_ends = math.inf
         self._closing: Closing | None = None
 
-    def handle(self, event: Event, now: float) -> list[Output]:
+    def handle(self, event: Event, now: float) -> list[Decision]:
         if self.ended:
             return []
         match event:
@@ -82,7 +82,7 @@ class Policy:
                 self._lose(event.node, event.reason, now)
             case _ if event.node not in self._out.lost:
                 self._hear(event, now)
-        if self._conduct and self._conduct.attempt.uncleared == set():
+        if self._conduct and self._conduct.attempt.is_over:
             self._conclude(self._conduct, now)
         if self._may_start and not (self._conduct or self._closing or self._roster.busy):
             self._may_start = False
@@ -104,7 +104,7 @@ class Policy:
             if any(self._heard.get(node, now) < since for node in attempt.hosts):
                 attempt.blind += elapsed
             conduct.tick(now, elapsed, self._signal)
-            if self._rules.clustered and attempt.uncleared is None and not self._signal:
+            if self._rules.clustered and not attempt.is_ending and not self._signal:
                 self._grow_if_possible(conduct, now)
 
     # Nodes
@@ -140,12 +140,8 @@ class Policy:
     def _hear_of_snapshot(self, event: events.SnapshotEvent, now: float) -> None:
         tiers, conduct, latest = self._tiers, self._conduct, self._latest
         if isinstance(event, events.WriteEvent):
-            outcome = tiers.writes.hear(event, now)
-            self._may_start |= bool(outcome)
-            if isinstance(outcome, entries.Stored):
-                (conduct or tiers).stored(outcome, now)
-            elif outcome:
-                tiers.save_due = now
+            if outcome := tiers.writes.hear(event, now):
+                self._write_ended(outcome, now)
         elif latest is None or event.node not in latest.hosts:
             return
         elif isinstance(event, events.Budgeted):
@@ -160,6 +156,15 @@ class Policy:
             conduct.ask(event.needs)
         if conduct and tiers.save_due == now:
             conduct.save_if_due(now)
+
+    def _write_ended(self, outcome: writes.Outcome, now: float) -> None:
+        self._may_start = True
+        if isinstance(outcome, writes.Failed):
+            self._tiers.save_due = now
+        elif self._conduct:
+            self._conduct.stored(outcome, now)
+        else:
+            self._tiers.stored(outcome, now)
 
     def _lose(self, node: int, reason: str, now: float) -> None:
         if node in self._out.lost:
@@ -256,7 +261,8 @@ class Policy:
             self._wait_for_nodes(now)
             return
         self._too_few_since = None
-        self._enough_since = now if self._enough_since is None else self._enough_since
+        if self._enough_since is None:
+            self._enough_since = now
         gathering = self._latest is None and now < self._enough_since + self._rules.nodes.gather
         if gathering and len(chosen) < self._rules.nodes.counts[-1]:
             return
@@ -271,12 +277,14 @@ class Policy:
         if not self._rules.clustered:
             return
         self._enough_since = None
-        self._too_few_since = since = now if self._too_few_since is None else self._too_few_since
+        if self._too_few_since is None:
+            self._too_few_since = now
         self._tiers.flush(now)
-        if now - since > (limit := self._rules.nodes.wait):
+        waited, limit = now - self._too_few_since, self._rules.nodes.wait
+        if waited > limit:
             membership = self._roster.membership(None, now)
             self._end(endings.too_few(membership, limit, has_run=bool(self._attempts)), now)
-        elif now - since >= _WORTH_TELLING:
+        elif waited >= _WORTH_TELLING:
             self._roster.tell_membership(None, now)
 
     def _start(self, nodes: list[events.NodeReady], now: float) -> None:
@@ -306,8 +314,9 @@ class Policy:
             self._end(ending(state), now)
 
     def _conclude(self, conduct: Conduct, now: float) -> None:
-        self._conduct, attempt, causes = None, conduct.attempt, self._rules.diagnosis.causes
-        self._may_start, budget = True, self._recovery.budget
+        self._conduct, self._may_start = None, True
+        attempt, budget = conduct.attempt, self._recovery.budget
+        causes = self._rules.diagnosis.causes
         conduct.record_progress(now)
         if attempt.stint:
             lasted = round(attempt.ending_since - attempt.started, 4)
@@ -324,15 +333,16 @@ class Policy:
             if self._stop != "interrupted":
                 incident = endings.preemption(attempt, self._signal, incident, bool(self._stop))
             if self._stop:
-                self._out.add(*filter(None, [incident]))
+                if incident:
+                    self._out.add(incident)
                 self._end(ending(self._stop), now)
             elif incident:
                 self._signal = None
                 self._out.add(*self._recovery.after_plan(attempt, incident))
-        elif case := found or (
-            attempt.leak and paused and replace(attempt.leak, step=attempt.step())
-        ):
-            self._recover(attempt, case, now)
+        elif found:
+            self._recover(attempt, found, now)
+        elif attempt.leak and paused:
+            self._recover(attempt, replace(attempt.leak, step=attempt.step()), now)
         elif attempt.resize and cut_short:
             self._out.add(*self._recovery.after_plan(attempt, endings.resize(attempt)))
         else:
@@ -353,7 +363,8 @@ class Policy:
                 self._roster.pardon()
             self._out.add(entry)
         if left_out:
-            self._out.add(entries.Notice(f"{left_out} keeps failing, so it is left out", True))
+            text = f"{left_out} keeps failing, so it is left out"
+            self._out.add(entries.Notice(text, warning=True))
 
     def _end(self, ended: entries.Ended, now: float) -> None:
         limit = now + self._rules.timeouts.checkpoint

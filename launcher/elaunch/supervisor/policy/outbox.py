@@ -31,20 +31,20 @@ class Dismiss:
     ended: Ended
 
 
-Output: TypeAlias = Send | Replace | Dismiss | Stacks | Entry
+Decision: TypeAlias = Send | Replace | Dismiss | Stacks | Entry
 
 
 class Outbox:
     def __init__(self) -> None:
         self.lost: set[int] = set()  # nodes, to which nothing more is sent
-        self._outputs: list[Output] = []
+        self._decisions: list[Decision] = []
         self._warned: set[str] = set()
 
-    def add(self, *outputs: Output) -> None:
-        self._outputs += outputs
+    def add(self, *decisions: Decision) -> None:
+        self._decisions += decisions
 
     def send(self, nodes: Iterable[int], command: AgentCommand) -> None:
-        self._outputs += (Send(node, command) for node in nodes if node not in self.lost)
+        self._decisions += (Send(node, command) for node in nodes if node not in self.lost)
 
     def send_to_all(self, attempt: Attempt, command: AgentCommand | None) -> None:
         if command:
@@ -55,6 +55,6 @@ class Outbox:
             self._warned.add(text)
             self.add(Notice(text, warning=True))
 
-    def take(self) -> list[Output]:
-        outputs, self._outputs = self._outputs, []
-        return outputs
+    def take(self) -> list[Decision]:
+        decisions, self._decisions = self._decisions, []
+        return decisions

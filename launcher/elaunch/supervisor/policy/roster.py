@@ -49,6 +49,10 @@ class Node:
     def name(self) -> str:
         return self.ready.member.name or self.ready.host
 
+    @property
+    def is_usable(self) -> bool:
+        return not self.problem and not self.going_by
+
 
 class Roster:
     def __init__(self, rules: Rules, out: Outbox) -> None:
@@ -80,10 +84,8 @@ class Roster:
         if node is None or node.problem is None:
             return
         if checked.problem:
-            node.problem, node.check_at = (
-                f"it failed its check: {checked.problem}",
-                now + _CHECK_AGAIN,
-            )
+            node.problem = f"it failed its check: {checked.problem}"
+            node.check_at = now + _CHECK_AGAIN
         else:
             node.problem = None
             self.fit += 1
@@ -142,14 +144,14 @@ class Roster:
             member = self.nodes[number].ready.member
             return not member.is_head, math.inf if member.rank is None else member.rank, number
 
-        usable = [n for n, node in self.nodes.items() if not node.problem and not node.going_by]
+        usable = [number for number, node in self.nodes.items() if node.is_usable]
         doubted = {number for number in usable if self._objection(self.nodes[number], now)}
         if len(usable) < self._counts[0]:
             return None
         usable.sort(key=lambda number: (number in doubted, number not in before, order(number)))
-        chosen = sorted(
-            usable[: self._count_for(len(usable) - len(doubted)) or self._counts[0]], key=order
-        )
+        # Doubted nodes come last, and only make up the least that the job can run on.
+        wanted = self._count_for(len(usable) - len(doubted)) or self._counts[0]
+        chosen = sorted(usable[:wanted], key=order)
         if len(chosen) != len(before):
             return chosen
         kept, new = set(chosen), (number for number in chosen if number not in before)
@@ -177,7 +179,7 @@ class Roster:
         listed = tuple(itertools.islice(reasons, _MOST_LISTED))
         waiting = None
         if not running:
-            usable = sum(not node.problem and not node.going_by for node in self.nodes.values())
+            usable = sum(node.is_usable for node in self.nodes.values())
             least = self._counts[0]
             waiting = f"{count(least - usable, 'more node')} ({usable} of at least {least} here)"
         idle = sum(number not in used for number in self.nodes)

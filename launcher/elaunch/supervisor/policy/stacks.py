@@ -9,6 +9,7 @@ from elaunch.text import count, format_ranks
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/elaunch/(worker|checkpoint)/")
 _STANDARD = re.compile(r"/lib(64)?/python[\d.t]+/(?!(site|dist)-packages/)|^<|\.so\b")
 _INSTALLED_AT = re.compile(r".*/lib(64)?/python[\d.t]+/((site|dist)-packages/)?")
+_RANK, _CHILD, _OTHER_THREAD = range(3)  # the order in which their stacks are shown
 
 
 def main_frames(finding: Finding | None) -> tuple[Frame, ...]:
@@ -36,12 +37,13 @@ def grouped(findings: Iterable[Finding], culprits: Collection[int] = ()) -> list
     for finding in findings:
         for place, process in enumerate(finding.processes):
             label = _label(process, is_child=place > 0)
+            order = _CHILD if place else _RANK
             if not process.threads:
-                groups.setdefault((bool(place), label, ()), []).append(finding.rank)
+                groups.setdefault((order, label, ()), []).append(finding.rank)
             for number, thread in enumerate(process.threads):
                 name = re.sub(r"\d+", "N", thread.name) or "with no name"
                 full = f"{label}, thread {name}" if number else label
-                key = (2 if number else bool(place), full, thread.frames)
+                key = (_OTHER_THREAD if number else order, full, thread.frames)
                 groups.setdefault(key, []).append(finding.rank)
     blamed = set(culprits)
     paragraphs = []

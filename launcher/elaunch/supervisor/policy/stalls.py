@@ -36,10 +36,8 @@ class Stall:
         return self._case("hang", culprits, f"{who} progress for {long}{self._place(culprits)}")
 
     def overrun(self, deadline: Deadline) -> Case:
-        long, culprits = (
-            f"{format_duration(deadline.seconds)} ({deadline.source})",
-            self.blame.culprits,
-        )
+        long = f"{format_duration(deadline.seconds)} ({deadline.source})"
+        culprits = self.blame.culprits
         if self.at_rendezvous:
             return self._rendezvous(long)
         summary = f"no rank made progress for {long}"
@@ -92,12 +90,8 @@ class Stall:
         return replace(case, log=exited.log if exited else None)
 
     def _rendezvous(self, long: str) -> Case:
-        came = {
-            r
-            for at, ranks in self.attempt.positions()
-            if at.stage >= Stage.RENDEZVOUS
-            for r in ranks
-        }
+        positions = self.attempt.positions()
+        came = {rank for at, ranks in positions if at.stage >= Stage.RENDEZVOUS for rank in ranks}
         absent = sorted(set(range(self.attempt.world_size)) - came)
         tried: dict[str, list[int]] = {}
         for rank, address in self.attempt.addresses.items():
@@ -202,7 +196,8 @@ class Stall:
                 parts.append(f"at step {step}")
             elif finding and finding.optimizer_steps:
                 parts.append(f"optimizer steps: {finding.optimizer_steps}")
-            parts += ["compiling"] * at.compiling
+            if at.compiling:
+                parts.append("compiling")
             if finding and finding.waits_in:
                 parts.append(f"waiting in {_named(finding.waits_in)}")
             elif finding and finding.last:

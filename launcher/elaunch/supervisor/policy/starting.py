@@ -23,24 +23,24 @@ def start_attempt(
     attempt = Attempt(rules.first_attempt + earlier, hosts, rules.workers_per_node, now, now, now)
     attempt.is_first = not earlier
     attempt.shares_store = not any(ready.member.unshared for ready in nodes)
-    focus, snapshot, storing = recovery.focus(), tiers.begin(attempt, now), tiers.writes.pending
+    focus, snapshot = recovery.focus(), tiers.begin(attempt, now)
     out.add(entries.AttemptStarted(attempt.number, attempt.world_size, recovery.reason))
     for place, node in enumerate(hosts):
         start = commands.Start(
-            attempt.number,
-            place,
-            len(nodes),
-            nodes[0].address,
-            nodes[0].ports,
-            earlier,
-            recovery.budget.allowed,
-            focus,
-            snapshot.step if snapshot else None,
-            tiers.period,
-            recovery.after_oom,
-            snapshot.attempt if snapshot else 0,
-            storing,
-            buddy_of(attempt.nodes, place),
+            attempt=attempt.number,
+            node_rank=place,
+            nodes=len(nodes),
+            address=nodes[0].address,
+            ports=nodes[0].ports,
+            restarts=earlier,
+            max_restarts=recovery.budget.allowed,
+            focus=focus,
+            snapshot=snapshot.step if snapshot else None,
+            period=tiers.period,
+            after_oom=recovery.after_oom,
+            taken_in=snapshot.attempt if snapshot else 0,
+            storing=tiers.writes.pending,
+            buddy=buddy_of(attempt.nodes, place),
         )
         out.send([node], start)
     if focus.save_first and snapshot and snapshot.step == focus.step:

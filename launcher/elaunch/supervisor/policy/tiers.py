@@ -47,8 +47,9 @@ class Tiers:
     def snapshot_step(self, nodes: Collection[int] | None = None) -> int | None:
         """The newest that can be put together, by these nodes, unless a checkpoint is newer."""
         found = self._holdings.settled
-        usable = found and found.step >= self.stored_step and found.sources(nodes) is not None
-        return found.step if found and usable else None
+        if found is None or found.step < self.stored_step or found.sources(nodes) is None:
+            return None
+        return found.step
 
     def newest_of(self, attempt: Attempt) -> int:
         """The step of the newest good snapshot that it has taken itself, or 0."""
@@ -77,15 +78,15 @@ class Tiers:
             self._cold_restarts += found is None
             self.save_due = self.save_due if found else None
         self._mark, self._short_now = None, self._short & attempt.hosts.keys()
-        if self._short_now or self._rules.checkpoints.snapshot_memory == 0:
-            self.period = 0
-        else:
+        if self._takes_snapshots():
             self.period = self.period or 1  # until its cost is known
+        else:
+            self.period = 0
         attempt.agreement.period = self.period
         return found
 
     def forget(self, node: int) -> None:
-        self._holdings.forget(node)
+        self._holdings.forget(node, self.writes.snapshots)
         self._short.discard(node)
         self.writes.forget(node)
 
@@ -93,7 +94,10 @@ class Tiers:
 
     def budgeted(self, budgeted: events.Budgeted, attempt: Attempt, now: float) -> None:
         for short in (self._short, self._short_now):
-            (short.discard if budgeted.mode == "memory" else short.add)(budgeted.node)
+            if budgeted.mode == "memory":
+                short.discard(budgeted.node)
+            else:
+                short.add(budgeted.node)
         # Of many nodes, only one that changes things for all is news.
         told = bool(self._short_now), budgeted.mode
         if told != self._mode_told and told != (True, "memory"):
@@ -125,9 +129,12 @@ class Tiers:
             self._mark = stint if seconds >= _PACE_WINDOW else None
             self._announce(attempt, now)
 
+    def _takes_snapshots(self) -> bool:
+        return not self._short_now and self._rules.checkpoints.snapshot_memory != 0
+
     def _announce(self, attempt: Attempt, now: float) -> None:
         nodes = len(attempt.hosts)
-        if self._short_now or self._rules.checkpoints.snapshot_memory == 0:
+        if not self._takes_snapshots():
             period = 0
         elif self._step_seconds and (self._costs or nodes > 1):
             cost = statistics.median_low(self._costs or [0.0])
@@ -137,7 +144,7 @@ class Tiers:
             period = 1
         if not self.period / _STEADY <= period <= self.period * _STEADY:
             self.period = attempt.agreement.period = period
-            if attempt.uncleared is None:
+            if not attempt.is_ending:
                 self._out.send_to_all(attempt, attempt.agreement.hold())
 
     # Checkpoints

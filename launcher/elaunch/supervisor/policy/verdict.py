@@ -71,8 +71,10 @@ def crashed_after_success(exited: Exited) -> bool:
 def judge(attempt: Attempt, causes: tuple[Cause, ...]) -> Case | None:
     """None if nothing went wrong."""
     case = _case(attempt, causes)
-    case = case and misstarts.of_every_rank(attempt, case)
-    if case and not case.suspects and _was_saving(attempt, case.culprits):
+    if case is None:
+        return None
+    case = misstarts.of_every_rank(attempt, case)
+    if not case.suspects and _was_saving(attempt, case.culprits):
         details = (*case.details, "it happened in a save, before that step had begun")
         return replace(case, details=details, in_step=False)
     return case

@@ -86,7 +86,7 @@ class Watch:
             return None
         native, self._wanted = self._wanted, None
         self._inquiry = _Inquiry(
-            set(self._attempt.agreement.nodes), self._active, triggers, native is not None
+            set(self._attempt.agreement.nodes), self._active, triggers, wanted=native is not None
         )
         self._rounds += 1
         return Inspect(self._attempt.number, self._rounds, bool(native))

@@ -1,11 +1,21 @@
 """Storing snapshots, one at a time: their holders upload, and then one of them commits."""
 
 import collections
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from elaunch import commands, entries, events
 from elaunch.supervisor.policy.holdings import Snapshot
 from elaunch.supervisor.policy.outbox import Outbox
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The snapshot was not stored, so the ranks have to save for themselves."""
+
+
+Outcome: TypeAlias = entries.Stored | Failed
 
 
 @dataclass
@@ -28,8 +38,13 @@ class Writes:
         self._begun = 0
 
     @property
+    def snapshots(self) -> Sequence[Snapshot]:
+        """The one that is being stored, then those that wait for it."""
+        return self._queue
+
+    @property
     def pending(self) -> tuple[tuple[int, int], ...]:
-        """The attempt and the step of each snapshot that is being stored, or waits for it."""
+        """The attempt and the step of each of those."""
         return tuple((snapshot.attempt, snapshot.step) for snapshot in self._queue)
 
     def add(self, snapshot: Snapshot, now: float) -> None:
@@ -37,11 +52,11 @@ class Writes:
             self._queue.append(snapshot)
             self.begin_next(now)
 
-    def hear(self, event: events.WriteEvent, now: float) -> entries.Stored | bool:
-        """The checkpoint, once there is one. Until then, whether the write has failed."""
+    def hear(self, event: events.WriteEvent, now: float) -> Outcome | None:
+        """None unless this ends the write."""
         write = self._current
         if write is None or event.write != write.number:
-            return False
+            return None
         snapshot = write.snapshot
         match event:
             case events.Uploaded() if event.node in write.uploading:
@@ -52,22 +67,24 @@ class Writes:
                     commit = commands.Commit(write.number, write.tries, tuple(write.catalogs))
                     self._out.send([write.committer], commit)
             case events.Committed():
-                self._warn(event.warning)
+                if event.warning:
+                    self._out.add(entries.Notice(event.warning, warning=True))
                 snapshot.is_stored = True
                 self._end(True, now)
-                facts = (snapshot.attempt, snapshot.step, now - write.began, event.size)
-                return entries.Stored(*facts, write.stall)
+                took = now - write.began
+                return entries.Stored(
+                    snapshot.attempt, snapshot.step, took, event.size, write.stall
+                )
             case events.Unwritten():
-                text = f"step {snapshot.step} was not stored from memory: {event.reason}"
-                self._warn(event.reason and text)
+                if event.reason:
+                    text = f"step {snapshot.step} was not stored from memory: {event.reason}"
+                    self._out.add(entries.Notice(text, warning=True))
                 self._end(False if event.reason else None, now)
-                return True
-        return False
+                return Failed()
+        return None
 
     def forget(self, node: int) -> None:
         """If the others have the node's part, they begin anew: at a tick, since more may go."""
-        for snapshot in self._queue:
-            snapshot.gone.add(node)
         write = self._current
         if write and (node in write.uploading or node == write.committer):
             self._current = None
@@ -84,8 +101,10 @@ class Writes:
             nodes = turns.keys() | buddies
             self._current = _Write(self._begun, snapshot, snapshot.tries, now, holders[0], nodes)
             for node in nodes:
-                facts = (self._begun, snapshot.step, snapshot.tries)
-                self._out.send([node], commands.Upload(*facts, turns.get(node), node in buddies))
+                upload = commands.Upload(
+                    self._begun, snapshot.step, snapshot.tries, turns.get(node), node in buddies
+                )
+                self._out.send([node], upload)
             snapshot.tries += 1
 
     def _end(self, stored: bool | None, now: float) -> None:
@@ -96,7 +115,3 @@ class Writes:
     def _release(self, stored: bool | None) -> None:
         snapshot = self._queue.popleft()
         self._out.send(snapshot.takers, commands.Release(snapshot.step, stored))
-
-    def _warn(self, text: str | None) -> None:
-        if text:
-            self._out.add(entries.Notice(text, warning=True))
