@@ -39,7 +39,7 @@ def mishap(moment, job=None):
         if (rank, when, attempt) == (str(RANK), str(moment), str(ATTEMPT)) and not fired.exists():
             fired.touch()
             note("mishap", kind=kind)
-            _happen(kind, job)
+            happen(kind, job)
             return kind
     return None
 
@@ -65,7 +65,7 @@ def wait_for_the_disk():
     os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, pipe, 0, 0)])
 
 
-def _happen(kind, job):
+def happen(kind, job):
     match kind:
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,84 @@
+"""The soak's hand inside a rank: it leaves a cue in a file, and the rank acts on it once."""
+
+import hashlib
+import json
+import os
+import time
+
+import numpy as np
+from script import FOLDER, RANK, happen, note
+
+BEGAN = time.time()
+PACE = float(os.environ.get("PACE", "0"))
+SAVE_EVERY = int(os.environ.get("SAVE_EVERY", "1"))
+LEAK_BYTES = 5 << 20  # in each step
+
+_leaked = []
+
+
+def take(moment, job=None):
+    """Returns the mishap, for those that only the workload can bring about."""
+    path = FOLDER / f"cue-{RANK}-{moment}"
+    try:
+        cue = json.loads(path.read_text())
+    except FileNotFoundError:
+        return None
+    step = job.step if job else 0
+    if step < cue["step"]:
+        return None
+    path.unlink()
+    number, mishap = cue["number"], cue["mishap"]
+    note("fired", number=number, step=step)
+    (FOLDER / f"fired-{number}").touch()
+    while cue["after"] and not (FOLDER / cue["after"]).exists():
+        time.sleep(0.002)
+    match mishap:
+        case "host-oom":
+            np.ones(1 << 50, np.uint8)
+        case "device-oom":
+            raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")
+        case "leak":
+            _leaked.append(None)
+    happen(mishap, job)
+    return mishap
+
+
+class Diary:
+    """A hash of every loss so far: one wrong step shows at the end, however training goes on.
+
+    As part of the state, it is also called in the midst of each restore, snapshot and save.
+    """
+
+    def __init__(self, job):
+        self.hash = b""
+        self._job, self._has_stepped = job, False
+
+    def state_dict(self):
+        if self._has_stepped:
+            take("snapshot" if self._job.step % SAVE_EVERY else "save", self._job)
+        return {"hash": self.hash}
+
+    def load_state_dict(self, state):
+        take("restore")
+        self.hash = state["hash"]
+
+    def end_step(self, step, loss):
+        self.hash, self._has_stepped = (
+            hashlib.sha256(self.hash + loss.hex().encode()).digest(),
+            True,
+        )
+        if _leaked:
+            _leaked.append(np.ones(LEAK_BYTES, np.uint8))
+        if PACE and RANK == 0:
+            draft = FOLDER / f"progress-{os.getpid()}"
+            draft.write_text(json.dumps([BEGAN, step + 1]))
+            draft.replace(FOLDER / "progress")
+        time.sleep(PACE)
+
+    def end_run(self, **parts):
+        """Each part is a list of arrays, or of anything else that `repr` shows in full."""
+        digests = {"losses": self.hash.hex()}
+        for name, values in parts.items():
+            data = [v.tobytes() if isinstance(v, np.ndarray) else repr(v).encode() for v in values]
+            digests[name] = hashlib.sha256(b"".join(data)).hexdigest()
+        note("end", step=self._job.step, digests=digests)

@@ -1,0 +1,140 @@
+"""Every kind of fault, what each must lead to, and the seeded order in which they come."""
+
+import itertools
+import random
+import signal
+from dataclasses import dataclass
+
+RANKS = 3
+KILLED = -signal.SIGKILL
+
+# Moments. A rank knows these: in the step's first line, between its backward pass and its update,
+# within a snapshot, a save or a restore, and before `elaunch.init`.
+IN_STEP = ("step", "update")
+IN_RANK = (*IN_STEP, "snapshot", "save", "restore", "start")
+# The rest are the soak's: at any time; with a checkpoint half written; while Ray starts; between
+# two launches; in the same step as a fault of another rank; and just after another fault.
+RUNNING = ("any", "write", "save", "restore", "start", "overlap")
+ALWAYS = (*RUNNING, "launch")
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    action: str  # "cue" for a rank's own mishap, else a function of `striking`
+    target: str  # the mishap, or whom the action strikes
+    moments: tuple[str, ...]
+    incident: str | None = None
+    culprit: str = "rank"  # the one that was struck; or "all", "any" one, or "nobody"
+    exit_code: int | None = None  # with which the launch must end
+    only: str | None = None  # for this framework
+    weight: int = 1
+
+    @property
+    def ends_attempt(self):
+        return bool(self.incident or self.exit_code)
+
+
+def _mishaps(incident, moments, *names, **more):
+    return [Kind(name, "cue", name, moments, incident, **more) for name in names]
+
+
+def _frozen(*targets):
+    return [Kind(f"{each} paused", "pause", each, ("any", "write", "restore")) for each in targets]
+
+
+_ANYWHERE = (*IN_RANK, "pair", "overlap")
+KINDS = [
+    *_mishaps("crash", _ANYWHERE, "kill", "raise", weight=3),
+    *_mishaps("crash", _ANYWHERE, "segfault", "abort", weight=2),
+    *_mishaps("crash", IN_STEP, "linger"),
+    *_mishaps("oom", _ANYWHERE, "host-oom", "device-oom"),
+    *_mishaps("silent-exit", _ANYWHERE, "leave", "quit"),
+    *_mishaps("hang", _ANYWHERE, "hang", "gil", "freeze"),
+    *_mishaps("hang", IN_STEP, "spin", "disk"),
+    *_mishaps("device", IN_STEP, "device"),
+    *_mishaps("rendezvous", IN_STEP, "stuck"),
+    *_mishaps("desync", ("step",), "stray", only="torch"),
+    *_mishaps("non-finite", ("step", "overlap"), "nan", weight=2),
+    *_mishaps("leak", ("step",), "leak"),
+    Kind("absent", "cue", "hang", ("start",), "rendezvous"),
+    Kind("rank killed", "kill", "rank", ("any", "write"), "crash", weight=3),
+    Kind("loader killed", "kill", "loader", ("any",), "crash", only="torch"),
+    Kind("agent killed", "kill", "agent", ALWAYS, "node-lost", "all", weight=2),
+    Kind("fork server killed", "kill", "fork server", ALWAYS, "node-lost", "all"),
+    Kind("scribe killed", "kill", "scribe", ("any", "write")),
+    Kind("template killed", "kill", "template", ALWAYS),
+    Kind("spare killed", "kill", "spare", ("any",)),
+    Kind("supervisor killed", "kill", "supervisor", ALWAYS, exit_code=1),
+    Kind("raylet killed", "kill", "raylet", RUNNING, exit_code=1),
+    Kind("gcs killed", "kill", "gcs", ("any", "restore"), exit_code=1),
+    Kind("launcher killed", "kill", "launcher", ALWAYS, exit_code=KILLED, weight=2),
+    Kind("everything killed", "kill", "everything", ALWAYS, exit_code=KILLED),
+    Kind("launcher preempted", "preempt", "launcher", ALWAYS, "preempted", "nobody", 75),
+    Kind("everything preempted", "preempt", "everything", ALWAYS, "preempted", "nobody", 75),
+    Kind("Ctrl-C", "interrupt", "launcher", ALWAYS, exit_code=130),
+    *_frozen("agent", "scribe", "fork server", "template", "supervisor", "raylet", "gcs"),
+    *_frozen("launcher", "everything"),
+    Kind("rank paused", "pause", "rank", ("any", "write")),
+    Kind("outage", "cut_store", "store", ("any", "write")),
+    Kind("long outage", "cut_store", "store", ("any",), "storage", "any", 1),
+    Kind("damage", "damage", "store", ("down",)),
+]
+BY_NAME = {kind.name: kind for kind in KINDS}
+
+# What comes first, so that there is a restart, a launch or a fault in which to strike.
+_ENDS_LAUNCH = ("launcher killed", "launcher preempted", "supervisor killed", "Ctrl-C")
+_ENDS_ATTEMPT = ("kill", "kill", "raise", "rank killed", "agent killed", "nan")
+_LASTS = ("outage", "agent paused", "supervisor paused", "fork server paused", "scribe paused")
+_PAIRS = ("kill", "raise", "segfault", "leave", "hang", "freeze")
+
+
+@dataclass(frozen=True)
+class Fault:
+    number: int
+    kind: Kind
+    moment: str
+    rank: int
+    chance: float  # from 0 to 1: how long it lasts, how late it comes, or what it damages
+
+    @property
+    def incident(self):
+        """A rank that hangs before it has joined is missing at the rendezvous."""
+        absent = self.moment == "start" and self.kind.name in ("hang", "gil")
+        return "rendezvous" if absent else self.kind.incident
+
+    def __str__(self):
+        ranked = self.kind.action == "cue" or self.kind.target in ("rank", "loader")
+        return f"#{self.number} {self.kind.name}{f' (rank {self.rank})' * ranked} at {self.moment}"
+
+
+def episodes(seed, framework, names=None):
+    """Without end, one fault or two that overlap. Each round has every kind, in a new order."""
+    chance, numbers = random.Random(seed), itertools.count(1)
+    deck = [kind for kind in KINDS for _ in range(kind.weight) if kind.only in (None, framework)]
+    deck = [kind for kind in deck if not names or kind.name in names]
+    while True:
+        for kind in chance.sample(deck, len(deck)):
+            moment = chance.choice(kind.moments)
+            ranks = chance.sample(range(RANKS), 2)
+            drawn = [(kind, moment, ranks[0])]
+            if leads := _leads(kind, moment):
+                lead = BY_NAME[chance.choice(leads)]
+                rank = ranks[1] if moment == "pair" else chance.randrange(RANKS)
+                drawn.insert(0, (lead, "pair" if moment == "pair" else lead.moments[0], rank))
+            yield [Fault(next(numbers), *each, chance.random()) for each in drawn]
+
+
+def _leads(kind, moment):
+    match moment:
+        case "start" | "restore":
+            return (*_ENDS_ATTEMPT, "launcher killed")
+        case "launch" | "down":
+            return _ENDS_LAUNCH
+        case "pair":
+            return _PAIRS
+        case "overlap" if kind.action == "cue":
+            return _LASTS
+        case "overlap":
+            return ("kill", "raise", "hang", "freeze", *_LASTS)
+    return ()

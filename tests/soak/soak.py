@@ -1,0 +1,212 @@
+"""Seeded random faults against the real command; then the same steps undisturbed, to the same bits.
+
+Run it with only loopback: tests/offline python tests/soak/soak.py --framework torch --minutes 60
+"""
+
+import argparse
+import collections
+import contextlib
+import json
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+import faults
+import judging
+import striking
+from scheduler import Scheduler, Stuck
+
+from harness import elaunch, notes
+
+PACE, SAVE_EVERY = 0.05, 40
+SETTINGS = (
+    f"checkpoint.every={SAVE_EVERY}",
+    "checkpoint.max_outage=30",
+    "memory.limit=2GiB",
+    "restart.max=100000",
+    "timeouts.checkpoint=20",
+    "timeouts.first_step=25",
+    "timeouts.rendezvous=20",
+    "timeouts.shutdown=15",
+    "timeouts.step=12",
+    "timeouts.stuck=3",
+)
+_STEPS_TO_RECOVER = 10  # past the furthest that the run had come
+_CLEARING_UP = 30.0
+
+
+@dataclass
+class Tally:
+    kinds: collections.Counter = field(default_factory=collections.Counter)
+    moments: collections.Counter = field(default_factory=collections.Counter)
+    outcomes: collections.Counter = field(default_factory=collections.Counter)
+    recovered: int = 0
+    no_target: int = 0
+    incidents: int = 0  # that have been judged
+    unexplained: int = 0
+    furthest: int = 0  # step
+    misses: list[str] = field(default_factory=list)
+
+    def miss(self, text):
+        self.misses.append(text)
+        log(f"  MISS: {text}")
+
+
+def log(text):
+    print(time.strftime("%H:%M:%S"), text, flush=True)
+
+
+def play(job, episode, tally):
+    """One fault or two, from a healthy run until it is healthy again."""
+    struck, exits, began = {}, len(job.exit_codes), time.time()
+
+    def fired(fault, when=None):
+        noted = {each["number"]: each["time"] for each in notes(job.folder, "fired")}
+        struck[fault] = when or noted[fault.number]
+        tally.furthest = max(tally.furthest, job.progress()[1])
+        log(f"{fault}, near step {job.progress()[1]}")
+
+    try:
+        try:
+            striking.inject(job, episode, fired)
+        except striking.NoTarget as reason:
+            tally.no_target += len(episode) - len(struck)
+            log(f"{episode[len(struck)]} is left out: {reason}")
+            _withdraw_cues(job)
+        _await_recovery(job, struck, exits, tally)
+        tally.recovered += len(struck)
+        job.until(lambda: not job.strays(), "earlier launches to be cleared up", _CLEARING_UP)
+    except Stuck as stuck:
+        tally.miss(f"{' + '.join(map(str, episode))}: {stuck}; strays: {job.strays()}")
+        log(elaunch("why", "run", cwd=job.folder).stdout)
+        job.clear()
+        _withdraw_cues(job)
+        _await_steps(job, time.time(), tally)
+    _judge(job, list(struck), job.exit_codes[exits:], tally)
+    log(f"  over after {time.time() - began:.1f} s")
+
+
+def _withdraw_cues(job):
+    for cue in job.notes.glob("cue-*"):
+        cue.unlink()
+
+
+def _await_recovery(job, struck, exits, tally):
+    due = sum(bool(fault.kind.exit_code) for fault in struck)
+    job.until(lambda: len(job.exit_codes) >= exits + due, "the launch to end")
+    job.until(lambda: not job.has_chores, "the fault to pass")
+    ends = [when for fault, when in struck.items() if fault.kind.ends_attempt]
+    if ends:
+        surely_ends = list(struck)[-1].moment not in ("overlap", "launch")
+        _await_steps(job, max(ends) if surely_ends else min(ends), tally)
+    else:  # its harm might show only at the next checkpoint
+        stored = len(job.entries("Stored"))
+        job.until(lambda: job.entries("Stored")[stored:], "another checkpoint")
+        _await_steps(job, 0.0, tally)
+
+
+def _await_steps(job, since, tally):
+    """Of ranks that began after that time. A damaged checkpoint needs another to go back to."""
+    job.until(lambda: job.progress()[0] > since, "new ranks to make a step")
+    goal = max(tally.furthest, job.progress()[1]) + _STEPS_TO_RECOVER
+    job.until(lambda: job.progress()[1] >= goal and job.checkpoints()[1:], f"step {goal}")
+
+
+def _judge(job, struck, exit_codes, tally):
+    incidents = job.entries("Incident")[tally.incidents :]
+    for each in incidents:
+        log(f"  attempt {each['attempt']}: {each['kind']} {each['ranks']}: {each['summary'][:150]}")
+    judgement = judging.judge(struck, incidents, exit_codes)
+    tally.incidents += len(incidents)
+    tally.unexplained += len(judgement.unexplained)
+    tally.kinds.update(fault.kind.name for fault in struck)
+    tally.moments.update(fault.moment for fault in struck)
+    tally.outcomes.update(judgement.outcomes.values())
+    for text in judgement.misses:
+        tally.miss(f"{' + '.join(map(str, struck))}: {text}")
+
+
+def _finish(job, tally, patience):
+    """Each rank's last step and the digests of its state."""
+    job.until(lambda: job.exit_codes[-1:] == [0], "the run to finish", patience)
+    with contextlib.suppress(Stuck):
+        job.until(lambda: not job.strays(), "all to be cleared up", _CLEARING_UP)
+    if strays := job.strays():
+        tally.miss(f"left behind: {strays}")
+    return {each["rank"]: (each["step"], each["digests"]) for each in notes(job.folder, "end")}
+
+
+def soak(folder, framework, minutes, seed, kinds):
+    script = Path(__file__).resolve().with_name(f"soaked_{framework}.py")
+    ranks, tally = f"workers.per_node={faults.RANKS}", Tally()
+    words, env = (ranks, *SETTINGS, script, 0), {"PACE": PACE, "SAVE_EVERY": SAVE_EVERY}
+    with contextlib.closing(Scheduler(folder / "soaked", words, **env)) as job:
+        began = time.monotonic()
+        _await_steps(job, 0.0, tally)
+        end = time.monotonic() + 60 * minutes
+        for episode in faults.episodes(seed, framework, kinds):
+            if time.monotonic() >= end:
+                break
+            play(job, episode, tally)
+        exits = len(job.exit_codes)
+        striking.cue(job, "stop", 0, "step", "stop")
+        soaked = _finish(job, tally, patience=240)
+        _judge(job, [], job.exit_codes[exits:-1], tally)
+        wall, launches = time.monotonic() - began, len(job.exit_codes)
+        status = json.loads(elaunch("status", "run", "--json", cwd=job.folder).stdout)
+    steps = status["step"]
+    log(f"running {steps} steps undisturbed")
+    with contextlib.closing(Scheduler(folder / "calm", (ranks, script, steps))) as job:
+        calm = _finish(job, tally, patience=240 + steps * PACE)
+        if job.exit_codes != [0] or job.entries("Incident"):
+            tally.miss("the undisturbed run was disturbed")
+    exact = soaked == calm and len(calm) == faults.RANKS
+    if not exact:
+        tally.miss(f"the final states differ: {soaked} after the faults, and {calm} without")
+    print(
+        f"\n{framework}, seed {seed}: {wall / 60:.1f} minutes, {steps} steps, {launches} launches"
+    )
+    _print_figures(tally, status["goodput"], wall)
+    print(f"final state: {'bit-exact' if exact else 'DIFFERENT'}")
+    print(f"misses: {len(tally.misses)}", *tally.misses, sep="\n  ")
+    return not tally.misses
+
+
+def _print_figures(tally, goodput, wall):
+    def listed(counts):
+        return ", ".join(f"{name} {count:.0f}" for name, count in sorted(counts.items()))
+
+    outcomes, injected = tally.outcomes, tally.kinds.total()
+    print(f"injected: {injected}, and {tally.no_target} left out for want of a target")
+    print(f"  by kind: {listed(tally.kinds)}")
+    print(f"  by moment: {listed(tally.moments)}")
+    print(f"recovered: {tally.recovered} of {injected}")
+    print(f"blamed correctly: {outcomes['blamed']} of {outcomes['blamed'] + outcomes['missed']}")
+    print(f"  masked: {outcomes['masked']}; of kinds that have no incident: {outcomes['silent']}")
+    print(f"incidents with no fault: {tally.unexplained} of {tally.incidents}")
+    kept = goodput["seconds"]["kept"]
+    print(f"goodput: {goodput['share']:.1%}; with the time between launches {kept / wall:.1%}")
+    print(f"  seconds: {listed(goodput['seconds'])}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--framework", choices=["torch", "jax"], required=True)
+    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dir", type=Path, help="a new folder for the runs, which is kept")
+    parser.add_argument("--kinds", nargs="+", choices=faults.BY_NAME, help="draw only these")
+    given = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the job is cleared up
+    folder = (given.dir or Path(tempfile.mkdtemp(prefix="soak-"))).resolve()
+    log(f"the runs are in {folder}")
+    return 0 if soak(folder, given.framework, given.minutes, given.seed, given.kinds) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

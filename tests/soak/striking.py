@@ -1,0 +1,226 @@
+"""Bringing a fault about at its moment. Each function returns only with proof that it fired."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import time
+
+import psutil
+from scheduler import Stuck
+
+from harness import is_alive, notes
+
+# All but a rank's and the scribe's may outlast `timeouts.step`, since they stop its clock too.
+_LONGEST_PAUSES = {"rank": 5.0, "scribe": 10.0}
+_LONGEST_PAUSE, _LONGEST_OUTAGE = 16.0, 6.0
+_TARGET_PATIENCE = 20.0
+
+
+class NoTarget(Exception):
+    """An earlier fault has left nothing to strike, such as a template."""
+
+
+def inject(job, faults, fired):
+    """`fired` is called with each fault, as soon as it has."""
+    *leads, last = faults
+    if last.moment == "pair":
+        _pair(job, faults, fired)
+        return
+    # Only the ranks of the next attempt come by these moments, and they come quickly.
+    if last.moment in ("start", "restore"):
+        _arm(job, last, last.moment)
+    if last.moment == "down":
+        job.holds.add("damage")
+    exits = len(job.exit_codes)
+    for lead in leads:
+        _at_its_moment(job, lead, fired)
+    if last.moment in ("launch", "down"):
+        job.until(lambda: job.exit_codes[exits:], "the launch to end")
+    if last.moment == "launch":
+        job.until(lambda: job.find("supervisor"), "the next launch")
+    if last.moment in ("launch", "overlap"):
+        job.sleep(2 * last.chance**3)
+    _at_its_moment(job, last, fired)
+
+
+def cue(job, number, rank, moment, mishap, step=0, after=None):
+    """The rank notes that it has fired, and then waits for the file `after`."""
+    draft = job.notes / "draft"
+    draft.write_text(json.dumps({"number": number, "mishap": mishap, "step": step, "after": after}))
+    draft.replace(job.notes / f"cue-{rank}-{moment}")
+
+
+def _arm(job, fault, moment):
+    """For a blow from outside, the rank only stays where it is."""
+    if fault.kind.action == "cue":
+        cue(job, fault.number, fault.rank, moment, fault.kind.target)
+    else:
+        cue(job, fault.number, fault.rank, moment, "stay", after=f"go-{fault.number}")
+
+
+def _await(job, number):
+    job.until((job.notes / f"fired-{number}").exists, f"a rank to take cue {number}")
+
+
+def _pair(job, faults, fired):
+    """While one rank stays in a step, no other can get to the next, so both find their cues."""
+    stay = f"{faults[0].number}-stay"
+    cue(job, stay, 0, "step", "stay", after=f"go-{stay}")
+    _await(job, stay)
+    step = notes(job.folder, "fired")[-1]["step"] + 1
+    for fault, other in (faults, faults[::-1]):
+        cue(job, fault.number, fault.rank, "step", fault.kind.target, step, f"fired-{other.number}")
+    (job.notes / f"go-{stay}").touch()
+    for fault in faults:
+        _await(job, fault.number)
+    for fault in faults:
+        fired(fault)
+
+
+def _at_its_moment(job, fault, fired):
+    own, moment = fault.kind.action == "cue", fault.moment
+    if moment not in ("start", "restore") and (own or moment == "save"):
+        _arm(job, fault, "step" if moment == "overlap" else moment)
+    with contextlib.ExitStack() as afterwards:
+        if own or moment in ("start", "restore", "save"):
+            _await(job, fault.number)
+            afterwards.callback((job.notes / f"go-{fault.number}").touch)
+        elif moment == "write":
+            scribe = _stop_in_a_write(job)
+            if (fault.kind.action, fault.kind.target) not in _STOPS_THE_SCRIBE:
+                afterwards.callback(_send, [scribe], signal.SIGCONT)
+        began = time.time()
+        if not own:
+            _ACTIONS[fault.kind.action](job, fault)
+        fired(fault, began if not own else None)
+
+
+def _stop_in_a_write(job):
+    """The scribe, stopped while a checkpoint has a folder and no manifest."""
+    steps, deadline = job.folder / "disk/steps", time.monotonic() + _TARGET_PATIENCE
+    while time.monotonic() < deadline:
+        (scribe,), before = _targets(job, "scribe"), set(os.listdir(steps))
+        while not (new := set(os.listdir(steps)) - before) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        _stop(job, [scribe])
+        if new and is_alive(scribe) and not (steps / max(new) / "manifest.json").exists():
+            return scribe
+        _send([scribe], signal.SIGCONT)
+    raise NoTarget("no write of the scribe's was caught")
+
+
+def _targets(job, target, rank=None):
+    try:
+        return job.until(lambda: job.find(target, rank), f"a {target}", _TARGET_PATIENCE)
+    except Stuck:
+        raise NoTarget(f"there is no {target}") from None
+
+
+def _send(targets, number):
+    for process in targets:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _stop(job, targets):
+    def is_still(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        return True
+
+    _send(targets, signal.SIGSTOP)
+    job.until(lambda: all(map(is_still, targets)), "processes to stop")
+
+
+def _kill(job, fault):
+    targets = _targets(job, fault.kind.target, fault.rank)
+    if fault.kind.target == "everything":
+        # As when a pod is killed: nothing gets to clear up, and its temporary folder goes with it.
+        _send(targets, signal.SIGSTOP)
+        job.holds.add("pod")
+        _send(targets := job.find("everything"), signal.SIGKILL)
+    else:
+        _send(targets, signal.SIGKILL)
+    job.until(lambda: not any(map(is_alive, targets)), f"the {fault.kind.target} to die")
+    if "pod" in job.holds:
+        job.wipe_temp()
+        job.holds.remove("pod")
+
+
+def _signal(number):
+    """The proof is the launch's exit code."""
+
+    def strike(job, fault):
+        targets = _targets(job, fault.kind.target)
+        _send(random.Random(fault.chance).sample(targets, len(targets)), number)
+
+    return strike
+
+
+def _pause(job, fault):
+    targets = _targets(job, fault.kind.target, fault.rank)
+    _stop(job, targets)
+    longest = _LONGEST_PAUSES.get(fault.kind.target, _LONGEST_PAUSE)
+    job.after(2 + (longest - 2) * fault.chance, lambda: _send(targets[::-1], signal.SIGCONT))
+
+
+def _cut_store(job, fault):
+    """The link to the store points at itself, so every call on it fails."""
+
+    def point(where):
+        (job.folder / "link").symlink_to(where)
+        (job.folder / "link").replace(job.store)
+
+    def mend():
+        point("disk")
+        job.holds.discard("outage")
+
+    exits, seen = len(job.exit_codes), len(job.entries("Notice"))
+    point(job.store.name)
+    job.holds.add("outage")
+    job.when(lambda: job.exit_codes[exits:] or "outage" not in job.holds, mend)
+    _send(job.find("scribe"), signal.SIGCONT)  # if it was stopped in a write
+    try:
+        _await_notice(job, seen, "was not stored")
+    except Stuck:
+        mend()
+        raise
+    if not fault.kind.exit_code:
+        job.after(1 + _LONGEST_OUTAGE * fault.chance, mend)
+
+
+def _damage(job, fault):
+    job.until(lambda: not job.strays(), "the last launch's processes to end")
+    newest, seen = job.checkpoints()[-1], len(job.entries("Notice"))
+    chance = random.Random(fault.chance)
+    path = chance.choice(sorted(newest.iterdir()))
+    data, middle = bytearray(path.read_bytes()), path.stat().st_size // 2
+    how = chance.choice(["flip", "cut"] + ["remove"] * (path.name != "manifest.json"))
+    if how == "flip":
+        data[-2 if path.suffix == ".safetensors" else middle] ^= 1
+    if how == "remove":
+        path.unlink()
+    else:
+        path.write_bytes(data[:middle] if how == "cut" else data)
+    job.holds.remove("damage")
+    _await_notice(job, seen, f"{newest.name}, which is damaged")
+
+
+def _await_notice(job, seen, words):
+    def noticed():
+        return any(words in notice["text"] for notice in job.entries("Notice")[seen:])
+
+    job.until(noticed, f"a warning of {words!r}")
+
+
+_STOPS_THE_SCRIBE = {("pause", "scribe"), ("pause", "everything")}
+_ACTIONS = {
+    "kill": _kill,
+    "preempt": _signal(signal.SIGTERM),
+    "interrupt": _signal(signal.SIGINT),
+    "pause": _pause,
+    "cut_store": _cut_store,
+    "damage": _damage,
+}
