@@ -36,3 +36,13 @@ def passes(previous: int, step: int, period: int | None) -> bool:
 def _young(cost: float, life: float) -> float:
     """Young's interval, at which saving costs as much as the work that failures undo."""
     return math.sqrt(2 * cost * life)
+
+
+def history_gap(age: float) -> float:
+    """The least time between two points of a curve, in a launch this old."""
+    return min(age / 5000, 30.0)
+
+
+def sample_gap(age: float) -> float:
+    """The time between two samples of every rank."""
+    return min(max(2.0, age / 100), 900.0)

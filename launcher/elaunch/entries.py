@@ -6,16 +6,11 @@ from msgspec import Struct
 
 EndState: TypeAlias = Literal["finished", "failed", "preempted", "interrupted"]
 
-INCIDENTS = "incidents"
 FROM_MEMORY = "memory"  # the source of a restored snapshot
 
 
 class _Entry(Struct, frozen=True, tag=True):
     pass
-
-
-def stacks_file(attempt: int) -> str:
-    return f"{INCIDENTS}/{attempt}/stacks.txt"
 
 
 class Launched(_Entry, frozen=True):
@@ -163,11 +158,38 @@ class Progress(_Entry, frozen=True):
     snapshot: int | None = None  # the step of the newest good one
 
 
+class Measured(_Entry, frozen=True):
+    """The metrics that the commit of this step was given."""
+
+    attempt: int
+    step: int
+    metrics: dict[str, float | None]  # as in `Progress`
+
+
+class Phased(_Entry, frozen=True):
+    """Most ranks are now in this phase."""
+
+    attempt: int
+    step: int
+    phase: str
+
+
+class Sampled(_Entry, frozen=True):
+    """Each list is by rank, with None for what is not known."""
+
+    attempt: int
+    memory: list[int | None]  # MiB on the host, with the rank's children
+    step_seconds: list[float | None]  # on average, since the sample before
+    waiting: list[float | None]  # the share of the time spent in collectives
+
+
 class Ended(_Entry, frozen=True):
     state: EndState
     exit_code: int
     reason: str
 
+
+HistoryEntry: TypeAlias = Measured | Phased | Sampled
 
 Entry: TypeAlias = (
     Launched
@@ -185,5 +207,6 @@ Entry: TypeAlias = (
     | Restarting
     | Notice
     | Progress
+    | HistoryEntry
     | Ended
 )

@@ -102,6 +102,12 @@ class Measured(Message, frozen=True):
     step: int
     total: int | None
     metrics: dict[str, float]
+    taken_at: dict[str, int] = {}  # the steps of those that are older than `step`
+
+    def followed_by(self, later: "Measured") -> "Measured":
+        older = self.metrics.keys() - later.metrics.keys()
+        taken_at = {name: self.taken_at.get(name, self.step) for name in older} | later.taken_at
+        return Measured(later.step, later.total, self.metrics | later.metrics, taken_at)
 
 
 class Restored(Message, frozen=True):
@@ -248,6 +254,13 @@ class Observed(Message, frozen=True):
     stint: Stint | None = None  # rank 0's
 
 
+class Work(Struct, frozen=True, array_like=True):
+    """A rank's count of steps at a time on a clock of its own. Only differences mean anything."""
+
+    steps: int
+    seconds: float
+
+
 class Weighed(Message, frozen=True):
     """The memory of the node's ranks and their descendants."""
 
@@ -256,6 +269,8 @@ class Weighed(Message, frozen=True):
     used: int
     room: int  # how much more they may have
     growth: list[Growth]  # since the first step, the largest first
+    by_rank: dict[int, int] = {}  # of `used`
+    work: dict[int, Work] = {}  # of the ranks that are past their first step
 
 
 class Paced(Message, frozen=True):

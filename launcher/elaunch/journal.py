@@ -1,31 +1,32 @@
-"""The journal: append-only segments in the run folder, one pair for each launch.
+"""The journal: a segment in the run folder for each launch, in three files of JSON lines.
 
-Progress has a file of its own, of which `status` reads only the end, however long the run.
+`events` has all that happened, and `history` the curves. Of `progress` only the last line matters.
+So `status` reads little however long the run, and a long run's files stay small.
 """
 
 import contextlib
-import fcntl
 import os
 import re
-import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from elaunch.entries import Entry, Progress
+from elaunch.entries import Entry, HistoryEntry, Progress
 from elaunch.errors import UsageError
-from elaunch.text import encodable, redact
+from elaunch.redaction import redact
+from elaunch.text import encodable
 
 VERSION = 1
 FOLDER = "journal"
-LOCK = "launcher.lock"
+
+Part: TypeAlias = Literal["events", "history", "progress"]
 
 _SEGMENT = re.compile(r"(\d{8})\.events\.jsonl", re.ASCII)
-_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _FIRST_TAIL_BYTES = 1 << 16
+_MOST_PROGRESS_BYTES = 1 << 20
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -38,7 +39,17 @@ class _Header(msgspec.Struct):
     version: int
 
 
+HEADER = msgspec.json.encode(_Header("elaunch-journal", VERSION)) + b"\n"
 _DECODER = msgspec.json.Decoder(Line)
+
+
+def line_of(entry: Entry) -> Line:
+    """The entry as it may be stored or sent: with the time, and with no secret."""
+    return Line(round(time.time(), 3), _scrubbed(entry))
+
+
+def encode(line: Line) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
 
 
 class Writer:
@@ -46,26 +57,53 @@ class Writer:
 
     def __init__(self, run_dir: Path) -> None:
         (run_dir / FOLDER).mkdir(exist_ok=True)
-        number = max(segments(run_dir), default=0) + 1
-        header = msgspec.json.encode(_Header("elaunch-journal", VERSION)) + b"\n"
-        self._progress = _path(run_dir, number, "progress").open("wb", buffering=0)
-        self._events = _path(run_dir, number, "events").open("wb", buffering=0)
-        for file in (self._progress, self._events):
-            file.write(header)
-        self._torn = False
+        self.segment = max(segments(run_dir), default=0) + 1
+        self._progress = _File(path_of(run_dir, self.segment, "progress"))
+        self._history = _File(path_of(run_dir, self.segment, "history"))
+        self._events = _File(path_of(run_dir, self.segment, "events"))
 
-    def append(self, entry: Entry) -> None:
-        """Raises OSError if the disk is full; the next entry then starts on a new line."""
-        file = self._progress if isinstance(entry, Progress) else self._events
-        line = {"time": round(time.time(), 3), "entry": _scrubbed(msgspec.to_builtins(entry))}
-        data = b"\n" * self._torn + msgspec.json.encode(line) + b"\n"
-        self._torn = True
-        self._torn = file.write(data) != len(data)
+    def append(self, line: Line) -> None:
+        """Raises OSError if the disk is full."""
+        if isinstance(line.entry, HistoryEntry):
+            self._history.append(encode(line))
+        elif not isinstance(line.entry, Progress):
+            self._events.append(encode(line))
+        elif self._progress.size < _MOST_PROGRESS_BYTES:
+            self._progress.append(encode(line))
+        else:
+            self._progress.start_over(encode(line))
 
     def close(self) -> None:
-        for file in (self._progress, self._events):
-            with contextlib.suppress(OSError), file:
-                os.fsync(file.fileno())
+        for file in (self._progress, self._history, self._events):
+            file.close()
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("wb", buffering=0)
+        self._torn = False
+        self.append(HEADER)
+
+    @property
+    def size(self) -> int:
+        return self._file.tell()
+
+    def append(self, data: bytes) -> None:
+        """After a write that fell short, the next one starts on a new line."""
+        data = b"\n" + data if self._torn else data
+        self._torn = True
+        self._torn = self._file.write(data) != len(data)
+
+    def start_over(self, data: bytes) -> None:
+        fresh = self._path.with_suffix(".new")
+        fresh.write_bytes(HEADER + data)
+        os.replace(fresh, self._path)
+        old, self._file, self._torn = self._file, self._path.open("ab", buffering=0), False
+        old.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._file:
+            os.fsync(self._file.fileno())
 
 
 def segments(run_dir: Path) -> list[int]:
@@ -76,51 +114,38 @@ def segments(run_dir: Path) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := _SEGMENT.fullmatch(name)))
 
 
+def path_of(run_dir: Path, segment: int, part: Part) -> Path:
+    return run_dir / FOLDER / f"{segment:08d}.{part}.jsonl"
+
+
 def read_events(run_dir: Path, segment: int) -> Iterator[Line]:
-    path = _path(run_dir, segment, "events")
-    with path.open("rb") as file:
-        _check_header(file.readline(), path)
-        yield from filter(None, map(_decode, file))
+    return _read(path_of(run_dir, segment, "events"))
+
+
+def read_history(run_dir: Path, segment: int) -> Iterator[Line]:
+    path = path_of(run_dir, segment, "history")
+    return _read(path) if path.exists() else iter(())
 
 
 def last_progress(run_dir: Path, segment: int) -> Line | None:
     try:
-        file = _path(run_dir, segment, "progress").open("rb")
+        file = path_of(run_dir, segment, "progress").open("rb")
     except FileNotFoundError:
         return None
     with file:
         size, tail = file.seek(0, os.SEEK_END), _FIRST_TAIL_BYTES
         while True:
             file.seek(max(0, size - tail))
-            found = next(filter(None, map(_decode, reversed(file.readlines()))), None)
+            found = next(filter(None, map(decode, reversed(file.readlines()))), None)
             if found or tail >= size:
                 return found
             tail *= 16
 
 
-def lock(run_dir: Path) -> int | None:
-    """A descriptor that holds the run folder until it is closed, or None if another does."""
-    descriptor = os.open(run_dir / LOCK, os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        # Unlike flock, this kind of lock can be tested without being taken.
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-    except (BlockingIOError, PermissionError):
-        os.close(descriptor)
-        return None
-    return descriptor
-
-
-def is_locked(run_dir: Path) -> bool:
-    try:
-        with (run_dir / LOCK).open("rb") as file:
-            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
-    except FileNotFoundError:
-        return False
-    return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
-
-
-def _path(run_dir: Path, segment: int, kind: str) -> Path:
-    return run_dir / FOLDER / f"{segment:08d}.{kind}.jsonl"
+def _read(path: Path) -> Iterator[Line]:
+    with path.open("rb", buffering=1 << 20) as file:
+        _check_header(file.readline(), path)
+        yield from filter(None, map(decode, file))
 
 
 def _check_header(line: bytes, path: Path) -> None:
@@ -132,7 +157,7 @@ def _check_header(line: bytes, path: Path) -> None:
         raise UsageError(f"{path} has journal version {version}; upgrade elaunch to read it")
 
 
-def _decode(line: bytes) -> Line | None:
+def decode(line: bytes) -> Line | None:
     try:
         return _DECODER.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -143,5 +168,9 @@ def _scrubbed(value: Any) -> Any:
     if isinstance(value, str):
         return redact(encodable(value))
     if isinstance(value, dict):
-        return {key: _scrubbed(inner) for key, inner in value.items()}
-    return [_scrubbed(inner) for inner in value] if isinstance(value, list) else value
+        return {_scrubbed(key): _scrubbed(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_scrubbed, value))
+    if isinstance(value, msgspec.Struct):
+        return type(value)(*map(_scrubbed, msgspec.structs.astuple(value)))
+    return value

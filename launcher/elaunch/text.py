@@ -13,9 +13,6 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt")
     for unit, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
-# A password may hold a slash or an @. Over HTTP, a user's name alone is usually a token.
-_URL_USER = re.compile(r"(?<=://)[^\s/@:]*:[^\s\"']*@|(?:(?<=http://)|(?<=https://))[^\s/]*@")
-_URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -82,22 +79,6 @@ def count(number: int, noun: str) -> str:
 
 def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def redact(text: str) -> str:
-    """Hide the passwords and query strings of URLs, which is where credentials travel."""
-    if "://" not in text:
-        return text
-    return _URL_QUERY.sub(r"\1***", without_logins(text))
-
-
-def quote(line: str, most: int) -> str:
-    """A log's line as evidence. It is cut only after redacting, and from a bounded part."""
-    return shorten(redact(line[: most + 2000]), most)
-
-
-def without_logins(text: str) -> str:
-    return _URL_USER.sub("***@", text)
 
 
 def printable(text: str) -> str:

@@ -12,7 +12,8 @@ from elaunch.config import checked, settings
 from elaunch.config.compose import compose
 from elaunch.errors import UsageError
 from elaunch.launcher.request import request_for
-from elaunch.text import parse_duration, redact
+from elaunch.redaction import redact
+from elaunch.text import parse_duration
 from harness import ROOT, elaunch
 
 GLOBAL = "# @package _global_\nworkers:\n  per_node: 3\nrecipe:\n  title: café\n  rate: 1e-3\n"

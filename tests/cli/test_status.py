@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from elaunch import entries, journal
+from elaunch import entries, journal, run_folder
 from harness import elaunch
 
 
@@ -24,7 +24,7 @@ def run(tmp_path):
             1, 120, 500, {"loss": float("nan")}, [entries.RankGroup([0, 1], 120, "eval")]
         ),
     ):
-        writer.append(entry)
+        writer.append(journal.line_of(entry))
     writer.close()
     return tmp_path
 
@@ -36,8 +36,8 @@ def status_of(folder):
 
 
 def test_a_run_is_running_just_while_its_launcher_holds_the_folder(run):
-    lock = journal.lock(run)
-    assert journal.lock(run) is None
+    lock = run_folder.lock(run)
+    assert run_folder.lock(run) is None
     status = status_of(run)
     os.close(lock)
     assert [status[key] for key in ("state", "step", "world_size", "attempt")] == [

@@ -6,8 +6,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from elaunch import commands, events
+from msgspec.structs import replace
+
+from elaunch import commands, events, run_folder
 from elaunch.agent import environment, fitness, inspection
 from elaunch.agent.gpus import Gpus
 from elaunch.agent.guest import Guest
@@ -161,10 +164,8 @@ class Agent:
             error_file = router.error_file(local_rank)
             variables = environment.variables(plan, start, local_rank, error_file)
             rank = int(variables["RANK"])
-            log, show = (
-                router.own_folder / f"rank-{rank}.log",
-                functools.partial(router.write, local_rank),
-            )
+            log = run_folder.log_of(Path(plan.run.dir), start.attempt, rank)
+            show = functools.partial(router.write, local_rank)
             worker, theirs = connect_worker(rank, log, error_file, show, plan.diagnosis)
             self._workers[rank] = worker
             seat = Seat(
@@ -198,9 +199,7 @@ class Agent:
                 continue
             # Metrics go out with the reports, so traffic does not grow with the rate of steps.
             if self._measured and isinstance(earlier := self._measured.message, events.Measured):
-                merged = events.Measured(
-                    message.step, message.total, earlier.metrics | message.metrics
-                )
+                merged = earlier.followed_by(message)
                 relayed = events.Relayed(self._node, self._attempt, rank, merged)
             self._measured = relayed
         return not channel.closed
@@ -300,7 +299,8 @@ class Agent:
         self._send_metrics()
         weighed, self._weighed = self._weighed, None
         if weighed:
-            self._emit(weighed)
+            work = {rank: w.work() for rank, w in live.items() if positions[rank].stepping}
+            self._emit(replace(weighed, work=work))
         self._emit(
             events.Observed(
                 self._node,

@@ -7,7 +7,8 @@ import msgspec
 
 from elaunch.causes import Cause
 from elaunch.findings import Clue
-from elaunch.text import redact, shorten
+from elaunch.redaction import redact
+from elaunch.text import shorten
 
 _READ, _CONTEXT = 2500, 300  # of a long line, on each side of the match
 _TRAINED_ON = 5  # signs of progress; Python may run a few calls ahead of a failed device

@@ -110,7 +110,10 @@ class Monitor:
             room = min(room, self._settings.memory_limit - used)
         growers = self._growth.most_common(_MOST_GROWERS)
         growth = [Growth(*where, size) for where, size in growers if size * 20 > growers[0][1] > 0]
-        self._emit(Weighed(self._node, self._attempt, used, room, growth))
+        by_rank = collections.Counter[int]()
+        for (rank, _), size in sizes.items():
+            by_rank[rank] += size
+        self._emit(Weighed(self._node, self._attempt, used, room, growth, dict(by_rank)))
 
     def _children(self) -> dict[int, tuple[int, str]]:
         """With their ranks and names. Finding them reads a file for each thread of each rank."""

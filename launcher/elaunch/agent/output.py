@@ -7,7 +7,7 @@ from collections.abc import Callable
 from elaunch.agent.clues import Clues
 from elaunch.agent.log_file import LogFile
 from elaunch.events import Stream
-from elaunch.text import quote
+from elaunch.redaction import quote
 
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from elaunch import run_folder
 from elaunch.agent.log_file import LogFile
 from elaunch.commands import Start
 from elaunch.events import Output, Stream
@@ -26,8 +27,8 @@ class Router:
     def __init__(self, plan: Plan, start: Start, show: Callable[[Output], None]) -> None:
         self._settings, self._size, self._show = plan.logs, plan.diagnosis.log_size, show
         self._role, self._first_rank = plan.workers.role, start.node_rank * plan.workers_per_node
-        self.own_folder = Path(plan.run.dir, "logs", f"attempt-{start.attempt}")
-        self._folder = self.own_folder
+        self._own_folder = run_folder.logs_of(Path(plan.run.dir), start.attempt)
+        self._folder = self._own_folder
         if plan.logs.dir:
             launch = f"{plan.workers.id or plan.run.id}_{plan.run.id}-{plan.run.generation}"
             self._folder = Path(plan.logs.dir, launch, f"attempt_{start.restarts}")
@@ -41,7 +42,7 @@ class Router:
 
     def error_file(self, local_rank: int) -> Path:
         """For `@record`. Its folder exists."""
-        path = self.own_folder / f"rank-{self._first_rank + local_rank}.error.json"
+        path = self._own_folder / f"rank-{self._first_rank + local_rank}.error.json"
         if self._settings.dir:
             path = self._folder / str(local_rank) / "error.json"
         with contextlib.suppress(OSError):

@@ -9,7 +9,8 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from elaunch.causes import Cause, matching
-from elaunch.text import encodable, quote
+from elaunch.redaction import quote
+from elaunch.text import encodable
 
 _MOST_FILES, _FILES_QUOTED, _LINES_EACH, _LONGEST_LINE = 2000, 5, 4, 400
 _TAIL_BYTES = 1 << 17

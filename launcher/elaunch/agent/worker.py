@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +14,10 @@ from elaunch.agent.clues import Clues
 from elaunch.agent.log_file import LogFile
 from elaunch.agent.output import RankLog
 from elaunch.channel import Channel
-from elaunch.events import Answer, Position, Raised, RankMessage, Stream
+from elaunch.events import Answer, Position, Raised, RankMessage, Stream, Work
 from elaunch.plan import Diagnosis
-from elaunch.text import encodable, quote
+from elaunch.redaction import quote
+from elaunch.text import encodable
 from elaunch.worker.link import MAX_SUMMARY, MAX_TRACEBACK
 from elaunch.worker.page import Page
 
@@ -38,6 +40,12 @@ class Worker:
 
     def position(self) -> Position:
         return self.page.position(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
+
+    def work(self) -> Work:
+        """Outside a `job.steps` loop, the optimizer's steps are all there is to count."""
+        if stint := self.page.stint(0):
+            return Work(stint.steps, stint.first + stint.rest)
+        return Work(self.page.counts().optimizer_steps, time.monotonic())
 
     def recorded_error(self, when: float) -> Raised | None:
         """What torch's `@record` wrote, perhaps in a child of the rank."""

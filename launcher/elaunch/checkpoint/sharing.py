@@ -5,7 +5,8 @@ import time
 
 from elaunch.checkpoint import claims
 from elaunch.checkpoint.storage import open_folder
-from elaunch.text import encodable, redact
+from elaunch.redaction import redact
+from elaunch.text import encodable
 
 _PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new file
 

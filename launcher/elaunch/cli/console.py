@@ -13,6 +13,7 @@ from elaunch.entries import Entry
 from elaunch.events import Output
 from elaunch.launcher.request import Request
 from elaunch.plan import Checkpoints
+from elaunch.redaction import redact
 from elaunch.report.incident import short_form
 from elaunch.report.wording import (
     incident_line,
@@ -22,7 +23,7 @@ from elaunch.report.wording import (
     skip_line,
     snapshots_line,
 )
-from elaunch.text import count, encodable, format_duration, printable, redact
+from elaunch.text import count, encodable, format_duration, printable
 
 _PLAIN_INTERVAL = 10.0
 _RATE_WINDOW = 60

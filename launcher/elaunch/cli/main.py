@@ -8,7 +8,8 @@ import sys
 
 from elaunch.deploy import encoding
 from elaunch.errors import UsageError
-from elaunch.text import encodable, printable, redact
+from elaunch.redaction import redact
+from elaunch.text import encodable, printable
 
 SUBCOMMANDS = (
     *("status", "why", "stacks", "logs", "report"),

@@ -46,7 +46,7 @@ def main(words: list[str]) -> int:
 
 def settings_of(line: CommandLine) -> str:
     from elaunch.config.compose import compose, to_yaml
-    from elaunch.text import redact
+    from elaunch.redaction import redact
 
     flags = torchrun.translate(line.flags, line.overrides, os.environ)
     return redact(to_yaml(compose([*flags.overrides, *line.overrides], line.config_dirs).settings))

@@ -3,12 +3,11 @@
 import argparse
 import select
 import socket
-from pathlib import Path
 
 from elaunch.channel import Channel
 from elaunch.errors import UsageError
 from elaunch.events import Stacks, StacksWanted
-from elaunch.report import status
+from elaunch.report import source
 from elaunch.text import format_duration, printable
 
 _PATIENCE = 300.0
@@ -17,12 +16,13 @@ _PATIENCE = 300.0
 def main(words: list[str]) -> int:
     about = "Show the stacks of a live run's ranks and their children, equal ones once."
     parser = argparse.ArgumentParser("elaunch stacks", description=about)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/librispeech")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="such as runs/librispeech")
     parser.add_argument(
         "--native", action="store_true", help="add C and C++ frames; it pauses each process briefly"
     )
     arguments = parser.parse_args(words)
-    found = status.read(arguments.run_dir)
+    with source.opened(arguments.run_dir) as run:
+        found = run.status()
     if found.state != "running" or not (found.launch and found.launch.control):
         raise UsageError(
             f"the run in {arguments.run_dir} is {found.state}, so there are no stacks to read; "

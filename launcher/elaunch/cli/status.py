@@ -1,12 +1,12 @@
-"""`elaunch status RUN_DIR [--json]`."""
+"""`elaunch status RUN_DIR [--json] [--watch]`."""
 
 import argparse
 import json
 import time
-from pathlib import Path
 
+from elaunch.cli.watching import watch
 from elaunch.entries import Membership
-from elaunch.report import status
+from elaunch.report import source, status
 from elaunch.report.wording import (
     goodput_line,
     incident_line,
@@ -23,13 +23,21 @@ _MOST_EVENTS = 10
 
 def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser("elaunch status", description="Show how a run is doing.")
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/librispeech")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help=source.HELP)
     parser.add_argument("--json", action="store_true", help="print everything, for programs")
+    parser.add_argument("-w", "--watch", action="store_true", help="go on until the run ends")
     arguments = parser.parse_args(words)
-    found = status.read(arguments.run_dir)
-    print(
-        json.dumps(status.as_json(found), indent=2) if arguments.json else printable(_text(found))
-    )
+
+    def render(found: status.Status) -> str:
+        if arguments.json:
+            return json.dumps(status.as_json(found), indent=None if arguments.watch else 2)
+        return printable(_text(found))
+
+    with source.opened(arguments.run_dir) as run:
+        if arguments.watch:
+            watch(run, render, in_place=not arguments.json)
+        else:
+            print(render(run.status()))
     return 0
 
 
@@ -52,7 +60,7 @@ def _text(found: status.Status) -> str:
         lines.append(f"  last good step: {found.good_step}, in {short_path(place)}")
     if seconds := found.goodput():
         lines.append(f"  {goodput_line(seconds)}")
-    if found.nodes and found.state in ("starting", "running"):
+    if found.nodes and found.is_alive:
         lines += [f"  {line}" for line in membership_news(Membership(0, 0, ()), found.nodes)]
     if found.state == "running" and facts["ranks"]:
         lines += [f"  {snapshots_line(found.snapshots)}"] if found.snapshots else []

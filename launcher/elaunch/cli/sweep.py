@@ -11,15 +11,15 @@ from collections.abc import Callable
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from elaunch import journal
+from elaunch import journal, run_folder
 from elaunch.cli import run
 from elaunch.cli.command_line import CommandLine
 from elaunch.cli.main import complain
 from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
-from elaunch.launcher.resume import CONFIG_FILE
+from elaunch.redaction import redact
 from elaunch.report import status
-from elaunch.text import count, encodable, printable, redact
+from elaunch.text import count, encodable, printable
 
 MOST_TRIALS = 1000
 _LONGEST_LABEL = 120
@@ -119,7 +119,7 @@ def _requests(trials: dict[str, CommandLine]) -> dict[str, Request]:
 def _is_finished(request: Request) -> bool:
     if request.resume == "never" or not journal.segments(request.run_dir):
         return False
-    before, config = status.read(request.run_dir), request.run_dir / CONFIG_FILE
+    before, config = status.read(request.run_dir), request.run_dir / run_folder.CONFIG
     same = before.launch is not None and before.launch.experiment == request.experiment
     same &= config.is_file() and config.read_text("utf-8", "replace") == request.config_yaml
     return before.state == "finished" and same

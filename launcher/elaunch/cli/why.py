@@ -1,10 +1,9 @@
 """`elaunch why RUN_DIR [--attempt N]`."""
 
 import argparse
-from pathlib import Path
 
 from elaunch.errors import UsageError
-from elaunch.report import status
+from elaunch.report import source, status
 from elaunch.report.incident import screen
 from elaunch.text import count, printable
 
@@ -14,11 +13,12 @@ _MOST_WARNINGS = 3
 def main(words: list[str]) -> int:
     about = "Show the cause, the culprit and the evidence of a run's latest incident."
     parser = argparse.ArgumentParser("elaunch why", description=about)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/librispeech")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help=source.HELP)
     parser.add_argument("--attempt", type=int, metavar="N", help="the incident of this attempt")
     parser.add_argument("--full", action="store_true", help="add all of the evidence")
     arguments = parser.parse_args(words)
-    found = status.read(arguments.run_dir)
+    with source.opened(arguments.run_dir) as run:
+        found, run_dir = run.status(), None if run.is_mirror else run.folder
     incidents = {incident.attempt: incident for _, incident in found.incidents}
     wanted = arguments.attempt
     if wanted is not None and wanted not in incidents:
@@ -35,7 +35,7 @@ def main(words: list[str]) -> int:
         incident, mark = found.suspicion, "!"
     sections = [_state(found, len(incidents))]
     if incident:
-        sections.append(screen(incident, arguments.run_dir, mark))
+        sections.append(screen(incident, run_dir, mark))
         sections += [incident.evidence] * arguments.full
     else:
         sections += [f"! {text}" for _, text in found.warnings[-_MOST_WARNINGS:]]

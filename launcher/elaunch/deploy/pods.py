@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from elaunch.errors import UsageError
-from elaunch.text import redact
+from elaunch.redaction import redact
 
 Manifest = dict[str, Any]
 

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from elaunch.config import checked, settings
 from elaunch.config.compose import Config
 from elaunch.errors import UsageError
-from elaunch.text import redact, without_logins
+from elaunch.redaction import redact, without_logins
 
 _PLACED = ("nodes.endpoint", "nodes.rank", "nodes.address", "cluster.address")
 _SHUTDOWN = 120

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 import elaunch
-from elaunch import entries, journal
+from elaunch import entries, journal, run_folder
 from elaunch.channel import Channel
 from elaunch.checkpoint import claims
 from elaunch.checkpoint.errors import CheckpointError
@@ -24,13 +24,17 @@ from elaunch.joining import Brief, Charter, Ending, Refusal
 from elaunch.launcher import resume
 from elaunch.launcher.children import Children
 from elaunch.launcher.control import Control
+from elaunch.launcher.recorder import Recorder
 from elaunch.launcher.roles import Post
 from elaunch.launcher.station import Over, Station
 from elaunch.plan import LOOPBACK, Member, Plan, Visit
+from elaunch.redaction import redact
 from elaunch.supervisor import embedded
-from elaunch.text import encodable, redact
+from elaunch.text import encodable
 
 _FromSupervisor: TypeAlias = Entry | Stacks | Output | Refusal
+
+_PATIENT_CLOSE, _HURRIED_CLOSE = 10.0, 2.0  # for the last lines to go out; a signal leaves less
 
 
 def lead(station: Station, post: Post | None) -> Ended:
@@ -50,15 +54,14 @@ class _Head:
         self._request, self._display, request = station.request, station.display, station.request
         self._log = station.open_log()
         try:
-            (request.run_dir / resume.CONFIG_FILE).write_text(request.config_yaml, "utf-8")
-            self._journal = journal.Writer(request.run_dir)
+            (request.run_dir / run_folder.CONFIG).write_text(request.config_yaml, "utf-8")
+            self._recorder = Recorder(request, self._warn)
         except OSError as error:
             raise resume.unwritable(request.run_dir, error) from None
-        self._journal_failed = False
         self._has_attempt = False
 
     def close(self) -> None:
-        self._journal.close()
+        self._recorder.close(_HURRIED_CLOSE if self._station.stopping else _PATIENT_CLOSE)
 
     def run(self) -> Ended:
         self._station.listen()
@@ -186,7 +189,7 @@ class _Head:
             claims.write_ending(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
-        path = self._request.run_dir / entries.stacks_file(attempt)
+        path = self._request.run_dir / run_folder.stacks_file(attempt)
         with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(redact(encodable(text)) + "\n", "utf-8")
@@ -194,10 +197,7 @@ class _Head:
     def _record(self, entry: Entry) -> None:
         self._has_attempt |= isinstance(entry, entries.AttemptStarted)
         self._display.show(entry)
-        try:
-            self._journal.append(entry)
-        except OSError as error:
-            if not self._journal_failed:
-                text = f"the journal cannot be written: {error.strerror}; training goes on"
-                self._display.show(entries.Notice(text, warning=True))
-            self._journal_failed = True
+        self._recorder.record(journal.line_of(entry))
+
+    def _warn(self, text: str) -> None:
+        self._display.show(entries.Notice(text, warning=True))

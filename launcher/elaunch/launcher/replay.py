@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from elaunch import journal, plan
+from elaunch import journal, plan, run_folder
 from elaunch.checkpoint import series
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
@@ -39,7 +39,7 @@ def replay_of(request: Request) -> Request:
     if earlier:
         source = f"{settings.url.rstrip('/')}/{series.step_name(earlier[-1])}"
     run_dir = request.run_dir / "replays" / str(step)
-    url = os.path.abspath(run_dir / "checkpoints")
+    url = os.path.abspath(run_dir / run_folder.CHECKPOINTS)
     return dataclasses.replace(
         request,
         run_dir=run_dir,

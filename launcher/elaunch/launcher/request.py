@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch import plan
+from elaunch import plan, run_folder
 from elaunch.checkpoint.storage.folder import is_local
 from elaunch.config import cause_files, checked, recipes, settings
 from elaunch.config.compose import Config, to_yaml
@@ -22,7 +22,8 @@ from elaunch.joining import Foreign
 from elaunch.launcher import placement
 from elaunch.launcher.allocator import preload_variables
 from elaunch.launcher.targets import target_of
-from elaunch.text import encodable, redact, without_logins
+from elaunch.redaction import redact, without_logins
+from elaunch.text import encodable
 from elaunch.worker.spawning import PROGRAM
 
 _LONGEST_FACT = 4000
@@ -68,7 +69,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
     if not is_local(given.run.dir or name):
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
-    url = _absolute(given.checkpoint.url or str(run_dir / "checkpoints"))
+    url = _absolute(given.checkpoint.url or str(run_dir / run_folder.CHECKPOINTS))
     start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
     logs = checked.logs(given, prefix)
     texts = [name, os.path.abspath(run_dir), url, start_from, given.workers.role, given.nodes.id]

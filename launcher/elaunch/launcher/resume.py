@@ -5,18 +5,17 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from elaunch import journal
+from elaunch import journal, run_folder
 from elaunch.checkpoint import claims, loading, series
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.entries import INCIDENTS
 from elaunch.errors import UsageError
 from elaunch.experiment import differences
+from elaunch.launcher import mirroring
 from elaunch.launcher.request import Request
-from elaunch.report import status
-
-CONFIG_FILE = "resolved-config.yaml"
-LOGS = "logs"
+from elaunch.redaction import redact
+from elaunch.report import logs, status
+from elaunch.report.mirror import Mirror
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def lock_run_dir(run_dir: Path) -> int:
     """The descriptor that holds the lock."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        lock = journal.lock(run_dir)
+        lock = run_folder.lock(run_dir)
     except OSError as error:
         raise unwritable(run_dir, error) from None
     if lock is None:
@@ -86,9 +85,27 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         same = not _changes(before.launch.experiment, request)
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
+    if request.resume != "never" and mirroring.is_wanted(request.run_dir, request.checkpoints.url):
+        run_id = _adopt_mirror(request, root, run_id, notices)
+        before = status.read(request.run_dir) if journal.segments(request.run_dir) else None
     first_attempt = before.next_attempt if before else 0
     run_id, claim = run_id or secrets.token_hex(6), claims.read_claim(root, generation) or b""
     return Takeover(run_id, generation, first_attempt, max(steps, default=0), notices, claim)
+
+
+def _adopt_mirror(
+    request: Request, root: Folder, run_id: str | None, notices: list[str]
+) -> str | None:
+    """A new pod's run folder is empty, and the run's past is in the store. Returns its id."""
+    try:
+        newest = None if run_id else mirroring.unfinished_launch(root)
+        if newest and not _changes(newest.experiment, request):
+            run_id = newest.run_id
+        if run_id:
+            mirroring.adopt(request.run_dir, root, redact(request.checkpoints.url), run_id)
+    except CheckpointError as error:
+        notices.append(f"the journal of earlier launches was not read: {error}")
+    return run_id
 
 
 def _require_consent_to_start_over(request: Request, before: status.Status, root: Folder) -> None:
@@ -149,14 +166,16 @@ def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
     moved = []
     if series.step_folders(root):
         moved.append(str(series.set_aside_all(root, generation)))
+    if (copy := Mirror(root)).generations:
+        copy.folder.move(root / series.SET_ASIDE / f"{generation:08d}" / journal.FOLDER)
     if journal.segments(run_dir):
         number = 1
         while (destination := run_dir / series.SET_ASIDE / str(number)).exists():
             number += 1
         destination.mkdir(parents=True)
         # Only what elaunch wrote: the user's own files may share the folder.
-        logs = [str(log.relative_to(run_dir)) for log in run_dir.glob(f"{LOGS}/attempt-*")]
-        for name in (*logs, CONFIG_FILE, INCIDENTS, journal.FOLDER):
+        attempts = [run_folder.logs_of(Path(), attempt) for attempt in logs.attempts(run_dir)]
+        for name in (*attempts, run_folder.CONFIG, run_folder.INCIDENTS, journal.FOLDER):
             if (run_dir / name).exists():
                 (destination / name).parent.mkdir(exist_ok=True)
                 os.rename(run_dir / name, destination / name)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from elaunch import processes
+from elaunch import processes, run_folder
 from elaunch.entries import Ended, Entry, Notice
 from elaunch.events import Output
 from elaunch.helpers import make_node_dir
@@ -98,7 +98,7 @@ class Station:
         return Notice(f"stopping{again}")
 
     def open_log(self) -> Path:
-        log = self.request.run_dir / resume.LOGS / "launcher.log"
+        log = self.request.run_dir / run_folder.LAUNCHER_LOG
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.touch()

@@ -16,7 +16,8 @@ def short_form(incident: Incident, run_dir: Path, mark: str = "✗") -> str:
     return _under(f"{mark} {incident_line(incident)}", lines)
 
 
-def screen(incident: Incident, run_dir: Path, mark: str = "✗") -> str:
+def screen(incident: Incident, run_dir: Path | None, mark: str = "✗") -> str:
+    """`run_dir` is None if the journal is all that is left of it."""
     summary = incident_line(incident).splitlines()
     head = _under(
         f"{mark} {shorten(summary[0], 2 * _LONGEST_LINE)}",
@@ -51,11 +52,10 @@ def _rows(incident: Incident) -> list[str]:
     return _fitted((incident.rows or "").splitlines()[:_MOST_ROW_LINES])
 
 
-def _pointers(incident: Incident, run_dir: Path) -> list[str]:
+def _pointers(incident: Incident, run_dir: Path | None) -> list[str]:
     lines = [f"log: {short_path(incident.log)}"] if incident.log else []
-    lines += (
-        [f"all stacks: {short_path(str(run_dir / incident.stacks))}"] if incident.stacks else []
-    )
+    if incident.stacks and run_dir and (run_dir / incident.stacks).exists():
+        lines.append(f"all stacks: {short_path(str(run_dir / incident.stacks))}")
     return lines + ([f"replay that step: {incident.replay}"] if incident.replay else [])
 
 

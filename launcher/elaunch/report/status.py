@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch import entries, journal
+from elaunch import entries, journal, run_folder
 from elaunch.errors import UsageError
 from elaunch.journal import Line
 from elaunch.report.goodput import Ledger, Seconds
@@ -37,8 +37,12 @@ class Status:
     ledger: Ledger = field(default_factory=Ledger)
     updated: float = field(default_factory=time.time)
 
+    @property
+    def is_alive(self) -> bool:
+        return self.state in ("starting", "running")
+
     def goodput(self) -> Seconds | None:
-        stands = self.state in ("starting", "running", "finished")
+        stands = self.is_alive or self.state == "finished"
         return self.ledger.seconds(None if stands else self.good_step or 0)
 
     def apply(self, line: Line) -> None:
@@ -96,21 +100,21 @@ class Status:
                 self.suspicion = None
 
 
-def read(run_dir: Path) -> Status:
+def read(run_dir: Path, alive: bool | None = None) -> Status:
+    """Unless it is given, the folder's lock tells whether the launcher is `alive`."""
     try:
-        return _read(run_dir)
+        # Tested on both sides of the reading: a launcher may start or end in between.
+        was_alive = run_folder.is_locked(run_dir) if alive is None else alive
+        status = _fold(run_dir)
+        if status.exit_code is None and not (was_alive or run_folder.is_locked(run_dir)):
+            status.state = "dead"
     except OSError as error:
         raise UsageError(f"cannot read the run in {run_dir}: {error.strerror}") from None
+    return status
 
 
-def _read(run_dir: Path) -> Status:
-    # Tested on both sides of the reading: a launcher may start or end in between.
-    alive = run_dir.is_dir() and journal.is_locked(run_dir)
+def _fold(run_dir: Path) -> Status:
     segments = journal.segments(run_dir)
-    if not segments and not alive:
-        runs = sorted(str(path.parent) for path in run_dir.glob(f"*/{journal.FOLDER}"))
-        hint = f"; it holds {', '.join(runs[:8])}" if runs else "; a run's folder is runs/<name>"
-        raise UsageError(f"there is no run in {run_dir}{hint}")
     status = Status()
     for segment in segments:
         for line in journal.read_events(run_dir, segment):
@@ -120,8 +124,6 @@ def _read(run_dir: Path) -> Status:
             latest = max(status.updated, progress.time)
             status.apply(progress)
             status.updated = latest
-    if status.exit_code is None and not alive and not journal.is_locked(run_dir):
-        status.state = "dead"
     return status
 
 

@@ -18,7 +18,8 @@ from elaunch.commands import Order
 from elaunch.errors import UsageError
 from elaunch.events import Arriving, IncidentKind, Raised, RankMessage, Said, Stage
 from elaunch.plan import JOB_VARIABLE, Seat
-from elaunch.text import encodable, redact
+from elaunch.redaction import redact
+from elaunch.text import encodable
 from elaunch.worker.page import Page
 
 MAX_SUMMARY = 4000

@@ -17,7 +17,8 @@ from elaunch.channel import Channel
 from elaunch.commands import Commit
 from elaunch.events import Message
 from elaunch.plan import Checkpoints, Run
-from elaunch.text import encodable, format_duration, redact
+from elaunch.redaction import redact
+from elaunch.text import encodable, format_duration
 from elaunch.worker.keeper_messages import Surroundings
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from elaunch.checkpoint.errors import DamagedCheckpoint, StorageError
 from elaunch.checkpoint.storage.local import LocalStore
 from elaunch.checkpoint.storage.remote import RemoteStore
 from elaunch.errors import UsageError, install_hint
-from elaunch.text import redact
+from elaunch.redaction import redact
 
 T = TypeVar("T")
 Batch = Sequence[memoryview]

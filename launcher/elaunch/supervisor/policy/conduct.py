@@ -8,6 +8,7 @@ from elaunch.processes import describe_exit
 from elaunch.supervisor.policy import misstarts, verdict
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.budget import got_going
+from elaunch.supervisor.policy.history import History
 from elaunch.supervisor.policy.incidents import incident_of
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.recovery import Recovery
@@ -31,7 +32,7 @@ class Conduct:
         self.attempt = attempt
         self._rules, self._recovery, self._tiers, self._out = rules, recovery, tiers, out
         self._watch = Watch(attempt, rules.timeouts, rules.diagnosis.causes)
-        self._vitals = Vitals(attempt)
+        self._vitals, self._history = Vitals(attempt), History(attempt)
         self._stored_before = tiers.stored_step
         self._stacks_wanted = False
         self._progress: tuple[entries.Progress, float] | None = None
@@ -51,8 +52,10 @@ class Conduct:
             case events.Inspected():
                 self._inspected(event, now)
             case events.Weighed():
+                self._history.hear(event)
                 self._weighed(event, now)
             case events.Paced():
+                self._history.hear(event)
                 self._out.warn_once(self._vitals.stragglers.hear(event))
             case events.Surveyed():
                 attempt.surveys[event.node] = event
@@ -154,6 +157,8 @@ class Conduct:
         if self._progress is None or progress != self._progress[0]:
             self._progress = progress, now
             self._out.add(progress)
+        self._out.add(*self._history.phased(progress, now))
+        self._out.add(*self._history.sampled(now, ending=attempt.uncleared is not None))
 
     def _exited(self, exited: events.Exited, now: float) -> None:
         attempt = self.attempt
@@ -228,8 +233,8 @@ class Conduct:
         attempt = self.attempt
         match message:
             case events.Measured():
-                metrics = attempt.measured.metrics | message.metrics
-                attempt.measured = events.Measured(message.step, message.total, metrics)
+                attempt.measured = attempt.measured.followed_by(message)
+                self._out.add(*self._history.measured(message))
                 if self._vitals.wants_check(message.metrics, now):
                     self.ask(Action.CHECK)
             case events.Said():

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import elaunch
-from elaunch.text import encodable, redact
+from elaunch.redaction import redact
+from elaunch.text import encodable
 
 _SHARED = re.compile(
     r"(NCCL|TORCH_NCCL|TORCH_DISTRIBUTED|PYTORCH|XLA|JAX|CUBLAS|NVIDIA_TF32)_\w+|LIBTPU_INIT_ARGS"

@@ -1,0 +1,66 @@
+"""Writing one launch's journal, and its copy at checkpoint.url. Neither can end the run."""
+
+from collections.abc import Callable
+
+from elaunch import cadence, entries, journal
+from elaunch.checkpoint.storage import open_folder
+from elaunch.journal import Line
+from elaunch.launcher import mirroring
+from elaunch.launcher.request import Request
+from elaunch.redaction import redact
+
+_MOST_SHAPES = 1000
+_URGENT = entries.Incident | entries.Suspected | entries.Resumed | entries.RanksStarted
+
+
+class Recorder:
+    def __init__(self, request: Request, warn: Callable[[str], None]) -> None:
+        """Raises OSError if the run folder cannot be written."""
+        self._request, self._warn = request, warn
+        self._journal = journal.Writer(request.run_dir)
+        self._mirroring: mirroring.Mirroring | None = None
+        self._thinning = Thinning()
+        self._failed = False
+
+    def record(self, line: Line) -> None:
+        try:
+            if self._thinning.keeps(line):
+                self._journal.append(line)
+        except OSError as error:
+            if not self._failed:
+                self._warn(f"the journal cannot be written: {error.strerror}; training goes on")
+            self._failed = True
+        run_dir, url = self._request.run_dir, self._request.checkpoints.url
+        if isinstance(line.entry, entries.Launched) and mirroring.is_wanted(run_dir, url):
+            self._mirroring = mirroring.Mirroring(run_dir, open_folder(url), redact(url))
+        elif self._mirroring and isinstance(line.entry, _URGENT):
+            self._mirroring.hurry()
+
+    def close(self, patience: float) -> None:
+        self._journal.close()
+        if self._mirroring and not self._mirroring.close(patience):
+            self._warn("the end of the journal could not be copied to checkpoint.url")
+
+
+class Thinning:
+    """Leaves out more and more of the metrics as a launch ages, but never a change of their shape.
+
+    So a rare metric is kept whenever it comes, and so is the first NaN.
+    """
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._kept: dict[tuple[int, frozenset[tuple[str, bool]]], float] = {}  # when, by shape
+
+    def keeps(self, line: Line) -> bool:
+        self._began = self._began or line.time
+        if not isinstance(entry := line.entry, entries.Measured):
+            return True
+        finite = frozenset((name, value is not None) for name, value in entry.metrics.items())
+        shape, gap = (entry.attempt, finite), cadence.history_gap(line.time - self._began)
+        if shape in self._kept and 0 <= line.time - self._kept[shape] < gap:
+            return False
+        if len(self._kept) >= _MOST_SHAPES:
+            self._kept.clear()
+        self._kept[shape] = line.time
+        return True

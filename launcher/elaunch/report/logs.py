@@ -1,0 +1,73 @@
+"""Reading the ranks' logs, while they grow and are rotated."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from elaunch import run_folder
+from elaunch.redaction import redact
+from elaunch.text import printable
+
+_BLOCK_BYTES = 1 << 20  # also the longest line
+
+
+def attempts(run_dir: Path) -> list[int]:
+    return _numbered(run_dir / run_folder.LOGS, r"attempt-(\d+)")
+
+
+def ranks(run_dir: Path, attempt: int) -> list[int]:
+    return _numbered(run_folder.logs_of(run_dir, attempt), r"rank-(\d+)\.log")
+
+
+class Tail:
+    """One rank's log in one attempt. It keeps no file open, so there can be thousands."""
+
+    def __init__(self, run_dir: Path, attempt: int, rank: int) -> None:
+        self._path = run_folder.log_of(run_dir, attempt, rank)
+        self._inode: int | None = None  # of the file that was read last
+        self._offset = 0
+        self._unfinished = b""
+
+    def new_lines(self) -> Iterator[str]:
+        """The whole lines since the call before, safe for a terminal."""
+        for block in self._new_blocks():
+            *lines, self._unfinished = (self._unfinished + block).split(b"\n")
+            if len(self._unfinished) > _BLOCK_BYTES:
+                lines, self._unfinished = [*lines, self._unfinished], b""
+            yield from map(_shown, lines)
+
+    def last_words(self) -> Iterator[str]:
+        """A line that will get no end."""
+        line, self._unfinished = self._unfinished, b""
+        if line:
+            yield _shown(line)
+
+    def _new_blocks(self) -> Iterator[bytes]:
+        with contextlib.ExitStack() as stack:
+            files = {}
+            # The newer first: a rotation in between then yields one file twice, and skips none.
+            for path in (self._path, Path(f"{self._path}.1")):
+                with contextlib.suppress(FileNotFoundError):
+                    file = stack.enter_context(path.open("rb"))
+                    files[os.fstat(file.fileno()).st_ino] = file
+            inodes = list(reversed(files))
+            start = inodes.index(self._inode) if self._inode in inodes else 0
+            for inode in inodes[start:]:
+                if inode != self._inode or os.fstat(files[inode].fileno()).st_size < self._offset:
+                    self._inode, self._offset = inode, 0
+                while block := os.pread(files[inode].fileno(), _BLOCK_BYTES, self._offset):
+                    self._offset += len(block)
+                    yield block
+
+
+def _shown(line: bytes) -> str:
+    """Of a progress bar's many states, the one that was left on the screen."""
+    last = line.rstrip(b"\r").rpartition(b"\r")[2]
+    return printable(redact(last.decode(errors="replace")))
+
+
+def _numbered(folder: Path, pattern: str) -> list[int]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(pattern, name, re.A)))

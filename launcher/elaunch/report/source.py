@@ -1,0 +1,92 @@
+"""Finding a run from what the user typed: its folder, or its checkpoint.url."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from elaunch import journal, run_folder
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.checkpoint.storage.local import LocalStore
+from elaunch.errors import UsageError
+from elaunch.redaction import redact
+from elaunch.report import status
+from elaunch.report.mirror import Mirror
+
+HELP = "a run folder such as runs/librispeech, or the run's checkpoint.url"
+_MOST_HINTS = 8
+
+
+class Source:
+    """`folder` holds the journal. For a mirror it is a copy, which `status` brings up to date."""
+
+    def __init__(self, place: str, folder: Path, store: Folder | None, history: bool) -> None:
+        self.place, self.folder = redact(place), folder
+        self._store, self._history = store, history
+        self._past: set[int] = set()  # generations that have been copied, and followed by another
+
+    @property
+    def is_mirror(self) -> bool:
+        return self._store is not None
+
+    def status(self) -> status.Status:
+        if self._store is None:
+            return status.read(self.folder)
+        try:
+            alive = self._copy(self._store)
+        except CheckpointError as error:
+            raise UsageError(f"{error}. Check the URL, and your access to it") from None
+        return status.read(self.folder, alive)
+
+    def _copy(self, store: Folder) -> bool:
+        """Whether the newest launcher is alive."""
+        mirror, alive = Mirror(store), False
+        if not mirror.generations:
+            raise UsageError(_no_run(self.place, store))
+        for generation in mirror.generations:
+            if generation not in self._past:
+                alive = mirror.fetch(generation, self.folder, generation, self._history).is_fresh()
+        self._past.update(mirror.generations[:-1])
+        return alive
+
+
+@contextlib.contextmanager
+def opened(place: str, history: bool = False) -> Iterator[Source]:
+    """`history` is whether the curves will be read. Raises UsageError if there is no run."""
+    try:
+        store = open_folder(place)
+        run_dir = _run_dir(place, store)
+    except OSError as error:
+        raise UsageError(f"cannot read the run in {place}: {error.strerror or error}") from None
+    if run_dir:
+        yield Source(place, run_dir, None, history)
+        return
+    with tempfile.TemporaryDirectory(prefix="elaunch-mirror-") as copy:
+        source = Source(place, Path(copy), store, history)
+        source.status()
+        yield source
+
+
+def _run_dir(place: str, store: Folder) -> Path | None:
+    if not isinstance(store.store, LocalStore):
+        return None
+    folder = Path(store.path if "://" in place else os.path.expanduser(place))
+    candidates = [folder]
+    if folder.name == run_folder.CHECKPOINTS and not Mirror(store).generations:
+        candidates.append(folder.parent)
+    return next((it for it in candidates if journal.segments(it) or run_folder.is_locked(it)), None)
+
+
+def _no_run(place: str, store: Folder) -> str:
+    hint = "give the run's checkpoint.url"
+    if isinstance(store.store, LocalStore):
+        found = Path(store.path).glob(f"*/{journal.FOLDER}")
+        runs = sorted(os.path.join(place, path.parent.name) for path in found)
+        hint = "give a run's folder, such as runs/<name>, or its checkpoint.url"
+        if runs:
+            hint = f"it holds {', '.join(runs[:_MOST_HINTS])}"
+        elif Path(store.path, run_folder.LAUNCHER_LOG).exists():
+            hint = "on several nodes, the journal is in the head's run folder and at checkpoint.url"
+    return f"there is no run in {place}; {hint}"
