@@ -64,7 +64,7 @@ def room(proc: Path = _PROC) -> Room:
             old = (folder / "memory.limit_in_bytes").exists()
             names = ("limit_in_bytes", "usage_in_bytes") if old else ("max", "current")
             limit, usage = (int((folder / f"memory.{name}").read_text()) for name in names)
-            stat, prefix = _numbers(folder / "memory.stat"), "total_" * old
+            stat, prefix = _numbers(folder / "memory.stat"), "total_" if old else ""
             kinds = ("active_file", "inactive_file", "slab_reclaimable")
             cache = sum(stat.get(prefix + kind, 0) for kind in kinds)
             rooms.append(Room(max(0, limit - usage + cache), limit, "the cgroup"))
@@ -86,12 +86,15 @@ def _cgroups(proc: Path) -> list[Path]:
     paths = {}
     for line in _text(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        paths["cgroup" if "memory" in controllers.split(",") else controllers or "cgroup2"] = path
+        if not controllers:
+            paths["cgroup2"] = path
+        elif "memory" in controllers.split(","):
+            paths["cgroup"] = path
     wanted = "cgroup" if "cgroup" in paths else "cgroup2"
     for line in _text(proc / "self/mountinfo").splitlines():
         mount, _, source = line.partition(" - ")
         kind, options = source.split()[0], source.split()[-1].split(",")
-        if kind == wanted in paths and (kind == "cgroup2" or "memory" in options):
+        if wanted in paths and kind == wanted and (kind == "cgroup2" or "memory" in options):
             root, top = map(Path, mount.split()[3:5])
             own = Path(paths[wanted])
             # A container may be shown only its own part of the tree.

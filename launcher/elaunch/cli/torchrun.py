@@ -11,7 +11,7 @@ from elaunch.text import STREAMS_PATTERN, parse_duration
 
 _NUMBER = r"\d+"
 _TAKES_STREAMS = "0, 1 (stdout), 2 (stderr) or 3 (both), or those by local rank, as in 0:1,1:3"
-_MASTER = ("127.0.0.1", "29500")  # torchrun's defaults
+_MASTER_ADDR, _MASTER_PORT = "127.0.0.1", "29500"  # torchrun's defaults
 
 
 def _items(value: str) -> str:
@@ -121,7 +121,7 @@ def translate(
     typed: Mapping[Flag, Given], overrides: list[str], environment: Mapping[str, str]
 ) -> Translation:
     """An override outranks a variable, and must agree with a flag. Slurm's variables come last."""
-    given = {flag.name: it for flag, it in {**_from_variables(environment), **typed}.items()}
+    given = _by_name(typed, environment)
     overridden = {word.partition("=")[0].lstrip("+"): word for word in overrides}
     result = Translation(runs=_what_runs(given))
     _choose_head_as_torchrun(given, result.notices)
@@ -151,11 +151,21 @@ def translate(
     return result
 
 
+def what_runs(typed: Mapping[Flag, Given], environment: Mapping[str, str]) -> str:
+    """A script, a module or a program."""
+    return _what_runs(_by_name(typed, environment))
+
+
+def _by_name(typed: Mapping[Flag, Given], environment: Mapping[str, str]) -> dict[str, Given]:
+    return {flag.name: it for flag, it in {**_from_variables(environment), **typed}.items()}
+
+
 def _from_variables(environment: Mapping[str, str]) -> dict[Flag, Given]:
     given = {}
     for flag in FLAGS:
         names = [f"PET_{flag.name.upper().replace('-', '_')}"]
-        names += ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] * (flag.name == "shutdown-timeout")
+        if flag.name == "shutdown-timeout":
+            names.append("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         name = next((name for name in names if environment.get(name)), None)
         if name is None:
             continue
@@ -191,12 +201,10 @@ def _endpoint(given: Mapping[str, Given]) -> dict[str, str]:
         return {}
     if "rdzv-endpoint" in given and given["rdzv-endpoint"].value:
         return {"rdzv-endpoint": given["rdzv-endpoint"].value}
-    names = ("master-addr", "master-port")
-    host, port = (
-        given[n].value if n in given else it for n, it in zip(names, _MASTER, strict=True)
-    )
+    host = given["master-addr"].value if "master-addr" in given else _MASTER_ADDR
+    port = given["master-port"].value if "master-port" in given else _MASTER_PORT
     host = f"[{host}]" if ":" in host and "[" not in host else host
-    return {next((name for name in names if name in given), ""): f"{host}:{port}"}
+    return {"master-addr" if "master-addr" in given else "master-port": f"{host}:{port}"}
 
 
 def _settings(flag: Flag, given: Mapping[str, Given]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A job for Slurm: one launcher on each node, warned ahead of the time limit, then requeued."""
 
+import math
 import os
 import re
 import shlex
@@ -52,12 +53,12 @@ class Allocation:
 def script(workload: Workload, allocation: Allocation) -> str:
     _check(workload, allocation)
     least, most = workload.counts[0], workload.counts[-1]
-    memory = f"{-(-allocation.memory >> 20)}M" if allocation.memory else None
+    memory = f"{math.ceil(allocation.memory / (1 << 20))}M" if allocation.memory else None
     options = {
         "job-name": allocation.name,
         "partition": allocation.partition,
         "account": allocation.account,
-        "time": allocation.seconds and -int(-allocation.seconds // 60),
+        "time": math.ceil(allocation.seconds / 60) if allocation.seconds else None,
         "nodes": least if least == most else f"{least}-{most}",
         "ntasks-per-node": 1,
         "gpus-per-node": workload.gpus,
@@ -66,9 +67,10 @@ def script(workload: Workload, allocation: Allocation) -> str:
         "signal": f"{WARNING_SIGNAL.removeprefix('SIG')}@{workload.grace}",
         "open-mode": "append",
     }
-    elastic = ["--no-kill"] * (least < most)
+    elastic = ["--no-kill"] if least < most else []
     directives = [f"--{name}={value}" for name, value in options.items() if value]
-    directives += ["--requeue", *["--exclusive"] * (not allocation.cpus), *elastic]
+    whole_nodes = [] if allocation.cpus else ["--exclusive"]
+    directives += ["--requeue", *whole_nodes, *elastic]
     # One node's exit must not end the others, whatever the site's defaults.
     srun = ["--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0", *elastic]
     words = ["elaunch", *workload.overrides({"nodes.wait": _WAIT}), *workload.words]

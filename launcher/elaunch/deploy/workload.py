@@ -59,7 +59,7 @@ class Workload:
         given = self.config.settings
         for word in self.words:
             refuse_password(word)
-        for key in filter(self.sets, _PLACED):
+        if key := next(filter(self.sets, _PLACED), None):
             raise UsageError(f"{key} depends on where the job is placed; leave it and its flag out")
         if given.run.resume == "never":
             raise UsageError(

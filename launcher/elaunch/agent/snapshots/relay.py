@@ -45,8 +45,9 @@ class Relay:
     def _fetch(self, wanted: Fetch) -> bytes | None:
         with self._lock:
             if (piece := self._recent.get(wanted)) is None:
-                facts = (wanted.node, wanted.file, wanted.offset, wanted.size)
-                piece = self._recent[wanted] = self._pool.submit(self._peers.read, *facts)
+                piece = self._recent[wanted] = self._pool.submit(
+                    self._peers.read, wanted.node, wanted.file, wanted.offset, wanted.size
+                )
                 if len(self._recent) > _KEPT:
                     self._recent.popitem(last=False)
         try:

@@ -201,7 +201,8 @@ class Shelf:
         """A new slot, for the caller to prepare."""
         if self.allowed is None or self.slot_size is None or self._in(State.FREE, State.PREPARING):
             return None
-        if len(self.slots) >= min(self.allowed, 2 + self.has_due):
+        wanted = 3 if self.has_due else 2  # the newest good one, the next, and one being stored
+        if len(self.slots) >= min(self.allowed, wanted):
             return None
         sizes = tuple(self._sizes[rank] for rank in range(self.ranks))
         self.slots.append(Slot(next(self._numbers), sizes))

@@ -71,9 +71,12 @@ class Stock:
         allowed = budget.slots(size)
         if not shelf.in_use and shelf.allowed is not None:
             allowed = min(allowed, shelf.allowed)  # ranks that are starting have yet to grow
-        shelf.allowed = 0 if self.banned else allowed if pressed else max(allowed, shelf.fitting)
+        if not pressed:
+            allowed = max(allowed, shelf.fitting)
+        shelf.allowed = 0 if self.banned else allowed
         if (mode := mode_of(shelf.allowed)) != self._mode:
-            self._mode, why = mode, "memory is running short: " * pressed + budget.explain(size)
+            self._mode, why = mode, budget.explain(size)
+            why = f"memory is running short: {why}" if pressed else why
             self._announce(mode, self.banned or why)
         shelf.make_way()
         gone = shelf.surplus(pressed)
