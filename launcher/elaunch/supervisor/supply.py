@@ -15,7 +15,9 @@ from elaunch.plan import Plan
 from elaunch.supervisor.cluster import Cluster
 from elaunch.supervisor.noticeboard import Noticeboard, draining_nodes
 
-_LOOK_INTERVAL = 0.25
+# Ray tells of neither applicants nor drains, so it is asked: often while nodes come and go.
+_LOOK_INTERVAL, _SETTLED_LOOK_INTERVAL = 0.25, 1.0
+_SETTLED_AFTER = 60.0
 _ASK_AGAIN = 2.0  # so that agents that cannot start do not come round in a tight loop
 
 
@@ -26,7 +28,9 @@ class Supply:
         self.own: int | None = None  # the node on this machine
         self._brief, self._cluster, self._reserve, self._tell = brief, cluster, reserve, tell
         self._ray_nodes: dict[int, str] = {}
+        self._drained: set[int] = set()
         self._owed: list[float] = []  # when to ask the cluster for another node
+        self._changed = time.monotonic()  # when a node last came or went
         context, board = ray.get_runtime_context(), None
         if brief.visiting:
             self._owed = [0.0] * brief.plan.nodes.counts[-1]
@@ -39,11 +43,11 @@ class Supply:
             threading.Thread(target=self._watch, args=(board,), daemon=True).start()
 
     def note_place(self, node: int, ray_node: str) -> None:
-        self._ray_nodes[node] = ray_node
+        self._ray_nodes[node], self._changed = ray_node, time.monotonic()
 
     def replace(self, node: int) -> None:
         """A node with a launcher of its own applies again by itself."""
-        ray_node = self._ray_nodes.pop(node, "")
+        ray_node, self._changed = self._ray_nodes.pop(node, ""), time.monotonic()
         if node == self.own:
             self.own = self._place(self._brief.plan, ray_node)
         elif self._brief.visiting:
@@ -56,19 +60,27 @@ class Supply:
         return node
 
     def _watch(self, board: Noticeboard | None) -> None:
-        brief, told = self._brief, set[int]()
         while True:
             try:
-                for ray_node, plan in board.take_applicants().items() if board else ():
-                    self._place(plan, ray_node)
-                while brief.visiting and self._owed and self._owed[0] <= time.monotonic():
-                    self._cluster.add_agent(brief.plan, brief.visiting[1], **self._reserve)
-                    del self._owed[0]
-                draining = draining_nodes()
-                for node, ray_node in self._ray_nodes.copy().items() if draining else ():
-                    if ray_node in draining and node not in told:
-                        told.add(node)
-                        self._tell(Going(node, drained=True))
+                if board:
+                    for ray_node, plan in board.take_applicants().items():
+                        self._place(plan, ray_node)
+                self._ask_for_owed_nodes()
+                self._tell_of_drains()
             except (ray.exceptions.RayError, OSError):  # Ray's head is slow; the job need not be
                 traceback.print_exc()
-            time.sleep(_LOOK_INTERVAL)
+            settled = time.monotonic() - self._changed > _SETTLED_AFTER
+            time.sleep(_SETTLED_LOOK_INTERVAL if settled else _LOOK_INTERVAL)
+
+    def _ask_for_owed_nodes(self) -> None:
+        brief = self._brief
+        while brief.visiting and self._owed and self._owed[0] <= time.monotonic():
+            self._cluster.add_agent(brief.plan, brief.visiting[1], **self._reserve)
+            del self._owed[0]
+
+    def _tell_of_drains(self) -> None:
+        draining = draining_nodes()
+        for node, ray_node in self._ray_nodes.copy().items():
+            if ray_node in draining and node not in self._drained:
+                self._drained.add(node)
+                self._tell(Going(node, drained=True))
