@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from elaunch import processes
 from elaunch.errors import UsageError
@@ -24,6 +25,15 @@ def make_node_dir() -> str:
     raise UsageError(
         "found no writable temporary folder; set TMPDIR to one with a short path, like /tmp"
     )
+
+
+def clear_up_and_exit(node_dir: str) -> NoReturn:
+    """The launcher was killed, so its clearing up falls to this helper."""
+    try:
+        processes.kill_children()
+        shutil.rmtree(node_dir, ignore_errors=True)
+    finally:
+        os._exit(1)
 
 
 def listen(path: str) -> socket.socket:

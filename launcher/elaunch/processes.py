@@ -37,7 +37,8 @@ def allow_tracing_from(pid: int) -> None:
 
 def state_of(pid: int) -> str:
     """The kernel's letter: T is stopped, D is in disk wait. Empty if the process is gone."""
-    return b"".join(_stat(pid)[:1]).decode()
+    fields = _stat(pid)
+    return fields[0].decode() if fields else ""
 
 
 def is_exiting(pid: int) -> bool:
@@ -82,13 +83,6 @@ def signal_socket(signals: Iterable[int]) -> socket.socket:
     for number in signals:
         signal.signal(number, lambda *_: None)
     return reader
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
 def _stat(pid: int) -> list[bytes]:

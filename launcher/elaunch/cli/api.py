@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from elaunch import processes
 from elaunch.errors import UsageError
+from elaunch.exits import BAD_INPUT, INTERRUPTED, describe_exit
 
 _Path = str | os.PathLike[str]
 
@@ -45,11 +46,12 @@ def launch(
         raise UsageError("give a script or a module, not both")
     if cwd is not None and not os.path.isdir(cwd):
         raise UsageError(f"cwd: there is no folder {cwd}")
-    words = [*(f"{key}={_spelt(value)}" for key, value in _flat(settings or {}, ""))]
+    words = [f"{key}={_spelt(value)}" for key, value in _flat(settings or {}, "")]
     words += [f"+recipe={recipe}"] if recipe else []
     words += ["--config-dir", os.fspath(config_dir)] if config_dir else []
+    words += ["-m"] if module else []
     if program := module or script:
-        words += [*["-m"] * bool(module), "--", os.fspath(program), *map(str, args)]
+        words += ["--", os.fspath(program), *map(str, args)]
     with tempfile.TemporaryFile() as report:
         command = [*processes.python_command(__name__), str(report.fileno()), *words]
         code = _run(command, report.fileno(), os.environ | dict(env or {}), cwd)
@@ -58,7 +60,7 @@ def launch(
     if "error" in told:
         raise UsageError(told["error"])
     if "run_dir" not in told:
-        raise RuntimeError(f"the launcher {processes.describe_exit(code)} before it began")
+        raise RuntimeError(f"the launcher {describe_exit(code)} before it began")
     if "state" in told:  # the journal is the head's
         return dict(told)
 
@@ -141,9 +143,9 @@ def main() -> int:
         return outcome.ended.exit_code
     except UsageError as error:
         tell(error=str(error))
-        return 2
+        return BAD_INPUT
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return INTERRUPTED
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from elaunch.config.settings import RunSettings
 from elaunch.errors import UsageError
+from elaunch.text import count
 
 WARNING_SIGNAL = "SIGUSR1"
 
@@ -12,23 +13,30 @@ _PORTS = range(20000, 29000)  # below torchrun's default, NodePorts and the ephe
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's shell and ssh logins are steps too
 
 
+def in_step(environment: Mapping[str, str]) -> bool:
+    """Whether `srun` has started this process, and not as a shell."""
+    step = environment.get("SLURM_STEP_ID", "")
+    is_ordinary = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    return is_ordinary and "SLURM_PTY_PORT" not in environment
+
+
 def defaults(environment: Mapping[str, str]) -> dict[str, str]:
     """Values by setting. Outside a step there are none: Slurm has started no other node."""
-    step = environment.get("SLURM_STEP_ID", "")
-    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in environment:
+    if not in_step(environment):
         return {}
     found = {"run.signals": f"[{','.join([*RunSettings().signals, WARNING_SIGNAL])}]"}
     nodes = _number(environment, "SLURM_STEP_NUM_NODES")
     tasks = _number(environment, "SLURM_STEP_NUM_TASKS")
     if tasks > nodes:
         raise UsageError(
-            f"srun started {tasks} tasks on {nodes} node{'s' * (nodes > 1)}, but elaunch starts a "
+            f"srun started {tasks} tasks on {count(nodes, 'node')}, but elaunch starts a "
             "node's ranks itself. Give srun --ntasks-per-node=1, and elaunch --nproc-per-node"
         )
     if nodes == 1:
         return found
     # A job's steps may run side by side.
-    port = _PORTS[(_number(environment, "SLURM_JOB_ID") * 7 + int(step)) % len(_PORTS)]
+    job, step = _number(environment, "SLURM_JOB_ID"), _number(environment, "SLURM_STEP_ID")
+    port = _PORTS[(job * 7 + step) % len(_PORTS)]
     return found | {
         "nodes.min": str(nodes),
         "nodes.max": str(nodes),

@@ -1,14 +1,14 @@
 """A job on Kubernetes with no operator: each pod is a node, and pod 0 is the head."""
 
+from elaunch import exits
 from elaunch.deploy import pods
 from elaunch.deploy.pods import Manifest, Pod
 from elaunch.deploy.workload import Workload
 
 _PORT = 29400
-_WAIT = "24h"  # a replacement pod may be Pending for as long as the cluster is full
 _SPARE_FAILURES = 6
-# 143 is a SIGTERM that came before the launcher could catch it.
-_PREEMPTED, _FINAL = [75, 143], [1, 2]
+_PREEMPTED = [exits.PREEMPTED, 143]  # a SIGTERM may come before the launcher can catch it
+_FINAL = [exits.GAVE_UP, exits.BAD_INPUT]
 
 
 def manifests(workload: Workload, pod: Pod, token_secret: str) -> list[Manifest]:
@@ -52,7 +52,7 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
         "nodes.address=$(POD_IP)",
     ]
     defaults = workload.overrides(
-        {"nodes.wait": _WAIT, "nodes.rejoin": "true", "run.dir": pods.RUN_DIR}
+        {"nodes.wait": pods.NODES_WAIT, "nodes.rejoin": "true", "run.dir": pods.RUN_DIR}
     )
     token = {"secretKeyRef": {"name": token_secret, "key": pods.TOKEN_KEY}}
     return {

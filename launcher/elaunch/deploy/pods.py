@@ -1,5 +1,6 @@
 """The pod that a Job and a RayJob have in common, and what outlasts it."""
 
+import math
 import posixpath
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -13,6 +14,7 @@ Manifest = dict[str, Any]
 SCRATCH, SHM = "/elaunch", "/dev/shm"
 RUN_DIR = f"{SCRATCH}/run"
 TOKEN_KEY = "auth_token"  # KubeRay's choice, so that one Secret serves both kinds of job
+NODES_WAIT = "24h"  # a replacement pod may be Pending for as long as the cluster is full
 _GPU = "nvidia.com/gpu"
 
 
@@ -100,7 +102,7 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "tolerations": [{"key": _GPU, "operator": "Exists"}] * bool(pod.gpus),
+        "tolerations": [{"key": _GPU, "operator": "Exists"}] if pod.gpus else [],
         "containers": [present(container)],
         "volumes": [
             {"name": "scratch", "emptyDir": {}},
@@ -148,4 +150,4 @@ def normal(path: str) -> str:
 def _quantity(size: int | None) -> str | None:
     if size is None:
         return None
-    return f"{size >> 30}Gi" if size % (1 << 30) == 0 else f"{-(-size >> 20)}Mi"
+    return f"{size >> 30}Gi" if size % (1 << 30) == 0 else f"{math.ceil(size / (1 << 20))}Mi"

@@ -4,7 +4,6 @@ It keeps no journal and takes no lock, so its run folder may be the head's or it
 """
 
 import contextlib
-import os
 import signal
 import socket
 import time
@@ -22,6 +21,7 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.entries import Ended, Entry, Notice
 from elaunch.errors import UsageError
 from elaunch.events import Output, Signalled
+from elaunch.exits import PREEMPTED, ending
 from elaunch.experiment import Difference, differences
 from elaunch.joining import Charter, Ending, NotYet, Refusal
 from elaunch.launcher import roles, token
@@ -40,22 +40,20 @@ _AFTER_GRACE = 5.0  # for the head's word, once a preemption's grace is used up
 def take_part(station: Station, meeting: Meeting) -> None:
     """Raises Over with the job's end, or this node's. Returns if the endpoint becomes its own."""
     station.listen()
-    address, log = roles.own_address(meeting), station.open_log()
+    log = station.open_log()
     own = station.plan(run_id="", generation=0, first_attempt=0)
     children = Children(own, station.request, log)
     for text in station.request.notices:
         station.display.show(Notice(text))
     try:
-        _Member(station, meeting, address, own, children).run()
+        _Member(station, meeting, own, children).run()
     finally:
         children.end()
 
 
 class _Member:
-    def __init__(
-        self, station: Station, meeting: Meeting, address: str | None, own: Plan, children: Children
-    ) -> None:
-        self._station, self._meeting, self._address = station, meeting, address
+    def __init__(self, station: Station, meeting: Meeting, own: Plan, children: Children) -> None:
+        self._station, self._meeting = station, meeting
         self._own, self._children = own, children
         self._generation: int | None = None  # of the head that it was last with
         self._is_released = False  # by a head that has gone with a word
@@ -67,7 +65,7 @@ class _Member:
         while True:
             try:
                 head, route = network.reach(endpoint)
-                trouble = self._join(head, self._address or route)
+                trouble = self._join(head, meeting.address or route)
             except network.Unreachable as error:
                 trouble = str(error)
                 if may_lead and self._generation is None:
@@ -80,9 +78,8 @@ class _Member:
                 raise station.stopped_at_once(station.stopping)
             self._end_if_the_job_has()
             if trouble:
-                waited = (self._alone_since, station.request.nodes.wait)
                 has_run = self._generation is not None
-                station.idle(f"the head at {endpoint}: {trouble}", *waited, has_run)
+                station.idle(f"the head at {endpoint}: {trouble}", self._alone_since, has_run)
 
     def _join(self, head: network.Endpoint, address: str) -> str | None:
         """Returns why that came to nothing, or None once the node's agent has come and gone."""
@@ -154,21 +151,24 @@ class _Member:
         for message in messages:
             if isinstance(message, Output):
                 display.relay(message)
-            elif not isinstance(message, Ended):
-                # srun puts all nodes' output into one file, which has the head's word already.
-                if isinstance(message, Notice) or "SLURM_STEP_ID" not in os.environ:
-                    display.show(message)
-            elif self._meeting.rejoin and message.exit_code == 75 and not self._station.stopping:
-                self._is_released = True
-                display.show(Notice("the job has stopped, and this node waits for it to go on"))
-            elif self._station.stopping == signal.SIGINT and message.state == "preempted":
-                raise Over(replace(message, state="interrupted", exit_code=130))
-            else:
-                raise Over(message)
+            elif isinstance(message, Ended):
+                self._hear_of_end(message)
+            elif isinstance(message, Notice) or not self._meeting.shares_console:
+                display.show(message)
+
+    def _hear_of_end(self, ended: Ended) -> None:
+        station = self._station
+        if self._meeting.rejoin and ended.exit_code == PREEMPTED and not station.stopping:
+            self._is_released = True
+            station.display.show(Notice("the job has stopped, and this node waits for it to go on"))
+        elif station.stopping == signal.SIGINT and ended.state == "preempted":
+            raise Over(ending("interrupted", ended.reason))
+        else:
+            raise Over(ended)
 
     def _look_after_fork_server(self) -> None:
         if not self._children.revive_fork_server():
-            raise Over(Ended("failed", 1, self._children.obituary("the fork server")))
+            raise Over(ending("failed", self._children.obituary("the fork server")))
 
     def _plan_for(self, charter: Charter, address: str) -> Plan:
         """What must be the same on all nodes is the head's."""
@@ -208,10 +208,10 @@ class _Member:
         self._looked = time.monotonic()
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
             if word := claims.read_ending(open_folder(self._own.run.checkpoints.url)):
-                ending = msgspec.json.decode(word, type=Ending)
+                left = msgspec.json.decode(word, type=Ending)
                 # A node that came too late knows no generation.
-                if ending.generation == self._generation or ending.time > self._own.run.launched:
-                    raise Over(ending.ended)
+                if left.generation == self._generation or left.time > self._own.run.launched:
+                    raise Over(left.ended)
 
 
 def _require_same(what: str, found: list[Difference], hint: str) -> None:

@@ -1,18 +1,20 @@
 """From the settings to where the job runs: here alone, on nodes that meet, or on a Ray cluster."""
 
+import contextlib
 import fnmatch
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from elaunch import network
-from elaunch.config import settings
+from elaunch.config import settings, slurm_variables
 from elaunch.config.settings import Settings
 from elaunch.errors import UsageError
 from elaunch.joining import Foreign
 from elaunch.plan import LOOPBACK
 from elaunch.supervisor import foreign
 from elaunch.text import encodable
+from elaunch.worker.spawning import PROGRAM
 
 DEFAULT_PORT = 29400
 _WITH_RANKS_ALONE = f"{LOOPBACK}:29500"  # as in torchrun
@@ -22,9 +24,10 @@ _WITH_RANKS_ALONE = f"{LOOPBACK}:29500"  # as in torchrun
 class Meeting:
     endpoint: network.Endpoint
     rank: int | None
-    address: str | None
+    address: str | None  # this node's, by number, if the user has named it
     strict: bool
     rejoin: bool
+    shares_console: bool  # srun puts all nodes' output into one file
 
     @property
     def is_on_one_host(self) -> bool:
@@ -47,7 +50,9 @@ def meeting_of(given: Settings) -> Meeting | None:
             "(nodes.endpoint), or name a Ray cluster in cluster.address"
         )
     endpoint = _endpoint("nodes.endpoint", nodes.endpoint or _WITH_RANKS_ALONE, DEFAULT_PORT)
-    return Meeting(endpoint, nodes.rank, nodes.address, nodes.strict, nodes.rejoin)
+    address = None if nodes.address is None else _own_address(nodes.address)
+    under_srun = slurm_variables.in_step(os.environ)
+    return Meeting(endpoint, nodes.rank, address, nodes.strict, nodes.rejoin, under_srun)
 
 
 def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreign | None:
@@ -76,7 +81,7 @@ def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreig
 
 def target_on(cluster: Foreign, target: list[str]) -> list[str]:
     """A script that is sent along is run from the folder that it arrives in."""
-    place = 1 if target[0] == "--" else 0
+    place = 1 if target[0] == PROGRAM else 0
     script = os.path.abspath(target[place])
     if cluster.code and os.path.isfile(script) and (not place or "/" in target[place]):
         inside = script.startswith(f"{cluster.code}/")
@@ -93,6 +98,16 @@ def variables_to_send(given: Settings) -> dict[str, str]:
         for name, value in os.environ.items()
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in given.cluster.env)
     }
+
+
+def _own_address(named: str) -> str:
+    with contextlib.suppress(network.Unreachable):
+        if network.is_own(address := network.resolve(named)):
+            return address
+    raise UsageError(
+        f"nodes.address={named} (--local-addr) is no address of this host; leave it out to use "
+        "that of the route to the head"
+    )
 
 
 def _endpoint(key: str, text: str, default_port: int) -> network.Endpoint:

@@ -24,7 +24,7 @@ def claim_head(station: Station, meeting: Meeting, holding: contextlib.ExitStack
     """None if this node is to join another. Nothing of a running job is touched."""
     if meeting.rank:
         return None
-    (host, port), address = meeting.endpoint, own_address(meeting)
+    (host, port), address = meeting.endpoint, meeting.address
     if address is None or meeting.rank is None:
         found = _resolved(station, host)
         if not network.is_own(found):
@@ -71,26 +71,13 @@ def _require_no_other_head(meeting: Meeting) -> None:
         )
 
 
-def own_address(meeting: Meeting) -> str | None:
-    """If the user has named it."""
-    if meeting.address is None:
-        return None
-    with contextlib.suppress(network.Unreachable):
-        if network.is_own(address := network.resolve(meeting.address)):
-            return address
-    raise UsageError(
-        f"nodes.address={meeting.address} (--local-addr) is no address of this host; leave it out "
-        "to use that of the route to the head"
-    )
-
-
 def _resolved(station: Station, host: str) -> str:
     since = time.monotonic()
     while True:
         try:
             return network.resolve(host)
         except network.Unreachable as error:
-            station.idle(f"the head: {error}", since, station.request.nodes.wait, has_run=False)
+            station.idle(f"the head: {error}", since, has_run=False)
 
 
 def _address_behind(host: str, found: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from elaunch import processes, run_folder
 from elaunch.entries import Ended, Entry, Notice
 from elaunch.events import Output
+from elaunch.exits import ending, stopped_by
 from elaunch.helpers import make_node_dir
 from elaunch.launcher import resume
 from elaunch.launcher.request import Request
@@ -45,10 +46,9 @@ class Station:
     def __init__(self, request: Request, display: Display) -> None:
         self.request, self.display = request, display
         self.stopping: int | None = None  # by this signal
-        # nohup ignores SIGHUP, and means it.
-        self._wanted = set(request.workers.signals) - (
-            {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-        )
+        self._wanted = set(request.workers.signals)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup ignores it, and means it
+            self._wanted.discard(signal.SIGHUP)
         self._signals: socket.socket | None = None
         self._said: str | None = None
 
@@ -67,25 +67,20 @@ class Station:
         came = signals.recv(4096) if signals in ready else b""
         return ready, [number for number in came if number in self._wanted]
 
-    def idle(self, what: str, since: float, limit: float, has_run: bool) -> None:
+    def idle(self, what: str, since: float, has_run: bool) -> None:
         """A moment of waiting for `what`, with no rank running. Raises Over."""
         if what != self._said:
             self._said = what
             self.display.show(Notice(f"waiting for {what}"))
         if came := self.wait([])[1]:
             raise self.stopped_at_once(came[0])
-        if time.monotonic() - since > limit:
+        if time.monotonic() - since > self.request.nodes.wait:
             reason = f"waited as long as nodes.wait allows for {what}"
-            raise Over(Ended("preempted", 75, reason) if has_run else Ended("failed", 1, reason))
+            raise Over(ending("preempted" if has_run else "failed", reason))
 
     def stopped_at_once(self, number: int) -> Over:
-        self.stopping, reason = (
-            self.stopping or number,
-            "stopped at once; run the same command to go on",
-        )
-        if number == signal.SIGINT:
-            return Over(Ended("interrupted", 130, reason))
-        return Over(Ended("preempted", 75, reason))
+        self.stopping = self.stopping or number
+        return Over(ending(stopped_by(number), "stopped at once; run the same command to go on"))
 
     def begin_to_stop(self, number: int) -> Notice | None:
         """What to say, if this is the first signal. A second Ctrl-C raises Over."""
@@ -94,8 +89,9 @@ class Station:
         if self.stopping:
             return None
         self.stopping = number
-        again = "; Ctrl-C again stops at once, without saving" * (number == signal.SIGINT)
-        return Notice(f"stopping{again}")
+        if number == signal.SIGINT:
+            return Notice("stopping; Ctrl-C again stops at once, without saving")
+        return Notice("stopping")
 
     def open_log(self) -> Path:
         log = self.request.run_dir / run_folder.LAUNCHER_LOG

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from elaunch.config import recipes
 from elaunch.errors import UsageError, did_you_mean
+from elaunch.plan import LOOPBACK
 from elaunch.worker.spawning import PROGRAM, with_local_rank
 
 
@@ -34,7 +35,8 @@ def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> li
     if runs == "script" and not (path := Path(script[0])).is_file():
         neighbours = [str(other) for other in path.parent.glob("*.py")]
         hint = did_you_mean(str(path), neighbours)
-        hint = hint or " For a program, add --no-python." * bool(shutil.which(script[0]))
+        if not hint and shutil.which(script[0]):
+            hint = " For a program, add --no-python."
         raise UsageError(f"there is no script {path}.{hint}")
     if runs == "module" and script[0].endswith(".py"):
         raise UsageError(f"-m takes a module's name, without .py; or run {script[0]} without -m")
@@ -48,10 +50,10 @@ def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> li
 
 def run_alone(target: list[str]) -> NoReturn:
     """Become the only rank, with no run around it: enough for a script to print its help."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    alone |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
     command = target[1:] if target[0] == PROGRAM else [sys.executable, *target]
     os.execvpe(command[0], with_local_rank(command, alone), os.environ | alone)
 

@@ -5,9 +5,7 @@ needs an environment of its own. Usage: main CHANNEL_FD
 """
 
 import contextlib
-import os
 import queue
-import shutil
 import socket
 import sys
 import threading
@@ -20,6 +18,7 @@ from elaunch import commands, entries, events, processes
 from elaunch.channel import Channel
 from elaunch.errors import UsageError
 from elaunch.events import Event, Output, Signalled, StacksWanted, Tick
+from elaunch.helpers import clear_up_and_exit
 from elaunch.joining import Brief, Refusal
 from elaunch.supervisor import embedded, foreign
 from elaunch.supervisor.policy.machine import Policy
@@ -79,22 +78,22 @@ def _supervise(
         ticked = now if isinstance(event, Tick) else ticked
         if isinstance(event, events.NodeReady) and event.member.ray_node:
             supply.note_place(event.node, event.member.ray_node)
-        for output in policy.handle(event, now):
-            match output:
+        for decision in policy.handle(event, now):
+            match decision:
                 case Send():
-                    cluster.send(output.node, output.command)
+                    cluster.send(decision.node, decision.command)
                 case Replace():
-                    cluster.remove(output.node)
-                    supply.replace(output.node)
+                    cluster.remove(decision.node)
+                    supply.replace(decision.node)
                 case Dismiss():
-                    cluster.dismiss(output.node, output.ended)
-                    supply.replace(output.node)
+                    cluster.dismiss(decision.node, decision.ended)
+                    supply.replace(decision.node)
                 case entries.Ended():
-                    cluster.close(output, supply.own)
-                    launcher.send(output)
+                    cluster.close(decision, supply.own)
+                    launcher.send(decision)
                 case _:
-                    launcher.send(output)
-                    if brief.hosting and (news := _news_for_all(output)):
+                    launcher.send(decision)
+                    if brief.hosting and (news := _news_for_all(decision)):
                         cluster.send_to_all(commands.Show(news), but=supply.own)
 
 
@@ -128,12 +127,7 @@ def _follow(
         while isinstance(message := launcher.receive(), Signalled | StacksWanted):
             inbox.put(message)
     finally:
-        # The launcher was killed, so its clearing up falls to us.
-        try:
-            processes.kill_children()
-            shutil.rmtree(node_dir, ignore_errors=True)
-        finally:
-            os._exit(1)
+        clear_up_and_exit(node_dir)
 
 
 if __name__ == "__main__":

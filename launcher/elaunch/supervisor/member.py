@@ -4,8 +4,6 @@ Its launcher ends it, and starts another, whenever the node's agent is gone.
 Usage: member CHANNEL_FD HEAD NODE_DIR
 """
 
-import os
-import shutil
 import socket
 import sys
 import threading
@@ -13,6 +11,7 @@ import time
 
 from elaunch import processes
 from elaunch.channel import Channel
+from elaunch.helpers import clear_up_and_exit
 from elaunch.joining import Charter, NotYet, Refusal, versions
 from elaunch.plan import Plan
 from elaunch.supervisor import embedded, trimming
@@ -33,10 +32,7 @@ def main() -> None:
         threading.Thread(target=_apply, args=(board, head, plan, launcher), daemon=True).start()
         launcher.receive()
     except EOFError:
-        # The launcher was killed, so its clearing up falls to us.
-        processes.kill_children()
-        shutil.rmtree(node_dir, ignore_errors=True)
-        os._exit(1)
+        clear_up_and_exit(node_dir)
 
 
 def _ask(head: str) -> tuple[Noticeboard | None, Charter | Refusal | NotYet]:

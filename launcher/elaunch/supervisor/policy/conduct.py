@@ -4,7 +4,7 @@ import signal
 
 from elaunch import commands, entries, events
 from elaunch.events import Action, Stage
-from elaunch.processes import describe_exit
+from elaunch.exits import describe_exit
 from elaunch.supervisor.policy import misstarts, verdict
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.budget import got_going

@@ -3,20 +3,15 @@
 import signal
 
 from elaunch import entries
-from elaunch.entries import Ended, EndState, Incident
+from elaunch.entries import Ended, Incident
+from elaunch.exits import ending
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.tiers import Tiers
 from elaunch.text import count, format_duration
 
-_EXIT_CODES: dict[EndState, int] = {"finished": 0, "failed": 1, "preempted": 75, "interrupted": 130}
 _LAST_CHANCE = 3.0  # to store a snapshot, when the ranks have used up a preemption's grace
 _START_AGAIN = "run the same command to start it again"
-
-
-def ending(state: EndState, reason: str = "") -> Ended:
-    return Ended(state, _EXIT_CODES[state], reason)
-
 
 GONE = ending("preempted", "this node has left the job; run the same command to rejoin it")
 

@@ -3,6 +3,7 @@
 from elaunch import entries, run_folder
 from elaunch.causes import Cause, matching
 from elaunch.events import IncidentKind
+from elaunch.exits import BAD_INPUT
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.case import Case
 from elaunch.text import shorten
@@ -27,7 +28,7 @@ def incident_of(attempt: Attempt, case: Case, causes: tuple[Cause, ...]) -> entr
     differences = attempt.differences.lines()[:_MOST_DIFFERENCES]
     known = dict.fromkeys([*case.causes, *matching(causes, "\n".join(side_lines))])
     advice = [*(cause.advice for cause in known), *case.advice]
-    if not advice and case.kind in _ADVICE and case.exit_code != 2:
+    if not advice and case.kind in _ADVICE and case.exit_code != BAD_INPUT:
         advice = [_ADVICE[case.kind]]
     context = ["\n".join(lines) for lines in (side_lines, differences, resources) if lines]
     body = shorten(

@@ -26,11 +26,12 @@ from dataclasses import replace
 from elaunch import entries, events
 from elaunch.entries import EndState
 from elaunch.events import Action, Event
+from elaunch.exits import BAD_INPUT, ending, stopped_by
 from elaunch.supervisor.policy import endings, verdict, writes
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.conduct import NO_RANKS, Conduct
-from elaunch.supervisor.policy.endings import Closing, ending
+from elaunch.supervisor.policy.endings import Closing
 from elaunch.supervisor.policy.incidents import incident_of
 from elaunch.supervisor.policy.outbox import Decision, Dismiss, Outbox, Replace
 from elaunch.supervisor.policy.recovery import Recovery
@@ -205,7 +206,7 @@ class Policy:
         if self._rules.needs_store or (
             self._recovery.budget.resumes_itself and latest and latest.shares_store
         ):
-            refusal = entries.Ended("failed", 2, why)
+            refusal = entries.Ended("failed", BAD_INPUT, why)
             if latest is None and (self._rules.nodes.counts[0] > 1 or len(self._roster.nodes) == 1):
                 self._end(refusal, now)
             else:
@@ -299,7 +300,7 @@ class Policy:
     def _request_stop(self, number: int, now: float) -> None:
         if self._stop:
             return
-        state: EndState = "interrupted" if number == signal.SIGINT else "preempted"
+        state = stopped_by(number)
         self._stop, self._signal = state, signal.Signals(number)
         # After Ctrl-C there is a person to decide how long a save may take.
         if state == "preempted":

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from elaunch.exits import BAD_INPUT, GAVE_UP
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.case import Case
 
@@ -41,5 +42,5 @@ def of_every_rank(attempt: Attempt, case: Case) -> Case:
         culprits=list(range(attempt.world_size)),
         summary=f"on every rank the script {shared} as it started",
         details=(),
-        exit_code=2 if shared == _REFUSED else 1,
+        exit_code=BAD_INPUT if shared == _REFUSED else GAVE_UP,
     )

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from elaunch.causes import Cause
 from elaunch.events import IncidentKind, Stage
+from elaunch.exits import describe_exit
 from elaunch.findings import Clue, Collective
-from elaunch.processes import describe_exit
 from elaunch.supervisor.policy import stacks
 from elaunch.supervisor.policy.attempt import Attempt, step_of
 from elaunch.supervisor.policy.blame import Blame, Findings

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from elaunch.causes import HOST_OOM, Cause, matching
 from elaunch.events import SAVING, Exited, IncidentKind, Poisoned, Stage
+from elaunch.exits import describe_exit
 from elaunch.findings import Clue
-from elaunch.processes import describe_exit
 from elaunch.supervisor.policy import misstarts
 from elaunch.supervisor.policy.attempt import Attempt, gives_signals, step_of
 from elaunch.supervisor.policy.case import UNDECIDED, Case, last_logged
