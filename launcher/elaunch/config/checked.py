@@ -18,7 +18,8 @@ from elaunch.config.settings import (
     invalid,
 )
 from elaunch.errors import UsageError
-from elaunch.text import STREAMS_PATTERN, format_duration, parse_duration, parse_size, redact
+from elaunch.redaction import redact
+from elaunch.text import STREAMS_PATTERN, format_duration, parse_duration, parse_size
 
 _LEAST_SILENCE = 2.0
 _UNCATCHABLE = {"SIGKILL", "SIGSTOP", "SIGCHLD"}

@@ -174,7 +174,7 @@ def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
             number += 1
         destination.mkdir(parents=True)
         # Only what elaunch wrote: the user's own files may share the folder.
-        attempts = [run_folder.logs_of(Path(), attempt) for attempt in logs.attempts(run_dir)]
+        attempts = [str(run_folder.logs_of(Path(), each)) for each in logs.attempts(run_dir)]
         for name in (*attempts, run_folder.CONFIG, run_folder.INCIDENTS, journal.FOLDER):
             if (run_dir / name).exists():
                 (destination / name).parent.mkdir(exist_ok=True)
