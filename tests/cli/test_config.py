@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import runpy
 
 import pytest
 import yaml
@@ -30,14 +31,20 @@ def mine(tmp_path):
     return composed
 
 
-def test_help_and_the_manual_list_every_setting(tmp_path):
+def test_help_lists_every_setting(tmp_path):
     shown = elaunch("--help", cwd=tmp_path).stdout
-    manual = (ROOT / "docs/settings.md").read_text()
     assert "librispeech" in shown
     for key, _ in settings.fields():
         assert key in shown
-        assert f"`{key}`" in manual
     assert "eval_every" in elaunch("+recipe=librispeech", "--help", cwd=tmp_path).stdout
+
+
+def test_the_manuals_tables_are_those_of_the_typed_settings():
+    rewritten = runpy.run_path(ROOT / "docs/write_settings.py")["rewritten"]
+    manual = (ROOT / "docs/settings.md").read_text()
+    assert manual == rewritten(manual), "run python docs/write_settings.py"
+    assert [key for key, _ in settings.fields() if f"| `{key}` |" not in manual] == []
+    assert rewritten(manual.replace("| `25s` |", "| `5s` |")) == manual
 
 
 def test_version_and_cfg_start_nothing(tmp_path):

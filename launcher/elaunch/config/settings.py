@@ -1,6 +1,7 @@
 """Every setting, with its type, default and meaning. `checked` reads their values.
 
-Hydra reads these classes as a structured config. This module does not import it.
+Hydra reads these classes as a structured config. This module does not import it. `--help` and the
+tables in docs/settings.md come from here: after a change, run docs/write_settings.py.
 """
 
 import dataclasses
@@ -70,11 +71,19 @@ class WorkerSettings:
 @dataclass
 class NodeSettings:
     min: int = _setting(1, "a whole number, 1 or more", "The fewest nodes to run on.")
-    max: int = _setting(1, "a whole number, 1 or more", "The most to run on; others are spares.")
-    allowed: list[str] = _list(
-        [], "a list of counts from nodes.min to nodes.max", "The job can run on these counts only."
+    max: int = _setting(
+        1,
+        "a whole number, 1 or more",
+        f"The most to run on, up to {MAX_NODES:,}; others are spares.",
     )
-    endpoint: str | None = _setting(None, "HOST or HOST:PORT", "Where the nodes find their head.")
+    allowed: list[str] = _list(
+        [],
+        "a list of counts from nodes.min to nodes.max",
+        "The job can run on these counts only; with none, on any.",
+    )
+    endpoint: str | None = _setting(
+        None, "HOST or HOST:PORT", "Where the nodes find their head. The port defaults to 29400."
+    )
     rank: int | None = _setting(
         None, "a whole number, 0 or more", "0 is the head. Defaults to 0 on the endpoint's host."
     )
@@ -82,9 +91,13 @@ class NodeSettings:
         None, "an address or a name", "This node's. Defaults to that of its route to the head."
     )
     id: str | None = _setting(None, "a name", "TORCHELASTIC_RUN_ID. Defaults to the run's id.")
-    gather: Duration = _duration("10s", "At the start, with nodes.min there, the wait for more.")
+    gather: Duration = _duration(
+        "10s", "At the start, with nodes.min there, the wait for more. It can be 0."
+    )
     wait: Duration = _duration("30m", "For nodes while there are too few, and for the head.")
-    silence: Duration = _duration("8s", "A node that is not heard for this long is lost.")
+    silence: Duration = _duration(
+        "8s", "A node that is not heard for this long is lost. At least 2s."
+    )
     rejoin: bool = _setting(
         False, "true or false", "When the head is preempted, wait for a new one instead of exiting."
     )
@@ -115,7 +128,7 @@ class RestartSettings:
     max: int | None = _setting(
         None,
         "a whole number, 0 or more",
-        "Failures allowed. Defaults to 10 for a script that calls elaunch.init, else 0.",
+        "Failures allowed in a launch. Defaults to 10 if the script calls elaunch.init, else 0.",
     )
     reset_after: Duration = _duration(
         "1h", "An attempt that stores new steps for this long clears the count of failures."
@@ -135,11 +148,15 @@ class RestartSettings:
 @dataclass
 class TimeoutSettings:
     rendezvous: Duration = _duration("5m", "For all ranks to join, from the first arrival.")
-    first_step: Duration = _duration("30m", "For an attempt's first step, compilation included.")
+    first_step: Duration = _duration(
+        "30m", "From joining to the end of an attempt's first step, compilation included."
+    )
     step: Duration = _duration("10m", "For every later step.")
     checkpoint: Duration = _duration("30m", "For one save or restore.")
     shutdown: Duration = _duration("25s", "For the ranks to save and exit after SIGTERM.")
-    stuck: Duration = _duration("2m", "After XLA warns of a stuck rendezvous, with no progress.")
+    stuck: Duration = _duration(
+        "2m", "After XLA warns of a stuck rendezvous, with no progress and no compile since."
+    )
     collective: Duration = _duration(
         "1h", "The frameworks' own timeouts, a backstop. No deadline or phase may be longer."
     )
@@ -182,7 +199,7 @@ class SnapshotSettings:
     memory: int | str = _setting(
         "auto",
         "a size such as 512MiB or 2GiB, auto, or 0",
-        "A node's budget for snapshots in memory. auto is half of what is free; 0 turns them off.",
+        "A node's budget for snapshots. auto is half of what the ranks leave; 0 turns them off.",
     )
 
 
@@ -202,15 +219,25 @@ class LogSettings:
         ["/tmp/tpu_logs"], "a list of files, folders or globs", "Side logs to search for evidence."
     )
     causes: str | None = _setting(None, "a YAML file", "Your own known causes, with their advice.")
-    max_size: int | str = _setting("256MiB", _SIZE, "For one rank's log in one attempt.")
-    dir: str | None = _setting(None, "a folder", "For the files of redirects, tee and @record.")
+    max_size: int | str = _setting(
+        "256MiB", _SIZE, "For one rank's log in one attempt. The newest lines are kept."
+    )
+    dir: str | None = _setting(
+        None,
+        "a folder",
+        "For the files of redirects, tee and @record. Defaults to the attempt's log folder.",
+    )
     redirects: str = _setting("0", _STREAMS, "Streams that go to files instead of the console.")
     tee: str = _setting("0", _STREAMS, "Streams that go to both, with the rank before each line.")
-    ranks: list[str] = _list([], "a list of local ranks", "The console shows only these.")
+    ranks: list[str] = _list(
+        [], "a list of local ranks", "The console shows only these; with none, all."
+    )
     duplicate_stdout: list[str] = _list(
         [], "a list of texts", "Lines of a tee that hold one also go to filtered_stdout.log."
     )
-    duplicate_stderr: list[str] = _list([], "a list of texts", "The same for standard error.")
+    duplicate_stderr: list[str] = _list(
+        [], "a list of texts", "The same for standard error and filtered_stderr.log."
+    )
 
 
 @dataclass
@@ -251,6 +278,15 @@ def fields() -> Iterator[tuple[str, dataclasses.Field[Any]]]:
     for name, group in vars(Settings()).items():
         if dataclasses.is_dataclass(group):
             yield from ((f"{name}.{each.name}", each) for each in dataclasses.fields(group))
+
+
+def default_of(setting: dataclasses.Field[Any]) -> str | None:
+    """As it would be typed."""
+    if callable(setting.default_factory):
+        return f"[{','.join(setting.default_factory())}]"
+    if isinstance(setting.default, bool):
+        return str(setting.default).lower()
+    return None if setting.default is None else str(setting.default)
 
 
 def invalid(key: str, value: object) -> UsageError:
