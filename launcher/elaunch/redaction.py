@@ -30,7 +30,8 @@ def hide(secret: str) -> None:
 
 def redact(text: str) -> str:
     """Mask URLs' logins and queries, and the values of variables that are named as secrets."""
-    for secret in _secrets(len(os.environ)):
+    # A script may add to its environment. Listing that decodes each entry, unlike its own dict.
+    for secret in _secrets(tuple(getattr(os.environ, "_data", os.environ).items())):
         text = text.replace(secret, MASK)
     return _URL_QUERY.sub(rf"\1{MASK}", without_logins(text)) if "://" in text else text
 
@@ -45,8 +46,8 @@ def without_logins(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _secrets(_variables: int) -> list[str]:
-    """The longest first. They are looked for again when a script has added to its environment."""
+def _secrets(_environment: object) -> list[str]:
+    """The longest first."""
     values = _hidden | {value for name, value in os.environ.items() if _is_secret(name, value)}
     # A key of several lines is logged a line at a time.
     lines = {line.strip() for value in values for line in value.splitlines()}

@@ -96,3 +96,5 @@ def test_a_run_trains_through_an_outage_and_resumes_from_the_store_alone(server,
     elsewhere = launcher.start("run.dir=elsewhere", *words, workload("counter_job"), 12).finish()
     assert "already finished at step 12" in elsewhere.output
     assert command("checkpoint", "verify", url, cwd=run.folder).stdout.count("intact") == 2
+    assert elsewhere.status(url) == elsewhere.status("elsewhere")
+    assert elsewhere.status(url)["warnings"] == status["warnings"]

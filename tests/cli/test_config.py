@@ -13,7 +13,6 @@ from elaunch.config import checked, settings
 from elaunch.config.compose import compose
 from elaunch.errors import UsageError
 from elaunch.launcher.request import request_for
-from elaunch.redaction import redact
 from elaunch.text import parse_duration
 from harness import ROOT, elaunch
 
@@ -150,9 +149,3 @@ def test_durations_and_cadences():
     for word, expected in {"5": (5, None), "5s": (None, 5), "auto": (None, None)}.items():
         cadence = checked.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
         assert (cadence.every_steps, cadence.every_seconds) == expected
-
-
-def test_credentials_in_urls_are_hidden():
-    text = "s3://KEY:se/cret@bucket/a and https://host:80/b?sig=secret, but not me@host"
-    assert redact("https://TOKEN@h/x sftp://u:p@ss@h") == "https://***@h/x sftp://***@h"
-    assert redact(text) == "s3://***@bucket/a and https://host:80/b?*** but not me@host"

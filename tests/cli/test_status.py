@@ -1,12 +1,15 @@
 """`elaunch status` and the journal under it."""
 
+import contextlib
 import json
 import os
+import pty
+import subprocess
 
 import pytest
 
 from elaunch import entries, journal, run_folder
-from harness import elaunch
+from harness import ELAUNCH, elaunch
 
 
 @pytest.fixture
@@ -72,3 +75,28 @@ def test_a_journal_cut_off_mid_line_opens(run):
 def test_a_newer_journal_asks_for_an_upgrade(run):
     (run / "journal/00000002.events.jsonl").write_text('{"format":"elaunch-journal","version":2}\n')
     assert "upgrade elaunch" in elaunch("status", run, cwd=run).stderr
+
+
+def test_the_progress_file_stays_small_however_long_the_run(tmp_path):
+    writer, groups = journal.Writer(tmp_path), [entries.RankGroup(list(range(1024)), 0, "step")]
+    for step in range(1000):
+        writer.append(journal.Line(step, entries.Progress(0, step, None, {}, groups)))
+        assert step % 50 or journal.last_progress(tmp_path, 1).entry.step == step
+    assert sum(file.stat().st_size for file in tmp_path.glob("journal/*")) < 1.1 * 2**20
+
+
+def test_watching_redraws_a_terminal_and_gives_it_back_when_the_run_ends(run):
+    lock, (ours, theirs), seen = run_folder.lock(run), pty.openpty(), b""
+    command, variables = [ELAUNCH, "status", run, "--watch"], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=theirs, env=variables) as watcher:
+        os.close(theirs)
+        while b"\x1b[J" not in seen:
+            seen += os.read(ours, 4096)
+        os.close(lock)
+        with contextlib.suppress(OSError):  # which is how a terminal tells of its end
+            while True:
+                seen += os.read(ours, 4096)
+    os.close(ours)
+    live, _, after = seen.partition(b"\x1b[?1049l")
+    assert (b"demo: running" in live, b"demo: dead" in after) == (True, True)
+    assert (watcher.returncode, b"\x1b[2J" in seen) == (0, False)

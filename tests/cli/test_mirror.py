@@ -1,0 +1,122 @@
+"""The journal's copy at checkpoint.url."""
+
+import json
+import shutil
+import time
+
+import msgspec
+import pytest
+
+from elaunch import entries, journal
+from elaunch.checkpoint.storage import open_folder
+from elaunch.launcher.mirroring import Mirroring, adopt
+from elaunch.report import mirror, source, status
+from harness import elaunch, wait_for, workload
+
+
+class Head:
+    """A launcher's journal and mirror, with no job behind them."""
+
+    def __init__(self, run_dir, url, generation, run_id="id"):
+        run_dir.mkdir(exist_ok=True)
+        self.writer = journal.Writer(run_dir)
+        self.tell(entries.Launched(run_id, "demo", "a", 1, generation, {}, url, 0))
+        self.mirroring = Mirroring(run_dir, open_folder(url), url)
+
+    def tell(self, *told):
+        for entry in told:
+            self.writer.append(journal.line_of(entry))
+
+    def fail(self, attempt, evidence=""):
+        incident = entries.Incident(attempt, "crash", [1], 5, "it fell", evidence)
+        self.tell(entries.AttemptStarted(attempt, 2, ""), incident)
+        self.mirroring.hurry()
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"memory://{tmp_path.name}"
+
+
+def test_a_reader_follows_a_journal_that_grows_past_many_pieces(tmp_path, url):
+    head = Head(tmp_path, url, 1)
+    head.fail(0, "x" * (mirror.PIECE_BYTES + 1000))
+    wait_for(lambda: mirror.Mirror(open_folder(url)).generations)
+    with source.opened(url, history=True) as run:
+        assert run.status().is_alive
+        head.fail(1, "y" * 2 * mirror.PIECE_BYTES)
+        head.tell(entries.Measured(1, 7, {"loss": 1.0}), entries.Progress(1, 7, 9, {}, []))
+        head.tell(entries.Ended("failed", 1, "enough"))
+        assert head.mirroring.close(60)
+        assert status.as_json(run.status()) == status.as_json(status.read(tmp_path))
+        assert len(run.status().incidents) == 2
+        assert [line.entry.step for line in journal.read_history(run.folder, 1)] == [7]
+
+
+def test_a_run_whose_pulse_has_stopped_is_dead(tmp_path, url):
+    assert Head(tmp_path, url, 1).mirroring.close(60)
+    with source.opened(url) as run:
+        assert run.status().state == "starting"
+        old = msgspec.json.encode(mirror.Pulse(time.time() - 3600))
+        (open_folder(url) / "journal").replace(mirror.pulse_name(1), old)
+        assert run.status().state == "dead"
+
+
+def test_the_next_launch_copies_what_a_killed_one_could_not(tmp_path, url):
+    first = Head(tmp_path, url, 1)
+    first.mirroring.close(60)
+    first.fail(0)
+    assert Head(tmp_path, url, 2).mirroring.close(60)
+    with source.opened(url) as run:
+        assert len(run.status().incidents) == 1
+
+
+def test_a_head_that_returns_takes_in_only_its_runs_launches_that_it_missed(tmp_path, url):
+    for generation, (name, run_id) in enumerate([("a", "id"), ("b", "id"), ("c", "other")], 1):
+        head = Head(tmp_path / name, url, generation, run_id)
+        head.fail(generation)
+        assert head.mirroring.close(60)
+    for _ in "12":
+        adopt(tmp_path / "a", open_folder(url), url, "id")
+    assert [each.attempt for _, each in status.read(tmp_path / "a").incidents] == [1, 2]
+
+
+def test_a_store_that_fails_is_reported_at_the_end(tmp_path):
+    (tmp_path / "file").touch()
+    assert not Head(tmp_path, str(tmp_path / "file/store"), 1).mirroring.close(60)
+
+
+@pytest.mark.parametrize("command", ["status", "why", "logs", "stacks"])
+def test_a_place_that_holds_no_run_is_named(tmp_path, command):
+    (tmp_path / "runs/one/journal").mkdir(parents=True)
+    for place, hint in [("runs", "it holds runs/one"), ("memory://k:secret@none", "give the run")]:
+        done = elaunch(command, place, cwd=tmp_path)
+        assert (done.returncode, hint in done.stderr, "secret" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_a_run_is_told_whole_from_its_url_after_two_pods_are_gone(launcher):
+    folder, secret = launcher.folder, "a poisoned batch"  # what the workload's error says
+    words = ["checkpoint.url=store", "restart.max=0", workload("counter_job"), 150]
+    launcher.start(*words, MISHAPS="raise 0 40", MY_TOKEN=secret).finish(1)
+    assert secret in (folder / "run/logs/attempt-0/rank-0.log").read_text()
+    shutil.rmtree(folder / "run")
+    second = launcher.start(*words)
+    second.until(lambda: (folder / "run/journal/00000002.events.jsonl").exists())
+    watched = elaunch("status", "run", "--watch", "--json", cwd=folder).stdout.splitlines()
+    told = second.finish().status()
+    assert json.loads(watched[0])["state"] in ("starting", "running")
+    assert json.loads(watched[-1]) == told
+    assert (told["attempt"], second.blame()) == (1, [("crash", [0], 40)])
+
+    history = [line.entry for line in journal.read_history(folder / "run", 2)]
+    measured = [each for each in history if isinstance(each, entries.Measured)]
+    assert {each.metrics["loss"] * each.step for each in measured} <= {1.0, 1 - 2**-53}
+    sample = [each for each in history if isinstance(each, entries.Sampled)][-1]
+    assert measured
+    assert sample.memory[0] > 10
+
+    shutil.rmtree(folder / "run")
+    assert second.status("store") == told
+    assert "rank 0 on" in elaunch("why", "store", cwd=folder).stdout
+    assert not any(secret in file.read_text() for file in folder.glob("store/journal/*"))

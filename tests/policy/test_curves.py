@@ -1,0 +1,59 @@
+"""What the journal's history is told, and how little of it a long launch keeps."""
+
+import math
+
+from scene import Scene, looping
+
+from elaunch import entries, events
+from elaunch.journal import Line
+from elaunch.launcher.recorder import Thinning
+
+
+def test_a_metric_keeps_its_own_step_when_reports_are_merged():
+    scene = Scene()
+    first = events.Measured(10, None, {"loss": 2.0, "wer": 0.5})
+    merged = first.followed_by(events.Measured(11, None, {"loss": 1.0}))
+    scene.says(0, merged.followed_by(events.Measured(12, None, {"loss": math.inf})))
+    assert scene.all(entries.Measured) == [
+        entries.Measured(0, 10, {"wer": 0.5}),
+        entries.Measured(0, 12, {"loss": None}),
+    ]
+
+
+def test_each_rank_has_its_own_pace_and_memory():
+    scene = Scene()
+    for seconds in range(1, 6):
+        work = {0: events.Work(10 * seconds, seconds), 1: events.Work(seconds // 4, seconds)}
+        scene.stand(looping(seconds), looping(seconds))
+        scene.tell(events.Weighed(0, 0, 0, 1 << 40, [], {0: 5 << 20, 1: 7 << 20}, work))
+        scene.wait(1)
+    assert scene.all(entries.Sampled)[:2] == [
+        entries.Sampled(0, [5, 7], [0.1, None], [None, None]),
+        entries.Sampled(0, [5, 7], [0.1, 3.0], [None, None]),
+    ]
+
+
+def test_a_day_of_flickering_phases_leaves_few_entries_and_ends_on_the_true_one():
+    scene = Scene(every=10**9)
+    scene.tell(events.Weighed(0, 0, 0, 1 << 40, [], {0: 1, 1: 1}))
+    for step in range(1, 8641):
+        scene.stand(*[looping(step, phase="eval" * (step % 2))] * 2)
+        scene.wait(10)
+    scene.stand(*[looping(9000, phase="export")] * 2)
+    for _ in range(2):
+        scene.wait(15)
+    phases = scene.all(entries.Phased)
+    assert (phases[-1].phase, len(phases) < 7000) == ("export", True)
+    assert 100 < len(scene.all(entries.Sampled)) < 700
+
+
+def test_thinning_spares_rare_metrics_and_the_first_nan():
+    thinning, kept = Thinning(), []
+    for step in range(100_000):
+        metrics = {"loss": None if step == 77_777 else 1.0} | (
+            {"wer": 0.1} if step % 1000 == 0 else {}
+        )
+        if thinning.keeps(Line(1.0 + step, entries.Measured(0, step, metrics))):
+            kept.append(step)
+    assert len(kept) < 20_000
+    assert {77_777, *range(0, 100_000, 1000), *range(1000)} <= set(kept)
