@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from elaunch.checkpoint import fitting, loading, manifest, saving, series
+from elaunch.checkpoint import live, loading, manifest, saving, series
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint
 from elaunch.checkpoint.group import Group, joined_group
 from elaunch.checkpoint.manifest import Manifest
@@ -36,7 +36,7 @@ def save(
     and compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
     """
     folder, joined = open_folder(url, storage_options), joined_group()
-    spread = joined.size > 1 and fitting.needs_all_ranks(tree)
+    spread = joined.size > 1 and live.needs_all_ranks(tree)
     if spread and collective is False:
         raise ValueError("this tree is spread over the ranks, so it needs collective=True")
     group = joined if collective or spread else Group(joined.rank)
@@ -70,7 +70,7 @@ def load(
     """
     folder, joined = open_folder(url, storage_options), joined_group()
     if collective is None:
-        collective = joined.size > 1 and fitting.needs_all_ranks(like)
+        collective = joined.size > 1 and live.needs_all_ranks(like)
     group = joined if collective else Group(joined.rank, joined.size)
     loaded = loading.load_newest(
         folder,

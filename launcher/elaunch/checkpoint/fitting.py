@@ -6,7 +6,7 @@ not fit. Only then are the arrays read, and only after that is the tree built.
 
 import contextlib
 import enum
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,15 +14,15 @@ from typing import Any
 from elaunch.checkpoint import containers, nodes, objects, values
 from elaunch.checkpoint.arrays import adapter_for, adapter_of, identity_of
 from elaunch.checkpoint.arrays.blocks import Adapter, Target
-from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
+from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.live import any_state, holds_state
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.marks import Beside, PerRank
+from elaunch.checkpoint.misfits import Misfits
 from elaunch.checkpoint.nodes import Node
 from elaunch.text import count
 
 Build = Callable[[], Any]
-
-_MAX_LISTED = 20
 
 
 class Fill:
@@ -60,7 +60,7 @@ class Fitter:
         self.fills: list[Fill] = []
         self._arrays = arrays
         self._rank, self._world_size = rank, world_size
-        self._problems: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": []}
+        self._misfits = Misfits()
         self._filled: dict[Hashable, Fill] = {}
         self._parameters: list[tuple[str, nodes.Parameter, Any]] = []
 
@@ -68,8 +68,7 @@ class Fitter:
         """Returns what builds the tree once `fills` are read. `like=None` takes it as stored."""
         build = self._fit(node, like, path, _Scope())
         self._check_parameters()
-        if any(self._problems.values()):
-            raise StateMismatch(self._explain())
+        self._misfits.require_none()
         return build
 
     def _fit(self, node: Node, like: Any, path: str, scope: _Scope) -> Build:
@@ -117,17 +116,17 @@ class Fitter:
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
-            return (
-                earlier or self._add(identity, name, partial(adapter.target_like, like, stored))
-            ).build
+            fill = earlier or self._add(identity, name, partial(adapter.target_like, like, stored))
+            return fill.build
         return self._misshapen(path, problem) if scope.strict else self._new_array(name, scope)
 
     def _new_array(self, name: str, scope: _Scope) -> Build:
         info = self._arrays[name]
         adapter = adapter_for(info.kind)
         key = ("new", name)
-        known = self._filled.get(key)
-        return (known or self._add(key, name, lambda: adapter.new_target(info, scope.beside))).build
+        allocate = partial(adapter.new_target, info, scope.beside)
+        fill = self._filled.get(key) or self._add(key, name, allocate)
+        return fill.build
 
     def _add(self, key: Hashable | None, name: str, allocate: Callable[[], Target]) -> Fill:
         fill = Fill(name, allocate)
@@ -181,18 +180,11 @@ class Fitter:
         stored = _stored_children(node)
         wanted = like.children if like else {}
         # An enum is stored as its value.
-        members = {key.value: key for key in wanted if isinstance(key, enum.Enum)}
-        stored = (
-            {members.get(key, key): child for key, child in stored.items()} if members else stored
-        )
-        same_keys = stored.keys() == wanted.keys()
-        if (
-            like
-            and not same_keys
-            and (like.fixed or (scope.strict and _any_state(wanted.values())))
-        ):
-            self._problems["missing"] += [nodes.join(path, k) for k in wanted if k not in stored]
-            self._problems["extra"] += [nodes.join(path, k) for k in stored if k not in wanted]
+        if members := {key.value: key for key in wanted if isinstance(key, enum.Enum)}:
+            stored = {members.get(key, key): child for key, child in stored.items()}
+        if like and stored.keys() != wanted.keys() and _needs_its_keys(like, scope):
+            self._misfits.missing += [nodes.join(path, k) for k in wanted if k not in stored]
+            self._misfits.extra += [nodes.join(path, k) for k in stored if k not in wanted]
             stored = {key: child for key, child in stored.items() if key in wanted}
         builds = {
             key: self._fit(child, wanted.get(key), nodes.join(path, key), scope)
@@ -240,7 +232,7 @@ class Fitter:
         return build
 
     def _misshapen(self, path: str, problem: str) -> Build:
-        self._problems["misshapen"].append(f"{path or 'the tree'}: {problem}")
+        self._misfits.misshapen.append(f"{path or 'the tree'}: {problem}")
         return lambda: None
 
     def _describe(self, node: Node) -> str:
@@ -251,47 +243,10 @@ class Fitter:
                 return f"a {node.kind}"
         return repr(node)[:40]
 
-    def _explain(self) -> str:
-        titles = {
-            "missing": "missing from the checkpoint",
-            "extra": "extra in the checkpoint",
-            "misshapen": "misshapen",
-        }
-        lines = ["the stored state does not fit; nothing was changed"]
-        for kind, paths in self._problems.items():
-            if paths:
-                lines += [f"  {titles[kind]}:", *(f"    {path}" for path in paths[:_MAX_LISTED])]
-            if len(paths) > _MAX_LISTED:
-                lines.append(f"    and {len(paths) - _MAX_LISTED} more")
-        return "\n".join(lines)
 
-
-def holds_state(like: Any) -> bool:
-    """Whether there is anything in it to fill. Plain data just comes back as it was saved."""
-    if like is None or isinstance(like, str | int | float):
-        return False
-    if adapter_of(like) or isinstance(like, PerRank) or objects.stateful(like):
-        return True
-    container = containers.take_apart(like)
-    return container is not None and _any_state(container.children.values())
-
-
-def needs_all_ranks(tree: Any, depth: int = 0) -> bool:
-    """Whether saving or filling the tree is a job that all ranks share."""
-    if isinstance(tree, PerRank):
-        return True
-    if adapter := adapter_of(tree):
-        return adapter.is_split(tree)
-    inner: Iterable[Any] = ()
-    if handle := objects.stateful(tree):
-        inner = [*handle.parameters, (handle.template or handle.state)()]
-    elif container := containers.take_apart(tree):
-        inner = container.children.values()
-    return depth < nodes.MAX_DEPTH and any(needs_all_ranks(child, depth + 1) for child in inner)
-
-
-def _any_state(children: Iterable[Any]) -> bool:
-    return any(map(holds_state, children))
+def _needs_its_keys(like: containers.Container, scope: _Scope) -> bool:
+    """Plain data may come back with other keys than it has now."""
+    return like.fixed or (scope.strict and any_state(like.children.values()))
 
 
 def _kind(like: Any) -> str:
