@@ -21,6 +21,7 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.checkpoint.storage.local import LocalStore
 from elaunch.checkpoint.storage.remote import RemoteStore
 from elaunch.worker import checkpoints as job_checkpoints
+from elaunch.worker import outage as job_outage
 from harness import ROOT, environment, workload
 
 CALLS = ("entries", "size", "read", "read_into", "write", "publish", "remove", "remove_if_empty")
@@ -138,6 +139,7 @@ def test_an_outage_ends_the_run_only_past_its_limit(tmp_path, monkeypatch, quick
         monotonic = classmethod(lambda clock: clock.now)
 
     monkeypatch.setattr(job_checkpoints, "time", Clock)
+    monkeypatch.setattr(job_outage, "time", Clock)
     writer = checkpoints_at(tmp_path, max_outage="10m")
     for step, Clock.now, healthy in [
         (1, 0, False),

@@ -24,6 +24,22 @@ class _Claim(NamedTuple):
     attempt: int
 
 
+class AttemptClaim:
+    """One attempt's claim, which is written once."""
+
+    def __init__(self, root: Folder, generation: int, attempt: int) -> None:
+        self.root, self._generation, self._attempt = root, generation, attempt
+        self._is_made = False
+
+    def make(self) -> None:
+        if not self._is_made:
+            claim_attempt(self.root, self._generation, self._attempt)
+            self._is_made = True
+
+    def require_newest(self) -> None:
+        require_newest(self.root, self._generation, self._attempt)
+
+
 def claim_generation(root: Folder) -> int:
     """Become the folder's writer. Every earlier writer's next commit is refused."""
     claim = {"version": 1, "host": socket.gethostname(), "nonce": secrets.token_hex(8)}

@@ -1,15 +1,13 @@
-"""A job's checkpoints, as its ranks see them: restoring, storing, and riding out a sick store."""
+"""A job's checkpoints, as its ranks see them: by which way a commit is checked and stored."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
-from elaunch.checkpoint import claims, errors, loading, nodes, pipeline, saving, series
+from elaunch.checkpoint import claims, errors, pipeline, saving, series
 from elaunch.checkpoint.committing import commit_step
-from elaunch.checkpoint.fitting import Build, Fitter
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
 from elaunch.checkpoint.marks import PerRank
@@ -17,42 +15,18 @@ from elaunch.checkpoint.outline import Outline, outline_of
 from elaunch.checkpoint.pruning import Keep, Pruner
 from elaunch.checkpoint.snapshot import copying
 from elaunch.checkpoint.snapshot.contents import Label
-from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.entries import FROM_MEMORY
+from elaunch.checkpoint.storage import open_folder
 from elaunch.errors import UsageError
-from elaunch.events import RESTORING, SAVING, Bounded, Restored, Saved
+from elaunch.events import SAVING, Bounded, Saved
 from elaunch.plan import Seat
-from elaunch.text import format_duration
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import streams
 from elaunch.worker.health import Health
 from elaunch.worker.link import Link, give_up, mark_in_save
 from elaunch.worker.loop import wait_for_devices
+from elaunch.worker.outage import RETRY_PAUSE, Outage
+from elaunch.worker.restoring import Restorer, Resumption
 from elaunch.worker.snapshots import Snapshots
-
-_RETRY_PAUSE = 2.0
-_REST_FACTOR = 5  # after a failed save, train this many times as long before trying again
-
-_Builds: TypeAlias = tuple[Build, Build, Build]  # the state, the random streams, the infinities
-_Fit: TypeAlias = Callable[[Folder, Manifest, Fitter], _Builds]
-
-
-@dataclass(frozen=True)
-class Resumption:
-    state: Any
-    step: int
-    streams: dict[str, Any] | None
-    finish: series.Finish | None
-    from_memory: bool
-
-
-@dataclass(frozen=True)
-class _Found:
-    manifest: Manifest
-    builds: _Builds
-    source: str
-    finish: series.Finish | None = None
-    from_peers: bool = False
 
 
 class Checkpoints:
@@ -60,114 +34,33 @@ class Checkpoints:
 
     def __init__(self, seat: Seat, group: Group, link: Link) -> None:
         self.stored_step: int | None = None
-        self.skipped = seat.focus.skip
+        self._skipped = seat.focus.skip
         self.health = Health(group, link, seat.run.checkpoints.allow_non_finite)
         self._run, self._attempt, self._group, self._link = seat.run, seat.attempt, group, link
-        self._settings = settings = seat.run.checkpoints
+        settings = seat.run.checkpoints
         if seat.run.unshared:
             raise UsageError(seat.run.unshared)
         self._root = open_folder(settings.url)
         self._pruner = Pruner(self._root, Keep.of(settings))
         self._saves = 0
-        self._claimed = False
         self._has_saved = False
-        self._down_since: float | None = None
-        self._rest_until = 0.0
+        self._claim = claims.AttemptClaim(self._root, seat.run.generation, seat.attempt)
+        self._outage = Outage(settings.max_outage, group, link)
         self._snapshots = Snapshots(seat, group) if seat.keeper else None
-        self._snapshot_step = seat.snapshot  # until it has been restored
+        self._restorer = Restorer(seat, group, link, self._claim, self._outage, self._snapshots)
         self._given_up = 0
         self._is_tied = False  # to its world size, as the supervisor has been told
 
     def take_over(self) -> str | None:
-        """Take the folder over, and say where there is something to resume from."""
-
-        def has_steps() -> bool:
-            # First, so that no earlier attempt commits a step after the one that we resume from.
-            # A full store can still be resumed from, and the first save claims it again.
-            with contextlib.suppress(errors.StorageError):
-                self._claim()
-            return bool(series.committed_steps(self._root))
-
-        if self._snapshot_step is not None:
-            return FROM_MEMORY
-        has_own = self._group.lead(has_steps, bool)
-        return self._settings.url if has_own else self._settings.start_from
+        """In place of `restore`. Says where there would have been something to resume from."""
+        return self._restorer.take_over()
 
     def restore(self, like: Any) -> Resumption | None:
-        """Waits for a store that is down, as long as `checkpoint.max_outage` allows."""
-        while True:
-            started = time.monotonic()
-            try:
-                resumption = self._restore(like)
-            except errors.StorageError as error:
-                self._note_outage("nothing could be restored", error, started, insist=True)
-                time.sleep(_RETRY_PAUSE)
-            else:
-                self._down_since = None
-                return resumption
-
-    def _claim(self) -> None:
-        if not self._claimed:
-            claims.claim_attempt(self._root, self._run.generation, self._attempt)
-            self._claimed = True
-
-    def _restore(self, like: Any) -> Resumption | None:
-        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
-            extras = dict(nodes.children(stored.extras))
-            ranks = dict(nodes.children(extras.get("streams")))
-            # A rank that the stored run did not have keeps the streams that its script seeded.
-            return (
-                fitter.fit(stored.tree, like),
-                fitter.fit(ranks.get(str(self._group.rank)), None),
-                fitter.fit(extras.get("infinities"), None),
-            )
-
-        with self._link.phase(RESTORING, self._run.timeouts.checkpoint), _lasting_errors():
-            found = self._from_memory(fit) or self._from_storage(fit)
-            if found is None:
-                return None
-            state, random_streams, self.health.infinities = (build() for build in found.builds)
-        self.health.clean_step = step = found.manifest.step or 0
-        self.skipped |= frozenset(found.manifest.skipped)
-        if self._group.leads:
-            self._link.send(Restored(step, found.source, self.skipped, from_peers=found.from_peers))
-            if self._link.seat is None:
-                self._link.say(f"resumed from step {step} ({found.source})")
-        return Resumption(state, step, random_streams, found.finish, found.source == FROM_MEMORY)
-
-    def _from_memory(self, fit: _Fit) -> _Found | None:
-        """It does not touch the store, so a restart does not wait for one that is slow or down."""
-        step, self._snapshot_step = self._snapshot_step, None
-        if self._snapshots is None or step is None:
-            return None
-        try:
-            with self._snapshots.recall() as found:
-                loaded = loading.load(lambda: (found.folder, found.manifest), self._group, fit)
-                return _Found(*loaded, FROM_MEMORY, from_peers=found.from_peers)
-        except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:
-            self._snapshots.drain(forget=True)
-            text = f"the snapshot of step {step} is of no use: {error}"
-            if isinstance(error, errors.DamagedCheckpoint):
-                raise RuntimeError(text) from None  # part of the state is overwritten by now
-            if self._group.leads:
-                self._link.say(text, warning=True)
-            return None
-
-    def _from_storage(self, fit: _Fit) -> _Found | None:
-        def fit_a_step(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
-            if own and stored.step != series.step_of(folder):
-                held = "no job's step" if stored.step is None else f"step {stored.step}"
-                raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
-            return fit(folder, stored, fitter)
-
-        source = self.take_over()
-        if source is None:
-            return None
-        own = source == self._settings.url
-        loaded = loading.load_newest(open_folder(source), self._group, fit_a_step)
-        finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
-        self.stored_step = loaded.manifest.step if own else None
-        return _Found(loaded.manifest, loaded.fitted, str(loaded.folder), finish)
+        if resumed := self._restorer.restore(like):
+            self.health.infinities, self.health.clean_step = resumed.infinities, resumed.step
+            self._skipped = resumed.skipped
+            self.stored_step = resumed.step if resumed.is_stored else None
+        return resumed
 
     def check(self, step: int, state: Any) -> None:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
@@ -200,15 +93,17 @@ class Checkpoints:
         with self._stalling(state):
             if self._snapshots:
                 with self._refusals(step), self._saving():
-                    wanted = fresh and self._down_since is None
+                    wanted = fresh and not self._outage.is_on
                     if wanted and self._snapshot(step, state, metrics, due=True) and not insist:
                         return time.monotonic() - started
                     if self._snapshots.drain(step):
                         self.stored_step = step
                         return time.monotonic() - started
-            if step != self.stored_step and (insist or not self._resting()):
-                while (size := self._try_to_store(step, state, metrics, insist)) is None and insist:
-                    time.sleep(_RETRY_PAUSE)
+            if step != self.stored_step and (insist or not self._outage.is_resting()):
+                size = self._try_to_store(step, state, metrics, insist)
+                while insist and size is None:
+                    time.sleep(RETRY_PAUSE)
+                    size = self._try_to_store(step, state, metrics, insist)
         seconds = time.monotonic() - started
         if self._group.leads:
             self._link.send(Saved(step, seconds, size))
@@ -246,21 +141,6 @@ class Checkpoints:
             folder = self._root / series.step_name(self.stored_step)
             self._group.lead(lambda: folder.remove(series.FINISHED), None)
 
-    def _settle(self, loaded: loading.Loaded[Any], own: bool) -> series.Finish | None:
-        # Only now, with a good one in hand: a folder left empty would start the run over.
-        for folder, reason in loaded.damaged:
-            kept = ""
-            if own:
-                claims.require_newest(self._root, self._run.generation, self._attempt)
-                kept = f"; it is kept as {series.set_aside_damaged(self._root, folder).name}"
-            self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
-        return series.finish_of(loaded.folder) if own else None
-
-    def _resting(self) -> bool:
-        if self._down_since is None:
-            return False
-        return self._group.lead(lambda: time.monotonic() < self._rest_until, bool)
-
     def _try_to_store(
         self, step: int, state: Any, metrics: dict[str, Any], insist: bool
     ) -> int | None:
@@ -269,9 +149,10 @@ class Checkpoints:
             with self._refusals(step), self._saving():
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
-            self._note_outage(f"step {step} was not stored", error, started, insist)
+            self._outage.note_failure(f"step {step} was not stored", error, started, insist)
             return None
-        self.stored_step, self._has_saved, self._down_since = step, True, None
+        self.stored_step, self._has_saved = step, True
+        self._outage.end()
         self.health.clean_step = step
         if self._snapshots:
             self._snapshots.note_direct_save()
@@ -291,22 +172,6 @@ class Checkpoints:
             mark_in_save(error)
             raise
 
-    def _note_outage(self, what: str, error: Exception, started: float, insist: bool) -> None:
-        now, limit = time.monotonic(), self._settings.max_outage
-        first = self._down_since is None
-        self._down_since = since = started if self._down_since is None else self._down_since
-        self._rest_until = now + _REST_FACTOR * (now - started)
-        if self._group.lead(lambda: now - since > limit, bool):
-            final = errors.StorageError(
-                f"the store has been failing for {format_duration(limit)} "
-                f"(checkpoint.max_outage): {error}"
-            )
-            give_up(final)
-            raise final from None
-        if self._group.leads and (first or not insist):
-            outlook = "trying again" if insist else "training goes on"
-            self._link.say(f"{what}: {error}; {outlook}", warning=True)
-
     def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
         self._saves += 1
         folder = self._root / series.step_name(step)
@@ -322,7 +187,7 @@ class Checkpoints:
             if warning:
                 self._link.say(warning, warning=True)
 
-        self._group.lead(self._claim, None)
+        self._group.lead(self._claim.make, None)
         outline = self._group.together(lambda: self._outline(state, self._extras()))
         vet = self.health.vet if self.health.enabled else None
         return saving.save_outline(outline, folder, author.prefix, self._group, commit, vet)
@@ -330,7 +195,8 @@ class Checkpoints:
     @pipeline.collector_paused()
     def _snapshot(self, step: int, state: Any, metrics: dict[str, Any], due: bool) -> bool:
         assert self._snapshots
-        self._saves += due  # on every rank alike, which those that are not due need not be
+        if due:  # all ranks count these alike; any other snapshot, some may miss
+            self._saves += 1
         began = time.monotonic()
         label = self._label(step, metrics) if self._snapshots.is_first else None
         outline, per_node = self._outline(state, self._extras()), self._snapshots.per_node
@@ -354,7 +220,7 @@ class Checkpoints:
         origin = Origin(
             run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
         )
-        skipped = sorted(each for each in self.skipped if each < step)
+        skipped = sorted(each for each in self._skipped if each < step)
         allowance = self.health.allowance() if self.health.enabled else None
         return Label(step, self._saves, origin, skipped, allowance, self._group.rank)
 
@@ -372,14 +238,3 @@ class Checkpoints:
             yield
         finally:
             self._link.page.add_saving(time.monotonic() - began)
-
-
-@contextlib.contextmanager
-def _lasting_errors() -> Iterator[None]:
-    """Only the store's own trouble may have passed by the next attempt."""
-    try:
-        yield
-    except errors.CheckpointError as error:
-        if not isinstance(error, errors.StorageError):
-            give_up(error)
-        raise

@@ -18,11 +18,12 @@ from elaunch.plan import Seat
 from elaunch.text import format_duration, parse_duration
 from elaunch.worker import sampler, streams
 from elaunch.worker.batches import Batches
-from elaunch.worker.checkpoints import Checkpoints, Resumption
+from elaunch.worker.checkpoints import Checkpoints
 from elaunch.worker.link import Link
 from elaunch.worker.loop import StaleTreeWatch, Steps, closed_by_break, was_donated
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import AmongRanks, FromAgent, Orders
+from elaunch.worker.restoring import Resumption
 from elaunch.worker.termination import Termination, shield_loader_workers
 
 T = TypeVar("T")

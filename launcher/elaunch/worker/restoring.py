@@ -1,0 +1,187 @@
+"""Finding the state that a job resumes from, in a snapshot or else a checkpoint, and loading it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from elaunch.checkpoint import errors, loading, nodes, series
+from elaunch.checkpoint.claims import AttemptClaim
+from elaunch.checkpoint.finite import Flaws
+from elaunch.checkpoint.fitting import Build, Fitter
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.entries import FROM_MEMORY
+from elaunch.events import RESTORING, Restored
+from elaunch.plan import Seat
+from elaunch.worker.link import Link, give_up
+from elaunch.worker.outage import RETRY_PAUSE, Outage
+from elaunch.worker.snapshots import Snapshots
+
+
+@dataclass(frozen=True)
+class Resumption:
+    state: Any
+    step: int
+    streams: dict[str, Any] | None
+    infinities: Flaws | None
+    skipped: frozenset[int]
+    finish: series.Finish | None
+    from_memory: bool
+    is_stored: bool  # in the run's own folder
+
+
+class _Builds(NamedTuple):
+    state: Build
+    streams: Build
+    infinities: Build
+
+
+_Fit: TypeAlias = Callable[[Folder, Manifest, Fitter], _Builds]
+
+
+@dataclass(frozen=True)
+class _Found:
+    manifest: Manifest
+    builds: _Builds
+    source: str
+    finish: series.Finish | None = None
+    from_peers: bool = False
+    is_stored: bool = False
+
+
+class Restorer:
+    """Every method is called by all ranks, in the same order."""
+
+    def __init__(
+        self,
+        seat: Seat,
+        group: Group,
+        link: Link,
+        claim: AttemptClaim,
+        outage: Outage,
+        snapshots: Snapshots | None,
+    ) -> None:
+        self._seat, self._group, self._link = seat, group, link
+        self._claim, self._outage, self._snapshots = claim, outage, snapshots
+        self._root, self._settings = claim.root, seat.run.checkpoints
+        self._snapshot_step = seat.snapshot  # until it has been restored
+
+    def take_over(self) -> str | None:
+        """Take the folder over, and say where there is something to resume from."""
+
+        def has_steps() -> bool:
+            # First, so that no earlier attempt commits a step after the one that we resume from.
+            # A full store can still be resumed from, and the first save claims it again.
+            with contextlib.suppress(errors.StorageError):
+                self._claim.make()
+            return bool(series.committed_steps(self._root))
+
+        if self._snapshot_step is not None:
+            return FROM_MEMORY
+        has_own = self._group.lead(has_steps, bool)
+        return self._settings.url if has_own else self._settings.start_from
+
+    def restore(self, like: Any) -> Resumption | None:
+        """Waits for a store that is down, as long as `checkpoint.max_outage` allows."""
+        while True:
+            started = time.monotonic()
+            try:
+                resumption = self._restore(like)
+            except errors.StorageError as error:
+                self._outage.note_failure(
+                    "nothing could be restored", error, started, retrying=True
+                )
+                time.sleep(RETRY_PAUSE)
+            else:
+                self._outage.end()
+                return resumption
+
+    def _restore(self, like: Any) -> Resumption | None:
+        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
+            extras = dict(nodes.children(stored.extras))
+            ranks = dict(nodes.children(extras.get("streams")))
+            # A rank that the stored run did not have keeps the streams that its script seeded.
+            return _Builds(
+                state=fitter.fit(stored.tree, like),
+                streams=fitter.fit(ranks.get(str(self._group.rank)), None),
+                infinities=fitter.fit(extras.get("infinities"), None),
+            )
+
+        with self._link.phase(RESTORING, self._seat.run.timeouts.checkpoint), _lasting_errors():
+            found = self._from_memory(fit) or self._from_storage(fit)
+            if found is None:
+                return None
+            step = found.manifest.step or 0
+            skipped = self._seat.focus.skip | frozenset(found.manifest.skipped)
+            resumption = Resumption(
+                state=found.builds.state(),
+                step=step,
+                streams=found.builds.streams(),
+                infinities=found.builds.infinities(),
+                skipped=skipped,
+                finish=found.finish,
+                from_memory=found.source == FROM_MEMORY,
+                is_stored=found.is_stored,
+            )
+        if self._group.leads:
+            self._link.send(Restored(step, found.source, skipped, from_peers=found.from_peers))
+            if self._link.seat is None:
+                self._link.say(f"resumed from step {step} ({found.source})")
+        return resumption
+
+    def _from_memory(self, fit: _Fit) -> _Found | None:
+        """It does not touch the store, so a restart does not wait for one that is slow or down."""
+        step, self._snapshot_step = self._snapshot_step, None
+        if self._snapshots is None or step is None:
+            return None
+        try:
+            with self._snapshots.recall() as found:
+                loaded = loading.load(lambda: (found.folder, found.manifest), self._group, fit)
+                return _Found(*loaded, FROM_MEMORY, from_peers=found.from_peers)
+        except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:
+            self._snapshots.drain(forget=True)
+            text = f"the snapshot of step {step} is of no use: {error}"
+            if isinstance(error, errors.DamagedCheckpoint):
+                raise RuntimeError(text) from None  # part of the state is overwritten by now
+            if self._group.leads:
+                self._link.say(text, warning=True)
+            return None
+
+    def _from_storage(self, fit: _Fit) -> _Found | None:
+        def fit_a_step(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
+            if own and stored.step != series.step_of(folder):
+                held = "no job's step" if stored.step is None else f"step {stored.step}"
+                raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
+            return fit(folder, stored, fitter)
+
+        source = self.take_over()
+        if source is None:
+            return None
+        own = source == self._settings.url
+        loaded = loading.load_newest(open_folder(source), self._group, fit_a_step)
+        finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
+        return _Found(loaded.manifest, loaded.fitted, str(loaded.folder), finish, is_stored=own)
+
+    def _settle(self, loaded: loading.Loaded[Any], own: bool) -> series.Finish | None:
+        # Only now, with a good one in hand: a folder left empty would start the run over.
+        for folder, reason in loaded.damaged:
+            kept = ""
+            if own:
+                self._claim.require_newest()
+                kept = f"; it is kept as {series.set_aside_damaged(self._root, folder).name}"
+            self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
+        return series.finish_of(loaded.folder) if own else None
+
+
+@contextlib.contextmanager
+def _lasting_errors() -> Iterator[None]:
+    """Only the store's own trouble may have passed by the next attempt."""
+    try:
+        yield
+    except errors.CheckpointError as error:
+        if not isinstance(error, errors.StorageError):
+            give_up(error)
+        raise
