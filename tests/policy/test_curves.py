@@ -7,6 +7,8 @@ from scene import Scene, looping
 from elaunch import entries, events
 from elaunch.journal import Line
 from elaunch.launcher.recorder import Thinning
+from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.history import History
 
 
 def test_a_metric_keeps_its_own_step_when_reports_are_merged():
@@ -34,17 +36,15 @@ def test_each_rank_has_its_own_pace_and_memory():
 
 
 def test_a_day_of_flickering_phases_leaves_few_entries_and_ends_on_the_true_one():
-    scene = Scene(every=10**9)
-    scene.tell(events.Weighed(0, 0, 0, 1 << 40, [], {0: 1, 1: 1}))
-    for step in range(1, 8641):
-        scene.stand(*[looping(step, phase="eval" * (step % 2))] * 2)
-        scene.wait(10)
-    scene.stand(*[looping(9000, phase="export")] * 2)
-    for _ in range(2):
-        scene.wait(15)
-    phases = scene.all(entries.Phased)
-    assert (phases[-1].phase, len(phases) < 7000) == ("export", True)
-    assert 100 < len(scene.all(entries.Sampled)) < 700
+    history, phases, samples = History(Attempt(0, {0: "a"}, 2, 0, 0, 0)), [], []
+    history.hear(events.Weighed(0, 0, 0, 1 << 40, [], {0: 1, 1: 1}))
+    for now in range(0, 86_400, 3):
+        phase = ("step", "eval")[now % 2] if now < 86_370 else "export"
+        groups = [entries.RankGroup([0, 1], now, phase)]
+        phases += history.phased(entries.Progress(0, now, None, {}, groups), now)
+        samples += history.sampled(now)
+    assert (phases[-1].phase, 5000 < len(phases) < 12_000) == ("export", True)
+    assert 100 < len(samples) < 700
 
 
 def test_thinning_spares_rare_metrics_and_the_first_nan():
