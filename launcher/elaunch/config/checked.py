@@ -13,6 +13,7 @@ from elaunch.config.settings import (
     MAX_NODES,
     MAX_WORKERS,
     Duration,
+    NodeSettings,
     Settings,
     TimeoutSettings,
     invalid,
@@ -169,6 +170,13 @@ def nodes(settings: Settings) -> plan.Nodes:
         _seconds("nodes.wait", given.wait),
         silence,
     )
+
+
+def lone_node(settings: Settings, overridden: Collection[str]) -> plan.Nodes:
+    """No network can cut it off, and its snapshots would go with it, so by default it gets long."""
+    if "nodes.silence" in overridden or settings.nodes.silence != NodeSettings.silence:
+        return plan.Nodes(silence=nodes(settings).silence)
+    return plan.Nodes()
 
 
 def resume_mode(settings: Settings) -> str:

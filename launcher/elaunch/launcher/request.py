@@ -113,7 +113,9 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
         notices=_notices(given, target, runs, alone=not (meeting or cluster)),
-        nodes=checked.nodes(given) if meeting or cluster else plan.Nodes(),
+        nodes=checked.nodes(given)
+        if meeting or cluster
+        else checked.lone_node(given, config.overridden),
         meeting=meeting,
         cluster=cluster,
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
