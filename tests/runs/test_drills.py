@@ -81,7 +81,7 @@ def test_a_ray_that_does_not_come_up_is_started_again(launcher):
             return [process for process in run.alive() if process.name() == "raylet"]
 
     run = launcher.start(workload("plain"))
-    run.until(raylets)[0].suspend()
+    run.until(raylets)[0].kill()
     assert run.finish().blame() == []
     assert "timed out during startup" in (run.folder / "run/logs/launcher.log").read_text()
 

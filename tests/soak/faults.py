@@ -39,8 +39,13 @@ def _mishaps(incident, moments, *names, **more):
     return [Kind(name, "cue", name, moments, incident, **more) for name in names]
 
 
-def _frozen(*targets):
+def _paused(*targets):
     return [Kind(f"{each} paused", "pause", each, ("any", "write", "restore")) for each in targets]
+
+
+def _frozen(*targets):
+    """The soak ends a pause, and leaves a freeze for elaunch to end."""
+    return [Kind(f"{each} frozen", "freeze", each, ("any", "start", "launch")) for each in targets]
 
 
 _ANYWHERE = (*IN_RANK, "pair", "overlap")
@@ -73,8 +78,11 @@ KINDS = [
     Kind("launcher preempted", "preempt", "launcher", ALWAYS, "preempted", "nobody", 75),
     Kind("everything preempted", "preempt", "everything", ALWAYS, "preempted", "nobody", 75),
     Kind("Ctrl-C", "interrupt", "launcher", ALWAYS, exit_code=130),
-    *_frozen("agent", "scribe", "fork server", "template", "supervisor", "raylet", "gcs"),
-    *_frozen("launcher", "everything"),
+    *_paused("agent", "scribe", "fork server", "template", "supervisor", "raylet", "gcs"),
+    *_paused("launcher", "everything"),
+    Kind("agent frozen", "freeze", "agent", ("any", "write", "restore"), "node-lost", "all"),
+    Kind("scribe frozen", "freeze", "scribe", ("any", "write")),
+    *_frozen("fork server", "template", "supervisor", "raylet", "gcs"),
     Kind("rank paused", "pause", "rank", ("any", "write")),
     Kind("outage", "cut_store", "store", ("any", "write")),
     Kind("long outage", "cut_store", "store", ("any",), "storage", "any", 1),

@@ -28,6 +28,7 @@ SETTINGS = (
     f"checkpoint.every={SAVE_EVERY}",
     "checkpoint.max_outage=30",
     "memory.limit=2GiB",
+    "nodes.silence=25",
     "restart.max=100000",
     "timeouts.checkpoint=20",
     "timeouts.first_step=25",

@@ -10,6 +10,7 @@ import time
 import psutil
 from scheduler import Stuck
 
+from elaunch import processes
 from harness import is_alive, notes
 
 # All but a rank's and the scribe's may outlast `timeouts.step`, since they stop its clock too.
@@ -125,13 +126,12 @@ def _send(targets, number):
 
 
 def _stop(job, targets):
-    def is_still(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-        return True
-
     _send(targets, signal.SIGSTOP)
-    job.until(lambda: all(map(is_still, targets)), "processes to stop")
+    job.until(lambda: all(_is_stopped(each) or not is_alive(each) for each in targets), "a stop")
+
+
+def _is_stopped(process):
+    return is_alive(process) and processes.state_of(process.pid) == "T"
 
 
 def _kill(job, fault):
@@ -164,6 +164,12 @@ def _pause(job, fault):
     _stop(job, targets)
     longest = _LONGEST_PAUSES.get(fault.kind.target, _LONGEST_PAUSE)
     job.after(2 + (longest - 2) * fault.chance, lambda: _send(targets[::-1], signal.SIGCONT))
+
+
+def _freeze(job, fault):
+    targets = _targets(job, fault.kind.target)
+    _stop(job, targets)
+    job.when(lambda: not any(map(_is_stopped, targets)), lambda: None)  # it lasts until then
 
 
 def _cut_store(job, fault):
@@ -215,12 +221,13 @@ def _await_notice(job, seen, words):
     job.until(noticed, f"a warning of {words!r}")
 
 
-_STOPS_THE_SCRIBE = {("pause", "scribe"), ("pause", "everything")}
+_STOPS_THE_SCRIBE = {("pause", "scribe"), ("pause", "everything"), ("freeze", "scribe")}
 _ACTIONS = {
     "kill": _kill,
     "preempt": _signal(signal.SIGTERM),
     "interrupt": _signal(signal.SIGINT),
     "pause": _pause,
+    "freeze": _freeze,
     "cut_store": _cut_store,
     "damage": _damage,
 }

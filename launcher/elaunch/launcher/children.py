@@ -10,10 +10,11 @@ from typing import Any
 from elaunch import processes
 from elaunch.agent.fork_server import ForkServer
 from elaunch.channel import Channel
-from elaunch.entries import Entry
+from elaunch.entries import Entry, Notice
 from elaunch.events import Output
 from elaunch.helpers import listen, start_helper
 from elaunch.launcher.request import Request
+from elaunch.launcher.stopped import StoppedHelpers
 from elaunch.plan import Plan
 
 _LOG_TAIL_LINES = 8
@@ -27,6 +28,7 @@ class Children:
         self._plan, self._log = plan, log
         self._console = listen(plan.console_socket)
         self._ray: subprocess.Popen[bytes] | None = None
+        self._stopped = StoppedHelpers()
         self._fork_server = None
         if not request.cluster:
             self._fork_server = ForkServer(
@@ -71,6 +73,12 @@ class Children:
         if code < 0:
             self._fork_server.restart()
         return code < 0
+
+    def continue_stopped(self) -> list[Notice]:
+        leaders = {self._fork_server.process.pid: "the fork server"} if self._fork_server else {}
+        if self._ray:
+            leaders[self._ray.pid] = "Ray's driver"
+        return self._stopped.continue_overdue(leaders)
 
     def end_ray(self) -> None:
         if self._ray:

@@ -157,6 +157,8 @@ class _Head:
                 if notice := station.begin_to_stop(number):
                     supervisor.send(Signalled(number))
                     self._record(notice)
+            for notice in children.continue_stopped():
+                self._record(notice)
             if not children.revive_fork_server():
                 raise Over(Ended("failed", 1, children.obituary("the fork server")))
 

@@ -120,7 +120,7 @@ class _Member:
                     return answer.reason
                 ray.send(self._plan_for(answer, address))
             self._hear(children.hear_agents(ready))
-            self._look_after_fork_server()
+            self._look_after_children()
             if ray.closed:
                 return "Ray died on this node; see logs/launcher.log in its run folder"
             if time.monotonic() - began > _ADMISSION:
@@ -142,7 +142,7 @@ class _Member:
                     for agent in children.agents:
                         agent.send(Signalled(number))
             self._hear(children.hear_agents(ready))
-            self._look_after_fork_server()
+            self._look_after_children()
             if leave_by and time.monotonic() > leave_by:
                 return
 
@@ -166,7 +166,9 @@ class _Member:
         else:
             raise Over(ended)
 
-    def _look_after_fork_server(self) -> None:
+    def _look_after_children(self) -> None:
+        for notice in self._children.continue_stopped():
+            self._station.display.show(notice)
         if not self._children.revive_fork_server():
             raise Over(ending("failed", self._children.obituary("the fork server")))
 

@@ -1,0 +1,53 @@
+"""elaunch's own processes, when a signal stops them and none comes to continue them."""
+
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from elaunch import processes
+from elaunch.launcher.stopped import StoppedHelpers
+from harness import wait_for, workload
+
+FAMILY = """
+import subprocess, sys
+for alone in (False, True):
+    subprocess.Popen(["cat"], start_new_session=alone)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_helper_is_continued_after_ten_seconds_and_a_rank_is_left_to_the_policy(monkeypatch):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        [sys.executable, "-c", FAMILY], start_new_session=True, **pipes
+    ) as server:
+        server.stdout.readline()
+        family = [server.pid, *processes.children_of(server.pid)]  # then a template, and a rank
+        for pid in family:
+            psutil.Process(pid).suspend()
+        try:
+            wait_for(lambda: set(map(processes.state_of, family)) == {"T"})
+            stopped, told = StoppedHelpers(), {}
+            with monkeypatch.context() as patch:
+                for now in [0, *range(1000, 1030)]:  # the launcher is paused too, at first
+                    patch.setattr(time, "monotonic", lambda now=now: now)
+                    told[now] = stopped.continue_overdue({server.pid: "the fork server"})
+            assert {now: len(notices) for now, notices in told.items() if notices} == {1008: 2}
+            assert [processes.state_of(pid) == "T" for pid in family] == [False, False, True]
+        finally:
+            for pid in family:
+                psutil.Process(pid).resume()
+
+
+@pytest.mark.slow
+def test_the_only_agent_is_replaced_after_the_silence_that_was_asked_for(launcher):
+    words = ("nodes.silence=8s", "restart.max=1", workload("plain"))
+    run = launcher.start(*words, MISHAPS="hang 0 start")
+    run.until(lambda: run.notes("mishap"))
+    run.named("ray::AgentActor")[0].suspend()
+    assert run.finish().blame() == [("node-lost", [0], None)]
+    assert not run.alive()
