@@ -7,7 +7,7 @@ from elaunch import entries
 from elaunch.entries import Stint
 from elaunch.journal import Line
 
-_PLANNED = ("leak", "preempted", "resize")
+PLANNED = ("leak", "preempted", "resize")
 
 
 @dataclass
@@ -67,34 +67,45 @@ class Ledger:
                 case entries.Progress() if attempt.lasted is None:
                     attempt.stint = entry.stint
                 case entries.Incident():
-                    attempt.failed = entry.kind not in _PLANNED
+                    attempt.failed = entry.kind not in PLANNED
 
     def seconds(self, kept_step: int | None) -> Seconds | None:
         """`kept_step` is where the run would go on from, or None while its newest work stands.
 
         None if no loop has run: the steps of a script without the API cannot be counted.
         """
-        stints = [a.stint for each in self._launches for a in each.attempts.values() if a.stint]
-        if not stints:
+        parts = self.by_attempt(kept_step)
+        if not parts:
             return None
-        later_steps = sum(max(0, stint.steps - 1) for stint in stints)
-        usual = sum(stint.rest for stint in stints) / later_steps if later_steps else None
-        kept = dict(zip(map(id, stints), _kept_steps(stints, kept_step), strict=True))
-        seconds = Seconds()
+        seconds = Seconds(
+            *map(sum, zip(*(vars(it).values() for it in parts.values()), strict=True))
+        )
         for launch in self._launches:
-            ended = None
-            for attempt in launch.attempts.values():
-                if stint := attempt.stint:
-                    waited = attempt.started - (launch.began if ended is None else ended)
-                    lead = waited + _add(seconds, attempt, stint, kept[id(stint)], usual)
-                    seconds.start_up += lead * (ended is None)
-                    seconds.restart += lead * (ended is not None)
-                    ended = attempt.started + (attempt.lasted or 0.0)
-            if ended is None:
+            if not any(attempt.stint for attempt in launch.attempts.values()):
                 seconds.start_up += launch.latest - launch.began
         wall = sum(launch.latest - launch.began for launch in self._launches)
         seconds.other = max(0.0, wall - seconds.total)
         return seconds
+
+    def by_attempt(self, kept_step: int | None) -> dict[int, Seconds]:
+        """For each attempt that reached its loop, its time and the time since the last that did."""
+        stints = [a.stint for each in self._launches for a in each.attempts.values() if a.stint]
+        later_steps = sum(max(0, stint.steps - 1) for stint in stints)
+        usual = sum(stint.rest for stint in stints) / later_steps if later_steps else None
+        kept = dict(zip(map(id, stints), _kept_steps(stints, kept_step), strict=True))
+        parts: dict[int, Seconds] = {}
+        for launch in self._launches:
+            ended = None
+            for number, attempt in launch.attempts.items():
+                if stint := attempt.stint:
+                    seconds = parts.setdefault(number, Seconds())
+                    lead = _add(seconds, attempt, stint, kept[id(stint)], usual)
+                    if ended is None:
+                        seconds.start_up += attempt.started - launch.began + lead
+                    else:
+                        seconds.restart += attempt.started - ended + lead
+                    ended = attempt.started + (attempt.lasted or 0.0)
+        return parts
 
 
 def _kept_steps(stints: list[Stint], limit: int | None) -> list[int]:

@@ -41,9 +41,13 @@ class Status:
     def is_alive(self) -> bool:
         return self.state in ("starting", "running")
 
+    @property
+    def kept_step(self) -> int | None:
+        """Where the run would go on from, or None while its newest work stands."""
+        return None if self.is_alive or self.state == "finished" else self.good_step or 0
+
     def goodput(self) -> Seconds | None:
-        stands = self.is_alive or self.state == "finished"
-        return self.ledger.seconds(None if stands else self.good_step or 0)
+        return self.ledger.seconds(self.kept_step)
 
     def apply(self, line: Line) -> None:
         self._note(line)

@@ -1,0 +1,94 @@
+"""The whole page."""
+
+import base64
+import hashlib
+import time
+from importlib import resources
+from pathlib import Path
+
+from elaunch import __version__
+from elaunch.report.page import (
+    costs,
+    history,
+    incidents,
+    metrics,
+    outliers,
+    overview,
+    ranks,
+    records,
+    spending,
+    story,
+    timeline,
+)
+from elaunch.report.page.markup import Html, counted, join, moment, note, section, tag, text
+from elaunch.report.status import Status
+
+
+def render(folder: Path, status: Status, place: str) -> str:
+    """`place` is what the page's commands call the run."""
+    run = story.read(folder, status)
+    curves = history.read(folder, run)
+    setbacks = costs.setbacks_of(run, curves)
+    problems = costs.problems_of(run, setbacks)
+    compared = outliers.compare(run, curves.samples)
+    listing = incidents.render(run, setbacks, problems, place)
+    suspicion = status.suspicion and incidents.suspicion(status.suspicion)
+    sections = {
+        "fix": ("What to fix", overview.fixes(problems, compared, listing.attempts)),
+        "timeline": ("Timeline", timeline.render(run, curves, listing.attempts)),
+        "goodput": ("Goodput", spending.render(status.goodput())),
+        "metrics": ("Metrics", metrics.render(run, curves)),
+        "ranks": ("Ranks", ranks.render(run, curves.samples, compared)),
+        "checkpoints": ("Checkpoints", records.checkpoints(run)),
+        "warnings": ("Warnings", records.warnings(run) if status.warnings else None),
+        "incidents": ("Incidents", join(suspicion, listing.markup)),
+    }
+    present = {name: (title, content) for name, (title, content) in sections.items() if content}
+    name = text(status.launch.name if status.launch else "run", 120)
+    links = tag("nav", (tag("a", title, href=f"#{it}") for it, (title, _) in present.items()))
+    body = tag(
+        "main",
+        tag("header", tag("div", tag("h1", name), note(_about(run))), links),
+        overview.verdict(run, setbacks),
+        overview.figures(run, setbacks),
+        (section(it, title, content) for it, (title, content) in present.items()),
+        tag("footer", _origin(run, place)),
+    )
+    return _page(join(name, f": {status.state}"), body)
+
+
+def _about(run: story.Story) -> str:
+    latest = run.attempts.get(run.status.attempt)
+    facts = []
+    if latest:
+        hosts = len(set(latest.hosts.values()))
+        facts.append(
+            counted(latest.world_size, "rank") + f" on {counted(hosts, 'host')}" * bool(hosts)
+        )
+    if run.launches:
+        facts += [f"{len(run.launches):,} launches"] * (len(run.launches) > 1)
+        began, ended = run.launches[0].began, run.launches[-1].ended
+        facts.append(f"{moment(began)} to {moment(ended)} {time.strftime('%Z')}")
+    return " · ".join(facts)
+
+
+def _origin(run: story.Story, place: str) -> Html:
+    return join(
+        f"Written by elaunch {__version__} on {time.strftime('%Y-%m-%d at %H:%M:%S %Z')}, from ",
+        tag("code", text(place, 400)),
+        ".",
+        " The run was still going; write the report again to see what is new."
+        * run.status.is_alive,
+    )
+
+
+def _page(title: Html, body: Html) -> str:
+    style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{title}</title>\n<style>{style}</style></head>\n<body>{body}</body></html>\n"
+    )

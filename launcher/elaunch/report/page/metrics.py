@@ -1,0 +1,165 @@
+"""The loss and the other metrics by step, with the work that was rolled back."""
+
+import numpy as np
+
+from elaunch.report.page import chart
+from elaunch.report.page.chart import Axis, Plane, Values
+from elaunch.report.page.history import LOSS, History, Series
+from elaunch.report.page.markup import Content, Html, counted, join, legend, note, tag, text
+from elaunch.report.page.story import Story
+
+_COLUMNS, _MOST_MARKS = 600, 60
+_WIDE_RANGE = 30  # of the largest value to the usual one, from which the scale is logarithmic
+_CROSS, _PIN = "M-3.5-3.5l7 7m0-7l-7 7", "M0 0l-4-7h8z"
+
+
+def render(story: Story, history: History) -> Html:
+    if not history.metrics:
+        return note(
+            "The journal has no metrics. A script gives them as in ",
+            tag("code", "job.commit(state, loss=loss)"),
+            ".",
+        )
+    every = history.metrics.values()
+    axis = chart.count_axis(
+        min(it.steps.min() for it in every) - 1, max(it.steps.max() for it in every)
+    )
+    limits = story.kept_steps()
+    lost = {name: _is_lost(series, limits) for name, series in history.metrics.items()}
+    rollbacks = _rollbacks(story, axis)
+    first, *others = history.metrics
+    keys = [
+        ("stroke.train", "kept", True),
+        ("stroke.lost", "lost work", any(it.any() for it in lost.values())),
+        ("pin.back", "went back to this step", rollbacks),
+        ("cross", "not finite", any(np.isnan(it.values).any() for it in every)),
+    ]
+    thinned = any(len(it.steps) > 2 * _COLUMNS for it in every)
+    return join(
+        _figure(first, history.metrics[first], lost[first], axis, rollbacks, _COLUMNS),
+        legend((kind, meaning) for kind, meaning, is_drawn in keys if is_drawn),
+        tag(
+            "div.charts",
+            (
+                _figure(it, history.metrics[it], lost[it], axis, None, _COLUMNS // 3)
+                for it in others
+            ),
+        ),
+        note("Where steps outnumber pixels, the line is their mean and the shade spans them all.")
+        if thinned
+        else None,
+        _left_out(history),
+    )
+
+
+def _left_out(history: History) -> Html | None:
+    if not history.other_metrics:
+        return None
+    return note(
+        f"{counted(len(history.other_metrics), 'more metric')} not drawn: ",
+        text(", ".join(sorted(history.other_metrics)), 400),
+        ". All are in the run folder's ",
+        tag("code", "journal/*.history.jsonl"),
+        ".",
+    )
+
+
+def _is_lost(series: Series, limits: dict[int, float]) -> Values:
+    attempts, places = np.unique(series.attempts, return_inverse=True)
+    return np.asarray(series.steps > np.array([limits.get(it, np.inf) for it in attempts])[places])
+
+
+def _rollbacks(story: Story, axis: Axis) -> list[Html]:
+    """One mark for each column that has any."""
+    marks, reached = {}, None
+    for attempt in story.attempts.values():
+        if (step := attempt.first_step) is None:
+            continue
+        if reached is not None and axis.low <= step <= axis.high:
+            lost = counted(max(0, reached - step), "step")
+            tip = f"attempt {attempt.number} went on from step {step:,}, with {lost} lost"
+            marks[int(axis.columns(step, 2 * _MOST_MARKS))] = axis.percent(step), tip
+        reached = attempt.stint.step if attempt.stint else step
+    is_sparse = len(marks) <= _MOST_MARKS // 2
+    return [
+        join(
+            tag("line.rollback", x1=x, x2=x, y2="100%") if is_sparse else None,
+            chart.mark("back", x, "0", _PIN, tip),
+        )
+        for x, tip in marks.values()
+    ]
+
+
+def _figure(
+    name: str, series: Series, lost: Values, axis: Axis, marks: Content, columns: int
+) -> Html:
+    finite = ~np.isnan(series.values)
+    plane = Plane(axis, _scale(series.values[finite & ~lost], series.values[finite & lost]))
+    shapes = (
+        _kept(plane, series, finite & ~lost, columns),
+        _lost(plane, series, finite & lost, columns),
+    )
+    standing = series.values[~lost]
+    facts = []
+    if len(standing):
+        facts.append(f"last {'not finite' if np.isnan(standing[-1]) else f'{standing[-1]:.4g}'}")
+    if name == LOSS and (finite & ~lost).any():
+        facts.append(f"lowest {np.nanmin(standing):.4g}")
+    if not finite.all():
+        facts.append(f"{np.count_nonzero(~finite):,} not finite")
+    if (series.values > plane.y.high).any() or (series.values < plane.y.low).any():
+        facts.append("lost work goes off the scale")
+    facts += ["log scale"] * plane.y.log
+    size = "tall" if columns == _COLUMNS else "short"
+    return tag(
+        "figure",
+        tag("figcaption", tag("h3", text(name, 80)), tag("span.aside", " · ".join(facts))),
+        plane.draw(
+            size, "A metric by step", shapes, (marks, _crosses(axis, series, columns // 10))
+        ),
+    )
+
+
+def _scale(kept: Values, lost: Values) -> Axis:
+    """Lost work may widen it only so far, since a blow-up would flatten all that was kept."""
+    values = kept if len(kept) else lost
+    if not len(values):
+        return Axis(0, 1)
+    low, high = float(values.min()), float(values.max())
+    is_log = low > 1e-100 and high > _WIDE_RANGE * float(np.median(values))
+    if len(lost):
+        room = high - low or abs(high)
+        low = max(min(low, float(lost.min())), low / 10 if is_log else low - room)
+        high = min(max(high, float(lost.max())), high + room)
+    return chart.log_axis(low, high) if is_log else chart.value_axis(low, high)
+
+
+def _kept(plane: Plane, series: Series, chosen: Values, columns: int) -> Content:
+    steps, values = series.steps[chosen], series.values[chosen]
+    if len(steps) <= 2 * columns:
+        kind = "train.dot" if len(steps) == 1 else "train"
+        return plane.line(kind, steps, values) if len(steps) else None
+    few = chart.envelope(plane.x, steps, values, columns)
+    return plane.band("spread", few.xs, few.lows, few.highs), plane.line("train", few.xs, few.means)
+
+
+def _lost(plane: Plane, series: Series, chosen: Values, columns: int) -> Content:
+    steps, values = series.steps[chosen], series.values[chosen]
+    if not len(steps):
+        return None
+    if len(steps) <= 2 * columns:
+        breaks = np.flatnonzero(np.diff(series.attempts[chosen])) + 1
+        pieces = zip(np.split(steps, breaks), np.split(values, breaks), strict=True)
+        return plane.lines("lost", list(pieces))
+    few = chart.envelope(plane.x, steps, values, columns)
+    strokes = zip(few.xs, few.lows, few.highs, strict=True)
+    return plane.lines("lost.thin", [((x, x), (low, high)) for x, low, high in strokes])
+
+
+def _crosses(axis: Axis, series: Series, most: int) -> Content:
+    steps = series.steps[np.isnan(series.values)]
+    _, firsts = np.unique(axis.columns(steps, most), return_index=True)
+    return [
+        chart.mark("cross", axis.percent(step), "8", _CROSS, f"not finite at step {step:,.0f}")
+        for step in steps[firsts]
+    ]

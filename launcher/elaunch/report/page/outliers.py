@@ -1,0 +1,112 @@
+"""Each rank's usual step time, waiting and memory, and the ranks that stand out."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from elaunch.report.page.chart import Values
+from elaunch.report.page.history import Sample
+from elaunch.report.page.story import Story
+
+_DEVIATIONS = 6  # of the median absolute kind
+
+
+@dataclass(frozen=True)
+class Gauge:
+    name: str  # of the field of `entries.Sampled`
+    title: str
+    summary: str  # what stands for a rank's samples
+    quantile: float
+    label: Callable[[float], str]
+    sign: int  # of a difference that is bad
+    least: tuple[float, float]  # the difference that matters: a share of the median, and its floor
+    finding: str
+
+
+def _seconds(value: float) -> str:
+    return f"{value * 1000:.3g} ms" if 0 < value < 0.9995 else f"{value:.3g} s"
+
+
+def _mebibytes(value: float) -> str:
+    return f"{value:.0f} MiB" if value < 1000 else f"{value / 1024:.3g} GiB"
+
+
+GAUGES = (
+    Gauge(
+        *("step_seconds", "Step time", "median", 0.5, _seconds, 1, (0.15, 0.001)),
+        finding="steps take {value}, against {usual} for most ranks",
+    ),
+    # Ranks that step together take equally long, so the slow one is the one that does not wait.
+    Gauge(
+        *("waiting", "Waiting in collectives", "median", 0.5, "{:.0%}".format, -1, (0.5, 0.1)),
+        finding="the others wait for it: {value} of its time is in collectives, against {usual}",
+    ),
+    Gauge(
+        *("memory", "Memory", "peak", 1.0, _mebibytes, 1, (0.25, 256)),
+        finding="memory peaked at {value}, against {usual} for most ranks",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    gauge: Gauge
+    values: Values  # by rank
+    usual: float
+    outliers: list[int]  # the worst first
+
+    def finding(self, rank: int) -> str:
+        label = self.gauge.label
+        return self.gauge.finding.format(value=label(self.values[rank]), usual=label(self.usual))
+
+
+@dataclass(frozen=True)
+class Ranks:
+    world_size: int
+    hosts: dict[int, str]
+    comparisons: list[Comparison]
+
+
+def compare(story: Story, samples: list[Sample]) -> Ranks:
+    """The ranks of the last sample, each over the samples in which it was on the same host."""
+    latest = story.attempts.get(samples[-1].attempt) if samples else None
+    if not latest:
+        return Ranks(0, {}, [])
+    ranks = range(latest.world_size)
+    unmoved = {
+        attempt.number: attempt.hosts == latest.hosts
+        or np.array([attempt.hosts.get(rank) == latest.hosts.get(rank) for rank in ranks])
+        for attempt in story.attempts.values()
+        if attempt.world_size == latest.world_size
+    }
+    comparisons = []
+    for gauge in GAUGES:
+        rows = [
+            np.where(unmoved[sample.attempt], sample.readings[gauge.name], np.nan)
+            for sample in samples
+            if sample.attempt in unmoved and len(sample.readings[gauge.name]) == len(ranks)
+        ]
+        if rows and not np.isnan(matrix := np.array(rows)).all():
+            comparisons.append(_compared(gauge, quantiles(matrix.T, [gauge.quantile])[0]))
+    return Ranks(latest.world_size, latest.hosts, comparisons)
+
+
+def quantiles(rows: Values, shares: list[float]) -> Values:
+    """For each share, that quantile of each row's known values."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for an empty row
+        return np.asarray(np.nanquantile(rows, shares, axis=1))
+
+
+def _compared(gauge: Gauge, values: Values) -> Comparison:
+    badness = gauge.sign * values
+    known = np.sort(badness[~np.isnan(badness)])
+    middle = known[(len(known) - 1) // 2]  # of two ranks, the better one sets the standard
+    scatter = np.sort(np.abs(known - middle))[(len(known) - 1) // 2]
+    share, floor = gauge.least
+    outliers = np.flatnonzero(
+        badness - middle > max(_DEVIATIONS * scatter, share * abs(middle), floor)
+    )
+    worst_first = outliers[np.argsort(-badness[outliers], kind="stable")]
+    return Comparison(gauge, values, abs(float(middle)), worst_first.tolist())

@@ -1,0 +1,58 @@
+"""The lists of checkpoints and of warnings."""
+
+import statistics
+
+from elaunch.report.page.markup import Html, counted, join, long_table, moment, note, tag, text
+from elaunch.report.page.story import Story
+from elaunch.report.wording import snapshots_line
+from elaunch.text import format_duration, format_size
+
+_SHOWN, _MOST = 6, 200
+
+
+def checkpoints(story: Story) -> Html:
+    status, stored = story.status, [entry for _, entry in story.checkpoints]
+    snapshots = status.snapshots and note(text(snapshots_line(status.snapshots), 400))
+    if not stored or not status.launch:
+        return join(note("No checkpoint has been stored through elaunch."), snapshots)
+    rows = [
+        [
+            f"{entry.step:,}",
+            moment(time),
+            str(entry.attempt),
+            format_size(entry.size) if entry.size else "",
+            format_duration(entry.seconds),
+            format_duration(entry.seconds if entry.stall is None else entry.stall),
+        ]
+        for time, entry in story.checkpoints[::-1][:_MOST]
+    ]
+    columns = ["Step.number", "Stored.fill", "Attempt.number.wide", "Size.number", "Took.number"]
+    seconds = [entry.seconds for entry in stored]
+    return join(
+        tag(
+            "p",
+            f"{counted(len(stored), 'checkpoint')}, in ",
+            tag("code", text(stored[-1].place or status.launch.checkpoint_url, 400)),
+            f". Storing one took {format_duration(statistics.median(seconds))} as a rule,",
+            f" and {format_duration(max(seconds))} at most. Older ones may have been pruned.",
+        ),
+        long_table([*columns, "Training waited.number"], rows, _SHOWN),
+        note(f"These are the latest {_MOST}.") if len(stored) > _MOST else None,
+        snapshots,
+    )
+
+
+def warnings(story: Story) -> Html:
+    """One that was given again and again has one row."""
+    times: dict[str, list[float]] = {}
+    for time, words in reversed(story.status.warnings):
+        times.setdefault(words, []).append(time)
+    rows = [
+        [moment(each[0]), (text(words, 500), f" ({len(each):,} times)" * (len(each) > 1))]
+        for words, each in list(times.items())[:_MOST]
+    ]
+    every = tag("code", "elaunch status --json")
+    return join(
+        long_table(["When", "Warning.fill.prose"], rows, _SHOWN),
+        note(f"These are the latest {_MOST}; ", every, " has all.") if len(times) > _MOST else None,
+    )
