@@ -417,6 +417,12 @@ class Signalled(Message, frozen=True):
     number: int = signal.SIGTERM.value  # any but SIGINT is a preemption
 
 
+class RayDied(Message, frozen=True):
+    """One of the head's own servers. Calls to the agents that there are still work for a while."""
+
+    server: str
+
+
 class StacksWanted(Message, frozen=True):
     native: bool
 
@@ -425,7 +431,7 @@ class Tick(Message, frozen=True):
     pass
 
 
-Event: TypeAlias = AgentEvent | NodeLost | Signalled | StacksWanted | Tick
+Event: TypeAlias = AgentEvent | NodeLost | RayDied | Signalled | StacksWanted | Tick
 
 
 # From the supervisor to the launcher, beside the journal's entries

@@ -29,6 +29,11 @@ def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, by)
 
 
+def wake_when_orphaned() -> None:
+    """A process that a signal has stopped could not clear up after its parent."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def allow_tracing_from(pid: int) -> None:
     """Under Yama only an ancestor may read a process, and an agent is not its ranks' ancestor."""
     with contextlib.suppress(OSError):  # there is no Yama

@@ -166,6 +166,29 @@ def test_a_preemption_that_cannot_save_in_time_still_exits_75():
     assert (scene.blame(), scene.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
 
 
+def test_a_preemption_does_not_wait_ten_minutes_for_a_silent_agent():
+    scene = Scene()
+    scene.stand(looping(3), looping(3))
+    scene.tell(events.Signalled())
+    for scene.now in range(40):
+        scene.tell(events.Tick())
+        assert scene.policy.ended == (scene.now >= 25)
+    assert (scene.blame(), scene.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
+
+
+def test_without_one_of_rays_servers_the_ranks_save_and_the_run_ends():
+    scene = Scene()
+    scene.stand(looping(3), looping(3))
+    scene.tell(events.RayDied("raylet"), events.Held(0, 0, 0, 3))
+    assert events.Action.PAUSE in scene.all(commands.Order)[-1].actions
+    for rank in (0, 1):
+        scene.exits(rank, 0, at=Position(Stage.PAUSED, 4, uses_api=True))
+    scene.clears()
+    (ended,) = scene.all(entries.Ended)
+    assert (scene.blame(), ended.exit_code) == ([], 1)
+    assert "Ray's raylet died" in ended.reason
+
+
 def test_an_agent_that_cannot_start_fails_the_run():
     policy = Policy(rules())
     outputs = [out for node in range(3) for out in policy.handle(events.NodeLost(node, "boom"), 0)]

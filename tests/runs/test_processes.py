@@ -89,10 +89,13 @@ def test_a_killed_agent_or_fork_server_is_replaced(launcher):
     assert not run.alive()
 
 
-def test_the_launcher_outlives_its_supervisor(launcher):
+@pytest.mark.parametrize(
+    "victim", ["elaunch.supervisor.main", pytest.param("raylet/raylet ", marks=pytest.mark.slow)]
+)
+def test_the_launcher_outlives_its_supervisor_or_its_ray(launcher, victim):
     run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
     run.until(lambda: run.notes("mishap"))
-    run.named("elaunch.supervisor.main")[0].send_signal(signal.SIGKILL)
+    run.named(victim)[0].send_signal(signal.SIGKILL)
     assert "run the same command" in run.finish(1).output
     assert run.status()["state"] == "failed"
     assert not run.alive()

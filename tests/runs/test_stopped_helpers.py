@@ -51,3 +51,13 @@ def test_the_only_agent_is_replaced_after_the_silence_that_was_asked_for(launche
     run.named("ray::AgentActor")[0].suspend()
     assert run.finish().blame() == [("node-lost", [0], None)]
     assert not run.alive()
+
+
+@pytest.mark.slow
+def test_stopped_helpers_still_clear_up_after_a_killed_launcher(launcher):
+    run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
+    run.until(lambda: run.notes("mishap"))
+    for name in ("elaunch.supervisor.main", "elaunch.worker.forkserver"):
+        run.named(name)[0].suspend()
+    run.process.kill()
+    wait_for(lambda: not run.alive(), lambda: str(run.alive()))

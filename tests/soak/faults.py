@@ -72,7 +72,7 @@ KINDS = [
     Kind("spare killed", "kill", "spare", ("any",)),
     Kind("supervisor killed", "kill", "supervisor", ALWAYS, exit_code=1),
     Kind("raylet killed", "kill", "raylet", RUNNING, exit_code=1),
-    Kind("gcs killed", "kill", "gcs", ("any", "restore"), exit_code=1),
+    Kind("gcs killed", "kill", "gcs", RUNNING, exit_code=1),
     Kind("launcher killed", "kill", "launcher", ALWAYS, exit_code=KILLED, weight=2),
     Kind("everything killed", "kill", "everything", ALWAYS, exit_code=KILLED),
     Kind("launcher preempted", "preempt", "launcher", ALWAYS, "preempted", "nobody", 75),
@@ -94,6 +94,7 @@ BY_NAME = {kind.name: kind for kind in KINDS}
 _ENDS_LAUNCH = ("launcher killed", "launcher preempted", "supervisor killed", "Ctrl-C")
 _ENDS_ATTEMPT = ("kill", "kill", "raise", "rank killed", "agent killed", "nan")
 _LASTS = ("outage", "agent paused", "supervisor paused", "fork server paused", "scribe paused")
+_FROZEN = ("supervisor frozen", "fork server frozen", "template frozen")
 _PAIRS = ("kill", "raise", "segfault", "leave", "hang", "freeze")
 
 
@@ -144,5 +145,5 @@ def _leads(kind, moment):
         case "overlap" if kind.action == "cue":
             return _LASTS
         case "overlap":
-            return ("kill", "raise", "hang", "freeze", *_LASTS)
+            return ("kill", "raise", "hang", "freeze", *_LASTS, *_FROZEN)
     return ()

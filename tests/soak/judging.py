@@ -5,7 +5,6 @@
 - Two faults that both end the same attempt can have only one incident, which must be right for
   one of them. The other is *masked*. Of two ranks that fail alike it may name either or both.
 - A fault at a launch's start may come before there is an attempt to end, and is then masked too.
-- The raylet takes the agent along, which the supervisor may live to report.
 """
 
 from dataclasses import dataclass, field
@@ -35,9 +34,6 @@ def judge(faults, incidents, exit_codes):
                 judgement.outcomes[fault.number] = "masked"
             else:
                 judgement.misses.append(f"{fault} has no {fault.incident} incident that fits")
-    if any(fault.kind.target == "raylet" and fault.kind.exit_code for fault in faults):
-        lost = next((each for each in left if each["kind"] == "node-lost"), None)
-        left = [each for each in left if each is not lost]
     judgement.unexplained = left
     judgement.misses += [f"no fault explains: {each['summary']}" for each in left]
     expected = [fault.kind.exit_code for fault in faults if fault.kind.exit_code]

@@ -1,7 +1,9 @@
 """A private Ray: token-protected, unaware of any other, and with one node on loopback only."""
 
+import contextlib
 import os
 import site
+import time
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +16,7 @@ NAMESPACE = "elaunch"
 
 _OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; unasked, it takes 30% of memory
 _STARTS = 3
+_SERVERS, _LOOK_INTERVAL = ("gcs_server", "raylet"), 1.0
 _NO_PROBING = {"TPU": 0.0}  # like the GPUs: given, so that Ray does not go looking for them
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _SETTINGS = {
@@ -87,6 +90,19 @@ def _init(ray: ModuleType, node_dir: str, address: str) -> None:
         _node_ip_address=address,
         _temp_dir=f"{node_dir}/ray",
     )
+
+
+def await_dead_server() -> str:
+    """Its name. Ray would end the driver after a minute for one, and overlook the other."""
+    names = {}
+    for pid in processes.children_of(os.getpid()):
+        with contextlib.suppress(OSError):
+            names[pid] = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    while True:
+        for pid, name in names.items():
+            if name in _SERVERS and processes.is_exiting(pid):
+                return name
+        time.sleep(_LOOK_INTERVAL)
 
 
 def join(head: str, node_dir: str, address: str, cpus: int) -> Any:

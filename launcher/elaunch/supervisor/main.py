@@ -37,6 +37,7 @@ def main() -> None:
         socket.socket(fileno=int(sys.argv[1])), _FromLauncher
     )
     processes.adopt_orphans()
+    processes.wake_when_orphaned()
     brief = launcher.receive()
     assert isinstance(brief, Brief)
     plan, reserve = brief.plan, {}
@@ -49,6 +50,7 @@ def main() -> None:
             launcher.send(entries.Notice(f"each node reserves {each} (cluster.gpus, cluster.cpus)"))
         else:
             embedded.start(plan.node_dir, plan.address, brief.hosting[0] if brief.hosting else 0)
+            threading.Thread(target=_watch_ray, args=(inbox,), daemon=True).start()
     except UsageError as error:
         launcher.send(Refusal(str(error)))
     else:
@@ -118,6 +120,10 @@ def _news_for_all(entry: object) -> entries.Entry | None:
     if isinstance(entry, entries.Incident):
         return replace(entry, evidence="", excerpt=(), stacks=None)
     return entry if isinstance(entry, entries.Resumed | entries.Membership) else None
+
+
+def _watch_ray(inbox: queue.SimpleQueue[Event]) -> None:
+    inbox.put(events.RayDied(embedded.await_dead_server()))
 
 
 def _follow(

@@ -24,6 +24,7 @@ def main() -> None:
     launcher: Channel[Plan] = Channel(socket.socket(fileno=int(sys.argv[1])), Plan)
     head, node_dir = sys.argv[2:]
     processes.adopt_orphans()
+    processes.wake_when_orphaned()
     try:
         board, answer = _ask(head)
         launcher.send(answer)

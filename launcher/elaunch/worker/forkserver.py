@@ -155,6 +155,7 @@ def main() -> None:
     for connection in (listener, lifeline):
         connection.set_inheritable(False)
     processes.adopt_orphans()
+    processes.wake_when_orphaned()
     exits = processes.signal_socket([signal.SIGCHLD])
     mode, defaults, *target = sys.argv[3:]
     warm = Template(target, msgspec.json.decode(defaults), lifeline) if mode == "warm" else None

@@ -4,7 +4,7 @@ import signal
 
 from elaunch import entries
 from elaunch.entries import Ended, Incident
-from elaunch.exits import ending
+from elaunch.exits import GAVE_UP, PREEMPTED, ending
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.tiers import Tiers
@@ -23,6 +23,12 @@ def too_few(membership: entries.Membership, waited: float, has_run: bool) -> End
         f"; {idle.host} is here, but {idle.reason}" for idle in membership.reasons[:3]
     )
     return ending("preempted" if has_run else "failed", reason)
+
+
+def without_ray(server: str, has_others: bool) -> Ended:
+    """Where nodes are replaced by a scheduler, a new head is the cure."""
+    reason = f"Ray's {server} died; run the same command to go on"
+    return Ended("failed", PREEMPTED if has_others else GAVE_UP, reason)
 
 
 def preemption(

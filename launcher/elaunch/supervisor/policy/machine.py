@@ -8,10 +8,12 @@ The rules:
 - An attempt is ended by killing it, whatever the reason, and is over only when each of its nodes
   has confirmed that or is lost. Only then is there a verdict, and only then a next attempt.
 - A silent node is lost only after its agent's lease has run out, so its ranks are dead by then.
+  Once a preemption's grace is over no attempt can follow, and a short silence is enough.
 - To save or stop, the nodes agree on a step (`agreement`).
 - An attempt that stands still is for `watch` to rule on; what follows a failure, for `recovery`.
 - A stop saves if any rank is in its loop, and otherwise passes the signal on. It costs no restart,
   and neither does one for a node that is going, or for more nodes.
+- Without one of Ray's servers no agent could be replaced, so the run stops as if preempted.
 - A snapshot that is newer than the last checkpoint is stored before the run ends, before a node
   goes, and while the run waits for nodes.
 - After `Ended` there is no more output.
@@ -43,6 +45,7 @@ from elaunch.text import format_duration
 
 MAX_UNREADY_LOSSES = 3
 _WORTH_TELLING = 2.0  # a wait for nodes
+_LAST_SILENCE = 8.0
 _UNHEARD = 4  # after this many missed reports, the last one is no longer known to hold
 
 
@@ -64,6 +67,7 @@ class Policy:
         self._going: set[int] = set()
         self._signal: signal.Signals | None = None  # that asked for the attempt's end
         self._stop: EndState | None = None
+        self._without_ray: entries.Ended | None = None  # if that is the reason for the stop
         self._grace_ends = math.inf
         self._closing: Closing | None = None
 
@@ -75,6 +79,8 @@ class Policy:
                 self._tick(now)
             case events.Signalled():
                 self._request_stop(event.number, now)
+            case events.RayDied():
+                self._stop_without_ray(event.server, now)
             case events.StacksWanted() if self._conduct:
                 self._conduct.want_stacks(event.native)
             case events.StacksWanted():
@@ -95,8 +101,9 @@ class Policy:
 
     def _tick(self, now: float) -> None:
         nodes = self._rules.nodes
-        for node in [node for node, heard in self._heard.items() if now - heard > nodes.silence]:
-            self._lose(node, f"its agent was silent for {format_duration(nodes.silence)}", now)
+        silence = nodes.silence if now < self._grace_ends else min(nodes.silence, _LAST_SILENCE)
+        for node in [node for node, heard in self._heard.items() if now - heard > silence]:
+            self._lose(node, f"its agent was silent for {format_duration(silence)}", now)
         elapsed, self._ticked, self._may_start = now - self._ticked, now, True
         self._roster.tick(now)
         self._tiers.writes.begin_next(now)
@@ -312,7 +319,13 @@ class Policy:
             if state == "preempted":
                 self._conduct.kill_by(self._grace_ends)
         else:
-            self._end(ending(state), now)
+            self._end(self._without_ray or ending(state), now)
+
+    def _stop_without_ray(self, server: str, now: float) -> None:
+        if not self._stop:
+            has_others = self._rules.clustered and self._attempts > 0
+            self._without_ray = endings.without_ray(server, has_others)
+            self._request_stop(signal.SIGTERM, now)
 
     def _conclude(self, conduct: Conduct, now: float) -> None:
         self._conduct, self._may_start = None, True
@@ -331,12 +344,12 @@ class Policy:
             self._stop = self._stop or "preempted"  # it would overwrite its own work
         if self._signal and (found or cut_short):
             incident = incident_of(attempt, found, causes) if found else None
-            if self._stop != "interrupted":
+            if self._stop != "interrupted" and not self._without_ray:
                 incident = endings.preemption(attempt, self._signal, incident, bool(self._stop))
             if self._stop:
                 if incident:
                     self._out.add(incident)
-                self._end(ending(self._stop), now)
+                self._end(self._without_ray or ending(self._stop), now)
             elif incident:
                 self._signal = None
                 self._out.add(*self._recovery.after_plan(attempt, incident))
