@@ -90,14 +90,17 @@ def test_a_step_is_skipped_only_once():
     assert (len(scene.all(entries.Skipped)), len(scene.all(entries.Ended))) == (1, 1)
 
 
-def weigh(scene, usage, at=None, seconds=3000):
-    """Returns the memory in use when the ranks were asked to pause, if they were."""
-    at = at or looping(1)
-    scene.stand(at, at)
-    if at.uses_api:
+def weigh(scene, usage, at=lambda second: looping(1 + second), seconds=3000):
+    """Returns the memory in use when the ranks were asked to pause, if they were.
+
+    In a second for which `at` gives no position, the ranks show no sign of progress.
+    """
+    if at(0).uses_api:
         scene.says(0, events.Measured(1, None, {}))
     for second in range(seconds):
         scene.now += 1
+        if position := at(second):
+            scene.stand(position, position)
         used = round(usage(second))
         scene.tell(events.Weighed(0, 0, used, LIMIT - used, [Growth(1, "rank 1", "eval", used)]))
         if scene.all(commands.Hold):
@@ -137,6 +140,33 @@ def test_memory_that_does_not_keep_growing_is_no_leak(usage):
     assert (weigh(scene, usage), scene.warnings()) == (None, [])
 
 
+@pytest.mark.parametrize(
+    "meanwhile", [None, looping(3, compiling=True)], ids=["one long step", "a compile"]
+)
+def test_a_rise_within_one_step_is_no_leak_however_steady(meanwhile):
+    def usage(second):
+        return LIMIT * (0.2 + 0.7 * min(max(second - 2, 0), 30) / 30) + 4096 * second
+
+    def at(second):
+        return meanwhile if 2 < second < 32 else looping(1 + second)
+
+    scene = Scene()
+    assert (weigh(scene, usage, at, seconds=600), scene.warnings()) == (None, [])
+
+
+@pytest.mark.parametrize(
+    "at",
+    [
+        lambda second: None if second % 10 else looping(1 + second),
+        lambda second: looping(1 + second, compiling=True),
+        lambda second: looping(1, phase="eval"),
+    ],
+    ids=["slow steps", "a compile in every step", "one long phase"],
+)
+def test_a_leak_is_seen_however_the_work_goes_on(at):
+    assert 0.6 * LIMIT < weigh(Scene(), lambda second: second * 50 * MIB, at) < LIMIT
+
+
 @pytest.mark.parametrize(("stored", "ended"), [(True, []), (False, ["failed"])])
 def test_a_planned_restart_is_free_if_it_stored_its_step(stored, ended):
     scene = Scene(max_restarts=0)
@@ -153,7 +183,7 @@ def test_a_planned_restart_is_free_if_it_stored_its_step(stored, ended):
 
 def test_an_unchanged_script_that_leaks_is_only_warned():
     scene, at = Scene(), Position(Stage.JOINED, stepping=True)
-    assert weigh(scene, lambda second: second * 50 * MIB, at, seconds=160) is None
+    assert weigh(scene, lambda second: second * 50 * MIB, lambda _: at, seconds=160) is None
     assert "cannot be restarted" in scene.warnings()[0]
 
 

@@ -1,7 +1,8 @@
 """Whether a node's memory grows steadily, and when it will run out.
 
 Only the floor of the memory counts, at several time scales, and at one of them it must keep
-rising, by a noticeable amount. So a spike, a saw-tooth or a single jump is no leak.
+rising, by a noticeable amount. So a spike, a saw-tooth or a single jump is no leak. Floors
+are taken only as the work goes on, so all that one compile or one step takes is a single jump.
 """
 
 import collections
@@ -94,12 +95,14 @@ class Leak:
         self._most = 0
         self._spike = 0  # the furthest that memory has come down again
 
-    def add(self, weighed: Weighed, time: float) -> Forecast | None:
+    def add(self, weighed: Weighed, time: float, went_on: bool) -> Forecast | None:
+        """`went_on`: the ranks have got further since the weighing before."""
         used, limit = weighed.used, weighed.used + weighed.room
         self._most = max(self._most, used)
         self._spike = max(self._spike, self._most - used)
-        for scale in self._scales:
-            scale.add(time, used)
+        if went_on:
+            for scale in self._scales:
+                scale.add(time, used)
         rates = ((scale.rate(_NOTICEABLE * limit), scale) for scale in self._scales)
         rate, scale = max(rates, key=lambda each: each[0])
         if rate <= 0:

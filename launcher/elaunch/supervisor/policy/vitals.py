@@ -19,6 +19,7 @@ class Vitals:
         self.stragglers = Stragglers(attempt)
         self._attempt = attempt
         self._leaks: dict[int, Leak] = collections.defaultdict(Leak)  # by node
+        self._when_weighed: dict[int, events.Observed] = {}  # each node's report at that time
         self._warned: set[str] = set()
         self._were_finite: set[str] = set()
         self._check_pause, self._next_check = _FIRST_CHECK_PAUSE, 0.0
@@ -28,9 +29,11 @@ class Vitals:
         attempt, host = self._attempt, self._attempt.hosts[weighed.node]
         report = attempt.observed.get(weighed.node)
         positions = [position for position, _ in report.groups] if report else []
-        if not any(position.stepping for position in positions):
+        if not report or not any(position.stepping for position in positions):
             return None
-        forecast = self._leaks[weighed.node].add(weighed, clock)
+        before, self._when_weighed[weighed.node] = self._when_weighed.get(weighed.node), report
+        went_on = before is None or _went_on(before, report)
+        forecast = self._leaks[weighed.node].add(weighed, clock, went_on)
         if forecast is None:
             over = f"the ranks on {host} use {format_size(weighed.used)}, more than memory.limit"
             return self._once("over", over) if weighed.room < 0 else None
@@ -57,3 +60,10 @@ class Vitals:
         fresh = subject not in self._warned
         self._warned.add(subject)
         return text if fresh else None
+
+
+def _went_on(before: events.Observed, now: events.Observed) -> bool:
+    """By a step, or by calls that are not the compiler's."""
+    if {at.step for at, _ in before.groups} != {at.step for at, _ in now.groups}:
+        return True
+    return now.activity > before.activity and not any(at.compiling for at, _ in now.groups)
