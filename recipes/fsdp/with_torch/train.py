@@ -37,6 +37,7 @@ def main() -> None:
     state: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer}
     state = job.restore(state | corpus.identity)
     corpus.require_same(state)
+    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # not the stored one
 
     if job.step == 0:
         evaluate(batches, 0, state, held_out_loss)
