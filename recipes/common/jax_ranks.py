@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike, NDArray
 
 AXIS = "devices"
+COPIES, SHARDS = "copies", "shards"  # the axes of a `shard_mesh`
 
 Tree = TypeVar("Tree")
 
@@ -22,6 +23,15 @@ def device_mesh() -> Mesh:
     """Every device of every rank along the one axis `AXIS`, in the order of the ranks."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(devices), (AXIS,))
+
+
+def shard_mesh(mesh: Mesh, length: int) -> Mesh:
+    """The same devices as `COPIES` by `SHARDS`, for splitting an axis of this length.
+
+    JAX has no uneven shards. Where the devices do not divide the length, groups of them do, and
+    each group holds a copy.
+    """
+    return Mesh(mesh.devices.reshape(-1, math.gcd(mesh.size, length)), (COPIES, SHARDS))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

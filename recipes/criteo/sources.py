@@ -1,5 +1,7 @@
 """Get the files that `recipe.data` asks for: the user's own, or synthetic clicks."""
 
+from jax.sharding import Mesh
+
 from .settings import Settings
 from .splits import Splits, describe, find_splits
 from .synthetic import synthetic_days
@@ -11,7 +13,7 @@ def prepare_splits(settings: Settings) -> Splits:
     return find_splits(data, settings.held_out)
 
 
-def introduce(settings: Settings, splits: Splits, devices: int) -> str:
+def introduce(settings: Settings, splits: Splits, mesh: Mesh) -> str:
     """What the user should know before reading any figure."""
     lines = []
     if settings.data is None:
@@ -20,7 +22,7 @@ def introduce(settings: Settings, splits: Splits, devices: int) -> str:
             "For real ones: elaunch +recipe=criteo recipe.data=FOLDER run.name=clicks",
         ]
     size = settings.resolved_size()
-    shards = shard_count(size.table_rows, devices)
+    shards, devices = shard_count(mesh, size.table_rows), mesh.size
     copies = f", each on {devices // shards} devices" if shards < devices else ""
     lines += [
         f"training on {describe(splits.train)}; holding out {describe(splits.held_out)}",

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from elaunch.recipes.common.jax_ranks import COPIES, SHARDS, shard_mesh
+
 # JAX splits an array only evenly, and a checkpoint's shapes cannot depend on the world size. So the
 # table is padded to a multiple of this, which most numbers of devices divide.
 _ROW_MULTIPLE = 2**7 * 3**2 * 5 * 7
 _EPSILON = 1e-8
 
-_COPIES, _SHARDS = "copies", "shards"
-_TABLE, _BATCH = PartitionSpec(_SHARDS), PartitionSpec((_COPIES, _SHARDS))
+_TABLE, _BATCH = PartitionSpec(SHARDS), PartitionSpec((COPIES, SHARDS))
 
 
 class Table(NamedTuple):
@@ -27,9 +28,9 @@ class Table(NamedTuple):
     squares: jax.Array  # [rows]: the sum over steps of each row's mean squared gradient
 
 
-def shard_count(rows: int, devices: int) -> int:
+def shard_count(mesh: Mesh, rows: int) -> int:
     """One for each device, or if that does not divide the rows, a copy for each group that does."""
-    return math.gcd(_padded(rows), devices)
+    return int(_grid(mesh, rows).shape[SHARDS])
 
 
 def sharding(mesh: Mesh, rows: int) -> NamedSharding:
@@ -57,9 +58,9 @@ def look_up(mesh: Mesh, table: Table, ids: jax.Array) -> jax.Array:
 
     @partial(jax.shard_map, mesh=grid, in_specs=(_TABLE, _BATCH), out_specs=_BATCH)
     def on_each_device(vectors: jax.Array, ids: jax.Array) -> jax.Array:
-        rows = _own_rows(lax.all_gather(ids, _SHARDS, tiled=True), len(vectors))
+        rows = _own_rows(lax.all_gather(ids, SHARDS, tiled=True), len(vectors))
         found = vectors.at[rows].get(mode="fill", fill_value=0)
-        return lax.psum_scatter(found, _SHARDS, tiled=True)  # type: ignore[no-any-return]
+        return lax.psum_scatter(found, SHARDS, tiled=True)  # type: ignore[no-any-return]
 
     embedded: jax.Array = on_each_device(table.vectors, ids)
     return embedded
@@ -78,8 +79,8 @@ def update(mesh: Mesh, table: Table, ids: jax.Array, gradients: jax.Array, rate:
             _own_rows(ids, nowhere), return_inverse=True, size=len(ids), fill_value=nowhere
         )
         sums = jax.ops.segment_sum(gradients.reshape(len(ids), -1), places, len(ids))
-        if grid.shape[_COPIES] > 1:
-            sums = lax.pmax(sums, _COPIES)  # a GPU adds in any order, and copies must not drift
+        if grid.shape[COPIES] > 1:
+            sums = lax.pmax(sums, COPIES)  # a GPU adds in any order, and copies must not drift
 
         squares = shard.squares.at[rows].add(jnp.mean(sums**2, axis=1), mode="drop")
         scales = rate / (jnp.sqrt(squares.at[rows].get(mode="clip")) + _EPSILON)
@@ -90,12 +91,12 @@ def update(mesh: Mesh, table: Table, ids: jax.Array, gradients: jax.Array, rate:
 
 def _own_rows(ids: jax.Array, shard_rows: int) -> jax.Array:
     """Each id's row in this device's shard, or for another's, the one past its end."""
-    rows = ids - lax.axis_index(_SHARDS) * shard_rows
+    rows = ids - lax.axis_index(SHARDS) * shard_rows
     return jnp.where((rows >= 0) & (rows < shard_rows), rows, shard_rows)
 
 
 def _grid(mesh: Mesh, rows: int) -> Mesh:
-    return Mesh(mesh.devices.reshape(-1, shard_count(rows, mesh.size)), (_COPIES, _SHARDS))
+    return shard_mesh(mesh, _padded(rows))
 
 
 def _padded(rows: int) -> int:

@@ -21,7 +21,7 @@ def main() -> None:
     job = elaunch.init("jax")
     mesh = device_mesh()
     if job.rank == 0:
-        print(introduce(settings, splits, mesh.size), flush=True)
+        print(introduce(settings, splits, mesh), flush=True)
 
     # Restoring into shapes, not arrays, keeps a fresh table from lying beside the stored one.
     learner = Learner(mesh, size, settings.seed)

@@ -5,7 +5,6 @@ move the activations instead of the weights.
 """
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from elaunch.recipes.common import jax_ranks
+from elaunch.recipes.common.jax_ranks import COPIES, SHARDS
 
 from ..batches import Pass
 from ..settings import Settings
@@ -23,7 +23,7 @@ from ..weights import Shape, initial_value
 from . import model
 from .model import Layer, Weights
 
-COPIES, SHARDS = AXES = ("copies", "shards")
+AXES = (COPIES, SHARDS)
 
 
 class ShardedDecoder:
@@ -33,9 +33,7 @@ class ShardedDecoder:
         self._size, self._seed, self._devices = settings.resolved_size(), settings.seed, devices
         platform = devices.devices.flat[0].platform
         self._dtype = jnp.bfloat16 if settings.uses_bfloat16(platform != "cpu") else jnp.float32
-        # JAX has no uneven shards. Where the devices do not divide the width, groups of them do.
-        shards = math.gcd(devices.size, self._size.width)
-        self.mesh = Mesh(devices.devices.reshape(-1, shards), AXES)
+        self.mesh = jax_ranks.shard_mesh(devices, self._size.width)
         self._loss = jax.jit(self._pass_loss)
         self._loss_and_gradients = jax.jit(jax.value_and_grad(self._pass_loss))
 

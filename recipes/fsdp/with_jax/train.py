@@ -7,7 +7,7 @@ import jax
 import optax
 
 import elaunch
-from elaunch.recipes.common.jax_ranks import device_mesh
+from elaunch.recipes.common.jax_ranks import COPIES, SHARDS, device_mesh
 from elaunch.recipes.common.schedule import learning_rate
 
 from ..batches import Batches, prepare_corpus
@@ -15,7 +15,7 @@ from ..evaluation import evaluate
 from ..settings import ADAM_BETAS, Settings
 from ..weights import ema_pull
 from .model import Weights
-from .sharding import COPIES, SHARDS, ShardedDecoder
+from .sharding import ShardedDecoder
 
 State = dict[str, Any]
 
