@@ -13,6 +13,7 @@ LOOPS = ["steps", "epochs", "streaming", "early stopping", "jax"]
 LAYERS = [
     "adapters",
     "cli",
+    "drill",
     "deploy",
     "launcher",
     "report",

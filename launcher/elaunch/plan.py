@@ -7,6 +7,7 @@ from msgspec import Struct
 from elaunch.causes import Cause
 
 JOB_VARIABLE = "ELAUNCH_JOB"
+DRILL_VARIABLE = "ELAUNCH_DRILL"
 RECIPE_VARIABLE = "ELAUNCH_RECIPE"
 LOOPBACK = "127.0.0.1"
 

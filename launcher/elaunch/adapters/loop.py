@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from elaunch.cadence import passes
 from elaunch.checkpoint.group import joined_group
 from elaunch.errors import UsageError
 from elaunch.events import Action, Restored, Saved, Stage, covers
+from elaunch.plan import DRILL_VARIABLE
 from elaunch.worker.link import this_rank
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import FromAgent
@@ -29,6 +31,12 @@ class ForeignLoop:
         self.run = link.seat.run if link.seat else None
         if link.seat and (link.seat.run.replay is not None or link.seat.focus.skip):
             raise UsageError("only a job.steps loop can replay or skip a step")
+        if link.seat and DRILL_VARIABLE in os.environ:
+            raise UsageError(
+                "only a job.steps loop can be drilled: Trainer and Lightning keep checkpoints in "
+                "the script's own folder, where a drill would resume from a real run's, or "
+                "overwrite them"
+            )
         link.page.set_uses_api()
         if self.run:
             shield_loader_workers(self.run.signals)

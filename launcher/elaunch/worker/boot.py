@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.events import Leaving, Stage
+from elaunch.plan import DRILL_VARIABLE
 from elaunch.worker import probe
 from elaunch.worker.link import Link, this_rank
 from elaunch.worker.probe.lookout import Lookout
@@ -53,6 +54,10 @@ def prepare(target: list[str]) -> Ending:
 def run(target: list[str], ending: Ending) -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
     ending.rank_pid, ending.lookout = rank_pid, probe.install(link)
+    if DRILL_VARIABLE in os.environ:
+        from elaunch.worker.faults import follow_unchanged_script
+
+        follow_unchanged_script(link)
     sys.argv[:] = with_local_rank(sys.argv, os.environ)
     try:
         _run_as_main(target)

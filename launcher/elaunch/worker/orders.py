@@ -43,6 +43,9 @@ class FromAgent:
         if not self._ordered(action):
             self._channel.send(Asked(action, self._read))
         # Waiting for the answer makes the step predictable when all ranks ask at once.
+        self.wait_for(action)
+
+    def wait_for(self, action: Action) -> None:
         while not self._ordered(action):
             self._receive()
 

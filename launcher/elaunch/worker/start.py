@@ -14,7 +14,7 @@ from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import checked, settings
 from elaunch.errors import UsageError, install_hint
-from elaunch.plan import RECIPE_VARIABLE, Run, Seat, Timeouts
+from elaunch.plan import DRILL_VARIABLE, RECIPE_VARIABLE, Run, Seat, Timeouts
 from elaunch.worker import jax_group, torch_group
 from elaunch.worker.job import Job
 from elaunch.worker.link import Link, this_rank
@@ -45,7 +45,12 @@ def init(framework: Literal["torch", "jax"]) -> Job:
         device = jax_group.join(link, timeouts)
         group = Group(*board.jax_board() or ())
     group = replace(group, timeout=timeouts.collective)
-    _jobs[:] = [Job(link.seat or _own_seat(group, link, timeouts), group, device, link)]
+    kind = Job
+    if link.seat and DRILL_VARIABLE in os.environ:
+        from elaunch.worker.faults import DrilledJob
+
+        kind = DrilledJob
+    _jobs[:] = [kind(link.seat or _own_seat(group, link, timeouts), group, device, link)]
     return _jobs[0]
 
 

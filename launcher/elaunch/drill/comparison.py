@@ -1,0 +1,155 @@
+"""Whether two checkpoints hold the same tree, bit for bit, however their files are laid out."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from elaunch.checkpoint import boxes, dtypes, nodes, reader
+from elaunch.checkpoint.arrays.blocks import HostBlock, Raw, raw_dtype
+from elaunch.checkpoint.arrays.of_numpy import dtype_of
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.manifest import Manifest, chunk_length
+from elaunch.checkpoint.nodes import Node
+from elaunch.checkpoint.storage import Folder
+from elaunch.text import shorten
+
+_LONGEST_SLAB = 1 << 20  # elements: they are widened to be subtracted
+_LONGEST_VALUE = 60
+
+
+@dataclass(frozen=True)
+class Difference:
+    leaf: str  # the path of the first that differs
+    how: str
+    leaves: int  # that differ in all
+
+
+class _Array(NamedTuple):
+    folder: Folder
+    manifest: Manifest
+    name: str
+
+    def checksums(self) -> dict[Box, list[str]]:
+        return {shard.box: shard.checksums for shard in self.manifest.shards[self.name]}
+
+    def read(self, box: Box, item_size: int) -> Raw:
+        memory = np.empty(boxes.shape_of(box), raw_dtype(item_size))
+        wanted = [(self.name, [HostBlock(box, None, memory)])]
+        reader.read_arrays(self.folder, self.manifest, wanted)
+        return memory.reshape(-1)
+
+
+def compare(expected: Folder, found: Folder) -> Difference | None:
+    """Only the script's own tree counts: the global random streams need not have been seeded."""
+    ours, theirs = reader.open_checkpoint(expected), reader.open_checkpoint(found)
+    first: tuple[str, str] | None = None
+    differing = 0
+    for path, one, other in _pairs(ours.tree, theirs.tree, ""):
+        if isinstance(one, nodes.ArrayNode) and isinstance(other, nodes.ArrayNode):
+            arrays = _Array(expected, ours, one.name), _Array(found, theirs, other.name)
+            how = _array_difference(*arrays, measure=first is None)
+        else:
+            texts = _spelt(one), _spelt(other)
+            shown = [shorten(text, _LONGEST_VALUE) for text in texts]
+            how = None if texts[0] == texts[1] else f"it is {shown[1]} instead of {shown[0]}"
+        if how:
+            first, differing = first or (path or "the state", how), differing + 1
+    return Difference(*first, differing) if first else None
+
+
+class _Absent:
+    pass
+
+
+_Side = Node | _Absent
+
+
+def _pairs(one: _Side, other: _Side, path: str) -> Iterator[tuple[str, _Side, _Side]]:
+    """The leaves side by side, in the order of the tree."""
+    while isinstance(one, nodes.ObjectNode) and isinstance(other, nodes.ObjectNode):
+        one, other = one.state, other.state
+    ours, theirs = _children(one), _children(other)
+    if ours is None or theirs is None or _spelt(one) != _spelt(other):
+        yield path, one, other
+        return
+    for key in ours | theirs:
+        inner = (side.get(key, _Absent()) for side in (ours, theirs))
+        yield from _pairs(next(inner), next(inner), nodes.join(path, key[0]))
+
+
+def _children(node: _Side) -> dict[tuple[str, bytes], Node] | None:
+    """By label, and by key too, since 1 and "1" have the same label. None for a leaf."""
+    match node:
+        case nodes.KeyedNode():
+            return {(nodes.label(key), msgspec.json.encode(key)): it for key, it in node.items}
+        case nodes.PerRankNode():
+            return {(f"rank {rank}", b""): it for rank, it in enumerate(node.ranks)}
+        case nodes.ItemsNode():
+            unordered = node.kind in ("set", "frozenset")
+            items = sorted(node.items, key=msgspec.json.encode) if unordered else node.items
+            return {(str(position), b""): it for position, it in enumerate(items)}
+    return None
+
+
+def _spelt(node: _Side) -> str:
+    match node:
+        case _Absent():
+            return "absent"
+        case nodes.ValueNode():
+            return f"{node.text} ({node.kind})"
+        case nodes.KeyedNode() | nodes.ItemsNode():
+            return f"a {node.kind}"
+        case nodes.ArrayNode():
+            return "an array"
+        case nodes.ObjectNode():
+            return "an object"
+        case nodes.PerRankNode():
+            return "a PerRank"
+    return repr(node)
+
+
+def _array_difference(one: _Array, other: _Array, measure: bool) -> str | None:
+    info, other_info = one.manifest.arrays[one.name], other.manifest.arrays[other.name]
+    if (info.dtype, info.shape) != (other_info.dtype, other_info.shape):
+        return f"it is {other_info} instead of {info}"
+    ours, theirs = one.checksums(), other.checksums()
+    if ours == theirs:
+        return None
+    if ours.keys() == theirs.keys() and not measure:
+        return "its checksums differ"
+    whole, item_size = boxes.whole(info.shape), dtypes.item_size(info.dtype)
+    length, stride = boxes.volume(whole), min(chunk_length(item_size), _LONGEST_SLAB)
+    spans = (boxes.span(whole, low, min(low + stride, length)) for low in range(0, length, stride))
+    differing, widest = 0, 0.0
+    for box in itertools.chain.from_iterable(spans):
+        left, right = one.read(box, item_size), other.read(box, item_size)
+        if (unequal := left != right).any():
+            differing += int(unequal.sum())
+            widest = max(widest, _widest_gap(left[unequal], right[unequal], info.dtype))
+    if not differing:
+        return None
+    gap = f", by up to {widest:.3g}" if widest else ""
+    return f"{differing:,} of {length:,} values differ{'s' * (differing == 1)}{gap}"
+
+
+def _widest_gap(one: Raw, other: Raw, dtype: str) -> float:
+    """0 where they are no numbers that can be subtracted here."""
+    try:
+        with np.errstate(all="ignore"):
+            gap = float(np.abs(_numbers(one, dtype) - _numbers(other, dtype)).max())
+    except (CheckpointError, TypeError, ValueError):
+        return 0.0
+    return math.inf if math.isnan(gap) else gap
+
+
+def _numbers(raw: Raw, dtype: str) -> NDArray[Any]:
+    if dtype == "bfloat16":  # the top half of a float32, so it needs no ml_dtypes
+        return (raw.astype(np.uint32) << 16).view(np.float32)
+    return raw.view(dtype_of(dtype)).astype(np.complex128 if "complex" in dtype else np.float64)

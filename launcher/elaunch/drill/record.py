@@ -1,0 +1,55 @@
+"""What one of the drill's runs left in its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from elaunch import entries, journal
+from elaunch.checkpoint import series
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.drill.arena import CHECKPOINTS, CONSOLE
+from elaunch.worker import faults
+
+T = TypeVar("T")
+
+_TAIL_BYTES, _TAIL_LINES = 1 << 14, 12
+
+
+@dataclass(frozen=True)
+class Record:
+    run_dir: Path
+    lines: list[journal.Line]
+    notes: list[faults.Note]
+
+    def timed(self, kind: type[T]) -> list[tuple[float, T]]:
+        return [(line.time, line.entry) for line in self.lines if isinstance(line.entry, kind)]
+
+    def last_note(self, kind: type[T]) -> T | None:
+        return next((note for note in reversed(self.notes) if isinstance(note, kind)), None)
+
+    @property
+    def ended(self) -> entries.Ended | None:
+        return next((ended for _, ended in reversed(self.timed(entries.Ended))), None)
+
+    def final_checkpoint(self) -> Folder | None:
+        """None unless the last step that was committed is stored."""
+        root, ran = open_folder(self.run_dir / CHECKPOINTS), self.last_note(faults.Ran)
+        is_stored = ran and ran.step in series.committed_steps(root)
+        return root / series.step_name(ran.step) if ran and is_stored else None
+
+    def last_words(self) -> list[str]:
+        with (self.run_dir / CONSOLE).open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - _TAIL_BYTES))
+            return file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
+
+
+def read(run_dir: Path) -> Record:
+    segments = journal.segments(run_dir)
+    lines = [line for segment in segments for line in journal.read_events(run_dir, segment)]
+    return Record(run_dir, lines, faults.read_notes(run_dir))
+
+
+def step_reached(run_dir: Path) -> int:
+    segments = journal.segments(run_dir)
+    line = journal.last_progress(run_dir, segments[-1]) if segments else None
+    return line.entry.step if line and isinstance(line.entry, entries.Progress) else 0

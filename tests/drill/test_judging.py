@@ -1,0 +1,76 @@
+"""What a run's record proves, and what it does not."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from elaunch import entries
+from elaunch.drill.course import FEWEST_STEPS, choose_fault
+from elaunch.drill.judging import trial_of
+from elaunch.drill.record import Record
+from elaunch.drill.results import Undisturbed
+from elaunch.drill.table import Table
+from elaunch.journal import Line
+from elaunch.worker.faults import Fault, Fired, Stepped
+
+UNDISTURBED = Undisturbed(0, 100, 5.0, uses_api=True)
+KILL = Fault("kill", rank=1, step=50, save_step=24, warm=True)
+SURVIVED = {
+    "fired": Fired(10.0, 50),
+    "incident": Line(10.5, entries.Incident(0, "crash", [1], 50, "rank 1 was killed", "")),
+    "resumed": Line(11.0, entries.Resumed(1, 47, "memory", 3, 0.5)),
+    "stepped": Stepped(12.5),
+    "ended": Line(13.0, entries.Ended("finished", 0, "at step 100")),
+}
+
+
+def judged(undisturbed=UNDISTURBED, **changes):
+    parts = list(filter(None, (SURVIVED | changes).values()))
+    lines = [part for part in parts if isinstance(part, Line)]
+    return trial_of(KILL, Record(Path(), lines, [p for p in parts if p not in lines]), undisturbed)
+
+
+def test_a_survived_fault_is_timed():
+    trial = judged()
+    assert (trial.verdict, trial.detect_seconds, trial.recover_seconds) == ("passed", 0.5, 2.0)
+    assert (trial.resumed_from, trial.resumed_step, trial.steps_lost) == ("memory", 47, 3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "reason"),
+    [
+        ({"fired": None, "incident": None}, "unproven", "never fired"),
+        ({"incident": None}, "failed", "not detected"),
+        (
+            {"incident": Line(11, entries.Incident(0, "crash", [0], 50, "", ""))},
+            "failed",
+            "wrongly blamed",
+        ),
+        ({"resumed": None}, "unproven", "started over"),
+        ({"undisturbed": replace(UNDISTURBED, first_step=47)}, "unproven", "started over"),
+        ({"stepped": Stepped(1.0)}, "unproven", "no step was left"),
+        ({"ended": Line(13, entries.Ended("failed", 1, "gave up"))}, "failed", "recover: gave up"),
+        ({"undisturbed": replace(UNDISTURBED, uses_api=False)}, "unproven", "elaunch.init"),
+    ],
+)
+def test_what_falls_short_is_no_pass(changes, verdict, reason):
+    trial = judged(**changes)
+    assert trial.verdict == verdict
+    assert reason in trial.reason
+
+
+@pytest.mark.parametrize("steps", [FEWEST_STEPS, 5, 9, 100])
+def test_a_fault_has_a_save_before_it_and_steps_after_it(steps):
+    run = Undisturbed(20, 20 + steps, 1.0, uses_api=True)
+    faults = [choose_fault("kill", seed, 3, run, warm=True) for seed in range(50)]
+    assert all(20 <= fault.save_step < fault.step <= run.last_step - 2 for fault in faults)
+    assert {fault.rank for fault in faults} == {0, 1, 2}
+    assert faults[7] == choose_fault("kill", 7, 3, run, warm=True)
+
+
+def test_a_scripts_words_cannot_drive_the_terminal_or_leak_a_password():
+    stream = io.StringIO()
+    Table(stream).trial(replace(judged(), reason="\x1b[2J at s3://me:hunter2@bucket"))
+    assert "\\x1b[2J at s3://***@bucket" in stream.getvalue()
