@@ -26,7 +26,9 @@ Part: TypeAlias = Literal["events", "history", "progress"]
 
 _SEGMENT = re.compile(r"(\d{8})\.events\.jsonl", re.ASCII)
 _FIRST_TAIL_BYTES = 1 << 16
-_MOST_PROGRESS_BYTES = 1 << 20
+_MOST_PROGRESS_BYTES = _BUFFER_BYTES = 1 << 20
+_ATTEMPT_STARTED, _RANKS_STARTED = b'{"type":"AttemptStarted"', b'{"type":"RanksStarted"'
+_OPENING_BYTES = 64  # of a line, within which its entry's type stands
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -122,6 +124,29 @@ def read_events(run_dir: Path, segment: int) -> Iterator[Line]:
     return _read(path_of(run_dir, segment, "events"))
 
 
+def read_events_briefly(run_dir: Path, segment: int) -> Iterator[Line]:
+    """Of each attempt but the last, only the first nodes' `RanksStarted`.
+
+    On many nodes those are nearly all of the lines, so they are passed over without decoding.
+    """
+    path = path_of(run_dir, segment, "events")
+    with path.open("rb", buffering=_BUFFER_BYTES) as file:
+        _check_header(file.readline(), path)
+        kept: list[bytes] = []  # since the latest attempt began
+        whole: list[bytes] = []
+        was_of_ranks = False
+        for line in file:
+            of_ranks = _RANKS_STARTED in line[:_OPENING_BYTES]
+            if not of_ranks and _ATTEMPT_STARTED in line[:_OPENING_BYTES]:
+                yield from filter(None, map(decode, kept))
+                kept, whole = [], []
+            if not (of_ranks and was_of_ranks):
+                kept.append(line)
+            whole.append(line)
+            was_of_ranks = of_ranks
+        yield from filter(None, map(decode, whole))
+
+
 def read_history(run_dir: Path, segment: int) -> Iterator[Line]:
     path = path_of(run_dir, segment, "history")
     return _read(path) if path.exists() else iter(())
@@ -143,7 +168,7 @@ def last_progress(run_dir: Path, segment: int) -> Line | None:
 
 
 def _read(path: Path) -> Iterator[Line]:
-    with path.open("rb", buffering=1 << 20) as file:
+    with path.open("rb", buffering=_BUFFER_BYTES) as file:
         _check_header(file.readline(), path)
         yield from filter(None, map(decode, file))
 

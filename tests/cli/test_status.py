@@ -100,3 +100,15 @@ def test_watching_redraws_a_terminal_and_gives_it_back_when_the_run_ends(run):
     live, _, after = seen.partition(b"\x1b[?1049l")
     assert (b"demo: running" in live, b"demo: dead" in after) == (True, True)
     assert (watcher.returncode, b"\x1b[2J" in seen) == (0, False)
+
+
+def test_only_the_last_attempts_ranks_are_all_read(tmp_path):
+    writer = journal.Writer(tmp_path)
+    for attempt in range(3):
+        started = [entries.RanksStarted(attempt, f"host{n}", {n: attempt}) for n in range(4)]
+        for entry in (entries.AttemptStarted(attempt, 4, ""), *started):
+            writer.append(journal.Line(1_790_000_000.123, entry))
+    assert len(list(journal.read_events_briefly(tmp_path, 1))) == 2 + 2 + 5
+    assert [(it["pid"], it["host"]) for it in status_of(tmp_path)["ranks"]] == [
+        (2, f"host{n}") for n in range(4)
+    ]

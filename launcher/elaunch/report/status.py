@@ -121,7 +121,7 @@ def _fold(run_dir: Path) -> Status:
     segments = journal.segments(run_dir)
     status = Status()
     for segment in segments:
-        for line in journal.read_events(run_dir, segment):
+        for line in journal.read_events_briefly(run_dir, segment):
             status.apply(line)
         wanted = segment == segments[-1] or status.exit_code is None
         if wanted and (progress := journal.last_progress(run_dir, segment)):
