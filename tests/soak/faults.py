@@ -89,6 +89,7 @@ KINDS = [
     Kind("damage", "damage", "store", ("down",)),
 ]
 BY_NAME = {kind.name: kind for kind in KINDS}
+MOMENTS = sorted({moment for kind in KINDS for moment in kind.moments})
 
 # What comes first, so that there is a restart, a launch or a fault in which to strike.
 _ENDS_LAUNCH = ("launcher killed", "launcher preempted", "supervisor killed", "Ctrl-C")
@@ -117,14 +118,18 @@ class Fault:
         return f"#{self.number} {self.kind.name}{f' (rank {self.rank})' * ranked} at {self.moment}"
 
 
-def episodes(seed, framework, names=None):
-    """Without end, one fault or two that overlap. Each round has every kind, in a new order."""
+def episodes(seed, framework, only=None):
+    """Without end, one fault or two that overlap. Each round has every kind, in a new order.
+
+    `only` names the kinds, or the moments, to draw from.
+    """
     chance, numbers = random.Random(seed), itertools.count(1)
     deck = [kind for kind in KINDS for _ in range(kind.weight) if kind.only in (None, framework)]
-    deck = [kind for kind in deck if not names or kind.name in names]
-    while True:
+    names, moments = (set(only or ()) & set(known) or set(known) for known in (BY_NAME, MOMENTS))
+    deck = [kind for kind in deck if kind.name in names and moments & set(kind.moments)]
+    while deck:
         for kind in chance.sample(deck, len(deck)):
-            moment = chance.choice(kind.moments)
+            moment = chance.choice([each for each in kind.moments if each in moments])
             ranks = chance.sample(range(RANKS), 2)
             drawn = [(kind, moment, ranks[0])]
             if leads := _leads(kind, moment):

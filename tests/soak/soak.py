@@ -142,7 +142,7 @@ def _finish(job, tally, patience):
     return {each["rank"]: (each["step"], each["digests"]) for each in notes(job.folder, "end")}
 
 
-def soak(folder, framework, minutes, seed, kinds):
+def soak(folder, framework, minutes, seed, only):
     script = Path(__file__).resolve().with_name(f"soaked_{framework}.py")
     ranks, tally = f"workers.per_node={faults.RANKS}", Tally()
     words, env = (ranks, *SETTINGS, script, 0), {"PACE": PACE, "SAVE_EVERY": SAVE_EVERY}
@@ -150,7 +150,7 @@ def soak(folder, framework, minutes, seed, kinds):
         began = time.monotonic()
         _await_steps(job, 0.0, tally)
         end = time.monotonic() + 60 * minutes
-        for episode in faults.episodes(seed, framework, kinds):
+        for episode in faults.episodes(seed, framework, only):
             if time.monotonic() >= end:
                 break
             play(job, episode, tally)
@@ -201,12 +201,13 @@ def main():
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dir", type=Path, help="a new folder for the runs, which is kept")
-    parser.add_argument("--kinds", nargs="+", choices=faults.BY_NAME, help="draw only these")
+    known = [*faults.BY_NAME, *faults.MOMENTS]
+    parser.add_argument("--only", nargs="+", choices=known, help="draw these kinds, or moments")
     given = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the job is cleared up
     folder = (given.dir or Path(tempfile.mkdtemp(prefix="soak-"))).resolve()
     log(f"the runs are in {folder}")
-    return 0 if soak(folder, given.framework, given.minutes, given.seed, given.kinds) else 1
+    return 0 if soak(folder, given.framework, given.minutes, given.seed, given.only) else 1
 
 
 if __name__ == "__main__":
