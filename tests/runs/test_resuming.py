@@ -107,3 +107,19 @@ def test_a_second_job_on_the_same_url_ends_the_first(launcher):
     (launcher.folder / "notes/go").touch()
     assert "a newer launcher has taken over" in first.finish(1).output
     assert {path: path.read_bytes() for path in launcher.folder.glob("shared/step-*/*")} == commits
+
+
+@pytest.mark.slow
+def test_a_launch_waits_for_a_store_that_the_run_has_used_before(launcher):
+    checkpoints = launcher.start(*JOB, 2).finish().folder / "run/checkpoints"
+    away = checkpoints.rename(checkpoints.with_name("away"))
+    checkpoints.symlink_to(checkpoints.name)  # every call on it fails
+    elsewhere = launcher.start("checkpoint.url=run/checkpoints/other", *JOB, 2).finish(2)
+    assert "waiting" not in elsewhere.output
+    assert "waiting" in launcher.start("checkpoint.max_outage=0.1", *JOB, 2).finish(2).output
+
+    run = launcher.start(*JOB, 2)
+    run.until(lambda: "waiting for the store" in run.output)
+    checkpoints.with_name("link").symlink_to(away)
+    checkpoints.with_name("link").replace(checkpoints)
+    assert "already finished at step 2" in run.finish().output

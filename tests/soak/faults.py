@@ -84,7 +84,7 @@ KINDS = [
     Kind("scribe frozen", "freeze", "scribe", ("any", "write")),
     *_frozen("fork server", "template", "supervisor", "raylet", "gcs"),
     Kind("rank paused", "pause", "rank", ("any", "write")),
-    Kind("outage", "cut_store", "store", ("any", "write")),
+    Kind("outage", "cut_store", "store", ("any", "write", "down"), weight=2),
     Kind("long outage", "cut_store", "store", ("any",), "storage", "any", 1),
     Kind("damage", "damage", "store", ("down",)),
 ]

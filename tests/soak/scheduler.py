@@ -40,7 +40,7 @@ class Scheduler:
         self.folder, self.notes, self.store = folder, folder / "notes", folder / "store"
         for made in (self.notes, folder / "disk"):
             made.mkdir(parents=True)
-        self.store.symlink_to("disk")
+        self.point_store()
         self.temp = Path(tempfile.mkdtemp(prefix="sk-", dir="/tmp"))  # Ray needs a short path
         self.launcher = None
         self.exit_codes = []
@@ -88,6 +88,13 @@ class Scheduler:
             self._entries += [line["entry"] for line in lines if "entry" in line]
         return [entry for entry in self._entries if entry["type"] == kind]
 
+    def output(self):
+        return (self.folder / "output.txt").read_text(errors="replace")
+
+    def point_store(self, where="disk"):
+        (self.folder / "link").symlink_to(where)
+        (self.folder / "link").replace(self.store)
+
     def progress(self):
         """When rank 0's process began, and the steps that it has come to."""
         path = self.notes / "progress"
@@ -115,6 +122,7 @@ class Scheduler:
         """Kill all that was started, and forget what was still to be done."""
         self._chores.clear()
         self.holds.clear()
+        self.point_store()
         if self.launcher:
             self.launcher.kill()
             self.launcher.wait()

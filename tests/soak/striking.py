@@ -33,7 +33,7 @@ def inject(job, faults, fired):
     if last.moment in ("start", "restore"):
         _arm(job, last, last.moment)
     if last.moment == "down":
-        job.holds.add("damage")
+        job.holds.add("down")
     exits = len(job.exit_codes)
     for lead in leads:
         _at_its_moment(job, lead, fired)
@@ -175,26 +175,18 @@ def _freeze(job, fault):
 def _cut_store(job, fault):
     """The link to the store points at itself, so every call on it fails."""
 
-    def point(where):
-        (job.folder / "link").symlink_to(where)
-        (job.folder / "link").replace(job.store)
-
-    def mend():
-        point("disk")
-        job.holds.discard("outage")
-
-    exits, seen = len(job.exit_codes), len(job.entries("Notice"))
-    point(job.store.name)
-    job.holds.add("outage")
-    job.when(lambda: job.exit_codes[exits:] or "outage" not in job.holds, mend)
+    exits, seen, shown = len(job.exit_codes), len(job.entries("Notice")), len(job.output())
+    job.point_store(job.store.name)
+    job.holds.discard("down")
     _send(job.find("scribe"), signal.SIGCONT)  # if it was stopped in a write
-    try:
+    if fault.moment == "down":
+        job.until(lambda: "waiting for the store" in job.output()[shown:], "a launch to wait")
+    else:
         _await_notice(job, seen, "was not stored")
-    except Stuck:
-        mend()
-        raise
-    if not fault.kind.exit_code:
-        job.after(1 + _LONGEST_OUTAGE * fault.chance, mend)
+    if fault.kind.exit_code:
+        job.when(lambda: job.exit_codes[exits:], job.point_store)
+    else:
+        job.after(1 + _LONGEST_OUTAGE * fault.chance, job.point_store)
 
 
 def _damage(job, fault):
@@ -210,7 +202,7 @@ def _damage(job, fault):
         path.unlink()
     else:
         path.write_bytes(data[:middle] if how == "cut" else data)
-    job.holds.remove("damage")
+    job.holds.remove("down")
     _await_notice(job, seen, f"{newest.name}, which is damaged")
 
 

@@ -41,11 +41,27 @@ def lead(station: Station, post: Post | None) -> Ended:
     """`post` is where other nodes may join. The end has been shown by the time this returns."""
     lock = resume.lock_run_dir(station.request.run_dir)
     try:
-        takeover = resume.take_over(station.request)
+        takeover = _take_over_when_possible(station)
         with contextlib.closing(_Head(station, takeover, post)) as head:
             return head.run()
     finally:
         os.close(lock)
+
+
+def _take_over_when_possible(station: Station) -> resume.Takeover:
+    """A scheduler may start a job again during an outage, and would take a refusal for final."""
+    since = None
+    while True:
+        try:
+            return resume.take_over(station.request)
+        except resume.StoreDown as down:
+            if since is None:
+                since, text = time.monotonic(), f"waiting for the store: {down}"
+                station.display.show(entries.Notice(text, warning=True))
+            if time.monotonic() - since > station.request.checkpoints.max_outage:
+                raise
+        if came := station.wait([])[1]:
+            raise station.stopped_at_once(came[0])
 
 
 class _Head:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from elaunch import journal, run_folder
 from elaunch.checkpoint import claims, loading, series
-from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.errors import UsageError
 from elaunch.experiment import differences
@@ -26,6 +26,10 @@ class Takeover:
     step: int
     notices: list[str]
     claim: bytes  # on checkpoint.url
+
+
+class StoreDown(UsageError):
+    """The run has used this very URL before, so it is no slip of the pen and may work again."""
 
 
 def lock_run_dir(run_dir: Path) -> int:
@@ -55,9 +59,17 @@ def take_over(request: Request) -> Takeover:
     try:
         return _take_over(request, open_folder(request.checkpoints.url))
     except CheckpointError as error:
-        raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
+        kind = (
+            StoreDown if isinstance(error, StorageError) and _has_used_url(request) else UsageError
+        )
+        raise kind(f"{error}. Check checkpoint.url, and your access to it") from None
     except OSError as error:
         raise unwritable(request.run_dir, error) from None
+
+
+def _has_used_url(request: Request) -> bool:
+    launch = status.read(request.run_dir).launch if journal.segments(request.run_dir) else None
+    return launch is not None and launch.checkpoint_url == redact(request.checkpoints.url)
 
 
 def _take_over(request: Request, root: Folder) -> Takeover:
