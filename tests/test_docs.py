@@ -14,6 +14,7 @@ LAYERS = [
     "adapters",
     "cli",
     "drill",
+    "doctor",
     "deploy",
     "launcher",
     "report",

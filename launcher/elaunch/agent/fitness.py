@@ -11,8 +11,8 @@ from elaunch.agent.peers import Peers
 from elaunch.plan import Plan
 from elaunch.text import count, encodable, format_size
 
-_LEAST_DISK = 64 << 20
-_LEAST_MEMORY = 128 << 20  # for each rank
+LEAST_DISK = 64 << 20
+LEAST_MEMORY = 128 << 20  # for each rank
 
 
 def problem_of(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) -> str | None:
@@ -25,12 +25,12 @@ def _problems(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) ->
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
                 file.write(b"elaunch")
                 os.fsync(file.fileno())
-            if (free := shutil.disk_usage(folder).free) < _LEAST_DISK:
+            if (free := shutil.disk_usage(folder).free) < LEAST_DISK:
                 yield f"only {format_size(free)} is free on the disk of {folder}"
         except OSError as error:
             yield f"cannot write to {folder}: {error.strerror}"
     room, ranks = memory.room(), plan.workers_per_node
-    if room.free < ranks * _LEAST_MEMORY:
+    if room.free < ranks * LEAST_MEMORY:
         yield f"only {format_size(room.free)} of memory is free, for {count(ranks, 'rank')}"
     yield from gpus.faults(plan.visible_gpus)
     for node in witnesses:

@@ -59,7 +59,7 @@ def _others_share(pid: int, slots: int) -> int:
 def room(proc: Path = _PROC) -> Room:
     host = _numbers(proc / "meminfo")
     rooms = [Room(host["MemAvailable"], host["MemTotal"], "the host")]
-    for folder in _cgroups(proc):
+    for folder in cgroups(proc):
         with contextlib.suppress(OSError, ValueError):  # no limit, or the word "max"
             old = (folder / "memory.limit_in_bytes").exists()
             names = ("limit_in_bytes", "usage_in_bytes") if old else ("max", "current")
@@ -73,7 +73,7 @@ def room(proc: Path = _PROC) -> Room:
 
 def oom_kills(proc: Path = _PROC) -> int:
     """In our cgroup, or if that cannot be told, on the host."""
-    own = next(iter(_cgroups(proc)), proc)
+    own = next(iter(cgroups(proc)), proc)
     for file in (own / "memory.events", own / "memory.oom_control", proc / "vmstat"):
         if (kills := _numbers(file).get("oom_kill")) is not None:
             return kills
@@ -81,20 +81,20 @@ def oom_kills(proc: Path = _PROC) -> int:
 
 
 @functools.cache
-def _cgroups(proc: Path) -> list[Path]:
-    """This process's memory cgroup and its ancestors, in version 1 or else 2."""
+def cgroups(proc: Path = _PROC, controller: str = "memory") -> list[Path]:
+    """This process's cgroup and its ancestors, in version 1 or else 2."""
     paths = {}
     for line in _text(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             paths["cgroup2"] = path
-        elif "memory" in controllers.split(","):
+        elif controller in controllers.split(","):
             paths["cgroup"] = path
     wanted = "cgroup" if "cgroup" in paths else "cgroup2"
     for line in _text(proc / "self/mountinfo").splitlines():
         mount, _, source = line.partition(" - ")
         kind, options = source.split()[0], source.split()[-1].split(",")
-        if wanted in paths and kind == wanted and (kind == "cgroup2" or "memory" in options):
+        if wanted in paths and kind == wanted and (kind == "cgroup2" or controller in options):
             root, top = map(Path, mount.split()[3:5])
             own = Path(paths[wanted])
             # A container may be shown only its own part of the tree.

@@ -1,0 +1,195 @@
+"""The kernel's limits and the free memory, as far as a run depends on them."""
+
+import contextlib
+import functools
+import os
+import resource
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from elaunch import helpers
+from elaunch.agent import fitness, memory
+from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
+from elaunch.errors import UsageError
+from elaunch.launcher.request import Request
+from elaunch.text import count, format_size
+
+# The least are about what a launch with no framework uses. The ample leave room for training.
+_LEAST_FILES, _FILES_PER_RANK, _AMPLE_FILES = 56, 6, 4096
+_LEAST_THREADS, _AMPLE_THREADS = 128, 512
+_AMPLE_MEMORY = 1 << 30  # for Ray and the launcher, and again for each rank
+_AMPLE_SPACE = 1 << 30
+_SHM = "/dev/shm"
+
+
+def checks(request: Request) -> list[Check]:
+    ranks = request.workers_per_node
+    judges: dict[str, Callable[[], Result]] = {
+        "open-files": functools.partial(open_files, ranks),
+        "processes": functools.partial(threads, ranks),
+        "locked-memory": locked_memory,
+        "file-size": functools.partial(file_size, request),
+        "shared-memory": shared_memory,
+        "memory": functools.partial(free_memory, ranks, request.diagnosis.memory_limit),
+    }
+    fix = "check that /proc, /sys and /dev/shm are mounted and can be read"
+    found = [Check(name, _as_body(judge), fix) for name, judge in judges.items()]
+    fix = "set TMPDIR to a local folder with a short path, like /tmp"
+    return [*found, Check("temp-dir", lambda: _temp_dir(fix), fix, sweep=remove_tree)]
+
+
+def open_files(ranks: int) -> Result:
+    name, most = "open-files", resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    least = _LEAST_FILES + _FILES_PER_RANK * ranks
+    fix = _raise(resource.RLIMIT_NOFILE, "n", "nofile", max(_AMPLE_FILES, 2 * least))
+    if most < least:
+        return failure(name, f"the limit is {most}, and the agent needs about {least}", fix)
+    if most < _AMPLE_FILES:
+        return warning(name, f"the limit is {most}, which data loaders and NCCL can use up", fix)
+    return ok(name, f"the limit is {most}")
+
+
+def threads(ranks: int, proc: Path = Path("/proc")) -> Result:
+    """Both limits on processes count each thread."""
+    least = _LEAST_THREADS + ranks
+    ample = _AMPLE_THREADS + 2 * ranks * len(os.sched_getaffinity(0))
+    rooms = []
+    for folder in memory.cgroups(proc, "pids"):
+        with contextlib.suppress(OSError, ValueError):  # no limit, or the word "max"
+            most, used = (int((folder / f"pids.{it}").read_text()) for it in ("max", "current"))
+            fix = (
+                f"raise the cgroup's pids.max to {used + 2 * ample} or more: docker's "
+                "--pids-limit, the kubelet's podPidsLimit, or systemd's TasksMax"
+            )
+            rooms.append((most - used, f"the cgroup's limit of {most}", fix))
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    if most != resource.RLIM_INFINITY and not _is_real_root(proc):
+        used = _threads_of_user()
+        fix = _raise(resource.RLIMIT_NPROC, "u", "nproc", used + 2 * ample)
+        rooms.append((most - used, f"the user's limit of {most}", fix))
+    if not rooms:
+        return ok("processes", "no limit")
+    free, whose, fix = min(rooms)
+    summary = f"{whose} leaves {max(0, free)} processes and threads"
+    if free < least:
+        return failure("processes", f"{summary}, and Ray needs about {least}", fix)
+    if free < ample:
+        return warning("processes", f"{summary}, which the ranks' thread pools can use up", fix)
+    return ok("processes", summary)
+
+
+def locked_memory(adapters: Path = Path("/sys/class/infiniband")) -> Result:
+    name, most = "locked-memory", resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if most == resource.RLIM_INFINITY:
+        return ok(name, "no limit")
+    summary = f"the limit is {format_size(most)}"
+    if not any(adapters.glob("*")):
+        return ok(name, f"{summary}, which matters only with InfiniBand or RoCE")
+    fix = _raise(resource.RLIMIT_MEMLOCK, "l", "memlock", None)
+    return warning(name, f"{summary}, and NCCL locks its buffers for this node's InfiniBand", fix)
+
+
+def file_size(request: Request) -> Result:
+    name, most = "file-size", resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if most == resource.RLIM_INFINITY:
+        return ok(name, "no limit")
+    summary = f"the limit is {format_size(most)}, which a checkpoint's files may pass"
+    if request.checkpoints.snapshot_memory != 0:
+        summary += "; a snapshot is a sparse file of several TiB"
+    return warning(name, summary, _raise(resource.RLIMIT_FSIZE, "f", "fsize", None))
+
+
+def shared_memory() -> Result:
+    name = "shared-memory"
+    fix = f"give {_SHM} more: docker's --shm-size=8g, or `elaunch k8s --shm=8GiB`"
+    try:
+        tempfile.TemporaryFile(dir=_SHM).close()
+    except OSError as error:
+        fix = f"mount -t tmpfs -o mode=1777 tmpfs {_SHM}"
+        return warning(name, f"data loaders and NCCL cannot use {_SHM}: {error.strerror}", fix)
+    usage = shutil.disk_usage(_SHM)
+    summary = f"{format_size(usage.free)} of {format_size(usage.total)} is free in {_SHM}"
+    if usage.free < _AMPLE_SPACE:
+        return warning(name, f"{summary}; data loaders and NCCL crash when it is full", fix)
+    return ok(name, summary)
+
+
+def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> Result:
+    room = memory.room(proc)
+    summary = f"{format_size(room.free)} of {room.of}'s {format_size(room.limit)} is free"
+    fix = "end other jobs, lower workers.per_node, or ask for more (docker's --memory, Slurm's "
+    fix += "--mem, `elaunch k8s --memory`)"
+    if room.free < ranks * fitness.LEAST_MEMORY:
+        return failure("memory", f"{summary}, too little to start {count(ranks, 'rank')}", fix)
+    if room.free < (ranks + 1) * _AMPLE_MEMORY:
+        return warning("memory", f"{summary}, which is little for {count(ranks, 'rank')}", fix)
+    if setting and setting > room.limit:
+        summary += f", but memory.limit is {format_size(setting)}"
+        return warning("memory", summary, "lower memory.limit, or leave it out")
+    most = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if most != resource.RLIM_INFINITY:
+        summary += f", but a process may map only {format_size(most)}, and CUDA and XLA map far "
+        summary += "more than they use"
+        return warning("memory", summary, _raise(resource.RLIMIT_AS, "v", "as", None))
+    return ok("memory", summary)
+
+
+def _temp_dir(fix: str) -> Iterator[Message]:
+    try:
+        folder = helpers.make_node_dir()
+    except (UsageError, OSError) as error:
+        yield failure("temp-dir", str(error), fix)
+        return
+    yield Scratch(os.fsencode(folder), folder)
+    helpers.listen(f"{folder}/socket").close()  # not every file system has sockets
+    remove_tree(folder)
+    parent, asked = os.path.dirname(folder), os.environ.get("TMPDIR")
+    summary = f"sockets go in {parent}"
+    if asked and os.path.abspath(asked) != parent:
+        summary += ", since TMPDIR is too long for them or cannot be written"
+    yield free_space("temp-dir", summary, parent, "set TMPDIR to a short path on another disk")
+
+
+def free_space(name: str, summary: str, folder: str, otherwise: str) -> Result:
+    free = shutil.disk_usage(folder).free
+    summary += f"; {format_size(free)} is free"
+    if free >= _AMPLE_SPACE:
+        return ok(name, summary)
+    judge = failure if free < fitness.LEAST_DISK else warning
+    return judge(name, summary, f"make room on the disk of {folder}, or {otherwise}")
+
+
+def remove_tree(folder: str) -> None:
+    if os.path.lexists(folder):
+        shutil.rmtree(folder)
+
+
+def _as_body(judge: Callable[[], Result]) -> Callable[[], Iterator[Result]]:
+    return lambda: iter([judge()])
+
+
+def _raise(which: int, flag: str, item: str, wanted: int | None) -> str:
+    """`wanted` is None for no limit."""
+    hard, value = resource.getrlimit(which)[1], wanted or "unlimited"
+    if hard == resource.RLIM_INFINITY or (wanted and wanted <= hard):
+        return f"run `ulimit -S{flag} {value}` before elaunch"
+    return (
+        f"raise the hard limit: `* - {item} {value}` in /etc/security/limits.conf, or docker's "
+        f"--ulimit {item}={wanted or -1}"
+    )
+
+
+def _is_real_root(proc: Path) -> bool:
+    """The user's limit does not bind root, unless it is root only in a namespace."""
+    mapping = proc / "self/uid_map"
+    outside = mapping.read_text().split()[:2] if mapping.exists() else ["0", "0"]
+    return os.getuid() == 0 and outside == ["0", "0"]
+
+
+def _threads_of_user() -> int:
+    seen = (each.info for each in psutil.process_iter(["uids", "num_threads"]))
+    return sum(it["num_threads"] or 0 for it in seen if it["uids"] and it["uids"][0] == os.getuid())

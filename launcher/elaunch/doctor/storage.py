@@ -1,0 +1,184 @@
+"""Trying run.dir and checkpoint.url with the operations of a run, in a scratch folder."""
+
+import contextlib
+import dataclasses
+import os
+import posixpath
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from elaunch import run_folder
+from elaunch.checkpoint.errors import CheckpointError, StorageError
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.checkpoint.storage.local import LocalStore
+from elaunch.checkpoint.storage.remote import PART_BYTES
+from elaunch.doctor.limits import free_space
+from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
+from elaunch.errors import UsageError
+from elaunch.launcher.request import Request
+from elaunch.text import format_duration, format_size
+
+_LIMIT = 30.0
+# Less than a part: a killed upload of several would stay behind, unseen and billed.
+_SAMPLE_BYTES = PART_BYTES - (1 << 20)
+_MOST_SAMPLES, _SAMPLING_SECONDS = 6, 2.0
+_SMALL_CHECKPOINT = 256 << 20
+_FIX_REMOTE = (
+    "check that the bucket exists, the endpoint (AWS_ENDPOINT_URL for S3), and credentials that "
+    "may list, read, write and delete there; or choose another checkpoint.url"
+)
+
+
+def checks(request: Request) -> list[Check]:
+    limit, url = min(_LIMIT, request.timeouts.checkpoint), request.checkpoints.url
+    run_dir = os.path.abspath(request.run_dir)
+    fix = _FIX_REMOTE if "://" in url else _fix_local("checkpoint.url")
+    return [
+        Check(
+            "run.dir",
+            lambda: _run_dir(run_dir),
+            _fix_local("run.dir"),
+            limit,
+            lambda path: _remove(open_folder(path)),
+        ),
+        Check(
+            "checkpoint.url",
+            lambda: _checkpoints(url, request.timeouts.shutdown, fix),
+            fix,
+            limit,
+            lambda path: _remove(dataclasses.replace(open_folder(url), path=path)),
+        ),
+    ]
+
+
+def _fix_local(setting: str) -> str:
+    return f"see that the disk is mounted, has room and lets you write, or choose another {setting}"
+
+
+def _run_dir(run_dir: str) -> Iterator[Message]:
+    name, root = "run.dir", open_folder(run_dir)
+    try:
+        scratch = _scratch_in(root, run_dir)
+        yield Scratch(os.fsencode(scratch.path), scratch.url)
+        with _removing(scratch):
+            _try_operations(scratch)
+            _try_lock(scratch)
+    except CheckpointError as error:
+        yield failure(name, str(error), _fix_local(name))
+        return
+    summary = f"{root} can be written and locked"
+    yield free_space(name, summary, os.path.dirname(scratch.path), f"choose another {name}")
+
+
+def _checkpoints(url: str, grace: float, fix: str) -> Iterator[Message]:
+    name = "checkpoint.url"
+    try:
+        root = open_folder(url)
+        root.entries()  # a dead store shows here, before there is anything to remove
+        scratch = _scratch_in(root, url)
+        yield Scratch(os.fsencode(scratch.path), scratch.url)
+        with _removing(scratch):
+            _try_operations(scratch)
+        summary, samples = f"{root} can be written, read, claimed and pruned", _MOST_SAMPLES
+        if isinstance(root.store, LocalStore):
+            disk = os.path.dirname(scratch.path)
+            yield free_space(name, summary, disk, f"choose another {name}")
+            # A run may be writing to the same disk.
+            samples = min(samples, shutil.disk_usage(disk).free // (8 * _SAMPLE_BYTES))
+        else:
+            yield ok(name, summary)
+        if samples:
+            with _removing(scratch):
+                speed = _speed(scratch, samples, grace)
+            yield speed
+    except UsageError as error:
+        fix = "correct the URL's scheme, or install fsspec's back end for it (s3fs, gcsfs, adlfs)"
+        yield failure(name, str(error), fix)
+    except CheckpointError as error:
+        yield failure(name, str(error), fix)
+
+
+def _scratch_in(root: Folder, url: str) -> Folder:
+    """In the nearest folder that exists, so that no other is made, or removed from under a run."""
+    path, name = root.path, f".elaunch-doctor-{secrets.token_hex(4)}"
+    exists = os.path.lexists
+    if not isinstance(root.store, LocalStore):
+        import fsspec
+
+        filesystem = fsspec.core.url_to_fs(url)[0]
+        if filesystem.async_impl:  # an object store has no folders, and grants rights by prefix
+            return root / name
+        exists = filesystem.exists
+    while not exists(path) and path != posixpath.dirname(path):
+        path = posixpath.dirname(path)
+    return Folder(root.store, path, path) / name
+
+
+def _try_operations(scratch: Folder) -> None:
+    first, second = secrets.token_bytes(64), secrets.token_bytes(64)
+    if not scratch.create("claim", first) or scratch.read("claim") != first:
+        raise StorageError(f"{scratch} does not give back what was written")
+    if scratch.create("claim", second) or scratch.read("claim") != first:
+        raise StorageError(f"{scratch} let a file be created twice, as two launchers might")
+    scratch.replace("claim", second)
+    if scratch.read("claim") != second or scratch.entries() != {"claim": len(second)}:
+        raise StorageError(f"{scratch} does not show a file that has just been written")
+
+
+def _try_lock(scratch: Folder) -> None:
+    try:
+        if (lock := run_folder.lock(Path(scratch.path))) is not None:
+            os.close(lock)
+    except OSError as error:
+        raise StorageError(f"cannot lock a file in {scratch}: {error.strerror}") from None
+
+
+def _speed(scratch: Folder, most: int, grace: float) -> Result:
+    sample, back = os.urandom(_SAMPLE_BYTES), bytearray(_SAMPLE_BYTES)  # it cannot be compressed
+    writing = reading = 0.0
+    done = 0
+    while done < most and writing + reading < _SAMPLING_SECONDS:
+        name, began = f"sample-{done}", time.monotonic()
+        scratch.write(name, lambda: [[memoryview(sample)]])
+        writing += time.monotonic() - began
+        if isinstance(scratch.store, LocalStore):
+            with open(f"{scratch.path}/{name}", "rb") as file:  # or the cache would be measured
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        began = time.monotonic()
+        scratch.read_into(name, 0, [memoryview(back)])
+        reading += time.monotonic() - began
+        if back != sample:
+            raise StorageError(f"{scratch} does not give back what was written")
+        done += 1
+    size = done * _SAMPLE_BYTES
+    fits = size / writing * grace
+    summary = (
+        f"writes {format_size(size / writing)}/s and reads {format_size(size / reading)}/s, so "
+        f"{format_size(fits)} is stored in a preemption's {format_duration(grace)}"
+    )
+    if fits >= _SMALL_CHECKPOINT:
+        return ok("storage-speed", summary)
+    fix = "choose a faster checkpoint.url, or raise timeouts.shutdown with the scheduler's grace"
+    return warning("storage-speed", summary, fix)
+
+
+@contextlib.contextmanager
+def _removing(scratch: Folder) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        with contextlib.suppress(CheckpointError):  # the first error says more
+            _remove(scratch)
+        raise
+    _remove(scratch)
+
+
+def _remove(scratch: Folder) -> None:
+    for name in scratch.entries():
+        scratch.remove(name)
+    if scratch.entries():
+        raise StorageError(f"{scratch} still lists files that were removed")
+    scratch.remove_if_empty()
