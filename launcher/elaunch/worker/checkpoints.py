@@ -21,9 +21,9 @@ from elaunch.events import SAVING, Bounded, Saved
 from elaunch.plan import Seat
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import streams
+from elaunch.worker.devices import wait_for_devices
 from elaunch.worker.health import Health
 from elaunch.worker.link import Link, give_up, mark_in_save
-from elaunch.worker.loop import wait_for_devices
 from elaunch.worker.outage import RETRY_PAUSE, Outage
 from elaunch.worker.restoring import Restorer, Resumption
 from elaunch.worker.snapshots import Snapshots

@@ -1,11 +1,26 @@
-"""What `job.steps` returns, and the things about a loop that Python makes hard to see."""
+"""The loop behind `job.steps`: where it begins, what each commit sets off, and how it ends."""
 
+import contextlib
 import dis
 import inspect
-import sys
-import weakref
+import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from elaunch.cadence import passes
+from elaunch.checkpoint.group import Group
+from elaunch.errors import UsageError
+from elaunch.events import Action, Stage, covers
+from elaunch.plan import Seat
+from elaunch.worker import streams
+from elaunch.worker.batches import Batches
+from elaunch.worker.checkpoints import Checkpoints
+from elaunch.worker.devices import was_donated
+from elaunch.worker.link import Link
+from elaunch.worker.orders import Orders
+from elaunch.worker.restoring import Resumption
+from elaunch.worker.termination import Termination
 
 
 class Steps:
@@ -24,7 +39,219 @@ class Steps:
         return self._remaining
 
 
-def closed_by_break() -> bool:
+@dataclass(frozen=True, slots=True)
+class _Commit:
+    step: int
+    state: Any
+    metrics: dict[str, Any]
+
+
+class Loop:
+    """A job has one, which it runs once, or once for each epoch."""
+
+    def __init__(
+        self,
+        seat: Seat,
+        group: Group,
+        link: Link,
+        orders: Orders,
+        checkpoints: Checkpoints | None,
+        batches: Batches | None,
+    ) -> None:
+        self.step = 0  # finished steps
+        self.total: int | None = None
+        self.running: int | None = None  # the step that has been handed out
+        self._run, self._focus, self._leads, self._link = seat.run, seat.focus, group.leads, link
+        self._orders, self._checkpoints, self._batches = orders, checkpoints, batches
+        self._first_step = 0
+        self._looked_for_checkpoint = False
+        self._resumption: Resumption | None = None  # until the first loop has used it
+        self._last: _Commit | None = None
+        self._actions: frozenset[Action] = frozenset()  # due, and waiting for a commit
+        self._stopped = False
+        self._marked_finished = False
+        self._termination = Termination()
+
+    def restore(self, state: Any) -> Any:
+        if self._looked_for_checkpoint:
+            raise UsageError("call job.restore once, with all of the state, before job.steps")
+        self._looked_for_checkpoint = True
+        resumption = self._checkpoints.restore(state) if self._checkpoints else None
+        if resumption is None:
+            return state
+        # Only a tree that may yet have to be stored: this keeps its JAX arrays alive.
+        self._resumption = resumption if resumption.from_memory else replace(resumption, state=None)
+        self._first_step = self.step = resumption.step
+        self._link.page.set_step(self.step)
+        if self.step in self._focus.skip:  # that step's commit will be of this state
+            self._last = _Commit(self.step, resumption.state, {})
+        return resumption.state
+
+    def run(self, total: int | None) -> Iterator[int]:
+        self._enter(total)
+        with self._pausing_on_sigterm():
+            while not self._is_over():
+                if self.step in self._focus.skip:
+                    self._skip_step()
+                    continue
+                self.running = self.step
+                if self._batches:
+                    self._batches.begin(self.step)
+                try:
+                    yield self.step
+                except GeneratorExit:
+                    self._abandon()
+                    raise
+                if self.running == self.step:
+                    self._finish_step()
+                    if self._last is None and self._actions & {Action.FINISH, Action.PAUSE}:
+                        self._act(save=True)  # a loop that never commits can still be stopped
+                self._end_if_replayed()
+            if self._last and self._last.step != self.step:
+                self._warn(f"step {self.step - 1} had no job.commit, so the end was not stored")
+            self._leave()
+
+    def commit(self, state: Any, metrics: dict[str, Any]) -> None:
+        if self._checkpoints and "loss" in metrics:
+            self._checkpoints.health.note_loss(self.step, metrics["loss"])
+        previous = self._last.step if self._last else self._first_step
+        self._last = _Commit(self.step + 1, state, metrics)
+        self._finish_step()
+        focus, every = self._focus, self._run.checkpoints.every_steps
+        save = passes(previous, self.step, every) or self.step == self.total
+        save |= focus.save_first and self.step == focus.step
+        if checkpoints := self._checkpoints:
+            suspect = focus.check and any(previous <= step < self.step for step in focus.check)
+            if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
+                checkpoints.check(self.step, state)
+        if checkpoints and not (save or covers(self._actions, Action.SAVE)):
+            wanted = passes(previous, self.step, self._orders.period)
+            checkpoints.offer(self.step, state, metrics, wanted)
+        if save or self._actions:
+            self._act(save)
+
+    def _enter(self, total: int | None) -> None:
+        if not self._looked_for_checkpoint and self._checkpoints and self._checkpoints.take_over():
+            raise UsageError(
+                "there is a checkpoint to resume from, but the script did not call job.restore "
+                "before job.steps; add that, or start over with run.resume=never"
+            )
+        self._looked_for_checkpoint = True
+        self.total = total
+        if self._marked_finished and not self._is_over():
+            self._warn(
+                "a `break` finishes the run, so a failure before this next loop would have ended "
+                "it; for epochs, use job.steps(the epoch's last step + 1)"
+            )
+        # With a loop for each epoch, those that ended before the restored step are not the one.
+        if (resumed := self._resumption) and (total is None or total >= self.step):
+            self._resumption = None
+            self._resume(resumed, total)
+        if self._marked_finished and self._checkpoints and not self._is_over():
+            self._checkpoints.unmark_finished()
+            self._marked_finished = False
+        self._link.page.begin_loop()
+
+    def _resume(self, resumed: Resumption, total: int | None) -> None:
+        if resumed.streams:
+            streams.put_back(resumed.streams)
+        if finish := resumed.finish:
+            extended = finish.steps is not None and (total is None or total > finish.steps)
+            self._stopped, self._marked_finished = not extended, True
+        if self._is_over() and resumed.from_memory and self._checkpoints:
+            self._checkpoints.store_restored(self.step, resumed.state)
+        if self._is_over() and self._leads:
+            self._link.say(f"the loop already finished at step {self.step}; more steps extend it")
+
+    def _is_over(self) -> bool:
+        return self._stopped or (self.total is not None and self.step >= self.total)
+
+    def _abandon(self) -> None:
+        if self._link.page.position().stage is Stage.PAUSED:
+            return  # our own SystemExit is passing through
+        if self._is_over():
+            self._leave()
+        elif _closed_by_break():
+            try:
+                last = self._last
+                if last and (last.step != self.step or was_donated(last.state)):
+                    self._warn("the end was not stored: call job.commit just before the `break`")
+                else:
+                    self._store(finished=True)
+            except Exception as error:
+                # Python only prints an error raised here, and the run would pass for finished.
+                self._link.report(error)
+                raise
+            self._leave()
+        else:
+            self._link.page.set_stage(Stage.LEFT_LOOP)
+
+    def _leave(self) -> None:
+        if self._run.replay is not None and self.step != self.total:
+            # Not an exception: after a `break` that is only printed, and the script goes on.
+            self._link.report(UsageError(f"run.replay: the loop ended early, at step {self.step}"))
+            os._exit(2)
+        self.running = None
+        self._link.page.set_stage(Stage.AFTER_LOOP)
+
+    def _skip_step(self) -> None:
+        if self._last and self._last.step == self.step:
+            self.commit(self._last.state, {})
+        else:
+            self._finish_step()
+
+    def _end_if_replayed(self) -> None:
+        if self._run.replay is not None and self.step > self._run.replay:
+            if self._leads:
+                self._link.say(f"step {self._run.replay} passed this time")
+            self._pause()  # what follows the loop might overwrite the real run's results
+
+    def _finish_step(self) -> None:
+        if self._termination.take():
+            self._orders.ask(Action.PAUSE, self.step)
+        self.step += 1
+        self._link.page.finish_step(self.step)
+        self._actions |= self._orders.due(self.step)
+
+    def _act(self, save: bool) -> None:
+        actions, self._actions = self._actions, frozenset()
+        self._stopped = Action.FINISH in actions
+        if save or covers(actions, Action.SAVE):
+            self._store(finished=self._stopped, insist=self._is_over() or Action.PAUSE in actions)
+        if Action.PAUSE in actions:
+            self._pause()
+
+    def _pause(self) -> NoReturn:
+        self._link.page.set_stage(Stage.PAUSED)
+        raise SystemExit(0)
+
+    def _store(self, finished: bool, insist: bool = True) -> None:
+        if self._checkpoints and (last := self._last) and self._run.replay is None:
+            if finished:
+                self._checkpoints.forget_snapshots()
+            stall = self._checkpoints.store(
+                last.step, last.state, last.metrics, insist, fresh=not finished
+            )
+            self._orders.saved(stall)
+            if finished:
+                self._checkpoints.mark_finished(self.total)
+                self._marked_finished = True
+
+    @contextlib.contextmanager
+    def _pausing_on_sigterm(self) -> Iterator[None]:
+        if self._link.seat:
+            self._termination.catch(self._run.signals)
+        try:
+            yield
+        finally:
+            self._termination.release()
+
+    def _warn(self, text: str) -> None:
+        if self._leads:
+            self._link.say(text, warning=True)
+
+
+def _closed_by_break() -> bool:
     """Called in a generator that is being closed: was its loop left by `break` or `return`?
 
     An exception closes it in just the same way, and is hidden from it. But only a deliberate exit
@@ -36,46 +263,3 @@ def closed_by_break() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-class StaleTreeWatch:
-    """Spots a loop that commits the JAX tree it began with, and so would never save its work."""
-
-    def __init__(self) -> None:
-        self._last: tuple[int, list[weakref.ref[Any]]] | None = None
-
-    def unchanged(self, state: Any, commit: int) -> bool:
-        """Walking a large tree takes time, so this looks at two commits in a thousand."""
-        jax = sys.modules.get("jax")
-        if jax is None or commit % 1000 > 1:
-            return False
-        arrays = list(_jax_arrays(jax, state))
-        last, self._last = self._last, (commit, [weakref.ref(array) for array in arrays])
-        if not arrays or last is None or (last[0], len(last[1])) != (commit - 1, len(arrays)):
-            return False
-        return all(ref() is array for ref, array in zip(last[1], arrays, strict=True))
-
-
-def was_donated(state: Any) -> bool:
-    """Whether a later step has used up some of the tree's JAX arrays."""
-    jax = sys.modules.get("jax")
-    return jax is not None and any(array.is_deleted() for array in _jax_arrays(jax, state))
-
-
-def wait_for_devices(state: Any) -> None:
-    """Python runs ahead of them. That wait is the step's own time, and no cost of a save."""
-    if jax := sys.modules.get("jax"):
-        for array in _jax_arrays(jax, state):
-            if not array.is_deleted():
-                array.block_until_ready()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def _jax_arrays(jax: Any, tree: Any) -> Iterator[Any]:
-    """Unlike `jax.tree.leaves`, this copes with dict keys that cannot be sorted."""
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):
-        if isinstance(leaf, dict):
-            yield from _jax_arrays(jax, list(leaf.values()))
-        elif isinstance(leaf, jax.Array):
-            yield leaf
