@@ -28,7 +28,7 @@ class ElaunchCallback:
 
     def __new__(cls: Any) -> "ElaunchCallback":
         """Only now is it known which package's `Callback` this has to be."""
-        loaded = tuple(name for name in _PACKAGES if name in sys.modules) or _PACKAGES[:1]
+        loaded = tuple(name for name in _PACKAGES if sys.modules.get(name)) or _PACKAGES[:1]
         made: ElaunchCallback = object.__new__(_as_callback_of(cls, loaded))
         return made
 

@@ -28,7 +28,7 @@ class Stateful:
 def stateful(value: Any) -> Stateful | None:
     if isinstance(value, type):
         return None
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         from elaunch.checkpoint import torch_objects
 
         if known := torch_objects.stateful(value):

@@ -67,7 +67,7 @@ def _holders(name: str, modules: int) -> list[dict[str, Any]]:
 
 def after_imports(hooks: dict[str, Callable[[ModuleType], None]]) -> None:
     """In a warm rank, some of the modules are there already."""
-    for name in [name for name in hooks if name in sys.modules]:
+    for name in [name for name in hooks if sys.modules.get(name)]:
         hooks.pop(name)(sys.modules[name])
     # Just before the finders of files: one that only watches imports must still see them all.
     place = sys.meta_path.index(importlib.machinery.BuiltinImporter)

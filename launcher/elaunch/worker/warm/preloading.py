@@ -114,12 +114,13 @@ def _handles() -> set[tuple[str, str]]:
 
 def _is_seeded(python_stream: tuple[Any, ...]) -> bool:
     """A rank's streams are seeded anew as it is forked, which would undo that."""
-    loaded: dict[str, Any] = sys.modules
     # Seeding leaves the stream at the end of its block of 624 words, where a few draws do not.
     seeded = random.getstate() != python_stream and random.getstate()[1][-1] == 624
-    if "numpy.random" in loaded:
-        seeded |= loaded["numpy.random"].get_bit_generator().seed_seq is None
-    return seeded or ("torch" in loaded and loaded["torch"].initial_seed() < 2**32)
+    if numpy_random := sys.modules.get("numpy.random"):
+        seeded |= numpy_random.get_bit_generator().seed_seq is None
+    if torch := sys.modules.get("torch"):
+        seeded |= torch.initial_seed() < 2**32
+    return seeded
 
 
 def _has_threads() -> bool:

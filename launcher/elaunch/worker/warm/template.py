@@ -12,7 +12,7 @@ import socket
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 
@@ -224,11 +224,10 @@ def _stamp(file: str) -> tuple[int, int] | None:
 
 def _reseed() -> None:
     """Python reseeds its own stream after a fork."""
-    loaded: dict[str, Any] = sys.modules
-    if "numpy.random" in loaded:
-        loaded["numpy.random"].seed()
-    if "torch" in loaded:
-        loaded["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 def main() -> None:
