@@ -124,7 +124,7 @@ def test_what_makes_an_import_unsafe(tmp_path, code, outcome):
     program = (
         "import os, sys; from elaunch.worker.warm import preloading, witness\n"
         "path = [os.path.abspath('site-packages'), os.getcwd(), *sys.path]\n"
-        "preloading.preload('package', witness.Setting({'FLAGS': 'mine'}, path)); sys.exit('safe')"
+        "preloading.preload('package', witness.Context({'FLAGS': 'mine'}, path)); sys.exit('safe')"
     )
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True

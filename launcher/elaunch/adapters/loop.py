@@ -67,8 +67,9 @@ class ForeignLoop:
             return False
         if self._termination.take():
             orders.ask(Action.PAUSE, previous)
-        for self._step in range(previous + 1, step + 1):
-            self._link.page.finish_step(self._step)
+        for finished in range(previous + 1, step + 1):
+            self._step = finished
+            self._link.page.finish_step(finished)
         actions, settings = orders.due(step), self.run.checkpoints
         self.pausing |= Action.PAUSE in actions
         # Unless the user has asked, how often to save and what to keep is the framework's matter.

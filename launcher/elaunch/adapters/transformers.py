@@ -76,7 +76,10 @@ class ElaunchCallback(transformers.TrainerCallback):
     def _expect(self, control: Any) -> None:
         """The trainer tells of neither until it is over."""
         self._save_began = time.monotonic()
-        self._loop.enter_phase("eval" if control.should_evaluate else "save" * control.should_save)
+        if control.should_evaluate:
+            self._loop.enter_phase("eval")
+        else:
+            self._loop.enter_phase("save" if control.should_save else "")
 
     def _newest(self, folder: Path) -> str | None:
         paths = folder.iterdir() if folder.is_dir() else ()

@@ -79,7 +79,9 @@ class _Starter:
         return Forked(pid, news)
 
 
-class _Session:
+class _Service:
+    """For one agent, until it is gone."""
+
     def __init__(self, agent: Channel[Request], starter: _Starter) -> None:
         self.agent = agent
         self._starter = starter
@@ -161,21 +163,21 @@ def main() -> None:
     warm = Template(target, msgspec.json.decode(defaults), lifeline) if mode == "warm" else None
     starter = _Starter(target, warm)
     while lifeline not in select.select([listener, lifeline], [], [])[0]:
-        session = _Session(Channel(listener.accept()[0], Request), starter)
+        service = _Service(Channel(listener.accept()[0], Request), starter)
         try:
-            while not session.agent.closed:
-                sources: list[Any] = [session.agent, exits, lifeline]
+            while not service.agent.closed:
+                sources: list[Any] = [service.agent, exits, lifeline]
                 ready = select.select(sources, [], [])[0]
                 if lifeline in ready:
                     return
                 if exits in ready:
                     exits.recv(4096)
-                    session.reap()
-                for request in session.agent.available():
-                    session.obey(request)
+                    service.reap()
+                for request in service.agent.available():
+                    service.obey(request)
         finally:
-            session.kill_all()
-            session.agent.close()
+            service.kill_all()
+            service.agent.close()
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class Health:
     def _blame(self, error: NonFinite, finished: int, onsets: list[int | None]) -> Poisoned:
         last, size = finished - 1, self._group.size
         first = min((onset for onset in onsets if onset is not None), default=None)
-        earliest = [rank for rank, onset in enumerate(onsets) if onset == first is not None]
+        earliest = [] if first is None else [r for r, onset in enumerate(onsets) if onset == first]
         summary, culprits = str(error), [0] if size == 1 else []
         if 0 < len(earliest) < size:
             culprits = earliest

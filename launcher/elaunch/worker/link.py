@@ -41,7 +41,7 @@ class Link:
         if self.channel:
             self.channel.send(Said(text, warning))
         else:
-            print(f"elaunch: {'warning: ' * warning}{text}", file=sys.stderr)
+            print(f"elaunch: warning: {text}" if warning else f"elaunch: {text}", file=sys.stderr)
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float) -> Iterator[None]:

@@ -68,7 +68,8 @@ class Snapshots:
         self._unmap(but=reply.kept)
         if isinstance(reply, messages.Refused):
             return False
-        region, direct, others = self._region(reply), *self._by_route(layout.placed)
+        region = self._region(reply)
+        direct, others = self._by_route(layout.placed)
         if direct and not region.unpin:
             region.unpin = _torch_copies().pin(region.memory)
         began = time.monotonic() - spent
@@ -110,8 +111,8 @@ class Snapshots:
     def drain(self, step: int | None = None, forget: bool = False) -> bool:
         """Wait for the background writes, and say whether the last of them stored `step`."""
         reply = self._ask(messages.Forget() if forget else messages.Drain())
-        stored = isinstance(reply, messages.Drained) and reply.written == step is not None
-        return self._on_every_node(stored)
+        written = reply.written if isinstance(reply, messages.Drained) else None
+        return self._on_every_node(written is not None and written == step)
 
     def note_direct_save(self) -> None:
         if self.is_first:
@@ -141,7 +142,7 @@ class Snapshots:
         self._wait_for_copy()
         try:
             if self._unanswered:
-                if not self._keeper.is_readable(patience and 0):
+                if not self._keeper.is_readable(None if patience is None else 0):
                     return None
                 if isinstance(self._keeper.receive(), messages.Granted):
                     os.close(*self._keeper.take_descriptors(1))

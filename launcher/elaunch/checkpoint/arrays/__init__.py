@@ -32,9 +32,8 @@ def identity_of(array: object) -> Hashable | None:
 
 def adapter_for(kind: Kind) -> Adapter:
     if kind not in _LOADED:
-        modules = {"numpy": "of_numpy", "torch": "of_torch", "jax": "of_jax"}
         try:
-            module = importlib.import_module(f"{__name__}.{modules[kind]}")
+            module = importlib.import_module(f"{__name__}.of_{kind}")
         except ModuleNotFoundError as error:
             raise CheckpointError(
                 f"the checkpoint holds {kind} arrays, and {error.name} is not installed; "

@@ -84,11 +84,11 @@ def compare(
 
 def assemble(encoded: Iterable[bytes]) -> Manifest:
     """Raises NoCheckpoint if a catalog is missing, or ReplicaMismatch. One may be given twice."""
-    catalogs = {each.first_rank: each for each in map(decode, encoded)}
-    common, tree = catalogs.pop(None, None), catalogs[0].tree if 0 in catalogs else None
-    parts = [part for rank in sorted(filter(None, catalogs)) for part in catalogs[rank].parts]
-    if tree:
-        parts[:0] = catalogs[0].parts
+    by_rank = {each.first_rank: each for each in map(decode, encoded)}
+    common = by_rank.get(None)
+    catalogs = {rank: each for rank, each in by_rank.items() if rank is not None}
+    tree = catalogs[0].tree if 0 in catalogs else None
+    parts = [part for rank in sorted(catalogs) for part in catalogs[rank].parts]
     if common is None or tree is None or len(parts) != tree.label.origin.world_size:
         raise NoCheckpoint("a part of it is on no node any more")
     compare([audit for each in catalogs.values() for audit in each.audits], enumerate(parts))

@@ -66,8 +66,9 @@ def copy(placed: Placed, region: memoryview) -> None:
 def audit(layout: Layout, turn: int) -> list[Audit]:
     """Checksums of the replicas: of all at turn 0, and after that of another sample each turn."""
     allowed = max(layout.data_size // _AUDITED_SHARE, _LEAST_AUDITED)
-    stride = math.ceil(sum(piece.size for piece in layout.replicas) / allowed) if turn else 1
-    sample = list(writer.chunks_of(layout.replicas))[turn % max(stride, 1) :: max(stride, 1)]
+    size = sum(piece.size for piece in layout.replicas)
+    stride = max(1, math.ceil(size / allowed)) if turn else 1
+    sample = list(writer.chunks_of(layout.replicas))[turn % stride :: stride]
     scratch = pipeline.scratch(1)
     return [
         (chunk.piece.array, chunk.piece.box, chunk.number(), digest)

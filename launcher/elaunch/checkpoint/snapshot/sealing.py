@@ -50,7 +50,9 @@ def seal(regions: Sequence[Region], each: Callable[..., Iterable[Any]] = map) ->
         starts = file_starts(sum(_size(info, box) for _, info, box in file) for file in files)
         for number, (pieces, start) in enumerate(zip(files, starts, strict=False)):
             is_own = number >= mine.common_files
-            name = saving.file_name(author.prefix, local_rank + label.rank * is_own, number)
+            # A common file has the same name on every node.
+            rank = label.rank + local_rank if is_own else local_rank
+            name = saving.file_name(author.prefix, rank, number)
             part = own if is_own else common
             header = _add_file(part, name, pieces, region.memory[start:], bool(label.allowance))
             stretches[name] = Stretch(header, region.offset + start, part.files[name].size, is_own)

@@ -34,7 +34,8 @@ class Storer:
         """
         first, stride = turn
         shares = [(source.image.own, slice(None))]
-        shares += [(source.image.common, slice(first, None, stride))] if source.image.common else []
+        if source.image.common:
+            shares.append((source.image.common, slice(first, None, stride)))
         files, begun = image.folder_of(source.read), []
         for encoded, share in shares:
             found = catalog.decode(encoded)
@@ -49,7 +50,8 @@ class Storer:
                     with contextlib.suppress(CheckpointError):
                         saving.discard_files(folder, begun)
                     raise
-        return [encoded for encoded, _ in shares[: 1 if first else None]]
+        # The common catalog is the same on every node, so only the first sends it.
+        return [encoded for encoded, _ in shares] if first == 0 else [source.image.own]
 
     def commit(self, catalogs: Sequence[bytes], tries: int) -> tuple[int, str | None]:
         """Returns the checkpoint's size, and perhaps a warning."""
@@ -73,13 +75,11 @@ class Storer:
         assert stored.origin
         author = author or series.Author(stored.origin.generation, stored.origin.attempt, 0)
         while True:
-            try:
+            as_now = author
+            if attempt != author.attempt:
                 # A later attempt's saves are all later than this one, whatever their numbers.
-                as_now = (
-                    author
-                    if attempt == author.attempt
-                    else replace(author, attempt=attempt, save=0)
-                )
+                as_now = replace(author, attempt=attempt, save=0)
+            try:
                 return commit_step(self._root, self._pruner, as_now, stored)
             except Superseded:
                 attempt, before = self._attempt(), attempt

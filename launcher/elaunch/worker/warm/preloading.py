@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from elaunch.worker.warm import modules, rank_readers
-from elaunch.worker.warm.witness import Setting
+from elaunch.worker.warm.witness import Context
 
 _PER_RANK = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|JAX_COORDINATOR_ADDRESS"
@@ -32,17 +32,17 @@ class HalfImported(Exception):
     """The import failed here and left parts behind. In a rank it may well succeed."""
 
 
-def preload(name: str, setting: Setting) -> None:
+def preload(name: str, context: Context) -> None:
     """What the import itself changes in the environment stays; what the script had, does not."""
-    if native := sorted(filter(_READ_NATIVELY.match, setting.unknown)):
+    if native := sorted(filter(_READ_NATIVELY.match, context.unknown)):
         raise Unsafe(f"may read {native[0]}, which the script computes")
     known, handles, python_stream = set(sys.modules), _handles(), random.getstate()
     failing = contextlib.suppress(Exception, SystemExit)
-    with _as_the_script_had_it(setting), _reads() as read, failing:
+    with _as_the_script_had_it(context), _reads() as read, failing:
         importlib.import_module(name)
     if name not in sys.modules and any(each.startswith(f"{name}.") for each in sys.modules):
         raise HalfImported
-    if asked := sorted({*filter(_PER_RANK.fullmatch, read), *read & setting.unknown}):
+    if asked := sorted({*filter(_PER_RANK.fullmatch, read), *read & context.unknown}):
         raise Unsafe(f"reads {asked[0]}, which may differ between ranks or attempts")
     if _is_seeded(python_stream):
         raise Unsafe("seeds a global random stream")
@@ -65,18 +65,18 @@ def preload(name: str, setting: Setting) -> None:
 
 
 @contextlib.contextmanager
-def _as_the_script_had_it(setting: Setting) -> Iterator[None]:
-    variables = {name: os.environ.get(name) for name in setting.variables}
+def _as_the_script_had_it(context: Context) -> Iterator[None]:
+    variables = {name: os.environ.get(name) for name in context.variables}
     path = list(sys.path)
-    _set(setting.variables)
-    sys.path[:] = setting.path
+    _set(context.variables)
+    sys.path[:] = context.path
     yield
     if changed := [
-        name for name, value in setting.variables.items() if os.environ.get(name) != value
+        name for name, value in context.variables.items() if os.environ.get(name) != value
     ]:
         raise Unsafe(f"changes {changed[0]}, which the script sets too")
     _set(variables)
-    sys.path[:] = path + [each for each in sys.path if each not in setting.path + path]
+    sys.path[:] = path + [each for each in sys.path if each not in context.path + path]
 
 
 def _set(variables: dict[str, str | None]) -> None:

@@ -29,14 +29,14 @@ from elaunch.worker.warm.preloading import HalfImported, Unsafe, preload
 _QUIET = 0.5  # ranks that are still importing have more need of the processor
 _MOST_SPARES = 16
 
+_Stamp = tuple[int, int] | None  # a file's time and size; None if it is missing
+
 
 class _Template:
     def __init__(self, state: State, target: list[str]) -> None:
         self._state, self._target = state, target
         self._server: Channel[Spawn] = Channel(socket.socket(fileno=state.channel), Spawn)
-        self._stamps: dict[
-            str, tuple[int, int] | None
-        ] = {}  # of the files that the imports rest on
+        self._stamps: dict[str, _Stamp] = {}  # of the files that the imports rest on
         self._sources = ""  # the text of the user's own
         self._settled: set[str] = set()
         self._halted = False
@@ -51,7 +51,7 @@ class _Template:
 
     def serve(self) -> None:
         """Returns only in a rank."""
-        opening, here = Opening(), witness.Setting({}, list(sys.path))
+        opening, here = Opening(), witness.Context({}, list(sys.path))
         names = opening.imports(self._target)
         # Installing a package changes the time of the folder that it goes into.
         self._watch(*opening.files, *(path for path in sys.path if not modules.is_own(f"{path}/")))
@@ -93,15 +93,16 @@ class _Template:
         """Make the imports that the ranks have made. False if a request came in between."""
         if (sizes := self._record_sizes()) == self._studied:
             return True
-        for name, setting in witness.agreed(self._state.records):
+        for name, context in witness.agreed(self._state.records):
             if name in self._settled or name in sys.modules:
                 continue
-            path, sys.path = sys.path, setting.path if setting else sys.path
+            path, sys.path = sys.path, context.path if context else sys.path
             file, sys.path = modules.file_of(name), path
             if file and modules.is_own(file):
-                self._watch(*[file] * os.path.isfile(file))  # a folder changes with any file in it
-            elif setting and file and not modules.is_standard(name) and name != self._main_module:
-                self._preload(name, setting)
+                if os.path.isfile(file):  # a folder changes with any file in it
+                    self._watch(file)
+            elif context and file and not modules.is_standard(name) and name != self._main_module:
+                self._preload(name, context)
             elif file and not modules.is_standard(name):
                 continue  # the other ranks may yet come to it
             self._settled.add(name)
@@ -114,14 +115,14 @@ class _Template:
     def _main_module(self) -> str | None:
         return self._target[1] if self._target[0] == "-m" else None
 
-    def _preload(self, name: str, setting: witness.Setting) -> None:
+    def _preload(self, name: str, context: witness.Context) -> None:
         state = self._state
         self._halted |= name == state.unsafe
         if self._halted or any(f"{name}.".startswith(f"{each}.") for each in state.failing):
             return
         self._drop_spares()  # they would lack it
         try:
-            preload(name, setting.trusting(self._sources))
+            preload(name, context.trusting(self._sources))
         except HalfImported:
             state.failing.append(name)
             self._start_afresh()
@@ -136,7 +137,8 @@ class _Template:
                 self._sources += Path(file).read_text(errors="replace")
 
     def _start_afresh(self, why: str = "") -> NoReturn:
-        self._state.news += [encodable(why)] if why else []
+        if why:
+            self._state.news.append(encodable(why))
         start(self._state, self._target, _ENVIRONMENT)
 
     def _forget_records(self) -> None:
@@ -145,9 +147,8 @@ class _Template:
 
     def _keep_spares(self) -> bool:
         """Returns True in a spare, once it has become a rank."""
-        while len(self._spares) < min(
-            len(self._state.records), _MOST_SPARES
-        ) and not self._is_wanted(0):
+        wanted = min(len(self._state.records), _MOST_SPARES)
+        while len(self._spares) < wanted and not self._is_wanted(0):
             if self._fork():
                 return True
         return False
@@ -214,7 +215,7 @@ def _is_closed(spare: Channel[None]) -> bool:
     return spare.closed
 
 
-def _stamp(file: str) -> tuple[int, int] | None:
+def _stamp(file: str) -> _Stamp:
     try:
         status = os.stat(file)
     except OSError:

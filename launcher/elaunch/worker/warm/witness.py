@@ -11,12 +11,14 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Setting:
+class Context:
+    """What the script had changed by the time of an import."""
+
     variables: dict[str, str | None]  # those that differ from the rank's start; None is unset
     path: list[str]
     unknown: frozenset[str] = frozenset()  # variables that another rank may have otherwise
 
-    def trusting(self, sources: str) -> "Setting":
+    def trusting(self, sources: str) -> "Context":
         """Only a value that is spelt out in the code is sure to be the same in the next attempt."""
         computed = {
             name
@@ -25,7 +27,7 @@ class Setting:
             if f'"{value}"' not in sources and f"'{value}'" not in sources
         }
         known = {name: value for name, value in self.variables.items() if name not in computed}
-        return Setting(known, self.path, self.unknown | computed)
+        return Context(known, self.path, self.unknown | computed)
 
 
 class Witness(importlib.abc.MetaPathFinder):
@@ -52,28 +54,28 @@ class Witness(importlib.abc.MetaPathFinder):
         os.write(self._record, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
 
 
-def agreed(records: list[int]) -> Iterator[tuple[str, Setting | None]]:
-    """What any rank imported. The setting is None unless all did, with the same path."""
+def agreed(records: list[int]) -> Iterator[tuple[str, Context | None]]:
+    """What any rank imported. The context is None unless all did, with the same path."""
     seen = [_read(record) for record in records]
     for name in dict.fromkeys(name for each in seen for name in each):
-        settings = [each[name] for each in seen if name in each]
-        first = settings[0]
-        if len(settings) < len(seen) or any(each.path != first.path for each in settings):
+        contexts = [each[name] for each in seen if name in each]
+        first = contexts[0]
+        if len(contexts) < len(seen) or any(each.path != first.path for each in contexts):
             yield name, None
             continue
         differing = {
-            key for each in settings for key, _ in each.variables.items() ^ first.variables.items()
+            key for each in contexts for key, _ in each.variables.items() ^ first.variables.items()
         }
         shared = {key: value for key, value in first.variables.items() if key not in differing}
-        yield name, Setting(shared, first.path, frozenset(differing))
+        yield name, Context(shared, first.path, frozenset(differing))
 
 
-def _read(record: int) -> dict[str, Setting]:
-    imports: dict[str, Setting] = {}
-    setting = Setting({}, [])
+def _read(record: int) -> dict[str, Context]:
+    imports: dict[str, Context] = {}
+    context = Context({}, [])
     for line in os.pread(record, os.fstat(record).st_size, 0).split(b"\n")[:-1]:
         if isinstance(entry := json.loads(line), str):
-            imports.setdefault(entry, setting)
+            imports.setdefault(entry, context)
         else:
-            setting = Setting(*entry)
+            context = Context(*entry)
     return imports
