@@ -310,3 +310,10 @@ def test_a_rank_that_will_not_die_is_warned_of():
     scene.exits(0, 1)
     scene.killed_after(12)
     assert "rank 1 on host0 did not die" in scene.warnings()[0]
+
+
+def test_ranks_that_wait_for_rank_0_to_restore_are_in_their_first_step():
+    restoring = Position(Stage.JOINED, uses_api=True, phase=events.RESTORING, timeout=1800)
+    scene = stalled(None, REDUCE, at=[restoring, looping(500)], step=20, first_step=90)
+    assert scene.killed_after(100) == 91
+    assert scene.blame() == [("hang", [0])]

@@ -25,7 +25,8 @@ def overrun(attempt: Attempt, timeouts: Timeouts, clock: float) -> Deadline | No
         deadlines = [_rendezvous(attempt, live, timeouts)]
     else:
         stepping = any(position.stepping for position, _ in attempt.positions())
-        timed = [(at, d) for at in live if (d := _deadline(attempt, at, stepping, timeouts))]
+        facts = stepping, any(position.phase == RESTORING for position in live), timeouts
+        timed = [(at, d) for at in live if (d := _deadline(attempt, at, *facts))]
         # Ranks that have come to a save are only waiting, as long as others have not.
         working = [deadline for at, deadline in timed if at.phase not in (SAVING, RESTORING)]
         deadlines = working or [deadline for _, deadline in timed]
@@ -38,7 +39,7 @@ def overrun(attempt: Attempt, timeouts: Timeouts, clock: float) -> Deadline | No
 
 
 def _deadline(
-    attempt: Attempt, at: Position, stepping: bool, timeouts: Timeouts
+    attempt: Attempt, at: Position, stepping: bool, is_restoring: bool, timeouts: Timeouts
 ) -> Deadline | None:
     """How long the attempt may stand still for this rank's sake."""
     if at.phase in (SAVING, RESTORING):
@@ -50,7 +51,9 @@ def _deadline(
     if at.returned:
         return Deadline(attempt.active, timeouts.step, "timeouts.step", needs_waiter=True)
     if at.uses_api:
-        stepping = at.stage is not Stage.JOINED and at.step > attempt.first_step
+        # The attempt's first step is not known until rank 0 has restored.
+        known = not is_restoring or attempt.first_step > 0
+        stepping = known and at.stage is not Stage.JOINED and at.step > attempt.first_step
     name = "step" if stepping and not at.compiling else "first_step"
     seconds, source, chosen = getattr(timeouts, name), f"timeouts.{name}", name in timeouts.chosen
     if at.uses_api:
