@@ -17,6 +17,7 @@ from harness import is_alive, notes
 _LONGEST_PAUSES = {"rank": 5.0, "scribe": 10.0}
 _LONGEST_PAUSE, _LONGEST_OUTAGE = 16.0, 6.0
 _TARGET_PATIENCE = 20.0
+_WHILE_A_RANK_STAYS = ("start", "restore", "save")
 
 
 class NoTarget(Exception):
@@ -85,7 +86,7 @@ def _at_its_moment(job, fault, fired):
     if moment not in ("start", "restore") and (own or moment == "save"):
         _arm(job, fault, "step" if moment == "overlap" else moment)
     with contextlib.ExitStack() as afterwards:
-        if own or moment in ("start", "restore", "save"):
+        if own or moment in _WHILE_A_RANK_STAYS:
             _await(job, fault.number)
             afterwards.callback((job.notes / f"go-{fault.number}").touch)
         elif moment == "write":
@@ -112,9 +113,14 @@ def _stop_in_a_write(job):
     raise NoTarget("no write of the scribe's was caught")
 
 
-def _targets(job, target, rank=None):
+def _targets_of(job, fault):
+    patience = 1.0 if fault.moment in _WHILE_A_RANK_STAYS else _TARGET_PATIENCE
+    return _targets(job, fault.kind.target, fault.rank, patience)
+
+
+def _targets(job, target, rank=None, patience=_TARGET_PATIENCE):
     try:
-        return job.until(lambda: job.find(target, rank), f"a {target}", _TARGET_PATIENCE)
+        return job.until(lambda: job.find(target, rank), f"a {target}", patience)
     except Stuck:
         raise NoTarget(f"there is no {target}") from None
 
@@ -135,7 +141,7 @@ def _is_stopped(process):
 
 
 def _kill(job, fault):
-    targets = _targets(job, fault.kind.target, fault.rank)
+    targets = _targets_of(job, fault)
     if fault.kind.target == "everything":
         # As when a pod is killed: nothing gets to clear up, and its temporary folder goes with it.
         _send(targets, signal.SIGSTOP)
@@ -153,21 +159,21 @@ def _signal(number):
     """The proof is the launch's exit code."""
 
     def strike(job, fault):
-        targets = _targets(job, fault.kind.target)
+        targets = _targets_of(job, fault)
         _send(random.Random(fault.chance).sample(targets, len(targets)), number)
 
     return strike
 
 
 def _pause(job, fault):
-    targets = _targets(job, fault.kind.target, fault.rank)
+    targets = _targets_of(job, fault)
     _stop(job, targets)
     longest = _LONGEST_PAUSES.get(fault.kind.target, _LONGEST_PAUSE)
     job.after(2 + (longest - 2) * fault.chance, lambda: _send(targets[::-1], signal.SIGCONT))
 
 
 def _freeze(job, fault):
-    targets = _targets(job, fault.kind.target)
+    targets = _targets_of(job, fault)
     _stop(job, targets)
     job.when(lambda: not any(map(_is_stopped, targets)), lambda: None)  # it lasts until then
 
@@ -193,7 +199,8 @@ def _damage(job, fault):
     job.until(lambda: not job.strays(), "the last launch's processes to end")
     newest, seen = job.checkpoints()[-1], len(job.entries("Notice"))
     chance = random.Random(fault.chance)
-    path = chance.choice(sorted(newest.iterdir()))
+    names = [*sorted(json.loads((newest / "manifest.json").read_text())["files"]), "manifest.json"]
+    path = newest / chance.choice(names)
     data, middle = bytearray(path.read_bytes()), path.stat().st_size // 2
     how = chance.choice(["flip", "cut"] + ["remove"] * (path.name != "manifest.json"))
     if how == "flip":
