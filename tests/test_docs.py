@@ -17,6 +17,7 @@ LAYERS = [
     "doctor",
     "deploy",
     "launcher",
+    "outlets",
     "report",
     "supervisor",
     "agent",

@@ -124,6 +124,8 @@ def test_checkpoints_that_would_vanish_are_refused(render, url):
         ("--env=HF_TOKEN=hunter2 x.py", "--env-from"),
         ("--env=DB=sql://me:hunter2@db x.py", "holds a password"),
         ("checkpoint.url=s3://me:hunter2@bucket x.py", "holds a password"),
+        ("monitor.webhook=https://chat/hunter2 x.py", "monitor.webhook=env:NAME"),
+        ("--env=HOOK=https://chat/hunter2 monitor.webhook=env:HOOK x.py", "--env-from"),
         ("x.py --data=ftp://me:hunter2@host", "holds a password"),
     ],
 )

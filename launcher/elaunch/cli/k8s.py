@@ -6,6 +6,7 @@ import sys
 import yaml
 
 from elaunch.cli.deploying import Parser, invalid, matching, size, workload_of
+from elaunch.config import monitoring
 from elaunch.deploy import indexed_job, pods, ray_job
 from elaunch.deploy.pods import Pod, Volume
 from elaunch.deploy.workload import refuse_password
@@ -27,6 +28,8 @@ def main(words: list[str]) -> int:
     variables = dict(map(_variable, options.env))
     workload = workload_of(rest, int(options.gpus), variables)
     given = workload.config.settings
+    if (name := monitoring.webhook_variable(given.monitor)) in variables:
+        raise UsageError(f"--env {name} would print the webhook's URL; use --env-from SECRET")
     run_dir = given.run.dir or pods.RUN_DIR
     pods.refuse_vanishing(given.checkpoint.url or f"{run_dir}/checkpoints", options.volume)
     _refuse_shared_paths(options.volume)

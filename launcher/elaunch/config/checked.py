@@ -4,12 +4,11 @@ import contextlib
 import os
 import re
 import signal
-import urllib.parse
 from collections.abc import Collection
 
-from elaunch import network, plan
+from elaunch import plan
+from elaunch.config import monitoring
 from elaunch.config.settings import (
-    FROM_VARIABLE,
     MAX_NODES,
     MAX_WORKERS,
     Duration,
@@ -19,7 +18,6 @@ from elaunch.config.settings import (
     invalid,
 )
 from elaunch.errors import UsageError
-from elaunch.redaction import redact
 from elaunch.text import STREAMS_PATTERN, format_duration, parse_duration, parse_size
 
 _LEAST_SILENCE = 2.0
@@ -35,9 +33,7 @@ def check(settings: Settings) -> None:
     logs(settings, "")
     stop_signals(settings)
     nodes(settings)
-    listen_address(settings)
-    tensorboard_folder(settings)
-    _webhook_variable(settings)
+    monitoring.check(settings.monitor)
     _at_least("cluster.gpus", settings.cluster.gpus, 0)
     _at_least("cluster.cpus", settings.cluster.cpus, 1)
     _at_least("run.replay", settings.run.replay, 0)
@@ -190,54 +186,6 @@ def workers_per_node(settings: Settings) -> int | str | None:
     if not str(value).isdecimal() or not 1 <= int(str(value)) <= MAX_WORKERS:
         raise invalid("workers.per_node", value)
     return int(str(value))
-
-
-def listen_address(settings: Settings) -> network.Endpoint | None:
-    if (given := settings.monitor.listen) is None:
-        return None
-    text = f"{plan.LOOPBACK}:{given}" if str(given).isdecimal() else str(given)
-    with contextlib.suppress(ValueError):
-        if (address := network.parse_endpoint(text, default_port=-1)).port >= 0:
-            return address
-    raise invalid("monitor.listen", given)
-
-
-def tensorboard_folder(settings: Settings) -> bool | str:
-    """True stands for the run folder's own."""
-    given = settings.monitor.tensorboard
-    if isinstance(given, bool) or not given:
-        return bool(given)
-    if "://" in given:
-        raise invalid("monitor.tensorboard", redact(given))
-    return os.path.abspath(os.path.expanduser(given))
-
-
-def webhook_url(settings: Settings) -> str | None:
-    """Only where the run is launched: a variable need not be set where a job is merely printed."""
-    if not (name := _webhook_variable(settings)):
-        return settings.monitor.webhook or None
-    if not (url := os.environ.get(name, "").strip()):
-        raise UsageError(f"monitor.webhook names the variable {name}, which is not set; export it")
-    if not _is_web_url(url):
-        raise UsageError(f"monitor.webhook: the variable {name} holds no http or https URL")
-    return url
-
-
-def _webhook_variable(settings: Settings) -> str | None:
-    given = settings.monitor.webhook or ""
-    if named := re.fullmatch(rf"{FROM_VARIABLE}([A-Za-z_]\w*)", given, re.ASCII):
-        return named[1]
-    if given and not _is_web_url(given):
-        raise invalid("monitor.webhook", "***")  # a secret, even with a slip in it
-    return None
-
-
-def _is_web_url(text: str) -> bool:
-    with contextlib.suppress(ValueError):
-        parts = urllib.parse.urlsplit(text)
-        is_plain = re.fullmatch(r"https?://[!-~]+", text)
-        return bool(is_plain and parts.hostname and parts.port != 0)
-    return False
 
 
 def _seconds(key: str, value: Duration) -> float:

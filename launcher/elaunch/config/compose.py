@@ -22,7 +22,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elaunch.config import checked, files, overrides, recipes, settings
+from elaunch.config import checked, files, monitoring, overrides, recipes, settings
 from elaunch.config.recipes import Entry, Recipe
 from elaunch.config.settings import Settings
 from elaunch.errors import UsageError, did_you_mean
@@ -82,7 +82,8 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
 
 
 def to_yaml(composed: Settings) -> str:
-    return yaml.safe_dump(dataclasses.asdict(composed), sort_keys=False, allow_unicode=True)
+    shown = dataclasses.replace(composed, monitor=monitoring.to_show(composed.monitor))
+    return yaml.safe_dump(dataclasses.asdict(shown), sort_keys=False, allow_unicode=True)
 
 
 def _compose(words: list[str], file: Path | None) -> DictConfig:

@@ -15,7 +15,6 @@ T = TypeVar("T")
 Duration = int | float | str
 
 MAX_WORKERS, MAX_NODES = 1024, 16_384
-FROM_VARIABLE = "env:"  # before the name of the variable that holds a secret
 
 _SIZE = "a size of 1MiB or more, such as 512MiB or 2GiB"
 _STREAMS = "0, 1 (stdout), 2 (stderr), 3 (both), or those by local rank, as in 0:1,1:3"

@@ -57,6 +57,11 @@ class Workload:
 
     def check(self) -> None:
         given = self.config.settings
+        if any(re.match(r"\+*monitor\.webhook=.*://", word) for word in self.words):
+            raise UsageError(
+                "the webhook's URL is a secret, which would be printed and stored with the "
+                "job; give monitor.webhook=env:NAME (on Kubernetes, with --env-from SECRET)"
+            )
         for word in self.words:
             refuse_password(word)
         if key := next(filter(self.sets, _PLACED), None):

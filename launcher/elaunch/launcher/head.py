@@ -27,6 +27,7 @@ from elaunch.launcher.control import Control
 from elaunch.launcher.recorder import Recorder
 from elaunch.launcher.roles import Post
 from elaunch.launcher.station import Over, Station
+from elaunch.outlets.hub import Outlets
 from elaunch.plan import LOOPBACK, Member, Plan, Visit
 from elaunch.redaction import redact
 from elaunch.supervisor import embedded
@@ -39,13 +40,17 @@ _PATIENT_CLOSE, _HURRIED_CLOSE = 10.0, 2.0  # for the last lines to go out; a si
 
 def lead(station: Station, post: Post | None) -> Ended:
     """`post` is where other nodes may join. The end has been shown by the time this returns."""
-    lock = resume.lock_run_dir(station.request.run_dir)
-    try:
+    request = station.request
+    with contextlib.ExitStack() as holding:
+        holding.callback(os.close, resume.lock_run_dir(request.run_dir))
+        # Before the takeover, so that a busy port changes nothing.
+        outlets = Outlets(request.outlets, request.run_dir, request.timeouts.collective)
+        holding.callback(outlets.close)
         takeover = _take_over_when_possible(station)
-        with contextlib.closing(_Head(station, takeover, post)) as head:
-            return head.run()
-    finally:
-        os.close(lock)
+        outlets.recall()
+        head = _Head(station, takeover, post, outlets)
+        holding.callback(head.close)
+        return head.run()
 
 
 def _take_over_when_possible(station: Station) -> resume.Takeover:
@@ -65,10 +70,12 @@ def _take_over_when_possible(station: Station) -> resume.Takeover:
 
 
 class _Head:
-    def __init__(self, station: Station, takeover: resume.Takeover, post: Post | None) -> None:
+    def __init__(
+        self, station: Station, takeover: resume.Takeover, post: Post | None, outlets: Outlets
+    ) -> None:
         self._station, self._takeover, self._post = station, takeover, post
         self._request, self._display, request = station.request, station.display, station.request
-        self._log = station.open_log()
+        self._outlets, self._log = outlets, station.open_log()
         try:
             (request.run_dir / run_folder.CONFIG).write_text(request.config_yaml, "utf-8")
             self._recorder = Recorder(request, self._warn)
@@ -77,6 +84,8 @@ class _Head:
         self._has_attempt = False
 
     def close(self) -> None:
+        self._outlets.close()
+        self._attend_outlets()
         self._recorder.close(_HURRIED_CLOSE if self._station.stopping else _PATIENT_CLOSE)
 
     def run(self) -> Ended:
@@ -154,6 +163,7 @@ class _Head:
     ) -> NoReturn:
         station = self._station
         while True:
+            self._attend_outlets()
             sources: list[Any] = [supervisor, *children.sources(), *control.sources()]
             ready, signals = station.wait(sources)
             for wanted in control.requests(ready):
@@ -215,7 +225,13 @@ class _Head:
     def _record(self, entry: Entry) -> None:
         self._has_attempt |= isinstance(entry, entries.AttemptStarted)
         self._display.show(entry)
-        self._recorder.record(journal.line_of(entry))
+        line = journal.line_of(entry)
+        self._recorder.record(line)
+        self._outlets.hear(line)
+
+    def _attend_outlets(self) -> None:
+        for notice in self._outlets.attend():
+            self._record(notice)
 
     def _warn(self, text: str) -> None:
         self._display.show(entries.Notice(text, warning=True))

@@ -15,13 +15,14 @@ import msgspec
 
 from elaunch import plan, run_folder
 from elaunch.checkpoint.storage.folder import is_local
-from elaunch.config import cause_files, checked, recipes, settings
+from elaunch.config import cause_files, checked, monitoring, overrides, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError
 from elaunch.joining import Foreign
 from elaunch.launcher import placement
 from elaunch.launcher.allocator import preload_variables
 from elaunch.launcher.targets import target_of
+from elaunch.outlets.destinations import Destinations
 from elaunch.redaction import redact, without_logins
 from elaunch.text import encodable
 from elaunch.worker.spawning import PROGRAM
@@ -53,6 +54,7 @@ class Request:
     cluster: Foreign | None
     fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
     needs_store: bool  # it is known that the ranks will use checkpoint.url
+    outlets: Destinations
     defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
 
 
@@ -120,6 +122,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         cluster=cluster,
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
         needs_store=bool(given.checkpoint.url or recipe),
+        outlets=_outlets(given, meeting),
     )
     if recipe:
         recipes.check(recipe)
@@ -133,7 +136,9 @@ def _diagnosis(
 ) -> plan.Diagnosis:
     causes = Path(os.path.expanduser(given.logs.causes)) if given.logs.causes else None
     folders = (os.path.abspath(run_dir), os.getcwd(), tempfile.gettempdir(), "/dev/shm")
-    before = ["elaunch", *(word for word in options if word != "--")]
+    # A replay has no outlets, and its command must not give the webhook away.
+    kept = (word for word in options if not overrides.key_of(word).startswith("monitor."))
+    before = ["elaunch", *(word for word in kept if word != "--")]
     after = ["--"] * ("--" in options) + script
     return plan.Diagnosis(
         causes=cause_files.load(causes),
@@ -144,6 +149,17 @@ def _diagnosis(
         memory_limit=checked.memory_limit(given),
         folders=tuple(map(encodable, folders)),
         command=(encodable(shlex.join(before)), encodable(shlex.join(after))),
+    )
+
+
+def _outlets(given: settings.Settings, meeting: placement.Meeting | None) -> Destinations:
+    """None for a replay, which would pass for its run, or for a node that cannot be the head."""
+    if given.run.replay is not None or (meeting and meeting.rank):
+        return Destinations()
+    return Destinations(
+        monitoring.listen_address(given.monitor),
+        monitoring.tensorboard_folder(given.monitor),
+        monitoring.webhook_url(given.monitor),
     )
 
 

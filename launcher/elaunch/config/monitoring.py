@@ -1,0 +1,73 @@
+"""The values of the `monitor` settings. The webhook's URL is a secret, all of it."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import urllib.parse
+
+from elaunch import network, plan
+from elaunch.config.settings import MonitorSettings, invalid
+from elaunch.errors import UsageError
+from elaunch.redaction import MASK, hide, redact
+
+
+def check(given: MonitorSettings) -> None:
+    """From here on, this process masks the webhook's URL."""
+    listen_address(given)
+    tensorboard_folder(given)
+    name = webhook_variable(given)
+    hide(os.environ.get(name, "") if name else given.webhook or "")
+    if given.webhook and not name and not _is_web_url(given.webhook):
+        raise invalid("monitor.webhook", MASK)
+
+
+def listen_address(given: MonitorSettings) -> network.Endpoint | None:
+    if given.listen is None:
+        return None
+    text = str(given.listen)
+    with contextlib.suppress(ValueError):
+        address = network.parse_endpoint(
+            f"{plan.LOOPBACK}:{text}" if text.isdecimal() else text, -1
+        )
+        if address.port >= 0:
+            return address
+    raise invalid("monitor.listen", text)
+
+
+def tensorboard_folder(given: MonitorSettings) -> bool | str:
+    """True stands for the run folder's own."""
+    if not given.tensorboard or given.tensorboard is True:
+        return bool(given.tensorboard)
+    if "://" in given.tensorboard:
+        raise invalid("monitor.tensorboard", redact(given.tensorboard))
+    return os.path.abspath(os.path.expanduser(given.tensorboard))
+
+
+def webhook_variable(given: MonitorSettings) -> str | None:
+    named = re.fullmatch(r"env:([A-Za-z_]\w*)", given.webhook or "", re.ASCII)
+    return named[1] if named else None
+
+
+def webhook_url(given: MonitorSettings) -> str | None:
+    """Only for a launch: the variable need not be set where a job is merely printed."""
+    if not (name := webhook_variable(given)):
+        return given.webhook or None
+    if not (url := os.environ.get(name, "").strip()):
+        raise UsageError(f"monitor.webhook names the variable {name}, which is not set; export it")
+    if not _is_web_url(url):
+        raise UsageError(f"monitor.webhook: the variable {name} holds no http or https URL")
+    return url
+
+
+def to_show(given: MonitorSettings) -> MonitorSettings:
+    """Masked before it is quoted for YAML, which might put it past recognition."""
+    is_secret = given.webhook and not webhook_variable(given)
+    return dataclasses.replace(given, webhook=MASK) if is_secret else given
+
+
+def _is_web_url(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(text)
+        return bool(re.fullmatch(r"https?://[!-~]+", text) and parts.hostname and parts.port != 0)
+    return False

@@ -1,0 +1,17 @@
+"""Commits metrics that tell which attempt ran each step."""
+
+import os
+
+import numpy as np
+from script import ATTEMPT, mishap
+
+import elaunch
+
+job = elaunch.init("jax")
+state = job.restore({"count": np.zeros(4)})
+for step in job.steps(int(os.environ["STEPS"])):
+    if mishap(step, job) == "tell":
+        raise ConnectionError(f"cannot reach {os.environ['HOOK']}")
+    state["count"] += 1
+    rare = {"undone": 1} if (ATTEMPT, step) == (0, 7) else {}
+    job.commit(state, attempt=ATTEMPT, **rare)
