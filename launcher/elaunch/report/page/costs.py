@@ -101,6 +101,9 @@ def culprit_hosts(setbacks: list[Setback]) -> Counter[str]:
 
 def _by_host(group: list[Setback], hosts: int) -> list[Problem]:
     """A host that chance cannot account for is a problem of its own."""
+    steps = {setback.incident.step for setback in group}
+    if len(steps) == 1 and None not in steps:  # the step is at fault, wherever it runs
+        return [Problem(group, None)]
     for host, _ in culprit_hosts(group).most_common(1):
         expected = len(group) / hosts
         deviation = (expected * (1 - 1 / hosts)) ** 0.5

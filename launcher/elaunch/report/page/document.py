@@ -19,6 +19,7 @@ from elaunch.report.page import (
     spending,
     story,
     timeline,
+    verdict,
 )
 from elaunch.report.page.markup import Html, counted, join, moment, note, section, tag, text
 from elaunch.report.status import Status
@@ -32,7 +33,7 @@ def render(folder: Path, status: Status, place: str) -> str:
     problems = costs.problems_of(run, setbacks)
     compared = outliers.compare(run, curves.samples)
     listing = incidents.render(run, setbacks, problems, place)
-    suspicion = status.suspicion and incidents.suspicion(status.suspicion)
+    suspicion = incidents.suspicion(status.suspicion) if status.suspicion else None
     sections = {
         "fix": ("What to fix", overview.fixes(problems, compared, listing.attempts)),
         "timeline": ("Timeline", timeline.render(run, curves, listing.attempts)),
@@ -49,7 +50,7 @@ def render(folder: Path, status: Status, place: str) -> str:
     body = tag(
         "main",
         tag("header", tag("div", tag("h1", name), note(_about(run))), links),
-        overview.verdict(run, setbacks),
+        verdict.render(run, setbacks),
         overview.figures(run, setbacks),
         (section(it, title, content) for it, (title, content) in present.items()),
         tag("footer", _origin(run, place)),
@@ -62,11 +63,11 @@ def _about(run: story.Story) -> str:
     facts = []
     if latest:
         hosts = len(set(latest.hosts.values()))
-        facts.append(
-            counted(latest.world_size, "rank") + f" on {counted(hosts, 'host')}" * bool(hosts)
-        )
+        size = counted(latest.world_size, "rank")
+        facts.append(f"{size} on {counted(hosts, 'host')}" if hosts else size)
+    if len(run.launches) > 1:
+        facts.append(f"{len(run.launches):,} launches")
     if run.launches:
-        facts += [f"{len(run.launches):,} launches"] * (len(run.launches) > 1)
         began, ended = run.launches[0].began, run.launches[-1].ended
         facts.append(f"{moment(began)} to {moment(ended)} {time.strftime('%Z')}")
     return " · ".join(facts)
@@ -77,8 +78,7 @@ def _origin(run: story.Story, place: str) -> Html:
         f"Written by elaunch {__version__} on {time.strftime('%Y-%m-%d at %H:%M:%S %Z')}, from ",
         tag("code", text(place, 400)),
         ".",
-        " The run was still going; write the report again to see what is new."
-        * run.status.is_alive,
+        " The run was still going." if run.status.is_alive else None,
     )
 
 

@@ -50,16 +50,16 @@ def render(story: Story, setbacks: list[Setback], problems: list[Problem], place
             whole_room, short_room = whole_room - whole.size, short_room + whole.size
         else:
             row = _row(story, setback, _excerpt(incident, excerpt, place))
-            shortened += 1
+            whole = None
         if (short_room := short_room - row.size) < 0:
             break
+        shortened += 1 if whole is None else 0
         rows[number] = row
     ordered = [rows[number] for number in sorted(rows, reverse=True)]
     shown = len(ordered) if len(ordered) <= _SHOWN + 5 else _SHOWN
-    cuts = [f"{len(setbacks) - len(rows):,} older incidents are left out"] * (
-        len(rows) < len(setbacks)
-    )
-    cuts += [f"the evidence of {counted(shortened, 'incident')} is shortened"] * bool(shortened)
+    cuts = [f"the evidence of {counted(shortened, 'incident')} is shortened"] if shortened else []
+    if left_out := len(setbacks) - len(rows):
+        cuts.append(f"{left_out:,} of the oldest are left out")
     how = note(
         f"To keep this page small, {' and '.join(cuts)}. ",
         tag("code", _why(place, "N")),
@@ -107,7 +107,7 @@ def _facts(story: Story, setback: Setback) -> Html:
     culprits = format_ranks(incident.ranks) if incident.ranks else "not known"
     facts = {
         "When": moment(story.end_of(setback.attempt)),
-        "Culprit": culprits + f" on {', '.join(hosts)}" * bool(hosts),
+        "Culprit": f"{culprits} on {', '.join(hosts)}" if hosts else culprits,
         "Cause": ", ".join(incident.causes),
         "Cost": ", ".join(
             f"{format_duration(it)} {how}" for how, it in parts.items() if it >= 0.005

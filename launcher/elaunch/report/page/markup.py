@@ -87,7 +87,7 @@ def moment(when: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _pieces(content: Iterable[Content]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from elaunch.report.page import chart
-from elaunch.report.page.chart import Axis, Plane, Values
+from elaunch.report.page.chart import Axis, Envelope, Plane, Values
 from elaunch.report.page.history import LOSS, History, Series
 from elaunch.report.page.markup import Content, Html, counted, join, legend, note, tag, text
 from elaunch.report.page.story import Story
@@ -11,6 +11,11 @@ from elaunch.report.page.story import Story
 _COLUMNS, _MOST_MARKS = 600, 60
 _WIDE_RANGE = 30  # of the largest value to the usual one, from which the scale is logarithmic
 _CROSS, _PIN = "M-3.5-3.5l7 7m0-7l-7 7", "M0 0l-4-7h8z"
+_SAMPLED = "Not every step is recorded, so kept and lost work can differ even in an exact replay."
+_THINNED = (
+    "Where steps outnumber pixels, the line is their mean and the shade spans them all. "
+    "Lost work that is narrower than a pixel is drawn only if it differs."
+)
 
 
 def render(story: Story, history: History) -> Html:
@@ -34,7 +39,8 @@ def render(story: Story, history: History) -> Html:
         ("pin.back", "went back to this step", rollbacks),
         ("cross", "not finite", any(np.isnan(it.values).any() for it in every)),
     ]
-    thinned = any(len(it.steps) > 2 * _COLUMNS for it in every)
+    is_sampled = bool((np.diff(history.metrics[first].steps) > 1).any())
+    is_thinned = any(len(it.steps) > 2 * _COLUMNS for it in every)
     return join(
         _figure(first, history.metrics[first], lost[first], axis, rollbacks, _COLUMNS),
         legend((kind, meaning) for kind, meaning, is_drawn in keys if is_drawn),
@@ -45,9 +51,8 @@ def render(story: Story, history: History) -> Html:
                 for it in others
             ),
         ),
-        note("Where steps outnumber pixels, the line is their mean and the shade spans them all.")
-        if thinned
-        else None,
+        note(_SAMPLED) if is_sampled and lost[first].any() else None,
+        note(_THINNED) if is_thinned else None,
         _left_out(history),
     )
 
@@ -95,10 +100,7 @@ def _figure(
 ) -> Html:
     finite = ~np.isnan(series.values)
     plane = Plane(axis, _scale(series.values[finite & ~lost], series.values[finite & lost]))
-    shapes = (
-        _kept(plane, series, finite & ~lost, columns),
-        _lost(plane, series, finite & lost, columns),
-    )
+    shapes = _curves(plane, series, finite & ~lost, finite & lost, columns)
     standing = series.values[~lost]
     facts = []
     if len(standing):
@@ -109,7 +111,8 @@ def _figure(
         facts.append(f"{np.count_nonzero(~finite):,} not finite")
     if (series.values > plane.y.high).any() or (series.values < plane.y.low).any():
         facts.append("lost work goes off the scale")
-    facts += ["log scale"] * plane.y.log
+    if plane.y.log:
+        facts.append("log scale")
     size = "tall" if columns == _COLUMNS else "short"
     return tag(
         "figure",
@@ -124,7 +127,7 @@ def _scale(kept: Values, lost: Values) -> Axis:
     """Lost work may widen it only so far, since a blow-up would flatten all that was kept."""
     values = kept if len(kept) else lost
     if not len(values):
-        return Axis(0, 1)
+        return chart.value_axis(0, 1)
     low, high = float(values.min()), float(values.max())
     is_log = low > 1e-100 and high > _WIDE_RANGE * float(np.median(values))
     if len(lost):
@@ -134,13 +137,29 @@ def _scale(kept: Values, lost: Values) -> Axis:
     return chart.log_axis(low, high) if is_log else chart.value_axis(low, high)
 
 
-def _kept(plane: Plane, series: Series, chosen: Values, columns: int) -> Content:
-    steps, values = series.steps[chosen], series.values[chosen]
+def _curves(plane: Plane, series: Series, kept: Values, lost: Values, columns: int) -> Content:
+    steps, values = series.steps[kept], series.values[kept]
     if len(steps) <= 2 * columns:
-        kind = "train.dot" if len(steps) == 1 else "train"
-        return plane.line(kind, steps, values) if len(steps) else None
+        line = plane.line("train.dot" if len(steps) == 1 else "train", steps, values)
+        return line if len(steps) else None, _lost(plane, series, lost, columns)
     few = chart.envelope(plane.x, steps, values, columns)
-    return plane.band("spread", few.xs, few.lows, few.highs), plane.line("train", few.xs, few.means)
+    return (
+        plane.band("spread", few.xs, few.lows, few.highs),
+        plane.line("train", few.xs, few.means),
+        _lost(plane, series, _telling(series, lost, few, plane.x, columns), columns),
+    )
+
+
+def _telling(series: Series, lost: Values, kept: Envelope, axis: Axis, columns: int) -> Values:
+    """Lost work that is narrower than a column, and like what was kept, would only hide that."""
+    steps, values = series.steps[lost], series.values[lost]
+    _, firsts, sizes = np.unique(series.attempts[lost], return_index=True, return_counts=True)
+    widths = axis.share(steps[firsts + sizes - 1]) - axis.share(steps[firsts])
+    lows, highs = np.interp(steps, kept.xs, kept.lows), np.interp(steps, kept.xs, kept.highs)
+    is_unlike = np.abs(values - (lows + highs) / 2) > highs - lows
+    telling = lost.copy()
+    telling[lost] = np.repeat(widths * columns >= 1, sizes) | is_unlike
+    return telling
 
 
 def _lost(plane: Plane, series: Series, chosen: Values, columns: int) -> Content:
@@ -153,7 +172,7 @@ def _lost(plane: Plane, series: Series, chosen: Values, columns: int) -> Content
         return plane.lines("lost", list(pieces))
     few = chart.envelope(plane.x, steps, values, columns)
     strokes = zip(few.xs, few.lows, few.highs, strict=True)
-    return plane.lines("lost.thin", [((x, x), (low, high)) for x, low, high in strokes])
+    return plane.lines("lost", [((x, x), (low, high)) for x, low, high in strokes])
 
 
 def _crosses(axis: Axis, series: Series, most: int) -> Content:

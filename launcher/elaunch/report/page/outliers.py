@@ -1,6 +1,5 @@
 """Each rank's usual step time, waiting and memory, and the ranks that stand out."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -94,9 +93,11 @@ def compare(story: Story, samples: list[Sample]) -> Ranks:
 
 
 def quantiles(rows: Values, shares: list[float]) -> Values:
-    """For each share, that quantile of each row's known values."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for an empty row
-        return np.asarray(np.nanquantile(rows, shares, axis=1))
+    """For each share, that quantile of each row's known values. `np.nanquantile` is far slower."""
+    ordered, each = np.sort(rows, axis=1), np.arange(len(rows))  # NaN comes last
+    places = np.outer(shares, np.maximum(0, (~np.isnan(rows)).sum(axis=1) - 1))
+    below, above = (ordered[each, it(places).astype(int)] for it in (np.floor, np.ceil))
+    return np.asarray(below + (above - below) * (places % 1))
 
 
 def _compared(gauge: Gauge, values: Values) -> Comparison:

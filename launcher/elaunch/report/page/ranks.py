@@ -37,8 +37,9 @@ def render(story: Story, samples: list[Sample], ranks: Ranks) -> Html:
         ("stroke.train", "the median rank"),
         ("middle", "the middle 80% of ranks"),
         ("spread", "all ranks"),
-        *[("stall", "a rank that stands out")] * any(it.outliers for it in ranks.comparisons),
     ]
+    if any(comparison.outliers for comparison in ranks.comparisons):
+        keys.append(("stall", "a rank that stands out"))
     compared = {comparison.gauge: comparison for comparison in ranks.comparisons}
     charts = [
         (_over_time(story, samples, gauge), _by_rank(compared[gauge], ranks))

@@ -12,7 +12,7 @@ _SHOWN, _MOST = 6, 200
 
 def checkpoints(story: Story) -> Html:
     status, stored = story.status, [entry for _, entry in story.checkpoints]
-    snapshots = status.snapshots and note(text(snapshots_line(status.snapshots), 400))
+    snapshots = note(text(snapshots_line(status.snapshots), 400)) if status.snapshots else None
     if not stored or not status.launch:
         return join(note("No checkpoint has been stored through elaunch."), snapshots)
     rows = [
@@ -26,7 +26,7 @@ def checkpoints(story: Story) -> Html:
         ]
         for time, entry in story.checkpoints[::-1][:_MOST]
     ]
-    columns = ["Step.number", "Stored.fill", "Attempt.number.wide", "Size.number", "Took.number"]
+    columns = ["Step.number", "Stored.fill.wide", "Attempt.number.wide", "Size.number", "Took.number"]
     seconds = [entry.seconds for entry in stored]
     return join(
         tag(
@@ -48,7 +48,7 @@ def warnings(story: Story) -> Html:
     for time, words in reversed(story.status.warnings):
         times.setdefault(words, []).append(time)
     rows = [
-        [moment(each[0]), (text(words, 500), f" ({len(each):,} times)" * (len(each) > 1))]
+        [moment(each[0]), (text(words, 500), f" ({len(each):,} times)" if each[1:] else None)]
         for words, each in list(times.items())[:_MOST]
     ]
     every = tag("code", "elaunch status --json")

@@ -80,7 +80,7 @@ def render(story: Story, history: History, listed: set[int]) -> Html:
     return join(
         _steps(story, history, axis),
         Plane(axis, Axis(0, 1)).draw("lane", "Phases over time", None, (lane, pins)),
-        legend([*keys, *[("pin", text("incident"))] * bool(listed)]),
+        legend([*keys, ("pin", "incident")] if listed else keys),
         note(gaps) if len(story.launches) > 1 else None,
         _attempts(story, spans, listed),
     )
@@ -100,7 +100,7 @@ def _spans(story: Story, history: History, attempt: Attempt) -> list[Span]:
     changes = [(attempt.started, "starting"), *(it for it in phases if it[0] < sound_until), *tail]
     times = np.clip([*(time for time, _ in changes), end], attempt.started, end)
     edges = story.elapsed(np.maximum.accumulate(times)).tolist()
-    spans = (Span(*edges[place : place + 2], phase) for place, (_, phase) in enumerate(changes))
+    spans = (Span(edges[at], edges[at + 1], phase) for at, (_, phase) in enumerate(changes))
     return [span for span in spans if span.end > span.start]
 
 
@@ -110,7 +110,8 @@ def _lane(spans: list[Span], axis: Axis, columns: int) -> Content:
         return [
             chart.block(
                 span.kind,
-                *axis.share(span[:2]).tolist(),
+                float(axis.share(span.start)),
+                float(axis.share(span.end)),
                 tip=(text(span.phase, 60), f": {format_duration(span.end - span.start)}"),
             )
             for span in spans
@@ -171,7 +172,7 @@ def _steps(story: Story, history: History, axis: Axis) -> Html | None:
         plane.line("train", times, steps),
     )
     drawing = plane.draw("steps", "Steps over time", shapes, _launches(story, axis))
-    return join(tag("h3", "Steps and phases over time"), drawing)
+    return join(note("The step that the run had reached, and below it the phase of most ranks"), drawing)
 
 
 def _attempts(story: Story, spans: dict[int, list[Span]], listed: set[int]) -> Html:
