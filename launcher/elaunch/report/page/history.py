@@ -2,8 +2,10 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,8 +16,10 @@ from elaunch.report.page.story import Story
 
 MOST_METRICS = 25
 LOSS = "loss"
-_BATCH = 500  # lines: enough for NumPy to pay, and few enough to spare the garbage collector
+_BATCH = 2000  # commits: a million are too many to keep as objects
 _LARGEST = 1e150  # so that sums and differences stay finite
+
+_Metrics: TypeAlias = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -48,17 +52,8 @@ def read(folder: Path, story: Story) -> History:
     commits = [history.commits]
     parts: dict[str, list[Values]] = {LOSS: []}
     lines = itertools.chain.from_iterable(journal.read_history(folder, it) for it in story.segments)
-    while batch := list(itertools.islice(lines, _BATCH)):
-        measured = [line.entry for line in batch if type(line.entry) is entries.Measured]
-        times = [line.time for line in batch if type(line.entry) is entries.Measured]
-        if len(measured) < len(batch):
-            for line in batch:
-                _note(history, line)
-        if not measured:
-            continue
-        places = np.array([[it.attempt for it in measured], [it.step for it in measured]], float)
-        commits.append(np.column_stack([times, places[1]]))
-        given = [it.metrics for it in measured]
+    for places, given in _batches(lines, history):
+        commits.append(places[:, [0, 2]])
         for name in dict.fromkeys(itertools.chain.from_iterable(given)):
             if name in parts or len(parts) < MOST_METRICS:
                 parts.setdefault(name, []).append(_rows(name, given, places))
@@ -69,9 +64,26 @@ def read(folder: Path, story: Story) -> History:
     return history
 
 
-def _rows(name: str, given: list[dict[str, float | None]], places: Values) -> Values:
+def _batches(lines: Iterable[Line], history: History) -> Iterator[tuple[Values, list[_Metrics]]]:
+    """Rows of time, attempt and step, and their metrics. The other entries go into `history`."""
+    places: list[float] = []
+    given: list[_Metrics] = []
+    for line in lines:
+        entry = line.entry
+        if type(entry) is not entries.Measured:
+            _note(history, line)
+            continue
+        places += line.time, entry.attempt, entry.step
+        given.append(entry.metrics)
+        if len(given) == _BATCH:
+            yield np.array(places, float).reshape(-1, 3), given
+            places, given = [], []
+    yield np.array(places, float).reshape(-1, 3), given
+
+
+def _rows(name: str, given: list[_Metrics], places: Values) -> Values:
     values = np.array([metrics.get(name, np.inf) for metrics in given], float)
-    return np.vstack([places, values.clip(-_LARGEST, _LARGEST)])[:, values != np.inf]
+    return np.vstack([places[:, 1:].T, values.clip(-_LARGEST, _LARGEST)])[:, values != np.inf]
 
 
 def _note(history: History, line: Line) -> None:

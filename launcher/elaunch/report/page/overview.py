@@ -38,7 +38,7 @@ def _cost(name: str, story: Story, setbacks: list[Setback]) -> Html:
     seconds = sum(setback.seconds for setback in setbacks)
     hours = sum(setback.seconds * setback.attempt.world_size for setback in setbacks) / 3600
     share = f"{seconds / (story.seconds or 1):.1%}"
-    aside = f"{share}, or {hours:,.0f} rank-hours" if hours >= 2 else f"{share} of the time"
+    aside = f"{share} · {hours:,.0f} rank-hours" if hours >= 2 else f"{share} of the time"
     return _tile(name, format_duration(seconds), aside)
 
 
@@ -46,10 +46,10 @@ def _checkpoint(story: Story) -> Html:
     step, aside = story.status.good_step, ""
     if story.checkpoints and story.status.is_alive:
         age = story.seconds - float(story.elapsed(story.checkpoints[-1][0]))
-        aside = f"{format_duration(age)} ago"
+        aside = f"stored {format_duration(age)} ago"
     elif story.checkpoints:
-        aside = f"{len(story.checkpoints):,} stored in all"
-    return _tile("Last checkpoint", "none" if step is None else f"step {step:,}", aside)
+        aside = counted(len(story.checkpoints), "checkpoint")
+    return _tile("Last good step", "none" if step is None else f"{step:,}", aside)
 
 
 def fixes(problems: list[Problem], ranks: Ranks, listed: set[int]) -> Html | None:

@@ -26,7 +26,13 @@ def checkpoints(story: Story) -> Html:
         ]
         for time, entry in story.checkpoints[::-1][:_MOST]
     ]
-    columns = ["Step.number", "Stored.fill.wide", "Attempt.number.wide", "Size.number", "Took.number"]
+    columns = [
+        "Step.number",
+        "Stored.fill.wide",
+        "Attempt.number.wide",
+        "Size.number",
+        "Took.number",
+    ]
     seconds = [entry.seconds for entry in stored]
     return join(
         tag(

@@ -172,7 +172,9 @@ def _steps(story: Story, history: History, axis: Axis) -> Html | None:
         plane.line("train", times, steps),
     )
     drawing = plane.draw("steps", "Steps over time", shapes, _launches(story, axis))
-    return join(note("The step that the run had reached, and below it the phase of most ranks"), drawing)
+    return join(
+        note("The step that the run had reached, and below it the phase of most ranks"), drawing
+    )
 
 
 def _attempts(story: Story, spans: dict[int, list[Span]], listed: set[int]) -> Html:
