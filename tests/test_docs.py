@@ -61,3 +61,20 @@ def test_recipes_use_only_the_public_api():
     ours = {name for name in ours if not name.startswith("recipes.common.")}
     assert ours
     assert ours <= set(elaunch.__all__)
+
+
+def anchors_of(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
+    readme, pages, broken = ROOT / "README.md", list((ROOT / "docs").glob("*.md")), []
+    for page in [readme, *pages]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []

@@ -64,7 +64,9 @@ def by_spy(pid: int, native: bool) -> tuple[Thread, ...]:
                 )
                 for t in threads
             )
-    reason = done.stderr.decode(errors="replace").strip().partition("\n")[0][:100]
+    complaint = done.stderr.decode(errors="replace").strip()
+    denied = "permission denied" in complaint.lower()  # which py-spy gives only as a cause, below
+    reason = "permission denied" if denied else complaint.partition("\n")[0][:100]
     raise NoStacks(f"py-spy: {reason.removeprefix('Error: ')}")
 
 

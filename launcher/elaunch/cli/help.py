@@ -14,8 +14,12 @@ Usage:
   elaunch +recipe=NAME [KEY=VALUE ...]
   elaunch [KEY=VALUE ...] SCRIPT [ARGUMENT ...]
   elaunch [TORCHRUN'S FLAGS] [KEY=VALUE ...] [-m MODULE | --no-python PROGRAM] [ARGUMENT ...]
-  elaunch status RUN_DIR [--json]
-  elaunch why RUN_DIR [--attempt N] [--full]
+  elaunch drill [--steps N] [--faults LIST] <the usual arguments>
+  elaunch doctor [KEY=VALUE ...] [--json]
+  elaunch status RUN_DIR|URL [--json] [--watch]
+  elaunch why RUN_DIR|URL [--attempt N] [--full]
+  elaunch report RUN_DIR|URL [--output FILE]
+  elaunch logs RUN_DIR [--rank N] [--attempt N] [--follow]
   elaunch stacks RUN_DIR [--native]
   elaunch checkpoint list|verify|export URL
   elaunch k8s --image IMAGE [OPTION ...] <the usual arguments>
