@@ -28,11 +28,11 @@ class AgentActor:
         self._changed = threading.Condition()
         self._line: Line[AgentEvent | Output, AgentCommand] = Line(_now())
         self._death: Exception | None = None
-        self._host = Guest(plan, visit, self._emit) if visit else LauncherLink(plan)
-        plan = self._host.plan
+        self._launcher = Guest(plan, visit, self._emit) if visit else LauncherLink(plan)
+        plan = self._launcher.plan
         # The head's agent is on the supervisor's machine, so no network can cut it off.
         self._lease = None if not plan.member or plan.member.is_head else plan.nodes.lease
-        self._agent = Agent(node, self._host, self._emit, _RayPeers(), self._require_lease)
+        self._agent = Agent(node, self._launcher, self._emit, _RayPeers(), self._require_lease)
         self._line.in_touch = _now()
         threading.Thread(target=self._run, name="agent", daemon=True).start()
         if self._lease:
@@ -54,7 +54,7 @@ class AgentActor:
 
     def close(self, ended: Ended) -> Parcel[AgentEvent | Output]:
         self._agent.console.flush()
-        self._host.close(ended)
+        self._launcher.close(ended)
         with self._changed:
             return self._line.parcel()
 
@@ -62,12 +62,10 @@ class AgentActor:
         pass
 
     def read(self, file: str, offset: int, size: int) -> bytes | None:
-        keeper = self._agent.keeper
-        return keeper.read(file, offset, size) if keeper else None
+        return self._agent.keeper.read(file, offset, size)
 
     def leave_copy(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        keeper = self._agent.keeper
-        return keeper.copies.add(attempt, step, index, data) if keeper else False
+        return self._agent.keeper.copies.add(attempt, step, index, data)
 
     def _emit(self, event: AgentEvent | Output) -> None:
         with self._changed:
@@ -94,7 +92,7 @@ class AgentActor:
             try:
                 waited = format_duration(self._lease)
                 text = f"out of touch with the head for {waited}, so this node's ranks are stopped"
-                self._host.resign(Notice(text, warning=True))
+                self._launcher.resign(Notice(text, warning=True))
             finally:
                 os._exit(1)
 

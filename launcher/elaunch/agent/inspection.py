@@ -40,10 +40,10 @@ class _Subject:
     answers: queue.SimpleQueue[Answer]
 
 
-def begin(workers: dict[int, Worker], native: bool, done: Callable[[list[Finding]], None]) -> None:
+def begin(live: dict[int, Worker], native: bool, done: Callable[[list[Finding]], None]) -> None:
     subjects = []
-    for rank, worker in workers.items():
-        if worker.pid and not worker.exited:
+    for rank, worker in live.items():
+        if worker.pid:
             counts = worker.page.counts()
             known = Finding(
                 rank,

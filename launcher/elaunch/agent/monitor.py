@@ -16,7 +16,7 @@ from elaunch.agent import memory
 from elaunch.agent.gpus import Gpus
 from elaunch.agent.side_logs import SideLogs
 from elaunch.agent.snapshots.keeper import Keeper
-from elaunch.events import AgentEvent, Position, Surveyed, Weighed
+from elaunch.events import Position, Surveyed, Weighed
 from elaunch.findings import Growth
 from elaunch.plan import Diagnosis
 from elaunch.processes import children_of, state_of
@@ -35,8 +35,8 @@ class Monitor:
         attempt: int,
         settings: Diagnosis,
         gpus: Callable[[], Gpus],
-        keeper: Keeper | None,
-        emit: Callable[[AgentEvent], None],
+        keeper: Keeper,
+        emit: Callable[[Weighed | Surveyed], None],
     ) -> None:
         self.ranks: dict[int, tuple[int, Position]] = {}  # with pid; the loop replaces it whole
         self._node, self._attempt, self._settings, self._emit = node, attempt, settings, emit
@@ -85,27 +85,26 @@ class Monitor:
     def _weigh(self) -> None:
         ranks, sizes = self.ranks, collections.Counter[tuple[int, str]]()
         roles = {pid: (rank, "") for rank, (pid, _) in ranks.items()} | self._children()
-        mapped = self._keeper.mapped if self._keeper else {}
+        mapped = self._keeper.mapped
         if mapped is None:
             return  # a rank is mapping a slot, which would look like a spike
         slots = {ranks[rank][0]: size for rank, size in mapped.items() if rank in ranks}
         weights = self._scales.weigh(list(roles), slots)
-        if self._keeper and self._keeper.mapped != mapped:
+        if self._keeper.mapped != mapped:
             return
         for pid, size in weights.items():
             sizes[roles[pid]] += size
-        for rank, name in sizes.keys() | self._sizes.keys() if self._sizes else ():
-            if rank in ranks:
+        for rank, name in sizes.keys() | self._sizes.keys():
+            if self._sizes and rank in ranks:
                 process = f"rank {rank}'s child {name}" if name else f"rank {rank}"
                 change = sizes[rank, name] - self._sizes.get((rank, name), 0)
                 self._growth[rank, process, ranks[rank][1].phase_name()] += change
         # What start-up and the first step take is no leak.
         if self._sizes or any(position.stepping for _, position in ranks.values()):
             self._sizes = dict(sizes)
-        used, room = sizes.total(), memory.room().free
-        if self._keeper:
-            room += self._keeper.held  # which is given up before memory runs out
-            self._keeper.note_ranks(used)
+        # The snapshots are given up before memory runs out.
+        used, room = sizes.total(), memory.room().free + self._keeper.held
+        self._keeper.note_ranks(used)
         if self._settings.memory_limit is not None:
             room = min(room, self._settings.memory_limit - used)
         growers = self._growth.most_common(_MOST_GROWERS)

@@ -34,8 +34,7 @@ class Worker:
     log: RankLog
     error_file: Path
     pid: int | None = None
-    exited: bool = False
-    failed: bool = False
+    exit_code: int | None = None
     answers: queue.SimpleQueue[Answer] = field(default_factory=queue.SimpleQueue)
 
     def position(self) -> Position:

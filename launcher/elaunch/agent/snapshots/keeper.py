@@ -1,10 +1,12 @@
 """The keeper: a thread of the agent that hands slots to the ranks, and has them sealed.
 
-Its public methods may be called from any thread. Most only queue work for its own.
+Its public methods may be called from any thread. Most only queue work for its own. With
+snapshots turned off no rank can reach it, so it holds nothing and has nothing to tell.
 """
 
 import functools
 import os
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -71,9 +73,9 @@ class Keeper:
         self._told: tuple[tuple[events.Kept, ...], int] = ((), 0)  # to the supervisor
         self._cost: float | None = None  # of the newest snapshot, until it is told
 
-        assert plan.keeper_socket
-        self._listener = listen(plan.keeper_socket)
-        self._loop.watch(self._listener.fileno(), self._accept)
+        if plan.keeper_socket:
+            listener = listen(plan.keeper_socket)
+            self._loop.watch(listener.fileno(), lambda: self._accept(listener))
         if plan.peers_socket:
             Relay(plan.peers_socket, peers)
         threading.Thread(target=self._run, name="keeper", daemon=True).start()
@@ -187,8 +189,8 @@ class Keeper:
 
         self._after_sealing.append(tell)
 
-    def _accept(self) -> None:
-        channel: Channel[messages.Request] = Channel(self._listener.accept()[0], messages.Request)
+    def _accept(self, listener: socket.socket) -> None:
+        channel: Channel[messages.Request] = Channel(listener.accept()[0], messages.Request)
         self._loop.watch(channel.fileno(), lambda: self._hear(channel))
 
     def _hear(self, channel: Channel[messages.Request]) -> None:
@@ -209,7 +211,6 @@ class Keeper:
     def _serve(
         self, channel: Channel[messages.Request], rank: int, request: messages.Request
     ) -> None:
-
         def forget() -> None:
             self._shelf.forget()
             self._shelf.settled = 0
