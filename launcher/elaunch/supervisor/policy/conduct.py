@@ -47,7 +47,7 @@ class Conduct:
                 self._observe(event, now)
             case events.Relayed():
                 self._relayed(event.rank, event.message, now)
-            case events.Held() if attempt.uncleared is None:
+            case events.Held() if not attempt.is_ending:
                 self._out.send_to_all(attempt, attempt.agreement.hear(event))
             case events.Inspected():
                 self._inspected(event, now)
@@ -66,8 +66,9 @@ class Conduct:
 
     def tick(self, now: float, elapsed: float, stop: signal.Signals | None) -> None:
         attempt = self.attempt
-        if attempt.uncleared is not None:
-            if now - elapsed - attempt.ending_since <= _SLOW_DEATH < now - attempt.ending_since:
+        if attempt.is_ending:
+            dying_for = now - attempt.ending_since
+            if dying_for - elapsed <= _SLOW_DEATH < dying_for:
                 self._warn_of_survivors()
             return
         if self._progress is None or now - self._progress[1] >= _PROGRESS_INTERVAL:
@@ -90,7 +91,7 @@ class Conduct:
             self.ask(Action.SAVE)
 
     def ask(self, action: Action, orders_read: int | None = None) -> None:
-        if self.attempt.uncleared is None:
+        if not self.attempt.is_ending:
             self._out.send_to_all(self.attempt, self.attempt.agreement.ask(action, orders_read))
 
     def stored(self, stored: entries.Stored, now: float) -> None:
@@ -99,7 +100,7 @@ class Conduct:
 
     def want_stacks(self, native: bool) -> None:
         self._stacks_wanted = True
-        if self.attempt.uncleared is None:
+        if not self.attempt.is_ending:
             self._watch.want_stacks(native)
         else:
             self._answer_stacks(NO_RANKS)
@@ -138,7 +139,7 @@ class Conduct:
 
     def kill(self, now: float) -> None:
         attempt = self.attempt
-        if attempt.uncleared is None:
+        if not attempt.is_ending:
             attempt.uncleared, attempt.ending_since = attempt.hosts.keys() - self._out.lost, now
             self._answer_stacks(NO_RANKS)
             self._out.send_to_all(attempt, commands.Kill(attempt.number))
@@ -158,7 +159,7 @@ class Conduct:
             self._progress = progress, now
             self._out.add(progress)
         self._out.add(*self._history.phased(progress, now))
-        self._out.add(*self._history.sampled(now, ending=attempt.uncleared is not None))
+        self._out.add(*self._history.sampled(now, ending=attempt.is_ending))
 
     def _exited(self, exited: events.Exited, now: float) -> None:
         attempt = self.attempt
@@ -211,7 +212,7 @@ class Conduct:
         if ruling.overview is not None:
             self._answer_stacks(ruling.overview)
         # A rank that has failed is a better explanation, and its own time is running.
-        if attempt.uncleared is not None or attempt.signalled or verdict.has_failure(attempt):
+        if attempt.is_ending or attempt.signalled or verdict.has_failure(attempt):
             return
         if ruling.kill:
             attempt.stall = ruling.kill
@@ -245,8 +246,10 @@ class Conduct:
                 self._tiers.store_fails = True
                 self._tiers.schedule_save(now)
             case events.Saved(size=int(size)):
-                facts = (attempt.number, message.step, message.seconds, size)
-                self.stored(entries.Stored(*facts, place=message.place), now)
+                stored = entries.Stored(
+                    attempt.number, message.step, message.seconds, size, place=message.place
+                )
+                self.stored(stored, now)
             case events.Asked():
                 self.ask(message.action, message.orders_read)
             case events.Raised():
@@ -270,10 +273,18 @@ class Conduct:
         if restored.source != entries.FROM_MEMORY:
             self._tiers.stored_step = restored.step
         self._recovery.repeats.skipped |= restored.skipped
-        lost = max(0, setback[0] - restored.step) if setback else None
-        seconds = now - setback[1] if setback else None
-        facts = (restored.step, restored.source, lost, seconds, restored.by_framework)
-        self._out.add(entries.Resumed(self.attempt.number, *facts, restored.from_peers))
+        lost = max(0, setback.step - restored.step) if setback else None
+        seconds = now - setback.time if setback else None
+        resumed = entries.Resumed(
+            self.attempt.number,
+            restored.step,
+            restored.source,
+            lost,
+            seconds,
+            restored.by_framework,
+            restored.from_peers,
+        )
+        self._out.add(resumed)
 
     def _react(self, failed_rank: int, now: float, grace: float) -> None:
         # A victim's culprit may still be in a `finally`, and killing it would lose its error.
