@@ -3,7 +3,7 @@
 import pytest
 
 import elaunch
-from elaunch.cli import sweep
+from elaunch.cli import run, sweep
 from elaunch.cli.command_line import parse
 from harness import WORKLOADS, notes, workload
 from harness import elaunch as command
@@ -51,13 +51,13 @@ def test_a_sweep_goes_on_past_a_failure_and_later_runs_only_what_is_left(tmp_pat
 )
 def test_each_trial_has_places_of_its_own(conf, words, folder, url):
     line = parse(["--multirun", "-cd", str(conf), "+recipe=mine", "recipe.rate=1,2", *words])
-    first, second = sweep._requests(sweep._trials(line)).values()
+    first, second = sweep.requests_of(sweep.trials_of(line), run.request_of).values()
     assert (str(first.run_dir), first.checkpoints.url) == (folder, url)
     assert second.checkpoints.url != url
 
 
 def test_values_that_are_no_file_names_get_distinct_folders():
-    labels = list(sweep._trials(parse(["recipe.data=../a/b,../a_b,'$(x)'"])))
+    labels = list(sweep.trials_of(parse(["recipe.data=../a/b,../a_b,'$(x)'"])))
     assert len({label.lower() for label in labels}) == 3
     assert not [label for label in labels if set(label) & set("/$(' ")]
 

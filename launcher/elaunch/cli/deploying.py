@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from elaunch.cli import command_line, torchrun
-from elaunch.config.compose import compose
+from elaunch.cli import command_line
+from elaunch.cli.run import config_of
 from elaunch.deploy.workload import Workload
 from elaunch.errors import UsageError
 from elaunch.text import parse_size
@@ -38,8 +38,7 @@ def workload_of(words: list[str], gpus: int, environment: Mapping[str, str]) -> 
         raise UsageError("a sweep cannot be one job: print one for each trial, with its run.name")
     if line.action != "run":
         raise UsageError(f"with --{line.action} the job would run nothing; leave it out")
-    flags = torchrun.translate(line.flags, line.overrides, environment)
-    config = compose([*flags.overrides, *line.overrides], line.config_dirs)
+    config, _ = config_of(line, environment)
     if config.settings.nodes.max > 1 and any(flag.name == "standalone" for flag in line.flags):
         raise UsageError("--standalone is for one node, but --nnodes asks for more; leave it out")
     entry = config.recipe.entry if config.recipe else None

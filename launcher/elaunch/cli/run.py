@@ -2,15 +2,19 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import elaunch
 from elaunch.cli import torchrun
 from elaunch.cli.command_line import CommandLine, parse
 from elaunch.cli.main import SUBCOMMANDS
+from elaunch.cli.torchrun import Translation
 from elaunch.errors import UsageError, did_you_mean
+from elaunch.text import printable
 
 if TYPE_CHECKING:
+    from elaunch.config.compose import Config
     from elaunch.launcher.request import Request
     from elaunch.launcher.station import Outcome
 
@@ -25,40 +29,44 @@ def main(words: list[str]) -> int:
 
         print(help_text(line.config_dirs, line.overrides))
         return 0
-    flags = torchrun.translate(line.flags, line.overrides, os.environ)
-    if flags.runs == "script" and words[:1] == line.script[:1] != []:
+    runs = torchrun.what_runs(line.flags, os.environ)
+    if runs == "script" and line.script and words[0] == line.script[0]:
         _refuse_misplaced_word(words[0], line)
-    if flags.runs == "module" and not line.script:
+    if runs == "module" and not line.script:
         raise UsageError("-m runs a module, as in torchrun; for a sweep, spell out --multirun")
-    if line.action == "run" and (line.script[1:] == ["-h"] or line.script[1:][-1:] == ["--help"]):
+    if line.action == "run" and _asks_for_help(line.script[1:]):
         from elaunch.launcher import targets
 
-        targets.run_alone(targets.target_of(None, line.script, flags.runs))
+        targets.run_alone(targets.target_of(None, line.script, runs))
     if line.sweeps:
-        from elaunch.cli.sweep import sweep
-
-        return sweep(line)
+        return _sweep(line)
     if line.action == "cfg":
         print(settings_of(line), end="")
         return 0
     return carry_out(request_of(line)).ended.exit_code
 
 
+def config_of(line: CommandLine, environment: Mapping[str, str]) -> tuple["Config", Translation]:
+    """With what torchrun's flags, and the variables of torchrun and Slurm, have come to."""
+    from elaunch.config.compose import compose
+
+    flags = torchrun.translate(line.flags, line.overrides, environment)
+    return compose([*flags.overrides, *line.overrides], line.config_dirs), flags
+
+
 def settings_of(line: CommandLine) -> str:
-    from elaunch.config.compose import compose, to_yaml
+    from elaunch.config.compose import to_yaml
     from elaunch.redaction import redact
 
-    flags = torchrun.translate(line.flags, line.overrides, os.environ)
-    return redact(to_yaml(compose([*flags.overrides, *line.overrides], line.config_dirs).settings))
+    config, _ = config_of(line, os.environ)
+    return redact(to_yaml(config.settings))
 
 
 def request_of(line: CommandLine) -> "Request":
-    from elaunch.config.compose import compose
     from elaunch.launcher.replay import replay_of
     from elaunch.launcher.request import request_for
 
-    flags = torchrun.translate(line.flags, line.overrides, os.environ)
-    config = compose([*flags.overrides, *line.overrides], line.config_dirs)
+    config, flags = config_of(line, os.environ)
     request = request_for(config, [*line.overrides, *line.options], line.script, flags.runs)
     request = dataclasses.replace(request, notices=[*flags.notices, *request.notices])
     return request if request.replay is None else replay_of(request)
@@ -69,6 +77,22 @@ def carry_out(request: "Request") -> "Outcome":
     from elaunch.launcher.launch import launch
 
     return launch(request, Console(request))
+
+
+def _sweep(line: CommandLine) -> int:
+    from elaunch.cli import sweep
+
+    trials = sweep.trials_of(line)
+    if line.action == "cfg":
+        for label, trial in trials.items():
+            print(f"--- # {printable(label)}\n{settings_of(trial)}", end="")
+        return 0
+    return sweep.run_each(sweep.requests_of(trials, request_of), carry_out)
+
+
+def _asks_for_help(arguments: list[str]) -> bool:
+    """Among other arguments, -h may be a host or a height."""
+    return arguments == ["-h"] or arguments[-1:] == ["--help"]
 
 
 def _refuse_misplaced_word(word: str, line: CommandLine) -> None:

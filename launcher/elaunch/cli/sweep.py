@@ -11,48 +11,45 @@ from collections.abc import Callable
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from elaunch import journal, run_folder
-from elaunch.cli import run
+from elaunch import exits, journal, run_folder
 from elaunch.cli.command_line import CommandLine
 from elaunch.cli.main import complain
 from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
+from elaunch.launcher.station import Outcome
 from elaunch.redaction import redact
 from elaunch.report import status
 from elaunch.text import count, encodable, printable
 
 MOST_TRIALS = 1000
 _LONGEST_LABEL = 120
-_STOPPED = (75, 130)
 
 
-def sweep(line: CommandLine) -> int:
+def run_each(requests: dict[str, Request], carry_out: Callable[[Request], Outcome]) -> int:
     """A failed trial does not hold up the others, and a finished one is not run again."""
-    trials = _trials(line)
-    if line.action == "cfg":
-        for label, trial in trials.items():
-            print(f"--- # {printable(label)}\n{run.settings_of(trial)}", end="")
-        return 0
-    codes = {}
-    requests = _requests(trials)
     if any(request.meeting for request in requests.values()):
         raise UsageError(
             "nodes that meet at an endpoint could not agree on which trials are left. Launch each "
             "trial by itself, or sweep on a Ray cluster with cluster.address"
         )
+    codes = dict.fromkeys(requests, exits.FINISHED)
     for number, (label, request) in enumerate(requests.items(), start=1):
-        finished = _is_finished(request)
-        _say(f"# trial {number} of {len(trials)}: {label}{', finished already' * finished}")
+        heading = f"# trial {number} of {len(requests)}: {label}"
+        if _is_finished(request):
+            _say(f"{heading}, finished already")
+            continue
+        _say(heading)
         try:
-            outcome = None if finished else run.carry_out(request)
-            codes[label], stop = (outcome.ended.exit_code, outcome.signal) if outcome else (0, None)
+            outcome = carry_out(request)
         except UsageError as error:
             complain(str(error))
-            codes[label], stop = 2, None
-        if codes[label] in _STOPPED:
+            codes[label] = exits.BAD_INPUT
+            continue
+        codes[label] = outcome.ended.exit_code
+        if codes[label] in (exits.PREEMPTED, exits.INTERRUPTED):
             return codes[label]
-        if stop and number < len(trials):
-            return 130 if stop == signal.SIGINT else 75
+        if outcome.signal and number < len(requests):
+            return exits.INTERRUPTED if outcome.signal == signal.SIGINT else exits.PREEMPTED
     failed = [label for label, code in codes.items() if code]
     _say(f"# {len(codes) - len(failed)} of {count(len(codes), 'trial')} finished")
     for label in failed:
@@ -60,7 +57,8 @@ def sweep(line: CommandLine) -> int:
     return max(codes.values())
 
 
-def _trials(line: CommandLine) -> dict[str, CommandLine]:
+def trials_of(line: CommandLine) -> dict[str, CommandLine]:
+    """By their labels."""
     choices = [_choices(word) for word in line.overrides]
     trials = {}
     for words in itertools.islice(itertools.product(*choices), MOST_TRIALS + 1):
@@ -95,9 +93,11 @@ def _label(swept: list[str]) -> str:
     )
 
 
-def _requests(trials: dict[str, CommandLine]) -> dict[str, Request]:
+def requests_of(
+    trials: dict[str, CommandLine], request_of: Callable[[CommandLine], Request]
+) -> dict[str, Request]:
     """All are checked before the first is run. A place that names its own trial is left alone."""
-    requests = {label: run.request_of(trial) for label, trial in trials.items()}
+    requests = {label: request_of(trial) for label, trial in trials.items()}
     places: dict[str, Callable[[Request], str]] = {
         "run.dir": lambda request: str(request.run_dir),
         "checkpoint.url": lambda request: request.checkpoints.url,
@@ -109,7 +109,7 @@ def _requests(trials: dict[str, CommandLine]) -> dict[str, Request]:
             if key == "run.dir" or not place_of(requests[label]).endswith(f"{label}/checkpoints"):
                 base, mark, query = place_of(requests[label]).partition("?")
                 trial.overrides.append(f"{key}={base.rstrip('/')}/{label}{mark}{query}")
-                requests[label] = run.request_of(trial)
+                requests[label] = request_of(trial)
     return {
         label: dataclasses.replace(request, name=f"{request.name}/{label}")
         for label, request in requests.items()
