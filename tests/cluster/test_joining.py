@@ -137,6 +137,17 @@ def test_a_node_with_no_head_and_a_head_with_no_nodes_say_what_they_wait_for(lau
     assert " of at least 3 here)" in head.output
 
 
+def test_a_node_does_not_wait_for_a_head_that_refuses_the_stored_experiment(launcher):
+
+    shutil.copytree(ROOT / "tests/stored/run-v1/checkpoints", launcher.folder / "store")
+    before = sorted((launcher.folder / "store").rglob("*"))
+    nodes = Nodes(launcher, "--nnodes=2", "nodes.wait=60s", *PLAIN)
+    for node in [nodes.start(rank) for rank in (0, 1)]:
+        assert "of another experiment" in node.finish(2).output
+        assert not node.alive()
+    assert sorted((launcher.folder / "store").rglob("*")) == before
+
+
 @pytest.mark.parametrize(
     "saved", [b"s3cret", b"\xef\xbb\xbfs3cret\r\n", " s3cret\n\n".encode("utf-16")]
 )

@@ -19,6 +19,7 @@ from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
 from elaunch.entries import Ended, Entry
 from elaunch.events import Output, Signalled, Stacks
+from elaunch.exits import BAD_INPUT, GAVE_UP, PREEMPTED, ending
 from elaunch.helpers import listen
 from elaunch.joining import Brief, Charter, Ending, Refusal
 from elaunch.launcher import resume
@@ -106,7 +107,7 @@ class _Head:
                 children.end()
         self._relay(children.hear_agents([]))
         self._record(ended)
-        if self._post and ended.exit_code != 75:
+        if self._post and ended.exit_code != PREEMPTED:
             self._leave_word(plan, ended)
         if self._request.resume == "never" and ended.state != "finished":
             self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
@@ -174,7 +175,7 @@ class _Head:
                 self._hear(message, control)
             if supervisor.closed:
                 # Where nodes are replaced by a scheduler, a new head is the cure.
-                code = 75 if self._post and self._has_attempt else 1
+                code = PREEMPTED if self._post and self._has_attempt else GAVE_UP
                 raise Over(Ended("failed", code, children.obituary("the supervisor or its Ray")))
             for number in signals:
                 # Nodes that have joined are told, if the supervisor is there to tell them.
@@ -186,14 +187,14 @@ class _Head:
             for notice in children.continue_stopped():
                 self._record(notice)
             if not children.revive_fork_server():
-                raise Over(Ended("failed", 1, children.obituary("the fork server")))
+                raise Over(ending("failed", children.obituary("the fork server")))
 
     def _hear(self, message: _FromSupervisor, control: Control) -> None:
         match message:
             case Ended():
                 raise Over(message)
             case Refusal():
-                raise Over(Ended("failed", 2, message.text))
+                raise Over(Ended("failed", BAD_INPUT, message.text))
             case Output():
                 self._display.relay(message)
             case Stacks(attempt=int(attempt)):

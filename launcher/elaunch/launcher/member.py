@@ -24,7 +24,7 @@ from elaunch.events import Output, Signalled
 from elaunch.exits import PREEMPTED, ending
 from elaunch.experiment import Difference, differences
 from elaunch.joining import Charter, Ending, NotYet, Refusal
-from elaunch.launcher import roles, token
+from elaunch.launcher import resume, roles, token
 from elaunch.launcher.children import Children
 from elaunch.launcher.placement import Meeting
 from elaunch.launcher.station import Over, Station
@@ -57,6 +57,7 @@ class _Member:
         self._own, self._children = own, children
         self._generation: int | None = None  # of the head that it was last with
         self._is_released = False  # by a head that has gone with a word
+        self._has_foreseen = False
         self._alone_since = self._looked = time.monotonic()
 
     def run(self) -> None:
@@ -68,6 +69,7 @@ class _Member:
                 trouble = self._join(head, meeting.address or route)
             except network.Unreachable as error:
                 trouble = str(error)
+                self._foresee_refusal()
                 if may_lead and self._generation is None:
                     if roles.owns_endpoint(meeting):  # its name was that of the head before it
                         return
@@ -80,6 +82,13 @@ class _Member:
             if trouble:
                 has_run = self._generation is not None
                 station.idle(f"the head at {endpoint}: {trouble}", self._alone_since, has_run)
+
+    def _foresee_refusal(self) -> None:
+        """A head that finds another experiment in the store never opens its port to say so."""
+        request, is_new = self._station.request, self._generation is None
+        if is_new and self._meeting.strict and request.needs_store and not self._has_foreseen:
+            self._has_foreseen = True
+            resume.refuse_another_experiment(request)
 
     def _join(self, head: network.Endpoint, address: str) -> str | None:
         """Returns why that came to nothing, or None once the node's agent has come and gone."""

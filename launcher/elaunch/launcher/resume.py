@@ -1,5 +1,6 @@
 """Taking over a run folder and a checkpoint URL: the same experiment resumes, another does not."""
 
+import contextlib
 import os
 import secrets
 from dataclasses import dataclass
@@ -70,6 +71,13 @@ def take_over(request: Request) -> Takeover:
 def _has_used_url(request: Request) -> bool:
     launch = status.read(request.run_dir).launch if journal.segments(request.run_dir) else None
     return launch is not None and launch.checkpoint_url == redact(request.checkpoints.url)
+
+
+def refuse_another_experiment(request: Request) -> None:
+    """As `take_over` would, for a node that only reads the store."""
+    with contextlib.suppress(CheckpointError):
+        if request.resume == "auto":
+            _resumed_run(request, open_folder(request.checkpoints.url), [])
 
 
 def _take_over(request: Request, root: Folder) -> Takeover:
