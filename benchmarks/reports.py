@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from elaunch import entries, journal, run_folder
+from elaunch import entries, journal
 from elaunch.text import format_size
 
 ELAUNCH = Path(sys.executable).with_name("elaunch")
@@ -138,7 +138,7 @@ class Story:
             excerpt=tuple(evidence.splitlines()[:10]),
             advice=(advice,),
             causes=CAUSES.get(kind, ()),
-            stacks=run_folder.stacks_file(attempt),
+            stacks=entries.stacks_file(attempt),
         )
         self.add(incident)
         self.add(entries.Restarting(1, 10, 0.0))

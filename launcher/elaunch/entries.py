@@ -7,6 +7,12 @@ from msgspec import Struct
 EndState: TypeAlias = Literal["finished", "failed", "preempted", "interrupted"]
 
 FROM_MEMORY = "memory"  # the source of a restored snapshot
+INCIDENTS = "incidents"  # in the run folder
+
+
+def stacks_file(attempt: int) -> str:
+    """What an incident names as its `stacks`."""
+    return f"{INCIDENTS}/{attempt}/stacks.txt"
 
 
 class _Entry(Struct, frozen=True, tag=True):

@@ -7,16 +7,11 @@ from pathlib import Path
 
 CHECKPOINTS = "checkpoints"  # unless checkpoint.url is given
 CONFIG = "resolved-config.yaml"
-INCIDENTS = "incidents"
 LOGS = "logs"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 
 _LOCK = "launcher.lock"
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-
-
-def stacks_file(attempt: int) -> str:
-    return f"{INCIDENTS}/{attempt}/stacks.txt"
 
 
 def logs_of(run_dir: Path, attempt: int) -> Path:

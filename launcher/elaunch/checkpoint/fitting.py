@@ -20,6 +20,7 @@ from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.marks import Beside, PerRank
 from elaunch.checkpoint.misfits import Misfits
 from elaunch.checkpoint.nodes import Node
+from elaunch.checkpoint.stateful import Stateful
 from elaunch.text import count
 
 Build = Callable[[], Any]
@@ -135,9 +136,7 @@ class Fitter:
             self._filled[key] = fill
         return fill
 
-    def _object(
-        self, node: Node, handle: objects.Stateful, like: Any, path: str, scope: _Scope
-    ) -> Build:
+    def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Build:
         # A bare state dict is as good as the object that it came from.
         if not isinstance(node, nodes.ObjectNode | nodes.KeyedNode):
             return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")

@@ -2,27 +2,11 @@
 
 import random
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from elaunch.checkpoint.nodes import Node
-
-
-@dataclass(frozen=True)
-class Stateful:
-    """Any object with a state. Its own `load` judges whether a stored state fits."""
-
-    state: Callable[[], Any]
-    load: Callable[[Any], object]
-    # What to fill in place. With none, `load` gets new arrays: it may well clear its own first.
-    template: Callable[[], Any] | None = None
-    strict: bool = False  # the stored state must have just the template's arrays
-    misfit: Callable[[Node], str | None] = lambda stored: None
-    optimizer: str = ""
-    parameters: Sequence[Any] = ()
+from elaunch.checkpoint.stateful import Stateful
 
 
 def stateful(value: Any) -> Stateful | None:

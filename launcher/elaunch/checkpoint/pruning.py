@@ -2,18 +2,28 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from elaunch.checkpoint import claims, manifest, series
 from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.series import Author
 from elaunch.checkpoint.storage import Folder
-from elaunch.plan import Checkpoints
 
 _DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
 
 Metrics = dict[str, float | None]
+
+
+class KeepSettings(Protocol):
+    @property
+    def keep(self) -> int: ...
+    @property
+    def keep_every(self) -> int | None: ...
+    @property
+    def keep_best(self) -> str | None: ...
+    @property
+    def best_is(self) -> Literal["min", "max"]: ...
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class Keep:
     best_is: Literal["min", "max"] = "min"
 
     @classmethod
-    def of(cls, settings: Checkpoints) -> "Keep":
+    def of(cls, settings: KeepSettings) -> "Keep":
         return cls(settings.keep, settings.keep_every, settings.keep_best, settings.best_is)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from elaunch.checkpoint import nodes
 from elaunch.checkpoint.marks import Beside, Buffer
-from elaunch.checkpoint.objects import Stateful
+from elaunch.checkpoint.stateful import Stateful
 
 _Parts = list[tuple[str, nn.Module]]
 

@@ -218,7 +218,7 @@ class _Head:
             claims.write_ending(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
-        path = self._request.run_dir / run_folder.stacks_file(attempt)
+        path = self._request.run_dir / entries.stacks_file(attempt)
         with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(redact(encodable(text)) + "\n", "utf-8")

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from elaunch import journal, run_folder
+from elaunch import entries, journal, run_folder
 from elaunch.checkpoint import claims, loading, series
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
@@ -195,7 +195,7 @@ def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
         destination.mkdir(parents=True)
         # Only what elaunch wrote: the user's own files may share the folder.
         attempts = [str(run_folder.logs_of(Path(), each)) for each in logs.attempts(run_dir)]
-        for name in (*attempts, run_folder.CONFIG, run_folder.INCIDENTS, journal.FOLDER):
+        for name in (*attempts, run_folder.CONFIG, entries.INCIDENTS, journal.FOLDER):
             if (run_dir / name).exists():
                 (destination / name).parent.mkdir(exist_ok=True)
                 os.rename(run_dir / name, destination / name)

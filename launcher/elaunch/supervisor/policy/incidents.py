@@ -1,6 +1,6 @@
 """From a case to its incident: the nodes' evidence and the advice are added here."""
 
-from elaunch import entries, run_folder
+from elaunch import entries
 from elaunch.causes import Cause, matching
 from elaunch.events import IncidentKind
 from elaunch.exits import BAD_INPUT
@@ -46,5 +46,5 @@ def incident_of(attempt: Attempt, case: Case, causes: tuple[Cause, ...]) -> entr
         excerpt=(*case.excerpt, *side_lines[1:4], *differences[1:3], *resources[:4]),
         advice=tuple(advice),
         causes=tuple(cause.name for cause in known),
-        stacks=run_folder.stacks_file(attempt.number) if case.stacks else None,
+        stacks=entries.stacks_file(attempt.number) if case.stacks else None,
     )
