@@ -1,30 +1,13 @@
-"""The docs' examples run, and the package keeps the shape that they describe."""
+"""The docs' examples run, and their links lead somewhere."""
 
-import ast
 import re
 
 import pytest
 
-import elaunch
 from harness import ROOT
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-loop.md").read_text(), re.S)
 LOOPS = ["steps", "epochs", "streaming", "early stopping", "jax"]
-LAYERS = [
-    "adapters",
-    "cli",
-    "drill",
-    "doctor",
-    "deploy",
-    "launcher",
-    "outlets",
-    "report",
-    "supervisor",
-    "agent",
-    "worker",
-    "checkpoint",
-    "config",
-]
 
 
 @pytest.mark.parametrize(
@@ -36,31 +19,6 @@ def test_a_loop_from_the_manual_runs(launcher, name):
     assert (status["good_step"], status["incidents"]) == (status["step"], [])
     assert status["step"] in (range(80, 200, 20) if name == "early stopping" else [200])
     assert status["metrics"]
-
-
-def imports_of(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-
-
-def test_imports_point_downwards():
-    package = ROOT / "launcher/elaunch"
-    for depth, layer in enumerate([*LAYERS, None]):
-        files = list((package / layer).rglob("*.py") if layer else package.glob("[!_]*.py"))
-        above = tuple(f"elaunch.{name}." for name in LAYERS[:depth])
-        assert files
-        assert [(f, name) for f in files for name in imports_of(f) if name.startswith(above)] == []
-
-
-def test_recipes_use_only_the_public_api():
-    used = {name for file in (ROOT / "recipes").rglob("*.py") for name in imports_of(file)}
-    ours = {name.removeprefix("elaunch.") for name in used if name.startswith("elaunch.")}
-    ours = {name for name in ours if not name.startswith("recipes.common.")}
-    assert ours
-    assert ours <= set(elaunch.__all__)
 
 
 def anchors_of(page):

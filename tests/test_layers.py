@@ -1,0 +1,179 @@
+"""Imports point down the architecture page's table, and some parts import less still.
+
+Every import statement counts: relative ones, those in functions, and those for type checking. A
+module that is named in a string, such as a subcommand's, is not followed.
+"""
+
+import ast
+import graphlib
+import importlib.util
+import re
+
+import pytest
+
+import elaunch
+from harness import ROOT
+
+PACKAGE = ROOT / "launcher/elaunch"
+LAYERS = [
+    "adapters",
+    "cli",
+    "drill",
+    "doctor",
+    "deploy",
+    "launcher",
+    "outlets",
+    "report",
+    "supervisor",
+    "agent",
+    "worker",
+    "checkpoint",
+    "config",
+]
+FRONT = {"elaunch", "elaunch.__main__"}  # above the table: they hand out the API and the command
+# None of these reads a clock or a file. `signal` is there for its names.
+PURE = {"bisect", "collections", "dataclasses", "enum", "functools", "itertools", "math"}
+PURE |= {"msgspec", "re", "signal", "statistics", "typing"}
+ON_RAY = {"elaunch.agent.actor", "elaunch.agent.guest"} | {
+    f"elaunch.supervisor.{name}"
+    for name in ("cluster", "embedded", "foreign", "member", "noticeboard", "supply")
+}
+FOR_CHECKPOINTS = {"elaunch.errors", "elaunch.redaction", "elaunch.text"}
+
+
+def name_of(file):
+    parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
+    return ".".join(parts)
+
+
+def imported_by(file_name, source):
+    """Dotted names, down to what is taken from a module."""
+    package = file_name.rpartition(".")[0]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def graph_of(names_by_file):
+    """For each module, the modules of ours and the other packages that it imports."""
+    names = {file.removesuffix(".__init__"): found for file, found in names_by_file.items()}
+
+    def module_of(name):
+        while name not in names and "." in name:
+            name = name.rpartition(".")[0]
+        return name
+
+    return {module: set(map(module_of, found)) - {module} for module, found in names.items()}
+
+
+def within(module, package):
+    return f"{module}.".startswith(f"elaunch.{package}.")
+
+
+def reached_from(graph, package):
+    """Each import that loading the package's modules can lead to, as (importer, imported)."""
+    todo, imports = [module for module in graph if within(module, package)], set()
+    while todo:
+        module = todo.pop()
+        new = {(module, imported) for imported in graph.get(module, ())} - imports
+        imports |= new
+        todo += [imported for _, imported in new]
+    return imports
+
+
+def outside_the_table(graph):
+    packages = {module.split(".")[1] for module in graph if module.count(".") > 1}
+    return packages - set(LAYERS)
+
+
+def upward_imports(graph):
+    def depth(module):
+        return next((n for n, layer in enumerate(LAYERS) if within(module, layer)), len(LAYERS))
+
+    return {
+        (module, imported)
+        for module in graph.keys() - FRONT
+        for imported in graph[module] & graph.keys() - FRONT
+        if depth(imported) < depth(module)
+    }
+
+
+def cycle(graph):
+    # `elaunch` imports its names only when they are asked for, so any module may import it.
+    try:
+        graphlib.TopologicalSorter(graph | {"elaunch": set()}).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return set()
+
+
+def impurities_of_the_policy(graph):
+    imports = reached_from(graph, "supervisor.policy")
+    return {(by, name) for by, name in imports if name not in graph and name not in PURE}
+
+
+def strays_on_ray(graph):
+    return {module for module, imported in graph.items() if "ray" in imported} ^ ON_RAY
+
+
+def jobs_in_checkpoints(graph):
+    return {
+        (by, name)
+        for by, name in reached_from(graph, "checkpoint")
+        if name in graph and not within(name, "checkpoint") and name not in FOR_CHECKPOINTS
+    }
+
+
+# Each check, with a file and a line in it that breaks its rule.
+BREACHES = [
+    (outside_the_table, "elaunch.gadgets.gear", ""),
+    (upward_imports, "elaunch.agent.loop", "from elaunch.supervisor import cluster"),
+    (upward_imports, "elaunch.agent.__init__", "from ..cli import run"),
+    (upward_imports, "elaunch.text", "def late():\n    import elaunch.config.files"),
+    (cycle, "elaunch.agent.loop", "def late():\n    from .agent import Agent"),
+    (impurities_of_the_policy, "elaunch.supervisor.policy.watch", "from time import monotonic"),
+    (impurities_of_the_policy, "elaunch.events", "from elaunch import processes"),
+    (strays_on_ray, "elaunch.agent.agent", "def late():\n    from ray.util import queue"),
+    (jobs_in_checkpoints, "elaunch.checkpoint.saving", "from elaunch.plan import Run"),
+]
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """By file. The links to the recipes and the configs are not followed."""
+    files = {name_of(file): file for file in PACKAGE.rglob("*.py")}
+    return {name: set(imported_by(name, file.read_text())) for name, file in files.items()}
+
+
+@pytest.mark.parametrize("check", list(dict.fromkeys(check for check, _, _ in BREACHES)))
+def test_the_package_has_no(imports, check):
+    assert check(graph_of(imports)) == set()
+
+
+@pytest.mark.parametrize(("check", "file", "line"), BREACHES)
+def test_a_breach_is_found(imports, check, file, line):
+    changed = imports | {file: imports.get(file, set()) | set(imported_by(file, line))}
+    assert check(graph_of(changed)) - check(graph_of(imports))
+
+
+def test_the_layers_are_those_of_the_architecture_page():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert re.findall(r"^\| `(\w+)/` \|", page, re.M)[: len(LAYERS)] == LAYERS
+
+
+def test_recipes_use_only_the_public_api():
+    ours = set()
+    for file in (ROOT / "recipes").rglob("*.py"):
+        path = file.relative_to(ROOT)
+        used = imported_by(name_of(PACKAGE / path), file.read_text())
+        allowed = (f"elaunch.recipes.{path.parts[1]}.", "elaunch.recipes.common.")
+        ours |= {
+            name.removeprefix("elaunch.")
+            for name in used
+            if name.startswith("elaunch.") and not name.startswith(allowed)
+        }
+    assert ours
+    assert ours <= set(elaunch.__all__)
