@@ -50,9 +50,7 @@ def help_text(config_dirs: list[Path], overrides: list[str]) -> str:
         lines.append(f"  {name:16}  {about.lstrip('# ')}".rstrip())
     lines += ["", "Settings:"]
     for key, field in settings.fields():
-        default = field.default
-        if callable(field.default_factory):
-            default = f"[{','.join(field.default_factory())}]"
+        default = settings.default_of(field)
         head = f"  {key}" if default is None else f"  {key}={default}"
         text = f"{field.metadata['meaning']} Takes {field.metadata['takes']}."
         lines.append(
