@@ -317,3 +317,18 @@ def test_ranks_that_wait_for_rank_0_to_restore_are_in_their_first_step():
     scene = stalled(None, REDUCE, at=[restoring, looping(500)], step=20, first_step=90)
     assert scene.killed_after(100) == 91
     assert scene.blame() == [("hang", [0])]
+
+
+@pytest.mark.parametrize(
+    ("stage", "step", "seconds", "blame"),
+    [
+        (Stage.LEFT_LOOP, 39, 10, ("silent-exit", [1])),
+        (Stage.LEFT_LOOP, 40, 61, ("silent-exit", [1])),  # it may have done its part
+        (Stage.AFTER_LOOP, 40, 61, ("hang", [0])),
+    ],
+)
+def test_a_rank_that_quits_its_loop_is_blamed_for_the_save_that_waits(stage, step, seconds, blame):
+    scene = stalled(None, None, at=looping(40, phase=events.SAVING, timeout=60))
+    scene.exits(1, 0, at=Position(stage, step, uses_api=True, done=True), collectives=6)
+    assert scene.killed_after(100) == seconds
+    assert scene.blame() == [blame]

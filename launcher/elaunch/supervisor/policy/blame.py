@@ -32,6 +32,7 @@ def blame(attempt: Attempt, findings: Findings) -> Blame:
     live = attempt.live_by_rank()
     impaired = [rank for rank in live if _state(findings.get(rank))]
     all_saving = all(at.phase in (SAVING, RESTORING) for at in live.values())
+    all_saving &= not any(each.position.stage is Stage.LEFT_LOOP for each in attempt.exits.values())
     waits = {
         rank: wait
         for rank, at in live.items()
@@ -77,7 +78,14 @@ def left_too_soon(attempt: Attempt, findings: Findings, found: Blame) -> bool:
     counts |= {rank: exited.collectives for rank, exited in attempt.exits.items()}
     most = max((max(counts.get(r, 0), wait.number) for r, wait in found.waits.items()), default=0)
     unjoined = _RENDEZVOUS in found.waits.values()
-    return found.gone and (unjoined or any(counts.get(r, 0) < most for r in found.culprits))
+    behind = any(counts.get(rank, 0) < most for rank in found.culprits)
+    return found.gone and (unjoined or behind or _left_before_save(attempt))
+
+
+def _left_before_save(attempt: Attempt) -> bool:
+    positions = [at for at, _ in attempt.positions()]
+    saved = max((at.step for at in positions if at.phase == SAVING), default=0)
+    return any(at.stage is Stage.LEFT_LOOP and at.step < saved for at in positions)
 
 
 def _other_grounds(
