@@ -102,3 +102,19 @@ def test_an_allocator_is_preloaded_into_the_ranks(launcher):
     run = launcher.start("memory.allocator=tcmalloc", workload("plain"), MISHAPS="wait 0 start")
     rank = psutil.Process(run.until(lambda: run.notes("mishap"))[0]["pid"])
     assert any("libtcmalloc" in mapped.path for mapped in rank.memory_maps())
+
+
+def test_one_ranks_bad_input_is_not_buried_under_the_others_errors(launcher):
+    (launcher.folder / "refuses.py").write_text(
+        "import os, sys, time, elaunch\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    import atexit\n"
+        "    atexit.register(lambda: (open('refused', 'w'), time.sleep(60)))\n"
+        "    raise elaunch.UsageError('row 7 has no label')\n"
+        "while not os.path.exists('refused'):\n"
+        "    time.sleep(0.01)\n"
+        "raise RuntimeError('Connection closed by peer')\n"
+    )
+    run = launcher.start("workers.per_node=2", "refuses.py").finish(2)
+    assert "closed by peer" in (run.folder / "run/logs/attempt-0/rank-1.log").read_text()
+    assert ("row 7 has no label" in run.output, "Traceback" in run.output) == (True, False)

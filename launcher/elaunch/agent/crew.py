@@ -21,6 +21,7 @@ from elaunch.agent.snapshots.keeper import Keeper
 from elaunch.agent.worker import Worker, connect_worker
 from elaunch.entries import Stint
 from elaunch.events import AgentEvent, Output, Position, RankMessage
+from elaunch.exits import BAD_INPUT
 from elaunch.plan import Plan, Seat
 from elaunch.worker import forkserver
 from elaunch.worker.spawning import Spawn
@@ -197,6 +198,8 @@ class Crew:
                 merged = self._measured[1].followed_by(message) if self._measured else message
                 self._measured = rank, merged
             else:
+                if isinstance(message, events.Raised) and message.exit_code == BAD_INPUT:
+                    self._router.note_refusal(rank)
                 self._relay(rank, message)
         return not worker.channel.closed
 

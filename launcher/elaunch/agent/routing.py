@@ -39,6 +39,7 @@ class Router:
         self._said = b""
         self._held: dict[int, bytes] = {}
         self._held_since = 0.0
+        self._refusing: set[int] = set()  # local ranks
 
     def error_file(self, local_rank: int) -> Path:
         """For `@record`. Its folder exists."""
@@ -59,9 +60,15 @@ class Router:
                 return
         if settings.ranks and local_rank not in settings.ranks:
             return
+        if stream == 2 and self._refusing and local_rank not in self._refusing:
+            return
         if stream == 2 and self._starting and self._holds(local_rank, data):
             return
         self._pass_on(local_rank, stream, data)
+
+    def note_refusal(self, rank: int) -> None:
+        """Its message ends the run, and would be buried under the others' connection errors."""
+        self._refusing.add(rank - self._first_rank)
 
     def tick(self, ranks_got_going: bool) -> None:
         self._starting &= not ranks_got_going
