@@ -5,12 +5,15 @@ the recipe and its settings. A recipe setting that one side lacks counts as the 
 recipe's schema, so a setting that is added later does not keep older runs from resuming.
 """
 
+import hashlib
+import re
 from dataclasses import dataclass
 from typing import TypeAlias
 
 Facts: TypeAlias = dict[str, str]
 
 _UNSET = "unset"  # no value reads so, since a string is in quotes
+_MASKED = re.compile(r".* #([0-9a-f]{12})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ def differences(theirs: Facts, ours: Facts, defaults: Facts) -> list[Difference]
     found = []
     for key in theirs | ours:
         absent = defaults.get(key, _UNSET)
-        if theirs.get(key, absent) != ours.get(key, absent):
+        if digest(theirs.get(key, absent)) != digest(ours.get(key, absent)):
             found.append(Difference(key, theirs.get(key, absent), ours.get(key, absent)))
     return found
+
+
+def digest(fact: str) -> str:
+    """Of the whole value. What is masked depends on the environment, which is no part of it."""
+    masked = _MASKED.fullmatch(fact)
+    return masked[1] if masked else hashlib.sha256(fact.encode()).hexdigest()[:12]

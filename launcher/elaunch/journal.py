@@ -10,14 +10,13 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 
 from elaunch.entries import Entry, HistoryEntry, Progress
 from elaunch.errors import UsageError
-from elaunch.redaction import redact
-from elaunch.text import encodable
+from elaunch.redaction import scrubbed
 
 VERSION = 1
 FOLDER = "journal"
@@ -47,7 +46,7 @@ _DECODER = msgspec.json.Decoder(Line)
 
 def line_of(entry: Entry) -> Line:
     """The entry as it may be stored or sent: with the time, and with no secret."""
-    return Line(round(time.time(), 3), _scrubbed(entry))
+    return Line(round(time.time(), 3), scrubbed(entry))
 
 
 def encode(line: Line) -> bytes:
@@ -173,12 +172,15 @@ def _read(path: Path) -> Iterator[Line]:
         yield from filter(None, map(decode, file))
 
 
-def _check_header(line: bytes, path: Path) -> None:
+def version_of(header: bytes) -> int:
     try:
-        version = msgspec.json.decode(line, type=_Header).version
+        return msgspec.json.decode(header, type=_Header).version
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return  # cut off as it was created
-    if version > VERSION:
+        return VERSION  # cut off as it was created
+
+
+def _check_header(line: bytes, path: Path) -> None:
+    if (version := version_of(line)) > VERSION:
         raise UsageError(f"{path} has journal version {version}; upgrade elaunch to read it")
 
 
@@ -187,15 +189,3 @@ def decode(line: bytes) -> Line | None:
         return _DECODER.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None  # cut off by a crash or a full disk, or an entry that a later release added
-
-
-def _scrubbed(value: Any) -> Any:
-    if isinstance(value, str):
-        return redact(encodable(value))
-    if isinstance(value, dict):
-        return {_scrubbed(key): _scrubbed(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_scrubbed, value))
-    if isinstance(value, msgspec.Struct):
-        return type(value)(*map(_scrubbed, msgspec.structs.astuple(value)))
-    return value

@@ -1,23 +1,34 @@
 """Keeping secrets out of what is stored, sent and shown: those in URLs, and the environment's."""
 
 import functools
+import json
 import os
 import re
+import urllib.parse
+from typing import Any
 
-from elaunch.text import shorten
+import msgspec
+
+from elaunch.text import encodable, shorten
 
 MASK = "***"
 
-# A password may hold a slash or an @. Over HTTP, a user's name alone is usually a token.
-_URL_USER = re.compile(r"(?<=://)[^\s/@:]*:[^\s\"']*@|(?:(?<=http://)|(?<=https://))[^\s/]*@")
+# A password may hold an @, and a slash or a quote. Over HTTP, a name alone is usually a token.
+_URL_USER = re.compile(
+    r"(?<=://)[^\s/@:]*:(?:[^\s\"']*|[^\s/]*)@|(?:(?<=http://)|(?<=https://))[^\s/]*@"
+)
+_URL_PASSWORD = re.compile(r"://[^\s/@:]*:([^\s/]+)@")
 _URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")
 _SECRET_NAME = re.compile(
-    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|APIKEY|CREDENTIALS?|WEBHOOK|CONNECTION_STRING)(_|$)"
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PWD|(API|ACCESS|SECRET|PRIVATE)KEY|CREDENTIALS?"
+    r"|AUTHORIZATION|WEBHOOK|CONNECTION_STRING)(_|$)"
 )
 _PERHAPS_SECRET_NAME = re.compile(r"(^|_)(KEY|AUTH|PASS|PAT|DSN|COOKIE)(_|$)")
 _POINTER_NAME = re.compile(r"_(FILE|PATH|DIR|NAME|MODE|TYPE)$")
 _PLAIN_WORD = re.compile(r"[a-z_-]{1,15}|[\d.]+")
 _SHORTEST_SECRET = 8  # shorter values would turn up by chance all over a log
+# Fields that hold only our own words, on which readers rely. WEBHOOK_ON=finished must not mask one.
+_OWN_FIELDS = ("state", "kind", "run_id")
 
 _hidden: set[str] = set()
 
@@ -36,6 +47,20 @@ def redact(text: str) -> str:
     return _URL_QUERY.sub(rf"\1{MASK}", without_logins(text)) if "://" in text else text
 
 
+def scrubbed(value: Any) -> Any:
+    """With each string in it redacted and encodable, before a format quotes or folds it."""
+    if isinstance(value, str):
+        return redact(encodable(value))
+    if isinstance(value, dict):
+        return {scrubbed(key): scrubbed(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(scrubbed, value))
+    if isinstance(value, msgspec.Struct):
+        fields = msgspec.structs.asdict(value).items()
+        return type(value)(*(it if name in _OWN_FIELDS else scrubbed(it) for name, it in fields))
+    return value
+
+
 def quote(line: str, most: int) -> str:
     """A log's line as evidence. It is cut only after redacting, and from a bounded part."""
     return shorten(redact(line[: most + 2000]), most)
@@ -48,10 +73,29 @@ def without_logins(text: str) -> str:
 @functools.lru_cache(maxsize=1)
 def _secrets(_environment: object) -> list[str]:
     """The longest first."""
-    values = _hidden | {value for name, value in os.environ.items() if _is_secret(name, value)}
+    environment = os.environ.copy()
+    values = _hidden | {value for name, value in environment.items() if _is_secret(name, value)}
+    # A client's error may quote a URL's password by itself.
+    for password in _URL_PASSWORD.findall(" ".join([*_hidden, *environment.values()])):
+        values |= {password, urllib.parse.unquote(password)}
     # A key of several lines is logged a line at a time.
     lines = {line.strip() for value in values for line in value.splitlines()}
-    return sorted((it for it in lines if len(it) >= _SHORTEST_SECRET), key=len, reverse=True)
+    spelt = {each for it in lines if len(it) >= _SHORTEST_SECRET for each in _spellings(it)}
+    return sorted(spelt, key=lambda it: (-len(it), it))
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, and as a URL, JSON, a repr and a shell command have it."""
+    raw = os.fsencode(secret)
+    return {
+        secret,
+        *(urllib.parse.quote(raw, safe) for safe in ("", "/")),
+        urllib.parse.quote_plus(raw),
+        *(json.dumps(secret, ensure_ascii=it)[1:-1] for it in (True, False)),
+        repr(secret)[1:-1],
+        repr(raw)[2:-1],
+        secret.replace("'", "'\"'\"'"),
+    }
 
 
 def _is_secret(name: str, value: str) -> bool:

@@ -3,13 +3,15 @@
 import json
 import shutil
 import time
+import types
 
 import msgspec
 import pytest
 
 from elaunch import entries, journal
 from elaunch.checkpoint.storage import open_folder
-from elaunch.launcher.mirroring import Mirroring, adopt
+from elaunch.cli import watching
+from elaunch.launcher.mirroring import Mirroring, adopt, is_wanted
 from elaunch.report import mirror, source, status
 from harness import elaunch, wait_for, workload
 
@@ -77,8 +79,84 @@ def test_a_head_that_returns_takes_in_only_its_runs_launches_that_it_missed(tmp_
         head.fail(generation)
         assert head.mirroring.close(60)
     for _ in "12":
-        adopt(tmp_path / "a", open_folder(url), url, "id")
+        adopt(tmp_path / "a", open_folder(url), "id")
     assert [each.attempt for _, each in status.read(tmp_path / "a").incidents] == [1, 2]
+
+
+def test_a_store_that_was_copied_elsewhere_doubles_no_launch(tmp_path):
+    head = Head(tmp_path / "run", str(tmp_path / "old"), 1)
+    head.fail(0)
+    assert head.mirroring.close(60)
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    adopt(tmp_path / "run", open_folder(tmp_path / "new"), "id")
+    assert journal.segments(tmp_path / "run") == [1]
+
+
+def test_launches_from_before_a_store_was_emptied_stay_out_of_it(tmp_path):
+    url = str(tmp_path / "store")
+    for generation in (1, 2):
+        head = Head(tmp_path / "run", url, generation, "old")
+        head.fail(generation)
+        assert head.mirroring.close(60)
+    shutil.rmtree(url)
+    assert Head(tmp_path / "run", url, 1, "new").mirroring.close(60)
+    with source.opened(url) as run:
+        assert (run.status().launch.run_id, run.status().incidents) == ("new", [])
+
+
+def test_a_generation_that_has_gone_to_another_launch_is_not_overwritten(tmp_path):
+    url = str(tmp_path / "store")
+    head = Head(tmp_path / "a", url, 1, "old")
+    head.fail(0)
+    assert head.mirroring.close(60)
+    shutil.rmtree(url)
+    assert Head(tmp_path / "b", url, 1, "new").mirroring.close(60)
+    assert Head(tmp_path / "a", url, 2, "new").mirroring.close(60)
+    assert mirror.Mirror(open_folder(url)).launch(1).run_id == "new"
+
+
+def test_a_launch_that_was_killed_before_its_first_pulse_gets_one(tmp_path, url):
+    assert Head(tmp_path, url, 1).mirroring.close(60)
+    (open_folder(url) / "journal").remove(mirror.pulse_name(1))
+    assert Head(tmp_path, url, 2).mirroring.close(60)
+    assert mirror.Mirror(open_folder(url)).generations == [1, 2]
+
+
+def test_a_launch_of_a_newer_version_is_not_taken_in(tmp_path):
+    assert Head(tmp_path / "a", str(tmp_path / "store"), 1).mirroring.close(60)
+    piece = tmp_path / "store/journal" / mirror.piece_name(1, "events", 0)
+    piece.write_bytes(piece.read_bytes().replace(b'"version":1', b'"version":2'))
+    (tmp_path / "b").mkdir()
+    adopt(tmp_path / "b", open_folder(tmp_path / "store"), "id")
+    assert journal.segments(tmp_path / "b") == []
+
+
+def test_the_run_folder_gets_no_copy_under_another_name(tmp_path):
+    (tmp_path / "link").symlink_to("run")
+    for url in (f"file://{tmp_path}/run", f"{tmp_path}/link", f"{tmp_path}/link/checkpoints"):
+        assert not is_wanted(tmp_path / "run", url)
+    assert is_wanted(tmp_path / "run", "s3://bucket/run")
+
+
+def test_a_watch_outlasts_a_store_that_fails_for_a_while(tmp_path, monkeypatch, capsys):
+    head = Head(tmp_path / "run", str(tmp_path / "store"), 1)
+    assert head.mirroring.close(60)
+    pulse = tmp_path / "store/journal" / mirror.pulse_name(1)
+
+    def fail():
+        pulse.unlink()
+        pulse.mkdir()
+
+    def mend():
+        pulse.rmdir()
+        pulse.write_bytes(msgspec.json.encode(mirror.Pulse(0)))
+
+    turns = [fail, mend]
+    clock = types.SimpleNamespace(time=time.time, sleep=lambda _: turns.pop(0)())
+    monkeypatch.setattr(watching, "time", clock)
+    with source.opened(str(tmp_path / "store")) as run:
+        watching.watch(run, lambda found: found.state, in_place=False)
+    assert capsys.readouterr().out.split() == ["starting", "dead"]
 
 
 def test_a_store_that_fails_is_reported_at_the_end(tmp_path):

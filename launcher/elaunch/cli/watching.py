@@ -6,19 +6,20 @@ import sys
 import time
 from collections.abc import Callable
 
-from elaunch.report.source import Source
+from elaunch.report.source import Source, Unreachable
 from elaunch.report.status import Status
 
 # A screen of our own, with no cursor, on which long lines are cut.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 _INTERVAL, _MIRROR_INTERVAL = 1.0, 5.0
+_LONGEST_OUTAGE = 600.0
 
 
 def watch(run: Source, render: Callable[[Status], str], in_place: bool) -> None:
     """A terminal is redrawn `in_place`. Otherwise each change is printed after the one before."""
     in_place = in_place and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-    found, shown = run.status(), None
+    found, shown, reached = run.status(), None, time.time()
     try:
         print(_ENTER if in_place else "", end="")
         while found.is_alive:
@@ -28,7 +29,11 @@ def watch(run: Source, render: Callable[[Status], str], in_place: bool) -> None:
                 print(render(found), flush=True)
             shown = found.updated
             time.sleep(_MIRROR_INTERVAL if run.is_mirror else _INTERVAL)
-            found = run.status()
+            try:
+                found, reached = run.status(), time.time()
+            except Unreachable:  # a night's watch outlasts a store's hiccup
+                if time.time() - reached > _LONGEST_OUTAGE:
+                    raise
     finally:
         print(_LEAVE if in_place else "", end="", flush=True)
     print(render(found))

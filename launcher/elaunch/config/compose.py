@@ -26,6 +26,7 @@ from elaunch.config import checked, files, monitoring, overrides, recipes, setti
 from elaunch.config.recipes import Entry, Recipe
 from elaunch.config.settings import Settings
 from elaunch.errors import UsageError, did_you_mean
+from elaunch.redaction import scrubbed
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
 
@@ -83,7 +84,7 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
 
 def to_yaml(composed: Settings) -> str:
     shown = dataclasses.replace(composed, monitor=monitoring.to_show(composed.monitor))
-    return yaml.safe_dump(dataclasses.asdict(shown), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(scrubbed(dataclasses.asdict(shown)), sort_keys=False, allow_unicode=True)
 
 
 def _compose(words: list[str], file: Path | None) -> DictConfig:

@@ -1,10 +1,13 @@
 """Copying the journal to checkpoint.url, and back from there for a head that replaces another."""
 
+import math
 import os
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,11 +19,21 @@ from elaunch.report import mirror, status
 from elaunch.report.mirror import PIECE_BYTES, Mirror, Pulse
 
 _LEAST_INTERVAL = 1.0  # some stores take one write a second to an object
+_PARTS: tuple[journal.Part, ...] = ("events", "history")
+
+
+class _Piece(NamedTuple):
+    name: str
+    path: Path
+    offset: int
+    length: int
 
 
 def is_wanted(run_dir: Path, url: str) -> bool:
     """Checkpoints in the run folder have the journal itself beside them."""
-    return os.path.abspath(run_dir) not in (url, url.removesuffix(f"/{run_folder.CHECKPOINTS}"))
+    path = url.removeprefix("file://").rstrip("/")
+    places = (path, path.removesuffix(f"/{run_folder.CHECKPOINTS}"))
+    return os.path.realpath(run_dir) not in map(os.path.realpath, places)
 
 
 def unfinished_launch(root: Folder) -> Launched | None:
@@ -34,16 +47,23 @@ def unfinished_launch(root: Folder) -> Launched | None:
         return None if status.read(Path(folder)).state == "finished" else launch
 
 
-def adopt(run_dir: Path, root: Folder, url: str, run_id: str) -> None:
+def adopt(run_dir: Path, root: Folder, run_id: str) -> None:
     """Add the launches of this run that other heads have led since this folder's last."""
-    known = _generations(run_dir, url).values()
-    copy, segment = Mirror(root), max(journal.segments(run_dir), default=0)
-    for generation in copy.generations:
-        if generation <= max(known, default=0):
-            continue
-        if (launch := copy.launch(generation)) and launch.run_id == run_id:
+    # Not by their URL, which may have been spelt otherwise, or copied to this one.
+    known = _launches(run_dir).values()
+    copy, missed = Mirror(root), []
+    for generation in reversed(copy.generations):
+        if (launch := copy.launch(generation)) in known:
+            break
+        if launch and launch.run_id == run_id:
+            missed.append(launch)
+    # This folder's last launch may have been killed before any of it was copied.
+    last = [it for it in known if it.run_id == run_id][-1:]
+    segment = max(journal.segments(run_dir), default=0)
+    for launch in reversed(missed):
+        if all(launch.generation > it.generation for it in last):
             segment += 1
-            copy.fetch(generation, run_dir, segment, history=True)
+            copy.fetch(launch.generation, run_dir, segment, history=True)
 
 
 class Mirroring:
@@ -53,7 +73,7 @@ class Mirroring:
         self._run_dir, self._root, self._url = run_dir, root, url
         self._news, self._closing = threading.Event(), threading.Event()
         self._copy: Mirror | None = None
-        self._behind: dict[int, int] = {}  # generations, by segment
+        self._behind: dict[int, Launched] = {}  # by segment
         self._whole = False
         self._thread = threading.Thread(target=self._run, name="mirror", daemon=True)
         self._thread.start()
@@ -84,33 +104,57 @@ class Mirroring:
     def _catch_up(self) -> None:
         if self._copy is None:
             # A launcher that was killed has left its last lines for us to copy.
-            self._behind = _generations(self._run_dir, self._url)
+            self._behind = _launches_at(self._run_dir, self._url)
             self._copy = Mirror(self._root)
-        ours = max(self._behind, default=0)
-        for segment, generation in list(self._behind.items()):
-            grew = self._send(self._copy, segment, generation, "events")
-            self._send(self._copy, segment, generation, "history")
-            if grew or segment == ours:
-                progress = journal.last_progress(self._run_dir, segment)
-                pulse = msgspec.json.encode(Pulse(time.time() if segment == ours else 0, progress))
-                self._copy.folder.replace(mirror.pulse_name(generation), pulse)
-            if segment != ours:
-                del self._behind[segment]
+        copy, ours = self._copy, max(self._behind, default=0)
+        for segment, launch in sorted(self._behind.items()):
+            if segment == ours:
+                self._update(copy, segment, launch.generation, time.time)
+                continue
+            if self._lacks(copy, segment, launch):
+                self._update(copy, segment, launch.generation, lambda: 0)
+            del self._behind[segment]
 
-    def _send(self, copy: Mirror, segment: int, generation: int, part: journal.Part) -> bool:
-        path, grew = journal.path_of(self._run_dir, segment, part), False
-        size = path.stat().st_size if path.exists() else 0
-        for index, offset in enumerate(range(0, size, PIECE_BYTES)):
-            name = mirror.piece_name(generation, part, index)
-            length = min(PIECE_BYTES, size - offset)
-            if length > (copy.sizes.get(name) or 0):
-                with path.open("rb") as file:
-                    copy.folder.replace(name, os.pread(file.fileno(), length, offset))
-                copy.sizes[name], grew = length, True
-        return grew
+    def _lacks(self, copy: Mirror, segment: int, launch: Launched) -> bool:
+        """In a store that was emptied, the generation may since have gone to another launch."""
+        generation = launch.generation
+        is_whole = generation in copy.generations and not self._unsent(copy, segment, generation)
+        return not is_whole and copy.launch(generation) in (None, launch)
+
+    def _update(
+        self, copy: Mirror, segment: int, generation: int, alive_at: Callable[[], float]
+    ) -> None:
+        for name, path, offset, length in self._unsent(copy, segment, generation):
+            with path.open("rb") as file:
+                copy.folder.replace(name, os.pread(file.fileno(), length, offset))
+            copy.sizes[name] = length
+        pulse = Pulse(alive_at(), journal.last_progress(self._run_dir, segment))
+        copy.folder.replace(mirror.pulse_name(generation), msgspec.json.encode(pulse))
+
+    def _unsent(self, copy: Mirror, segment: int, generation: int) -> list[_Piece]:
+        pieces = []
+        for part in _PARTS:
+            path = journal.path_of(self._run_dir, segment, part)
+            size = path.stat().st_size if path.exists() else 0
+            for index, offset in enumerate(range(0, size, PIECE_BYTES)):
+                name = mirror.piece_name(generation, part, index)
+                pieces.append(_Piece(name, path, offset, min(PIECE_BYTES, size - offset)))
+        return [it for it in pieces if it.length > (copy.sizes.get(it.name) or 0)]
 
 
-def _generations(run_dir: Path, url: str) -> dict[int, int]:
-    """Of the launches that stored at this URL, by segment."""
+def _launches(run_dir: Path) -> dict[int, Launched]:
+    """By segment."""
     launches = {each: mirror.launch_of(run_dir, each) for each in journal.segments(run_dir)}
-    return {each: it.generation for each, it in launches.items() if it and it.checkpoint_url == url}
+    return {each: launch for each, launch in launches.items() if launch}
+
+
+def _launches_at(run_dir: Path, url: str) -> dict[int, Launched]:
+    """Those that stored at this URL since it was last emptied, when generations began again."""
+    found: dict[int, Launched] = {}
+    later = math.inf
+    for segment, launch in reversed(_launches(run_dir).items()):
+        if launch.checkpoint_url == url:
+            if launch.generation >= later:
+                break
+            found[segment], later = launch, launch.generation
+    return found

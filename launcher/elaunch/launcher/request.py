@@ -1,6 +1,5 @@
 """From the composed config and the command line to what is to be run. Nothing is written yet."""
 
-import hashlib
 import json
 import os
 import shlex
@@ -18,6 +17,7 @@ from elaunch.checkpoint.storage.folder import is_local
 from elaunch.config import cause_files, checked, monitoring, overrides, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError
+from elaunch.experiment import digest
 from elaunch.joining import Foreign
 from elaunch.launcher import placement
 from elaunch.launcher.allocator import preload_variables
@@ -215,7 +215,7 @@ def _fact(value: Any) -> str:
     """Safe to store and show. What that hides still counts, by its hash; a login does not."""
     text = without_logins(encodable(json.dumps(value, ensure_ascii=False, default=str)))
     shown = redact(text)[:_LONGEST_FACT]
-    return text if shown == text else f"{shown} #{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    return text if shown == text else f"{shown} #{digest(text)}"
 
 
 def _absolute(url: str) -> str:

@@ -122,7 +122,7 @@ def _adopt_mirror(
         if newest and not _changes(newest.experiment, request):
             run_id = newest.run_id
         if run_id:
-            mirroring.adopt(request.run_dir, root, redact(request.checkpoints.url), run_id)
+            mirroring.adopt(request.run_dir, root, run_id)
     except CheckpointError as error:
         notices.append(f"the journal of earlier launches was not read: {error}")
     return run_id

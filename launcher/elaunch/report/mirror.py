@@ -56,9 +56,11 @@ class Mirror:
         self.generations = sorted(int(m[1]) for m in map(_PULSE.fullmatch, self.sizes) if m)
 
     def launch(self, generation: int) -> Launched | None:
+        """None if it is damaged, or of a version that would make a run folder unreadable."""
         name = piece_name(generation, "events", 0)
         lines = self.folder.read(name).split(b"\n", 2) if name in self.sizes else []
-        first = journal.decode(lines[1]) if len(lines) > 1 else None
+        is_readable = len(lines) > 1 and journal.version_of(lines[0]) <= journal.VERSION
+        first = journal.decode(lines[1]) if is_readable else None
         return first.entry if first and isinstance(first.entry, Launched) else None
 
     def fetch(self, generation: int, run_dir: Path, segment: int, history: bool) -> Pulse:

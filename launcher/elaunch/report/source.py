@@ -19,6 +19,10 @@ HELP = "a run folder such as runs/librispeech, or the run's checkpoint.url"
 _MOST_HINTS = 8
 
 
+class Unreachable(UsageError):
+    """The store failed, and may work again."""
+
+
 class Source:
     """`folder` holds the journal. For a mirror it is a copy, which `status` brings up to date."""
 
@@ -37,7 +41,7 @@ class Source:
         try:
             alive = self._copy(self._store)
         except CheckpointError as error:
-            raise UsageError(f"{error}. Check the URL, and your access to it") from None
+            raise Unreachable(f"{error}. Check the URL, and your access to it") from None
         return status.read(self.folder, alive)
 
     def _copy(self, store: Folder) -> bool:
