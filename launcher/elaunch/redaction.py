@@ -27,6 +27,7 @@ _PERHAPS_SECRET_NAME = re.compile(r"(^|_)(KEY|AUTH|PASS|PAT|DSN|COOKIE)(_|$)")
 _POINTER_NAME = re.compile(r"_(FILE|PATH|DIR|NAME|MODE|TYPE)$")
 _PLAIN_WORD = re.compile(r"[a-z_-]{1,15}|[\d.]+")
 _SHORTEST_SECRET = 8  # shorter values would turn up by chance all over a log
+_MARGIN = 2000  # beyond a cut, so that a secret that lies across it is still known
 # Fields that hold only our own words, on which readers rely. WEBHOOK_ON=finished must not mask one.
 _OWN_FIELDS = ("state", "kind", "run_id")
 
@@ -63,7 +64,13 @@ def scrubbed(value: Any) -> Any:
 
 def quote(line: str, most: int) -> str:
     """A log's line as evidence. It is cut only after redacting, and from a bounded part."""
-    return shorten(redact(line[: most + 2000]), most)
+    return shorten(redact(line[: most + _MARGIN]), most)
+
+
+def quote_end(text: str, most: int) -> str:
+    """As `quote`, but it keeps the end."""
+    start = len(text) - most - _MARGIN
+    return (redact(text[start:])[_MARGIN:] if start > 0 else redact(text))[-most:]
 
 
 def without_logins(text: str) -> str:

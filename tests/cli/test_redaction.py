@@ -8,10 +8,14 @@ import pytest
 import yaml
 
 from elaunch import entries, journal
+from elaunch.agent.clues import Clues
+from elaunch.agent.log_file import LogFile
+from elaunch.agent.output import RankLog
 from elaunch.config.compose import compose
 from elaunch.experiment import differences
 from elaunch.launcher.request import request_for
 from elaunch.redaction import quote, redact
+from elaunch.worker import link
 
 
 def test_credentials_in_urls_are_hidden():
@@ -70,6 +74,23 @@ def test_a_variable_that_holds_one_of_our_words_leaves_the_entry_readable(monkey
     monkeypatch.setenv("WEBHOOK_ON", "finished")
     line = journal.encode(journal.line_of(entries.Ended("finished", 0, "")))
     assert journal.decode(line).entry.state == "finished"
+
+
+def test_a_logs_tail_does_not_begin_within_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", secret := "Z" * 300)
+    log = RankLog(LogFile(tmp_path / "log", 1 << 20), lambda *_: None, Clues(0, (), lambda: 0))
+    log.write(1, f"{'.' * 20_000}{secret}{'.' * 8000}\n".encode())
+    (line,) = log.last_lines()
+    log.close()
+    assert "Z" not in line
+
+
+def test_a_rank_masks_its_error_before_it_cuts_it(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", secret := "Z" * 300)
+    text = f"{'.' * (link.MAX_SUMMARY - 100)}{secret}{'.' * (link.MAX_TRACEBACK - 100)}"
+    raised = link.Link(None).report(ValueError(text))
+    assert "***" in raised.summary
+    assert "Z" not in raised.summary + raised.traceback
 
 
 def request_with(tmp_path, overrides, *arguments):

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from elaunch.agent.clues import Clues
 from elaunch.agent.log_file import LogFile
 from elaunch.events import Stream
-from elaunch.redaction import quote
+from elaunch.redaction import quote, quote_end
 
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13
+_KEPT_BYTES = 2 * _TAIL_BYTES  # a secret at the tail's start is known only if it is whole
 _TAIL_LINES = 30
 _LONGEST_QUOTE = 1000
 # What torch prints on every start when 127.0.0.1 has no name, and what gloo prints for JAX.
@@ -48,7 +49,7 @@ class RankLog:
         text = (_CHATTER.sub(b"", self._tail) + b"".join(self._unfinished.values())).decode(
             errors="replace"
         )
-        lines = [line for line in text[-_TAIL_BYTES:].splitlines() if line.strip()]
+        lines = [line for line in quote_end(text, _TAIL_BYTES).splitlines() if line.strip()]
         return [quote(line, _LONGEST_QUOTE) for line in lines[-_TAIL_LINES:]]
 
     def flush(self) -> None:
@@ -62,7 +63,7 @@ class RankLog:
     def _emit(self, stream: Stream, data: bytes) -> None:
         if not data:
             return
-        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._tail = (self._tail + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
         chatty = b"[c10d]" in data or b"[Gloo]" in data  # the pattern is slow on a flood
         if shown := _CHATTER.sub(b"", data) if chatty else data:
             self._show(stream, shown)

@@ -16,7 +16,7 @@ from elaunch.agent.output import RankLog
 from elaunch.channel import Channel
 from elaunch.events import Answer, Position, Raised, RankMessage, Stream, Work
 from elaunch.plan import Diagnosis
-from elaunch.redaction import quote
+from elaunch.redaction import quote, quote_end
 from elaunch.text import encodable
 from elaunch.worker.link import MAX_SUMMARY, MAX_TRACEBACK
 from elaunch.worker.page import Page
@@ -55,7 +55,7 @@ class Worker:
         except (OSError, ValueError, LookupError, TypeError):
             return None
         summary = quote(encodable(summary), MAX_SUMMARY)
-        return Raised(when, summary, encodable(traceback[-MAX_TRACEBACK:]))
+        return Raised(when, summary, quote_end(encodable(traceback), MAX_TRACEBACK))
 
     def read_pipe(self, descriptor: int) -> bool:
         """False once nothing can write to it any more."""

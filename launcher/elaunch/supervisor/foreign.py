@@ -8,9 +8,9 @@ from elaunch import network
 from elaunch.errors import UsageError
 from elaunch.joining import Foreign
 from elaunch.plan import Plan
+from elaunch.redaction import quote
 from elaunch.supervisor import embedded
 from elaunch.supervisor.noticeboard import can_scale_to_gpus, client_of
-from elaunch.text import shorten
 
 DEFAULT_PORT = 6379
 
@@ -36,11 +36,11 @@ def connect(cluster: Foreign, plan: Plan) -> dict[str, Any]:
         ) from None
     except ray.exceptions.RuntimeEnvSetupError as error:
         raise UsageError(
-            f"{cluster.code} cannot be sent to the nodes: {shorten(str(error), 600)} Name a "
+            f"{cluster.code} cannot be sent to the nodes: {quote(str(error), 600)} Name a "
             "smaller folder with cluster.code, or list what to leave out in .rayignore"
         ) from None
     except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
-        reason = shorten(str(error).strip(), 600)
+        reason = quote(str(error).strip(), 600)
         raise UsageError(f"cannot use the Ray cluster at {cluster.address}: {reason}") from None
     gpus = cluster.gpus
     if gpus is None:

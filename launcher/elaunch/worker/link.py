@@ -18,7 +18,7 @@ from elaunch.commands import Order
 from elaunch.errors import UsageError
 from elaunch.events import Arriving, IncidentKind, Raised, RankMessage, Said, Stage
 from elaunch.plan import JOB_VARIABLE, Seat
-from elaunch.redaction import redact
+from elaunch.redaction import quote, quote_end, redact
 from elaunch.text import encodable
 from elaunch.worker.page import Page
 
@@ -71,10 +71,11 @@ class Link:
         exit_code = exit_code_for(error)
         summary = str(error) if exit_code else f"{type(error).__name__}: {error}".rstrip(": ")
         kind: IncidentKind = "storage" if isinstance(error, errors.StorageError) else "crash"
+        # Masked here: only this process knows what the script has put into its environment.
         raised = Raised(
             time.time(),
-            encodable(summary[:MAX_SUMMARY]),
-            encodable("".join(traceback.format_exception(error))[-MAX_TRACEBACK:]),
+            encodable(quote(summary, MAX_SUMMARY)),
+            encodable(quote_end("".join(traceback.format_exception(error)), MAX_TRACEBACK)),
             kind,
             exit_code,
             in_save="elaunch_in_save" in vars(error),
