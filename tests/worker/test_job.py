@@ -219,6 +219,19 @@ def test_metrics_never_wait_for_the_device():
     assert sent[0] == Measured(1, 9, {"loss": 2.0, "rate": 0.5})
 
 
+def test_the_last_steps_metrics_are_sent_however_soon_they_come():
+    class Link(list):
+        send = list.append
+
+    sent = Link()
+    meter, loss = Meter(sent), jnp.float32(2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(loss), "is_ready", lambda _: False)
+        meter.offer(8, 9, {"loss": 3.0})
+        meter.offer(9, 9, {"loss": loss})
+    assert sent == [Measured(8, 9, {"loss": 3.0}), Measured(9, 9, {"loss": 2.0})]
+
+
 def test_pinned_buckets_still_overlap_with_backward():
     elaunch.init("torch")
     try:

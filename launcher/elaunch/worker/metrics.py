@@ -1,5 +1,6 @@
-"""Sampling the metrics that `commit` gets, without ever waiting for a device."""
+"""Sampling the metrics that `commit` gets, waiting for a device only at the loop's last step."""
 
+import functools
 import math
 import sys
 import time
@@ -25,11 +26,14 @@ class Meter:
     def offer(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
         # A metric that comes only now and then, such as an evaluation's, is always taken.
         rare = metrics.keys() != self._names
+        # The last step's are the run's result, and no later commit would send them.
+        last = step == total
         if self._pending:
             self._send_if_ready()
-        if rare or (not self._pending and time.monotonic() >= self._due):
+        if rare or last or (not self._pending and time.monotonic() >= self._due):
             earlier = self._pending[2] if self._pending else {}
-            fresh = {name: _fetch(name, value) for name, value in metrics.items()}
+            fetch = _wait_for if last else _fetch
+            fresh = {name: fetch(name, value) for name, value in metrics.items()}
             self._pending = step, total, earlier | fresh
             self._names, self._due = set(metrics), time.monotonic() + _INTERVAL
             self._send_if_ready()
@@ -68,6 +72,10 @@ def value_of(kept: Any) -> float | None:
         return _number("", kept)
     except (UsageError, RuntimeError):  # no scalar, or a JAX array that was donated since
         return None
+
+
+def _wait_for(name: str, value: Any) -> Pending:
+    return functools.partial(_number, name, value)
 
 
 def _fetch(name: str, value: Any) -> Pending:
