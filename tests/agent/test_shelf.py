@@ -7,6 +7,8 @@ import pytest
 
 from elaunch.agent.snapshots.budget import Budget
 from elaunch.agent.snapshots.shelf import Shelf, State
+from elaunch.agent.snapshots.uploads import Uploads
+from elaunch.commands import Release
 from elaunch.worker.keeper_messages import Filled, Reserve
 
 GIB = 1 << 30
@@ -115,3 +117,14 @@ def test_what_could_just_be_afforded_is_not_given_up_at_once():
     assert Budget(20 * GIB, 35 * GIB, 100 * GIB).slots(10 * GIB) == 2
     assert not Budget(20 * GIB, 31 * GIB, 100 * GIB).is_pressed(20 * GIB)
     assert Budget(20 * GIB, 29 * GIB, 100 * GIB).is_pressed(20 * GIB)
+
+
+def test_one_outage_does_not_end_background_writes_however_many_it_fails():
+    shelf = Shelf(2)
+    uploads = Uploads(0, scribe=None, shelf=shelf, stock=None, copies=None, loop=None, emit=None)
+    for failed_steps, goes_on in [((40, 80), True), ((), True), ((120,), False)]:
+        for step in failed_steps:
+            uploads.release(Release(step, False))
+            assert not shelf.stores
+        uploads.note_direct_save()
+        assert shelf.stores == goes_on

@@ -31,7 +31,8 @@ class Uploads:
         self._writer = ThreadPoolExecutor(1)
         self._tasks = 0  # of the scribe's, under way or waiting
         self._newest = 0  # write
-        self._failures = 0  # in a row
+        self._failures = 0  # in a row, where the ranks then succeeded
+        self._has_failed = False  # since their last save: one outage fails every write that waits
 
     @property
     def is_busy(self) -> bool:
@@ -72,12 +73,13 @@ class Uploads:
     def release(self, release: commands.Release) -> None:
         self._shelf.release(release.step)
         if release.stored:
-            self.written, self._failures = release.step, 0
+            self.written, self._failures, self._has_failed = release.step, 0, False
         elif release.stored is False:
-            self._failures, self._shelf.stores = self._failures + 1, False
+            self._has_failed, self._shelf.stores = True, False
 
     def note_direct_save(self) -> None:
         """The store works. If our writes keep failing all the same, the ranks keep that job."""
+        self._failures, self._has_failed = self._failures + self._has_failed, False
         self._shelf.stores = self._failures < _FAILURES_BORNE
 
     def _have_done(
