@@ -104,6 +104,13 @@ def test_what_the_example_forgets_is_caught(launcher, forgotten):
 
 
 @pytest.mark.drill
+def test_a_state_that_leaves_out_all_that_is_trained_does_not_pass(launcher):
+    results, _ = drill(launcher, "--faults=kill", JOB, "weights+momentum", code=1)
+    assert (results["verdict"], results["trials"][0]["matched"]) == ("unproven", True)
+    assert "the state matches, but the last loss is" in results["reason"]
+
+
+@pytest.mark.drill
 def test_chance_is_not_taken_for_forgotten_state(launcher):
     results, printed = drill(launcher, "--faults=kill", JOB, "unseeded", code=1)
     assert (results["verdict"], results["deterministic"]) == ("unproven", False)

@@ -154,7 +154,7 @@ class Drill:
     def _compared(self, trial: Trial, reference: Record, found: Record) -> Trial:
         results = self._results
         if not (difference := _difference(reference, found)):
-            return replace(trial, matched=True)
+            return judging.with_same_state(trial, reference.final_loss(), found.final_loss())
         trial = replace(trial, matched=False, difference=difference)
         arena.remove_bulk(found.run_dir)
         if results.deterministic is None:

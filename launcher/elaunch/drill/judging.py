@@ -70,6 +70,17 @@ def _judged(trial: Trial, record: Record, undisturbed: Undisturbed) -> Trial:
     return trial
 
 
+def with_same_state(trial: Trial, expected_loss: float | None, loss: float | None) -> Trial:
+    """A state that leaves out the model, or that training never changes, always matches."""
+    if loss == expected_loss:
+        return replace(trial, matched=True)
+    reason = (
+        f"the state matches, but the last loss is {loss} instead of {expected_loss}; give "
+        "job.commit all that the loss depends on, as it is after the step"
+    )
+    return replace(trial, matched=True, verdict="unproven", reason=reason)
+
+
 def _why_not_fired(record: Record, undisturbed: Undisturbed) -> str:
     if incidents := record.timed(entries.Incident):
         return f"before it, {incidents[0][1].summary}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from elaunch import entries, journal
-from elaunch.checkpoint import series
+from elaunch.checkpoint import manifest, series
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.drill.arena import CHECKPOINTS, CONSOLE
 from elaunch.worker import faults
@@ -36,6 +36,11 @@ class Record:
         root, ran = open_folder(self.run_dir / CHECKPOINTS), self.last_note(faults.Ran)
         is_stored = ran and ran.step in series.committed_steps(root)
         return root / series.step_name(ran.step) if ran and is_stored else None
+
+    def final_loss(self) -> float | None:
+        stored = self.final_checkpoint()
+        origin = manifest.read(stored).origin if stored else None
+        return origin.metrics.get("loss") if origin else None
 
     def last_words(self) -> list[str]:
         with (self.run_dir / CONSOLE).open("rb") as file:
