@@ -112,3 +112,13 @@ def test_only_the_last_attempts_ranks_are_all_read(tmp_path):
     assert [(it["pid"], it["host"]) for it in status_of(tmp_path)["ranks"]] == [
         (2, f"host{n}") for n in range(4)
     ]
+
+
+def test_watching_waits_for_a_launcher_that_is_still_taking_over(run):
+    journal.Writer(run).append(journal.line_of(entries.Ended("preempted", 75, "")))
+    lock, command = run_folder.lock(run), [ELAUNCH, "status", run, "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        assert json.loads(watcher.stdout.readline())["state"] == "preempted"
+        journal.Writer(run).append(journal.line_of(entries.Ended("finished", 0, "")))
+        os.close(lock)
+        assert json.loads(watcher.stdout.readlines()[-1])["state"] == "finished"

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from elaunch import run_folder
 from elaunch.report.source import Source, Unreachable
 from elaunch.report.status import Status
 
@@ -22,7 +23,8 @@ def watch(run: Source, render: Callable[[Status], str], in_place: bool) -> None:
     found, shown, reached = run.status(), None, time.time()
     try:
         print(_ENTER if in_place else "", end="")
-        while found.is_alive:
+        # A new launcher holds the folder for a while before it writes to the journal.
+        while found.is_alive or run_folder.is_locked(run.folder):
             if in_place:
                 _draw(render(found))
             elif found.updated != shown:
