@@ -145,7 +145,9 @@ class Console:
         progress = self._progress
         if progress is None or not (self._pace or progress.total):
             return ""
-        step, total = progress.step, progress.total
+        good = max(self._good_step, progress.snapshot or 0)
+        # News of a save can overtake that of the steps before it.
+        step, total = max(progress.step, good), progress.total
         parts = [
             f"step {step}/{total}" if total else f"step {step}",
             metrics_line(progress.metrics, 2),
@@ -155,7 +157,7 @@ class Console:
             rate = (last - first) / max(ended - began, 1e-3)
             parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
             parts += [f"{format_duration(round((total - step) / rate))} left"] if total else []
-        parts.append(f"last good {max(self._good_step, progress.snapshot or 0)}")
+        parts.append(f"last good {good}")
         parts += sorted({group.phase for group in progress.groups} - {"step"})
         text = printable("  ".join(filter(None, parts))).replace("\n", " ")
         if width is None:

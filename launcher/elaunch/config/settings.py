@@ -95,7 +95,7 @@ class NodeSettings:
     )
     wait: Duration = _duration("30m", "For nodes while there are too few, and for the head.")
     silence: Duration = _duration(
-        "8s", "A node that is not heard for this long is lost. At least 2s."
+        "8s", "A node that is not heard for this long is lost. At least 2s. A lone node gets 10m."
     )
     rejoin: bool = _setting(
         False, "true or false", "When the head is preempted, wait for a new one instead of exiting."
