@@ -43,7 +43,7 @@ def test_a_large_array_goes_up_in_parts_and_comes_back_in_ranges(server):
     assert filesystem.info(file)["ETag"].strip('"').endswith("-3")
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_memory_is_bounded_there_too(server, tmp_path):
     assert max(extra_mib(tmp_path, "s3://bucket/memory", "transposed")["transposed"]) < 160
 

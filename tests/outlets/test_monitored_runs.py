@@ -58,7 +58,7 @@ def test_a_run_is_seen_through_a_crash_and_a_new_launch_whose_receivers_hang(lau
         with python_reader(board) as read:
             points = read()["attempt"]
         assert all(attempt == (step > 5) for step, attempt in points)
-        assert {attempt for _, attempt in points} == {0, 1}
+        assert (points[-1], read()["kept"]) == ((14, 1), [(3, 1)])
         assert "undone" not in read()
         assert "undone" in (board / TAGS_FILE).read_text()
 

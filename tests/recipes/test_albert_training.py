@@ -119,6 +119,7 @@ def test_padding_changes_no_prediction(examples):
     torch.testing.assert_close(model(tokens, segments + (tokens == PAD), places), before)
 
 
+@pytest.mark.slow
 def test_a_step_is_the_same_at_any_world_size_and_accumulation(cache, tmp_path):
     # On 3 ranks, shares of 4, 3 and 3 rows take unequally many micro-batches of 3.
     asked = {"cache": cache, "size": vars(SIZE), "rows": 10, "step": 7, "micro": [1, 3, 10]}

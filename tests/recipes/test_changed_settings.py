@@ -27,7 +27,7 @@ for name in sys.argv[1:]:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_the_torch_recipes_take_a_new_weight_decay(tmp_path):
     write_speaker(tmp_path / "train", speaker=1, utterances=2)
     wanted = {"albert": [0.5, 0.0], "fsdp": [0.5, 0.0], "librispeech": [0.5]}

@@ -64,6 +64,7 @@ def test_sharded_jax_gives_torchs_loss_and_gradients_from_the_same_weights(model
         assert {shard.data.size for shard in array.addressable_shards} == {array.size // 2}
 
 
+@pytest.mark.slow
 def test_bfloat16_in_jax_rounds_the_loss_a_little(model, monkeypatch):
     exact = model(torch.from_numpy(WINDOWS).long()).mean().item()
     decoder, weights = in_jax(model, monkeypatch, devices=1, bfloat16=True)

@@ -62,7 +62,7 @@ def test_a_transcript_too_long_for_its_audio_counts_for_nothing(model, utterance
     assert not any(weight.grad.any() for weight in model.parameters())
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_the_model_learns_to_transcribe_an_utterance(model, utterances):
     batch = load_batch(utterances[:1])
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

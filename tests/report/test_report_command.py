@@ -12,6 +12,7 @@ from elaunch.errors import UsageError
 from harness import ROOT, elaunch, workload
 
 
+@pytest.mark.slow
 def test_a_real_run_has_a_page_while_it_runs_and_from_its_storage(launcher):
     folder, store = launcher.folder, f"file://{launcher.folder}/store"
     words = ["--nproc-per-node=2", f"checkpoint.url={store}", workload("counter_job"), 30]

@@ -47,7 +47,7 @@ def test_every_jax_rank_finds_its_programs_again_and_torn_ones_are_replaced(laun
     assert "compilation cache" not in run.output
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_a_kernel_that_was_half_linked_is_built_again(launcher):
     compiler, cache = launcher.folder / "g++", launcher.folder / "inductor"

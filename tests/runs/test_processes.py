@@ -101,7 +101,7 @@ def test_the_launcher_outlives_its_supervisor_or_its_ray(launcher, victim):
     assert not run.alive()
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_four_jobs_share_a_machine_and_one_ending_leaves_the_others_alone(tmp_path):
     (tmp_path / "meet.py").write_text(
         f"import sys; sys.path.append({str(WORKLOADS)!r})\n"

@@ -18,10 +18,8 @@ def digests(run):
     ("script", "ranks"),
     [
         ("torch_job", 3),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("torch_job", 2), ("jax_job", 3)]
-        ),
+        pytest.param("jax_job", 3, marks=pytest.mark.slow),
+        pytest.param("torch_job", 2, marks=pytest.mark.drill),
     ],
 )
 def test_a_killed_and_a_raising_rank_change_no_bit(launcher, tmp_path, script, ranks):

@@ -117,6 +117,7 @@ def test_a_loop_that_seldom_commits_still_keeps_its_cadence(launcher):
     assert stored_steps(run.finish().folder / "run/checkpoints") == [11, 21, 26]
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_a_step_with_no_launcher(tmp_path):
     options = {"MISHAPS": "save 1 3, stop 1 40", "ELAUNCH_CHECKPOINT_URL": "stored"}
     run_ranks(tmp_path, 2, workload("counter_job"), 0, **options)
@@ -125,6 +126,7 @@ def test_ranks_agree_on_a_step_with_no_launcher(tmp_path):
     assert [end["step"] for end in notes(tmp_path, "end")] == [stopped] * 2
 
 
+@pytest.mark.slow
 def test_a_job_under_torchrun_stores_where_it_is_told(launcher):
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

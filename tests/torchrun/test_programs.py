@@ -40,6 +40,7 @@ def test_an_unchanged_program_is_killed_and_wedged_and_recovers(launcher, name):
     assert [each["step"] for each in run.notes("end")] == [STEPS] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="it needs Open MPI")
 def test_mpirun_as_one_worker_is_restarted_and_leaves_nothing_behind(launcher):
     (launcher.folder / "part.py").write_text(

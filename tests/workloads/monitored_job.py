@@ -13,5 +13,6 @@ for step in job.steps(int(os.environ["STEPS"])):
     if mishap(step, job) == "tell":
         raise ConnectionError(f"cannot reach {os.environ['HOOK']}")
     state["count"] += 1
-    rare = {"undone": 1} if (ATTEMPT, step) == (0, 7) else {}
+    # Rare metrics are never sampled away.
+    rare = {(0, 2): {"kept": 1}, (0, 7): {"undone": 1}}.get((ATTEMPT, step), {})
     job.commit(state, attempt=ATTEMPT, **rare)
