@@ -11,7 +11,7 @@ from collections.abc import Callable
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from elaunch import exits, journal, run_folder
+from elaunch import exits, run_folder
 from elaunch.cli.command_line import CommandLine
 from elaunch.cli.main import complain
 from elaunch.errors import UsageError
@@ -117,7 +117,7 @@ def requests_of(
 
 
 def _is_finished(request: Request) -> bool:
-    if request.resume == "never" or not journal.segments(request.run_dir):
+    if request.resume == "never":
         return False
     before, config = status.read(request.run_dir), request.run_dir / run_folder.CONFIG
     same = before.launch is not None and before.launch.experiment == request.experiment

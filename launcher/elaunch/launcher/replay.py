@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from elaunch import journal, plan, run_folder
+from elaunch import plan, run_folder
 from elaunch.checkpoint import series
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
@@ -21,7 +21,7 @@ def replay_of(request: Request) -> Request:
         stored = series.committed_steps(open_folder(settings.url))
     except CheckpointError as error:
         raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
-    before = status.read(request.run_dir) if journal.segments(request.run_dir) else status.Status()
+    before = status.read(request.run_dir)
     failed_at = [incident.step for _, incident in before.incidents if incident.kind != "preempted"]
     # Otherwise the loop might end first, and what follows it would overwrite the run's results.
     if step not in failed_at and step >= max([before.step, *stored]):

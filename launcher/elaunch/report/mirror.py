@@ -43,7 +43,10 @@ def pulse_name(generation: int) -> str:
 
 
 def launch_of(run_dir: Path, segment: int) -> Launched | None:
-    first = next(journal.read_events(run_dir, segment), None)
+    return _launch_in(next(journal.read_events(run_dir, segment), None))
+
+
+def _launch_in(first: Line | None) -> Launched | None:
     return first.entry if first and isinstance(first.entry, Launched) else None
 
 
@@ -60,8 +63,7 @@ class Mirror:
         name = piece_name(generation, "events", 0)
         lines = self.folder.read(name).split(b"\n", 2) if name in self.sizes else []
         is_readable = len(lines) > 1 and journal.version_of(lines[0]) <= journal.VERSION
-        first = journal.decode(lines[1]) if is_readable else None
-        return first.entry if first and isinstance(first.entry, Launched) else None
+        return _launch_in(journal.decode(lines[1])) if is_readable else None
 
     def fetch(self, generation: int, run_dir: Path, segment: int, history: bool) -> Pulse:
         """Make a launch a segment of `run_dir`. Only what that lacks is read."""

@@ -105,7 +105,10 @@ class Status:
 
 
 def read(run_dir: Path, alive: bool | None = None) -> Status:
-    """Unless it is given, the folder's lock tells whether the launcher is `alive`."""
+    """Unless it is given, the folder's lock tells whether the launcher is `alive`.
+
+    A folder with no journal, or one that is not there, has no `launch`.
+    """
     try:
         # Tested on both sides of the reading: a launcher may start or end in between.
         was_alive = run_folder.is_locked(run_dir) if alive is None else alive
