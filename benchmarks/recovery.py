@@ -1,4 +1,4 @@
-"""Start-up, step time and recovery of an unchanged script, beside torchrun.
+"""Start-up, step time and recovery of an unchanged script, beside torchrun and Ray Train.
 
 Usage: recovery.py [torch] [jax]
 """
@@ -35,8 +35,11 @@ def main(framework: str) -> None:
         with launched(launcher, framework, "own", EVERY, "busy", 0) as launch:
             paces[launcher].append(pace(launch))
     print(f"| {framework} | kill to next step | first step | a step |\n| --- | --- | --- | --- |")
-    for launcher in ("torchrun", "elaunch, cold", "elaunch"):
-        with launched(launcher, framework, "own", EVERY, "asleep", 0) as launch:
+    styles = {"torchrun": "own", "elaunch, cold": "own", "elaunch": "own"}
+    if framework == "torch":
+        styles["Ray Train"] = "ray"  # it runs no script unchanged
+    for launcher, style in styles.items():
+        with launched(launcher, framework, style, EVERY, "asleep", 0) as launch:
             recovery = statistics.median(after_kill(launch) for _ in range(KILLS))
         best = [min(figures) for figures in zip(*paces.get(launcher, []), strict=True)]
         rest = f"{best[0]:.1f} s | {best[1] * 1000:.1f} ms" if best else " | "
