@@ -99,8 +99,9 @@ spec:
         - nodes.rank=$(JOB_COMPLETION_INDEX)
         - nodes.address=$(POD_IP)
         - nodes.wait=24h
-        - nodes.rejoin=true
+        - checkpoint.wait_at_launch=true
         - run.dir=/elaunch/run
+        - nodes.rejoin=true
         - timeouts.shutdown=120s
         - workers.per_node=8
         - "--nnodes=2:4"

@@ -14,6 +14,7 @@ from elaunch.errors import UsageError
 from harness import ELAUNCH, ROOT
 
 BUCKET = "checkpoint.url=s3://bucket/run"
+WAITS = "checkpoint.wait_at_launch"
 
 
 @pytest.fixture
@@ -49,6 +50,12 @@ def test_options_stand_anywhere_before_the_script_and_do_not_reach_the_pod(rende
     assert arguments_of(manifests)[-len(kept) - 1 :] == ["workers.per_node=4", *kept]
     assert manifests["Job"]["spec"]["parallelism"] == 3
     assert pod_of(manifests)["securityContext"]["runAsUser"] == 7
+
+
+@pytest.mark.parametrize(("chosen", "waits"), [((), "true"), ((f"{WAITS}=false",), "false")])
+def test_a_new_pod_waits_for_the_store_unless_told_not_to(render, chosen, waits):
+    arguments = arguments_of(render(BUCKET, *chosen, "train.py"))
+    assert [word for word in arguments if word.startswith(WAITS)] == [f"{WAITS}={waits}"]
 
 
 @pytest.mark.parametrize(

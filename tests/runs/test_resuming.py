@@ -110,6 +110,20 @@ def test_a_second_job_on_the_same_url_ends_the_first(launcher):
 
 
 @pytest.mark.slow
+def test_a_new_run_folder_waits_for_the_store_if_it_is_told_to(launcher):
+    job = ("checkpoint.url=store", "checkpoint.wait_at_launch=true", *JOB, 2)
+    store = launcher.folder / "store"
+    store.symlink_to(store.name)  # every call on it fails
+    assert "waiting" in launcher.start("checkpoint.max_outage=0.1", *job).finish(2).output
+
+    run = launcher.start(*job)
+    run.until(lambda: "waiting for the store" in run.output)
+    store.unlink()
+    run.finish()
+    assert list(store.glob("step-*"))
+
+
+@pytest.mark.slow
 def test_a_launch_waits_for_a_store_that_the_run_has_used_before(launcher):
     checkpoints = launcher.start(*JOB, 2).finish().folder / "run/checkpoints"
     away = checkpoints.rename(checkpoints.with_name("away"))

@@ -183,6 +183,11 @@ class CheckpointSettings:
     )
     best_is: str = _setting("min", "min or max", "Which end of keep_best's metric is best.")
     max_outage: Duration = _duration("30m", "How long the store may fail before the run stops.")
+    wait_at_launch: bool = _setting(
+        False,
+        "true or false",
+        "Wait for a store that fails even if this run folder has never used it, as on a new pod.",
+    )
     start_from: str | None = _setting(
         None,
         "a checkpoint, or a folder of them",

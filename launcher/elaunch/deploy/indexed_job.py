@@ -51,9 +51,7 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
         "nodes.rank=$(JOB_COMPLETION_INDEX)",
         "nodes.address=$(POD_IP)",
     ]
-    defaults = workload.overrides(
-        {"nodes.wait": pods.NODES_WAIT, "nodes.rejoin": "true", "run.dir": pods.RUN_DIR}
-    )
+    defaults = workload.overrides(pods.SETTINGS | {"nodes.rejoin": "true"})
     token = {"secretKeyRef": {"name": token_secret, "key": pods.TOKEN_KEY}}
     return {
         "command": ["elaunch"],

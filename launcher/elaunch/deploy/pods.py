@@ -14,7 +14,11 @@ Manifest = dict[str, Any]
 SCRATCH, SHM = "/elaunch", "/dev/shm"
 RUN_DIR = f"{SCRATCH}/run"
 TOKEN_KEY = "auth_token"  # KubeRay's choice, so that one Secret serves both kinds of job
-NODES_WAIT = "24h"  # a replacement pod may be Pending for as long as the cluster is full
+SETTINGS = {
+    "nodes.wait": "24h",  # a replacement pod may be Pending for as long as the cluster is full
+    "checkpoint.wait_at_launch": "true",  # its run folder is new, and a refusal fails the job
+    "run.dir": RUN_DIR,
+}
 _GPU = "nvidia.com/gpu"
 
 

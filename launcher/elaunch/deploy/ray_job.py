@@ -17,7 +17,7 @@ def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Ma
     # A node reserves all that its pod offers, so that no pod gets two.
     cores = str(workload.config.settings.cluster.cpus or math.ceil(pod.cpus or 1))
     defaults = {"cluster.code": "none", "cluster.gpus": str(pod.gpus), "cluster.cpus": cores}
-    defaults |= {"nodes.wait": pods.NODES_WAIT, "run.dir": pods.RUN_DIR}
+    defaults |= pods.SETTINGS
     words = ["cluster.address=auto", *workload.overrides(defaults), *workload.words]
     head = dataclasses.replace(pod, gpus=0, cpus=1, memory=8 << 30)
     submitter = dataclasses.replace(head, cpus=0.5, memory=1 << 30, volumes=[], env_from=[])

@@ -54,6 +54,7 @@ class Request:
     cluster: Foreign | None
     fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
     needs_store: bool  # it is known that the ranks will use checkpoint.url
+    waits_for_store: bool  # even for one that this run folder has never used
     outlets: Destinations
     defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
 
@@ -122,6 +123,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         cluster=cluster,
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
         needs_store=bool(given.checkpoint.url or recipe),
+        waits_for_store=given.checkpoint.wait_at_launch,
         outlets=_outlets(given, meeting),
     )
     if recipe:

@@ -30,7 +30,7 @@ class Takeover:
 
 
 class StoreDown(UsageError):
-    """The run has used this very URL before, so it is no slip of the pen and may work again."""
+    """The URL is not taken for a slip of the pen, so it may work again."""
 
 
 def lock_run_dir(run_dir: Path) -> int:
@@ -41,7 +41,7 @@ def lock_run_dir(run_dir: Path) -> int:
     except OSError as error:
         raise unwritable(run_dir, error) from None
     if lock is None:
-        launch = status.read(run_dir).launch if journal.segments(run_dir) else None
+        launch = status.read(run_dir).launch
         owner = f" (pid {launch.pid} on {launch.host})" if launch else ""
         raise UsageError(
             f"another launcher{owner} is running in {run_dir}; wait for it, stop it, or give this "
@@ -60,16 +60,16 @@ def take_over(request: Request) -> Takeover:
     try:
         return _take_over(request, open_folder(request.checkpoints.url))
     except CheckpointError as error:
-        kind = (
-            StoreDown if isinstance(error, StorageError) and _has_used_url(request) else UsageError
-        )
+        kind = StoreDown if isinstance(error, StorageError) and _trusts_url(request) else UsageError
         raise kind(f"{error}. Check checkpoint.url, and your access to it") from None
     except OSError as error:
         raise unwritable(request.run_dir, error) from None
 
 
-def _has_used_url(request: Request) -> bool:
-    launch = status.read(request.run_dir).launch if journal.segments(request.run_dir) else None
+def _trusts_url(request: Request) -> bool:
+    if request.waits_for_store:
+        return True
+    launch = status.read(request.run_dir).launch
     return launch is not None and launch.checkpoint_url == redact(request.checkpoints.url)
 
 
@@ -82,7 +82,7 @@ def refuse_another_experiment(request: Request) -> None:
 
 def _take_over(request: Request, root: Folder) -> Takeover:
     notices: list[str] = []
-    before = status.read(request.run_dir) if journal.segments(request.run_dir) else None
+    before = status.read(request.run_dir)
     steps = series.committed_steps(root) if request.resume != "never" else []
     run_id = _resumed_run(request, root, notices) if steps else None
     if start_from := request.checkpoints.start_from:
@@ -94,8 +94,8 @@ def _take_over(request: Request, root: Folder) -> Takeover:
     generation = claims.claim_generation(root)
     if request.resume == "never":
         notices += _set_aside(request.run_dir, root, generation)
-        before = None
-    if before and before.launch:
+        before = status.Status()
+    if before.launch:
         if before.state in ("starting", "running", "dead"):
             notices.append("the launcher before this one vanished without stopping the run")
         if before.framework_checkpoint and not steps:
@@ -106,11 +106,12 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
     if request.resume != "never" and mirroring.is_wanted(request.run_dir, request.checkpoints.url):
+        known = journal.segments(request.run_dir)
         run_id = _adopt_mirror(request, root, run_id, notices)
-        before = status.read(request.run_dir) if journal.segments(request.run_dir) else None
-    first_attempt = before.next_attempt if before else 0
+        if journal.segments(request.run_dir) != known:
+            before = status.read(request.run_dir)
     run_id, claim = run_id or secrets.token_hex(6), claims.read_claim(root, generation) or b""
-    return Takeover(run_id, generation, first_attempt, max(steps, default=0), notices, claim)
+    return Takeover(run_id, generation, before.next_attempt, max(steps, default=0), notices, claim)
 
 
 def _adopt_mirror(
