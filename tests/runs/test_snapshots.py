@@ -12,6 +12,7 @@ import elaunch
 from elaunch import entries, journal
 from elaunch.checkpoint import reader, series
 from elaunch.checkpoint.storage import open_folder
+from elaunch.events import SAVING
 from harness import Launcher, workload
 
 MIB = 1 << 20
@@ -114,6 +115,32 @@ def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
     assert [each.step for each in run.until(lambda: recorded(run, entries.Resumed))] == [8]
     scribe.kill()
     assert run.finish().status()["good_step"] == 8
+    require_whole(run)
+
+
+@pytest.mark.slow
+def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(launcher):
+    mishaps = "save 0 3 0, save 0 again 0, stop 0 now, wait 0 restore 1"
+    run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
+    run.until(lambda: recorded(run, entries.Stored))
+    scribe = run.named("scribe")[0]
+    scribe.suspend()
+    cue(run, 0, "again")
+    run.until(lambda: len(run.notes("mishap")) == 2)
+    snapshot_past(run, run.notes("step")[-1]["step"] + 100)
+
+    # To stop, they have the snapshots dropped, which waits for the write that is held up.
+    cue(run, 0, "now")
+    run.until(lambda: len(run.notes("mishap")) == 3)
+    run.until(lambda: [rank["phase"] for rank in run.status()["ranks"]] == [SAVING] * 2)
+    os.kill(run.notes("step")[-1]["pid"], signal.SIGKILL)
+    run.until(lambda: len(run.notes("mishap")) == 4)
+    scribe.resume()
+    run.until(lambda: len(recorded(run, entries.Stored)) == 2)
+    (run.folder / "notes/go").touch()
+    assert [each.source for each in run.until(lambda: recorded(run, entries.Resumed))] == ["memory"]
+    run.process.terminate()
+    run.finish(75)
     require_whole(run)
 
 

@@ -24,6 +24,7 @@ def copy_half(placed, region, copy=copying.copy):
 
 job = elaunch.init("jax")
 size = int(os.environ.get("SIZE", 1 << 20))
+mishap("restore")
 tables = [np.zeros(size // 32, np.float32) for _ in range(8)]
 state = job.restore({"tables": tables, "own": elaunch.PerRank(np.full(4, job.rank))})
 values = {float(extreme(table)) for table in tables for extreme in (np.min, np.max)}

@@ -212,6 +212,8 @@ class Keeper:
         self, channel: Channel[messages.Request], rank: int, request: messages.Request
     ) -> None:
         def forget() -> None:
+            if channel not in self._ranks:
+                return  # the rank died while it waited, and the next attempt may start from these
             self._shelf.forget()
             self._shelf.settled = 0
             self.copies.settle(0)
