@@ -111,7 +111,11 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     nodes["b"] = site.start("b", f"run.dir={site.network.disk}/new")
     for name in "bcd":
         nodes[name].finish()
-    assert resumptions(site.hosts["b"].disk / "new") == ["store"]
+    # The new head adopts the mirrored journal, whose last seconds may have gone with the power.
+    assert resumptions(site.hosts["b"].disk / "new") in (
+        ["peers", "peers", "store"],
+        ["peers", "store"],
+    )
     assert site.server.run(ELAUNCH, "checkpoint", "verify", "s3://bucket/job").returncode == 0
 
     with Launcher(head.folder / "calm") as other:

@@ -1,14 +1,12 @@
 """The long drills of diagnosis. `tests/run -m drill -s` prints their figures."""
 
 import collections
-import contextlib
 import os
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from harness import Launcher, workload
@@ -76,12 +74,17 @@ def test_seeded_faults_are_all_caught_and_blamed_on_the_right_rank(tmp_path):
 
 
 def test_a_ray_that_does_not_come_up_is_started_again(launcher):
-    def raylets():
-        with contextlib.suppress(psutil.Error):
-            return [process for process in run.alive() if process.name() == "raylet"]
-
-    run = launcher.start(workload("plain"))
-    run.until(raylets)[0].kill()
+    # Ray's hook for a profiler loses the first raylet before it can register. A kill from outside
+    # may come after that, and Ray then ends the process that is connecting.
+    wrapper = launcher.folder / "bin/valgrind"
+    wrapper.parent.mkdir()
+    wrapper.write_text('#!/bin/sh\nmkdir "$0.ran" 2>/dev/null && exit 1\nshift\nexec "$@"\n')
+    wrapper.chmod(0o755)
+    path = f"{wrapper.parent}:{os.environ['PATH']}"
+    # Set from within, since the launcher keeps the user's RAY_ variables from its own Ray.
+    hook = "import os; os.environ['RAY_RAYLET_VALGRIND_PROFILER'] = '1'"
+    wrapper.with_name("sitecustomize.py").write_text(hook)
+    run = launcher.start(workload("plain"), PATH=path, PYTHONPATH=wrapper.parent)
     assert run.finish().blame() == []
     assert "timed out during startup" in (run.folder / "run/logs/launcher.log").read_text()
 
