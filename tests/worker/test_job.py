@@ -232,6 +232,21 @@ def test_the_last_steps_metrics_are_sent_however_soon_they_come():
     assert sent == [Measured(8, 9, {"loss": 3.0}), Measured(9, 9, {"loss": 2.0})]
 
 
+@pytest.mark.parametrize("ending", ["total", "stop", "break"])
+def test_the_last_steps_metrics_are_sent_once_however_the_loop_ends(new_job, monkeypatch, ending):
+    (job, state), sent = new_job(), []
+    monkeypatch.setattr(type(this_rank()), "send", lambda _, message: sent.append(message))
+    monkeypatch.setattr("elaunch.worker.metrics._INTERVAL", 1e9)
+    for step in job.steps(5 if ending == "total" else None):
+        if (ending, step) == ("stop", 4):
+            job.stop()
+        job.commit(state, loss=float(step))
+        if (ending, step) == ("break", 4):
+            break
+    measured = [(each.step, each.metrics) for each in sent if isinstance(each, Measured)]
+    assert measured == [(1, {"loss": 0.0}), (job.step, {"loss": job.step - 1.0})]
+
+
 def test_pinned_buckets_still_overlap_with_backward():
     elaunch.init("torch")
     try:

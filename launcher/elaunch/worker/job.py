@@ -46,8 +46,8 @@ class Job:
             if link.channel
             else AmongRanks(group, timed=checkpoints is not None)
         )
-        self._loop = Loop(seat, group, link, self._orders, checkpoints, self._batches)
         self._meter = Meter(link) if group.leads else None
+        self._loop = Loop(seat, group, link, self._orders, checkpoints, self._batches, self._meter)
         self._stale_tree: StaleTreeWatch | None = StaleTreeWatch() if group.leads else None
 
         self._commits = 0

@@ -18,6 +18,7 @@ from elaunch.worker.batches import Batches
 from elaunch.worker.checkpoints import Checkpoints
 from elaunch.worker.devices import was_donated
 from elaunch.worker.link import Link
+from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import Orders
 from elaunch.worker.restoring import Resumption
 from elaunch.worker.termination import Termination
@@ -57,12 +58,14 @@ class Loop:
         orders: Orders,
         checkpoints: Checkpoints | None,
         batches: Batches | None,
+        meter: Meter | None,
     ) -> None:
         self.step = 0  # finished steps
         self.total: int | None = None
         self.running: int | None = None  # the step that has been handed out
         self._run, self._focus, self._leads, self._link = seat.run, seat.focus, group.leads, link
         self._orders, self._checkpoints, self._batches = orders, checkpoints, batches
+        self._meter = meter
         self._first_step = 0
         self._looked_for_checkpoint = False
         self._resumption: Resumption | None = None  # until the first loop has used it
@@ -191,6 +194,8 @@ class Loop:
             # Not an exception: after a `break` that is only printed, and the script goes on.
             self._link.report(UsageError(f"run.replay: the loop ended early, at step {self.step}"))
             os._exit(2)
+        if self._meter and (last := self._last) and last.metrics:
+            self._meter.finish(last.step, self.total, last.metrics)
         self.running = None
         self._link.page.set_stage(Stage.AFTER_LOOP)
 

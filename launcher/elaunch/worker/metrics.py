@@ -21,22 +21,29 @@ class Meter:
         self._link = link
         self._due = 0.0
         self._names: set[str] = set()
+        self._sent_step = 0
         self._pending: tuple[int, int | None, dict[str, Pending]] | None = None
 
     def offer(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
         # A metric that comes only now and then, such as an evaluation's, is always taken.
         rare = metrics.keys() != self._names
-        # The last step's are the run's result, and no later commit would send them.
-        last = step == total
         if self._pending:
             self._send_if_ready()
-        if rare or last or (not self._pending and time.monotonic() >= self._due):
-            earlier = self._pending[2] if self._pending else {}
-            fetch = _wait_for if last else _fetch
-            fresh = {name: fetch(name, value) for name, value in metrics.items()}
-            self._pending = step, total, earlier | fresh
-            self._names, self._due = set(metrics), time.monotonic() + _INTERVAL
-            self._send_if_ready()
+        if step == total:
+            self.finish(step, total, metrics)
+        elif rare or (not self._pending and time.monotonic() >= self._due):
+            self._take(step, total, {name: _fetch(name, it) for name, it in metrics.items()})
+
+    def finish(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
+        """The last step's are the run's result, and no later commit would send them."""
+        if step != self._sent_step:
+            self._take(step, total, {name: _wait_for(name, it) for name, it in metrics.items()})
+
+    def _take(self, step: int, total: int | None, fresh: dict[str, Pending]) -> None:
+        earlier = self._pending[2] if self._pending else {}
+        self._pending = step, total, earlier | fresh
+        self._names, self._due = set(fresh), time.monotonic() + _INTERVAL
+        self._send_if_ready()
 
     def _send_if_ready(self) -> None:
         assert self._pending
@@ -50,7 +57,7 @@ class Meter:
             if value is None:
                 return
             values[name] = value
-        self._pending = None
+        self._pending, self._sent_step = None, step
         self._link.send(Measured(step, total, values))
 
 
