@@ -4,6 +4,7 @@
 So `status` reads little however long the run, and a long run's files stay small.
 """
 
+import codecs
 import contextlib
 import os
 import re
@@ -180,6 +181,10 @@ def version_of(header: bytes) -> int:
 
 
 def _check_header(line: bytes, path: Path) -> None:
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\r{" in line:
+        raise UsageError(
+            f"{path} was saved as UTF-16 or with CR between its lines; convert it to UTF-8 with LF"
+        )
     if (version := version_of(line)) > VERSION:
         raise UsageError(f"{path} has journal version {version}; upgrade elaunch to read it")
 

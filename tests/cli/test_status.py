@@ -72,6 +72,15 @@ def test_a_journal_cut_off_mid_line_opens(run):
     assert status_of(run) == before
 
 
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_a_journal_that_an_editor_recoded_is_not_taken_for_an_empty_one(run, encoding, newline):
+    file = run / "journal/00000001.events.jsonl"
+    file.write_text(file.read_text(), encoding, newline=newline)
+    done = elaunch("status", run, cwd=run)
+    assert done.returncode == 2
+    assert "convert it to UTF-8 with LF" in done.stderr
+
+
 def test_a_newer_journal_asks_for_an_upgrade(run):
     (run / "journal/00000002.events.jsonl").write_text('{"format":"elaunch-journal","version":2}\n')
     assert "upgrade elaunch" in elaunch("status", run, cwd=run).stderr
