@@ -83,6 +83,22 @@ def test_a_head_that_returns_takes_in_only_its_runs_launches_that_it_missed(tmp_
     assert [each.attempt for _, each in status.read(tmp_path / "a").incidents] == [1, 2]
 
 
+def test_a_launch_that_was_fetched_by_half_is_completed_by_the_next(tmp_path):
+    root, run_dir = open_folder(url := str(tmp_path / "store")), tmp_path / "b"
+    head = Head(tmp_path / "a", url, 1)
+    head.fail(0, "x" * mirror.PIECE_BYTES)
+    assert head.mirroring.close(60)
+    run_dir.mkdir()
+    piece = tmp_path / "store/journal" / mirror.piece_name(1, "events", 1)
+    aside = piece.rename(tmp_path / "aside")
+    adopt(run_dir, root, "id")
+    assert status.read(run_dir).incidents == []
+    aside.rename(piece)
+    assert Head(run_dir, url, 2).mirroring.close(60)
+    adopt(run_dir, root, "id")
+    assert (journal.segments(run_dir), len(status.read(run_dir).incidents)) == ([1, 2], 1)
+
+
 def test_a_store_that_was_copied_elsewhere_doubles_no_launch(tmp_path):
     head = Head(tmp_path / "run", str(tmp_path / "old"), 1)
     head.fail(0)

@@ -50,8 +50,12 @@ def unfinished_launch(root: Folder) -> Launched | None:
 def adopt(run_dir: Path, root: Folder, run_id: str) -> None:
     """Add the launches of this run that other heads have led since this folder's last."""
     # Not by their URL, which may have been spelt otherwise, or copied to this one.
-    known = _launches(run_dir).values()
-    copy, missed = Mirror(root), []
+    copy, launches, missed = Mirror(root), _launches(run_dir), []
+    for segment, it in launches.items():
+        # The store may have failed while it was fetched, or its head may still have been writing.
+        if copy.is_ahead_of(run_dir, segment, it.generation) and copy.launch(it.generation) == it:
+            copy.fetch(it.generation, run_dir, segment, history=True)
+    known = launches.values()
     for generation in reversed(copy.generations):
         if (launch := copy.launch(generation)) in known:
             break

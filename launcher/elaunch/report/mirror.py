@@ -80,6 +80,12 @@ class Mirror:
         self._extend(journal.path_of(run_dir, segment, "events"), generation, "events")
         return pulse
 
+    def is_ahead_of(self, run_dir: Path, segment: int, generation: int) -> bool:
+        """Whether it has more of that launch's events than the segment has."""
+        have = journal.path_of(run_dir, segment, "events").stat().st_size
+        index, within = divmod(have, PIECE_BYTES)
+        return (self.sizes.get(piece_name(generation, "events", index)) or 0) > within
+
     def _extend(self, path: Path, generation: int, part: Part) -> None:
         path.touch()
         have = path.stat().st_size
