@@ -75,7 +75,8 @@ def launched(launcher: str, framework: str, *words: object) -> Iterator[Launch]:
         try:
             yield Launch(folder, process, began)
         finally:
-            family = psutil.Process(process.pid).children(recursive=True)
+            is_running = process.poll() is None  # or its output is about to be shown
+            family = psutil.Process(process.pid).children(recursive=True) if is_running else []
             process.kill()
             process.wait()
             for each in psutil.wait_procs(family, timeout=1)[1]:

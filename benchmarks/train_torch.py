@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import secrets
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -88,7 +89,8 @@ def ray_worker() -> None:
 def under_ray_train() -> None:
     from elaunch.supervisor import embedded
 
-    os.environ.update(embedded.environment(FOLDER))  # it keeps Ray on this host
+    # It keeps Ray on this host.
+    os.environ.update(embedded.environment(FOLDER, secrets.token_hex(), alone=True))
     import ray
     import training
     from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
