@@ -89,13 +89,13 @@ def test_a_killed_drill_takes_its_run_along(launcher):
     ids=["torch", "jax", "quick"],
 )
 def test_every_fault_is_survived(launcher, job):
-    results, _ = drill(launcher, *REGULAR, *job, code=0)
+    results, printed = drill(launcher, *REGULAR, *job, code=0)
     assert [(t["blamed"]["kind"], t["resumed_from"], t["matched"]) for t in results["trials"]] == [
         ("crash", "memory", True),
         ("hang", "memory", True),
         ("hang", "memory", True),
         ("preempted", "storage", True),
-    ]
+    ], printed
 
 
 @pytest.mark.drill

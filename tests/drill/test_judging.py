@@ -70,6 +70,21 @@ def test_a_fault_has_a_save_before_it_and_steps_after_it(steps):
     assert faults[7] == choose_fault("kill", 7, 3, run, warm=True)
 
 
+def test_a_runs_warnings_are_shown_once_in_a_drill():
+    trial = judged(
+        roomy=Line(1, entries.Snapshotting("a", "memory", "there is room")),
+        short=Line(2, entries.Snapshotting("a", "off", "memory is short")),
+        remark=Line(3, entries.Notice("storing step 5")),
+        warning=Line(4, entries.Notice("the snapshot is of no use", warning=True)),
+    )
+    assert (trial.verdict, len(trial.warnings)) == ("passed", 2)
+    table = Table(stream := io.StringIO())
+    for _ in "12":
+        table.trial(trial)
+    assert stream.getvalue().count("memory is short") == 1
+    assert stream.getvalue().count("! the snapshot is of no use") == 1
+
+
 def test_a_scripts_words_cannot_drive_the_terminal_or_leak_a_password():
     stream = io.StringIO()
     Table(stream).trial(replace(judged(), reason="\x1b[2J at s3://me:hunter2@bucket"))

@@ -18,11 +18,12 @@ _INCIDENT_KINDS = {"kill": "crash", "freeze": "hang", "hang": "hang", "preempt":
 def trial_of(fault: Fault, record: Record, undisturbed: Undisturbed) -> Trial:
     """All but the comparison of the final state, which only one that has `passed` is fit for."""
     rank = None if fault.kind == "preempt" else fault.rank
+    trial = Trial(fault.kind, rank, fault.step, warnings=record.warnings())
     fired = record.last_note(faults.Fired)
     if fired is None:
         reason = f"the fault never fired: {_why_not_fired(record, undisturbed)}"
-        return Trial(fault.kind, rank, fault.step, verdict="unproven", reason=reason)
-    trial = Trial(fault.kind, rank, fired.step, fired=True)
+        return replace(trial, verdict="unproven", reason=reason)
+    trial = replace(trial, step=fired.step, fired=True)
     incidents = record.timed(entries.Incident)
     if not incidents or incidents[0][1].kind == "preempted" != _INCIDENT_KINDS[fault.kind]:
         return replace(trial, verdict="failed", reason="the fault was not detected")

@@ -8,6 +8,7 @@ from elaunch import entries, journal
 from elaunch.checkpoint import manifest, series
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.drill.arena import CHECKPOINTS, CONSOLE
+from elaunch.report.wording import snapshots_line
 from elaunch.worker import faults
 
 T = TypeVar("T")
@@ -30,6 +31,17 @@ class Record:
     @property
     def ended(self) -> entries.Ended | None:
         return next((ended for _, ended in reversed(self.timed(entries.Ended))), None)
+
+    def warnings(self) -> list[str]:
+        """Each once. They say why a restart came from storage, for one."""
+        found = []
+        for line in self.lines:
+            match line.entry:
+                case entries.Notice(warning=True):
+                    found.append(line.entry.text)
+                case entries.Snapshotting() if line.entry.mode != "memory":
+                    found.append(snapshots_line(line.entry))
+        return list(dict.fromkeys(found))
 
     def final_checkpoint(self) -> Folder | None:
         """None unless the last step that was committed is stored."""

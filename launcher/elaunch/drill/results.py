@@ -42,6 +42,7 @@ class Trial:
     difference: Difference | None = None
     verdict: Verdict = "passed"
     reason: str = ""  # for any other verdict
+    warnings: list[str] = field(default_factory=list)  # that its run gave
 
 
 @dataclass

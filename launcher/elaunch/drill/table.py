@@ -32,6 +32,7 @@ class Table:
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
         self._has_head = False
         self._reasons = {"", judging.NO_API, judging.NOT_DETERMINISTIC}  # that need no more saying
+        self._warned: set[str] = set()
 
     def say(self, text: str, colour: str | None = None) -> None:
         text = printable(redact(encodable(text)))
@@ -62,6 +63,10 @@ class Table:
         self.say(f"{mark} {_row(_cells(trial))}", colour)
         if trial.reason not in self._reasons:
             self.say(f"  └ {trial.reason}")
+        for warning in trial.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self.say(f"  ! {warning}", "33")
 
     def verdict(self, results: Results) -> None:
         mark, colour = _MARKS[results.verdict]
