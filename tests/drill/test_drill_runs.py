@@ -83,9 +83,7 @@ def test_a_killed_drill_takes_its_run_along(launcher):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     "job",
-    # The quick job's ranks never wait for each other. One that ran on to the end while the
-    # other is hit would have the snapshots dropped, so it runs alone.
-    [[EXAMPLE], ["+recipe=librispeech", "recipe.framework=jax"], ["--nproc-per-node=1", JOB]],
+    [[EXAMPLE], ["+recipe=librispeech", "recipe.framework=jax"], [JOB]],
     ids=["torch", "jax", "quick"],
 )
 def test_every_fault_is_survived(launcher, job):

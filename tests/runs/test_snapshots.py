@@ -144,6 +144,22 @@ def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(
     require_whole(run)
 
 
+@pytest.mark.slow
+def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there(launcher):
+    mishaps = "save 0 3 0, hang 0 now, stop 1 now"
+    run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
+    snapshot_past(run, run.until(lambda: recorded(run, entries.Stored))[0].step)
+    cue(run, 0, "now")
+    hung = run.until(lambda: run.notes("mishap")[1:])[0]
+    cue(run, 1, "now")
+    run.until(lambda: [rank["phase"] for rank in run.status()["ranks"]] == ["step", SAVING])
+    os.kill(hung["pid"], signal.SIGKILL)
+    assert [each.source for each in run.until(lambda: recorded(run, entries.Resumed))] == ["memory"]
+    run.process.terminate()
+    run.finish(75)
+    require_whole(run)
+
+
 def test_replicas_that_drift_apart_are_rolled_back_to_storage(launcher):
     run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3, drift 1 now")
     run.until(lambda: recorded(run, entries.Stored))

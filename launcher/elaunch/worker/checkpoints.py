@@ -124,10 +124,12 @@ class Checkpoints:
         if not stored:
             self.store(step, state, {}, insist=True, fresh=False)
 
-    def forget_snapshots(self) -> None:
+    def forget_snapshots(self, state: Any) -> None:
         """They do not show that the run was finished, so a restart from one would train on."""
         if self._snapshots:
-            with self._stalling(None), self._saving():
+            with self._stalling(state), self._saving():
+                # One rank may be steps ahead of another that is about to fail.
+                self._group.together(lambda: None)
                 self._snapshots.drain(forget=True)
 
     def mark_finished(self, steps: int | None) -> None:

@@ -233,7 +233,7 @@ class Loop:
     def _store(self, finished: bool, insist: bool = True) -> None:
         if self._checkpoints and (last := self._last) and self._run.replay is None:
             if finished:
-                self._checkpoints.forget_snapshots()
+                self._checkpoints.forget_snapshots(last.state)
             stall = self._checkpoints.store(
                 last.step, last.state, last.metrics, insist, fresh=not finished
             )
