@@ -13,7 +13,8 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.cli import watching
 from elaunch.launcher.mirroring import Mirroring, adopt, is_wanted
 from elaunch.report import mirror, source, status
-from harness import elaunch, wait_for, workload
+from harness import ELAUNCH, elaunch, wait_for, workload
+from seaweed import SECRET, Server
 
 
 class Head:
@@ -214,3 +215,23 @@ def test_a_run_is_told_whole_from_its_url_after_two_pods_are_gone(launcher):
     assert second.status("store") == told
     assert "rank 0 on" in elaunch("why", "store", cwd=folder).stdout
     assert not any(secret in file.read_text() for file in folder.glob("store/journal/*"))
+
+
+@pytest.mark.slow
+def test_status_why_and_report_work_from_s3(launcher, tmp_path, monkeypatch):
+    (tmp_path / "weed").mkdir()
+    server, url = Server(tmp_path / "weed"), "s3://bucket/job"
+    server.start()
+    try:
+        words = [f"checkpoint.url={url}", workload("counter_job"), 60]
+        told = launcher.start(*words, MISHAPS="raise 0 40", **server.variables).finish().status()
+        shutil.rmtree(launcher.folder / "run")
+        monkeypatch.chdir(tmp_path)
+        assert json.loads(server.run(ELAUNCH, "status", url, "--json").stdout) == told
+        assert "a poisoned batch" in server.run(ELAUNCH, "why", url).stdout
+        assert server.run(ELAUNCH, "report", url).returncode == 0
+    finally:
+        server.stop()
+    (page,) = (file.read_text() for file in tmp_path.glob("*.html"))
+    assert "a poisoned batch" in page
+    assert SECRET not in page
