@@ -39,9 +39,10 @@ class DataFile:
     gzipped: bool
     delimiter: str
     header: bytes  # empty if there is none
-    fields: int  # in each row
+    fields: int  # in each row, before any extra delimiters at its end
     order: tuple[int, ...]  # the field that holds each of COLUMNS
     part: Literal["whole", "training", "held-out"] = "whole"  # which of its rows are read
+    unnamed: int = 0  # columns after `fields` that the header has no name for, which are ignored
 
 
 def inspect_file(path: Path) -> DataFile:
@@ -60,12 +61,18 @@ def inspect_file(path: Path) -> DataFile:
         raise UsageError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")
     text = first.decode(errors="replace")
     delimiter = max("\t,;", key=text.count)
-    names = [name.strip(' "').lower() for name in text.split(delimiter)]
+    names = [name.strip(' \t"').lower() for name in text.split(delimiter)]
+    written = len(names)
+    while len(names) > len(COLUMNS) and not names[-1]:
+        names.pop()
 
     usual_names = [name.lower() for name in COLUMNS]
     if set(usual_names) <= set(names):  # in any order, and perhaps beside an index or an id
         order = tuple(map(names.index, usual_names))
-        return DataFile(path, gzipped, delimiter, first, len(names), order)
+        unnamed = written - len(names)
+        return DataFile(
+            path, gzipped, delimiter, trimmed(first), len(names), order, unnamed=unnamed
+        )
     if len(names) != len(COLUMNS):
         number = head[: head.index(first)].count(b"\n") + 1
         unlabelled = " Kaggle's test.txt has no labels: use its train.txt alone."
@@ -73,7 +80,7 @@ def inspect_file(path: Path) -> DataFile:
             f"{path}, line {number}: expected {len(COLUMNS)} fields, found {len(names)}. "
             f"{ROW_FORMAT}{unlabelled if len(names) == len(COLUMNS) - 1 else ''}"
         )
-    header = first if _is_header(names) else b""
+    header = trimmed(first) if _is_header(names) else b""
     return DataFile(path, gzipped, delimiter, header, len(names), tuple(range(len(names))))
 
 
@@ -89,12 +96,19 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def bare(line: bytes) -> bytes:
-    return line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r")
+    line = line.removeprefix(codecs.BOM_UTF8)
+    ended = line.rstrip(b"\t")  # a tool that knows only LF appends its tab after the CR
+    return ended.rstrip(b"\r") if ended.endswith(b"\r") else line
+
+
+def trimmed(line: bytes) -> bytes:
+    """Without its last empty fields."""
+    return line.rstrip(b' \t,;"\r\x1a')
 
 
 def is_blank(line: bytes) -> bool:
     """Spreadsheets write an empty row as delimiters alone."""
-    return not line.strip(b' \t,;"\r\x1a')
+    return not trimmed(line)
 
 
 def _is_header(names: list[str]) -> bool:

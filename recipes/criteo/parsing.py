@@ -46,7 +46,7 @@ def _parse_or_blame(rows: Rows) -> Clicks:
 
 
 def _parse(lines: list[bytes], file: DataFile) -> Clicks:
-    fields = _split(lines, file)[:, file.order]
+    fields = _columns(lines, file)
     labels, integers, categories = np.split(fields, [1, 1 + INTEGERS], axis=1)
 
     clicked = _numbers(labels)
@@ -62,6 +62,17 @@ def _parse(lines: list[bytes], file: DataFile) -> Clicks:
     return Clicks(clicked[:, 0], counts, codes)
 
 
+def _columns(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
+    """In the order of COLUMNS. NumPy splits rows together only if they have as many fields."""
+    delimiter = file.delimiter.encode()
+    widths = np.array([line.count(delimiter) for line in lines])
+    columns = np.empty((len(lines), len(COLUMNS)), f"S{_LONGEST_FIELD}")
+    for width in np.unique(widths):
+        alike = np.flatnonzero(widths == width)
+        columns[alike] = _split([lines[index] for index in alike.tolist()], file)
+    return columns
+
+
 def _split(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
     try:
         fields = np.loadtxt(
@@ -75,9 +86,11 @@ def _split(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
         )
     except ValueError:
         raise _Malformed("it holds a stray line break") from None
-    if fields.shape != (len(lines), file.fields):
+    extra = np.strings.strip(fields[:, file.fields + file.unnamed :])
+    if len(fields) != len(lines) or fields.shape[1] < file.fields or (extra != b"").any():
         raise _Malformed(f"expected {file.fields} fields, found {fields.shape[1]}")
-    if (np.strings.str_len(fields[:, file.order]) == _LONGEST_FIELD).any():  # so it may be cut
+    fields = fields[:, file.order]
+    if (np.strings.str_len(fields) == _LONGEST_FIELD).any():  # so it may be cut
         raise _Malformed(f"a field has {_LONGEST_FIELD} characters or more")
     return np.strings.strip(fields)
 

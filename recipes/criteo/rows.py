@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from elaunch import UsageError
 
-from .files import HELD_OUT_EVERY, LONGEST_LINE, DataFile, bare, is_blank, reading
+from .files import HELD_OUT_EVERY, LONGEST_LINE, DataFile, bare, reading, trimmed
 from .inflate import START, Entry, inflate
 
 _PIECE = 1 << 20
@@ -90,8 +90,8 @@ def _find_lines(
     firsts = characters[starts]
     is_row = (firsts >= ord("0")) & (firsts <= ord("9")) & (firsts != (header or b"\0")[0])
     for index in np.flatnonzero(~is_row):
-        line = bare(text[starts[index] : ends[index]])
-        is_row[index] = not is_blank(line) and line != header  # joined files repeat theirs
+        line = trimmed(bare(text[starts[index] : ends[index]]))
+        is_row[index] = line not in (b"", header)  # joined files repeat their header
     return starts, ends, is_row
 
 

@@ -70,6 +70,15 @@ FORMS = {
     "spaces and capitals": each_field(lambda _, field: b" " + field.upper()),
     "an id first": b"Id\t" + HEADER + b"".join(b"%d\t%s\n" % each for each in enumerate(LINES)),
     "the label last": re.sub(rb"(?m)^(\w+)\t(.*)", rb"\2\t\1", HEADER + CLEAN),
+    "a trailing tab": CLEAN.replace(b"\n", b"\t\n"),
+    "a trailing tab in the first row": CLEAN.replace(b"\n", b"\t\n", 1),
+    "some trailing tabs": b"".join(it + b"\t" * (n % 4) + b"\n" for n, it in enumerate(LINES)),
+    "trailing tabs before CRLF": CLEAN.replace(b"\n", b"\t \t\r\n"),
+    "a trailing tab after CR": CLEAN.replace(b"\n", b"\r\t\n"),
+    "a trailing tab in a header": HEADER.replace(b"\n", b"\t\n") + CLEAN + HEADER,
+    "a trailing tab after other names": HEADER.replace(b"I", b"n")[:-1] + b"\t\n" + CLEAN,
+    "trailing commas": (HEADER + CLEAN).replace(b"\t", b",").replace(b"\n", b',"",\n'),
+    "a last column with no name": HEADER[:-1] + b"\t\n" + CLEAN.replace(b"\n", b"\tnote\n"),
     "gzip under any name": gzip.compress(codecs.BOM_UTF8 + CLEAN[:-1]),
 }
 
@@ -94,6 +103,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, monkeypatch, for
         (39, b"012345678", "C26 is '012345678', not eight hex"),
         (39, b"caf\xe9", "C26 is 'caf\ufffd', not eight hex"),
         (5, b"1\t2", "expected 40 fields, found 41"),
+        (39, b"\t\t7", "expected 40 fields, found 42"),
         (5, b'"1', "expected 40 fields, found 6"),
         (5, b"1\r2", "it holds a stray line break"),
     ],
@@ -104,6 +114,14 @@ def test_a_malformed_row_is_named_by_file_and_line(saved, column, field, complai
     path = saved(HEADER + CLEAN + b"\n" + b"\t".join(fields) + b"\n" + CLEAN)
     with pytest.raises(UsageError, match=re.escape(f"{path}, line 64: {complaint}")):
         read(path)
+
+
+@pytest.mark.parametrize("extra", [b"", b"\t", b"\t\t\t"])
+def test_a_first_row_keeps_its_last_empty_fields(saved, extra):
+    row = b"1\t5" + b"\t" * 13 + b"0000000a" + b"\t" * 25
+    assert read(saved(row + extra)) == [[1], [[5] + [0] * 12], [[10] + [NO_CATEGORY] * 25]]
+    with pytest.raises(UsageError, match="line 2: expected 40 fields, found 39"):
+        read(saved(row + extra + b"\n" + row[:-1]))
 
 
 REFUSED = {
