@@ -95,9 +95,12 @@ def test_a_recipe_reads_the_same_however_it_was_saved(mine, saved):
         ("- 1\n", "not a list"),
         ("# @package _global_\nworkers: {per_nod: 2}\n", "Did you mean workers.per_node"),
         ("entry: {modul: x}\n", "bad `entry`"),
+        ("rate=5\n", "not a single value"),
+        ("a: !!bool maybe\n", "not valid YAML"),
+        ("defaults: [{1: a}]\n", "`defaults` takes names"),
         ("a: " + "x" * 2**20, "over 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_recipe_file_is_named(mine, content, message):
     with pytest.raises(UsageError, match=f"mine.yaml.*{message}"):

@@ -8,12 +8,10 @@ import signal
 import sys
 from collections.abc import Callable
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
 from elaunch import exits, run_folder
 from elaunch.cli.command_line import CommandLine
 from elaunch.cli.main import complain
+from elaunch.config import overrides
 from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
 from elaunch.launcher.station import Outcome
@@ -72,11 +70,8 @@ def trials_of(line: CommandLine) -> dict[str, CommandLine]:
 
 
 def _choices(word: str) -> list[str]:
-    try:
-        override = OverridesParser.create().parse_override(word)
-    except HydraException:
-        return [word]  # a text that Hydra would want in quotes
-    if not override.is_sweep_override():
+    override = overrides.parse(word)
+    if override is None or not override.is_sweep_override():
         return [word]
     if not override.is_discrete_sweep() or "GLOB" in str(override.value_type):
         raise UsageError(f"{word}: a sweep takes a list of values, choice(...) or range(...)")

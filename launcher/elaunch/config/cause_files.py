@@ -24,11 +24,8 @@ def load(own: Path | None) -> tuple[Cause, ...]:
 
 
 def _read(file: Path) -> list[Cause]:
-    try:
-        # Every scalar as text, so that `contains: 0x1f` means what it says.
-        listed = yaml.load(files.read_yaml_text(file), yaml.BaseLoader) or []
-    except (yaml.YAMLError, RecursionError) as error:
-        raise files.not_yaml(file, error) from None
+    # Every scalar as text, so that `contains: 0x1f` means what it says.
+    listed = files.parse_yaml(file, files.read_yaml_text(file), yaml.BaseLoader) or []
     if not isinstance(listed, list):
         raise UsageError(f"{file} must hold a list: {_SHAPE}")
     if len(listed) > _MAX_CAUSES:
@@ -57,7 +54,7 @@ def _cause(entry: Any, where: str) -> Cause:
     try:
         # By way of bytes, which refuses half of a surrogate pair.
         return msgspec.msgpack.decode(msgspec.msgpack.encode(entry), type=Cause, strict=False)
-    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{where} is not valid: {error}") from None
 
 

@@ -20,15 +20,27 @@ from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
-from elaunch.config import checked, files, monitoring, overrides, recipes, settings
+from elaunch.config import (
+    checked,
+    expansion,
+    files,
+    limits,
+    monitoring,
+    overrides,
+    recipes,
+    settings,
+)
 from elaunch.config.recipes import Entry, Recipe
 from elaunch.config.settings import Settings
 from elaunch.errors import UsageError, did_you_mean
 from elaunch.redaction import scrubbed
+from elaunch.text import shorten
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
+_LONGEST_KEY = 60
 
 
 @dataclass(frozen=True)
@@ -43,17 +55,19 @@ class _SavedFiles(FileConfigSource):
 
     @staticmethod
     def scheme() -> str:
-        return "elaunch"
+        return expansion.SCHEME
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
         text = files.read_yaml_text(file)
+        content = files.parse_yaml(file, text, get_yaml_loader())
+        if not isinstance(content, dict | None):
+            found = "a list" if isinstance(content, list) else "a single value"
+            raise UsageError(f"{file} must hold `key: value` lines, not {found}")
         try:
-            config = OmegaConf.create(text)
-        except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
-            raise files.not_yaml(file, error) from None
-        if not isinstance(config, DictConfig):
-            raise UsageError(f"{file} must hold `key: value` lines, not a list")
+            config = OmegaConf.create(content or {})
+        except (OmegaConfBaseException, RecursionError) as error:
+            raise _explain(error, file) from None
         header = self._get_header_dict(text[:512])
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
@@ -64,7 +78,9 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
             raise UsageError(f"--config-dir {folder} is not a folder")
     names = [word.partition("=")[2] for word in words if overrides.key_of(word) == "recipe"]
     file = recipes.find(names[-1], config_dirs) if names else None
-    folders = [f"elaunch://{folder.resolve()}" for folder in [*config_dirs, recipes.PACKAGED]]
+    folders = [
+        f"{expansion.SCHEME}://{folder.resolve()}" for folder in [*config_dirs, recipes.PACKAGED]
+    ]
     SourcesRegistry.instance().register(_SavedFiles)
     root = {"defaults": ["elaunch_settings", "_self_"], "hydra": {"searchpath": folders}}
     ConfigStore.instance().store("elaunch_settings", Settings)
@@ -76,10 +92,11 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
         defaults = dict(_flatten(OmegaConf.to_container(config)))
         if rest := [word for word in words if overrides.key_of(word) != "recipe"]:
             config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
-    composed = _resolve(config)
+    overridden = frozenset(map(overrides.key_of, words))
+    composed = _resolve(config, file, overridden)
     checked.check(composed)
     recipe = _recipe(file, composed.recipe, defaults) if file else None
-    return Config(composed, recipe, frozenset(map(overrides.key_of, words)))
+    return Config(composed, recipe, overridden)
 
 
 def to_yaml(composed: Settings) -> str:
@@ -89,24 +106,31 @@ def to_yaml(composed: Settings) -> str:
 
 def _compose(words: list[str], file: Path | None) -> DictConfig:
     try:
-        with warnings.catch_warnings():
+        with expansion.limited(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Hydra's advice on defaults lists
             return hydra.compose("elaunch", words)
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError, RecursionError, OSError) as error:
         raise _explain(error, file) from None
+    except AssertionError:  # how Hydra checks the names in a defaults list
+        raise UsageError(f"{file}: `defaults` takes names, or `group: name` pairs") from None
 
 
-def _resolve(config: DictConfig) -> Settings:
+def _resolve(config: DictConfig, file: Path | None, overridden: frozenset[str]) -> Settings:
     try:
-        composed = OmegaConf.to_object(config)
-    except (OmegaConfBaseException, TypeError) as error:
-        raise _explain(error, None) from None
-    assert isinstance(composed, Settings)
+        with expansion.limited():
+            composed = OmegaConf.to_object(config)
+        assert isinstance(composed, Settings)
+        limits.measure(composed.recipe)
+    except (OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
+        was_typed = getattr(error, "full_key", None) in overridden
+        raise _explain(error, None if was_typed else file) from None
     return composed
 
 
 def _checked(word: str, defaults: dict[str, Any]) -> str:
     key = overrides.key_of(word)
+    if key.count(".") > limits.MAX_DEPTH:
+        raise UsageError(f"{shorten(key, _LONGEST_KEY)}: {limits.TOO_DEEP}")
     adds_to_recipe = key.startswith("recipe.") and word.startswith("+")
     is_group = "." not in key
     if is_group or (key not in defaults and not adds_to_recipe):
@@ -145,6 +169,9 @@ def _explain(error: BaseException, file: Path | None) -> UsageError:
     if key in known and type(error).__name__ == "ValidationError":
         return UsageError(prefix + str(settings.invalid(key, "null" if value is None else value)))
     reason = str(error).strip().splitlines()[0]
+    if "maximum recursion depth" in reason:  # OmegaConf passes on only the text of that error
+        reason = "values or interpolations are nested too deeply, or refer to each other"
+        key = key and shorten(key, _LONGEST_KEY)
     return UsageError(f"{prefix}{f'{key}: ' if key else ''}{reason}")
 
 

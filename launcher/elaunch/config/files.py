@@ -3,7 +3,11 @@
 import codecs
 import re
 from pathlib import Path
+from typing import Any
 
+import yaml
+
+from elaunch.config import limits
 from elaunch.errors import UsageError
 
 _MAX_BYTES = 1 << 20
@@ -27,6 +31,17 @@ def read_yaml_text(file: Path) -> str:
         line = text.count("\n", 0, stray.end()) + 1
         raise UsageError(f"{file}, line {line}, has a no-break space; type a plain one instead")
     return text
+
+
+def parse_yaml(file: Path, text: str, loader: Any) -> Any:
+    try:
+        return yaml.load(text, limits.limited(loader))
+    except limits.LimitError as error:
+        raise UsageError(f"{file}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{file}: {limits.TOO_DEEP}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise not_yaml(file, error) from None  # the others are from tags, as in `!!bool maybe`
 
 
 def not_yaml(file: Path, error: BaseException) -> UsageError:

@@ -3,7 +3,11 @@
 import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+
+from elaunch.config import limits
+from elaunch.errors import UsageError
 
 _PLAIN = re.compile(r"[\w./:-]*", re.ASCII)
 _ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*(?:,|\Z)""")
@@ -13,6 +17,16 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def parse(override: str) -> Override | None:
+    """None for a text that Hydra would want in quotes."""
+    try:
+        return OverridesParser.create().parse_override(override)
+    except HydraException:
+        return None
+    except RecursionError:
+        raise UsageError(f"{key_of(override)}: {limits.TOO_DEEP}") from None
+
+
 def tidy(override: str, is_text: bool) -> str:
     """Quote a value that Hydra's grammar would refuse or misread: `/data/naïve (2)`, `007`."""
     key, equals, value = override.partition("=")
@@ -20,11 +34,9 @@ def tidy(override: str, is_text: bool) -> str:
         return override
     quoted_already = value[:1] in "'\"" and value[-1:] == value[:1] and len(value) > 1
     if quoted_already or not is_text:
-        try:
-            if not OverridesParser.create().parse_override(override).is_sweep_override():
-                return override
-        except HydraException:
-            pass
+        parsed = parse(override)
+        if parsed and not parsed.is_sweep_override():
+            return override
     return f"{key}={_quoted(value)}"
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
+import json
 import sys
 import typing
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ import msgspec
 
 import elaunch
 from elaunch.errors import UsageError, did_you_mean, install_hint
+from elaunch.plan import RECIPE_VARIABLE
 
 PACKAGED = Path(elaunch.__file__).parent / "configs"
+# The ranks get the settings in one variable, and Linux starts no program with a longer NAME=value.
+_MAX_JSON_BYTES = (128 << 10) - len(f"{RECIPE_VARIABLE}=\0")
 
 
 class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -64,6 +68,7 @@ def find(name: str, config_dirs: list[Path]) -> Path:
 
 def check(recipe: Recipe) -> None:
     """Refuse missing packages and bad settings."""
+    _check_size(recipe)
     entry = recipe.entry
     if missing := [name for name in entry.requires if not _importable(name)]:
         fix = install_hint(entry.extra) if entry.extra else "Install it with pip."
@@ -86,6 +91,19 @@ def schema_defaults(recipe: Recipe) -> dict[str, Any]:
         elif field.default_factory is not dataclasses.MISSING:
             defaults[field.name] = field.default_factory()
     return defaults
+
+
+def _check_size(recipe: Recipe) -> None:
+    def size_of(value: Any) -> int:
+        return len(json.dumps(value, default=str))
+
+    if (size := size_of(recipe.settings)) > _MAX_JSON_BYTES:
+        largest = max(recipe.settings, key=lambda key: size_of(recipe.settings[key]))
+        raise UsageError(
+            f"{recipe.file}: the recipe's settings are too large to pass to the ranks: {size:,} "
+            f"bytes as JSON, over the limit of {_MAX_JSON_BYTES:,}. The largest is "
+            f"recipe.{largest}. Keep bulk data in a file of its own, and give that file's path"
+        )
 
 
 def _check_settings(recipe: Recipe, schema: Any) -> None:
