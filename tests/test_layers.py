@@ -27,8 +27,10 @@ LAYERS = [
     "supervisor",
     "agent",
     "worker",
+    "frameworks",
     "checkpoint",
     "config",
+    "system",
 ]
 FRONT = {"elaunch", "elaunch.__main__"}  # above the table: they hand out the API and the command
 # None of these reads a clock or a file. `signal` is there for its names.
@@ -91,7 +93,8 @@ def outside_the_table(graph):
 
 def upward_imports(graph):
     def depth(module):
-        return next((n for n, layer in enumerate(LAYERS) if within(module, layer)), len(LAYERS))
+        lowest = len(LAYERS) - 1  # the top-level modules share it
+        return next((n for n, layer in enumerate(LAYERS) if within(module, layer)), lowest)
 
     return {
         (module, imported)
@@ -119,6 +122,15 @@ def strays_on_ray(graph):
     return {module for module, imported in graph.items() if "ray" in imported} ^ ON_RAY
 
 
+def frameworks_outside_their_home(graph):
+    homes = ("frameworks", "adapters", "doctor.ranks")
+    return {
+        module
+        for module, imported in graph.items()
+        if imported & {"torch", "jax", "jaxlib"} and not any(within(module, at) for at in homes)
+    } - {"elaunch.doctor.frameworks"}
+
+
 def jobs_in_checkpoints(graph):
     return {
         (by, name)
@@ -137,6 +149,7 @@ BREACHES = [
     (impurities_of_the_policy, "elaunch.supervisor.policy.watch", "from time import monotonic"),
     (impurities_of_the_policy, "elaunch.events", "from elaunch import processes"),
     (strays_on_ray, "elaunch.agent.agent", "def late():\n    from ray.util import queue"),
+    (frameworks_outside_their_home, "elaunch.worker.job", "def late():\n    import torch.nn"),
     (jobs_in_checkpoints, "elaunch.checkpoint.saving", "from elaunch.plan import Run"),
 ]
 

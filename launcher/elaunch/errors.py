@@ -1,4 +1,4 @@
-"""The error for input that no restart can fix."""
+"""The errors that elaunch itself raises outside checkpoints, and parts of their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UsageError(Exception):
     """Bad input. The message names the cause and the fix; the run exits 2 with no traceback."""
+
+
+class DeviceError(RuntimeError):
+    """A rank cannot use the accelerator that it should have. Another node might."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -128,6 +128,7 @@ class Saved(Message, frozen=True):
 class Said(Message, frozen=True):
     text: str
     warning: bool
+    once: bool = False  # a warning that all ranks and attempts may give
 
 
 class Asked(Message, frozen=True):

@@ -13,7 +13,7 @@ from elaunch.agent import gpus, memory, stacks
 from elaunch.agent.clues import Clues
 from elaunch.agent.side_logs import SideLogs
 from elaunch.config import cause_files
-from elaunch.worker.page import STACKS_SIGNAL, Page
+from elaunch.status_page import STACKS_SIGNAL, Page
 
 CAUSES = cause_files.load(None)
 GIB = 1 << 30

@@ -1,7 +1,8 @@
 import pytest
 
 from elaunch.checkpoint import manifest, pipeline, shares, storage
-from elaunch.checkpoint.arrays import of_jax, of_torch
+from elaunch.frameworks.jax import arrays as jax_arrays
+from elaunch.frameworks.torch import arrays as torch_arrays
 
 
 @pytest.fixture
@@ -9,7 +10,7 @@ def small_chunks(monkeypatch):
     """Chunks of 48 bytes, so that small arrays meet every boundary that large ones do."""
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 48)
     monkeypatch.setattr(pipeline, "BATCH_BYTES", 96)
-    monkeypatch.setattr(of_jax, "_SMALL_BYTES", 24)
+    monkeypatch.setattr(jax_arrays, "_SMALL_BYTES", 24)
     monkeypatch.setattr(shares, "MAX_FILE_BYTES", 1000)
 
 
@@ -17,8 +18,8 @@ def small_chunks(monkeypatch):
 def anywhere(request, monkeypatch):
     """Also treats the CPU as an accelerator, whose memory can be reached only by copying."""
     if request.param == "device":
-        monkeypatch.setattr(of_torch, "on_host", lambda tensor: False)
-        monkeypatch.setattr(of_jax, "on_host", lambda device: False)
+        monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: False)
+        monkeypatch.setattr(jax_arrays, "on_host", lambda device: False)
 
 
 @pytest.fixture

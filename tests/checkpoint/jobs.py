@@ -7,9 +7,9 @@ from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import checked, settings
 from elaunch.plan import Run, Seat
+from elaunch.status_page import Page
 from elaunch.worker.checkpoints import Checkpoints
 from elaunch.worker.link import Link
-from elaunch.worker.page import Page
 
 
 def checkpoints_at(url, generation=None, attempt=0, **given):

@@ -13,10 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import elaunch
 from compare import bits
 from elaunch.checkpoint import boxes, reader
-from elaunch.checkpoint.arrays import of_jax
 from elaunch.checkpoint.arrays.blocks import HostBlock
 from elaunch.checkpoint.storage import open_folder
 from elaunch.checkpoint.storage.local import LocalStore
+from elaunch.frameworks.jax import arrays as jax_arrays
 from harness import notes, run_ranks, workload
 
 
@@ -55,12 +55,12 @@ def test_a_template_from_eval_shape_takes_the_current_mesh(tmp_path):
 
 
 def test_an_accelerators_chunks_come_in_few_shapes(tmp_path, monkeypatch):
-    monkeypatch.setattr(of_jax, "on_host", lambda device: False)
+    monkeypatch.setattr(jax_arrays, "on_host", lambda device: False)
     table = jax.numpy.arange(200 * 50257).reshape(200, 50257)
-    compiled = of_jax._take._cache_size() + of_jax._put._cache_size()
+    compiled = jax_arrays._take._cache_size() + jax_arrays._put._cache_size()
     elaunch.save(table, tmp_path)
     assert (elaunch.load(tmp_path, table) == table).all()
-    assert of_jax._take._cache_size() + of_jax._put._cache_size() - compiled <= 12
+    assert jax_arrays._take._cache_size() + jax_arrays._put._cache_size() - compiled <= 12
 
 
 @given(st.lists(st.integers(1, 4), max_size=4), st.data())

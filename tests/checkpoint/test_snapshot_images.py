@@ -21,15 +21,16 @@ from compare import bits
 from elaunch.agent.snapshots.copies import Copy
 from elaunch.agent.snapshots.slot import SlotMemory, offset_of
 from elaunch.checkpoint import claims, manifest, reader, series, shares
-from elaunch.checkpoint.arrays import of_torch
 from elaunch.checkpoint.arrays.blocks import HostBlock
 from elaunch.checkpoint.finite import Allowance
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.pruning import Keep
-from elaunch.checkpoint.snapshot import copying, torch_copies
+from elaunch.checkpoint.snapshot import copying
 from elaunch.checkpoint.snapshot.contents import Label
 from elaunch.checkpoint.snapshot.storing import Storer
 from elaunch.checkpoint.storage import open_folder
+from elaunch.frameworks.torch import arrays as torch_arrays
+from elaunch.frameworks.torch import copies as torch_copies
 from elaunch.worker.keeper_messages import Filled
 
 HOOKS = "_global_optimizer_pre_hooks"
@@ -182,7 +183,7 @@ class SlowDevice:
 
     def __init__(self, monkeypatch):
         self.arrive, self.told = threading.Event(), queue.SimpleQueue()
-        monkeypatch.setattr(of_torch, "on_host", lambda tensor: False)
+        monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: False)
         monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: self._wait())
         monkeypatch.setattr(sys.modules["torch.optim.optimizer"], HOOKS, collections.OrderedDict())
         self.copier = torch_copies.Copier()

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import elaunch
-from elaunch.checkpoint.arrays import of_jax, of_torch
 from elaunch.checkpoint.export import export
 from elaunch.checkpoint.storage import open_folder
+from elaunch.frameworks.jax import arrays as jax_arrays
+from elaunch.frameworks.torch import arrays as torch_arrays
 
 
 def peak():
@@ -51,8 +52,8 @@ results = {}
 for case in sys.argv[2:]:
     with pytest.MonkeyPatch.context() as patch:
         if case.endswith("device"):  # the path that an accelerator's arrays take
-            patch.setattr(of_torch, "on_host", lambda _: False)
-            patch.setattr(of_jax, "on_host", lambda _: False)
+            patch.setattr(torch_arrays, "on_host", lambda _: False)
+            patch.setattr(jax_arrays, "on_host", lambda _: False)
         measure(case, f"{sys.argv[1]}/table", 64)  # imports and compilers are no part of the cost
         results[case] = measure(case, f"{sys.argv[1]}/table", 8192)
 print(json.dumps(results))

@@ -4,7 +4,7 @@ import socket
 from pathlib import Path
 from signal import Signals
 
-from elaunch import network
+from elaunch import frameworks, network
 from elaunch.commands import Start
 from elaunch.plan import LOOPBACK, Plan
 
@@ -47,12 +47,10 @@ def variables(plan: Plan, start: Start, local_rank: int, error_file: Path) -> di
 
 def lasting_defaults(plan: Plan) -> dict[str, str]:
     """Those that are the same in every attempt. Libraries read them as they are imported."""
-    values = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if plan.workers_per_node > 1:
-        values["OMP_NUM_THREADS"] = "1"
-    if plan.restarts.compile_cache:
-        values["JAX_COMPILATION_CACHE_DIR"] = f"{plan.run.dir}/compiled"
-        values["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    values = {"OMP_NUM_THREADS": "1"} if plan.workers_per_node > 1 else {}
+    compile_cache = f"{plan.run.dir}/compiled" if plan.restarts.compile_cache else None
+    for framework in frameworks.every():
+        values |= framework.variables(compile_cache)
     return values
 
 

@@ -1,6 +1,6 @@
 """How much of their time a node's ranks spend waiting in collectives."""
 
-from elaunch.worker.page import Counts
+from elaunch.status_page import Counts
 
 # A window lasts until every rank has had this many of both, so that it spans several steps.
 _LOOKS, _COLLECTIVES, _OPTIMIZER_STEPS = 80, 5, 3

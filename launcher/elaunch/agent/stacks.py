@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from elaunch.findings import Frame, Thread
+from elaunch.status_page import STACKS_SIGNAL
 from elaunch.text import encodable
-from elaunch.worker.page import STACKS_SIGNAL
 
 _SPY_TIMEOUT, _NATIVE_TIMEOUT = 5.0, 30.0
 _SPY_TRIES = 3  # a running process may change under a read that does not pause it

@@ -17,9 +17,9 @@ from elaunch.channel import Channel
 from elaunch.events import Answer, Position, Raised, RankMessage, Stream, Work
 from elaunch.plan import Diagnosis
 from elaunch.redaction import quote, quote_end
+from elaunch.status_page import Page
 from elaunch.text import encodable
 from elaunch.worker.link import MAX_SUMMARY, MAX_TRACEBACK
-from elaunch.worker.page import Page
 
 _PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
 _MOST_RECORDED = 1 << 20

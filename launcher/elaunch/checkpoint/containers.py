@@ -4,12 +4,12 @@ import argparse
 import collections
 import copy
 import dataclasses
-import sys
 import types
 from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import dataclass
 from typing import Any
 
+from elaunch.checkpoint import plugins
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
 
@@ -122,23 +122,7 @@ def _refill(mapping: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
 
 
 def _take_apart_pytree(value: Any) -> Container | None:
-    jax = sys.modules.get("jax")
-    if jax is None:
-        return None
-    leaves, structure = jax.tree_util.tree_flatten_with_path(value, lambda x: x is not value)
-    if leaves and not leaves[0][0]:
-        return None  # an empty path: JAX does not know the class
-    children = {_plain_key(path[0]): child for path, child in leaves}
-    if len(children) != len(leaves):
-        children = {position: child for position, (_, child) in enumerate(leaves)}
-    node = KeyedNode("record", [], type(value).__name__)
-    return Container(
-        node, children, lambda new: structure.unflatten([new[key] for key in children]), fixed=True
-    )
-
-
-def _plain_key(key: Any) -> Any:
-    for attribute in ("name", "key", "idx"):
-        if isinstance(plain := getattr(key, attribute, None), str | int):
-            return plain
-    return str(key)
+    for plugin in plugins.imported():
+        if parts := plugin.take_apart(value):
+            return Container(KeyedNode("record", [], type(value).__name__), *parts, fixed=True)
+    return None

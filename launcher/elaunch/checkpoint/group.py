@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from elaunch.checkpoint import errors
-from elaunch.checkpoint.board import Board, jax_board, torch_board
+from elaunch.checkpoint import errors, plugins
+from elaunch.checkpoint.board import Board
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -112,7 +112,7 @@ def _outcome_of(work: Callable[[], object]) -> _Outcome:
 
 def joined_group() -> Group:
     """The ranks of the torch or JAX group that this process has joined, or itself alone."""
-    for find in (torch_board, jax_board):
-        if (found := find()) and found[1] > 1:
+    for plugin in plugins.imported():
+        if (found := plugin.board()) and found[1] > 1:
             return Group(*found)
     return Group()

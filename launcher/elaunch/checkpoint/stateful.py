@@ -19,3 +19,7 @@ class Stateful:
     misfit: Callable[[Node], str | None] = lambda stored: None
     optimizer: str = ""
     parameters: Sequence[Any] = ()
+
+
+def has_state_dict(value: object) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")

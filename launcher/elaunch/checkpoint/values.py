@@ -4,15 +4,14 @@ import base64
 import datetime
 import enum
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from elaunch.checkpoint import dtypes
-from elaunch.checkpoint.arrays import adapter_for, of_numpy
+from elaunch.checkpoint import dtypes, plugins
+from elaunch.checkpoint.arrays import of_numpy
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.nodes import Node, ValueNode
 
@@ -59,17 +58,17 @@ def encode(value: Any) -> Node:
             return ValueNode("path", _base64(bytes(value)))
         case datetime.datetime():
             return ValueNode("datetime", value.isoformat())
-    if torch := sys.modules.get("torch"):
-        if isinstance(value, torch.dtype):
-            return ValueNode("torch.dtype", str(value).removeprefix("torch."))
-        if isinstance(value, torch.device):
-            return ValueNode("torch.device", str(value))
+    for plugin in plugins.imported():
+        if node := plugin.encode(value):
+            return node
     raise NotAValue
 
 
 def decode(node: ValueNode) -> Any:
+    framework = node.kind.partition(".")[0]
+    decoders = plugins.get(framework).decoders if framework in plugins.FRAMEWORKS else _DECODERS
     try:
-        return _DECODERS[node.kind](node.text)
+        return decoders[node.kind](node.text)
     except (KeyError, ValueError, TypeError, RuntimeError):
         raise DamagedCheckpoint(
             f"the manifest holds a malformed {node.kind[:40]!r} value"
@@ -102,19 +101,6 @@ def _numpy_scalar(text: str) -> Any:
     return np.frombuffer(data, of_numpy.dtype_of(name))[0]
 
 
-def _torch() -> Any:
-    adapter_for("torch")  # for its error if torch is missing
-    return sys.modules["torch"]
-
-
-def _torch_dtype(name: str) -> Any:
-    # Not getattr: that imports some of torch's submodules by name.
-    dtype = vars(_torch())[name]
-    if not isinstance(dtype, _torch().dtype):
-        raise ValueError(name)
-    return dtype
-
-
 _DECODERS: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
     "float": float,
@@ -126,6 +112,4 @@ _DECODERS: dict[str, Callable[[str], Any]] = {
     "path": lambda text: Path(_bytes(text).decode(errors="surrogateescape")),
     "datetime": datetime.datetime.fromisoformat,
     "numpy": _numpy_scalar,
-    "torch.dtype": _torch_dtype,
-    "torch.device": lambda text: _torch().device(text),
 }

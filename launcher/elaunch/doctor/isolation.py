@@ -15,6 +15,7 @@ from elaunch import processes
 from elaunch.channel import Channel
 from elaunch.doctor.results import Check, Devices, Message, Result, Scratch, failure, warning
 from elaunch.exits import describe_exit
+from elaunch.system.memfd import memfd_create
 from elaunch.text import format_duration
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -79,7 +80,7 @@ class Runner:
         with contextlib.ExitStack() as held:
             try:
                 ours, theirs = map(held.enter_context, socket.socketpair())
-                output = os.memfd_create("elaunch-doctor")
+                output = memfd_create("elaunch-doctor")
                 held.callback(os.close, output)
                 pid = os.fork()
             except OSError as error:

@@ -11,7 +11,8 @@ from pathlib import Path
 from elaunch import processes
 from elaunch.agent import stacks
 from elaunch.doctor.results import Check, Result, failure, ok, warning
-from elaunch.worker.page import STACKS_SIGNAL
+from elaunch.status_page import STACKS_SIGNAL
+from elaunch.system.memfd import memfd_create
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 _ALLOW = (
@@ -25,7 +26,7 @@ def check() -> Check:
 
 
 def _ptrace() -> Iterator[Result]:
-    page_file = os.memfd_create("elaunch-doctor")
+    page_file = memfd_create("elaunch-doctor")
     ready, tell = multiprocessing.Pipe(duplex=False)
     # The runner ends it, with all else that a check leaves.
     rank = multiprocessing.get_context("fork").Process(target=_stand_in, args=(page_file, tell))

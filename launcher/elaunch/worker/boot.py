@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from elaunch import frameworks
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.events import Leaving, Stage
 from elaunch.plan import DRILL_VARIABLE
@@ -119,9 +120,8 @@ def _exit_with(link: Link, code: int, rank_pid: int) -> NoReturn:
 
 
 def _leave(code: int) -> NoReturn:
-    jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
-        # At exit JAX waits for all ranks, and the others are waiting for this one in a collective.
+    if any(framework.waits_at_exit() for framework in frameworks.imported()):
+        # It would wait for all ranks, and the others are waiting for this one in a collective.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

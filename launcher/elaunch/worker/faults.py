@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from elaunch import processes
+from elaunch import frameworks, processes
 from elaunch.checkpoint import series
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
@@ -227,7 +227,7 @@ def follow_unchanged_script(link: Link) -> None:
 
     def on_beat() -> None:
         beat()
-        if "jax" in sys.modules:
+        if any(framework.calls_are_steps for framework in frameworks.imported()):
             finish_step()
 
     vars(page).update(count_optimizer_step=on_optimizer_step, beat=on_beat)

@@ -15,15 +15,16 @@ import msgspec
 from elaunch.channel import Channel
 from elaunch.checkpoint import errors
 from elaunch.commands import Order
-from elaunch.errors import UsageError
+from elaunch.errors import DeviceError, UsageError
 from elaunch.events import Arriving, IncidentKind, Raised, RankMessage, Said, Stage
 from elaunch.plan import JOB_VARIABLE, Seat
 from elaunch.redaction import quote, quote_end, redact
+from elaunch.status_page import Page
 from elaunch.text import encodable
-from elaunch.worker.page import Page
 
 MAX_SUMMARY = 4000
 MAX_TRACEBACK = 32_000
+_KINDS: dict[type, IncidentKind] = {errors.StorageError: "storage", DeviceError: "device"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Link:
             self.channel.send(Said(text, warning))
         else:
             print(f"elaunch: warning: {text}" if warning else f"elaunch: {text}", file=sys.stderr)
+
+    def warn_once(self, text: str) -> None:
+        """The console shows the text once, however many ranks and attempts give it."""
+        if self.channel:
+            self.channel.send(Said(redact(encodable(text)), warning=True, once=True))
+        elif os.environ.get("RANK", "0") == "0":
+            self.say(text, warning=True)
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float) -> Iterator[None]:
@@ -70,7 +78,8 @@ class Link:
         """Tell the agent of the error that is ending this rank."""
         exit_code = exit_code_for(error)
         summary = str(error) if exit_code else f"{type(error).__name__}: {error}".rstrip(": ")
-        kind: IncidentKind = "storage" if isinstance(error, errors.StorageError) else "crash"
+        kinds = (kind for cls, kind in _KINDS.items() if isinstance(error, cls))
+        kind: IncidentKind = next(kinds, "crash")
         # Masked here: only this process knows what the script has put into its environment.
         raised = Raised(
             time.time(),

@@ -2,11 +2,11 @@
 
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from elaunch import frameworks
 from elaunch.errors import UsageError
 from elaunch.events import Measured
 from elaunch.worker.link import Link
@@ -68,10 +68,9 @@ def read(metrics: dict[str, Any]) -> dict[str, float]:
 
 def keep(value: Any) -> Any:
     """A scalar in a form that is cheap to hold on to. It does not wait for a device."""
-    if not hasattr(value, "requires_grad"):
-        return value
-    value = _local(value)
-    return value.item() if value.is_cpu and value.numel() == 1 else value
+    for framework in frameworks.imported():
+        value = framework.keep_scalar(value)
+    return value
 
 
 def value_of(kept: Any) -> float | None:
@@ -86,27 +85,19 @@ def _wait_for(name: str, value: Any) -> Pending:
 
 
 def _fetch(name: str, value: Any) -> Pending:
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch and isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
-        copy = _local(value).to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(value.device).record_event()
-        return lambda: _number(name, copy) if arrived.query() else None
-    if jax and isinstance(value, jax.Array):
-        return lambda: _number(name, value) if value.is_deleted() or value.is_ready() else None
+    fetches = (framework.fetch_scalar(value) for framework in frameworks.imported())
+    if fetch := next(filter(None, fetches), None):
+        copy, has_arrived = fetch
+        return lambda: _number(name, copy) if has_arrived() else None
     number = _number(name, value)
     return lambda: number
-
-
-def _local(tensor: Any) -> Any:
-    # Reducing a DTensor is a collective, and only one rank reads metrics.
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
 
 
 def _number(name: str, value: Any) -> float:
     shape = tuple(getattr(value, "shape", ()))
     if math.prod(shape) == 1 and not isinstance(value, str | bytes):
-        value = _local(value) if hasattr(value, "detach") else value
-        value = value.addressable_data(0) if hasattr(value, "addressable_data") else value
+        for framework in frameworks.imported():
+            value = framework.local_scalar(value)
         try:
             return float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError):

@@ -8,7 +8,7 @@ from elaunch.channel import Channel
 from elaunch.checkpoint.group import Group
 from elaunch.commands import Order
 from elaunch.events import Action, Asked, covers
-from elaunch.worker.page import Page
+from elaunch.status_page import Page
 
 _NOTHING: frozenset[Action] = frozenset()
 

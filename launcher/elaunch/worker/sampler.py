@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elaunch.errors import UsageError
+from elaunch.frameworks.torch.runtime import seeded_generator
 
 Rows = NDArray[np.int64]
 Shard = tuple[int, int]  # (which, of how many)
@@ -70,9 +71,7 @@ class Sampler:
     @functools.cached_property
     def generator(self) -> Any:
         """For `DataLoader(generator=...)`, which would otherwise draw from the global stream."""
-        import torch
-
-        return torch.Generator().manual_seed(_key(self._seed, _SEEDS, -1 - self._shard[0]) >> 1)
+        return seeded_generator(_key(self._seed, _SEEDS, -1 - self._shard[0]) >> 1)
 
     def __iter__(self) -> Iterator[list[Row]]:
         return map(self.batch, self._steps())

@@ -167,7 +167,7 @@ class Snapshots:
 
     def _by_route(self, placed: copying.Placed) -> tuple[copying.Placed, copying.Placed]:
         """The pieces that a device copies by itself, and the others."""
-        if "elaunch.checkpoint.arrays.of_torch" not in sys.modules:
+        if "elaunch.frameworks.torch.arrays" not in sys.modules:
             return [], placed
         is_direct = _torch_copies().is_direct
         direct = [each for each in placed if is_direct(each[0].block)]
@@ -200,4 +200,4 @@ def _fetching(relay: str | None) -> Iterator[gathering.Fetch]:
 
 
 def _torch_copies() -> Any:
-    return importlib.import_module("elaunch.checkpoint.snapshot.torch_copies")
+    return importlib.import_module("elaunch.frameworks.torch.copies")

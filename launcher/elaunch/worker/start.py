@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeVar, overload
 
 import msgspec
 
-from elaunch.checkpoint import board, claims, series
+from elaunch import frameworks
+from elaunch.checkpoint import claims, plugins, series
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import checked, settings
 from elaunch.errors import UsageError, install_hint
+from elaunch.frameworks import private_apis
 from elaunch.plan import DRILL_VARIABLE, RECIPE_VARIABLE, Run, Seat, Timeouts
-from elaunch.worker import jax_group, torch_group
 from elaunch.worker.job import Job
 from elaunch.worker.link import Link, this_rank
 
@@ -28,7 +29,7 @@ _jobs: list[Job] = []
 
 def init(framework: Literal["torch", "jax"]) -> Job:
     """Join the group of ranks, pick this rank's device and back end, and return the job."""
-    if framework not in ("torch", "jax"):
+    if framework not in frameworks.NAMES:
         raise UsageError(f'elaunch.init takes "torch" or "jax", not {framework!r}')
     if importlib.util.find_spec(framework) is None:
         raise UsageError(f"{framework} is not installed. {install_hint(framework)}")
@@ -38,13 +39,11 @@ def init(framework: Literal["torch", "jax"]) -> Job:
         raise UsageError("elaunch.init was called twice; pass the first job on instead")
     link.page.set_uses_api()
     timeouts = link.seat.run.timeouts if link.seat else checked.timeouts(settings.Settings())
-    if framework == "torch":
-        device = torch_group.join(link, timeouts)
-        group = Group(*board.torch_board() or ())
-    else:
-        device = jax_group.join(link, timeouts)
-        group = Group(*board.jax_board() or ())
+    private_apis.warn_through(link.warn_once)
+    device = frameworks.get(framework).join(link, timeouts)
+    group = Group(*plugins.get(framework).board() or ())
     group = replace(group, timeout=timeouts.collective)
+    frameworks.get(framework).make_resumable()
     kind = Job
     if link.seat and DRILL_VARIABLE in os.environ:
         from elaunch.worker.faults import DrilledJob

@@ -1,10 +1,11 @@
-"""A rank's global random streams: Python's, NumPy's, and torch's on the host and on its GPU."""
+"""A rank's global random streams: Python's, NumPy's, and its frameworks'."""
 
 import random
-import sys
 from typing import Any
 
 import numpy as np
+
+from elaunch import frameworks
 
 
 def capture() -> dict[str, Any]:
@@ -13,11 +14,8 @@ def capture() -> dict[str, Any]:
         "python": (version, np.array(words, np.uint32), gauss),
         "numpy": np.random.get_state(legacy=False),
     }
-    # As NumPy arrays, so that reading them back needs no torch.
-    if torch := sys.modules.get("torch"):
-        streams["torch"] = torch.get_rng_state().numpy()
-        if torch.cuda.is_initialized():
-            streams["cuda"] = torch.cuda.get_rng_state().numpy()
+    for framework in frameworks.imported():
+        streams |= framework.rng_state()
     return streams
 
 
@@ -25,7 +23,5 @@ def put_back(streams: dict[str, Any]) -> None:
     version, words, gauss = streams["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(streams["numpy"])
-    if (torch := sys.modules.get("torch")) and "torch" in streams:
-        torch.set_rng_state(torch.from_numpy(streams["torch"]))
-        if "cuda" in streams and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.from_numpy(streams["cuda"]))
+    for framework in frameworks.imported():
+        framework.set_rng_state(streams)

@@ -1,12 +1,12 @@
 """A scheduler may signal the ranks as well as their launcher. In a loop they still save first."""
 
-import functools
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
+
+from elaunch import frameworks
 
 # SIGINT and the like keep their meaning for a rank, since no scheduler sends them as a warning.
 _WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
@@ -49,26 +49,10 @@ class Termination:
         return came
 
 
-@functools.cache
-def shield_loader_workers(signals: tuple[int, ...]) -> None:
-    """torch's die of such a signal, and take their rank along before it has saved."""
-    handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if not hasattr(handling, "_set_worker_signal_handlers"):
-        return
-    original, warnings = handling._set_worker_signal_handlers, warnings_among(signals)
-
-    def obey_only_the_rank(rank_pid: int) -> None:
-        while signal.sigwaitinfo(warnings).si_pid != rank_pid:
-            pass
-        os._exit(0)
-
-    @functools.wraps(original)
-    def in_a_worker() -> None:
-        original()
-        signal.pthread_sigmask(signal.SIG_BLOCK, warnings)
-        threading.Thread(target=obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
-
-    handling._set_worker_signal_handlers = in_a_worker
+def shield_loader_workers(signals: Iterable[int]) -> None:
+    """Of every framework, since a JAX job may load its data with torch."""
+    for framework in frameworks.imported():
+        framework.shield_loader_workers(frozenset(warnings_among(signals)))
 
 
 def _can_handle() -> bool:

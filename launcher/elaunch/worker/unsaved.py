@@ -2,12 +2,13 @@
 
 import dataclasses
 import random
-import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import numpy as np
+
+from elaunch import frameworks
 
 _DEEPEST = 4
 
@@ -24,12 +25,11 @@ def unsaved_variables(loop: FrameType, state: Any) -> list[str]:
 
 
 def _has_state(kind: type) -> bool:
-    torch = sys.modules.get("torch")
-    if torch and issubclass(kind, torch.nn.Module):
-        return False  # most are a wrapper or a part of one that is saved
-    generators = [random.Random, np.random.Generator, np.random.RandomState]
-    generators += [torch.Generator] if torch else []
-    return issubclass(kind, tuple(generators)) or hasattr(kind, "load_state_dict")
+    for framework in frameworks.imported():
+        if (known := framework.holds_state(kind)) is not None:
+            return known
+    generators = random.Random, np.random.Generator, np.random.RandomState
+    return issubclass(kind, generators) or hasattr(kind, "load_state_dict")
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:

@@ -7,6 +7,7 @@ import os
 import threading
 
 from elaunch.checkpoint.snapshot import image
+from elaunch.system.memfd import memfd_create
 
 LARGEST = 16 << 20
 _MOST_UNSETTLED = 2  # the other node has no slots for more
@@ -15,7 +16,7 @@ _MOST_UNSETTLED = 2  # the other node has no slots for more
 class Copy:
     def __init__(self, attempt: int, index: bytes, data: bytes) -> None:
         self.attempt, self.index_size = attempt, len(index)
-        self._file = open(os.memfd_create("elaunch-copy"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(memfd_create("elaunch-copy"), "r+b", buffering=0)  # noqa: SIM115
         os.pwrite(self.fileno(), index, 0)
         os.pwrite(self.fileno(), data, image.COPY_START)
         self.opened: image.Opened | None = image.open_image(self.fileno(), self.index_size)

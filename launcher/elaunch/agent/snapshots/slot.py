@@ -4,12 +4,12 @@ A memfd counts against the cgroup like any memory, and not against the size of /
 """
 
 import mmap
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.snapshot import image
+from elaunch.system.memfd import memfd_create
 from elaunch.worker.keeper_messages import Filled
 
 _SPACING = 1 << 40
@@ -24,7 +24,7 @@ class SlotMemory:
         self.index_size = 0
         self.opened: image.Opened | None = None  # as it was last sealed
         self._given_up = False
-        self._file = open(os.memfd_create("elaunch-snapshot"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(memfd_create("elaunch-snapshot"), "r+b", buffering=0)  # noqa: SIM115
         self._file.truncate(offset_of(len(sizes)))
         self._regions = [
             mmap.mmap(self._file.fileno(), size, offset=offset_of(rank))

@@ -1,27 +1,24 @@
 """Adapters that show NumPy, torch and JAX arrays to the engine as blocks of raw elements."""
 
-import importlib
-import sys
+import functools
 from collections.abc import Hashable
 from typing import cast
 
 import numpy as np
 
+from elaunch.checkpoint import plugins
+from elaunch.checkpoint.arrays import of_numpy
 from elaunch.checkpoint.arrays.blocks import Adapter
-from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import Kind
-
-_LOADED: dict[Kind, Adapter] = {}
 
 
 def adapter_of(value: object) -> Adapter | None:
     """The adapter for an array, or None for anything else. It imports no framework."""
     if isinstance(value, np.ndarray):
         return adapter_for("numpy")
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return adapter_for("torch")
-    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
-        return adapter_for("jax")
+    for plugin in plugins.imported():
+        if isinstance(value, plugin.array_types):
+            return adapter_for(plugin.name)
     return None
 
 
@@ -30,14 +27,6 @@ def identity_of(array: object) -> Hashable | None:
     return adapter.identity(array) if adapter else None
 
 
+@functools.cache
 def adapter_for(kind: Kind) -> Adapter:
-    if kind not in _LOADED:
-        try:
-            module = importlib.import_module(f"{__name__}.of_{kind}")
-        except ModuleNotFoundError as error:
-            raise CheckpointError(
-                f"the checkpoint holds {kind} arrays, and {error.name} is not installed; "
-                f"install it, or pass `like` with arrays of another kind"
-            ) from None
-        _LOADED[kind] = cast(Adapter, module)
-    return _LOADED[kind]
+    return cast(Adapter, of_numpy if kind == "numpy" else plugins.module_of(kind, "arrays"))

@@ -14,7 +14,8 @@ from elaunch.supervisor.policy.differences import minority
 Findings: TypeAlias = dict[int, Finding]  # by rank
 
 _TORCH_GROUPS, _JAX_GROUP = "torch/distributed/distributed_c10d.py", "jax/_src/distributed.py"
-_OUR_BOARD, _OUR_PROBE = "elaunch/checkpoint/board.py", "elaunch/worker/probe/torch_sensor.py"
+_OUR_BOARD = ("elaunch/frameworks/torch/store.py", "elaunch/frameworks/jax/store.py")
+_OUR_PROBE = "elaunch/frameworks/torch/sensor.py"
 _BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the flight recorder
 _RENDEZVOUS = Collective("the rendezvous", "", 0)
 

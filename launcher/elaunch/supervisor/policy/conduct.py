@@ -238,6 +238,8 @@ class Conduct:
                 self._out.add(*self._history.measured(message))
                 if self._vitals.wants_check(message.metrics, now):
                     self.ask(Action.CHECK)
+            case events.Said(once=True):
+                self._out.warn_once(message.text)
             case events.Said():
                 self._out.add(entries.Notice(message.text, message.warning))
             case events.Restored():

@@ -1,19 +1,16 @@
 """The probe: what a rank does, unasked, so that an unchanged script can be watched.
 
-It uses private APIs of torch and JAX. Where one is missing there is less evidence, never a failure.
+Each framework's sensor is in `frameworks/`.
 """
 
 import faulthandler
-from types import ModuleType
 
-from elaunch import processes
-from elaunch.worker import compile_caches, jax_group, torch_group
-from elaunch.worker.imports import after_imports
+from elaunch import frameworks, processes
+from elaunch.frameworks import private_apis
+from elaunch.frameworks.imports import after_imports
+from elaunch.status_page import STACKS_SIGNAL
 from elaunch.worker.link import Link
-from elaunch.worker.page import STACKS_SIGNAL
-from elaunch.worker.probe.jax_sensor import JaxSensor
 from elaunch.worker.probe.lookout import Lookout
-from elaunch.worker.probe.torch_sensor import TorchSensor
 
 
 def install(link: Link) -> Lookout:
@@ -23,24 +20,10 @@ def install(link: Link) -> Lookout:
         return lookout
     faulthandler.register(STACKS_SIGNAL, seat.page, all_threads=True)
     processes.allow_tracing_from(seat.run.launcher_pid)
-    timeouts, torch_sensor = seat.run.timeouts, TorchSensor(link.page)
-
-    def on_torch(torch: ModuleType) -> None:
-        torch_sensor.attach(torch)
-        lookout.add(torch_sensor)
-
-    def on_jax(jax: ModuleType) -> None:
-        jax_group.adapt(jax, link, timeouts)
-        compile_caches.mend_jax(jax)
-        lookout.add(JaxSensor(jax, link))
-
-    after_imports(
-        {
-            "torch": on_torch,
-            "torch.distributed": lambda dist: torch_group.adapt(dist, link, timeouts),
-            "torch._dynamo.eval_frame": torch_sensor.forwards.attach_compiler,
-            "torch._inductor.cpp_builder": compile_caches.mend_inductor,
-            "jax": on_jax,
-        }
-    )
+    private_apis.warn_through(link.warn_once)
+    hooks = []
+    for framework in frameworks.every():
+        hooks += framework.hooks(link, seat.run.timeouts, lookout.add)
+        hooks += private_apis.checks(framework.private_apis)
+    after_imports(hooks)
     return lookout

@@ -1,12 +1,12 @@
 """What should be alike in all ranks' processes, whatever their framework."""
 
-import hashlib
 import os
 import re
 import sys
 from pathlib import Path
 
 import elaunch
+from elaunch.frameworks.interface import fingerprint
 from elaunch.redaction import redact
 from elaunch.text import encodable
 
@@ -23,12 +23,8 @@ def process_facts() -> dict[str, str]:
     facts = {"Python": sys.version.split()[0], "elaunch": elaunch.__version__}
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
     if script.is_file():
-        facts["the script"] = digest(script.read_bytes())
+        facts["the script"] = fingerprint(script.read_bytes())
     for name, value in dict(os.environ).items():
         if _SHARED.fullmatch(name) and not _PRIVATE.search(name):
             facts[encodable(name)] = redact(encodable(value))[:2000]
     return facts
-
-
-def digest(data: bytes) -> str:
-    return "#" + hashlib.blake2b(data, digest_size=4).hexdigest()

@@ -10,26 +10,14 @@ import random
 import signal
 import threading
 import time
-from typing import Protocol
 
 from elaunch.events import Answer, Described, Stage
-from elaunch.findings import Collective
+from elaunch.frameworks.interface import Sensor
 from elaunch.worker.link import Link
 from elaunch.worker.probe.facts import process_facts
 
 _INTERVAL = 0.1
 _LAST_LOOK_WAIT = 2.0
-
-
-class Sensor(Protocol):
-    def look(self) -> bool:
-        """Bring the page up to date, and say whether the rank waits in a collective."""
-
-    def collectives(self) -> tuple[Collective | None, Collective | None]:
-        """The oldest that is unfinished, and the newest."""
-
-    def versions(self) -> dict[str, str]: ...
-    def settings(self) -> dict[str, str]: ...
 
 
 class Lookout:

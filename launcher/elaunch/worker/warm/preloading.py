@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from elaunch import frameworks
 from elaunch.worker.warm import modules, rank_readers
 from elaunch.worker.warm.witness import Context
 
@@ -57,9 +58,9 @@ def preload(name: str, context: Context) -> None:
             raise Unsafe(f"imports {file}, which is not an installed module")
     if opened := _handles() - handles:
         raise Unsafe(f"opens {min(opened)[1]} and keeps it open")
-    backends: Any = sys.modules.get("jax._src.xla_bridge")
-    if backends and backends.backends_are_initialized():
-        raise Unsafe("starts JAX's back end")
+    for framework in frameworks.imported():
+        if hazard := framework.fork_hazard():
+            raise Unsafe(hazard)
     if _has_threads():
         raise Unsafe("starts a thread")
 
@@ -118,9 +119,7 @@ def _is_seeded(python_stream: tuple[Any, ...]) -> bool:
     seeded = random.getstate() != python_stream and random.getstate()[1][-1] == 624
     if numpy_random := sys.modules.get("numpy.random"):
         seeded |= numpy_random.get_bit_generator().seed_seq is None
-    if torch := sys.modules.get("torch"):
-        seeded |= torch.initial_seed() < 2**32
-    return seeded
+    return seeded or any(framework.is_seeded() for framework in frameworks.imported())
 
 
 def _has_threads() -> bool:

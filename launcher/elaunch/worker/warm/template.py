@@ -16,10 +16,12 @@ from typing import NoReturn
 
 import msgspec
 
-from elaunch import processes
+from elaunch import frameworks, processes
 from elaunch.channel import Channel
+from elaunch.frameworks import imports
+from elaunch.system.memfd import memfd_create
 from elaunch.text import encodable
-from elaunch.worker import boot, imports
+from elaunch.worker import boot
 from elaunch.worker.spawning import Forked, Spawn, enter_rank
 from elaunch.worker.warm import modules, rank_readers, witness
 from elaunch.worker.warm.client import State, start
@@ -44,7 +46,7 @@ class _Template:
         self._studied: list[int] = []
         self._spares: list[tuple[int, Channel[None]]] = []  # forked ahead, with their pids
         # What an import prints belongs to the ranks, so it is kept for them.
-        self._printed = {stream: os.memfd_create("elaunch-printed") for stream in (1, 2)}
+        self._printed = {stream: memfd_create("elaunch-printed") for stream in (1, 2)}
         for stream, file in self._printed.items():
             os.dup2(file, stream)
         os.close(state.reader)
@@ -181,7 +183,7 @@ class _Template:
             state.attempt = request.seat.attempt
             state.ranks = int(request.environment["LOCAL_WORLD_SIZE"])
             self._forget_records()
-        state.records.append(os.memfd_create("elaunch-imports"))
+        state.records.append(memfd_create("elaunch-imports"))
         spare.send(request, [*descriptors, state.records[-1]])
         spare.close()
         for descriptor in descriptors:
@@ -227,13 +229,14 @@ def _reseed() -> None:
     """Python reseeds its own stream after a fork."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
+    for framework in frameworks.imported():
+        framework.reseed()
 
 
 def main() -> None:
     state, target = msgspec.json.decode(sys.argv[1], type=State), sys.argv[2:]
     processes.die_with_parent()
+    frameworks.every()  # or each rank would import elaunch's code for them
     ending = boot.prepare(target)
     _Template(state, target).serve()
     boot.run(target, ending)

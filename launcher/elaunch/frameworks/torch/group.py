@@ -11,18 +11,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from elaunch.errors import UsageError
+from elaunch.frameworks.imports import replace_everywhere
+from elaunch.frameworks.interface import RankLink
+from elaunch.frameworks.listening import wait_for_listener
 from elaunch.plan import Timeouts
-from elaunch.worker.imports import replace_everywhere
-from elaunch.worker.link import Link
-from elaunch.worker.listening import wait_for_listener
 
 _LOOPBACK = "127.0.0.1"
 
 
-def adapt(dist: Any, link: Link, timeouts: Timeouts) -> None:
+def adapt(dist: Any, link: RankLink, timeouts: Timeouts) -> None:
     """Set the default timeouts, and show the rendezvous on the page."""
-    if not dist.is_available():
-        return
     c10d, original, original_new = dist.distributed_c10d, dist.init_process_group, dist.new_group
     backstop = datetime.timedelta(seconds=timeouts.collective)
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = backstop
@@ -42,9 +40,8 @@ def adapt(dist: Any, link: Link, timeouts: Timeouts) -> None:
 
     replace_everywhere(original_new, new_group)
     replace_everywhere(original, init_process_group)
-    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
-    if hasattr(rendezvous, "TCPStore"):
-        rendezvous.TCPStore = _on_loopback(rendezvous.TCPStore)
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    rendezvous.TCPStore = _on_loopback(rendezvous.TCPStore)
 
 
 def _own_timeout(given: Mapping[str, Any]) -> float:
@@ -76,14 +73,11 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
-def join(link: Link, timeouts: Timeouts) -> Any:
+def join(link: RankLink, timeouts: Timeouts) -> Any:
     """Join the default group, unless the script has, and return this rank's device."""
     import torch
 
-    from elaunch.worker import ddp
-
     dist: Any = torch.distributed
-    ddp.pin_buckets()
     device = torch.device("cpu")
     if torch.cuda.is_available():
         local_rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()

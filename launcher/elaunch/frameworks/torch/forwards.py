@@ -13,7 +13,9 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from elaunch.worker.page import Page
+from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.torch import private_apis as apis
+from elaunch.status_page import Page
 
 
 class Forwards:
@@ -29,8 +31,8 @@ class Forwards:
     def attach_compiler(self, eval_frame: ModuleType) -> None:
         """Both of these are called on the way into compiled code, and are never traced."""
         modules = sys.modules["torch.nn.modules.module"]
-        self._safe = hasattr(eval_frame, "_callback_from_stance")
-        if self._safe:
+
+        def patch() -> None:
             choose: Callable[[Any], Any] = eval_frame._callback_from_stance
 
             def choose_callback(callback: Any) -> Any:
@@ -39,6 +41,8 @@ class Forwards:
                 return choose(callback)
 
             vars(eval_frame)["_callback_from_stance"] = choose_callback
+
+        self._safe = attach(apis.COMPILED_CALLS, patch)
         if has_hooks := getattr(modules, "_has_any_global_hook", None):
             # A compiled module warns of global hooks before it gets that far.
             hooks = modules._global_forward_pre_hooks

@@ -14,15 +14,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays import of_torch
 from elaunch.checkpoint.snapshot.copying import Placed
+from elaunch.frameworks.torch import arrays
 
 _Copy = tuple[torch.Tensor, torch.Tensor]  # to, from
 
 
 def is_direct(block: object) -> bool:
     """To copy a strided tensor whole, the device would first make a dense one of the same size."""
-    return isinstance(block, of_torch.DeviceBlock) and block.tensor.is_contiguous()
+    return isinstance(block, arrays.DeviceBlock) and block.tensor.is_contiguous()
 
 
 def pin(region: memoryview) -> Callable[[], object]:
@@ -49,11 +49,11 @@ class Copier:
     def copy(self, placed: Placed, region: memoryview, done: Callable[[bool], None]) -> None:
         """`done` is told, perhaps later and on another thread, whether the copy is intact."""
         guarded, memory = self._guarded(), torch.frombuffer(region, dtype=torch.uint8)
-        addresses = {of_torch.local_part(each).data_ptr() for each in guarded}
+        addresses = {arrays.local_part(each).data_ptr() for each in guarded}
         now: list[_Copy] = []
         later: list[_Copy] = []
         for piece, offset in placed:
-            assert isinstance(piece.block, of_torch.DeviceBlock)
+            assert isinstance(piece.block, arrays.DeviceBlock)
             tensor = piece.block.tensor
             source = tensor.detach()[boxes.index(piece.box, piece.block.box)]
             place = memory[offset : offset + piece.size].view(source.dtype).view(source.shape)

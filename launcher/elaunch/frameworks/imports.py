@@ -7,32 +7,34 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+
+Hook: TypeAlias = tuple[str, Callable[[ModuleType], object]]  # with the name of its module
 
 _REPLACED = ("init_process_group", "new_group", "initialize")
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls a hook once its module has been imported. Importing stays the script's decision."""
+    """Calls hooks once their module has been imported. Importing stays the script's decision."""
 
-    def __init__(self, hooks: dict[str, Callable[[ModuleType], None]]) -> None:
+    def __init__(self, hooks: dict[str, list[Callable[[ModuleType], object]]]) -> None:
         self._hooks = hooks
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        hook = self._hooks.pop(name, None)
-        if hook is None:
+        hooks = self._hooks.pop(name, None)
+        if hooks is None:
             return None
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._hooks[name] = hook  # the caller may only be asking whether it is installed
+            self._hooks[name] = hooks  # the caller may only be asking whether it is installed
         if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             return spec
         execute = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            if self._hooks.pop(name, None):
+            for hook in self._hooks.pop(name, ()):
                 hook(module)
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
@@ -65,10 +67,14 @@ def _holders(name: str, modules: int) -> list[dict[str, Any]]:
     return [names for names in namespaces if name in names]
 
 
-def after_imports(hooks: dict[str, Callable[[ModuleType], None]]) -> None:
+def after_imports(hooks: list[Hook]) -> None:
     """In a warm rank, some of the modules are there already."""
-    for name in [name for name in hooks if sys.modules.get(name)]:
-        hooks.pop(name)(sys.modules[name])
+    pending: dict[str, list[Callable[[ModuleType], object]]] = {}
+    for name, hook in hooks:
+        if module := sys.modules.get(name):
+            hook(module)
+        else:
+            pending.setdefault(name, []).append(hook)
     # Just before the finders of files: one that only watches imports must still see them all.
     place = sys.meta_path.index(importlib.machinery.BuiltinImporter)
-    sys.meta_path.insert(place, _AfterImport(hooks))
+    sys.meta_path.insert(place, _AfterImport(pending))

@@ -1,6 +1,5 @@
 """torch's optimizer steps, compiles and collectives, the last from its flight recorder."""
 
-import contextlib
 import math
 import sys
 from typing import Any
@@ -8,8 +7,13 @@ from typing import Any
 import msgspec
 
 from elaunch.findings import Collective
-from elaunch.worker.page import Page
-from elaunch.worker.probe.forwards import Forwards
+from elaunch.frameworks.interface import RankLink
+from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.torch import private_apis as apis
+from elaunch.frameworks.torch.forwards import Forwards
+
+# Defaults for a rank's environment.
+VARIABLES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # gloo's and NCCL's
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce")
@@ -45,35 +49,38 @@ _DECODER = msgspec.json.Decoder(_Trace, strict=False)
 
 
 class TorchSensor:
-    def __init__(self, page: Page) -> None:
-        self.forwards = Forwards(page)
-        self._page = page
+    def __init__(self, link: RankLink) -> None:
+        self.forwards = Forwards(link.page)
+        self._page = link.page
         self._torch: Any = None
         self._optimizer_steps = 0
         self._compiling = False
 
     def attach(self, torch: Any) -> None:
         self._torch = torch
-        page = self._page
-        with contextlib.suppress(AttributeError, KeyError):
-            is_compiling = torch.compiler.is_compiling
+        attach(apis.OPTIMIZER_STEPS, self._watch_optimizers)
+        attach(apis.WORK_WAIT, self._watch_waits)
 
-            def count_step(*_: Any) -> None:
-                if not is_compiling():  # a compiled step counts as a compiled call
-                    page.count_optimizer_step()
+    def _watch_optimizers(self) -> None:
+        page, is_compiling = self._page, self._torch.compiler.is_compiling
 
-            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
-        with contextlib.suppress(AttributeError):
-            work = torch._C._distributed_c10d.Work
-            original = work.wait
+        def count_step(*_: Any) -> None:
+            if not is_compiling():  # a compiled step counts as a compiled call
+                page.count_optimizer_step()
 
-            # Sends and receives are not in gloo's flight recorder. This frame shows them.
-            def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-                finished = original(self, *args, **kwargs)
-                page.beat()
-                return finished
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
 
-            work.wait = wait
+    def _watch_waits(self) -> None:
+        page, work = self._page, self._torch._C._distributed_c10d.Work
+        original = work.wait
+
+        # Sends and receives are not in gloo's flight recorder. This frame shows them.
+        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+            finished = original(self, *args, **kwargs)
+            page.beat()
+            return finished
+
+        work.wait = wait
 
     def look(self) -> bool:
         page = self._page

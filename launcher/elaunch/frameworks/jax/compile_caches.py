@@ -1,24 +1,22 @@
-"""Making the frameworks' compile caches safe from a kill.
+"""Making JAX's compile cache safe from a kill, and useful to every rank.
 
-Both take a file that exists for one that is whole, and write some of theirs in place. So an entry
-that a kill has torn would be met again by every later attempt. These are private APIs: where one is
-missing, its cache is as the framework has it.
+JAX takes a file that exists for one that is whole, and writes it in place. So an entry that a kill
+has torn would be met again by every later attempt.
 """
 
 import contextlib
 import functools
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
+from elaunch.frameworks.jax import private_apis as apis
+from elaunch.frameworks.private_apis import attach
 
-def mend_jax(jax: Any) -> None:
+
+def mend(jax: Any) -> None:
     cache, compiler = (sys.modules.get(f"jax._src.{n}") for n in ("compilation_cache", "compiler"))
-    if hasattr(cache, "get_executable_and_time"):
-        _remove_torn_entries(cache)
-    if hasattr(cache, "put_executable_and_time") and hasattr(compiler, "_cache_write"):
-        _write_on_every_cpu_rank(jax, cache, compiler)
+    attach(apis.CACHE_READS, lambda: _remove_torn_entries(cache))
+    attach(apis.CACHE_WRITES, lambda: _write_on_every_cpu_rank(jax, cache, compiler))
 
 
 def _remove_torn_entries(cache: Any) -> None:
@@ -52,27 +50,3 @@ def _write_on_every_cpu_rank(jax: Any, cache: Any, compiler: Any) -> None:
                 cache.put_executable_and_time(key, name, executable, backend, int(seconds))
 
     compiler._cache_write = write_on_any
-
-
-def mend_inductor(builders: Any) -> None:
-    """A library or a precompiled header is built under another name, and then moved into place."""
-    builder: Any = getattr(builders, "CppBuilder", None)
-    if not (hasattr(builder, "build") and hasattr(builder, "get_target_file_path")):
-        return
-    build = builder.build
-
-    @functools.wraps(build)
-    def build_aside(self: Any) -> None:
-        target, output = self.get_target_file_path(), getattr(self, "_output", "")
-        if not os.path.isabs(target) or not output.endswith(target):
-            build(self)
-            return
-        draft = f"{target}.draft"  # torch holds the entry's lock
-        self._output = f"{output}.draft"
-        try:
-            build(self)
-        finally:
-            self._output = output
-        Path(draft).replace(target)
-
-    builder.build = build_aside

@@ -13,9 +13,10 @@ from typing import Any
 
 from elaunch.events import Described
 from elaunch.findings import Collective
+from elaunch.frameworks.interface import RankLink, fingerprint
+from elaunch.frameworks.jax import private_apis as apis
+from elaunch.frameworks.private_apis import attach
 from elaunch.text import encodable
-from elaunch.worker.link import Link
-from elaunch.worker.probe.facts import digest
 
 _COMPILE_EVENTS = "/jax/core/compile/"
 _SETTINGS = (
@@ -57,7 +58,7 @@ class _SharedSlot:
 
 
 class JaxSensor:
-    def __init__(self, jax: Any, link: Link) -> None:
+    def __init__(self, jax: Any, link: RankLink) -> None:
         self._jax, self._link, self._page = jax, link, link.page
         self._stepping = False
         self._compiles = 0  # under way
@@ -69,9 +70,9 @@ class JaxSensor:
         self._sites: dict[tuple[int, int], str] = {}
         self._first_call: Any = None  # the program, while it is in its first call
         self._programs: collections.Counter[str] = collections.Counter()
-        for attach in (self._watch_calls, self._watch_first_calls, self._watch_compiles):
-            with contextlib.suppress(AttributeError, KeyError):
-                attach()
+        attach(apis.CALLS, self._watch_calls)
+        attach(apis.FIRST_CALLS, self._watch_first_calls)
+        attach(apis.COMPILES, self._watch_compiles)
 
     def look(self) -> bool:
         return bool(self._calling()) or self._unfinished()
@@ -178,7 +179,7 @@ class JaxSensor:
                 enable_debug_info=False, large_elements_limit=_LARGEST_CONSTANT
             )
             fact = f"compiled program {name} ({self._programs[name]})"
-            self._link.send(Described({fact: digest(text.encode())}))
+            self._link.send(Described({fact: fingerprint(text.encode())}))
 
 
 def _main_frame() -> FrameType | None:

@@ -1,4 +1,4 @@
-"""torch modules, optimizers and generators as stateful objects."""
+"""torch modules, optimizers and generators as stateful objects; dtypes and devices as values."""
 
 import collections
 import sys
@@ -10,12 +10,14 @@ from torch import nn
 
 from elaunch.checkpoint import nodes
 from elaunch.checkpoint.marks import Beside, Buffer
+from elaunch.checkpoint.plugins import Plugin
 from elaunch.checkpoint.stateful import Stateful
+from elaunch.frameworks.torch.store import torch_board
 
 _Parts = list[tuple[str, nn.Module]]
 
 
-def stateful(value: Any) -> Stateful | None:
+def _stateful(value: Any) -> Stateful | None:
     match value:
         case nn.Module():
             return _module(value)
@@ -134,3 +136,27 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
     return Stateful(
         optimizer.state_dict, load, template, misfit=misfit, optimizer=kind, parameters=parameters
     )
+
+
+def _encode(value: Any) -> nodes.ValueNode | None:
+    if isinstance(value, torch.dtype):
+        return nodes.ValueNode("torch.dtype", str(value).removeprefix("torch."))
+    return nodes.ValueNode("torch.device", str(value)) if isinstance(value, torch.device) else None
+
+
+def _dtype(name: str) -> torch.dtype:
+    # Not getattr: that imports some of torch's submodules by name.
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(name)
+    return dtype
+
+
+PLUGIN = Plugin(
+    "torch",
+    (torch.Tensor,),
+    torch_board,
+    _stateful,
+    encode=_encode,
+    decoders={"torch.dtype": _dtype, "torch.device": torch.device},
+)

@@ -9,10 +9,10 @@ import os
 import socket
 from typing import Any
 
+from elaunch.frameworks.imports import replace_everywhere
+from elaunch.frameworks.interface import RankLink
+from elaunch.frameworks.listening import wait_for_listener
 from elaunch.plan import Timeouts
-from elaunch.worker.imports import replace_everywhere
-from elaunch.worker.link import Link
-from elaunch.worker.listening import wait_for_listener
 
 # XLA aborts a collective that waits for as little as 30 s. A flag that it does not know is fatal,
 # so each release gets only the flags that it was seen to accept.
@@ -28,7 +28,7 @@ _TIMEOUT_FLAGS = {
 _RENDEZVOUS_MARGIN = 30
 
 
-def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
+def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
     """Have `jax.distributed.initialize` fill in whatever the script leaves out."""
     original = jax.distributed.initialize
 
@@ -51,7 +51,7 @@ def adapt(jax: Any, link: Link, timeouts: Timeouts) -> None:
     replace_everywhere(original, initialize)
 
 
-def join(link: Link, timeouts: Timeouts) -> Any:
+def join(link: RankLink, timeouts: Timeouts) -> Any:
     """Join the group, unless the script has, and return this rank's first device."""
     import jax
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from elaunch.entries import Stint
 from elaunch.events import Position, Stage
+from elaunch.system.memfd import memfd_create
 
 STACKS_SIGNAL = signal.SIGRTMIN + 9
 
@@ -41,7 +42,7 @@ class Page:
 
     @staticmethod
     def new_descriptor() -> int:
-        descriptor = os.memfd_create("elaunch-page")
+        descriptor = memfd_create("elaunch-page")
         os.ftruncate(descriptor, mmap.PAGESIZE)
         os.lseek(descriptor, mmap.PAGESIZE, os.SEEK_SET)
         return descriptor

@@ -7,18 +7,13 @@ which backward usually finishes them: buckets still overlap with the backward pa
 """
 
 import functools
-import warnings
+import sys
 from typing import Any
-
-from torch.nn.parallel import DistributedDataParallel
 
 
 @functools.cache
 def pin_buckets() -> None:
-    ddp: Any = DistributedDataParallel
-    if not hasattr(ddp, "_build_params_for_reducer"):
-        _warn()
-        return
+    ddp = sys.modules["torch.nn.parallel"].DistributedDataParallel
     build_parameters, construct = ddp._build_params_for_reducer, ddp.__init__
 
     @functools.wraps(build_parameters)
@@ -31,22 +26,11 @@ def pin_buckets() -> None:
         construct(self, *args, **kwargs)
         # There is no reducer when every parameter's all-reduce is delayed.
         if _regroups(self) and hasattr(self, "reducer"):
-            try:
-                self.reducer._push_all_rebuilt_params()
-                self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
-            except AttributeError:
-                _warn()
+            self.reducer._push_all_rebuilt_params()
+            self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
 
     ddp._build_params_for_reducer, ddp.__init__ = last_first, construct_and_regroup
 
 
 def _regroups(model: Any) -> bool:
     return bool(model.static_graph or not model.find_unused_parameters)
-
-
-def _warn() -> None:
-    warnings.warn(
-        "elaunch cannot pin DDP's buckets in this version of torch; with three or more ranks, "
-        "pass find_unused_parameters=True for a bit-exact resume",
-        stacklevel=2,
-    )

@@ -1,0 +1,1 @@
+"""JAX. Start at `runtime.py`, or for checkpoints at `objects.py`."""

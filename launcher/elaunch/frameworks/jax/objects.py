@@ -1,0 +1,40 @@
+"""Pytrees as containers, and Flax's NNX modules as stateful objects."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from elaunch.checkpoint.plugins import Plugin
+from elaunch.checkpoint.stateful import Stateful, has_state_dict
+from elaunch.frameworks.jax.store import jax_board
+
+
+def _stateful(value: Any) -> Stateful | None:
+    nnx = sys.modules.get("flax.nnx")
+    # A pytree too, but only its own functions know which of its variables are shared.
+    if nnx and isinstance(value, getattr(nnx, "Pytree", ())) and not has_state_dict(value):
+        return Stateful(lambda: nnx.state(value), lambda new: nnx.update(value, new), strict=True)
+    return None
+
+
+def _take_apart(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
+    structure: Any
+    leaves, structure = jax.tree_util.tree_flatten_with_path(value, lambda x: x is not value)
+    if leaves and not leaves[0][0]:
+        return None  # an empty path: JAX does not know the class
+    children = {_plain_key(path[0]): child for path, child in leaves}
+    if len(children) != len(leaves):
+        children = {position: child for position, (_, child) in enumerate(leaves)}
+    return children, lambda new: structure.unflatten([new[key] for key in children])
+
+
+def _plain_key(key: Any) -> Any:
+    for attribute in ("name", "key", "idx"):
+        if isinstance(plain := getattr(key, attribute, None), str | int):
+            return plain
+    return str(key)
+
+
+PLUGIN = Plugin("jax", (jax.Array, jax.ShapeDtypeStruct), jax_board, _stateful, _take_apart)

@@ -1,0 +1,67 @@
+"""The private APIs of JAX that elaunch patches or relies on."""
+
+from elaunch.frameworks.private_apis import PrivateApi
+
+INITIALIZE = PrivateApi(
+    "jax.distributed.initialize",
+    "jax",
+    ("distributed.initialize",),
+    "a script must pass it the coordinator's address and its rank",
+    patched=True,
+)
+STORE = PrivateApi(
+    "the coordinator's key-value store",
+    "jax",
+    ("jax._src.distributed:global_state.client",),
+    "several ranks cannot save a checkpoint together",
+)
+CALLS = PrivateApi(
+    "a hook after jitted calls",
+    "jax",
+    ("jax._src.api:_post_hook_state",),
+    "the steps of an unchanged script are not seen",
+    patched=True,
+    since=(0, 8),
+)
+FIRST_CALLS = PrivateApi(
+    "the first call of a compiled program",
+    "jax",
+    ("jax._src.interpreters.pxla:ExecuteReplicated.__call__",),
+    "a rank that waits in a program's first call is not seen to wait",
+    patched=True,
+)
+COMPILES = PrivateApi(
+    "its compile events",
+    "jax",
+    ("monitoring.register_scalar_listener", "jax._src.compiler:compile_or_get_cached"),
+    "compiling counts against a step's deadline, and the ranks' programs are not compared",
+    patched=True,
+)
+CACHE_READS = PrivateApi(
+    "reads of its compile cache",
+    "jax",
+    ("jax._src.compilation_cache:get_executable_and_time",),
+    "a cache entry that a kill has torn is compiled again in every attempt",
+    patched=True,
+)
+CACHE_WRITES = PrivateApi(
+    "writes to its compile cache",
+    "jax",
+    ("jax._src.compilation_cache:put_executable_and_time", "jax._src.compiler:_cache_write"),
+    "on the CPU, all ranks but the first compile again after a restart",
+    patched=True,
+)
+BACKENDS = PrivateApi(
+    "whether its back ends have started",
+    "jax",
+    ("jax._src.xla_bridge:backends_are_initialized",),
+    "a warm start may fork ranks that hang; set restart.warm=false if they do",
+)
+WEAK_TYPES = PrivateApi(
+    "a way to make weakly typed arrays",
+    "jax",
+    ("jax._src.lax.lax:_convert_element_type",),
+    "a restored Python scalar may promote other arrays to a wider type",
+)
+
+ALL = tuple(api for api in list(globals().values()) if isinstance(api, PrivateApi))

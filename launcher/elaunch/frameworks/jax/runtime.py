@@ -1,0 +1,80 @@
+"""JAX as a rank sees it. This module does not import JAX."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from elaunch.frameworks.imports import Hook
+from elaunch.frameworks.interface import Framework, RankLink, Sensor
+from elaunch.frameworks.jax import compile_caches, group
+from elaunch.frameworks.jax import private_apis as apis
+from elaunch.frameworks.jax.sensor import JaxSensor
+from elaunch.frameworks.private_apis import attach
+from elaunch.plan import Timeouts
+
+
+class Jax(Framework):
+    name = "jax"
+    private_apis = apis.ALL
+    calls_are_steps = True
+
+    def variables(self, compile_cache: str | None) -> dict[str, str]:
+        if compile_cache is None:
+            return {}
+        return {
+            "JAX_COMPILATION_CACHE_DIR": compile_cache,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+
+    def hooks(
+        self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
+    ) -> list[Hook]:
+        def on_jax(jax: Any) -> None:
+            attach(apis.INITIALIZE, lambda: group.adapt(jax, link, timeouts))
+            compile_caches.mend(jax)
+            add_sensor(JaxSensor(jax, link))
+
+        return [("jax", on_jax)]
+
+    def join(self, link: RankLink, timeouts: Timeouts) -> Any:
+        return group.join(link, timeouts)
+
+    def waits_at_exit(self) -> bool:
+        return bool(_jax().distributed.is_initialized())
+
+    def fork_hazard(self) -> str | None:
+        bridge: Any = sys.modules.get("jax._src.xla_bridge")
+        started = attach(apis.BACKENDS) and bridge.backends_are_initialized()
+        return "starts JAX's back end" if started else None
+
+    def immutable_arrays(self, state: Any) -> Iterator[Any]:
+        """Unlike `jax.tree.leaves`, this copes with dict keys that cannot be sorted."""
+        jax = _jax()
+        for leaf in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, dict)):
+            if isinstance(leaf, dict):
+                yield from self.immutable_arrays(list(leaf.values()))
+            elif isinstance(leaf, jax.Array):
+                yield leaf
+
+    def was_donated(self, state: Any) -> bool:
+        return any(array.is_deleted() for array in self.immutable_arrays(state))
+
+    def wait_for_devices(self, state: Any) -> None:
+        for array in self.immutable_arrays(state):
+            if not array.is_deleted():
+                array.block_until_ready()
+
+    def local_scalar(self, value: Any) -> Any:
+        return value.addressable_data(0) if hasattr(value, "addressable_data") else value
+
+    def fetch_scalar(self, value: Any) -> tuple[Any, Callable[[], bool]] | None:
+        if not isinstance(value, _jax().Array):
+            return None
+        return value, lambda: value.is_deleted() or value.is_ready()
+
+
+FRAMEWORK = Jax()
+
+
+def _jax() -> Any:
+    return sys.modules["jax"]

@@ -1,0 +1,1 @@
+"""PyTorch. Start at `runtime.py`, or for checkpoints at `objects.py`."""

@@ -1,0 +1,130 @@
+"""The private APIs of torch that elaunch patches or relies on."""
+
+import sys
+
+from elaunch.frameworks.private_apis import PrivateApi, version_of
+
+_C10D = "torch._C._distributed_c10d"
+
+
+def _has_nccl() -> bool:
+    dist = sys.modules["torch.distributed"]
+    return bool(dist.is_available() and dist.is_nccl_available())
+
+
+PROCESS_GROUPS = PrivateApi(
+    "its default timeouts and its rendezvous",
+    "torch.distributed",
+    (
+        "distributed_c10d.default_pg_timeout",
+        "distributed_c10d.default_pg_nccl_timeout",
+        "torch.distributed.rendezvous:TCPStore",
+    ),
+    "a stuck rendezvous names no culprit, and torch's own timeouts apply",
+    patched=True,
+)
+STORE = PrivateApi(
+    "the process group's store",
+    "torch.distributed",
+    ("distributed_c10d._get_default_store",),
+    "several ranks cannot save a checkpoint together",
+)
+GROUP_NAMES = PrivateApi(
+    "the names of process groups",
+    "torch.distributed",
+    ("distributed_c10d._world.pg_names",),
+    "a hang in a subgroup may be blamed on ranks outside it",
+)
+GLOO_RECORDER = PrivateApi(
+    "gloo's flight recorder",
+    "torch.distributed",
+    (f"{_C10D}:_dump_fr_trace_json",),
+    "ranks in different gloo collectives are found only at a deadline",
+    since=(2, 8),
+)
+NCCL_RECORDER = PrivateApi(
+    "NCCL's flight recorder",
+    "torch.distributed",
+    (f"{_C10D}:_dump_nccl_trace_json",),
+    "a hang in NCCL names no collective and may name no culprit",
+    applies=_has_nccl,
+)
+WORK_WAIT = PrivateApi(
+    "the wait for a collective",
+    "torch",
+    (f"{_C10D}:Work.wait",),
+    "a rank that waits for a send or a receive is not seen to wait",
+    patched=True,
+)
+OPTIMIZER_STEPS = PrivateApi(
+    "a hook after optimizer steps",
+    "torch",
+    ("torch.optim.optimizer:register_optimizer_step_post_hook", "compiler.is_compiling"),
+    "the steps of an unchanged script are not counted",
+    patched=True,
+)
+COMPILED_CALLS = PrivateApi(
+    "the entry into compiled code",
+    "torch._dynamo.eval_frame",
+    ("_callback_from_stance",),
+    "forward calls do not count as progress once torch.compile is imported",
+    patched=True,
+)
+COMPILE_LOCK = PrivateApi(
+    "the compiler's lock",
+    "torch._dynamo.convert_frame",
+    ("compile_lock.acquire",),
+    "the time that torch.compile takes counts against a step's deadline",
+)
+DDP_BUCKETS = PrivateApi(
+    "the order of DDP's buckets",
+    "torch.nn.parallel",
+    (
+        "torch.distributed:Reducer._push_all_rebuilt_params",
+        "torch.distributed:Reducer._rebuild_buckets",
+    ),
+    "with three or more ranks, DDP resumes bit for bit only with find_unused_parameters=True",
+    patched=True,
+)
+LOADER_SIGNALS = PrivateApi(
+    "the signal handlers of DataLoader workers",
+    "torch.utils.data._utils.signal_handling",
+    ("_set_worker_signal_handlers",),
+    "a scheduler's SIGTERM to all processes may end a rank before it has saved",
+    patched=True,
+)
+INDUCTOR_BUILDS = PrivateApi(
+    "the output path of Inductor's C++ builds",
+    "torch._inductor.cpp_builder",
+    ("CppBuilder.build", "CppBuilder.get_target_file_path"),
+    "a kill during a build may leave a broken library in torch.compile's cache",
+    patched=True,
+)
+EXTENSION_LOCKS = PrivateApi(
+    "the lock of C++ extension builds",
+    "torch.utils.cpp_extension",
+    ("FileBaton.try_acquire", "FileBaton.wait", "FileBaton.release"),
+    "a kill during a build leaves a lock file for which later attempts wait",
+    patched=True,
+    applies=lambda: version_of("torch") < (2, 14),
+)
+CUDA_FORKS = PrivateApi(
+    "its check for a fork after CUDA has started",
+    "torch",
+    ("cuda._is_in_bad_fork",),
+    "a warm start may fork ranks that cannot use CUDA; set restart.warm=false if they fail",
+)
+SHARD_OFFSETS = PrivateApi(
+    "the offsets of a DTensor's shards",
+    "torch.distributed.tensor",
+    ("torch.distributed.tensor._utils:compute_local_shape_and_global_offset",),
+    "DTensors cannot be saved",
+)
+TENSOR_INTERNALS = PrivateApi(
+    "the version and the storage of a tensor",
+    "torch",
+    ("Tensor._version", "UntypedStorage._cdata"),
+    "empty tensors and tensors on a GPU cannot be saved",
+)
+
+ALL = tuple(api for api in list(globals().values()) if isinstance(api, PrivateApi))

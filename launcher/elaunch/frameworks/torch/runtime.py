@@ -1,0 +1,136 @@
+"""torch as a rank sees it. This module does not import torch."""
+
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from elaunch.frameworks.imports import Hook
+from elaunch.frameworks.interface import Framework, RankLink, Sensor
+from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.torch import compile_caches, ddp, group, sensor
+from elaunch.frameworks.torch import private_apis as apis
+from elaunch.plan import Timeouts
+
+
+class Torch(Framework):
+    name = "torch"
+    private_apis = apis.ALL
+
+    def variables(self, compile_cache: str | None) -> dict[str, str]:
+        return dict(sensor.VARIABLES)
+
+    def hooks(
+        self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
+    ) -> list[Hook]:
+        watcher = sensor.TorchSensor(link)
+
+        def on_torch(torch: Any) -> None:
+            watcher.attach(torch)
+            add_sensor(watcher)
+
+        def on_distributed(dist: Any) -> None:
+            if dist.is_available():
+                attach(apis.PROCESS_GROUPS, lambda: group.adapt(dist, link, timeouts))
+
+        def on_inductor(builders: Any) -> None:
+            attach(apis.INDUCTOR_BUILDS, lambda: compile_caches.mend_inductor(builders))
+
+        return [
+            ("torch", on_torch),
+            ("torch.distributed", on_distributed),
+            (apis.COMPILED_CALLS.module, watcher.forwards.attach_compiler),
+            (apis.INDUCTOR_BUILDS.module, on_inductor),
+        ]
+
+    def make_resumable(self) -> None:
+        attach(apis.DDP_BUCKETS, ddp.pin_buckets)
+
+    def shield_loader_workers(self, signals: frozenset[int]) -> None:
+        attach(apis.LOADER_SIGNALS, lambda: _shield_loader_workers(signals))
+
+    def join(self, link: RankLink, timeouts: Timeouts) -> Any:
+        return group.join(link, timeouts)
+
+    def is_seeded(self) -> bool:
+        return bool(_torch().initial_seed() < 2**32)
+
+    def reseed(self) -> None:
+        _torch().default_generator.seed()
+
+    def rng_state(self) -> dict[str, Any]:
+        torch = _torch()
+        state = {"torch": torch.get_rng_state().numpy()}
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state().numpy()
+        return state
+
+    def set_rng_state(self, state: dict[str, Any]) -> None:
+        torch = _torch()
+        if "torch" in state:
+            torch.set_rng_state(torch.from_numpy(state["torch"]))
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.from_numpy(state["cuda"]))
+
+    def holds_state(self, kind: type) -> bool | None:
+        if issubclass(kind, _torch().nn.Module):
+            return False  # most are a wrapper or a part of one that is saved
+        return issubclass(kind, _torch().Generator) or None
+
+    def wait_for_devices(self, state: Any) -> None:
+        if _torch().cuda.is_initialized():
+            _torch().cuda.synchronize()
+
+    def local_scalar(self, value: Any) -> Any:
+        if not isinstance(value, _torch().Tensor):
+            return value
+        return value.detach().to_local() if hasattr(value, "to_local") else value.detach()
+
+    def keep_scalar(self, value: Any) -> Any:
+        if not isinstance(value, _torch().Tensor):
+            return value
+        value = self.local_scalar(value)
+        return value.item() if value.is_cpu and value.numel() == 1 else value
+
+    def fetch_scalar(self, value: Any) -> tuple[Any, Callable[[], bool]] | None:
+        torch = _torch()
+        if not (isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1):
+            return None
+        copy = self.local_scalar(value).to("cpu", non_blocking=True)
+        return copy, torch.cuda.current_stream(value.device).record_event().query
+
+
+FRAMEWORK = Torch()
+
+
+def seeded_generator(seed: int) -> Any:
+    import torch
+
+    return torch.Generator().manual_seed(seed)
+
+
+@functools.cache
+def _shield_loader_workers(signals: frozenset[int]) -> None:
+    """A DataLoader's workers die of these signals, and take their rank along before it saves."""
+    handling: Any = sys.modules[apis.LOADER_SIGNALS.module]
+    original = handling._set_worker_signal_handlers
+
+    def obey_only_the_rank(rank_pid: int) -> None:
+        while signal.sigwaitinfo(signals).si_pid != rank_pid:
+            pass
+        os._exit(0)
+
+    @functools.wraps(original)
+    def in_a_worker() -> None:
+        original()
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        threading.Thread(target=obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
+
+    handling._set_worker_signal_handlers = in_a_worker
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
