@@ -4,6 +4,8 @@ Usage: api REPORT_FD WORDS...
 """
 
 import codecs
+import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -16,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from elaunch import processes
+from elaunch.cli import inherited
 from elaunch.errors import UsageError
 from elaunch.exits import BAD_INPUT, INTERRUPTED, describe_exit
 
@@ -52,7 +55,7 @@ def launch(
     words += ["-m"] if module else []
     if program := module or script:
         words += ["--", os.fspath(program), *map(str, args)]
-    with tempfile.TemporaryFile() as report:
+    with _report_file() as report:
         command = [*processes.python_command(__name__), str(report.fileno()), *words]
         code = _run(command, report.fileno(), os.environ | dict(env or {}), cwd)
         report.seek(0)
@@ -69,6 +72,12 @@ def launch(
     found = status.as_json(status.read(Path(told["run_dir"])))
     final: dict[str, Any] = json.loads(json.dumps(found))
     return final | {"run_dir": told["run_dir"]}
+
+
+def _report_file() -> IO[bytes]:
+    """Not at the number of a standard stream that the caller has closed."""
+    with tempfile.TemporaryFile() as file:
+        return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3), "rb")
 
 
 def _flat(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -113,11 +122,14 @@ def _run(command: list[str], report: int, env: Mapping[str, str], cwd: _Path | N
     return it.returncode
 
 
-def _pump(pipe: IO[bytes], stream: IO[str]) -> None:
+def _pump(pipe: IO[bytes], stream: IO[str] | None) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     while data := os.read(pipe.fileno(), 1 << 16):
-        stream.write(decoder.decode(data))
-        stream.flush()
+        # Reading goes on if the stream is closed, or the launcher would wait for ever.
+        with contextlib.suppress(OSError, ValueError):
+            if stream:
+                stream.write(decoder.decode(data))
+                stream.flush()
 
 
 def main() -> int:
@@ -126,6 +138,7 @@ def main() -> int:
     from elaunch.cli import run
     from elaunch.cli.command_line import parse
 
+    inherited.repair_streams()
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
     processes.die_with_parent(signal.SIGTERM)

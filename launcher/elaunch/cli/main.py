@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+from elaunch.cli import inherited
 from elaunch.deploy import encoding
 from elaunch.errors import UsageError
 from elaunch.redaction import redact
@@ -15,9 +16,11 @@ SUBCOMMANDS = (
     *("status", "why", "stacks", "logs", "report"),
     *("checkpoint", "k8s", "slurm", "drill", "doctor"),
 )
+_ADOPTING_ORPHANS = ("run", "doctor")
 
 
 def main() -> int:
+    inherited.repair_streams()
     words = sys.argv[1:]
     if words[:1] == [encoding.OPTION]:
         words = encoding.decode(words[1:])
@@ -27,6 +30,8 @@ def main() -> int:
     try:
         if sys.platform != "linux":
             raise UsageError("elaunch needs Linux: it watches its ranks through /proc and memfd")
+        if name in _ADOPTING_ORPHANS:
+            inherited.leave_children_behind()
         code: int = importlib.import_module(f"elaunch.cli.{name}").main(words)
         sys.stdout.flush()
     except UsageError as error:
