@@ -1,6 +1,7 @@
 """Typed messages, and file descriptors with them, between two processes of one node."""
 
 import collections
+import errno
 import os
 import select
 import socket
@@ -14,6 +15,15 @@ T = TypeVar("T")
 
 _LENGTH_BYTES = 4
 _MAX_DESCRIPTORS = 64
+
+
+def readable(sources: Sequence[Any], timeout: float | None = None) -> list[Any]:
+    """Those that have data or were closed. Unlike `select`, it takes descriptors above 1023."""
+    waiting = select.poll()
+    for source in sources:
+        waiting.register(source, select.POLLIN)
+    ready = dict(waiting.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1)))
+    return [source for source in sources if source.fileno() in ready]
 
 
 class Channel(Generic[T]):
@@ -71,9 +81,7 @@ class Channel(Generic[T]):
 
     def is_readable(self, timeout: float | None) -> bool:
         """Whether bytes, or the other end's closing, arrive within that many seconds."""
-        waiting = select.poll()
-        waiting.register(self._socket, select.POLLIN)
-        return bool(waiting.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1)))
+        return bool(readable([self._socket], timeout))
 
     def take_descriptors(self, count: int) -> list[int]:
         return [self._descriptors.popleft() for _ in range(count)]
@@ -85,12 +93,14 @@ class Channel(Generic[T]):
 
     def _read(self) -> None:
         try:
-            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, _MAX_DESCRIPTORS)
+            data, descriptors, flags, _ = socket.recv_fds(self._socket, 1 << 16, _MAX_DESCRIPTORS)
         except ConnectionResetError:
-            data, descriptors = b"", []
+            data, descriptors, flags = b"", [], 0
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self._descriptors.extend(descriptors)
+        if flags & socket.MSG_CTRUNC:  # the kernel drops those that there is no room for
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._buffer += data
         self.closed = not data
 

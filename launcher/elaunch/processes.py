@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import socket
 import sys
@@ -13,6 +14,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _PF_EXITING = 0x4
+_AMPLE_FILES = 1 << 16  # a hard limit may be a billion, and some programs loop over all of those
 
 
 def python_command(module: str) -> list[str]:
@@ -38,6 +40,13 @@ def allow_tracing_from(pid: int) -> None:
     """Under Yama only an ancestor may read a process, and an agent is not its ranks' ancestor."""
     with contextlib.suppress(OSError):  # there is no Yama
         _prctl(_PR_SET_PTRACER, pid)
+
+
+def raise_file_limit() -> tuple[int, int]:
+    """For a process that holds descriptors for each rank or node. Returns the limits of before."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _AMPLE_FILES)), hard))
+    return soft, hard
 
 
 def state_of(pid: int) -> str:

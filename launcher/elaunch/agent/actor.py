@@ -1,10 +1,15 @@
 """The agent as Ray sees it. Ray calls these methods on several threads."""
 
+import contextlib
 import os
+import socket
 import threading
 import time
-from typing import Any
+import traceback
+from pathlib import Path
+from typing import Any, TypeAlias
 
+from elaunch import failures, processes, run_folder
 from elaunch.agent.agent import Agent
 from elaunch.agent.guest import Guest
 from elaunch.agent.launcher_link import LauncherLink
@@ -13,10 +18,17 @@ from elaunch.entries import Ended, Notice
 from elaunch.events import AgentEvent, Output
 from elaunch.line import Line, Parcel
 from elaunch.plan import Plan, Visit
-from elaunch.text import format_duration
+from elaunch.redaction import redact
+from elaunch.text import encodable, format_duration
 
 FOR_PEERS = "peers"  # the threads that serve other agents, so that these never hold up a report
 _PING, _COPY, _READ = 10.0, 5.0, 60.0  # how long a peer may take
+
+FromAgent: TypeAlias = AgentEvent | Output | Notice
+
+
+class AgentFailed(Exception):
+    """The message is the error that ended the agent."""
 
 
 def name_of(node: int) -> str:
@@ -26,9 +38,18 @@ def name_of(node: int) -> str:
 class AgentActor:
     def __init__(self, node: int, plan: Plan, visit: Visit | None) -> None:
         self._changed = threading.Condition()
-        self._line: Line[AgentEvent | Output, AgentCommand] = Line(_now())
-        self._death: Exception | None = None
+        self._line: Line[FromAgent, AgentCommand] = Line(_now())
+        self._death: AgentFailed | None = None
+        self._name = f"the agent on {socket.gethostname()}"
+        failures.report_failed_threads(self._name, self._warn)
+        try:
+            self._start(node, plan, visit)
+        except Exception as error:
+            self._fail(error)
+
+    def _start(self, node: int, plan: Plan, visit: Visit | None) -> None:
         self._launcher = Guest(plan, visit, self._emit) if visit else LauncherLink(plan)
+        processes.raise_file_limit()  # only now: ranks inherit that of a guest's fork server
         plan = self._launcher.plan
         # The head's agent is on the supervisor's machine, so no network can cut it off.
         self._lease = None if not plan.member or plan.member.is_head else plan.nodes.lease
@@ -41,9 +62,10 @@ class AgentActor:
     def obey(self, parcel: Parcel[AgentCommand]) -> None:
         with self._changed:
             for command in self._line.open(parcel):
-                self._agent.submit(command)
+                if not self._death:
+                    self._agent.submit(command)
 
-    def exchange(self, parcel: Parcel[AgentCommand]) -> Parcel[AgentEvent | Output]:
+    def exchange(self, parcel: Parcel[AgentCommand]) -> Parcel[FromAgent]:
         """Wait for an event, and return all that the supervisor is not known to have."""
         self.obey(parcel)
         with self._changed:
@@ -52,7 +74,7 @@ class AgentActor:
                 raise self._death
             return self._line.parcel()
 
-    def close(self, ended: Ended) -> Parcel[AgentEvent | Output]:
+    def close(self, ended: Ended) -> Parcel[FromAgent]:
         self._agent.console.flush()
         self._launcher.close(ended)
         with self._changed:
@@ -67,7 +89,7 @@ class AgentActor:
     def leave_copy(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
         return self._agent.keeper.copies.add(attempt, step, index, data)
 
-    def _emit(self, event: AgentEvent | Output) -> None:
+    def _emit(self, event: FromAgent) -> None:
         with self._changed:
             self._line.put(event, _now())
             self._changed.notify_all()
@@ -76,9 +98,27 @@ class AgentActor:
         try:
             self._agent.run()
         except Exception as error:
-            with self._changed:
-                self._death = error
-                self._changed.notify_all()
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        text = f"{self._name} failed: {failures.describe_error(error)}"
+        launcher = getattr(self, "_launcher", None)
+        if isinstance(launcher, Guest) and isinstance(error, ConnectionError):
+            # No launcher is there to show why the fork server died.
+            log = Path(launcher.plan.run.dir, run_folder.LAUNCHER_LOG)
+            text = "\n  ".join([text, *failures.last_lines(log)])
+        self._warn(text)
+        if hasattr(self, "_agent"):  # otherwise this ends the run, and is shown whole
+            text += "\n" + redact(encodable("".join(traceback.format_exception(error))))
+        with self._changed:
+            self._death = AgentFailed(text)
+            self._changed.notify_all()
+
+    def _warn(self, text: str) -> None:
+        """On the head's console, and on this node's own if it has another."""
+        self._emit(Notice(text, warning=True))
+        with contextlib.suppress(AttributeError, OSError):  # the link may be what failed
+            self._launcher.show(Notice(text, warning=True))
 
     def _watch_lease(self) -> None:
         assert self._lease

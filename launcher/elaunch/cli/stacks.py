@@ -1,7 +1,6 @@
 """`elaunch stacks RUN_DIR [--native]`."""
 
 import argparse
-import select
 import socket
 
 from elaunch.channel import Channel
@@ -31,7 +30,7 @@ def main(words: list[str]) -> int:
     try:
         launcher: Channel[Stacks] = Channel.connect(found.launch.control, Stacks)
         launcher.send(StacksWanted(arguments.native))
-        if not select.select([launcher], [], [], _PATIENCE)[0]:
+        if not launcher.is_readable(_PATIENCE):
             raise UsageError(f"the launcher did not answer in {format_duration(_PATIENCE)}")
         print(printable(launcher.receive().text))
     except (FileNotFoundError, PermissionError, ConnectionError) as error:

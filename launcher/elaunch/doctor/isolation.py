@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import select
 import signal
 import socket
 import time
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from elaunch import processes
-from elaunch.channel import Channel
+from elaunch.channel import Channel, readable
 from elaunch.doctor.results import Check, Devices, Message, Result, Scratch, failure, warning
 from elaunch.exits import describe_exit
 from elaunch.system.memfd import memfd_create
@@ -45,7 +44,7 @@ class Runner:
         self._stops = {each for each in _STOPS if signal.getsignal(each) != signal.SIG_IGN}
         self._signals = processes.signal_socket({*self._stops, signal.SIGCHLD})
         self._stopping: int | None = None
-        self._spared = set(processes.children_of(os.getpid()))  # such as a shell's `>(tee log)`
+        self._spared: set[int] = set()  # those that SIGKILL did not end
         processes.adopt_orphans()
 
     def run(self, check: Check) -> Devices | None:
@@ -108,8 +107,7 @@ class Runner:
 
     def _wait(self, channel: Channel[Message], deadline: float) -> None:
         wait = max(0, deadline - time.monotonic())
-        signals = self._signals.fileno()
-        if signals in select.select([signals, channel.fileno()], [], [], wait)[0]:
+        if self._signals in readable([self._signals, channel], wait):
             came = self._stops.intersection(self._signals.recv(4096))
             self._stopping = self._stopping or min(came, default=None)
 

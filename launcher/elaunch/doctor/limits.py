@@ -43,11 +43,12 @@ def checks(request: Request) -> list[Check]:
 
 
 def open_files(ranks: int) -> Result:
-    name, most = "open-files", resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    """The agent raises its own soft limit. The ranks keep the user's."""
+    name, (most, hard) = "open-files", resource.getrlimit(resource.RLIMIT_NOFILE)
     least = _LEAST_FILES + _FILES_PER_RANK * ranks
     fix = _raise(resource.RLIMIT_NOFILE, "n", "nofile", max(_AMPLE_FILES, 2 * least))
-    if most < least:
-        return failure(name, f"the limit is {most}, and the agent needs about {least}", fix)
+    if hard < least:
+        return failure(name, f"the limit is {hard}, and the agent needs about {least}", fix)
     if most < _AMPLE_FILES:
         return warning(name, f"the limit is {most}, which data loaders and NCCL can use up", fix)
     return ok(name, f"the limit is {most}")

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from elaunch import processes
+from elaunch import failures, processes
 from elaunch.agent.fork_server import ForkServer
 from elaunch.channel import Channel
 from elaunch.entries import Entry, Notice
@@ -17,8 +17,6 @@ from elaunch.launcher.request import Request
 from elaunch.launcher.stopped import StoppedHelpers
 from elaunch.plan import Plan
 
-_LOG_TAIL_LINES = 8
-
 
 class Children:
     def __init__(self, plan: Plan, request: Request, log: Path) -> None:
@@ -26,6 +24,7 @@ class Children:
         self.agents: list[Channel[Output | Entry]] = []  # those that are alive
         self.arrivals = 0  # of agents
         self._plan, self._log = plan, log
+        self._log_start = _size_of(log)  # earlier launches wrote what comes before
         self._console = listen(plan.console_socket)
         self._ray: subprocess.Popen[bytes] | None = None
         self._stopped = StoppedHelpers()
@@ -99,8 +98,17 @@ class Children:
         shutil.rmtree(self._plan.node_dir, ignore_errors=True)
 
     def obituary(self, what: str) -> str:
-        try:
-            lines = self._log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
-        except OSError:
-            lines = []
-        return "\n".join([f"{what} died; run the same command to go on. {self._log}:", *lines])
+        return f"{what} died; run the same command to go on{self.last_errors()}"
+
+    def last_errors(self) -> str:
+        """What the helpers and Ray have logged, as lines to append to a message."""
+        own = failures.last_lines(self._log, self._log_start)
+        lines = [f"{self._log}:", *own] if own else []
+        return "".join(f"\n  {it}" for it in [*lines, *failures.ray_errors(self._plan.node_dir)])
+
+
+def _size_of(log: Path) -> int:
+    try:
+        return log.stat().st_size
+    except OSError:
+        return 0

@@ -23,6 +23,7 @@ from elaunch.errors import UsageError
 from elaunch.events import Output, Signalled
 from elaunch.exits import PREEMPTED, ending
 from elaunch.experiment import Difference, differences
+from elaunch.failures import ray_errors
 from elaunch.joining import Charter, Ending, NotYet, Refusal
 from elaunch.launcher import resume, roles, token
 from elaunch.launcher.children import Children
@@ -103,6 +104,8 @@ class _Member:
                 return trouble
             joined, self._is_released = time.monotonic(), False
             self._serve_agent()
+            for line in ray_errors(node_dir):
+                self._station.display.show(Notice(line, warning=True))
             if time.monotonic() - joined < _FALSE_START and not self._is_released:
                 return "this node's agent died as it started; the head's console says why"
             self._alone_since = time.monotonic()
@@ -126,14 +129,15 @@ class _Member:
                 if isinstance(answer, Refusal):
                     raise UsageError(answer.text)
                 if isinstance(answer, NotYet):
-                    return answer.reason
+                    return "\n  ".join([answer.reason, *ray_errors(self._own.node_dir)])
                 ray.send(self._plan_for(answer, address))
             self._hear(children.hear_agents(ready))
             self._look_after_children()
             if ray.closed:
-                return "Ray died on this node; see logs/launcher.log in its run folder"
+                return f"Ray died on this node{children.last_errors()}"
             if time.monotonic() - began > _ADMISSION:
-                return f"no agent has started at {address}; see the head's console, and firewalls"
+                hint = "see the head's console, and firewalls"
+                return f"no agent has started at {address}; {hint}{children.last_errors()}"
             if time.monotonic() - looked > _LOOK_INTERVAL:
                 looked = time.monotonic()
                 network.reach(head)

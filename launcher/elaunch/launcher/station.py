@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import socket
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from elaunch import processes, run_folder
+from elaunch.channel import readable
 from elaunch.entries import Ended, Entry, Notice
 from elaunch.events import Output
 from elaunch.exits import ending, stopped_by
@@ -63,7 +63,7 @@ class Station:
         """The sources that are ready, and the signals that ask for a stop."""
         self.display.redraw()
         signals = self.listen()
-        ready = select.select([signals, *sources], [], [], most)[0]
+        ready = readable([signals, *sources], most)
         came = signals.recv(4096) if signals in ready else b""
         return ready, [number for number in came if number in self._wanted]
 

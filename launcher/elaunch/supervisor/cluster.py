@@ -10,29 +10,31 @@ from typing import Any
 
 import ray
 
-from elaunch.agent.actor import FOR_PEERS, AgentActor, name_of
+from elaunch.agent.actor import FOR_PEERS, AgentActor, AgentFailed, FromAgent, name_of
 from elaunch.commands import AgentCommand
-from elaunch.entries import Ended
-from elaunch.events import AgentEvent, NodeLost, Output
+from elaunch.entries import Ended, Notice
+from elaunch.events import NodeLost
 from elaunch.line import Line, Parcel
 from elaunch.plan import Plan, Visit
+from elaunch.redaction import quote
 
 _CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFAR = 30.0, 5.0
 _CALL_AGAIN = 0.5
 _THREADS = 4
+_LONGEST_LINE = 1000
 
 
 @dataclass
 class _Agent:
     actor: Any
-    line: Line[AgentCommand, AgentEvent | Output] = field(default_factory=Line)
+    line: Line[AgentCommand, FromAgent] = field(default_factory=Line)
     has_answered: bool = False
 
 
 class Cluster:
     """Any thread may call its methods, and Ray's own call `tell`."""
 
-    def __init__(self, tell: Callable[[AgentEvent | NodeLost | Output], None]) -> None:
+    def __init__(self, tell: Callable[[FromAgent | NodeLost], None]) -> None:
         self._tell = tell
         threads: dict[str, Any] = {"concurrency_groups": {FOR_PEERS: _THREADS}}
         self._actor_class: Any = ray.remote(**threads)(AgentActor)
@@ -86,11 +88,11 @@ class Cluster:
             if reply.done():
                 self._open_last(agents[node], reply)
 
-    def _open_last(self, agent: _Agent, reply: Future[Parcel[AgentEvent | Output]]) -> None:
+    def _open_last(self, agent: _Agent, reply: Future[Parcel[FromAgent]]) -> None:
         if not reply.exception():
             self._open(agent, reply.result())
 
-    def _open(self, agent: _Agent, parcel: Parcel[AgentEvent | Output]) -> None:
+    def _open(self, agent: _Agent, parcel: Parcel[FromAgent]) -> None:
         with self._lock:
             for event in agent.line.open(parcel):
                 self._tell(event)
@@ -102,7 +104,7 @@ class Cluster:
             reply = agent.actor.exchange.remote(parcel).future()
             reply.add_done_callback(functools.partial(self._heard, node, agent))
 
-    def _heard(self, node: int, agent: _Agent, reply: Future[Parcel[AgentEvent | Output]]) -> None:
+    def _heard(self, node: int, agent: _Agent, reply: Future[Parcel[FromAgent]]) -> None:
         error = reply.exception()
         if error is None:
             agent.has_answered = True
@@ -112,8 +114,16 @@ class Cluster:
             # Its ranks may be alive and well, so only its silence can tell.
             _after(_CALL_AGAIN, lambda: self._call(node))
         elif node in self._agents:
-            lines = str(error).strip().splitlines()
-            self._tell(NodeLost(node, "\n".join(["its agent died", *lines[-12:]])))
+            self._lose(node, agent, error)
+
+    def _lose(self, node: int, agent: _Agent, error: BaseException) -> None:
+        if isinstance(failure := getattr(error, "cause", None), AgentFailed):
+            self._tell(NodeLost(node, str(failure)))  # it has sent its own notice
+            return
+        lines = [quote(line, _LONGEST_LINE) for line in str(error).strip().splitlines()]
+        if not agent.has_answered or isinstance(error, ray.exceptions.RayTaskError):
+            self._tell(Notice("\n  ".join(["an agent failed:", *lines[-3:]]), warning=True))
+        self._tell(NodeLost(node, "\n".join(["its agent died", *lines[-12:]])))
 
 
 def _after(seconds: float, call: Callable[[], object]) -> None:

@@ -5,6 +5,7 @@ needs an environment of its own. Usage: main CHANNEL_FD
 """
 
 import contextlib
+import functools
 import queue
 import socket
 import sys
@@ -14,7 +15,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from elaunch import commands, entries, events, processes
+from elaunch import commands, entries, events, failures, processes
 from elaunch.channel import Channel
 from elaunch.errors import UsageError
 from elaunch.events import Event, Output, Signalled, StacksWanted, Tick
@@ -38,6 +39,8 @@ def main() -> None:
     )
     processes.adopt_orphans()
     processes.wake_when_orphaned()
+    processes.raise_file_limit()
+    failures.report_failed_threads("the supervisor", functools.partial(_warn, launcher))
     brief = launcher.receive()
     assert isinstance(brief, Brief)
     plan, reserve = brief.plan, {}
@@ -50,7 +53,8 @@ def main() -> None:
             launcher.send(entries.Notice(f"each node reserves {each} (cluster.gpus, cluster.cpus)"))
         else:
             embedded.start(plan.node_dir, plan.address, brief.hosting[0] if brief.hosting else 0)
-            threading.Thread(target=_watch_ray, args=(inbox,), daemon=True).start()
+            watch = functools.partial(_watch_ray, launcher, plan.node_dir, inbox)
+            threading.Thread(target=watch, daemon=True).start()
     except UsageError as error:
         launcher.send(Refusal(str(error)))
     else:
@@ -67,8 +71,18 @@ def _supervise(
     from elaunch.supervisor.cluster import Cluster
     from elaunch.supervisor.supply import Supply
 
-    policy = Policy(_rules_of(brief))
-    cluster = Cluster(lambda it: launcher.send(it) if isinstance(it, Output) else inbox.put(it))
+    shown: set[str] = set()
+
+    def tell(news: Event | Output | entries.Notice) -> None:
+        if isinstance(news, Output):
+            launcher.send(news)
+        elif not isinstance(news, entries.Notice):
+            inbox.put(news)
+        elif news.text not in shown:  # a broken node keeps applying again
+            shown.add(news.text)
+            launcher.send(news)
+
+    policy, cluster = Policy(_rules_of(brief)), Cluster(tell)
     supply = Supply(brief, cluster, reserve, inbox.put)
     now, ticked, last = 0.0, 0.0, time.monotonic()
     while not policy.ended:
@@ -80,6 +94,8 @@ def _supervise(
         ticked = now if isinstance(event, Tick) else ticked
         if isinstance(event, events.NodeReady) and event.member.ray_node:
             supply.note_place(event.node, event.member.ray_node)
+        if isinstance(event, events.NodeLost) and event.node == supply.own:
+            _show_ray_errors(launcher, brief.plan.node_dir)
         for decision in policy.handle(event, now):
             match decision:
                 case Send():
@@ -122,8 +138,21 @@ def _news_for_all(entry: object) -> entries.Entry | None:
     return entry if isinstance(entry, entries.Resumed | entries.Membership) else None
 
 
-def _watch_ray(inbox: queue.SimpleQueue[Event]) -> None:
-    inbox.put(events.RayDied(embedded.await_dead_server()))
+def _watch_ray(
+    launcher: Channel[_FromLauncher], node_dir: str, inbox: queue.SimpleQueue[Event]
+) -> None:
+    server = embedded.await_dead_server()
+    _show_ray_errors(launcher, node_dir)
+    inbox.put(events.RayDied(server))
+
+
+def _show_ray_errors(launcher: Channel[_FromLauncher], node_dir: str) -> None:
+    if lines := failures.ray_errors(node_dir):
+        _warn(launcher, "\n  ".join(lines))
+
+
+def _warn(launcher: Channel[_FromLauncher], text: str) -> None:
+    launcher.send(entries.Notice(text, warning=True))
 
 
 def _follow(

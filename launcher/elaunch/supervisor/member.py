@@ -25,6 +25,7 @@ def main() -> None:
     head, node_dir = sys.argv[2:]
     processes.adopt_orphans()
     processes.wake_when_orphaned()
+    processes.raise_file_limit()
     try:
         board, answer = _ask(head)
         launcher.send(answer)

@@ -9,17 +9,16 @@ Usage: forkserver LISTENER_FD LIFELINE_FD warm|cold DEFAULTS_AS_JSON TARGET...
 
 import contextlib
 import os
-import select
 import signal
 import socket
 import sys
 import time
-from typing import Any, NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias
 
 import msgspec
 
 from elaunch import processes
-from elaunch.channel import Channel
+from elaunch.channel import Channel, readable
 from elaunch.events import Message
 from elaunch.plan import JOB_VARIABLE
 from elaunch.worker.spawning import PROGRAM, Forked, Spawn, enter_rank, with_local_rank
@@ -162,12 +161,11 @@ def main() -> None:
     mode, defaults, *target = sys.argv[3:]
     warm = Template(target, msgspec.json.decode(defaults), lifeline) if mode == "warm" else None
     starter = _Starter(target, warm)
-    while lifeline not in select.select([listener, lifeline], [], [])[0]:
+    while lifeline not in readable([listener, lifeline]):
         service = _Service(Channel(listener.accept()[0], Request), starter)
         try:
             while not service.agent.closed:
-                sources: list[Any] = [service.agent, exits, lifeline]
-                ready = select.select(sources, [], [])[0]
+                ready = readable([service.agent, exits, lifeline])
                 if lifeline in ready:
                     return
                 if exits in ready:
@@ -177,7 +175,7 @@ def main() -> None:
                     service.obey(request)
         finally:
             service.kill_all()
-            service.agent.close()
+        service.agent.close()  # after an error it closes only at exit, when the log has the error
 
 
 if __name__ == "__main__":
