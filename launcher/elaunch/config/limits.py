@@ -88,7 +88,7 @@ def measure(data: Any) -> Size:
 def limited(loader: Any) -> Any:
     """A YAML loader that measures a document before it expands its aliases and merge keys."""
 
-    class Limited(loader):
+    class Limited(loader):  # type: ignore[misc]
         def construct_document(self, node: yaml.Node) -> Any:
             measure(node)
             return super().construct_document(node)
