@@ -11,19 +11,10 @@ from typing import Any
 
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
+from elaunch.frameworks.jax import preemption, xla_flags
 from elaunch.frameworks.listening import wait_for_listener
 from elaunch.plan import Timeouts
 
-# XLA aborts a collective that waits for as little as 30 s. A flag that it does not know is fatal,
-# so each release gets only the flags that it was seen to accept.
-_TIMEOUT_FLAGS = {
-    "0.10": (
-        "--xla_cpu_collective_call_terminate_timeout_seconds",
-        "--xla_cpu_collective_timeout_seconds",
-        "--xla_gpu_executable_terminate_timeout",
-        "--xla_gpu_first_collective_call_terminate_timeout_seconds",
-    )
-}
 # The supervisor's deadline comes first, because it can name the rank that never arrived.
 _RENDEZVOUS_MARGIN = 30
 
@@ -38,7 +29,9 @@ def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
         given = {
             k: v for k, v in signature.bind(*args, **kwargs).arguments.items() if v is not None
         }
-        defaults = _prepare(jax, timeouts, given.get("coordinator_address"))
+        if warning := xla_flags.lift_timeouts(math.ceil(timeouts.collective)):
+            link.warn_once(warning)
+        defaults = _default_arguments(timeouts, given.get("coordinator_address"))
         known = {name: value for name, value in defaults.items() if name in signature.parameters}
         with link.rendezvous(
             defaults["coordinator_address"], given.get("initialization_timeout", 0)
@@ -46,7 +39,8 @@ def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
             host, _, port = defaults["coordinator_address"].rpartition(":")
             if (defaults | given)["process_id"] and port.isdecimal():
                 wait_for_listener(host.strip("[]"), int(port))
-            original(**known | given)
+            with preemption.sigterm_on_demand():
+                original(**known | given)
 
     replace_everywhere(original, initialize)
 
@@ -62,18 +56,8 @@ def join(link: RankLink, timeouts: Timeouts) -> Any:
     return jax.local_devices()[0]
 
 
-def _prepare(jax: Any, timeouts: Timeouts, address: str | None) -> dict[str, Any]:
-    """Set XLA's timeouts, and return the default arguments."""
+def _default_arguments(timeouts: Timeouts, address: str | None) -> dict[str, Any]:
     env, backstop = os.environ, math.ceil(timeouts.collective)
-    release = ".".join(jax.lib.__version__.split(".")[:2])
-    own = env.get("XLA_FLAGS", "")
-    # XLA_FLAGS may instead name a file of flags, to which nothing can be appended.
-    if not own.strip() or own.lstrip().startswith("-"):
-        ours = [f"{flag}={backstop}" for flag in _TIMEOUT_FLAGS.get(release, ()) if flag not in own]
-        env["XLA_FLAGS"] = " ".join([own, *ours]).strip()
-    if "JAX_ENABLE_PREEMPTION_SERVICE" not in env:
-        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-
     address = address or env.get("JAX_COORDINATOR_ADDRESS") or _address_under_torchrun(timeouts)
     defaults = {
         "coordinator_address": address,

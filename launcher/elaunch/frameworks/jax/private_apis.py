@@ -9,6 +9,12 @@ INITIALIZE = PrivateApi(
     "a script must pass it the coordinator's address and its rank",
     patched=True,
 )
+PREEMPTION = PrivateApi(
+    "its preemption service",
+    "jax",
+    ("jax._src.distributed:global_state.preemption_sync_manager",),
+    "a rank of an unchanged script ignores SIGTERM, and is killed after timeouts.shutdown",
+)
 STORE = PrivateApi(
     "the coordinator's key-value store",
     "jax",
