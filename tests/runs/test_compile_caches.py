@@ -1,6 +1,8 @@
 """Compiled programs outlast an attempt, and one that a kill has torn does no lasting harm."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -60,3 +62,44 @@ def test_a_kernel_that_was_half_linked_is_built_again(launcher):
     assert (run.folder / "notes/torn").exists()
     assert [each["value"] for each in run.notes("ran")] == [16.0]
     assert len(run.blame()) == 1
+
+
+BUILDER = """
+import os, sys
+from elaunch import frameworks
+from elaunch.frameworks.imports import after_imports
+after_imports(frameworks.get("torch").build_hooks())
+from torch.utils import cpp_extension
+
+def compile_extension(**_):
+    print("building", flush=True)
+    sys.stdin.readline()
+
+# Only the compiler's part is stood in for.
+cpp_extension._write_ninja_file_and_build_library = compile_extension
+print("imported", flush=True)
+sys.stdin.readline()
+cpp_extension._import_module_from_library = lambda *_: print("loaded", flush=True)
+cpp_extension.load("kernel", ["kernel.cpp"], build_directory=".")
+"""
+
+
+@pytest.mark.slow
+def test_an_extension_whose_builder_was_killed_is_built_by_another(tmp_path):
+    (tmp_path / "kernel.cpp").touch()
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    first, second = (
+        subprocess.Popen([sys.executable, "-c", BUILDER], cwd=tmp_path, **options) for _ in range(2)
+    )
+    try:
+        first.stdin.write("\n")
+        assert [first.stdout.readline() for _ in range(2)] == ["imported\n", "building\n"]
+        assert (tmp_path / "lock").exists()
+        second.stdin.write("\n")
+        assert second.stdout.readline() == "imported\n"
+        first.kill()
+        assert second.communicate("\n", timeout=60)[0] == "building\nloaded\n"
+    finally:
+        for builder in (first, second):
+            builder.kill()
+            builder.wait()

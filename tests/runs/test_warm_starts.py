@@ -7,14 +7,19 @@ import sys
 
 import pytest
 
+from elaunch.worker.warm.witness import Context
 from harness import WORKLOADS, Launcher
 
 LIBRARY = """
 import os, sys
-MODE, IMPORTED_BY = os.environ.get("MODE"), os.getpid()
+import random, numpy as np
+MODE, IMPORTED_BY, FOLDER = os.environ.get("MODE"), os.getpid(), os.getcwd()
+UNSEEDED = [random.Random(), np.random.default_rng(), np.random.RandomState()]
+UNSEEDED += np.random.default_rng().spawn(2)
+SEEDED = [random.Random(1), np.random.default_rng(2**127 + 1), np.random.RandomState(1)]
 os.environ["SET_BY_LIBRARY"] = "yes"
 print("the library speaks", file=sys.stderr)
-with open("imports", "a") as file:
+with open(os.path.join(os.environ["NOTES"], "../imports"), "a") as file:
     file.write(f"{__name__}\\n")
 """
 SCRIPT = """
@@ -34,7 +39,9 @@ def double(x):
     return 2 * x
 
 if __name__ == "__main__":
+    os.chdir("site-packages")
     import lazy
+    os.chdir("..")
     doubled = []
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
@@ -43,8 +50,10 @@ if __name__ == "__main__":
     handlers = [repr(signal.getsignal(n)) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
     same = [found_mode, library.MODE, lazy.MODE, os.environ["SET_BY_LIBRARY"], doubled, handlers]
     same += [sys.argv, sys.path, sorted(os.environ), sorted(signal.pthread_sigmask(0, []))]
+    same += [library.FOLDER, lazy.FOLDER, [each.random() for each in library.SEEDED + lazy.SEEDED]]
+    draws = [each.random() for each in [random, np.random, *library.UNSEEDED, *lazy.UNSEEDED]]
     warm = [each.IMPORTED_BY != os.getpid() for each in (library, lazy)]
-    note("seen", same=same, warm=warm, mine=mine.VALUE, draws=[random.random(), np.random.rand()])
+    note("seen", same=same, warm=warm, mine=mine.VALUE, draws=draws)
     while not os.path.exists("end"):
         signal.sigtimedwait([], 0.02)
 """
@@ -52,6 +61,7 @@ if __name__ == "__main__":
 
 def prepare(folder, lazy=LIBRARY):
     (folder / "site-packages").mkdir()
+    (folder / "notes").mkdir()
     (folder / "site-packages/library.py").write_text(LIBRARY)
     (folder / "site-packages/lazy.py").write_text(lazy)
     (folder / "mine.py").write_text("VALUE = 1")
@@ -84,7 +94,7 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
     assert [note["warm"] for note in cold + warm] == [[False, False]] * 2 + [[True, True]] * 2
     assert [note["same"] for note in warm] == [note["same"] for note in cold]
     assert warm[0]["same"][:3] == [None, "early", "late"]
-    assert len({draw for note in cold + warm for draw in note["draws"]}) == 8
+    assert len({draw for note in cold + warm for draw in note["draws"]}) == 4 * 12
     assert "the library speaks" in (run.folder / "run/logs/attempt-1/rank-0.log").read_text()
 
     (launcher.folder / "mine.py").write_text("VALUE = 22")
@@ -107,6 +117,9 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
         ("import os; os.environ['FLAGS'] += ' more'", "changes FLAGS"),
         ("import random; random.seed(1)", "seeds"),
         ("import numpy; numpy.random.seed(1)", "seeds"),
+        ("import numpy; mask = numpy.random.default_rng(); mask.random()", "draws from"),
+        ("import numpy; mask = numpy.random.default_rng(1); mask.random()", "safe"),
+        ("import os; os.chdir('/')", "changes the working directory"),
         ("log = open('log', 'w')", "keeps it open"),
         ("import mine", "mine.py"),
         ("from . import part; raise ImportError", "HalfImported"),
@@ -150,3 +163,20 @@ def test_an_import_that_cannot_be_shared_is_left_to_the_ranks(tmp_path, code, re
         imported(run, "library", 6)
         assert restart(run, 1)[0]["warm"] == [True, False]
         assert f"ranks import lazy and all after it themselves: {reason}" in run.output
+
+
+@pytest.mark.parametrize(
+    ("folder", "sources", "arguments", "trusted"),
+    [
+        ("code", "os.chdir(Path(__file__).parent)", [], True),
+        ("data/audio", "os.chdir(ROOT / 'audio')", [], True),
+        ("data/audio", "os.chdir(args.root)", ["--root=data/audio/"], True),
+        ("outputs/10-15-02", "os.chdir(time.strftime('outputs/%H-%M-%S'))", [], False),
+    ],
+)
+def test_a_working_directory_is_trusted_if_the_next_attempt_has_it_too(
+    tmp_path, monkeypatch, folder, sources, arguments, trusted
+):
+    monkeypatch.chdir(tmp_path)
+    context = Context({}, [], folder=str(tmp_path / folder))
+    assert bool(context.trusting(sources, ["code/train.py", *arguments]).folder) == trusted

@@ -45,7 +45,7 @@ class Sensor(Protocol):
 class Framework(abc.ABC):
     """A method that is not abstract has the default that suits a framework without the feature.
 
-    Only `variables`, `hooks` and `join` may be called before the framework is imported.
+    Only `variables`, the hooks and `join` may be called before the framework is imported.
     """
 
     name: str
@@ -64,6 +64,10 @@ class Framework(abc.ABC):
         self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
     ) -> list[Hook]:
         """What to do when a script imports the framework's modules, even an unchanged script."""
+
+    def build_hooks(self) -> list[Hook]:
+        """Those of `hooks` that a template needs too, since a library may compile as it loads."""
+        return []
 
     def make_resumable(self) -> None:
         """Apply the patches that a bit-exact resume needs. Only `elaunch.init` asks for them."""

@@ -1,28 +1,105 @@
-"""Making torch's compile caches safe from a kill."""
+"""Making torch's builds safe from a kill, which would otherwise break every later attempt."""
 
+import fcntl
 import functools
 import os
 from pathlib import Path
 from typing import Any
 
+from elaunch.frameworks.imports import Hook
+from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.torch import private_apis as apis
 
-def mend_inductor(builders: Any) -> None:
-    """A library or a precompiled header is built under another name, and then moved into place."""
-    builder = builders.CppBuilder
+
+def hooks() -> list[Hook]:
+    return [
+        (apis.INDUCTOR_BUILDS.module, _on_inductor),
+        (apis.EXTENSION_LOCKS.module, _on_extensions),
+    ]
+
+
+# Cached, because a warm rank runs its template's hooks as well as its own.
+@functools.cache
+def _on_inductor(builders: Any) -> None:
+    attach(apis.INDUCTOR_BUILDS, lambda: _build_under_another_name(builders.CppBuilder))
+
+
+@functools.cache
+def _on_extensions(extensions: Any) -> None:
+    attach(apis.EXTENSION_LOCKS, lambda: _break_dead_locks(extensions))
+
+
+def _build_under_another_name(builder: Any) -> None:
+    """Inductor takes a library or a precompiled header that exists for one that is whole."""
     build = builder.build
 
     @functools.wraps(build)
-    def build_aside(self: Any) -> None:
-        target, output = self.get_target_file_path(), getattr(self, "_output", "")
-        if not os.path.isabs(target) or not output.endswith(target):
-            build(self)
-            return
+    def build_and_move(self: Any) -> Any:
+        target, command = self.get_target_file_path(), self.get_command_line()
+        if f"-o {target}" not in command:
+            return build(self)
         draft = f"{target}.draft"  # torch holds the entry's lock
-        self._output = f"{output}.draft"
+        self.get_command_line = lambda: command.replace(f"-o {target}", f"-o {draft}")
         try:
-            build(self)
+            result = build(self)
         finally:
-            self._output = output
+            del self.get_command_line
         Path(draft).replace(target)
+        return result
 
-    builder.build = build_aside
+    builder.build = build_and_move
+
+
+def _break_dead_locks(extensions: Any) -> None:
+    """torch's lock on an extension's folder is a file, which outlives a builder that is killed.
+
+    So a builder also holds a kernel lock on a second file, which is not empty while it builds. A
+    process that gets the kernel lock and finds that file not empty knows that the builder died.
+    """
+
+    class Baton(extensions.FileBaton):  # type: ignore[misc]
+        _owner: int | None = None
+
+        def try_acquire(self) -> bool:
+            try:
+                owner, waited = _lock(f"{self.lock_file_path}.owner")
+            except OSError:  # the file system has no locks
+                return bool(super().try_acquire())
+            builder_died = os.fstat(owner).st_size > 0
+            if builder_died:
+                Path(self.lock_file_path).unlink(missing_ok=True)
+            # Otherwise the builder that this process waited for has finished the job.
+            if builder_died or not waited:
+                os.ftruncate(owner, 1)
+                if super().try_acquire():
+                    self._owner = owner
+                    return True
+            _unlock(owner)
+            return False
+
+        def release(self) -> None:
+            super().release()
+            if self._owner is not None:
+                _unlock(self._owner)
+
+    extensions.FileBaton = Baton
+
+
+def _lock(path: str) -> tuple[int, bool]:
+    """Returns the file's descriptor, and whether another process had the lock."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        return descriptor, True
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor, False
+
+
+def _unlock(descriptor: int) -> None:
+    os.ftruncate(descriptor, 0)
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+    os.close(descriptor)

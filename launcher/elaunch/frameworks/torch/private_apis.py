@@ -94,16 +94,16 @@ LOADER_SIGNALS = PrivateApi(
     patched=True,
 )
 INDUCTOR_BUILDS = PrivateApi(
-    "the output path of Inductor's C++ builds",
+    "the commands of Inductor's C++ builds",
     "torch._inductor.cpp_builder",
-    ("CppBuilder.build", "CppBuilder.get_target_file_path"),
+    ("CppBuilder.build", "CppBuilder.get_target_file_path", "CppBuilder.get_command_line"),
     "a kill during a build may leave a broken library in torch.compile's cache",
     patched=True,
 )
 EXTENSION_LOCKS = PrivateApi(
     "the lock of C++ extension builds",
     "torch.utils.cpp_extension",
-    ("FileBaton.try_acquire", "FileBaton.wait", "FileBaton.release"),
+    ("FileBaton.try_acquire", "FileBaton.release"),
     "a kill during a build leaves a lock file for which later attempts wait",
     patched=True,
     applies=lambda: version_of("torch") < (2, 14),

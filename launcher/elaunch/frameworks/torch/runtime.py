@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from elaunch.frameworks.imports import Hook
@@ -14,6 +16,8 @@ from elaunch.frameworks.private_apis import attach
 from elaunch.frameworks.torch import compile_caches, ddp, group, sensor
 from elaunch.frameworks.torch import private_apis as apis
 from elaunch.plan import Timeouts
+
+_GPU_DRIVER = re.compile(rb"/lib(cuda|amdhip64)\.so")
 
 
 class Torch(Framework):
@@ -36,15 +40,15 @@ class Torch(Framework):
             if dist.is_available():
                 attach(apis.PROCESS_GROUPS, lambda: group.adapt(dist, link, timeouts))
 
-        def on_inductor(builders: Any) -> None:
-            attach(apis.INDUCTOR_BUILDS, lambda: compile_caches.mend_inductor(builders))
-
         return [
             ("torch", on_torch),
             ("torch.distributed", on_distributed),
             (apis.COMPILED_CALLS.module, watcher.forwards.attach_compiler),
-            (apis.INDUCTOR_BUILDS.module, on_inductor),
+            *self.build_hooks(),
         ]
+
+    def build_hooks(self) -> list[Hook]:
+        return compile_caches.hooks()
 
     def make_resumable(self) -> None:
         attach(apis.DDP_BUCKETS, ddp.pin_buckets)
@@ -54,6 +58,16 @@ class Torch(Framework):
 
     def join(self, link: RankLink, timeouts: Timeouts) -> Any:
         return group.join(link, timeouts)
+
+    def fork_hazard(self) -> str | None:
+        # A start that failed leaves no thread and no open file, yet a forked rank would inherit
+        # the failure. With no driver at all, there is nothing for a rank to lose.
+        if _GPU_DRIVER.search(Path("/proc/self/maps").read_bytes()) and attach(apis.CUDA_FORKS):
+            if (child := os.fork()) == 0:
+                os._exit(int(_torch().cuda._is_in_bad_fork()))
+            if os.waitpid(child, 0)[1]:
+                return "starts CUDA, or tries to"
+        return None
 
     def is_seeded(self) -> bool:
         return bool(_torch().initial_seed() < 2**32)

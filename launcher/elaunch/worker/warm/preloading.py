@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from elaunch import frameworks
-from elaunch.worker.warm import modules, rank_readers
+from elaunch.worker.warm import generators, modules, rank_readers
 from elaunch.worker.warm.witness import Context
 
 _PER_RANK = re.compile(
@@ -37,10 +37,20 @@ def preload(name: str, context: Context) -> None:
     """What the import itself changes in the environment stays; what the script had, does not."""
     if native := sorted(filter(_READ_NATIVELY.match, context.unknown)):
         raise Unsafe(f"may read {native[0]}, which the script computes")
+    if context.folder is None:
+        raise Unsafe("may depend on the working directory, which the script computes")
     known, handles, python_stream = set(sys.modules), _handles(), random.getstate()
     failing = contextlib.suppress(Exception, SystemExit)
-    with _as_the_script_had_it(context), _reads() as read, failing:
-        importlib.import_module(name)
+    try:
+        with (
+            _as_the_script_had_it(context),
+            generators.noting_unseeded(),
+            _reads() as read,
+            failing,
+        ):
+            importlib.import_module(name)
+    except generators.AlreadyDrawn:
+        raise Unsafe("draws from an unseeded generator") from None
     if name not in sys.modules and any(each.startswith(f"{name}.") for each in sys.modules):
         raise HalfImported
     if asked := sorted({*filter(_PER_RANK.fullmatch, read), *read & context.unknown}):
@@ -71,13 +81,25 @@ def _as_the_script_had_it(context: Context) -> Iterator[None]:
     path = list(sys.path)
     _set(context.variables)
     sys.path[:] = context.path
-    yield
+    with _in_folder(context.folder or "."):
+        yield
     if changed := [
         name for name, value in context.variables.items() if os.environ.get(name) != value
     ]:
         raise Unsafe(f"changes {changed[0]}, which the script sets too")
     _set(variables)
     sys.path[:] = path + [each for each in sys.path if each not in context.path + path]
+
+
+@contextlib.contextmanager
+def _in_folder(folder: str) -> Iterator[None]:
+    if not os.access(folder, os.X_OK):
+        raise Unsafe(f"was made in {folder}, which is gone")
+    with contextlib.chdir(folder):
+        before = os.getcwd()
+        yield
+        if os.getcwd() != before:
+            raise Unsafe("changes the working directory")
 
 
 def _set(variables: dict[str, str | None]) -> None:

@@ -23,7 +23,7 @@ from elaunch.system.memfd import memfd_create
 from elaunch.text import encodable
 from elaunch.worker import boot
 from elaunch.worker.spawning import Forked, Spawn, enter_rank
-from elaunch.worker.warm import modules, rank_readers, witness
+from elaunch.worker.warm import generators, modules, rank_readers, witness
 from elaunch.worker.warm.client import State, start
 from elaunch.worker.warm.opening import Opening
 from elaunch.worker.warm.preloading import HalfImported, Unsafe, preload
@@ -98,7 +98,7 @@ class _Template:
         for name, context in witness.agreed(self._state.records):
             if name in self._settled or name in sys.modules:
                 continue
-            path, sys.path = sys.path, context.path if context else sys.path
+            path, sys.path = sys.path, context.absolute_path if context else sys.path
             file, sys.path = modules.file_of(name), path
             if file and modules.is_own(file):
                 if os.path.isfile(file):  # a folder changes with any file in it
@@ -124,7 +124,7 @@ class _Template:
             return
         self._drop_spares()  # they would lack it
         try:
-            preload(name, context.trusting(self._sources))
+            preload(name, context.trusting(self._sources, self._target))
         except HalfImported:
             state.failing.append(name)
             self._start_afresh()
@@ -205,7 +205,7 @@ class _Template:
         for stream, file in self._printed.items():
             os.write(stream, os.pread(file, os.fstat(file).st_size, 0))
             os.close(file)
-        _reseed()
+        generators.reseed()
         rank_readers.mend()
         sys.meta_path.insert(0, witness.Witness(record))
 
@@ -225,18 +225,10 @@ def _stamp(file: str) -> _Stamp:
     return status.st_mtime_ns, status.st_size
 
 
-def _reseed() -> None:
-    """Python reseeds its own stream after a fork."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    for framework in frameworks.imported():
-        framework.reseed()
-
-
 def main() -> None:
     state, target = msgspec.json.decode(sys.argv[1], type=State), sys.argv[2:]
     processes.die_with_parent()
-    frameworks.every()  # or each rank would import elaunch's code for them
+    imports.after_imports([hook for each in frameworks.every() for hook in each.build_hooks()])
     ending = boot.prepare(target)
     _Template(state, target).serve()
     boot.run(target, ending)

@@ -4,9 +4,11 @@ import contextlib
 import importlib.abc
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -17,8 +19,13 @@ class Context:
     variables: dict[str, str | None]  # those that differ from the rank's start; None is unset
     path: list[str]
     unknown: frozenset[str] = frozenset()  # variables that another rank may have otherwise
+    folder: str | None = "."  # the working directory; None if another rank may have another
 
-    def trusting(self, sources: str) -> "Context":
+    @property
+    def absolute_path(self) -> list[str]:
+        return [os.path.abspath(os.path.join(self.folder or ".", each)) for each in self.path]
+
+    def trusting(self, sources: str, target: list[str]) -> "Context":
         """Only a value that is spelt out in the code is sure to be the same in the next attempt."""
         computed = {
             name
@@ -27,14 +34,26 @@ class Context:
             if f'"{value}"' not in sources and f"'{value}'" not in sources
         }
         known = {name: value for name, value in self.variables.items() if name not in computed}
-        return Context(known, self.path, self.unknown | computed)
+        folder = self.folder if self.folder and _is_lasting(self.folder, sources, target) else None
+        return Context(known, self.path, self.unknown | computed, folder)
+
+
+def _is_lasting(folder: str, sources: str, target: list[str]) -> bool:
+    """Whether the code or the command line names the folder, or it holds the program."""
+    path = Path(folder).resolve()
+    if path == Path.cwd() or Path(target[0]).resolve().is_relative_to(path):
+        return True
+    named = [word.rpartition("=")[2] for word in target]
+    if any(word and Path(word).resolve() == path for word in named):
+        return True
+    return re.search(rf"""["'/]{re.escape(path.name)}/?["']""", sources) is not None
 
 
 class Witness(importlib.abc.MetaPathFinder):
     def __init__(self, record: int) -> None:
         self._record, self._pid = record, os.getpid()
         self._start = dict(os.environ)
-        self._last: tuple[dict[bytes, bytes], list[str]] | None = None
+        self._last: tuple[dict[bytes, bytes], list[str], str] | None = None
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         # Not when somebody only asks whether the module is installed.
@@ -46,11 +65,12 @@ class Witness(importlib.abc.MetaPathFinder):
     def _note(self, name: str) -> None:
         lines: list[Any] = [name]
         raw = vars(os.environ)["_data"]  # comparing the decoded variables would slow each import
-        if (raw, sys.path) != self._last:
-            self._last, now = (dict(raw), list(sys.path)), dict(os.environ)
+        folder = os.getcwd()
+        if (raw, sys.path, folder) != self._last:
+            self._last, now = (dict(raw), list(sys.path), folder), dict(os.environ)
             names = now.keys() | self._start.keys()
             changed = {key: now.get(key) for key in names if now.get(key) != self._start.get(key)}
-            lines.insert(0, [changed, list(map(os.fspath, sys.path))])
+            lines.insert(0, [changed, list(map(os.fspath, sys.path)), folder])
         os.write(self._record, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
 
 
@@ -67,7 +87,8 @@ def agreed(records: list[int]) -> Iterator[tuple[str, Context | None]]:
             key for each in contexts for key, _ in each.variables.items() ^ first.variables.items()
         }
         shared = {key: value for key, value in first.variables.items() if key not in differing}
-        yield name, Context(shared, first.path, frozenset(differing))
+        folder = first.folder if all(each.folder == first.folder for each in contexts) else None
+        yield name, Context(shared, first.path, frozenset(differing), folder)
 
 
 def _read(record: int) -> dict[str, Context]:
@@ -77,5 +98,6 @@ def _read(record: int) -> dict[str, Context]:
         if isinstance(entry := json.loads(line), str):
             imports.setdefault(entry, context)
         else:
-            context = Context(*entry)
+            variables, path, folder = entry
+            context = Context(variables, path, folder=folder)
     return imports

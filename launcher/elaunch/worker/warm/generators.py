@@ -1,0 +1,94 @@
+"""Unseeded random generators that libraries make as they are imported.
+
+Every cold rank would get its own stream from each. A forked rank inherits the template's, so the
+template notes them, and each rank seeds them anew.
+"""
+
+import contextlib
+import functools
+import gc
+import random
+import secrets
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from elaunch import frameworks
+
+_python: "weakref.WeakValueDictionary[int, random.Random]" = weakref.WeakValueDictionary()  # by id
+_numpy: list[Any] = []  # seed sequences and bit generators
+
+
+class AlreadyDrawn(Exception):
+    """The import has used an unseeded NumPy generator, and may have kept what it drew."""
+
+
+@contextlib.contextmanager
+def noting_unseeded() -> Iterator[None]:
+    kind: Any = random.Random
+    module: Any = random
+    seed, setstate, urandom = kind.seed, kind.setstate, module._urandom
+    entropy: set[int] = set()
+
+    # A library may keep a bound method, so these two must go on working after they are removed.
+    @functools.wraps(seed)
+    def note_seed(self: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
+        seed(self, a, *args, **kwargs)
+        _python.pop(id(self), None)
+        if a is None:
+            _python[id(self)] = self
+
+    @functools.wraps(setstate)
+    def note_state(self: random.Random, state: Any) -> None:
+        setstate(self, state)
+        _python.pop(id(self), None)
+
+    def note_entropy(size: int) -> bytes:
+        """NumPy takes its entropy from `secrets`, which calls this."""
+        drawn: bytes = urandom(size)
+        entropy.add(int.from_bytes(drawn))
+        return drawn
+
+    kind.seed, kind.setstate, module._urandom = note_seed, note_state, note_entropy
+    try:
+        yield
+    finally:
+        kind.seed, kind.setstate, module._urandom = seed, setstate, urandom
+    if entropy and (numpy_random := sys.modules.get("numpy.random")):
+        _numpy.extend(_made_from(entropy, numpy_random))
+
+
+def _made_from(entropy: set[int], numpy_random: Any) -> Iterator[Any]:
+    # By type: `isinstance` would ask proxies and lazy modules for their class.
+    for each in gc.get_objects():
+        is_generator = issubclass(type(each), numpy_random.BitGenerator)
+        seeds = each.seed_seq if is_generator else each
+        if type(seeds) is not numpy_random.SeedSequence or each is numpy_random.get_bit_generator():
+            continue
+        if isinstance(seeds.entropy, int) and seeds.entropy in entropy:
+            if is_generator and repr(each.state) != repr(type(each)(seeds).state):
+                raise AlreadyDrawn
+            yield each
+
+
+def reseed() -> None:
+    """In a forked rank. Python has seen to its own global generator."""
+    for generator in list(_python.values()):
+        random.Random.seed(generator)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+        _reseed_numpy(numpy_random)
+    for framework in frameworks.imported():
+        framework.reseed()
+
+
+def _reseed_numpy(numpy_random: Any) -> None:
+    """In place, and so that generators which were spawned from one another still are."""
+    salt = secrets.randbits(128)
+    generators = [each for each in _numpy if isinstance(each, numpy_random.BitGenerator)]
+    for seeds in (each for each in _numpy if isinstance(each, numpy_random.SeedSequence)):
+        seeds.__init__(**seeds.state | {"entropy": seeds.entropy ^ salt})
+    for generator in generators:
+        if generator.seed_seq is not None:  # otherwise a later import has seeded it
+            generator.state = type(generator)(generator.seed_seq).state
