@@ -19,5 +19,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def install_hint(extra: str) -> str:
+    """The installed frameworks are pinned, or pip would upgrade JAX to suit the newest Flax."""
+    import importlib.metadata
+
+    installed = importlib.metadata.distributions
+    pins = [f"{name}=={it.version}" for name in ("torch", "jax") for it in installed(name=name)]
     # With elaunch already installed, pip adds just the extra's packages.
-    return f"Install it with: pip install 'elaunch[{extra}]'"
+    return " ".join([f"Install it with: pip install 'elaunch[{extra}]'", *dict.fromkeys(pins)])

@@ -40,6 +40,7 @@ kill -9 0
 """
 
 
+@pytest.mark.core
 def test_every_jax_rank_finds_its_programs_again_and_torn_ones_are_replaced(launcher):
     (launcher.folder / "train.py").write_text(JAX)
     words = ("workers.per_node=2", "restart.max=3", "train.py")
@@ -85,6 +86,7 @@ cpp_extension.load("kernel", ["kernel.cpp"], build_directory=".")
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_an_extension_whose_builder_was_killed_is_built_by_another(tmp_path):
     (tmp_path / "kernel.cpp").touch()
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}

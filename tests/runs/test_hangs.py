@@ -16,6 +16,7 @@ def evidence(run):
     return [incident["evidence"] for incident in run.status()["incidents"]]
 
 
+@pytest.mark.core
 def test_an_unchanged_torch_script(launcher):
     words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", workload("ddp_script"), 12)
     mishaps = "gil 1 3, stray 0 5, disk 0 7-backward, evaluate 1 9"
@@ -37,6 +38,7 @@ def test_an_unchanged_torch_script(launcher):
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_an_unchanged_jax_script(launcher):
     words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", "timeouts.stuck=1")
     mishaps = "spin 0 3, device 1 5, stuck 1 7, leave 1 9, evaluate 0 11"

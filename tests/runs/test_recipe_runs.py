@@ -23,6 +23,7 @@ def finish_despite_a_kill(run, rank):
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_librispeech_survives_kill_9_and_more_steps_extend_it(launcher, tmp_path):
     cache = f"recipe.cache={tmp_path}/cache"
     words = ("+recipe=librispeech", cache, "recipe.eval_sample=4", "checkpoint.every=5")
@@ -64,6 +65,7 @@ def start_in_jax(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_librispeech_in_jax_needs_no_torch_and_survives_kill_9(launcher, start_in_jax):
     run = start_in_jax(launcher, "workers.per_node=1", "recipe.steps=20", "checkpoint.every=2")
     finish_despite_a_kill(run, rank=0)

@@ -22,6 +22,7 @@ def digests(run):
         pytest.param("torch_job", 2, marks=pytest.mark.drill),
     ],
 )
+@pytest.mark.core
 def test_a_killed_and_a_raising_rank_change_no_bit(launcher, tmp_path, script, ranks):
     words = (f"workers.per_node={ranks}", "checkpoint.every=4", workload(script), 20)
     with Launcher(tmp_path / "calm") as other:
@@ -71,6 +72,7 @@ def test_deadlines_and_early_exits_are_incidents_too(launcher):
 
 
 @pytest.mark.parametrize("script", ["torch_job", "jax_job"])
+@pytest.mark.core
 def test_a_stuck_rendezvous_names_the_rank_that_never_came(launcher, script):
     words = ("workers.per_node=2", "timeouts.rendezvous=2", "restart.max=0", workload(script), 2)
     run = launcher.start(*words, MISHAPS="hang 1 start").finish(1)

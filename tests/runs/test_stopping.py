@@ -23,6 +23,7 @@ def stored_steps(folder):
     return sorted(int(path.parent.name[5:]) for path in folder.glob("step-*/manifest.json"))
 
 
+@pytest.mark.core
 def test_ctrl_c_and_then_sigterm_to_every_process_lose_no_step(launcher):
     words = ("workers.per_node=2", "checkpoint.every=100000", workload("counter_job"), 0)
     first = launcher.start(*words)

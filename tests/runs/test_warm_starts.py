@@ -85,6 +85,7 @@ def restart(run, attempt):
     return seen(run, attempt)
 
 
+@pytest.mark.core
 def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
     words = ("workers.per_node=2", "restart.max=9", "train.py", "${local_rank}")
     run = launcher.start(*words, **prepare(launcher.folder))

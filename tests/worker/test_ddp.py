@@ -10,6 +10,8 @@ from elaunch import frameworks
 from elaunch.frameworks import private_apis
 from elaunch.frameworks.torch.private_apis import DDP_BUCKETS
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture
 def wrap(monkeypatch):

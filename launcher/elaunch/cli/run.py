@@ -65,10 +65,12 @@ def settings_of(line: CommandLine) -> str:
 def request_of(line: CommandLine) -> "Request":
     from elaunch.launcher.replay import replay_of
     from elaunch.launcher.request import request_for
+    from elaunch.supervisor import ray_versions
 
     config, flags = config_of(line, os.environ)
     request = request_for(config, [*line.overrides, *line.options], line.script, flags.runs)
-    request = dataclasses.replace(request, notices=[*flags.notices, *request.notices])
+    notices = [*filter(None, [ray_versions.check_installed()]), *flags.notices, *request.notices]
+    request = dataclasses.replace(request, notices=notices)
     return request if request.replay is None else replay_of(request)
 
 

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from elaunch.supervisor import ray_versions
+
 _SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
-# The raylet insists on two agents, and waits for their ports in files. Only these releases were
-# seen to be content with a stand-in.
-_RELEASES = ("2.61",)
+# The raylet insists on two agents, and waits for their ports in files. Only the tested releases
+# are known to accept a stand-in.
 _AGENT = re.compile(r"(--(?:dashboard|runtime_env)_agent_command)=")
 _PORTS = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
 _WAIT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(5)"
@@ -30,7 +31,7 @@ def leave_out_services() -> None:
 
 @contextlib.contextmanager
 def idle_agents(version: str) -> Iterator[None]:
-    if ".".join(version.split(".")[:2]) not in _RELEASES:
+    if not ray_versions.is_tested(version):
         yield
         return
     services: Any = sys.modules["ray._private.services"]
