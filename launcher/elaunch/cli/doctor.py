@@ -1,4 +1,4 @@
-"""`elaunch doctor [KEY=VALUE ...] [--json]`."""
+"""`elaunch doctor [KEY=VALUE ...] [--json] [--private-apis]`."""
 
 import argparse
 import json
@@ -20,13 +20,20 @@ def main(words: list[str]) -> int:
         "overrides", nargs="*", metavar="KEY=VALUE", help="the job's, such as checkpoint.url=URL"
     )
     parser.add_argument("--json", action="store_true", help="print one object, at the end")
+    parser.add_argument(
+        "--private-apis",
+        action="store_true",
+        help="only list the private APIs that elaunch uses, and whether each one attaches",
+    )
     arguments, unknown = parser.parse_known_intermixed_args(words)
     # argparse would quote these as they are, and one may hold a secret.
     for word in unknown or [word for word in arguments.overrides if "=" not in word]:
-        raise UsageError(f"doctor takes only --json and settings such as run.dir=DIR, not {word}")
+        raise UsageError(
+            f"doctor takes only --json, --private-apis and settings such as run.dir=DIR, not {word}"
+        )
 
     from elaunch.config.compose import compose
-    from elaunch.doctor.examination import examine
+    from elaunch.doctor.examination import examine, list_private_apis
     from elaunch.doctor.isolation import Stopped
 
     results: list[Result] = []
@@ -37,7 +44,10 @@ def main(words: list[str]) -> int:
             print(printable(_lines(result)), flush=True)
 
     try:
-        examine(compose(arguments.overrides, []), show)
+        if arguments.private_apis:
+            list_private_apis(show)
+        else:
+            examine(compose(arguments.overrides, []), show)
     except Stopped as stopped:
         return 128 + stopped.number
     statuses = [result.status for result in results]

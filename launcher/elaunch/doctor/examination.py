@@ -4,7 +4,16 @@ import dataclasses
 from collections.abc import Callable
 
 from elaunch.config.compose import Config
-from elaunch.doctor import collective, frameworks, hardware, limits, storage, tracing, versions
+from elaunch.doctor import (
+    collective,
+    frameworks,
+    hardware,
+    limits,
+    private_apis,
+    storage,
+    tracing,
+    versions,
+)
 from elaunch.doctor.isolation import Runner
 from elaunch.doctor.results import Devices, Result, ok, warning
 from elaunch.launcher.request import Request, request_for
@@ -32,9 +41,18 @@ def examine(config: Config, show: Callable[[Result], None]) -> None:
     if not installed:
         fix = "pip install 'elaunch[torch]', or 'elaunch[jax]'"
         show(warning("frameworks", "neither torch nor JAX is installed", fix))
+    for each in (*usable, None):
+        runner.run(private_apis.check(each, in_full=False))
     for check in (tracing.check(), *limits.checks(request), *storage.checks(request)):
         runner.run(check)
     for name, seen in usable.items():
         runner.run(collective.check(name, seen.gpus, config.settings))
     if not usable:
         runner.run(collective.check(None, 0, config.settings))
+
+
+def list_private_apis(show: Callable[[Result], None]) -> None:
+    """Raises Stopped."""
+    runner = Runner(show)
+    for name in (*filter(frameworks.is_installed, frameworks.NAMES), None):
+        runner.run(private_apis.check(name, in_full=True))
