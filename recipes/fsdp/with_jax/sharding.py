@@ -72,7 +72,7 @@ class ShardedDecoder:
     def _pass_loss(self, weights: Weights, windows: jax.Array, parts: jax.Array) -> Any:
         def on_each_device(shards: Weights, windows: jax.Array, parts: jax.Array) -> Any:
             # Backwards, this sums the copies' gradients, here where they are still in shards.
-            shards = jax.lax.pcast(shards, COPIES, to="varying")
+            shards = _varying(shards, COPIES)
             losses = model.losses(shards, windows, self._size.heads, self._gather)
             return jax.lax.psum((losses * parts).sum(), AXES)
 
@@ -95,6 +95,11 @@ class ShardedDecoder:
         }
         # Backwards, looking up tokens is a long sum, which bf16 would not hold.
         return {n: w if n == "tokens.weight" else w.astype(self._dtype) for n, w in whole.items()}
+
+
+def _varying(tree: Any, axis: str) -> Any:
+    lax: Any = jax.lax  # `pcast` has replaced `pvary`
+    return lax.pcast(tree, axis, to="varying") if hasattr(lax, "pcast") else lax.pvary(tree, axis)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -4,13 +4,14 @@ JAX takes a file that exists for one that is whole, and writes it in place. So a
 has torn would be met again by every later attempt.
 """
 
-import contextlib
 import functools
+import inspect
 import sys
+import warnings
 from typing import Any
 
 from elaunch.frameworks.jax import private_apis as apis
-from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.private_apis import attach, failed
 
 
 def mend(jax: Any) -> None:
@@ -28,9 +29,13 @@ def _remove_torn_entries(cache: Any) -> None:
         try:
             return read(key, *args, **kwargs)
         except Exception:
-            with contextlib.suppress(OSError, AttributeError):
+            try:
                 (cache._cache._path / f"{key}-cache").unlink(missing_ok=True)
                 return None, None
+            except AttributeError as error:
+                failed(apis.CACHE_READS, error)
+            except OSError:
+                pass  # JAX warns of the entry that it cannot read
             raise
 
     cache.get_executable_and_time = read_or_remove
@@ -39,14 +44,36 @@ def _remove_torn_entries(cache: Any) -> None:
 def _write_on_every_cpu_rank(jax: Any, cache: Any, compiler: Any) -> None:
     """JAX leaves that to the first, but on the CPU each process has entries of its own."""
     write = compiler._cache_write
+    signature = inspect.signature(write)
+
+    def put(
+        cache_key: str,
+        compile_time_secs: float,
+        module_name: str,
+        backend: Any,
+        executable: Any,
+        host_callbacks: Any = (),  # up to JAX 0.10, which cannot cache a program that has them
+    ) -> None:
+        worth_it = compile_time_secs >= jax.config.jax_persistent_cache_min_compile_time_secs
+        if (
+            backend.platform == "cpu"
+            and backend.process_index()
+            and worth_it
+            and not host_callbacks
+        ):
+            seconds = int(compile_time_secs)
+            cache.put_executable_and_time(cache_key, module_name, executable, backend, seconds)
+
+    inspect.signature(put).bind(**signature.parameters)  # raises if JAX's arguments have changed
 
     @functools.wraps(write)
     def write_on_any(*args: Any, **kwargs: Any) -> None:
         write(*args, **kwargs)
-        with contextlib.suppress(Exception):
-            key, seconds, name, backend, executable, callbacks = args
-            worth_it = seconds >= jax.config.jax_persistent_cache_min_compile_time_secs
-            if backend.platform == "cpu" and backend.process_index() and worth_it and not callbacks:
-                cache.put_executable_and_time(key, name, executable, backend, int(seconds))
+        try:
+            put(**signature.bind(*args, **kwargs).arguments)
+        except (TypeError, AttributeError) as error:
+            failed(apis.CACHE_WRITES, error)
+        except Exception as error:  # such as a full disk; JAX treats its own writes alike
+            warnings.warn(f"a compiled program was not cached: {error}", stacklevel=1)
 
     compiler._cache_write = write_on_any

@@ -14,9 +14,14 @@ from elaunch.frameworks.jax.store import jax_board
 def _stateful(value: Any) -> Stateful | None:
     nnx = sys.modules.get("flax.nnx")
     # A pytree too, but only its own functions know which of its variables are shared.
-    if nnx and isinstance(value, getattr(nnx, "Pytree", ())) and not has_state_dict(value):
+    if nnx and isinstance(value, _base_class(nnx)) and not has_state_dict(value):
         return Stateful(lambda: nnx.state(value), lambda new: nnx.update(value, new), strict=True)
     return None
+
+
+def _base_class(nnx: Any) -> Any:
+    """Of modules, optimizers and generators. Newer Flax has `Object` as a subclass of `Pytree`."""
+    return getattr(nnx, "Pytree", None) or nnx.Object
 
 
 def _take_apart(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:

@@ -24,10 +24,9 @@ STORE = PrivateApi(
 CALLS = PrivateApi(
     "a hook after jitted calls",
     "jax",
-    ("jax._src.api:_post_hook_state",),
+    ("jax._src.api:_nan_check_posthook",),  # the hook's own slot has moved between releases
     "the steps of an unchanged script are not seen",
     patched=True,
-    since=(0, 8),
 )
 FIRST_CALLS = PrivateApi(
     "the first call of a compiled program",
@@ -39,8 +38,15 @@ FIRST_CALLS = PrivateApi(
 COMPILES = PrivateApi(
     "its compile events",
     "jax",
-    ("monitoring.register_scalar_listener", "jax._src.compiler:compile_or_get_cached"),
-    "compiling counts against a step's deadline, and the ranks' programs are not compared",
+    ("monitoring.register_scalar_listener", "monitoring.register_event_duration_secs_listener"),
+    "compiling counts against a step's deadline",
+    patched=True,
+)
+PROGRAMS = PrivateApi(
+    "the programs that it compiles",
+    "jax",
+    ("jax._src.compiler:compile_or_get_cached",),
+    "the ranks' programs are not compared",
     patched=True,
 )
 CACHE_READS = PrivateApi(

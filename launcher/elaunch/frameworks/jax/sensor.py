@@ -1,9 +1,10 @@
 """JAX's jitted calls and compiles. A program that spans processes stands for its collectives."""
 
 import collections
-import contextlib
 import functools
 import gc
+import inspect
+import operator
 import sys
 import threading
 import weakref
@@ -15,7 +16,7 @@ from elaunch.events import Described
 from elaunch.findings import Collective
 from elaunch.frameworks.interface import RankLink, fingerprint
 from elaunch.frameworks.jax import private_apis as apis
-from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.private_apis import attach, failed
 from elaunch.text import encodable
 
 _COMPILE_EVENTS = "/jax/core/compile/"
@@ -43,25 +44,46 @@ class _SharedSlot:
         return getattr(self._slot, name)
 
     def set_global(self, theirs: Callable[..., None] | None) -> None:
-        self._slot.set_global(self._with(theirs))
+        self._slot.set_global(_both(self._ours, theirs))
 
     def set_local(self, theirs: Callable[..., None] | None) -> None:
-        self._slot.set_local(self._with(theirs))
+        self._slot.set_local(_both(self._ours, theirs))
 
-    def _with(self, theirs: Callable[..., None] | None) -> Callable[..., None]:
-        def both(*call: Any) -> None:
-            self._ours(*call)
-            assert theirs
-            theirs(*call)
 
-        return both if theirs else self._ours
+def _share_slot_before_0_8(api: Any, ours: Callable[..., None]) -> None:
+    """There the hook is a field of two native objects, which two settings' callbacks overwrite."""
+
+    def then_ours(update: Callable[[Any], None], state: Callable[[], Any]) -> Callable[[Any], None]:
+        def update_and_add(value: Any) -> None:
+            update(value)
+            # A thread that has no hook of its own uses the global one.
+            if (theirs := state().post_hook) or state is api.jax_jit.global_state:
+                state().post_hook = _both(ours, theirs)
+
+        return update_and_add
+
+    for setting in (api.config.debug_nans, api.config.debug_infs):
+        setting._add_hooks(
+            then_ours(api._update_debug_special_global, api.jax_jit.global_state),
+            then_ours(api._update_debug_special_thread_local, api.jax_jit.thread_local_state),
+        )
+
+
+def _both(ours: Callable[..., None], theirs: Callable[..., None] | None) -> Callable[..., None]:
+    def both(*call: Any) -> None:
+        ours(*call)
+        assert theirs
+        theirs(*call)
+
+    return both if theirs else ours
 
 
 class JaxSensor:
     def __init__(self, jax: Any, link: RankLink) -> None:
         self._jax, self._link, self._page = jax, link, link.page
         self._stepping = False
-        self._compiles = 0  # under way
+        self._compiles = 0  # under way, on any thread
+        self._counting = threading.Lock()
         self._calls = 0  # of programs that span processes
         # The last of those: its name, and weak references to its first and last results.
         self._latest: tuple[str, list[weakref.ref[Any]]] | None = None
@@ -73,6 +95,7 @@ class JaxSensor:
         attach(apis.CALLS, self._watch_calls)
         attach(apis.FIRST_CALLS, self._watch_first_calls)
         attach(apis.COMPILES, self._watch_compiles)
+        attach(apis.PROGRAMS, self._watch_programs)
 
     def look(self) -> bool:
         return bool(self._calling()) or self._unfinished()
@@ -102,13 +125,16 @@ class JaxSensor:
         return any(r is not None and not r.is_deleted() and not r.is_ready() for r in results)
 
     def _watch_calls(self) -> None:
-        api = vars(sys.modules["jax._src.api"])
-        api["_post_hook_state"] = slot = _SharedSlot(api["_post_hook_state"], self._after_call)
+        api: Any = sys.modules["jax._src.api"]
+        if not hasattr(api, "_post_hook_state"):
+            _share_slot_before_0_8(api, self._after_call)
+            return
+        api._post_hook_state = slot = _SharedSlot(api._post_hook_state, self._after_call)
         slot.set_global(slot.get_global())
 
     def _after_call(self, function: Any, _args: Any, _kwargs: Any, result: Any) -> None:
         """JAX calls this from a function's second call on."""
-        if not self._stepping and not str(getattr(function, "__module__", "")).startswith("jax."):
+        if not self._stepping and _is_the_scripts(function):
             self._stepping = True
             self._page.set_stepping()
         name = self._note(function, result)
@@ -150,27 +176,36 @@ class JaxSensor:
         def listener(change: int) -> Callable[..., None]:
             def listen(event: str, *_: Any, **__: Any) -> None:
                 if event.startswith(_COMPILE_EVENTS):
-                    self._compiles = max(0, self._compiles + change)
-                    self._page.set_compiling(self._compiles > 0)
+                    with self._counting:
+                        self._compiles = max(0, self._compiles + change)
+                        self._page.set_compiling(self._compiles > 0)
 
             return listen
 
         self._jax.monitoring.register_scalar_listener(listener(+1))
         self._jax.monitoring.register_event_duration_secs_listener(listener(-1))
+
+    def _watch_programs(self) -> None:
         compiler: Any = sys.modules["jax._src.compiler"]
         compile_program = compiler.compile_or_get_cached
+        signature = inspect.signature(compile_program)
+        # By name, since their places differ between releases.
+        wanted = operator.itemgetter("backend", "computation", "executable_devices")
+        wanted(signature.parameters)
 
         @functools.wraps(compile_program)
         def describe_and_compile(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(Exception):
-                self._describe(*args[:3])
+            try:
+                self._describe(*wanted(signature.bind(*args, **kwargs).arguments))
+            except Exception as error:
+                failed(apis.PROGRAMS, error)
             return compile_program(*args, **kwargs)
 
         compiler.compile_or_get_cached = describe_and_compile
 
     def _describe(self, backend: Any, module: Any, devices: Any) -> None:
         """Only a program that all processes run must be the same in all of them."""
-        processes = len({device.process_index for device in devices.flat})
+        processes = len({device.process_index for device in devices})
         shared = processes > 1 and processes == self._jax.process_count(backend.platform)
         if shared and self._programs.total() < _MOST_PROGRAMS:
             name = module.operation.attributes["sym_name"].value
@@ -180,6 +215,10 @@ class JaxSensor:
             )
             fact = f"compiled program {name} ({self._programs[name]})"
             self._link.send(Described({fact: fingerprint(text.encode())}))
+
+
+def _is_the_scripts(function: Any) -> bool:
+    return not str(getattr(function, "__module__", "")).startswith(("jax.", "elaunch.frameworks."))
 
 
 def _main_frame() -> FrameType | None:
