@@ -17,15 +17,22 @@ import psutil
 
 PROGRAMS = Path(sys.executable).parent
 _FLAGS = ["--nproc-per-node=2", "--max-restarts=99"]
+ELAUNCH = [sys.executable, "-m", "elaunch"]
 COMMANDS = {
-    "torchrun": [str(PROGRAMS / "torchrun"), *_FLAGS, "--master-addr=127.0.0.1"],
+    "torchrun": [sys.executable, "-m", "torch.distributed.run", *_FLAGS, "--master-addr=127.0.0.1"],
     "Ray Train": [sys.executable],
-    "elaunch": [str(PROGRAMS / "elaunch"), *_FLAGS, "run.dir=run"],
-    "elaunch, cold": [str(PROGRAMS / "elaunch"), *_FLAGS, "run.dir=run", "restart.warm=false"],
+    "elaunch": [*ELAUNCH, *_FLAGS, "run.dir=run"],
+    "elaunch, cold": [*ELAUNCH, *_FLAGS, "run.dir=run", "restart.warm=false"],
 }
 # With its default shared store, torchrun sometimes never comes back from a restart.
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 _PATIENCE = 180.0
+
+
+def share_gpu(rank: int) -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_MNNVL_ENABLE="0", NCCL_NVLS_ENABLE="0")
 
 
 @dataclass(frozen=True)
@@ -60,15 +67,18 @@ class Launch:
 
 
 @contextlib.contextmanager
-def launched(launcher: str, framework: str, *words: object) -> Iterator[Launch]:
-    with tempfile.TemporaryDirectory() as name:
+def launched(
+    launcher: str, framework: str, *words: object, device: str = "cpu", folder: Path | None = None
+) -> Iterator[Launch]:
+    """It runs in `folder`, or in a temporary one."""
+    with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as name:
         folder, began = Path(name), time.time()
         script = Path(__file__).resolve().with_name(f"train_{framework}.py")
         with (folder / "output").open("wb") as output:
             process = subprocess.Popen(
                 [*COMMANDS[launcher], script, *map(str, words)],
                 cwd=folder,
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | _ENVIRONMENT | {"BENCHMARK_DEVICE": device},
                 stdout=output,
                 stderr=output,
             )

@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from launches import share_gpu
 from torch import nn
-from training import EVERY, EXTRA_MIB, FOLDER, STYLE, run
+from training import DEVICE, EVERY, EXTRA_MIB, FOLDER, STYLE, run
 
 
 def torch_model() -> tuple[dict[str, Any], Callable[[int], None]]:
     """Six layers with dropout, BatchNorm, AdamW and a schedule: 4.6 MiB, and the extra state."""
     torch.manual_seed(0)
-    data = torch.randn(240, 256)
+    data = torch.randn(240, 256).to(DEVICE)
     layers = [each for _ in range(6) for each in (nn.Linear(256, 256), nn.Dropout(0.1))]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers, nn.BatchNorm1d(256)))
+    net = nn.Sequential(*layers, nn.BatchNorm1d(256)).to(DEVICE)
+    model = nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=700, gamma=0.9)
-    extra = nn.ParameterList(torch.ones(16 << 20) for _ in range(int(EXTRA_MIB) // 64))
+    extra = nn.ParameterList(torch.ones(16 << 20) for _ in range(int(EXTRA_MIB) // 64)).to(DEVICE)
 
     def train(step: int) -> None:
         rows = data[step % 20 * 12 :][:12]
@@ -31,6 +33,8 @@ def torch_model() -> tuple[dict[str, Any], Callable[[int], None]]:
         schedule.step()
         for table in extra:
             table.data[step] += 1
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
 
     return {"model": model, "optimizer": optimizer, "schedule": schedule, "extra": extra}, train
 
@@ -56,7 +60,12 @@ def on_the_api() -> None:
 
 
 def with_its_own_checkpoint() -> None:
-    torch.distributed.init_process_group("gloo")
+    if DEVICE == "cuda":
+        local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        torch.cuda.set_device(local_rank % gpus)
+        if gpus == 1:
+            share_gpu(local_rank)
+    torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
     (state, train), rank, file = torch_model(), torch.distributed.get_rank(), FOLDER / "own.pt"
 
     def save(step: int) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 STYLE, EVERY, WORK, EXTRA_MIB = sys.argv[1:]
+DEVICE = os.environ["BENCHMARK_DEVICE"]  # cpu, or for `own` in torch also cuda
 FOLDER = Path.cwd()
 
 
