@@ -14,6 +14,7 @@ from elaunch.errors import UsageError
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.listening import wait_for_listener
+from elaunch.frameworks.private_apis import version_of
 from elaunch.plan import Timeouts
 
 _LOOPBACK = "127.0.0.1"
@@ -66,6 +67,8 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
             with contextlib.suppress(OSError):
                 listener = socket.create_server((_LOOPBACK, kwargs["port"]), backlog=4096)
                 kwargs["master_listen_fd"] = listener.detach()
+                if version_of("torch") < (2, 8):  # its libuv server refuses a ready socket
+                    kwargs["use_libuv"] = False
         elif kwargs.get("is_master") is False and {"host_name", "port"} <= kwargs.keys():
             wait_for_listener(kwargs["host_name"], kwargs["port"])
         return store(*args, **kwargs)
