@@ -61,6 +61,12 @@ def is_exiting(pid: int) -> bool:
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
+def ancestors_of(pid: int) -> list[int]:
+    """The parent first."""
+    fields = _stat(pid)
+    return [int(fields[1]), *ancestors_of(int(fields[1]))] if fields and int(fields[1]) else []
+
+
 def children_of(pid: int) -> list[int]:
     """psutil's way reads every process of the host, so it is only the fallback."""
     children: list[int] = []

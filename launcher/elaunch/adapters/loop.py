@@ -12,22 +12,22 @@ from elaunch.checkpoint.group import joined_group
 from elaunch.errors import UsageError
 from elaunch.events import Action, Restored, Saved, Stage, covers
 from elaunch.plan import DRILL_VARIABLE
-from elaunch.worker.link import this_rank
 from elaunch.worker.metrics import Meter
 from elaunch.worker.orders import FromAgent
+from elaunch.worker.program.attaching import link_for_api
 from elaunch.worker.termination import Termination, shield_loader_workers
 
 
 @functools.cache
 def _orders() -> FromAgent | None:
     """One for the process, which may train several models."""
-    link = this_rank()
+    link = link_for_api()
     return FromAgent(link.page, link.channel, period=0) if link.channel else None
 
 
 class ForeignLoop:
     def __init__(self) -> None:
-        self._link = link = this_rank()
+        self._link = link = link_for_api()
         self.run = link.seat.run if link.seat else None
         if link.seat and (link.seat.run.replay is not None or link.seat.focus.skip):
             raise UsageError("only a job.steps loop can replay or skip a step")

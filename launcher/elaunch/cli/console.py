@@ -24,6 +24,7 @@ from elaunch.report.wording import (
     snapshots_line,
 )
 from elaunch.text import count, encodable, format_duration, printable
+from elaunch.worker.spawning import PROGRAM
 
 _PLAIN_INTERVAL = 10.0
 _RATE_WINDOW = 60
@@ -192,8 +193,17 @@ def _opening(request: Request, launched: entries.Launched) -> str:
         f"▶ {launched.name}: {workers}, run folder "
         f"{request.run_dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "
         f"{_cadence(request.checkpoints)}"
-        + "; no snapshots (snapshot.memory=0)"
-        * (request.checkpoints.snapshot_memory == 0)
+        + "; no snapshots (snapshot.memory=0)" * (request.checkpoints.snapshot_memory == 0)
+        + _about_program(request)
+    )
+
+
+def _about_program(request: Request) -> str:
+    if request.target[0] != PROGRAM:
+        return ""
+    return (
+        f"\n  {request.target[1]} runs as a program, so there are no warm starts; checkpoints and "
+        "hang detection need a Python that has elaunch installed"
     )
 
 

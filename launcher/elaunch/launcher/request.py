@@ -193,7 +193,7 @@ def _notices(given: settings.Settings, target: list[str], runs: str, alone: bool
             "the ranks run in a copy of cluster.code that Ray removes, so give the script absolute "
             "paths for what it writes"
         )
-    if target[0] == PROGRAM and runs != "program":
+    if runs != "program" and target[:2] == [PROGRAM, os.environ.get("PYTHON_EXEC")]:
         notices.append("PYTHON_EXEC is another Python, so the script is run as with --no-python")
     return notices
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 from elaunch.config import recipes
 from elaunch.errors import UsageError, did_you_mean
 from elaunch.plan import LOOPBACK
+from elaunch.worker.program.shells import is_shell_script, with_interpreter
 from elaunch.worker.spawning import PROGRAM, with_local_rank
 
 
@@ -30,6 +31,8 @@ def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> li
         raise UsageError(f"{where}: name a script, or try `elaunch +recipe=librispeech`")
     if runs == "program":
         return _program(script)
+    if runs == "script" and is_shell_script(script[0]):
+        return _program([_as_path(script[0]), *script[1:]])
     if runs == "script" and Path(script[0], "__main__.py").is_file():
         script = [os.path.join(script[0], "__main__.py"), *script[1:]]
     if runs == "script" and not (path := Path(script[0])).is_file():
@@ -54,13 +57,20 @@ def run_alone(target: list[str]) -> NoReturn:
         port = free.getsockname()[1]
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     alone |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-    command = target[1:] if target[0] == PROGRAM else [sys.executable, *target]
+    command = with_interpreter(target[1:]) if target[0] == PROGRAM else [sys.executable, *target]
     os.execvpe(command[0], with_local_rank(command, alone), os.environ | alone)
+
+
+def _as_path(name: str) -> str:
+    """So that it is not looked for on PATH."""
+    return name if "/" in name else f"./{name}"
 
 
 def _program(command: list[str]) -> list[str]:
     if shutil.which(command[0]):
         return [PROGRAM, *command]
+    if is_shell_script(command[0]):
+        return [PROGRAM, _as_path(command[0]), *command[1:]]
     if os.path.isfile(command[0]):
         raise UsageError(f"{command[0]} cannot be run: make it executable, and call it ./NAME")
     raise UsageError(f"there is no program {command[0]}")

@@ -22,7 +22,7 @@ from elaunch.checkpoint.errors import NonFinite
 from elaunch.events import Leaving, Stage
 from elaunch.plan import DRILL_VARIABLE
 from elaunch.worker import probe
-from elaunch.worker.link import Link, this_rank
+from elaunch.worker.link import Link, exit_code_for, this_rank
 from elaunch.worker.probe.lookout import Lookout
 from elaunch.worker.spawning import with_local_rank
 
@@ -77,6 +77,10 @@ def run(target: list[str], ending: Ending) -> None:
     if os.getpid() != rank_pid:
         return
     atexit.register(link.page.set_returned)  # it runs once the script's threads have ended
+    warn_if_in_loop(link, rank)
+
+
+def warn_if_in_loop(link: Link, rank: str) -> None:
     if link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
         link.page.set_stage(Stage.LEFT_LOOP)
         link.say(
@@ -107,10 +111,14 @@ def _fail(link: Link, error: BaseException) -> NoReturn:
         frames = frames.tb_next
     error.__traceback__ = frames
     raised = link.report(error)
-    # Otherwise the launcher shows the message, once.
-    if raised.exit_code is None and not isinstance(error, NonFinite):
+    if not is_shown_by_launcher(error):
         sys.excepthook(type(error), error, frames)
     _leave(raised.exit_code or 1)
+
+
+def is_shown_by_launcher(error: BaseException) -> bool:
+    """It shows the message once, and no rank prints a traceback."""
+    return exit_code_for(error) is not None or isinstance(error, NonFinite)
 
 
 def _exit_with(link: Link, code: int, rank_pid: int) -> NoReturn:
@@ -120,13 +128,17 @@ def _exit_with(link: Link, code: int, rank_pid: int) -> NoReturn:
 
 
 def _leave(code: int) -> NoReturn:
+    leave_if_exit_would_wait(code)
+    sys.exit(code)
+
+
+def leave_if_exit_would_wait(code: int) -> None:
     if any(framework.waits_at_exit() for framework in frameworks.imported()):
         # It would wait for all ranks, and the others are waiting for this one in a collective.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         os._exit(code)
-    sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from elaunch.errors import UsageError, install_hint
 from elaunch.frameworks import private_apis
 from elaunch.plan import DRILL_VARIABLE, RECIPE_VARIABLE, Run, Seat, Timeouts
 from elaunch.worker.job import Job
-from elaunch.worker.link import Link, this_rank
+from elaunch.worker.link import Link
+from elaunch.worker.program.attaching import link_for_api
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def init(framework: Literal["torch", "jax"]) -> Job:
         raise UsageError(f'elaunch.init takes "torch" or "jax", not {framework!r}')
     if importlib.util.find_spec(framework) is None:
         raise UsageError(f"{framework} is not installed. {install_hint(framework)}")
-    link = this_rank()
+    link = link_for_api()
     # A notebook may start one job after another; a rank has just the one that it was started for.
     if link.seat and _jobs:
         raise UsageError("elaunch.init was called twice; pass the first job on instead")

@@ -18,7 +18,8 @@ def install(link: Link) -> Lookout:
     lookout, seat = Lookout(link), link.seat
     if seat is None:
         return lookout
-    faulthandler.register(STACKS_SIGNAL, seat.page, all_threads=True)
+    if seat.page >= 0:  # a Python inside a program gets its page only once it trains
+        faulthandler.register(STACKS_SIGNAL, seat.page, all_threads=True)
     processes.allow_tracing_from(seat.run.launcher_pid)
     private_apis.warn_through(link.warn_once)
     hooks = []

@@ -1,0 +1,40 @@
+"""The status page of a rank whose Pythons write to it one after another."""
+
+import mmap
+
+from elaunch.events import Stage
+from elaunch.status_page import _BEATS, _COLLECTIVES, _RETURNED, _STEPPING, _USES_API, Page
+
+_HOLDER = mmap.PAGESIZE // 8 - 1
+
+
+class ProgramPage(Page):
+    @property
+    def holder(self) -> int:
+        """The pid of the Python that may write to it."""
+        return self._words[_HOLDER]
+
+    def hand_to(self, pid: int) -> None:
+        """Clear what the last Python left. To the policy, the rank's counts must never go back."""
+        words = self._words
+        words[_HOLDER] = pid
+        collectives, words[_COLLECTIVES] = words[_COLLECTIVES], 0
+        words[_BEATS] += collectives
+        words[_RETURNED] = words[_STEPPING] = words[_USES_API] = 0
+        self.set_compiling(False)
+        self.set_phase("", 0)
+        # Not back to the start: the deadline for the rendezvous runs once in an attempt.
+        self.set_stage(Stage.JOINED if self.position().stage >= Stage.JOINED else Stage.STARTING)
+
+    def release(self) -> None:
+        """Its Python has ended. What the program does next is like the work of an exit handler."""
+        self.set_compiling(False)
+        self.set_phase("", 0)
+        self.set_returned()
+
+    def move_to(self, descriptor: int) -> None:
+        """Write to another page from now on; with -1, to one that nobody else sees."""
+        before = self.position()
+        Page.__init__(self, descriptor)
+        self.note_patience(before.patience)
+        self.set_compiling(before.compiling)

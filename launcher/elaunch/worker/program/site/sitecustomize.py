@@ -1,0 +1,68 @@
+"""Attaches elaunch to each Python that a rank's program starts. Its folder is on PYTHONPATH.
+
+Any Python may load this file, even an old one that has no elaunch, and must then run as it would
+without it. So it uses only the standard library and old syntax.
+"""
+
+import os
+import sys
+
+
+def _restore_path():
+    # type: () -> None
+    here, given = os.path.dirname(__file__), os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    # With no PYTHONPATH before, `$PYTHONPATH:src` has an empty entry, which is the working folder.
+    if here + os.sep in given and len(given) > 1:
+        sys.path[:] = [os.getcwd() if folder == here else folder for folder in sys.path]
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+
+
+def _run_the_users_own():
+    # type: () -> None
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if "sitecustomize" not in str(error):
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+def _attach(address):
+    # type: (str) -> None
+    try:
+        from elaunch.worker.program import attaching
+    except Exception as error:
+        for name in [name for name in sys.modules if name.split(".")[0] == "elaunch"]:
+            del sys.modules[name]
+        _tell_of_missing_elaunch(address, str(error))
+    else:
+        attaching.attach()
+
+
+def _tell_of_missing_elaunch(address, reason):
+    # type: (str, str) -> None
+    import json
+    import socket
+
+    rank, path = address.split(":", 1)
+    request = {"type": "Lacking", "rank": int(rank), "python": sys.executable, "reason": reason}
+    packages = [os.path.join(folder, name) for folder in sys.path for name in ("torch", "jax")]
+    request["has_framework"] = any(map(os.path.isdir, packages))
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(path)
+        connection.sendall((json.dumps(request) + "\n").encode())
+    except Exception:  # the socket is out of reach, as in a container
+        pass
+    finally:
+        connection.close()
+
+
+try:
+    _restore_path()
+    _run_the_users_own()
+finally:
+    if os.environ.get("ELAUNCH_PROGRAM"):
+        _attach(os.environ["ELAUNCH_PROGRAM"])

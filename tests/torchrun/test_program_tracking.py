@@ -1,0 +1,169 @@
+"""What the fork server makes of a program's Pythons: real processes, with the test as the agent."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import types
+import venv
+
+import pytest
+
+from elaunch import commands, events
+from elaunch.channel import Channel, readable
+from elaunch.config import checked, settings
+from elaunch.plan import Run, Seat
+from elaunch.status_page import Page
+from elaunch.worker.program.server import ProgramServer
+from elaunch.worker.program.tracking import Program
+from elaunch.worker.spawning import Spawn
+from harness import ROOT, wait_for
+
+# What `elaunch.init` and an optimizer's step do, without the time that a framework takes to import.
+PREAMBLE = """\
+import os, signal, sys
+from elaunch.events import Stage
+from elaunch.worker.program import attaching
+def init():
+    link = attaching.link_for_api()
+    link.page.set_uses_api()
+    return link
+def step():
+    attaching.attach().link.page.count_optimizer_step()
+"""
+
+
+@pytest.fixture
+def run(tmp_path, tmp_path_factory):
+    """Runs a shell script, in which `py CODE` is a Python that has `init` and `step`."""
+    given = settings.Settings()
+    facts = Run("id", "", 0, None, checked.timeouts(given), checked.checkpoints(given, ""))
+    place = {"RANK": "0", "WORLD_SIZE": "1"}
+    server = ProgramServer(f"{tmp_path_factory.mktemp('s')}/s")
+    (tmp_path / "preamble.py").write_text(PREAMBLE)
+    function = 'py() { "$PY" -c "from preamble import *; $1"; }\n'
+
+    def run(text, orders=(), path=f"{ROOT}/launcher"):
+        env = {"PATH": os.environ["PATH"], "PY": sys.executable, **place}
+        env |= server.variables(0, {"PYTHONPATH": path})
+        ours, theirs = socket.socketpair()
+        agent = Channel(ours, events.RankMessage)
+        for order in orders:
+            agent.send(order)
+        with (tmp_path / "output").open("w") as output:
+            shell = subprocess.Popen(
+                ["bash", "-c", function + text], cwd=tmp_path, env=env, stdout=output
+            )
+        request = Spawn(0, Seat(facts, attempt=0, snapshot=7), place, {})
+        program = Program(request, shell.pid, Page.new_descriptor(), theirs.detach())
+
+        def is_over():
+            program.code = shell.poll()
+            while ready := readable(server.sources(), 0.01):
+                server.serve(ready, {0: program})
+            program.watched_pid()
+            return program.is_over()
+
+        wait_for(is_over)
+        code = program.conclude(program.code, by_us=False)
+        messages = agent.available()
+        program.close()
+        agent.close()
+        return types.SimpleNamespace(
+            code=code,
+            lines=(tmp_path / "output").read_text().splitlines(),
+            raised=[each.summary for each in messages if isinstance(each, events.Raised)],
+            said=" ".join(each.text for each in messages if isinstance(each, events.Said)),
+        )
+
+    yield run
+    for source in server.sources():
+        source.close()
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """An environment without elaunch."""
+    venv.create(tmp_path / "bare", symlinks=True)
+    return tmp_path / "bare/bin/python"
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "raised"),
+    [
+        ("py 'init(); 1 / 0' | cat", 1, ["ZeroDivisionError: division by zero"]),
+        ("py 'init(); sys.exit(3)' | cat", 3, []),
+        ("py 'init(); raise SystemExit(3)' || exit", 3, []),
+        ("py '1 / 0' || exit 4", 4, ["ZeroDivisionError: division by zero"]),
+        ("py '1 / 0'; py pass; exit 4", 4, []),
+        ("py 'init(); os.kill(os.getpid(), 9)' || exit", -signal.SIGKILL, []),
+        ("py 'os._exit(0)'; exit 255", 255, []),
+        ("py pass; exit 137", 137, []),
+    ],
+)
+def test_how_a_rank_ends(run, text, code, raised):
+    ended = run(text)
+    assert (ended.code, ended.raised) == (code, raised)
+
+
+@pytest.mark.parametrize(
+    "survived",
+    [
+        "try: sys.exit(3)\nexcept SystemExit: pass",
+        "import ctypes; ctypes.pythonapi.PyRun_SimpleString(b'1 / 0')",  # as extensions print one
+        "import code; code.InteractiveInterpreter().runsource('1 / 0')",
+    ],
+)
+def test_an_error_that_the_script_survives_is_no_failure(run, tmp_path, survived):
+    (tmp_path / "train.py").write_text(f"from preamble import *\ninit()\n{survived}\n")
+    ended = run('"$PY" train.py; true')
+    assert (ended.code, ended.raised, ended.said) == (0, [], "")
+
+
+@pytest.mark.parametrize(
+    ("end", "told"), [("1 / 0", "raised ZeroDivision"), ("os.kill(os.getpid(), 9)", "was killed")]
+)
+def test_a_failed_training_that_a_pipe_hides_is_warned_of(run, end, told):
+    ended = run(f"py 'step(); {end}' | cat")
+    assert ended.code == 0
+    assert told in ended.said
+    assert "pipefail" in ended.said
+
+
+def test_the_snapshot_is_kept_for_the_first_python_that_has_a_loop(run):
+    show, loop = "link = init(); print(link.seat.snapshot)", "link.page.set_stage(Stage.AFTER_LOOP)"
+    assert run(f"py '{show}'; py '{show}; {loop}'; py '{show}'").lines == ["7", "7", "None"]
+
+
+def test_an_order_that_comes_during_an_evaluation_reaches_the_next_loop(run):
+    order = commands.Order(attempt=0, step=5, actions=frozenset({events.Action.SAVE}))
+    text = "py 'step()'; py 'signal.alarm(60); print(init().channel.receive().step)'"
+    assert run(text, [order]).lines == ["5"]
+
+
+@pytest.mark.parametrize("flag", ["-E", "-I"])
+def test_the_api_works_in_a_python_that_ignores_pythonpath(run, flag):
+    imports = f"import sys; sys.path[:0] = '.', '{ROOT}/launcher'; from preamble import init"
+    assert run(f'"$PY" {flag} -c "{imports}; print(init().seat.run.id)"; true').lines == ["id"]
+
+
+def test_the_ranks_children_get_the_users_environment(run):
+    text = """py 'init(); os.system("echo $PYTHONPATH ${ELAUNCH_PROGRAM-unset}")'; true"""
+    assert run(text).lines == [f"{ROOT}/launcher unset"]
+
+
+@pytest.mark.parametrize(("added", "finds_it"), [("", False), (":src", True)])
+def test_adding_to_an_empty_pythonpath_adds_the_working_folder(run, bare, added, finds_it):
+    text = f"""PYTHONPATH=$PYTHONPATH{added} {bare} -Pc 'import preamble' 2>&1; true"""
+    assert ("No module named 'preamble'" not in run(text, path="").lines[-1]) == finds_it
+
+
+def test_a_python_without_elaunch_is_warned_of_if_it_may_be_the_one_that_trains(run, bare):
+    alone, as_a_tool = f"{bare} -c 'print(6 * 7)'", f"{bare} -c pass; py 'step()'"
+    ended = run(alone)
+    assert ended.lines == ["42"]
+    assert f"{bare} cannot import elaunch" in ended.said
+    assert not run(as_a_tool).said
+    (next(bare.parents[1].glob("lib/*/site-packages")) / "torch").mkdir()
+    assert f"{bare} cannot import elaunch" in run(as_a_tool).said
