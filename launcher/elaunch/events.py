@@ -77,6 +77,8 @@ class Position(Struct, frozen=True):
     compiling: bool = False
     patience: float = 0.0  # the longest timeout that the script gave one of its groups
     stopped: bool = False
+    lifted_timeout: float = 0.0  # the shortest default of the framework's that elaunch has lifted
+    blind: bool = False  # the probe cannot tell whether the rank waits in a collective
 
     def phase_name(self) -> str:
         names = {

@@ -34,6 +34,8 @@ class Collective(Struct, frozen=True):
     members: tuple[int, ...] | None = None  # None: all ranks, or not known
     usual: bool = True  # this rank has been through the like of it before
     size: str = ""  # types and counts of elements, where they must agree between ranks
+    queued: bool = False  # the rank has issued it, and its GPU has not come to it
+    timeout: float = 0.0  # the framework's default for it, if elaunch has lifted that
 
 
 class Finding(Struct, frozen=True):

@@ -22,6 +22,7 @@ _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _PATIENCE_MS = ra
 _LOOKS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
 _GIVEN_UP, _SNAPSHOT_STEP = range(17, 19)
 _LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
+_UPDATES, _LIFTED_MS, _BLIND = range(24, 27)
 _PHASE = slice(256, 320)
 
 
@@ -32,6 +33,11 @@ class Counts(NamedTuple):
     collectives: int  # it may be a look behind
     looks: int  # of the probe
     waits: int  # the looks that found the rank waiting in a collective
+    updates: int = 0  # the looks that found a collective, a send or a receive begun or finished
+
+    @property
+    def activity(self) -> int:
+        return self.beats + self.collectives + self.updates
 
 
 class Page:
@@ -66,10 +72,12 @@ class Page:
             compiling=bool(words[_COMPILING]),
             patience=words[_PATIENCE_MS] / 1000,
             stopped=stopped,
+            lifted_timeout=words[_LIFTED_MS] / 1000,
+            blind=bool(words[_BLIND]),
         )
 
     def counts(self) -> Counts:
-        places = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _LOOKS, _WAITS)
+        places = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _LOOKS, _WAITS, _UPDATES)
         return Counts(*(self._words[place] for place in places))
 
     @property
@@ -154,7 +162,11 @@ class Page:
         words[_STEPPING] = 1
 
     def set_collectives(self, count: int) -> None:
-        self._words[_COLLECTIVES] = count
+        """It never goes down, or the supervisor would take the agent's report for an old one."""
+        self._words[_COLLECTIVES] = max(count, self._words[_COLLECTIVES])
+
+    def count_update(self) -> None:
+        self._words[_UPDATES] += 1
 
     def set_stepping(self) -> None:
         self._words[_STEPPING] = 1
@@ -167,6 +179,13 @@ class Page:
 
     def note_patience(self, seconds: float) -> None:
         self._words[_PATIENCE_MS] = max(self._words[_PATIENCE_MS], round(seconds * 1000))
+
+    def note_lifted_timeout(self, seconds: float) -> None:
+        new = round(seconds * 1000)
+        self._words[_LIFTED_MS] = min(new, self._words[_LIFTED_MS] or new)
+
+    def set_blind(self) -> None:
+        self._words[_BLIND] = 1
 
     def count_look(self, waiting: bool) -> None:
         self._words[_LOOKS] += 1

@@ -179,7 +179,7 @@ class Crew:
             self.attempt,
             list(groups.items()),
             moves=sum(each.moves for each in counts.values()),
-            activity=sum(each.beats + each.collectives for each in counts.values()),
+            activity=sum(each.activity for each in counts.values()),
             clues=tuple(clue for worker in live.values() for clue in worker.log.clues.fresh()),
             stint=self._stint(),
         )

@@ -32,15 +32,22 @@ STORE = PrivateApi(
 GROUP_NAMES = PrivateApi(
     "the names of process groups",
     "torch.distributed",
-    ("distributed_c10d._world.pg_names",),
-    "a hang in a subgroup may be blamed on ranks outside it",
+    ("distributed_c10d._world.pg_names", "distributed_c10d._world.pg_group_ranks"),
+    "a hang names no collective and may name no culprit",
 )
 GLOO_RECORDER = PrivateApi(
     "gloo's flight recorder",
     "torch.distributed",
     (f"{_C10D}:_dump_fr_trace_json",),
-    "ranks in different gloo collectives are found only at a deadline",
+    "elaunch records gloo's collectives itself, more slowly and only in a job without NCCL",
     since=(2, 8),
+)
+DISPATCHER = PrivateApi(
+    "a way to intercept collectives",
+    "torch.distributed",
+    ("ProcessGroup.unbox", "Work.unbox", "torch._C:_dispatch_keyset_full_after"),
+    "a desync in gloo is not seen, and a hang in DDP may name no culprit",
+    applies=lambda: version_of("torch") < GLOO_RECORDER.since,
 )
 NCCL_RECORDER = PrivateApi(
     "NCCL's flight recorder",
@@ -48,6 +55,39 @@ NCCL_RECORDER = PrivateApi(
     (f"{_C10D}:_dump_nccl_trace_json",),
     "a hang in NCCL names no collective and may name no culprit",
     applies=_has_nccl,
+)
+NCCL2_RECORDER = PrivateApi(
+    "the flight recorder of ProcessGroupNCCL2",
+    "torch.distributed",
+    (f"{_C10D}:_dump_fr_trace_json", f"{_C10D}:FlightRecorderHook"),
+    "a hang in NCCL names no collective and may name no culprit",
+    applies=lambda: version_of("torch") >= (2, 15) and _has_nccl(),
+)
+NEW_GROUPS = PrivateApi(
+    "the making of process groups",
+    "torch",
+    ("distributed.distributed_c10d._new_process_group_helper",),
+    "its flight recorder may be off, and a hang may last until timeouts.collective",
+    patched=True,
+)
+BATCHES = PrivateApi(
+    "the result of a batch of sends and receives",
+    "torch",
+    (
+        "distributed.ProcessGroup._start_coalescing",
+        "distributed.ProcessGroup._end_coalescing",
+        "distributed.Work.get_future_result",
+    ),
+    "a rank that waits in batch_isend_irecv is not seen to wait",
+    patched=True,
+    applies=lambda: hasattr(sys.modules.get(_C10D), "ProcessGroupNCCL2"),
+)
+CUDA_GRAPHS = PrivateApi(
+    "the capture and replay of CUDA graphs",
+    "torch",
+    ("cuda.CUDAGraph.capture_begin", "cuda.CUDAGraph.capture_end", "cuda.CUDAGraph.replay"),
+    "replays do not count as progress",
+    patched=True,
 )
 WORK_WAIT = PrivateApi(
     "the wait for a collective",

@@ -30,7 +30,7 @@ class Torch(Framework):
     def hooks(
         self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
     ) -> list[Hook]:
-        watcher = sensor.TorchSensor(link)
+        watcher = sensor.TorchSensor(link, timeouts)
 
         def on_torch(torch: Any) -> None:
             watcher.attach(torch)

@@ -17,7 +17,10 @@ _TORCH_GROUPS, _JAX_GROUP = "torch/distributed/distributed_c10d.py", "jax/_src/d
 _OUR_BOARD = ("elaunch/frameworks/torch/store.py", "elaunch/frameworks/jax/store.py")
 _OUR_PROBE = "elaunch/frameworks/torch/sensor.py"
 _BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the flight recorder
+# These return at once, unless NCCL has yet to make or connect a communicator.
+_LAUNCH = re.compile(r"(?!.*object)(i?send|i?recv|broadcast|(all_|reduce|gather|scatter)\w*)")
 _RENDEZVOUS = Collective("the rendezvous", "", 0)
+_GPU_BEHIND = "its GPU has not started its collective, so an earlier kernel has not finished"
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,17 @@ def left_too_soon(attempt: Attempt, findings: Findings, found: Blame) -> bool:
     return found.gone and (unjoined or behind or _left_before_save(attempt))
 
 
+def may_wait_unseen(attempt: Attempt, findings: Findings) -> list[int]:
+    """The ranks that may be in a collective of which their probe can say nothing."""
+    return [
+        rank
+        for rank, at in attempt.live_by_rank().items()
+        if (finding := findings.get(rank))
+        and not finding.waits_in
+        and (at.blind or finding.mute or _launch_of(finding))
+    ]
+
+
 def _left_before_save(attempt: Attempt) -> bool:
     positions = [at for at, _ in attempt.positions()]
     saved = max((at.step for at in positions if at.phase == SAVING), default=0)
@@ -98,6 +112,8 @@ def _other_grounds(
 ) -> Iterable[tuple[str, list[int]]]:
     """With nobody waiting or everybody, from the strongest to the weakest."""
     yield "", impaired
+    if not all(wait.queued for wait in waits.values()):
+        yield _GPU_BEHIND, [rank for rank, wait in waits.items() if wait.queued]
     yield "", [rank for rank, at in working.items() if at.phase not in ("", SAVING, RESTORING)]
     if len({wait.group for wait in waits.values()}) == 1:
         yield "it is in an earlier collective", _lowest({r: w.number for r, w in waits.items()})
@@ -139,4 +155,11 @@ def _wait_of(at: Position, finding: Finding | None, all_saving: bool) -> Collect
     call = caller if in_work else top
     if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
         return Collective(call.function, "", 0)
-    return Collective("a send or a receive", "", 0) if in_work else None
+    return Collective("a send or a receive", "", 0) if in_work else _launch_of(finding)
+
+
+def _launch_of(finding: Finding | None) -> Collective | None:
+    top = next(iter(stacks.main_frames(finding)), None)
+    if top and top.file.endswith(_TORCH_GROUPS) and _LAUNCH.fullmatch(top.function):
+        return Collective(top.function, "", 0)
+    return None

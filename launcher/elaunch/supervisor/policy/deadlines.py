@@ -1,8 +1,10 @@
 """Whether an attempt has stood still for longer than its settings allow."""
 
+import math
 from dataclasses import dataclass
 
 from elaunch.events import RESTORING, SAVING, Position, Stage
+from elaunch.findings import Collective
 from elaunch.plan import Timeouts
 from elaunch.supervisor.policy.attempt import Attempt, gives_signals
 
@@ -20,22 +22,54 @@ class Deadline:
 
 
 def overrun(attempt: Attempt, timeouts: Timeouts, clock: float) -> Deadline | None:
-    live = {position for position, _ in attempt.live()}
-    if any(position.stage is Stage.RENDEZVOUS for position in live):
-        deadlines = [_rendezvous(attempt, live, timeouts)]
-    else:
-        stepping = any(position.stepping for position, _ in attempt.positions())
-        facts = stepping, any(position.phase == RESTORING for position in live), timeouts
-        timed = [(at, d) for at in live if (d := _deadline(attempt, at, *facts))]
-        # Ranks that have come to a save are only waiting, as long as others have not.
-        working = [deadline for at, deadline in timed if at.phase not in (SAVING, RESTORING)]
-        deadlines = working or [deadline for _, deadline in timed]
+    deadlines = _deadlines(attempt, timeouts)
     # The latest wins: a declared phase also covers the ranks that wait for it.
     last = max(deadlines, key=lambda deadline: (deadline.end, deadline.source), default=None)
     if last is None or clock <= last.end:
         return None
     needs_waiter = all(deadline.needs_waiter for deadline in deadlines)
     return Deadline(last.since, last.seconds, last.source, needs_waiter)
+
+
+def lifted_overrun(
+    attempt: Attempt,
+    timeouts: Timeouts,
+    waits: dict[int, Collective],
+    may_wait_since: dict[int, float],
+    clock: float,
+) -> Deadline | None:
+    """The timeout that elaunch has lifted, once the framework alone would have ended the attempt.
+
+    It yields to what the user asked for: a deadline that was set, a phase, or the API's loop.
+    """
+    asked = {f"timeouts.{name}" for name in timeouts.chosen}
+    if "timeouts.collective" in asked or any(
+        not each.needs_waiter or each.source in asked for each in _deadlines(attempt, timeouts)
+    ):
+        return None
+    live = attempt.live_by_rank()
+    limits = [(attempt.active, wait.timeout) for wait in waits.values() if wait.timeout]
+    # Their group is unknown, so it may be the one to which the script gave a longer timeout.
+    limits += [
+        (since, max(at.lifted_timeout, at.patience))
+        for rank, since in may_wait_since.items()
+        if (at := live.get(rank)) and at.lifted_timeout
+    ]
+    since, seconds = min(limits, key=sum, default=(clock, math.inf))
+    passed = clock >= since + seconds
+    return Deadline(since, seconds, "the framework's own timeout") if passed else None
+
+
+def _deadlines(attempt: Attempt, timeouts: Timeouts) -> list[Deadline]:
+    live = {position for position, _ in attempt.live()}
+    if any(position.stage is Stage.RENDEZVOUS for position in live):
+        return [_rendezvous(attempt, live, timeouts)]
+    stepping = any(position.stepping for position, _ in attempt.positions())
+    facts = stepping, any(position.phase == RESTORING for position in live), timeouts
+    timed = [(at, d) for at in live if (d := _deadline(attempt, at, *facts))]
+    # Ranks that have come to a save are only waiting, as long as others have not.
+    working = [deadline for at, deadline in timed if at.phase not in (SAVING, RESTORING)]
+    return working or [deadline for _, deadline in timed]
 
 
 def _deadline(

@@ -199,7 +199,8 @@ class Stall:
             if at.compiling:
                 parts.append("compiling")
             if finding and finding.waits_in:
-                parts.append(f"waiting in {_named(finding.waits_in)}")
+                how = "its GPU has not started" if finding.waits_in.queued else "waiting in"
+                parts.append(f"{how} {_named(finding.waits_in)}")
             elif finding and finding.last:
                 parts.append(f"last finished {_named(finding.last)}")
             standings.setdefault(", ".join(parts), []).append(rank)

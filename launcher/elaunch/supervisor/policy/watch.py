@@ -4,8 +4,9 @@
   growing intervals. That alone earns a warning at most.
 - It is killed on proof: a rank stays stopped, ranks are in different collectives, a rank that the
   others wait for has ended, or a rank logged a fatal error and did nothing since.
-- Otherwise it is killed at its deadline. Nothing is killed without a fresh inspection, and an
-  inspection counts only if the attempt did not move while it ran.
+- Otherwise it is killed at its deadline, or when the framework's own timeout would have ended it.
+- Nothing is killed without a fresh inspection, and an inspection counts only if the attempt did not
+  move while it ran.
 """
 
 import collections
@@ -58,6 +59,7 @@ class Watch:
         self._active = attempt.active
         self._stepping = False
         self._next_look = 0.0
+        self._may_wait_since: dict[int, float] | None = None  # by rank; None before any inspection
         self._handled: set[str] = set()
         self._warned: dict[tuple[str, tuple[int, ...]], float] = {}
 
@@ -106,6 +108,8 @@ class Watch:
         stall = Stall(self._attempt, inquiry.findings, found, self._causes)
         overview = stall.overview() if inquiry.wanted else None
         idle = clock - self._active if inquiry.active == self._active else 0.0
+        if idle:
+            self._note_unseen_waits(inquiry.findings, clock)
         if idle >= self._patience() and (proven := self._proof(stall)):
             return Ruling(proven, overview=overview)
         if slow := self._slowness(stall, clock, still=idle > 0):
@@ -119,13 +123,21 @@ class Watch:
         if attempt.active != self._active:
             if self._stepping:
                 self._pauses.append(attempt.active - self._active)
-            self._active, self._next_look = attempt.active, 0.0
+            self._active, self._next_look, self._may_wait_since = attempt.active, 0.0, None
             self._stepping = any(at.stepping and not at.compiling for at, _ in attempt.live())
         stopped = (rank for at, ranks in attempt.live() if at.stopped for rank in ranks)
         self._stopped_since = {rank: self._stopped_since.get(rank, clock) for rank in stopped}
         self._clues_since = {clue: self._clues_since.get(clue, clock) for clue in attempt.clues()}
         if self._handled:
             self._handled &= self._triggers(clock)
+
+    def _note_unseen_waits(self, findings: blame.Findings, clock: float) -> None:
+        """Such a wait shows no start, so it counts from when inspections began to find it."""
+        known = self._may_wait_since
+        self._may_wait_since = {
+            rank: self._active if known is None else known.get(rank, clock)
+            for rank in blame.may_wait_unseen(self._attempt, findings)
+        }
 
     def _patience(self) -> float:
         return max(SUSPECT_AFTER, _USUAL_PAUSES * self.usual_pause)
@@ -138,6 +150,9 @@ class Watch:
             "frozen": self._frozen(clock),
             "stuck": self._stuck(clock),
             "deadline": deadlines.overrun(self._attempt, self._timeouts, clock),
+            "lifted": any(
+                0 < at.lifted_timeout <= clock - self._active for at, _ in self._attempt.live()
+            ),
         }
         return {name for name, holds in reasons.items() if holds}
 
@@ -194,7 +209,10 @@ class Watch:
             return self._proof(stall, late=True) or slow
         overrun = deadlines.overrun(self._attempt, self._timeouts, clock)
         if overrun is None or (overrun.needs_waiter and not (still and stall.blame.waits)):
-            return None
+            waits = stall.blame.waits, self._may_wait_since or {}
+            overrun = deadlines.lifted_overrun(self._attempt, self._timeouts, *waits, clock)
+            if overrun is None or not still:
+                return None
         return (self._proof(stall, late=True) if still else None) or stall.overrun(overrun)
 
     def _suspicion(self, stall: Stall, idle: float) -> Case | None:

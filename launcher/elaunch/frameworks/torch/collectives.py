@@ -1,0 +1,237 @@
+"""A rank's collectives: whether they go on, and which one the rank waits in.
+
+elaunch lifts torch's default timeouts, so it must end every hang that they would have ended. A
+group whose collectives cannot be seen keeps torch's timeout, or else the page says that the rank is
+blind, and the supervisor then takes it to be waiting.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from elaunch.findings import Collective
+from elaunch.frameworks.interface import RankLink
+from elaunch.frameworks.private_apis import PrivateApi, attach, failed
+from elaunch.frameworks.torch import private_apis as apis
+from elaunch.frameworks.torch import recorder
+from elaunch.frameworks.torch.batches import Batches
+from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
+from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
+from elaunch.frameworks.torch.recorder import NATIVE_NCCL, Record, Trace
+from elaunch.plan import Timeouts
+
+_SAME_SIZES = ("all_reduce", "broadcast", "reduce")
+_SET_UP_COLLECTIVES = 10  # building a DDP model takes a few; more than this is a loop
+_DEFAULTS = ("default_pg_timeout", "default_pg_nccl_timeout")
+_BACKENDS = ("gloo", "nccl", "undefined", "fake")
+_UNSEEN = "a desync is not noticed and a hang may name no culprit"
+_RECORDER_OFF = f"the buffer of torch's flight recorder is set to 0, so {_UNSEEN}"
+
+
+class Collectives:
+    def __init__(self, link: RankLink, timeouts: Timeouts, graphs: CudaGraphs) -> None:
+        self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
+        self._batches = Batches(graphs, functools.partial(self._go_blind, apis.BATCHES))
+        self._torch: Any = None
+        self._dumps: dict[str, Callable[[bool], Trace]] = {}  # by back end
+        self._hooked = False  # the recorders count from 0, and are dumped by name
+        self._lifted: dict[str, float] = {}  # by group: torch's default timeout, or 0 if it applies
+        self._highest: dict[tuple[bool, str], int] = {}  # each group's count
+        self._seen: tuple[Any, ...] = ([], {})  # at the last look
+
+    def attach(self, torch: Any) -> None:
+        self._torch, native = torch, torch._C._distributed_c10d
+        if generic := getattr(native, "_dump_fr_trace_json", None):
+            self._dumps["gloo"] = functools.partial(_dump, generic, ())
+            self._hooked = "backend" in (generic.__doc__ or "").strip().partition("\n")[0]
+            for name in recorder.HOOKED_NCCL if self._hooked else ():
+                self._dumps[name] = functools.partial(_dump, generic, (name,))
+        if nccl := getattr(native, "_dump_nccl_trace_json", None):
+            self._dumps[NATIVE_NCCL] = functools.partial(_dump, nccl, ())
+        attach(apis.NEW_GROUPS, self._watch_new_groups)
+        attach(apis.BATCHES, lambda: self._batches.watch(native.ProcessGroup))
+
+    def look(self) -> bool:
+        """Bring the page up to date, and say whether a collective seems to be unfinished."""
+        if not self._torch or not self._torch.distributed.is_initialized():
+            return False
+        statuses = [
+            (backend == NATIVE_NCCL, group, status)
+            for backend, trace in self._traces(with_records=False).items()
+            for group, status in trace.pg_status.items()
+        ]
+        for native, group, status in statuses:
+            count = status.last_enqueued_collective + (self._hooked and not native)
+            self._highest[native, group] = max(count, self._highest.get((native, group), 0))
+        self._page.set_collectives(total := sum(self._highest.values()))
+        if total > _SET_UP_COLLECTIVES:
+            self._page.set_stepping()
+        if (seen := (statuses, self._nccl_calls())) != self._seen:
+            self._seen = seen
+            self._page.count_update()
+        return self._batches.any_unfinished() or any(
+            status.last_enqueued_collective != status.last_completed_collective
+            for _, _, status in statuses
+        )
+
+    def oldest_and_newest(self) -> tuple[Collective | None, Collective | None]:
+        """The oldest that is unfinished, and the newest of all."""
+        if not self._torch or not self._torch.distributed.is_initialized():
+            return None, None
+        with self._graphs.capture_lock:
+            traces = self._traces(with_records=True)
+        groups = self._groups()
+        records = [
+            record
+            for trace in traces.values()
+            for record in recorder.operations(trace.entries)
+            # Those of a capture or of a destroyed group never retire.
+            if not self._graphs.was_capturing(record.time_created_ns) and record.group in groups
+        ]
+        records += self._batches.unfinished(records)
+        records.sort(key=lambda record: record.time_created_ns)
+        finished = [record for record in records if record.retired]
+        oldest = next((record for record in records if not record.retired), None)
+        newest = self._collective(records[-1], finished, groups) if records else None
+        if oldest:
+            return self._collective(oldest, finished, groups), newest
+        return self._communicator_set_up(traces.get(NATIVE_NCCL), groups), newest
+
+    def _watch_new_groups(self) -> None:
+        c10d = self._torch.distributed.distributed_c10d
+        original = c10d._new_process_group_helper
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def new_group(*args: Any, **kwargs: Any) -> Any:
+            call = signature.bind(*args, **kwargs)
+            given = call.arguments
+            backend, name = str(given["backend"]), given["group_name"]
+            visible = self._start_recording(backend)
+            self._lifted[name] = 0
+            if any(given.get("timeout") is getattr(c10d, each) for each in _DEFAULTS):
+                given["timeout"] = self._timeout_of(name, backend, given["timeout"], visible)
+            return original(*call.args, **call.kwargs)
+
+        c10d._new_process_group_helper = new_group
+
+    def _start_recording(self, backend: str) -> bool:
+        """Returns whether the collectives of a new group will be seen."""
+        recorder.set_defaults(backend)
+        if not recorder.is_on():
+            self._link.warn_once(_RECORDER_OFF)
+            return False
+        names = (each.rpartition(":")[2] for each in backend.split(","))
+        if other := next((name for name in names if not name.startswith(_BACKENDS)), None):
+            self._link.warn_once(f"elaunch cannot see {other}'s collectives, so {_UNSEEN}")
+            return False
+        dist = self._torch.distributed
+        on_gpus = "nccl" in backend or (backend == "undefined" and dist.is_nccl_available())
+        # Not in a job with NCCL, whose every collective would pay for it.
+        if "gloo" not in self._dumps and not on_gpus and not dist.is_initialized():
+            attach(apis.DISPATCHER, self._record_gloo)
+        readable = self._traces(with_records=False).keys()
+        if not on_gpus:
+            return "gloo" in readable or dist.is_initialized()
+        needed = self._dumps.keys() - {"gloo"}
+        return bool(needed) and needed <= readable
+
+    def _record_gloo(self) -> None:
+        self._dumps["gloo"] = GlooRecorder(self._torch).trace
+
+    def _timeout_of(self, group: str, backend: str, lifted: Any, visible: bool) -> Any:
+        defaults, timeouts = self._torch.distributed.constants, self._timeouts
+        only_nccl = backend.startswith("nccl") and defaults.default_pg_nccl_timeout
+        own = only_nccl or defaults.default_pg_timeout
+        if own >= lifted:
+            return lifted
+        if not visible:
+            chosen = timeouts.chosen & {"step", "first_step", "collective"} or timeouts.warn_only
+            if not (chosen or self._page.position().uses_api):
+                return own
+            self._page.set_blind()
+        self._lifted[group] = own.total_seconds()
+        self._page.note_lifted_timeout(own.total_seconds())
+        return lifted
+
+    def _traces(self, with_records: bool) -> dict[str, Trace]:
+        """Those that can be read."""
+        traces = {}
+        for backend, dump in list(self._dumps.items()):
+            queries_events = backend == NATIVE_NCCL and self._graphs.is_capturing
+            try:
+                traces[backend] = dump(with_records and not queries_events)
+            except Exception as error:
+                api = {"gloo": apis.GLOO_RECORDER, NATIVE_NCCL: apis.NCCL_RECORDER}
+                self._go_blind(api.get(backend, apis.NCCL2_RECORDER), error)
+        return traces
+
+    def _go_blind(self, api: PrivateApi, error: Exception) -> None:
+        failed(api, error)
+        self._page.set_blind()
+
+    def _groups(self) -> dict[str, list[int]]:
+        """The ranks of each, by its name."""
+        world = self._torch.distributed.distributed_c10d._world
+        ranks = dict(world.pg_group_ranks)
+        names = dict(world.pg_names)
+        return {name: list(ranks[group]) for group, name in names.items() if group in ranks}
+
+    def _nccl_calls(self) -> dict[str, int]:
+        """By group. ProcessGroupNCCL counts a collective before it makes a communicator for it."""
+        if NATIVE_NCCL not in self._dumps:
+            return {}
+        groups = dict(self._torch.distributed.distributed_c10d._world.pg_names)
+        return {
+            name: backend._get_sequence_number_for_group()
+            for group, name in groups.items()
+            for backend in map(group._get_backend, group._device_types)
+            if backend.name() == NATIVE_NCCL
+        }
+
+    def _communicator_set_up(
+        self, trace: Trace | None, groups: dict[str, list[int]]
+    ) -> Collective | None:
+        """ProcessGroupNCCL records a group's first collective only once all members have come."""
+        # A communicator that was made before its group had a name is listed under "".
+        if trace is None or "" in trace.pg_config or not recorder.is_on():
+            return None
+        for name, calls in self._nccl_calls().items():
+            if calls and name in groups and name not in trace.pg_config:
+                members, timeout = self._members(groups[name]), self._lifted_timeout(name)
+                return Collective("NCCL's set-up", "", 0, members=members, timeout=timeout)
+        return None
+
+    def _collective(
+        self, record: Record, finished: list[Record], groups: dict[str, list[int]]
+    ) -> Collective:
+        inputs = list(zip(record.input_dtypes, record.input_sizes, strict=False))
+        inputs = inputs if record.name in _SAME_SIZES else []
+        ranks, peers = groups[record.group], record.peers()
+        lifted = math.isclose(record.timeout_ms / 1000, self._timeouts.collective, abs_tol=1)
+        return Collective(
+            name=record.name,
+            # Sends and receives have no place in their group's order.
+            group="" if record.is_p2p else f"{record.backend}:{record.group}",
+            number=0 if record.is_p2p else record.collective_seq_id,
+            shapes=" ".join(f"{dtype}{shape}" for dtype, shape in inputs),
+            size=" ".join(f"{dtype}*{math.prod(shape)}" for dtype, shape in inputs),
+            members=self._members([r for n, r in enumerate(ranks) if n in peers] or ranks),
+            usual=any(earlier.likeness() == record.likeness() for earlier in finished),
+            queued=recorder.is_queued(record),
+            timeout=self._lifted_timeout(record.group) if lifted else 0,
+        )
+
+    def _members(self, ranks: list[int]) -> tuple[int, ...] | None:
+        everyone = len(ranks) == self._torch.distributed.get_world_size()
+        return None if everyone else tuple(sorted(ranks))
+
+    def _lifted_timeout(self, group: str) -> float:
+        """A group that was split from another has the default group's timeout."""
+        return self._lifted.get(group, next(iter(self._lifted.values()), 0))
+
+
+def _dump(dump: Callable[..., bytes], backend: tuple[str, ...], with_records: bool) -> Trace:
+    return recorder.decode(dump(with_records, False, *backend))

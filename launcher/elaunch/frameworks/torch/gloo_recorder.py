@@ -1,0 +1,89 @@
+"""A flight recorder for gloo, which has none before torch 2.8.
+
+Every collective passes through torch's dispatcher, also those that DDP makes from C++. A kernel
+there notes it and passes it on.
+"""
+
+import collections
+import threading
+import time
+from typing import Any
+
+from elaunch.frameworks.torch.recorder import DEFAULT_SIZE, Record, Status, Trace
+
+# Sends and receives are left out: gloo finishes them only in `Work.wait`, which a stack shows.
+_NAMES = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "allreduce_coalesced",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather",
+    "allgather_coalesced_": "all_gather",
+    "allgather_into_tensor_coalesced_": "all_gather",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "barrier": "barrier",
+    "broadcast_": "broadcast",
+    "gather_": "gather",
+    "reduce_": "reduce",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter",
+    "scatter_": "scatter",
+}
+
+
+class GlooRecorder:
+    def __init__(self, torch: Any) -> None:
+        self._torch, self._dist = torch, torch.distributed
+        self._lock = threading.Lock()
+        self._counts: collections.Counter[str] = collections.Counter()  # by group
+        self._records: collections.deque[Record] = collections.deque(maxlen=DEFAULT_SIZE)
+        self._unfinished: list[tuple[Record, Any]] = []  # with its future
+        self._library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
+        for operator, name in _NAMES.items():
+            self._intercept(operator, name)
+
+    def trace(self, with_records: bool) -> Trace:
+        with self._lock:
+            self._retire()
+            behind = collections.Counter(record.group for record, _ in self._unfinished)
+            status = {group: Status(n, n - behind[group]) for group, n in self._counts.items()}
+            return Trace(status, entries=list(self._records) if with_records else [])
+
+    def _intercept(self, operator: str, name: str) -> None:
+        native, original = self._torch._C, getattr(self._torch.ops.c10d, operator).default
+        # The one key that every call has, under `inference_mode` too.
+        below = native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
+        group_at = [argument.name for argument in original._schema.arguments].index("process_group")
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original.redispatch(keys & below, *args, **kwargs)
+            if keys.has(native.DispatchKey.CPU):
+                work = result[-1] if isinstance(result, tuple) else result
+                self._note(name, args[group_at], args[0], work)
+            return result
+
+        self._library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+
+    def _note(self, name: str, boxed_group: Any, tensors: Any, boxed_work: Any) -> None:
+        try:
+            group = self._dist.ProcessGroup.unbox(boxed_group).group_name
+            future = self._dist.Work.unbox(boxed_work).get_future()
+        except RuntimeError:  # a group with no name, or not gloo's: no rank can record it
+            return
+        tensors = tensors if name in ("all_reduce", "broadcast", "reduce") else []
+        sizes = [list(tensor.shape) for tensor in tensors]
+        dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
+        with self._lock:
+            self._retire()
+            self._counts[group] += 1
+            record = Record(f"gloo:{name}", (group, ""), self._counts[group])
+            record.input_sizes, record.input_dtypes = sizes, dtypes
+            record.time_created_ns = time.time_ns()
+            self._records.append(record)
+            self._unfinished.append((record, future))
+
+    def _retire(self) -> None:
+        for record, future in self._unfinished:
+            record.retired = future.done()
+        self._unfinished = [each for each in self._unfinished if not each[0].retired]
