@@ -4,6 +4,7 @@ Each framework's sensor is in `frameworks/`.
 """
 
 import faulthandler
+import functools
 
 from elaunch import frameworks, processes
 from elaunch.frameworks import private_apis
@@ -24,7 +25,8 @@ def install(link: Link) -> Lookout:
     private_apis.warn_through(link.warn_once)
     hooks = []
     for framework in frameworks.every():
-        hooks += framework.hooks(link, seat.run.timeouts, lookout.add)
+        add_sensor = functools.partial(lookout.add, framework.name)
+        hooks += framework.hooks(link, seat.run.timeouts, add_sensor)
         hooks += private_apis.checks(framework.private_apis)
     after_imports(hooks)
     return lookout

@@ -10,26 +10,33 @@ import random
 import signal
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from elaunch.events import Answer, Described, Stage
+from elaunch.frameworks import private_apis
 from elaunch.frameworks.interface import Sensor
 from elaunch.worker.link import Link
 from elaunch.worker.probe.facts import process_facts
 
 _INTERVAL = 0.1
 _LAST_LOOK_WAIT = 2.0
+_TRIES = 3  # the script runs meanwhile, and may free what a sensor is reading
+
+_T = TypeVar("_T")
 
 
 class Lookout:
     def __init__(self, link: Link) -> None:
         self._link, self._pid = link, os.getpid()
-        self._sensors: list[Sensor] = []
+        self._sensors: list[tuple[str, Sensor]] = []  # with the name of its framework
+        self._failed: set[str] = set()
         self._looking = threading.Lock()
         self._answered = 0
         self._told_versions = self._told_settings = os.environ.get("WORLD_SIZE") == "1"
 
-    def add(self, sensor: Sensor) -> None:
-        self._sensors.append(sensor)
+    def add(self, framework: str, sensor: Sensor) -> None:
+        self._sensors.append((framework, sensor))
         if len(self._sensors) == 1 and os.getpid() == self._pid:
             # Not a `threading` one: a script that joins all of its threads must not meet it.
             _thread.start_new_thread(self._run, ())
@@ -50,9 +57,8 @@ class Lookout:
 
     def _look(self) -> None:
         page, waiting = self._link.page, False
-        for sensor in self._sensors:
-            with contextlib.suppress(Exception):
-                waiting |= sensor.look()
+        for framework, sensor in self._sensors:
+            waiting |= bool(self._ask(framework, sensor.look))
         page.count_look(waiting)
         if not self._told_settings:
             with contextlib.suppress(Exception):
@@ -66,20 +72,36 @@ class Lookout:
         position, facts = self._link.page.position(), {}
         if position.stage >= Stage.JOINED and not self._told_versions:
             self._told_versions, facts = True, process_facts()
-            for sensor in self._sensors:
-                facts |= sensor.versions()
+            for framework, sensor in self._sensors:
+                facts |= self._ask(framework, sensor.versions, blinds=False) or {}
         # Only now, since a script may change these after it has joined.
         elif position.stepping and self._told_versions:
             self._told_settings = True
-            for sensor in self._sensors:
-                facts |= sensor.settings()
+            for framework, sensor in self._sensors:
+                facts |= self._ask(framework, sensor.settings, blinds=False) or {}
         if facts:
             self._link.send(Described(facts))
 
     def _answer(self) -> None:
         waits_in = last = None
-        for sensor in self._sensors:
-            with contextlib.suppress(Exception):
-                unfinished, newest = sensor.collectives()
-                waits_in, last = waits_in or unfinished, last or newest
+        for framework, sensor in self._sensors:
+            unfinished, newest = self._ask(framework, sensor.collectives) or (None, None)
+            waits_in, last = waits_in or unfinished, last or newest
         self._link.send(Answer(self._answered, waits_in, last))
+
+    def _ask(self, framework: str, read: Callable[[], _T], blinds: bool = True) -> _T | None:
+        """None if the sensor fails, which the launch is told once."""
+        for _ in range(_TRIES):
+            try:
+                return read()
+            except Exception as error:
+                problem = error
+        if blinds:
+            self._link.page.set_blind()
+        loss = "a hang may name no culprit" if blinds else "the ranks' settings are not compared"
+        if framework + loss not in self._failed:
+            self._failed.add(framework + loss)
+            name = f"what elaunch reads from it ({type(problem).__name__}: {problem})"
+            with contextlib.suppress(Exception):  # the agent may be gone
+                private_apis.failed(private_apis.PrivateApi(name, framework, (), loss), problem)
+        return None
