@@ -61,12 +61,21 @@
 - name: xla-rendezvous
   kind: rendezvous
   secondary: true
-  contains: [and may be stuck, threads to join the rendezvous]
-  cleared_by: [This thread is unstuck]
+  contains: ["and may be stuck:", threads to join the rendezvous]
+  cleared_by: [This thread is unstuck, Thread is unstuck]
   advice: >-
     One of this process's devices never came to a collective. Look for a device error just before.
     With none, suspect device memory: try a smaller batch or model, or a lower
     XLA_PYTHON_CLIENT_MEM_FRACTION, which leaves NCCL more room.
+
+- name: xla-waiting
+  secondary: true
+  contains: [the leader has not marked the rendezvous as completed]
+  cleared_by: [This thread is unstuck, Thread is unstuck]
+  advice: >-
+    All of this process's devices came to a collective, and then waited, most likely for another
+    process to set up NCCL with them. If every process logged this, check the network between the
+    hosts and NCCL_SOCKET_IFNAME, and run with NCCL_DEBUG=INFO.
 
 - name: full-shared-memory
   contains:

@@ -10,6 +10,7 @@ Text = Annotated[str, Meta(min_length=1, max_length=2000)]
 Words = Annotated[str, Meta(min_length=3, max_length=200)]
 
 HOST_OOM = "host-out-of-memory"
+XLA_WAITING = "xla-waiting"  # a rank that logs it waits for other ranks
 
 
 class Cause(Struct, frozen=True, forbid_unknown_fields=True):

@@ -34,16 +34,39 @@ def test_a_clue_goes_stale_with_progress_and_is_doubted_when_it_comes_again():
     assert clues.fresh()[0].doubted
 
 
-def test_xla_can_take_its_warning_back():
-    clues, stuck, unstuck = (
-        Clues(0, CAUSES, int),
-        b"and may be stuck\n",
-        b"This thread is unstuck\n",
-    )
-    clues.scan(stuck + unstuck)
+# As in xla/service/rendezvous.cc.
+WAITED = b"[id=0] This thread has been waiting for `Acquire clique` for 10 seconds and may be stuck"
+ENDED = b"[id=0] Termination timeout for `Acquire clique` of 40 seconds exceeded. Exiting. "
+ABSENT = b"Expected 8 threads to join the rendezvous, but not all of them arrived on time.\n"
+ALL_JOINED = (
+    b"All 8 threads joined the rendezvous, however the leader has not marked the rendezvous as "
+    b"completed. Leader can be deadlocked inside the rendezvous callback.\n"
+)
+UNSTUCK = (
+    b"Thread is unstuck! Warning above was a false-positive.\n",
+    b"[id=0] This thread is unstuck waiting for `Acquire clique` after 12s. All threads joined the "
+    b"rendezvous on time however the leader took long time to complete it.\n",
+)
+
+
+@pytest.mark.parametrize("unstuck", UNSTUCK, ids=["JAX 0.7", "later"])
+@pytest.mark.parametrize(
+    ("warning", "cause"),
+    [
+        (WAITED + b". " + ABSENT, "xla-rendezvous"),
+        (ENDED + ABSENT, "xla-rendezvous"),
+        (b"This thread has been waiting for 10 seconds and may be stuck:\n", "xla-rendezvous"),
+        (WAITED + b". " + ALL_JOINED, "xla-waiting"),
+        (ENDED + ALL_JOINED, "xla-waiting"),
+    ],
+    ids=range(5),
+)
+def test_xlas_warnings_are_told_apart_and_can_be_taken_back(warning, cause, unstuck):
+    clues = Clues(0, CAUSES, int)
+    clues.scan(warning + unstuck)
     assert clues.fresh() == ()
-    clues.scan(unstuck + stuck)
-    assert len(clues.fresh()) == 1
+    clues.scan(unstuck + warning)
+    assert [clue.cause for clue in clues.fresh()] == [cause]
 
 
 def test_side_logs_give_only_what_is_new_and_telling(tmp_path):

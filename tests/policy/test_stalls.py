@@ -11,6 +11,7 @@ RUNNING = Position(Stage.JOINED, active=True, stepping=True)
 REDUCE = Collective("all_reduce", "gloo:0", 7, "Float[20]", size="20")
 FATAL = Clue(1, "device-error", "CUDA_ERROR_LAUNCH_FAILED", 0.0)
 STUCK = Clue(1, "xla-rendezvous", "and may be stuck", 1.0)
+ALL_JOINED = Clue(1, "xla-waiting", "All 8 threads joined the rendezvous", 1.0)
 
 
 def unchanged(**more):
@@ -172,12 +173,23 @@ def test_a_variable_that_only_some_ranks_have_is_a_difference():
         ([REDUCE, None], Clue(1, "device-error", "", 0.0, doubted=True), 601, ("device", [1])),
         ([REDUCE, None], Clue(1, "full-disk", "", 0.0), 601, ("hang", [1])),
         ([None, None], STUCK, 120, ("rendezvous", [1])),
-        ([None, REDUCE], STUCK, 120, ("hang", [0])),
+        ([REDUCE, REDUCE], STUCK, 120, ("rendezvous", [1])),
+        ([None, REDUCE], STUCK, 601, ("hang", [0])),
+        ([None, None], ALL_JOINED, 601, ("hang", [0])),
+        ([REDUCE, REDUCE], ALL_JOINED, 601, ("hang", [])),
     ],
 )
 def test_what_a_logged_line_proves(waits, clue, seconds, blame):
     scene = stalled(*waits, clues=[clue])
     assert (scene.killed_after(700), scene.blame()) == (seconds, [blame])
+
+
+@pytest.mark.parametrize("clue", [STUCK, ALL_JOINED])
+def test_xlas_warning_is_no_reason_to_kill_a_host_that_is_only_late(clue):
+    first_step = unchanged(stepping=False)
+    scene = stalled(None, REDUCE, at=first_step, clues=[clue])
+    assert scene.killed_after(900) is None
+    assert scene.all(entries.Suspected)[0].incident.ranks == [0]
 
 
 def test_xlas_warning_is_no_reason_to_kill_a_compile():

@@ -21,7 +21,8 @@ FOLDER.mkdir(exist_ok=True)
 
 DEVICE_ERROR = "E0101 cuda_executor.cc:42] could not synchronize: CUDA_ERROR_ILLEGAL_ADDRESS"
 XLA_WARNING = (
-    "E0101 rendezvous.cc:92] This thread has been waiting for 10 seconds and may be stuck."
+    "E0101 rendezvous.cc:92] This thread has been waiting for `all reduce` for 10 seconds and may "
+    "be stuck. Expected 8 threads to join the rendezvous, but not all of them arrived on time."
 )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from elaunch.causes import XLA_WAITING
 from elaunch.events import RESTORING, SAVING, Position, Stage
 from elaunch.findings import Collective, Finding
 from elaunch.supervisor.policy import stacks
@@ -20,6 +21,7 @@ _BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the f
 # These return at once, unless NCCL has yet to make or connect a communicator.
 _LAUNCH = re.compile(r"(?!.*object)(i?send|i?recv|broadcast|(all_|reduce|gather|scatter)\w*)")
 _RENDEZVOUS = Collective("the rendezvous", "", 0)
+_XLA_SET_UP = Collective("XLA's set-up of a collective", "", 0)
 _GPU_BEHIND = "its GPU has not started its collective, so an earlier kernel has not finished"
 
 
@@ -42,6 +44,9 @@ def blame(attempt: Attempt, findings: Findings) -> Blame:
         for rank, at in live.items()
         if rank not in impaired and (wait := _wait_of(at, findings.get(rank), all_saving))
     }
+    for clue in attempt.clues():
+        if clue.cause == XLA_WAITING and clue.rank in live and clue.rank not in impaired:
+            waits.setdefault(clue.rank, _XLA_SET_UP)
     groups = {wait.members for wait in waits.values()}
     everyone: Iterable[int] = range(attempt.world_size)
     needed = {rank for members in groups for rank in members or everyone} - waits.keys()
@@ -119,7 +124,8 @@ def _other_grounds(
         yield "it is in an earlier collective", _lowest({r: w.number for r, w in waits.items()})
     yield "it is at an earlier step", _lowest({rank: at.step for rank, at in working.items()})
     yield "", list(working) if not waits else []
-    yield "it logged an error", sorted({clue.rank for clue in attempt.clues() if not clue.doubted})
+    errors = [c for c in attempt.clues() if not c.doubted and c.cause != XLA_WAITING]
+    yield "it logged an error", sorted({clue.rank for clue in errors})
     yield "it compiled another program", attempt.differences.odd_programs()
     places: dict[str, list[int]] = {}
     for rank in working:

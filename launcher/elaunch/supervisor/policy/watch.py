@@ -12,7 +12,7 @@
 import collections
 from dataclasses import dataclass, field
 
-from elaunch.causes import Cause
+from elaunch.causes import XLA_WAITING, Cause
 from elaunch.commands import Inspect
 from elaunch.events import RESTORING, SAVING, Inspected, Stage
 from elaunch.findings import Clue
@@ -161,19 +161,21 @@ class Watch:
             r for r, since in self._stopped_since.items() if clock - since >= FROZEN_AFTER
         )
 
-    def _stuck(self, clock: float) -> Clue | None:
+    def _stuck(self, clock: float) -> list[Clue]:
         """XLA has warned, and no compile or declared phase on any rank explains the wait."""
+        stuck = []
         for clue, since in self._clues_since.items():
             waited = clock - max(since, self._active)
             if self._causes[clue.cause].kind == "rendezvous" and waited >= self._timeouts.stuck:
                 live = self._attempt.live_by_rank()
                 busy = any(at.compiling or (at.phase and r != clue.rank) for r, at in live.items())
                 if clue.rank in live and gives_signals(live[clue.rank]) and not busy:
-                    return clue
-        return None
+                    stuck.append(clue)
+        return stuck
 
     def _warned_of_stuck(self) -> bool:
-        return any(self._causes[clue.cause].kind == "rendezvous" for clue in self._clues_since)
+        names = {clue.cause for clue in self._clues_since}
+        return any(name == XLA_WAITING or self._causes[name].kind == "rendezvous" for name in names)
 
     def _fatal(self, stall: Stall, doubted_too: bool) -> Clue | None:
         """A rank that only waits for a slow one has not stopped, whatever it logged."""
@@ -201,12 +203,12 @@ class Watch:
     def _slowness(self, stall: Stall, clock: float, still: bool) -> Case | None:
         if frozen := self._frozen(clock):
             return stall.frozen(frozen, FROZEN_AFTER)
-        if clue := self._stuck(clock):
-            then = f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) stood still"
-            elsewhere = stall.blame.awaited and clue.rank not in stall.blame.culprits
-            deadline = deadlines.Deadline(0, self._timeouts.stuck, "timeouts.stuck")
-            slow = stall.overrun(deadline) if elsewhere else stall.logged(clue, then)
-            return self._proof(stall, late=True) or slow
+        # A device's thread is also late if it waits for another host, which may only be slow.
+        found = stall.blame
+        for clue in self._stuck(clock):
+            if not found.awaited or clue.rank in found.culprits:
+                then = f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) stood still"
+                return self._proof(stall, late=True) or stall.logged(clue, then)
         overrun = deadlines.overrun(self._attempt, self._timeouts, clock)
         if overrun is None or (overrun.needs_waiter and not (still and stall.blame.waits)):
             waits = stall.blame.waits, self._may_wait_since or {}
