@@ -186,7 +186,7 @@ class SlowDevice:
         monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: False)
         monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: self._wait())
         monkeypatch.setattr(sys.modules["torch.optim.optimizer"], HOOKS, collections.OrderedDict())
-        self.copier = torch_copies.Copier()
+        self.copier = torch_copies.Copier(lambda seconds: None)
         self.model = torch.nn.Linear(3, 3)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
 
@@ -202,13 +202,15 @@ class SlowDevice:
         layout = copying.layout_of(outline_of([self.model, self.optimizer], 0), 1, 1, None)
         expected, region = (memoryview(bytearray(layout.size)) for _ in range(2))
         copying.copy(layout.placed, expected)
-        self.copier.copy(layout.placed, region, self.told.put)
+        self.copier.copy(layout.placed, region, lambda intact, _: self.told.put(intact))
         assert region == expected
 
 
 @pytest.fixture
 def device(monkeypatch):
     made = SlowDevice(monkeypatch)
+    made.snapshot()  # optimizers are watched from the first one on
+    assert made.told.get_nowait() is True
     yield made
     made.arrive.set()
     made.copier.wait()

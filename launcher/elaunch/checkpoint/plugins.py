@@ -36,6 +36,9 @@ class Plugin:
     )
     encode: Callable[[Any], ValueNode | None] = lambda value: None
     decoders: Mapping[str, Callable[[str], Any]] = field(default_factory=dict)  # by a node's kind
+    # Makes a `snapshot.copying.Copier`. That reports to the function each wait that it imposes on
+    # the script's own code, in seconds.
+    copier: Callable[[Callable[[float], None]], Any] | None = None
 
 
 def imported() -> list[Plugin]:

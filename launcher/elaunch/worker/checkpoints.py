@@ -46,7 +46,7 @@ class Checkpoints:
         self._has_saved = False
         self._claim = claims.AttemptClaim(self._root, seat.run.generation, seat.attempt)
         self._outage = Outage(settings.max_outage, group, link)
-        self._snapshots = Snapshots(seat, group) if seat.keeper else None
+        self._snapshots = Snapshots(seat, group, link) if seat.keeper else None
         self._restorer = Restorer(seat, group, link, self._claim, self._outage, self._snapshots)
         self._given_up = 0
         self._is_tied = False  # to its world size, as the supervisor has been told
@@ -234,6 +234,8 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _stalling(self, state: Any) -> Iterator[None]:
+        if self._snapshots:
+            self._snapshots.finish_copy()
         wait_for_devices(state)
         began = time.monotonic()
         try:

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import importlib
 import mmap
 import os
 import queue
-import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from elaunch.channel import Channel
+from elaunch.checkpoint import plugins
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.snapshot import copying, gathering, image
 from elaunch.plan import Seat
 from elaunch.worker import keeper_messages as messages
+from elaunch.worker.link import Link
 
 _PATIENCE = 1.0  # for the answer about a snapshot that can be done without
 
@@ -32,18 +31,18 @@ class _Region:
 
 
 class Snapshots:
-    def __init__(self, seat: Seat, group: Group) -> None:
+    def __init__(self, seat: Seat, group: Group, link: Link) -> None:
         assert seat.keeper
         # Not LOCAL_RANK, which may be a virtual one.
         self.per_node = min(seat.per_node, group.size)
         self.is_first = group.rank % self.per_node == 0  # of its node
-        self._group, self._peers = group, seat.peers
+        self._group, self._peers, self._link = group, seat.peers, link
         self._keeper: Channel[messages.Reply] = Channel.connect(seat.keeper, messages.Reply)
         self._keeper.send(messages.Hello(seat.attempt, group.rank % self.per_node))
         self._regions: dict[int, _Region] = {}  # by slot
         self._taken = 0
         self._unanswered = False
-        self._copier: Any = None  # for tensors on torch's devices
+        self._copier: copying.Copier | None = None
 
     def take(
         self, step: int, layout: copying.Layout, *, due: bool, proven: bool, spent: float
@@ -68,11 +67,11 @@ class Snapshots:
         self._unmap(but=reply.kept)
         if isinstance(reply, messages.Refused):
             return False
+        began = time.monotonic() - spent
         region = self._region(reply)
         direct, others = self._by_route(layout.placed)
         if direct and not region.unpin:
-            region.unpin = _torch_copies().pin(region.memory)
-        began = time.monotonic() - spent
+            region.unpin = self._pin(region.memory)
         copying.copy(others, region.memory)
         region.memory[layout.data_size : layout.size] = layout.contents
         self._taken += 1
@@ -81,17 +80,21 @@ class Snapshots:
         filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
         stalls: list[float] = []
 
-        def done(intact: bool) -> None:
+        def done(intact: bool, waited: float) -> None:
             stall = stalls[0] if stalls else time.monotonic() - began
-            self._keeper.send(filled(stall, sampled, intact))
+            self._keeper.send(filled(stall + waited, sampled, intact))
 
-        if direct:
-            self._copier = self._copier or _torch_copies().Copier()
+        if direct and self._copier:
             self._copier.copy(direct, region.memory, done)
             stalls.append(time.monotonic() - began)
         else:
-            done(True)
+            done(True, 0.0)
         return True
+
+    def finish_copy(self) -> None:
+        """Wait for a copy that goes on beside training, and count the wait as time spent saving."""
+        if self._copier:
+            self._link.page.add_saving(self._copier.wait())
 
     @contextlib.contextmanager
     def recall(self) -> Iterator[gathering.Gathered]:
@@ -120,6 +123,7 @@ class Snapshots:
 
     def let_go(self, step: int) -> None:
         """Of the slots that are gone: pinned memory is free only once its rank has unpinned it."""
+        self.finish_copy()
         reply = self._ask(messages.Reserve(step, 0, due=False), _PATIENCE)
         if isinstance(reply, messages.Refused):
             self._unmap(but=reply.kept)
@@ -167,11 +171,24 @@ class Snapshots:
 
     def _by_route(self, placed: copying.Placed) -> tuple[copying.Placed, copying.Placed]:
         """The pieces that a device copies by itself, and the others."""
-        if "elaunch.frameworks.torch.arrays" not in sys.modules:
+        for plugin in plugins.imported():
+            if plugin.copier and not self._copier:
+                self._copier = plugin.copier(self._link.page.add_saving)
+        if (copier := self._copier) is None:
             return [], placed
-        is_direct = _torch_copies().is_direct
-        direct = [each for each in placed if is_direct(each[0].block)]
-        return direct, [each for each in placed if not is_direct(each[0].block)]
+        direct = [each for each in placed if copier.takes(each[0].block)]
+        return direct, [each for each in placed if not copier.takes(each[0].block)]
+
+    def _pin(self, memory: memoryview) -> Callable[[], object]:
+        assert self._copier
+        try:
+            return self._copier.pin(memory)
+        except OSError as refusal:
+            self._link.warn_once(
+                f"the memory for snapshots could not be pinned ({refusal}), so they take longer "
+                "and training waits for all of each copy"
+            )
+            return lambda: None
 
 
 @contextlib.contextmanager
@@ -197,7 +214,3 @@ def _fetching(relay: str | None) -> Iterator[gathering.Fetch]:
     finally:
         while not idle.empty():
             idle.get().close()
-
-
-def _torch_copies() -> Any:
-    return importlib.import_module("elaunch.frameworks.torch.copies")

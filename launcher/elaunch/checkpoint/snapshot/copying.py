@@ -1,12 +1,14 @@
 """A rank's side of a snapshot. Training waits for this, so it is little more than the copy."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 
 from elaunch.checkpoint import boxes, pipeline, replicas, shares, writer
-from elaunch.checkpoint.arrays.blocks import HostBlock, as_raw
+from elaunch.checkpoint.arrays.blocks import Block, HostBlock, as_raw
 from elaunch.checkpoint.outline import Outline
 from elaunch.checkpoint.shares import Piece
 from elaunch.checkpoint.snapshot.contents import Audit, Contents, Label, file_starts
@@ -15,6 +17,25 @@ _AUDITED_SHARE = 8  # a rank checksums one byte of replicas for this many that i
 _LEAST_AUDITED = 1 << 20  # or at least these
 
 Placed = list[tuple[Piece, int]]  # with their offsets in the region
+
+
+class Copier(Protocol):
+    """A framework's way to have its devices copy straight into a snapshot's memory."""
+
+    def takes(self, block: Block) -> bool: ...
+
+    def pin(self, region: memoryview) -> Callable[[], object]:
+        """Returns what undoes it. Raises OSError, with the reason, if it is refused."""
+
+    def copy(self, placed: Placed, region: memoryview, done: Callable[[bool, float], None]) -> None:
+        """`done` is called, perhaps later and on another thread, once all is copied.
+
+        It is told whether the copy is intact, and the seconds for which training has waited for it
+        since this returned.
+        """
+
+    def wait(self) -> float:
+        """Until the last copy is done. Returns the seconds for which that kept the devices idle."""
 
 
 @dataclass(frozen=True)

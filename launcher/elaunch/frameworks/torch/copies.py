@@ -6,6 +6,7 @@ backward pass before that. Weights and buffers may be changed by anything, and a
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,40 +15,43 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elaunch.checkpoint import boxes
+from elaunch.checkpoint.arrays.blocks import Block
 from elaunch.checkpoint.snapshot.copying import Placed
 from elaunch.frameworks.torch import arrays
 
 _Copy = tuple[torch.Tensor, torch.Tensor]  # to, from
 
 
-def is_direct(block: object) -> bool:
-    """To copy a strided tensor whole, the device would first make a dense one of the same size."""
-    return isinstance(block, arrays.DeviceBlock) and block.tensor.is_contiguous()
-
-
-def pin(region: memoryview) -> Callable[[], object]:
-    """Returns what undoes it. Where pinning is refused, copies are slower and still right."""
-    if not torch.cuda.is_initialized():
-        return lambda: None
-    runtime = torch.cuda.cudart()
-    address = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
-    if int(runtime.cudaHostRegister(address, region.nbytes, 0)):
-        with contextlib.suppress(RuntimeError):  # or the script's next kernel would get the error
-            torch.zeros(1, device="cuda")
-        return lambda: None
-    return lambda: runtime.cudaHostUnregister(address)
-
-
 class Copier:
-    def __init__(self) -> None:
+    """A `copying.Copier`."""
+
+    def __init__(self, on_wait: Callable[[float], None]) -> None:
+        self._on_wait = on_wait
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last snapshot
         self._waiter: threading.Thread | None = None
+        self._waiting_since: float | None = None
         self._overlaps = True
         self._streams: dict[torch.device, Any] = {}
-        register_optimizer_step_pre_hook(self._before_step)
+        self._hook: object = None  # a job with nothing on a device never needs it
 
-    def copy(self, placed: Placed, region: memoryview, done: Callable[[bool], None]) -> None:
-        """`done` is told, perhaps later and on another thread, whether the copy is intact."""
+    def takes(self, block: Block) -> bool:
+        """To copy a strided tensor whole, a device would first make a dense one of its size."""
+        return isinstance(block, arrays.DeviceBlock) and block.tensor.is_contiguous()
+
+    def pin(self, region: memoryview) -> Callable[[], object]:
+        if not torch.cuda.is_initialized():
+            return lambda: None
+        runtime = torch.cuda.cudart()
+        address = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
+        status = runtime.cudaHostRegister(address, region.nbytes, 0)
+        if int(status):
+            with contextlib.suppress(RuntimeError):  # or the script's next kernel would get it
+                torch.zeros(1, device="cuda")
+            raise OSError(f"cudaHostRegister: {runtime.cudaGetErrorString(status)}")
+        return lambda: runtime.cudaHostUnregister(address)
+
+    def copy(self, placed: Placed, region: memoryview, done: Callable[[bool, float], None]) -> None:
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
         guarded, memory = self._guarded(), torch.frombuffer(region, dtype=torch.uint8)
         addresses = {arrays.local_part(each).data_ptr() for each in guarded}
         now: list[_Copy] = []
@@ -61,7 +65,7 @@ class Copier:
         for event in self._begin(now):
             event.synchronize()
         if not later:
-            done(True)
+            done(True, 0.0)
             return
         versions, events = [each._version for each in guarded], self._begin(later)
 
@@ -69,20 +73,32 @@ class Copier:
             for event in events:
                 event.synchronize()
             self._overlaps = versions == [each._version for each in guarded]
-            done(self._overlaps)
+            since = self._waiting_since
+            done(self._overlaps, 0.0 if since is None else time.monotonic() - since)
 
         self._waiter = threading.Thread(target=finish, name="elaunch-snapshot")
         self._waiter.start()
 
-    def wait(self) -> None:
-        if waiter := self._waiter:
-            waiter.join()
-            self._waiter = None
+    def wait(self) -> float:
+        waiter, self._waiter = self._waiter, None
+        if waiter is None or not waiter.is_alive():
+            return 0.0
+        # Python runs ahead of the devices. While they work on the backward pass, nothing is lost.
+        for device in self._streams:
+            module: Any = torch.get_device_module(device)
+            caught_up = module.Event()
+            caught_up.record(module.current_stream(device))
+            caught_up.synchronize()
+        self._waiting_since = since = time.monotonic()
+        waiter.join()
+        self._waiting_since = None
+        return time.monotonic() - since
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             self._stepped.add(optimizer)
-            self.wait()
+            if waited := self.wait():
+                self._on_wait(waited)
 
     def _guarded(self) -> list[torch.Tensor]:
         """A step that is compiled, or replayed as a CUDA graph, does not come through the hook."""

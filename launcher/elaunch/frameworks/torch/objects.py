@@ -12,6 +12,7 @@ from elaunch.checkpoint import nodes
 from elaunch.checkpoint.marks import Beside, Buffer
 from elaunch.checkpoint.plugins import Plugin
 from elaunch.checkpoint.stateful import Stateful
+from elaunch.frameworks.torch.copies import Copier
 from elaunch.frameworks.torch.store import torch_board
 
 _Parts = list[tuple[str, nn.Module]]
@@ -159,4 +160,5 @@ PLUGIN = Plugin(
     _stateful,
     encode=_encode,
     decoders={"torch.dtype": _dtype, "torch.device": torch.device},
+    copier=Copier,
 )
