@@ -76,6 +76,18 @@ def cut(box: Box, parts: int) -> list[Box]:
     return [box]
 
 
+def slabs(box: Box, most: int) -> Iterator[Box]:
+    """Boxes of at most `most` elements that make up `box`, in C order and in at most two shapes."""
+    if volume(box) <= most:
+        yield box
+        return
+    (start, stop), inner = box[0], box[1:]
+    rows = 1 << max(0, (most // volume(inner)).bit_length() - 1)
+    for low in range(start, stop, rows):
+        for rest in slabs(inner, most):
+            yield ((low, min(low + rows, stop)), *rest)
+
+
 def tiles(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
     """Whether the boxes cover `shape` exactly once.
 

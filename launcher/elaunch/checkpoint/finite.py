@@ -54,6 +54,10 @@ def _within(path: str, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(path, each) for each in (pattern, f"{pattern.rstrip('/')}/*"))
 
 
+def can_be_flawed(dtype: str) -> bool:
+    return dtype in _FLOATS
+
+
 def flaws_in(data: memoryview, dtype: str) -> int:
     """Of each sign, only the worst is seen: NaN hides an infinity."""
     if dtype not in _FLOATS or not data.nbytes:

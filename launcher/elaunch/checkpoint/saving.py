@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from elaunch.checkpoint import manifest, nodes, pipeline, replicas, shares, writer
+from elaunch.checkpoint import manifest, nodes, pipeline, replicas, shares, summaries, writer
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
 from elaunch.checkpoint.finite import Flaws
@@ -14,6 +14,7 @@ from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard, checksum
 from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.outline import Outline
+from elaunch.checkpoint.shares import Piece
 from elaunch.checkpoint.storage import Folder
 
 
@@ -26,6 +27,7 @@ class Part(msgspec.Struct):
     shards: list[tuple[str, Shard]]
     replicas: list[tuple[str, Box, str]]
     flaws: Flaws
+    digests: list[tuple[str, Box, str]] = []  # from devices, of pieces that other ranks hold too
 
 
 @pipeline.collector_paused()
@@ -42,10 +44,7 @@ def save_outline(
     The manifest that `commit` gets has no step or origin yet. Returns the bytes of data stored.
     Before that, `vet` gets the non-finite arrays that each rank holds, and may refuse the save.
     """
-    if group.size > 1:
-        mine = replicas.shape_of(outline)
-        leaders = group.lead(lambda: mine, replicas.Shape)
-        group.together(lambda: replicas.require_same_shape(mine, leaders, group.rank))
+    on_devices = group.size > 1 and _compare_outlines(outline, group)
     committing = False
 
     def conclude(parts: list[Part]) -> int:
@@ -59,7 +58,10 @@ def save_outline(
 
     try:
         return group.collect(
-            lambda: _write_part(outline, folder, prefix, group, bool(vet)), Part, conclude, int
+            lambda: _write_part(outline, folder, prefix, group, bool(vet), on_devices),
+            Part,
+            conclude,
+            int,
         )
     except Exception:
         # A commit that reported a failure may still have landed, so then its data stays.
@@ -73,8 +75,9 @@ def save_outline(
 def flaws_of(outline: Outline, group: Group) -> Flaws:
     """What a save would find on this rank. Nothing is written."""
     share = shares.share_of(outline.leaves, group.rank, group.size)
-    flaws: Flaws = {}
-    writer.checksums_of([*share.mine, *share.replicas], flaws)
+    summarized, others = _by_route([*share.mine, *share.replicas])
+    flaws = summaries.flaws_of(summarized)
+    writer.checksums_of(others, flaws)
     return flaws
 
 
@@ -93,15 +96,41 @@ def discard_files(folder: Folder, names: Iterable[str]) -> None:
     folder.remove_if_empty()
 
 
-def _write_part(outline: Outline, folder: Folder, prefix: str, group: Group, scan: bool) -> Part:
-    part = Part(outline.own, outline.private_arrays(), {}, [], [], {})
-    flaws = part.flaws if scan else None
+def _compare_outlines(outline: Outline, group: Group) -> bool:
+    """Raises ReplicaMismatch. Returns whether all ranks have the same arrays on devices."""
+    mine = replicas.shape_of(outline)
+    leaders = group.lead(lambda: mine, replicas.Shape)
+
+    def check() -> str:
+        replicas.require_same_shape(mine, leaders, group.rank)
+        held = ((name, outline.leaves[name].blocks) for name in sorted(mine.arrays))
+        on_host = [name for name, blocks in held if not all(it.summarizes for it in blocks)]
+        return checksum(msgspec.msgpack.encode(on_host))
+
+    return group.collect(check, str, lambda by_rank: len(set(by_rank)) == 1, bool)
+
+
+def _by_route(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+    """Those that their devices can summarize, and those that must be read."""
+    summarized = [piece for piece in pieces if summaries.is_offered(piece)]
+    return summarized, [piece for piece in pieces if not summaries.is_offered(piece)]
+
+
+def _write_part(
+    outline: Outline, folder: Folder, prefix: str, group: Group, scan: bool, on_devices: bool
+) -> Part:
     share = shares.share_of(outline.leaves, group.rank, group.size)
+    summarized, read = _by_route(share.replicas) if on_devices else ([], share.replicas)
+    flaws = summaries.flaws_of(summarized) if scan else None
+    part = Part(outline.own, outline.private_arrays(), {}, [], [], {} if flaws is None else flaws)
+    if on_devices:
+        digests = summaries.digests_of([*_by_route(share.shared)[0], *summarized])
+        part.digests = [(piece.array, piece.box, digest) for piece, digest in digests.items()]
     for number, pieces in enumerate(shares.into_files(share.mine)):
         name = file_name(prefix, group.rank, number)
         part.files[name], written = writer.write_file(folder, name, pieces, flaws)
         part.shards += zip((piece.array for piece in pieces), written, strict=True)
-    for piece, sums in writer.checksums_of(share.replicas, flaws).items():
+    for piece, sums in writer.checksums_of(read, flaws).items():
         part.replicas.append((piece.array, piece.box, _fingerprint(sums)))
     return part
 
@@ -141,7 +170,11 @@ def merge(shape: replicas.Shape, extras: Node, parts: list[Part]) -> Manifest:
 
 
 def _require_same_replicas(parts: list[Part]) -> None:
-    if not any(part.replicas for part in parts):
+    digests: dict[tuple[str, Box], tuple[int, str]] = {}
+    for rank, part in enumerate(parts):
+        for name, box, digest in part.digests:
+            digests.setdefault((name, box), (rank, digest))
+    if not (digests or any(part.replicas for part in parts)):
         return
     written = {
         (name, shard.box): (rank, _fingerprint(shard.checksums))
@@ -151,8 +184,9 @@ def _require_same_replicas(parts: list[Part]) -> None:
     for rank, part in enumerate(parts):
         differing = [
             (name, first[0])
-            for name, box, fingerprint in part.replicas
-            if (first := written.get((name, box))) and first[1] != fingerprint
+            for held, firsts in ((part.replicas, written), (part.digests, digests))
+            for name, box, fingerprint in held
+            if (first := firsts.get((name, box))) and first[1] != fingerprint
         ]
         if differing:
             raise replicas.mismatch((name for name, _ in differing), rank, differing[0][1])

@@ -31,6 +31,7 @@ class Piece:
 class Share:
     mine: list[Piece]  # to write
     replicas: list[Piece]  # held here, written by another rank
+    shared: list[Piece]  # those of `mine` that other ranks hold too
 
 
 def share_of(leaves: dict[str, Leaf], rank: int, world_size: int) -> Share:
@@ -73,7 +74,7 @@ def _held(leaves: dict[str, Leaf], rank: int, world_size: int) -> _Held:
 
 
 def _share(held: _Held, rank: int) -> Share:
-    share = Share([], [])
+    share = Share([], [], [])
     for holders, blocks in held.items():
         pieces = [piece for block in blocks for piece in _pieces(*block, len(holders))]
         if len(holders) == 1:
@@ -83,7 +84,8 @@ def _share(held: _Held, rank: int) -> Share:
         for piece in sorted(pieces, key=lambda piece: (-piece.size, piece.array, piece.box)):
             load, writer = loads[0]
             heapq.heapreplace(loads, (load + piece.size, writer))
-            (share.mine if writer == rank else share.replicas).append(piece)
+            for listed in (share.mine, share.shared) if writer == rank else (share.replicas,):
+                listed.append(piece)
     return share
 
 

@@ -31,7 +31,7 @@ class Filled(Message, frozen=True):
     size: int
     audits: list[tuple[str, tuple[tuple[int, int], ...], int, str]]
     stall: float
-    typical: bool  # the stall is that of an ordinary snapshot
+    typical: bool  # an ordinary snapshot, for which only a sample of the replicas was compared
     intact: bool
 
 

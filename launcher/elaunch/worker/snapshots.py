@@ -76,7 +76,7 @@ class Snapshots:
         region.memory[layout.data_size : layout.size] = layout.contents
         self._taken += 1
         sampled = proven and not due
-        audits = copying.audit(layout, self._taken if sampled else 0)
+        audits = copying.audit(layout, self._taken if sampled else 0, step)
         filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
         stalls: list[float] = []
 

@@ -53,7 +53,9 @@ class SlotMemory:
         if not all(part.intact for part in filled):
             raise DamagedCheckpoint("the state was changed while it was being copied")
         regions = [
-            sealing.Region(offset_of(rank), memoryview(region)[: it.size], it.data_size, it.audits)
+            sealing.Region(
+                offset_of(rank), memoryview(region)[: it.size], it.data_size, it.audits, it.typical
+            )
             for rank, (region, it) in enumerate(zip(self._regions, filled, strict=True))
         ]
         self.opened = image.Opened(self.fileno(), sealing.seal(regions, each))

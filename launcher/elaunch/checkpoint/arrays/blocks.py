@@ -1,25 +1,28 @@
 """What the engine needs from an array, whichever framework owns it."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from elaunch.checkpoint import boxes
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
 
 Raw = NDArray[Any]  # elements as opaque values of the right size; see `raw_dtype`
 Holders = tuple[int, ...] | None  # the ranks that hold a block; None is all of them
+# See `summaries`. The extremes are the highest element as a signed and as an unsigned integer.
+Summary = Literal["row sums", "extremes"]
 
 
 class Block:
     """The box of an array that this process holds. Boxes are in the whole array's coordinates."""
 
     __slots__ = ("box", "holders")
+    largest_read = CHUNK_BYTES  # from a device, which needs a buffer of that size
 
     def __init__(self, box: Box, holders: Holders) -> None:
         self.box = box
@@ -34,6 +37,18 @@ class Block:
     def window(self, box: Box, low: int, high: int) -> memoryview | None:
         """Elements `low` to `high` of `box` in place, if they lie side by side on the host."""
         return None
+
+    def by_device(self) -> "Mapping[Hashable, Block]":
+        """A block to read for each device that holds these elements. The host is no device."""
+        return {}
+
+    @property
+    def summarizes(self) -> bool:
+        return False
+
+    def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
+        """Start the work on the device. The function waits for the slabs' results, end to end."""
+        raise NotImplementedError
 
 
 class HostBlock(Block):

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from elaunch.checkpoint import replicas, saving
+from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import NoCheckpoint
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest
 from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.saving import Part
-from elaunch.checkpoint.snapshot.contents import Audit, Label
+from elaunch.checkpoint.snapshot.contents import WHOLE, Audit, Label
 
 
 class Tree(msgspec.Struct, frozen=True):
@@ -29,7 +30,7 @@ class Catalog(msgspec.Struct, frozen=True):
     parts: list[Part]  # by local rank
     arrays: dict[str, ArrayInfo]  # those with shards here
     tree: Tree | None
-    audits: list[tuple[int, Audit]]  # by rank, of pieces that another node copied
+    audits: list[tuple[int, Audit]]  # by rank, of pieces that other nodes may hold
 
     def as_manifest(self) -> Manifest:
         """Enough of one to read these files by."""
@@ -70,7 +71,15 @@ def encode(
 def compare(
     audits: list[tuple[int, Audit]], parts: Iterable[tuple[int, Part]]
 ) -> list[tuple[int, Audit]]:
-    """Both are by rank. Raises ReplicaMismatch, and returns the audits of other pieces."""
+    """Both are by rank. Raises ReplicaMismatch, and returns what other nodes' pieces may need:
+    one digest of each piece, and the checksums of pieces that are not among these parts."""
+    digests: dict[tuple[str, Box], tuple[int, Audit]] = {}
+    for rank, audit in audits:
+        if audit[2] == WHOLE:
+            other, first = digests.setdefault(audit[:2], (rank, audit))
+            if first != audit:
+                raise replicas.mismatch([audit[0]], rank, other)
+    audits = [(rank, audit) for rank, audit in audits if audit[2] != WHOLE]
     copied = {
         (name, shard.box): (rank, shard.checksums)
         for rank, part in (parts if audits else ())
@@ -79,7 +88,7 @@ def compare(
     for rank, (name, box, number, digest) in audits:
         if (theirs := copied.get((name, box))) and theirs[1][number] != digest:
             raise replicas.mismatch([name], rank, theirs[0])
-    return [(rank, audit) for rank, audit in audits if audit[:2] not in copied]
+    return [*digests.values(), *(each for each in audits if each[1][:2] not in copied)]
 
 
 def assemble(encoded: Iterable[bytes]) -> Manifest:

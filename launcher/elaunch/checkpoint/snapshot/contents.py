@@ -14,6 +14,8 @@ _ALIGNMENT = 64
 
 # Of a replica that another rank copied: the array, the box, a chunk's number and its checksum.
 Audit: TypeAlias = tuple[str, Box, int, str]
+# In place of the number: a digest of the whole piece, from a device. Every holder gives one.
+WHOLE = -1
 
 
 class Label(msgspec.Struct, frozen=True):

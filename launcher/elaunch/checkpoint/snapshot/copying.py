@@ -1,22 +1,28 @@
 """A rank's side of a snapshot. Training waits for this, so it is little more than the copy."""
 
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
-from elaunch.checkpoint import boxes, pipeline, replicas, shares, writer
-from elaunch.checkpoint.arrays.blocks import Block, HostBlock, as_raw
+from elaunch.checkpoint import boxes, pipeline, replicas, shares, summaries, writer
+from elaunch.checkpoint.arrays.blocks import Block, Raw, as_raw
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.outline import Outline
 from elaunch.checkpoint.shares import Piece
-from elaunch.checkpoint.snapshot.contents import Audit, Contents, Label, file_starts
+from elaunch.checkpoint.snapshot.contents import WHOLE, Audit, Contents, Label, file_starts
 
+_IN_FLIGHT = 3  # reads from each device, so that it is busy while the host moves an earlier one
 _AUDITED_SHARE = 8  # a rank checksums one byte of replicas for this many that it copies,
 _LEAST_AUDITED = 1 << 20  # or at least these
 
 Placed = list[tuple[Piece, int]]  # with their offsets in the region
+_Reads = collections.deque[tuple[Block, Box, Raw]]
 
 
 class Copier(Protocol):
@@ -42,6 +48,7 @@ class Copier(Protocol):
 class Layout:
     placed: Placed
     replicas: list[Piece]
+    shared: list[Piece]  # those of `placed` that other ranks hold too
     data_size: int
     contents: bytes
 
@@ -69,30 +76,65 @@ def layout_of(outline: Outline, world_size: int, per_node: int, label: Label | N
         len(common_files),
         label,
     )
-    return Layout(placed, [*common.replicas, *own.replicas], end, msgspec.msgpack.encode(contents))
+    held, shared = [*common.replicas, *own.replicas], [*common.shared, *own.shared]
+    return Layout(placed, held, shared, end, msgspec.msgpack.encode(contents))
 
 
 def copy(placed: Placed, region: memoryview) -> None:
+    """All devices are read at once. Each takes `_IN_FLIGHT` times `largest_read` of memory."""
+    reads: dict[Hashable, _Reads] = collections.defaultdict(collections.deque)
+    loads: collections.Counter[Hashable] = collections.Counter()
     for piece, offset in placed:
-        if isinstance(piece.block, HostBlock):
+        if not piece.size:
+            continue
+        if not (sources := piece.block.by_device()):
             piece.block.read(piece.box, as_raw(region[offset:], piece.box, piece.item_size))
             continue
-        for chunk in writer.chunks_of([piece]):
-            for box in boxes.span(piece.box, chunk.low, chunk.high):
-                out = as_raw(region[offset:], box, piece.item_size)
-                piece.block.read(box, out)
-                offset += out.nbytes
+        for box in boxes.slabs(piece.box, piece.block.largest_read // piece.item_size):
+            device = min(sources, key=loads.__getitem__)
+            out = as_raw(region[offset:], box, piece.item_size)
+            reads[device].append((sources[device], box, out))
+            loads[device] += out.nbytes
+            offset += out.nbytes
+    if queues := [queue for queue in reads.values() for _ in range(min(_IN_FLIGHT, len(queue)))]:
+        with ThreadPoolExecutor(len(queues), thread_name_prefix="elaunch-snapshot") as pool:
+            list(pool.map(_read_all, queues))
 
 
-def audit(layout: Layout, turn: int) -> list[Audit]:
-    """Checksums of the replicas: of all at turn 0, and after that of another sample each turn."""
+def _read_all(queue: _Reads) -> None:
+    while True:
+        try:
+            block, box, out = queue.popleft()
+        except IndexError:
+            return
+        block.read(box, out)
+
+
+def audit(layout: Layout, turn: int, step: int) -> list[Audit]:
+    """What shows the replicas to be alike: all at turn 0, and after that another sample each turn.
+
+    A piece that its device can summarize is not read. All of its holders must then choose it
+    together, so that choice goes by the step: a rank that has missed a snapshot is a turn behind.
+    """
+    summarized = [
+        piece
+        for piece in (*layout.shared, *layout.replicas)
+        if summaries.is_offered(piece) and (not turn or _is_drawn(piece, step))
+    ]
+    digests = summaries.digests_of(summarized)
+    audits = [(piece.array, piece.box, WHOLE, digest) for piece, digest in digests.items()]
     allowed = max(layout.data_size // _AUDITED_SHARE, _LEAST_AUDITED)
     size = sum(piece.size for piece in layout.replicas)
     stride = max(1, math.ceil(size / allowed)) if turn else 1
-    sample = list(writer.chunks_of(layout.replicas))[turn % stride :: stride]
+    others = [piece for piece in layout.replicas if not summaries.is_offered(piece)]
     scratch = pipeline.scratch(1)
-    return [
+    return audits + [
         (chunk.piece.array, chunk.piece.box, chunk.number(), digest)
-        for chunk in sample
+        for chunk in list(writer.chunks_of(others))[turn % stride :: stride]
         for _, _, digest, _ in writer.prepare(False, [chunk], scratch)
     ]
+
+
+def _is_drawn(piece: Piece, step: int) -> bool:
+    """Not `step % n`, which a period of snapshots could keep at one value."""
+    return int(checksum(f"{step} {piece.array} {piece.box}".encode()), 16) % _AUDITED_SHARE == 0

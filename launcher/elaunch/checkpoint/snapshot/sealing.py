@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from elaunch.checkpoint import boxes, dtypes, manifest, replicas, saving, writer
+from elaunch.checkpoint import boxes, dtypes, manifest, replicas, saving, summaries, writer
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.checkpoint.finite import flaws_in
 from elaunch.checkpoint.manifest import ArrayInfo, Shard, checksum
 from elaunch.checkpoint.saving import Part
 from elaunch.checkpoint.series import Author
 from elaunch.checkpoint.snapshot import catalog
-from elaunch.checkpoint.snapshot.contents import Audit, Contents, file_starts
+from elaunch.checkpoint.snapshot.contents import WHOLE, Audit, Contents, file_starts
 from elaunch.checkpoint.snapshot.image import Image, Stretch
 
 _CONTENTS = msgspec.msgpack.Decoder(Contents)
@@ -28,6 +28,7 @@ class Region:
     memory: memoryview
     data_size: int  # the contents follow, to the end of `memory`
     audits: list[Audit]
+    sampled: bool  # the audits cover only some of the replicas
 
 
 def seal(regions: Sequence[Region], each: Callable[..., Iterable[Any]] = map) -> Image:
@@ -62,7 +63,18 @@ def seal(regions: Sequence[Region], each: Callable[..., Iterable[Any]] = map) ->
     if label.allowance and any(label.allowance.beyond(part.flaws) for part in (*common, *own)):
         raise NonFinite("it holds values that are not finite")
     audits = [(rank, it) for rank, region in enumerate(regions, label.rank) for it in region.audits]
-    audits = catalog.compare(audits, [*enumerate(common, label.rank), *enumerate(own, label.rank)])
+    parts = [*enumerate(common, label.rank), *enumerate(own, label.rank)]
+    # A rank that has on the host what another has on a device has given no digest of it.
+    given = {(rank, it[:2]) for rank, it in audits if it[2] == WHOLE}
+    wanted = {piece for _, piece in given}
+    for rank, part in parts if wanted else ():
+        region = regions[rank - label.rank]
+        for name, shard in () if region.sampled else part.shards:
+            if (name, shard.box) in wanted and (rank, (name, shard.box)) not in given:
+                audits.append((rank, _digest(name, shape.arrays[name], shard, region, stretches)))
+    # The common pieces are compared between nodes by the image's digest.
+    settled = {(name, shard.box) for part in common for name, shard in part.shards}
+    audits = [each for each in catalog.compare(audits, parts) if each[1][:2] not in settled]
     tree = catalog.Tree(first.shape, first.extras, label) if label.rank == 0 else None
     of_own = catalog.encode(label.step, label.rank, own, shape.arrays, tree, audits)
     of_common = catalog.encode(label.step, None, common, shape.arrays)
@@ -71,6 +83,15 @@ def seal(regions: Sequence[Region], each: Callable[..., Iterable[Any]] = map) ->
         return Image(stretches, of_own, of_common)
     alike = ([(part.files, part.shards) for part in common], replicas.facts_of(shape))
     return Image(stretches, of_own, of_common, checksum(msgspec.msgpack.encode(alike)))
+
+
+def _digest(
+    name: str, info: ArrayInfo, shard: Shard, region: Region, stretches: dict[str, Stretch]
+) -> Audit:
+    file = stretches[shard.file]
+    data = region.memory[file.offset - region.offset + shard.offset - len(file.header) :]
+    digest = summaries.digest_on_host(data, shard.box, dtypes.item_size(info.dtype))
+    return name, shard.box, WHOLE, digest
 
 
 def _size(info: ArrayInfo, box: boxes.Box) -> int:

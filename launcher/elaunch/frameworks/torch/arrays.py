@@ -3,20 +3,21 @@
 import functools
 import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from elaunch.checkpoint import boxes, dtypes
-from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target
+from elaunch.checkpoint import boxes, dtypes, summaries
+from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Summary, Target
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
 
 # NumPy lacks bf16 and fp8, but a view as a type of the same size works with any strides.
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_SIGNED = _SAME_SIZE | {1: torch.int8}
 _STAGING = threading.local()
 
 
@@ -39,6 +40,21 @@ class DeviceBlock(Block):
         with torch.inference_mode():
             self.tensor[boxes.index(box, self.box)].copy_(staging)
 
+    def by_device(self) -> Mapping[Hashable, Block]:
+        return {self.tensor.device: self}
+
+    @property
+    def summarizes(self) -> bool:
+        return not (self.tensor.is_complex() or self.tensor.is_neg())
+
+    def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
+        reduce = _row_sums if kind == "row sums" else _extremes
+        with torch.inference_mode():
+            words = self.tensor.detach().view(_SIGNED[self.tensor.element_size()])
+            parts = [part for slab in slabs for part in reduce(words[boxes.index(slab, self.box)])]
+            result = torch.cat(parts)
+        return lambda: result.cpu().numpy()
+
     def _staging(self, box: Box) -> torch.Tensor:
         pinned = self.tensor.is_cuda
         buffers, name = vars(_STAGING), "pinned" if pinned else "pageable"
@@ -48,6 +64,24 @@ class DeviceBlock(Block):
             )
         memory: torch.Tensor = buffers[name].view(self.tensor.dtype)
         return memory[: boxes.volume(box)].view(boxes.shape_of(box))
+
+
+def _row_sums(words: torch.Tensor) -> list[torch.Tensor]:
+    flat, keys = words.reshape(-1), _keys_on(words.device)
+    rows, rest = divmod(len(flat), len(keys))
+    parts = [flat[: len(flat) - rest].view(rows, len(keys))] if rows else []
+    parts += [flat[-rest:].view(1, rest)] if rest else []
+    return [(part * keys[: part.shape[1]]).sum(dim=1) for part in parts]
+
+
+def _extremes(words: torch.Tensor) -> list[torch.Tensor]:
+    sign = torch.iinfo(words.dtype).min
+    return [words.max().view(1), (words ^ sign).max().view(1) ^ sign]
+
+
+@functools.cache
+def _keys_on(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(summaries.keys()).to(device)
 
 
 def describe(tensor: Any) -> ArrayInfo:
