@@ -1,7 +1,8 @@
 import pytest
 
-from elaunch.checkpoint import manifest, pipeline, shares, storage
+from elaunch.checkpoint import manifest, pipeline, shares, storage, summaries
 from elaunch.frameworks.jax import arrays as jax_arrays
+from elaunch.frameworks.jax import device_blocks
 from elaunch.frameworks.torch import arrays as torch_arrays
 
 
@@ -10,16 +11,25 @@ def small_chunks(monkeypatch):
     """Chunks of 48 bytes, so that small arrays meet every boundary that large ones do."""
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 48)
     monkeypatch.setattr(pipeline, "BATCH_BYTES", 96)
-    monkeypatch.setattr(jax_arrays, "_SMALL_BYTES", 24)
+    monkeypatch.setattr(device_blocks, "_SMALL_BYTES", 24)
+    monkeypatch.setattr(device_blocks.DeviceBlock, "largest_read", 96)
+    monkeypatch.setattr(torch_arrays.DeviceBlock, "largest_read", 48)
+    monkeypatch.setattr(summaries, "_SMALLEST", 32)
+    monkeypatch.setattr(summaries, "_SLAB", 24)
     monkeypatch.setattr(shares, "MAX_FILE_BYTES", 1000)
 
 
+@pytest.fixture
+def on_devices(monkeypatch):
+    """Treats the CPU as an accelerator, whose memory can be reached only by copying."""
+    monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: False)
+    monkeypatch.setattr(jax_arrays, "on_host", lambda device: False)
+
+
 @pytest.fixture(params=["host", "device"])
-def anywhere(request, monkeypatch):
-    """Also treats the CPU as an accelerator, whose memory can be reached only by copying."""
+def anywhere(request):
     if request.param == "device":
-        monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: False)
-        monkeypatch.setattr(jax_arrays, "on_host", lambda device: False)
+        request.getfixturevalue("on_devices")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import elaunch
 from compare import bits
@@ -16,8 +16,10 @@ from elaunch.checkpoint import boxes, reader
 from elaunch.checkpoint.arrays.blocks import HostBlock
 from elaunch.checkpoint.storage import open_folder
 from elaunch.checkpoint.storage.local import LocalStore
-from elaunch.frameworks.jax import arrays as jax_arrays
+from elaunch.frameworks.jax import device_blocks
 from harness import notes, run_ranks, workload
+
+set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
 
 
 @st.composite
@@ -48,19 +50,18 @@ def test_any_sharding_loads_as_any_other(saved, wanted, tmp_path, small_chunks, 
 
 def test_a_template_from_eval_shape_takes_the_current_mesh(tmp_path):
     elaunch.save(np.arange(6, dtype=np.float32), tmp_path)
-    with jax.set_mesh(jax.make_mesh((6,), ("x",))):
+    with set_mesh(jax.make_mesh((6,), ("x",), axis_types=(AxisType.Explicit,))):
         like = jax.eval_shape(lambda: jax.numpy.zeros(6, out_sharding=PartitionSpec("x")))
         loaded = elaunch.load(tmp_path, like)
     assert [shard.data.tolist() for shard in loaded.addressable_shards] == [[n] for n in range(6)]
 
 
-def test_an_accelerators_chunks_come_in_few_shapes(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax_arrays, "on_host", lambda device: False)
+def test_an_accelerators_chunks_come_in_few_shapes(tmp_path, on_devices):
     table = jax.numpy.arange(200 * 50257).reshape(200, 50257)
-    compiled = jax_arrays._take._cache_size() + jax_arrays._put._cache_size()
+    compiled = device_blocks._take._cache_size() + device_blocks._put._cache_size()
     elaunch.save(table, tmp_path)
     assert (elaunch.load(tmp_path, table) == table).all()
-    assert jax_arrays._take._cache_size() + jax_arrays._put._cache_size() - compiled <= 12
+    assert device_blocks._take._cache_size() + device_blocks._put._cache_size() - compiled <= 12
 
 
 @given(st.lists(st.integers(1, 4), max_size=4), st.data())
@@ -71,6 +72,16 @@ def test_a_span_is_just_those_elements_in_order(shape, data):
     whole = boxes.whole(tuple(shape))
     parts = [numbers[boxes.index(box, whole)].ravel() for box in boxes.span(whole, low, high)]
     assert list(itertools.chain(*parts)) == list(range(low, high))
+
+
+@given(st.lists(st.integers(1, 7), max_size=4), st.integers(1, 60))
+def test_slabs_are_all_the_elements_in_order_and_in_two_shapes(shape, most):
+    numbers = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    whole = boxes.whole(tuple(shape))
+    parts = [numbers[boxes.index(box, whole)] for box in boxes.slabs(whole, most)]
+    assert [n for part in parts for n in part.flat] == list(range(numbers.size))
+    assert max(part.size for part in parts) <= most
+    assert len({part.shape for part in parts}) <= 2
 
 
 EDGES = st.sampled_from(list(itertools.combinations(range(3), 2)))

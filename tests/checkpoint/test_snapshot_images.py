@@ -36,11 +36,11 @@ from elaunch.worker.keeper_messages import Filled
 HOOKS = "_global_optimizer_pre_hooks"
 
 
-def sealed_nodes(trees, per_node, turn=0, allowance=None):
+def sealed_nodes(trees, per_node, turn=0, allowance=None, step=7):
     """One tree for each rank, and one slot for each node."""
     origin, nodes = manifest.Origin("id", 1, 0, len(trees), None, {}), []
     for first in range(0, len(trees), per_node):
-        label = Label(7, 1, origin, [], allowance, first)
+        label = Label(step, 1, origin, [], allowance, first)
         layouts = [
             copying.layout_of(
                 outline_of(trees[rank], rank), len(trees), per_node, None if rank > first else label
@@ -52,8 +52,10 @@ def sealed_nodes(trees, per_node, turn=0, allowance=None):
             region = memoryview(bytearray(layout.data_size) + layout.contents)
             copying.copy(layout.placed, region)
             os.pwrite(memory.fileno(), region, offset_of(rank))
-            audits = copying.audit(layout, turn)
-            filled.append(Filled(7, layout.data_size, layout.size, audits, 0.0, True, True))
+            audits = copying.audit(layout, turn, step)
+            filled.append(
+                Filled(step, layout.data_size, layout.size, audits, 0.0, bool(turn), True)
+            )
         memory.seal(filled, map)
         nodes.append(memory)
     return nodes

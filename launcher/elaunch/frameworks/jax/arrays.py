@@ -1,70 +1,27 @@
 """JAX arrays and PRNG keys, with any sharding."""
 
-import contextlib
 import functools
-import threading
+import sys
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from elaunch.checkpoint import boxes
 from elaunch.checkpoint.arrays import of_numpy
-from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Target, info_of
+from elaunch.checkpoint.arrays.blocks import Block, HostBlock, Target, info_of
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.frameworks.jax import private_apis as apis
+from elaunch.frameworks.jax.ambient import current_mesh, shielded
+from elaunch.frameworks.jax.device_blocks import DeviceBlock, alias_of, as_numpy, is_wide
+from elaunch.frameworks.private_apis import attach, failed
 
-_SMALL_BYTES = 1 << 20
 _ALIGNMENT = 64  # the CPU back end adopts a host buffer without a copy only if it is aligned so
-
-
-# The offsets are traced, so that a shape is compiled once and not once per chunk.
-_take = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
-_put = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
-
-
-class DeviceBlock(Block):
-    def __init__(self, box: Box, holders: Holders, data: jax.Array) -> None:
-        super().__init__(box, holders)
-        self.data = data
-        self._lock = threading.Lock()
-
-    def read(self, box: Box, out: Raw) -> None:
-        frame = self._frame(box)
-        out[...] = self._fetch(frame).view(out.dtype)[boxes.index(box, frame)]
-
-    def write(self, box: Box, values: Raw) -> None:
-        frame = self._frame(box)
-        with self._lock:
-            if frame != box:
-                framed = self._fetch(frame).view(values.dtype).copy()
-                framed[boxes.index(box, frame)] = values
-                values = framed
-            self.data = _put(self.data, values.view(self.data.dtype), self._start(frame))
-            self.data.block_until_ready()  # the caller reuses the memory of `values`
-
-    def _fetch(self, box: Box) -> Raw:
-        # An array keeps its host copy for life, so only a throwaway slice is ever converted.
-        return np.asarray(_take(self.data, self._start(box), boxes.shape_of(box)))
-
-    def _frame(self, box: Box) -> Box:
-        """A slightly larger box in one of a few shapes, since each new shape is compiled."""
-        frame, size = [], boxes.volume(box) * self.data.dtype.itemsize
-        for (start, stop), (zero, end) in zip(box[::-1], self.box[::-1], strict=True):
-            size //= stop - start
-            length = end - zero
-            if size * length > _SMALL_BYTES:
-                length = min(length, 1 << (stop - start - 1).bit_length())
-            size *= length
-            first = min(start, end - length)
-            frame.append((first, first + length))
-        return tuple(frame[::-1])
-
-    def _start(self, box: Box) -> list[int]:
-        return [start - zero for (start, _), (zero, _) in zip(box, self.box, strict=True)]
 
 
 def describe(array: Any) -> ArrayInfo:
@@ -95,23 +52,26 @@ def blocks(array: Any) -> list[Block]:
         raise TypeError("a ShapeDtypeStruct, which has no data")
     if array.is_deleted():
         raise TypeError("an array that was deleted or donated; pass the step's new state")
-    array = jax.random.key_data(array) if _is_key(array) else array
+    array = _data_of(array)
     sharding = array.sharding
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    if isinstance(sharding, SingleDeviceSharding):
         local = {array.device: array}  # `addressable_shards` is slow, and stays cached
     else:
         local = {shard.device: shard.data for shard in array.addressable_shards}
     found: list[Block] = []
     for box, devices in _layout(sharding, array.shape).items():
-        device = next((device for device in devices if device in local), None)
-        if device is None:
+        here = [device for device in devices if device in local]
+        if not here:
             continue
         ranks = tuple(sorted({device.process_index for device in devices}))
         holders = None if sharding.is_fully_addressable else ranks
-        if on_host(device):
-            found.append(HostBlock(box, holders, local[device]))
+        data, *replicas = (local[device] for device in here)
+        if on_host(here[0]):
+            found.append(HostBlock(box, holders, data, as_numpy))
+        elif _is_offloaded(here[0], sharding.memory_kind):
+            found.append(HostBlock(box, holders, alias_of(data), as_numpy))
         else:
-            found.append(DeviceBlock(box, holders, local[device].block_until_ready()))
+            found.append(DeviceBlock(box, holders, data.block_until_ready(), replicas))
     return found
 
 
@@ -120,47 +80,83 @@ def on_host(device: Any) -> bool:
 
 
 def target_like(array: Any, info: ArrayInfo) -> Target:
-    data = jax.random.key_data(array) if _is_key(array) and isinstance(array, jax.Array) else array
+    exists = isinstance(array, jax.Array)
+    if not exists:  # otherwise the script made it with 64-bit types on, if only for a moment
+        _require_dtype(info)
+    data = _data_of(array) if exists else array
+    sharding, dtype = _concrete(data.sharding), of_numpy.dtype_of(info.dtype)
+    if sharding is None:
+        return _uncommitted_target(info, _default_device())
     # An uncommitted array must stay so, or jit would refuse it beside arrays on a mesh.
-    sharding = _concrete(data.sharding)
-    if sharding is None or not getattr(data, "committed", True):
-        return new_target(info, None)
+    if not getattr(data, "committed", True):
+        return _uncommitted_target(info, min(sharding.addressable_devices, key=lambda d: d.id))
     local = {
         box: mine
         for box, devices in _layout(sharding, info.shape).items()
         if (mine := [device for device in devices if device in sharding.addressable_devices])
     }
-    parts = {box: _allocate(box, info, devices[0]) for box, devices in local.items()}
+    kind = sharding.memory_kind
+    parts = {box: _allocate(box, dtype, devices[0], kind) for box, devices in local.items()}
 
     def finish() -> Any:
         pieces = []
         for box, devices in local.items():
             piece = parts[box].finish()
             for device in devices:
-                place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
-                pieces.append(jax.device_put(piece, place))
-        dtype = of_numpy.dtype_of(info.dtype)
+                pieces.append(jax.device_put(piece, SingleDeviceSharding(device, memory_kind=kind)))
         whole = jax.make_array_from_single_device_arrays(info.shape, sharding, pieces, dtype=dtype)
         return _dress(whole, info)
 
-    return Target([part.blocks[0] for part in parts.values()], finish)
+    blocks = [part.blocks[0] for part in parts.values()]
+    return Target(blocks, lambda: shielded(finish, x64=is_wide(dtype)))
 
 
 def new_target(info: ArrayInfo, beside: Any) -> Target:
-    part = _allocate(boxes.whole(info.shape), info, None)
-    return Target(part.blocks, lambda: _dress(part.finish(), info))
+    _require_dtype(info)
+    return _uncommitted_target(info, _default_device())
 
 
-def _allocate(box: Box, info: ArrayInfo, device: Any) -> Target:
-    dtype, shape = of_numpy.dtype_of(info.dtype), boxes.shape_of(box)
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise CheckpointError(f"the checkpoint holds {dtype} JAX arrays; set jax_enable_x64")
-    if not on_host(device or jax.local_devices()[0]):
-        block = DeviceBlock(box, None, jnp.zeros(shape, dtype, device=device))
+def _uncommitted_target(info: ArrayInfo, device: Any) -> Target:
+    dtype = of_numpy.dtype_of(info.dtype)
+    part = _allocate(boxes.whole(info.shape), dtype, device)
+
+    def finish() -> Any:
+        return _dress(jax.device_put(part.finish()), info)
+
+    return Target(part.blocks, lambda: shielded(finish, device, is_wide(dtype)))
+
+
+def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None) -> Target:
+    """It is finished as a NumPy array, or as an uncommitted one on `device`."""
+    shape = boxes.shape_of(box)
+    if not (on_host(device) or _is_offloaded(device, memory_kind)):
+        zeros = shielded(lambda: jnp.zeros(shape, dtype), device, is_wide(dtype))
+        block = DeviceBlock(box, None, zeros)
         return Target([block], lambda: block.data)
     memory = np.empty(boxes.volume(box) * dtype.itemsize + _ALIGNMENT, np.uint8)
     host = np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
-    return Target([HostBlock(box, None, host)], lambda: jax.device_put(host, device))
+    return Target([HostBlock(box, None, host)], lambda: host)
+
+
+def _require_dtype(info: ArrayInfo) -> None:
+    dtype = of_numpy.dtype_of(info.dtype)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise CheckpointError(f"the checkpoint holds {dtype} JAX arrays; set jax_enable_x64")
+
+
+def _default_device() -> Any:
+    """Where the script's own new arrays go. It may have named a device or a platform."""
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def _is_offloaded(device: Any, memory_kind: str | None) -> bool:
+    """Such an array is in host memory. It may not fit on its device, which cannot slice it."""
+    return memory_kind is not None and memory_kind != device.default_memory().kind
+
+
+def _data_of(array: jax.Array) -> jax.Array:
+    return shielded(lambda: jax.random.key_data(array)) if _is_key(array) else array
 
 
 def _dress(array: jax.Array, info: ArrayInfo) -> Any:
@@ -170,12 +166,13 @@ def _dress(array: jax.Array, info: ArrayInfo) -> Any:
             return jax.random.wrap_key_data(array, impl=info.prng)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"cannot rebuild a {info.prng!r} PRNG key: {error}") from None
-    if info.weak:
-        # JAX has no public way to make an array weak. Without this it only promotes differently.
-        with contextlib.suppress(ImportError, TypeError):
-            from jax._src.lax.lax import _convert_element_type
-
-            return _convert_element_type(array, array.dtype, weak_type=True)
+    # JAX has no public way to make an array weak.
+    if info.weak and attach(apis.WEAK_TYPES):
+        convert = sys.modules["jax._src.lax.lax"]._convert_element_type
+        try:
+            return convert(array, array.dtype, weak_type=True)
+        except TypeError as error:
+            failed(apis.WEAK_TYPES, error)
     return array
 
 
@@ -186,17 +183,17 @@ def _concrete(sharding: Any) -> Any:
         return sharding
     if abstract.empty:
         return None
-    mesh = jax.sharding.get_mesh()
-    if mesh.empty or mesh.shape != abstract.shape:
+    mesh = current_mesh()
+    if mesh is None or mesh.shape != abstract.shape:
         raise CheckpointError(
             "`like` has an abstract mesh; load under jax.set_mesh of the real one"
         )
-    return jax.sharding.NamedSharding(mesh, sharding.spec)
+    return jax.sharding.NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
 
 
 @functools.lru_cache(maxsize=64)
 def _key_data_shape(shape: tuple[int, ...], dtype: Any) -> Any:
-    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+    return shielded(lambda: jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype)))
 
 
 def _is_key(array: Any) -> bool:

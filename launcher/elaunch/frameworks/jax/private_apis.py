@@ -1,5 +1,7 @@
 """The private APIs of JAX that elaunch patches or relies on."""
 
+import sys
+
 from elaunch.frameworks.private_apis import PrivateApi
 
 INITIALIZE = PrivateApi(
@@ -68,6 +70,13 @@ BACKENDS = PrivateApi(
     "jax",
     ("jax._src.xla_bridge:backends_are_initialized",),
     "a warm start may fork ranks that hang; set restart.warm=false if they do",
+)
+CURRENT_MESH = PrivateApi(
+    "the mesh that a script has set",
+    "jax",
+    ("jax._src.mesh:get_concrete_mesh",),
+    "the result of jax.eval_shape on a mesh cannot be restored into",
+    applies=lambda: not hasattr(sys.modules["jax"].sharding, "get_mesh"),  # up to 0.8.0
 )
 WEAK_TYPES = PrivateApi(
     "a way to make weakly typed arrays",

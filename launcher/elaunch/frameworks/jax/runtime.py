@@ -65,7 +65,11 @@ class Jax(Framework):
                 array.block_until_ready()
 
     def local_scalar(self, value: Any) -> Any:
-        return value.addressable_data(0) if hasattr(value, "addressable_data") else value
+        jax = _jax()
+        if not isinstance(value, jax.Array):
+            return value
+        with jax.transfer_guard_device_to_host("allow"):
+            return jax.device_get(value.addressable_data(0))
 
     def fetch_scalar(self, value: Any) -> tuple[Any, Callable[[], bool]] | None:
         if not isinstance(value, _jax().Array):

@@ -1,0 +1,159 @@
+"""Reading, writing and summarizing the parts of JAX arrays that are on accelerators."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from elaunch.checkpoint import boxes, summaries
+from elaunch.checkpoint.arrays.blocks import Block, Holders, Raw, Summary
+from elaunch.checkpoint.boxes import Box
+from elaunch.frameworks.jax.ambient import shielded
+
+T = TypeVar("T")
+
+_SMALL_BYTES = 1 << 20
+_PACKED = ("int4", "uint4", "float4_e2m1fn")  # a device holds two to a byte, and the host one
+
+# The offsets are traced, so that a shape is compiled once and not once per chunk.
+_take = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
+_put = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+
+
+class DeviceBlock(Block):
+    largest_read = 32 << 20
+
+    def __init__(
+        self, box: Box, holders: Holders, data: jax.Array, replicas: Sequence[jax.Array] = ()
+    ) -> None:
+        """`replicas` hold the same as `data`, on other devices of this process."""
+        super().__init__(box, holders)
+        self.data = data
+        self._replicas = replicas
+        (self._device,) = data.sharding.device_set
+        self._lock = threading.Lock()
+
+    @property
+    def summarizes(self) -> bool:
+        dtype = self.data.dtype
+        return dtype.name not in _PACKED and dtype.kind != "c"
+
+    def by_device(self) -> Mapping[Hashable, Block]:
+        others = (DeviceBlock(self.box, self.holders, data) for data in self._replicas)
+        return {block._device: block for block in (self, *others)}
+
+    def read(self, box: Box, out: Raw) -> None:
+        frame = self._frame(box)
+        out[...] = self._fetch(frame).view(out.dtype)[boxes.index(box, frame)]
+
+    def write(self, box: Box, values: Raw) -> None:
+        frame = self._frame(box)
+        with self._lock:
+            if frame != box:
+                framed = self._fetch(frame).view(values.dtype).copy()
+                framed[boxes.index(box, frame)] = values
+                values = framed
+            update, start = values.view(self.data.dtype), self._start(frame)
+            self.data = self._run(lambda: _put(self.data, update, start))
+            self.data.block_until_ready()  # the caller reuses the memory of `values`
+
+    def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
+        def begin() -> list[jax.Array]:
+            keys = _keys_on(self._device)
+            results = [
+                _summarize(self.data, self._start(slab), keys, boxes.shape_of(slab), kind)
+                for slab in slabs
+            ]
+            for result in results:
+                result.copy_to_host_async()
+            return results
+
+        results = shielded(begin, self._device, x64=True)
+        return lambda: np.concatenate([as_numpy(result) for result in results])
+
+    def _fetch(self, box: Box) -> Raw:
+        def fetch() -> Raw:
+            if box == self.box:
+                return _to_host(self.data)
+            return _to_host(_take(self.data, self._start(box), boxes.shape_of(box)))
+
+        return self._run(fetch)
+
+    def _run(self, work: Callable[[], T]) -> T:
+        return shielded(work, self._device, is_wide(self.data.dtype))
+
+    def _frame(self, box: Box) -> Box:
+        """A slightly larger box in one of a few shapes, since each new shape is compiled."""
+        if box == self.box:
+            return box
+        frame, size = [], boxes.volume(box) * self.data.dtype.itemsize
+        for (start, stop), (zero, end) in zip(box[::-1], self.box[::-1], strict=True):
+            size //= stop - start
+            length = end - zero
+            if size * length > _SMALL_BYTES:
+                length = min(length, 1 << (stop - start - 1).bit_length())
+            size *= length
+            first = min(start, end - length)
+            frame.append((first, first + length))
+        return tuple(frame[::-1])
+
+    def _start(self, box: Box) -> list[int]:
+        return [start - zero for (start, _), (zero, _) in zip(box, self.box, strict=True)]
+
+
+def as_numpy(array: jax.Array) -> Raw:
+    """The array keeps the result for life, so this is for temporaries and for host memory."""
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(array)
+
+
+def alias_of(array: jax.Array) -> jax.Array:
+    """Another array on the same memory of one device. A host copy is kept on it instead."""
+    (device,) = array.sharding.device_set
+    place = SingleDeviceSharding(device, memory_kind=array.sharding.memory_kind)
+    return jax.make_array_from_single_device_arrays(array.shape, place, [array])
+
+
+def is_wide(dtype: Any) -> bool:
+    """Whether JAX has this type only with 64-bit types turned on."""
+    return bool(dtype.itemsize > (8 if dtype.kind == "c" else 4))
+
+
+def _to_host(array: jax.Array) -> Raw:
+    (device,) = array.sharding.device_set
+    pinned = _pinned_memory_of(device)
+    return as_numpy(jax.device_put(array, pinned) if pinned else alias_of(array))
+
+
+@functools.cache
+def _pinned_memory_of(device: Any) -> SingleDeviceSharding | None:
+    """A GPU copies straight into this pool. For other memory, XLA adds a copy of its own."""
+    kinds = {memory.kind for memory in device.addressable_memories()}
+    if device.platform == "tpu" or "pinned_host" not in kinds:
+        return None
+    return SingleDeviceSharding(device, memory_kind="pinned_host")
+
+
+@functools.cache
+def _keys_on(device: Any) -> jax.Array:
+    keys: jax.Array = jax.device_put(summaries.keys(), device)
+    return keys
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _summarize(
+    data: jax.Array, start: list[int], keys: jax.Array, shape: tuple[int, ...], kind: Summary
+) -> jax.Array:
+    integer = np.dtype(f"i{data.dtype.itemsize}")
+    slab = jax.lax.dynamic_slice(data, start, shape)
+    words = slab.astype(integer) if slab.dtype == bool else slab.view(integer)
+    if kind == "extremes":
+        sign = integer.type(np.iinfo(integer).min)
+        return jnp.stack([words.max(), (words ^ sign).max() ^ sign])
+    rows = jnp.pad(words.ravel(), (0, -words.size % len(keys))).reshape(-1, len(keys))
+    return (rows.astype(keys.dtype) * keys).sum(axis=1)
