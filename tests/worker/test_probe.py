@@ -1,7 +1,16 @@
 """The probe sees a script's progress, and the script does not see the probe."""
 
+import queue
+import subprocess
+import sys
 import textwrap
+from types import SimpleNamespace
 
+import pytest
+
+from elaunch.frameworks import private_apis
+from elaunch.status_page import Page
+from elaunch.worker.probe.lookout import Lookout
 from harness import Launcher
 
 PRELUDE = """
@@ -74,3 +83,72 @@ def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
         assert not page.position().compiling
         """,
     )
+
+
+class Sensor:
+    def __init__(self, failures):
+        self.failures = failures
+
+    def look(self):
+        self.failures -= 1
+        if self.failures >= 0:
+            raise KeyError(f"pg_status {self.failures}")
+        return True
+
+    def collectives(self):
+        return None, None
+
+
+@pytest.mark.parametrize(("failures", "warned"), [(1, False), (1000, True)])
+def test_a_sensor_that_keeps_failing_is_warned_of_once(monkeypatch, failures, warned):
+    warnings, page, answers = [], Page(), queue.SimpleQueue()
+    monkeypatch.setattr(private_apis, "_problems", {})
+    monkeypatch.setattr(private_apis, "_listeners", [warnings.append])
+    monkeypatch.setitem(sys.modules, "framework", SimpleNamespace(__version__="1.0"))
+    lookout = Lookout(SimpleNamespace(page=page, send=answers.put))
+    lookout.add("framework", Sensor(failures))
+    for _ in range(2):
+        question = page.add_question()
+        assert answers.get(timeout=60).question == question
+    lookout.stop()
+    assert (len(warnings), page.position().blind) == (warned, warned)
+    assert all("KeyError: 'pg_status" in each and "no culprit" in each for each in warnings)
+
+
+GLOO_SCRIPT = """
+import warnings, torch, torch.distributed as dist
+from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
+
+recorder = GlooRecorder(torch)
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 3))
+before = len(recorder.trace(True).entries)
+x, gathered = torch.ones(2), torch.zeros(2)
+model(x).sum().backward()
+with torch.inference_mode():
+    dist.broadcast(torch.ones(5), 0)
+dist.all_gather([gathered], x, group=dist.new_group([0]))
+assert gathered.equal(x)
+
+@torch.compiler.disable(recursive=False)
+def barrier():
+    dist.barrier()
+
+warnings.filterwarnings("error", message=".*unbox")
+torch.compile(lambda x: (barrier(), x + 1), backend="eager")(x)
+dist.barrier()
+trace = recorder.trace(True)
+found = [(r.name, r.group, r.input_sizes, r.retired) for r in trace.entries[before:-1]]
+assert found == [
+    ("all_reduce", "0", [[9]], True),
+    ("broadcast", "0", [[5]], True),
+    ("all_gather", "1", [], True),
+    ("barrier", "0", [], True),
+], found
+assert trace.pg_status["0"].last_enqueued_collective == before + 4
+"""
+
+
+@pytest.mark.slow
+def test_gloos_collectives_can_be_recorded_without_torchs_recorder():
+    subprocess.run([sys.executable, "-c", GLOO_SCRIPT], check=True)

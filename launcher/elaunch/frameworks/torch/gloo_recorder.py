@@ -63,7 +63,8 @@ class GlooRecorder:
                 self._note(name, args[group_at], args[0], work)
             return result
 
-        self._library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+        untraced = self._torch._disable_dynamo(kernel)
+        self._library.impl(operator, untraced, "BackendSelect", with_keyset=True)
 
     def _note(self, name: str, boxed_group: Any, tensors: Any, boxed_work: Any) -> None:
         try:

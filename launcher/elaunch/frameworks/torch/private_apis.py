@@ -45,7 +45,12 @@ GLOO_RECORDER = PrivateApi(
 DISPATCHER = PrivateApi(
     "a way to intercept collectives",
     "torch.distributed",
-    ("ProcessGroup.unbox", "Work.unbox", "torch._C:_dispatch_keyset_full_after"),
+    (
+        "ProcessGroup.unbox",
+        "Work.unbox",
+        "torch._C:_dispatch_keyset_full_after",
+        "torch:_disable_dynamo",
+    ),
     "a desync in gloo is not seen, and a hang in DDP may name no culprit",
     applies=lambda: version_of("torch") < GLOO_RECORDER.since,
 )
