@@ -188,7 +188,7 @@ class Rank:
     def new_group(self, name, ranks, timeout=None):
         c10d = self.torch.distributed.distributed_c10d
         timeout = timeout or c10d.default_pg_nccl_timeout
-        return c10d._new_process_group_helper(ranks, "nccl", name, timeout=timeout)
+        return c10d._new_process_group_helper(len(ranks), ranks, "nccl", name, timeout=timeout)
 
     def finding(self):
         waits_in, last = (None, None) if self.holds_gil else self.sensor.collectives()
@@ -201,7 +201,7 @@ class Rank:
         own_group, own_work, own_graph = (type("Own", (each,), {}) for each in (Group, Work, Graph))
         world = Namespace(pg_names={}, pg_group_ranks={})
 
-        def new_group(ranks, backend, group_name, timeout=None):
+        def new_group(group_size, ranks, backend, group_name, timeout=None):
             group = own_group(self, group_name, ranks, timeout)
             world.pg_names[group] = group_name
             world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
@@ -264,7 +264,8 @@ class Job(Scene):
         super().__init__(nodes=self.size // WORKERS, max_restarts=1, **settings)
         self.monkeypatch, self.backend, self.warnings = monkeypatch, backend, []
         self.version, self.timeouts = version or VERSIONS[backend], rules(**settings).timeouts
-        monkeypatch.setattr(os, "environ", dict(variables))
+        chosen = {"TORCH_DIST_USE_NCCL2": "1"} if backend == "nccl2" else {}
+        monkeypatch.setattr(os, "environ", chosen | dict(variables))
         monkeypatch.setattr(private_apis, "_problems", {})
         monkeypatch.setattr(private_apis, "_listeners", [self.warnings.append])
         self.ranks = [Rank(self, rank) for rank in range(self.size)]

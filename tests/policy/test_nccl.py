@@ -244,6 +244,13 @@ def test_a_hung_gpu_is_named_although_its_rank_has_issued_the_collective(
         assert "its GPU has not" not in job.incident.evidence
 
 
+@pytest.mark.parametrize(("switch", "warned"), [("", True), ("0", False), ("1", False)])
+def test_the_launch_says_that_the_new_back_end_cannot_name_a_hung_gpu(monkeypatch, switch, warned):
+    job = Job(monkeypatch, "nccl2", variables={"TORCH_DIST_USE_NCCL2": switch})
+    job.new_group()
+    assert any("a hung GPU may name no culprit" in each for each in job.warnings) == warned
+
+
 def test_a_slow_kernel_is_no_hang(job):
     world = job.new_group()
     job.train(world)

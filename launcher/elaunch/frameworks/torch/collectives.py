@@ -28,6 +28,10 @@ _DEFAULTS = ("default_pg_timeout", "default_pg_nccl_timeout")
 _BACKENDS = ("gloo", "nccl", "undefined", "fake")
 _UNSEEN = "a desync is not noticed and a hang may name no culprit"
 _RECORDER_OFF = f"the buffer of torch's flight recorder is set to 0, so {_UNSEEN}"
+_NO_STARTS = (
+    "this torch's NCCL back end does not record when a collective starts, so a hung GPU may name "
+    "no culprit. TORCH_DIST_USE_NCCL2=0 chooses the older one, which does; =1 ends this warning"
+)
 
 
 class Collectives:
@@ -113,7 +117,10 @@ class Collectives:
             self._lifted[name] = 0
             if any(given.get("timeout") is getattr(c10d, each) for each in _DEFAULTS):
                 given["timeout"] = self._timeout_of(name, backend, given["timeout"], visible)
-            return original(*call.args, **call.kwargs)
+            made = original(*call.args, **call.kwargs)
+            if "nccl" in backend and given["group_size"] > 1 and recorder.hides_starts(backend):
+                self._link.warn_once(_NO_STARTS)
+            return made
 
         c10d._new_process_group_helper = new_group
 
@@ -210,7 +217,8 @@ class Collectives:
         inputs = list(zip(record.input_dtypes, record.input_sizes, strict=False))
         inputs = inputs if record.name in _SAME_SIZES else []
         ranks, peers = groups[record.group], record.peers()
-        lifted = math.isclose(record.timeout_ms / 1000, self._timeouts.collective, abs_tol=1)
+        timeout = record.timeout_ms / 1000 or self._timeouts.collective
+        lifted = math.isclose(timeout, self._timeouts.collective, abs_tol=1)
         return Collective(
             name=record.name,
             # Sends and receives have no place in their group's order.

@@ -21,6 +21,7 @@ BATCH = "batch_isend_irecv"
 _SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_USE_NCCL2 = "TORCH_DIST_USE_NCCL2"
 DEFAULT_SIZE = 2000  # torch's own from 2.11; before that it is 0
 
 
@@ -84,10 +85,14 @@ def set_defaults(backend: str) -> None:
         os.environ[_SIZE[0]] = str(DEFAULT_SIZE)
     # This tells a collective that has started from one that is queued behind a hung kernel. It
     # would cost ProcessGroupNCCL2 the same, whose entries show no start.
-    switch = os.environ.get("TORCH_DIST_USE_NCCL2")
-    native = switch == "0" if version >= (2, 15) else version < (2, 14) or switch != "1"
-    if (native or "nccl-legacy" in backend) and backend != "gloo" and not _value(_TIMING):
+    if backend != "gloo" and _is_native_nccl(backend) and not _value(_TIMING):
         os.environ[_TIMING[0]] = "1"
+
+
+def hides_starts(backend: str) -> bool:
+    """Whether `"nccl"` builds ProcessGroupNCCL2, without the user having chosen that."""
+    named = any(name in backend for name in HOOKED_NCCL)
+    return not (named or _is_native_nccl(backend) or os.environ.get(_USE_NCCL2))
 
 
 def is_on() -> bool:
@@ -139,6 +144,13 @@ def _close_batch(earlier: list[Record], closing: Record) -> Record:
         return replace(members[0], retired=closing.retired, state=closing.state)
     # The closing entry of sends and receives has the number of the collective before them.
     return batch_of(closing, members) if members else replace(closing, is_p2p=True)
+
+
+def _is_native_nccl(backend: str) -> bool:
+    version, switch = version_of("torch"), os.environ.get(_USE_NCCL2)
+    if version < (2, 14) or "nccl-legacy" in backend:
+        return True
+    return switch == "0" if version >= (2, 15) else switch != "1"
 
 
 def _value(names: tuple[str, ...]) -> str:
