@@ -18,11 +18,11 @@ from elaunch.status_page import Page
 from elaunch.worker.program.server import ProgramServer
 from elaunch.worker.program.tracking import Program
 from elaunch.worker.spawning import Spawn
-from harness import ROOT, wait_for
+from harness import PATIENCE, ROOT, wait_for
 
 # What `elaunch.init` and an optimizer's step do, without the time that a framework takes to import.
 PREAMBLE = """\
-import os, signal, sys
+import os, signal, sys, time
 from elaunch.events import Stage
 from elaunch.worker.program import attaching
 def init():
@@ -38,7 +38,9 @@ def step():
 def run(tmp_path, tmp_path_factory):
     """Runs a shell script, in which `py CODE` is a Python that has `init` and `step`."""
     given = settings.Settings()
-    facts = Run("id", "", 0, None, checked.timeouts(given), checked.checkpoints(given, ""))
+    given.timeouts.shutdown = 10 * PATIENCE
+    timeouts, checkpoints = checked.timeouts(given), checked.checkpoints(given, "")
+    facts = Run("id", "", 0, None, timeouts, checkpoints, signals=(signal.SIGTERM,))
     place = {"RANK": "0", "WORLD_SIZE": "1"}
     server = ProgramServer(f"{tmp_path_factory.mktemp('s')}/s")
     (tmp_path / "preamble.py").write_text(PREAMBLE)
@@ -129,6 +131,18 @@ def test_a_failed_training_that_a_pipe_hides_is_warned_of(run, end, told):
     assert ended.code == 0
     assert told in ended.said
     assert "pipefail" in ended.said
+
+
+@pytest.mark.parametrize(
+    "ending", ["init().page.set_stage(Stage.PAUSED)", "step(); os.kill($$, 15); time.sleep(0.5)"]
+)
+def test_a_stop_waits_for_the_training_and_not_for_a_helper(run, tmp_path, ending):
+    helper = "py 'os.write(1, b\"%d\\n\" % os.getpid()); time.sleep(200)' >pid &"
+    text = f"""{helper} until [ -s pid ]; do sleep 0.05; done; py "{ending}; print('saved')"; :"""
+    try:
+        assert run(text).lines == ["saved"]
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
 def test_the_snapshot_is_kept_for_the_first_python_that_has_a_loop(run):

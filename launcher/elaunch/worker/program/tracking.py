@@ -60,7 +60,7 @@ class Program:
         self._died: tuple[int, float] | None = None  # a holder with the API, without a goodbye
         self._has_failed = False  # as the agent knows
         self._own_code = 0  # with which the holder did
-        self._stopping_since: float | None = None
+        self._stopping: tuple[float, set[int]] | None = None  # since when, and who may be saving
 
     def close(self) -> None:
         self._agent.close()
@@ -202,7 +202,7 @@ class Program:
 
     def signal(self, number: int) -> None:
         """To the leader's group, and to a holder that has left it."""
-        self._stopping_since = self._stopping_since or time.monotonic()
+        self._note_stop()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.leader, number)
         with contextlib.suppress(ProcessLookupError):
@@ -214,13 +214,19 @@ class Program:
         if self.code in (None, -signal.SIGKILL):
             return self.code is not None
         self._notice_holders_end()
-        if self._holder and self._page.position().uses_api:
-            return False
+        at = self._page.position()
+        if at.uses_api and (self._holder or at.stage is Stage.PAUSED):
+            return not self._holder
         if any(self.code in (-number, 128 + number) for number in self._seat.run.signals):
-            self._stopping_since = self._stopping_since or time.monotonic()
-        if self._stopping_since is None or not any(map(_is_alive, self._greeted)):
-            return True
-        return time.monotonic() - self._stopping_since > self._seat.run.timeouts.shutdown
+            self._note_stop()
+        since, savers = self._stopping or (0.0, set())
+        is_late = time.monotonic() - since > self._seat.run.timeouts.shutdown
+        return is_late or not any(map(_is_alive, savers))
+
+    def _note_stop(self) -> None:
+        """A helper in the background may never end: a shell has it ignore SIGINT."""
+        savers = {self._holder} if self._holder else self._greeted
+        self._stopping = self._stopping or (time.monotonic(), savers)
 
     def conclude(self, code: int, by_us: bool) -> int:
         """Tell the agent why the program ended with this code. Returns the rank's exit code."""
