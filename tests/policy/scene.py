@@ -36,6 +36,8 @@ def ranks_of(node):
 
 
 class Scene:
+    tick = 1  # seconds
+
     def __init__(self, nodes=1, **settings):
         self.policy, self.nodes = Policy(rules(nodes, **settings)), range(nodes)
         self.now, self.moves, self.outputs = 0.0, 0, []
@@ -69,8 +71,8 @@ class Scene:
     def killed_after(self, most):
         """The seconds until the attempt is killed, which is then concluded; or None."""
         kills = len(self.all(commands.Kill))
-        for seconds in range(most + 1):
-            self.wait(min(seconds, 1))
+        for seconds in range(0, most + 1, self.tick):
+            self.wait(min(seconds, self.tick))
             if len(self.all(commands.Kill)) > kills:
                 self.clears()
                 return seconds

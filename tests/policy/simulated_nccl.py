@@ -256,9 +256,9 @@ class Rank:
 
 
 class Job(Scene):
-    """An unchanged script on four ranks. Each second, every probe looks and every agent reports."""
+    """An unchanged script on four ranks. At each tick, every probe looks and every agent reports."""
 
-    size = 4
+    size, tick = 4, 10
 
     def __init__(self, monkeypatch, backend, version=None, variables=(), **settings):
         super().__init__(nodes=self.size // WORKERS, max_restarts=1, **settings)

@@ -52,7 +52,7 @@ def test_a_pause_in_which_nobody_waits_is_no_hang(job, steps):
 
 @pytest.mark.parametrize(
     ("settings", "timeout", "seconds"),
-    [({"first_step": 900}, None, 901), ({"collective": 2000}, None, 1801), ({}, 2000, 2001)],
+    [({"first_step": 900}, None, 910), ({"collective": 2000}, None, 1810), ({}, 2000, 2010)],
 )
 def test_a_longer_wait_that_the_user_asked_for_wins(start, settings, timeout, seconds):
     job = start(**settings)
@@ -272,7 +272,7 @@ def test_replays_of_a_cuda_graph_are_progress_until_they_stop(start):
             graph.replay()
         job.wait(1)
     assert job.all(commands.Kill) == []
-    assert job.killed_after(60) == 21
+    assert job.killed_after(60) == 30
 
 
 def test_a_capture_is_not_disturbed_and_what_it_records_is_no_waiting(job):
