@@ -16,8 +16,51 @@
     - uncorrectable ECC error
     - uncorrectable NVLink error
     - has fallen off the bus
+    - CUDA_ERROR_CONTAINED
+    - Invalid access of peer GPU memory
+    - hipErrorECCNotCorrectable
+    - HW Exception by GPU node
   advice: >-
-    The GPU itself is failing. Look for Xid lines in dmesg, and reset it or take the node out.
+    The GPU or a link between GPUs is failing. Look for Xid or amdgpu lines in dmesg, and reset the
+    GPU or take the node out.
+
+- name: device-unavailable
+  kind: device
+  contains:
+    - are busy or unavailable
+    - CUDA_ERROR_DEVICE_UNAVAILABLE
+    - "error: invalid device ordinal"
+    - No CUDA GPUs are available
+    - No HIP GPUs are available
+    - "error: no CUDA-capable device is detected"
+    - "error: no ROCm-capable device is detected"
+    - system not yet initialized
+    - CUDA_ERROR_SYSTEM_NOT_READY
+    - unsupported display driver / cuda driver combination
+    - "RuntimeError: CUDA unknown error"
+    - "RuntimeError: CUDA driver initialization failed"
+    - "RuntimeError: Unexpected error from cudaGetDeviceCount"
+    - "RuntimeError: Unable to initialize backend 'cuda'"
+    - "RuntimeError: Unable to initialize backend 'rocm'"
+  advice: >-
+    The rank could not get its GPU. Check that the node shows a GPU for each rank, that no other
+    process holds one in exclusive mode, and that the driver and any fabric manager are running.
+    `elaunch doctor` tries the node.
+
+- name: tpu-unavailable
+  kind: device
+  contains: ["RuntimeError: Unable to initialize backend 'tpu'", The TPU is already in use]
+  advice: >-
+    The rank could not get its TPU. A host serves one process, so set workers.per_node=1 and end any
+    other that holds the chips. A slice starts only on all of its hosts.
+
+- name: tpu-halted
+  kind: device
+  fatal: true
+  contains: [Core halted unexpectedly, Accelerator device halted prematurely]
+  advice: >-
+    A TPU core stopped. Look for a failed on-device check, or for ranks that run different programs.
+    If it follows one host, create the slice again.
 
 - name: device-error
   kind: device
@@ -32,6 +75,21 @@
     - an illegal memory access was encountered
     - an illegal instruction was encountered
     - "CUDA error: misaligned address"
+    - "CUDA error: hardware stack error"
+    - "CUDA error: invalid program counter"
+    - "CUDA error: unknown error"
+    - CUDA_ERROR_INVALID_PC
+    - CUDA_ERROR_INVALID_ADDRESS_SPACE
+    - CUDA_ERROR_TENSOR_MEMORY_LEAK
+    - operation not supported on global/shared address space
+    - tensor memory not completely freed
+    - the launch timed out and was terminated
+    - Memory access fault by GPU node
+    - HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION
+    - HSA_STATUS_ERROR_MEMORY_FAULT
+    - HSA_STATUS_ERROR_EXCEPTION
+    - hipErrorIllegalAddress
+    - hipErrorLaunchFailure
   advice: >-
     A kernel failed on the device. If it recurs, suspect device memory first: try a smaller batch or
     model, or in JAX a lower XLA_PYTHON_CLIENT_MEM_FRACTION. If it follows one GPU, suspect that GPU.
@@ -42,6 +100,12 @@
     - CUDA out of memory
     - HIP out of memory
     - "CUDA error: out of memory"
+    - "HIP error: out of memory"
+    - hipErrorOutOfMemory
+    - HSA_STATUS_ERROR_OUT_OF_RESOURCES
+    - "Cuda failure 2 'out of memory'"
+    - "Cuda failure 'out of memory'"
+    - Failed to CUDA calloc
     - CUDA_ERROR_OUT_OF_MEMORY
     - CUBLAS_STATUS_ALLOC_FAILED
     - "RESOURCE_EXHAUSTED: Out of memory"
@@ -98,6 +162,20 @@
   contains: [No space left on device, Disk quota exceeded]
   advice: A disk is full. Free some space, or move TMPDIR, the caches or run.dir to another one.
 
+- name: nccl-watchdog
+  secondary: true
+  contains: [watchdog got stuck]
+  advice: >-
+    A CUDA call blocked NCCL's watchdog, so torch ended the process. Look for a hung kernel or a
+    failing GPU on that node, and for a peer that stopped first.
+
+- name: nccl-network
+  secondary: true
+  contains: [Got completion from peer, Got completion with error, async fatal event]
+  advice: >-
+    An InfiniBand or RoCE transfer failed. If no peer had died first, check the links of the two
+    hosts that the line names, with ibstat.
+
 - name: nccl
   secondary: true
   contains:
@@ -107,6 +185,11 @@
     - ncclRemoteError
     - ncclUnhandledCudaError
     - ncclInvalidUsage
+    - NCCL communicator was aborted
+    - NCCL operation timed out
+    - Duplicate GPU detected
+    - Multiple Ranks are using the same GPU
+    - Failed to bind NVLink SHARP
     - Watchdog caught collective operation timeout
   advice: >-
     NCCL failed. Run with NCCL_DEBUG=INFO for its reason, and check NCCL_SOCKET_IFNAME, the size of
