@@ -128,7 +128,7 @@ def frameworks_outside_their_home(graph):
         module
         for module, imported in graph.items()
         if imported & {"torch", "jax", "jaxlib"} and not any(within(module, at) for at in homes)
-    } - {"elaunch.doctor.frameworks"}
+    }
 
 
 def jobs_in_checkpoints(graph):

@@ -22,12 +22,16 @@ class Start(Message, frozen=True):
     taken_in: int = 0  # the attempt that took that snapshot
     storing: tuple[tuple[int, int], ...] = ()  # the snapshots yet to be stored: attempt and step
     buddy: int | None = None  # the node that keeps copies of this one's own part
+    accelerated: tuple[str, ...] = ()  # the frameworks that must not fall back to the CPU
 
 
 class Check(Message, frozen=True):
     """Is the node fit to train on, and can it reach these?"""
 
     peers: tuple[int, ...]
+    devices: int = 0  # that the job is known to need
+    again: bool = False  # after a failure on the node
+    start_runtime: bool = False  # also see whether CUDA starts, which takes seconds
 
 
 class Hold(Message, frozen=True):

@@ -12,6 +12,10 @@ class DeviceError(RuntimeError):
     """A rank cannot use the accelerator that it should have. Another node might."""
 
 
+class DriverError(Exception):
+    """An accelerator's driver is installed, and does not work."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)

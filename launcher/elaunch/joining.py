@@ -29,6 +29,7 @@ class Foreign(Struct, frozen=True):
     cpus: int
     code: str | None  # the folder to send
     left_out: tuple[str, ...]  # of that
+    tpus: int = 0  # chips, for each node
 
 
 class Brief(Message, frozen=True):

@@ -9,6 +9,7 @@ from elaunch.causes import Cause
 JOB_VARIABLE = "ELAUNCH_JOB"
 DRILL_VARIABLE = "ELAUNCH_DRILL"
 RECIPE_VARIABLE = "ELAUNCH_RECIPE"
+ACCELERATED_VARIABLE = "ELAUNCH_ACCELERATED"  # the frameworks that earlier attempts ran on devices
 LOOPBACK = "127.0.0.1"
 
 
@@ -105,6 +106,15 @@ class Nodes(Struct, frozen=True):
         return max(0.25, min(self.counts[-1] / 1000, self.silence / 4))
 
 
+class Hardware(Struct, frozen=True):
+    """A node's accelerators at the launch."""
+
+    accelerator: str = "cpu"  # its name in `system/accelerators`
+    devices: int = 0  # that the ranks can see
+    variables: dict[str, str] = {}  # the ranks' own, which choose those
+    faults: tuple[str, ...] = ()
+
+
 class Member(Struct, frozen=True):
     """Who a node is."""
 
@@ -113,6 +123,7 @@ class Member(Struct, frozen=True):
     is_head: bool = True
     unshared: str | None = None  # how it was found that its checkpoint.url is not the head's
     ray_node: str | None = None  # its id, where Ray chose it
+    devices: int = 0  # as in `Hardware`
 
 
 class Focus(Struct, frozen=True):
@@ -180,7 +191,7 @@ class Plan(Struct, frozen=True):
     nodes: Nodes = Nodes()
     member: Member | None = None  # None: the run has this one node and no other
     address: str = LOOPBACK  # at which the others reach it
-    visible_gpus: str | None = None  # the ranks' CUDA_VISIBLE_DEVICES
+    hardware: Hardware = Hardware()
 
     @property
     def forks_socket(self) -> str:

@@ -1,15 +1,13 @@
-"""What an agent reads: logs, side logs, cgroups, GPUs and stacks."""
+"""What an agent reads: logs, side logs, cgroups and stacks."""
 
 import os
 import subprocess
 import sys
-import types
 
 import psutil
-import pynvml
 import pytest
 
-from elaunch.agent import gpus, memory, stacks
+from elaunch.agent import memory, stacks
 from elaunch.agent.clues import Clues
 from elaunch.agent.side_logs import SideLogs
 from elaunch.config import cause_files
@@ -133,49 +131,6 @@ def test_a_mapped_file_is_not_memory_and_pages_shared_with_a_fork_count_once(tmp
         assert (
             60 << 20 < sum(memory.Scales().weigh([parent.pid, child.pid], {}).values()) < 90 << 20
         )
-
-
-def test_with_no_driver_there_is_nothing_to_say_of_gpus(monkeypatch):
-    def absent():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-
-    monkeypatch.setattr(pynvml, "nvmlInit", absent)
-    assert gpus.Gpus().states() + gpus.Gpus().new_errors() == []
-
-
-def test_gpu_memory_and_errors(monkeypatch):
-    waiting = [types.SimpleNamespace(device="gpu1", eventData=79)]
-
-    def fail(code):
-        raise pynvml.NVMLError(code)
-
-    def memory_of(handle):
-        lost = handle == "gpu1"
-        return (
-            fail(pynvml.NVML_ERROR_GPU_IS_LOST)
-            if lost
-            else types.SimpleNamespace(used=GIB, total=4 * GIB)
-        )
-
-    driver = {
-        "Init": lambda: None,
-        "DeviceGetCount": lambda: 2,
-        "DeviceGetHandleByIndex": lambda index: f"gpu{index}",
-        "DeviceGetIndex": lambda handle: int(handle[3:]),
-        "EventSetCreate": object,
-        "DeviceRegisterEvents": lambda *_: None,
-        "EventSetWait": lambda *_: waiting.pop() if waiting else fail(pynvml.NVML_ERROR_TIMEOUT),
-        "DeviceGetMemoryInfo": memory_of,
-        "DeviceGetTotalEccErrors": lambda *_: 2,
-    }
-    for name, function in driver.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", function)
-    found = gpus.Gpus()
-    assert found.states() == [
-        "GPU 0: 1.0 GiB of 4.0 GiB used, 2 uncorrected ECC errors",
-        "GPU 1: GPU is lost",
-    ]
-    assert found.new_errors() == ["GPU 1 reported Xid 79"]
 
 
 @pytest.mark.parametrize("handler", [True, False])

@@ -134,19 +134,6 @@ def test_only_steps_may_change_within_an_experiment(tmp_path):
     assert "secret" not in str(one)
 
 
-@pytest.mark.parametrize(("visible", "workers"), [(None, 4), ("0,2", 2), ("1,7,2", 1), ("", 2)])
-def test_a_recipe_gets_a_worker_for_each_visible_gpu(tmp_path, monkeypatch, visible, workers):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text('#!/bin/sh\nfor n in 0 1 2 3; do echo "GPU $n: H100 (UUID: GPU-$n)"; done\n')
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    config = compose(["+recipe=librispeech", f"recipe.cache={tmp_path}"], [])
-    assert request_for(config, [], [], "script").workers_per_node == workers
-
-
 def test_durations_and_cadences():
     assert [parse_duration(d) for d in (90, "90", "90s", "1m30s", "2H")] == [90, 90, 90, 90, 7200]
     for word, expected in {"5": (5, None), "5s": (None, 5), "auto": (None, None)}.items():

@@ -5,29 +5,11 @@ import subprocess
 import pytest
 from checkup import UNPRIVILEGED, by_name, results, search_path, verdicts
 
+import fake_hardware
 from elaunch.doctor import frameworks, limits
-from elaunch.doctor.frameworks import Build
 from elaunch.doctor.results import Devices
-
-_GPUS = """
-import pynvml, types
-from elaunch.doctor import hardware
-
-def install_driver(errors):
-    pynvml.nvmlInit = lambda: None
-    pynvml.nvmlDeviceGetCount = lambda: len(errors)
-    pynvml.nvmlDeviceGetHandleByIndex = lambda index: index + 1
-    pynvml.nvmlDeviceGetMemoryInfo = lambda _: types.SimpleNamespace(used=0, total=80 << 30)
-    pynvml.nvmlDeviceGetTotalEccErrors = lambda handle, *_: errors[handle - 1]
-    pynvml.nvmlEventSetCreate = pynvml.nvmlDeviceRegisterEvents = lambda *_: None
-    pynvml.nvmlSystemGetDriverVersion = lambda: "570.86"
-    pynvml.nvmlSystemGetCudaDriverVersion = lambda: 12080
-
-def break_driver(code):
-    def refuse():
-        raise pynvml.NVMLError(code)
-    pynvml.nvmlInit = refuse
-"""
+from elaunch.frameworks.build import Build
+from harness import ROOT
 
 
 def write(folder, **files):
@@ -158,32 +140,38 @@ run(versions.check())
 
 
 def test_what_the_driver_and_the_bus_say(tmp_path):
-    write(tmp_path / "pci/0", vendor="0x10de\n", device="0x2330\n", **{"class": "0x030200\n"})
-    write(tmp_path / "tpu/0", vendor="0x1ae0\n", device="0x0063\n", **{"class": "0xff0000\n"})
-    write(tmp_path / "tpu/1", vendor="0x1ae0\n", device="0x0042\n", **{"class": "0x020000\n"})
+    fake_hardware.add_pci(tmp_path / "nvidia", "0000:01:00.0", "0x10de", "0x2330", "0x030200")
+    fake_hardware.add_tpus(tmp_path / "tpu", 1)
+    fake_hardware.add_amd_gpus(tmp_path / "amd", ecc_errors=[0, 0])
     code = """
+import pynvml, fake_hardware
+from elaunch.doctor import hardware
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-break_driver(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+fake_hardware.break_nvml(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 assert run(hardware.check(Path("tpu"))) == Devices(tpus=1)
-check = hardware.check(Path("pci"))
+assert run(hardware.check(Path("amd"))) == Devices(gpus=2, rocm=True)
+check = hardware.check(Path("nvidia"))
 run(check)
-break_driver(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+fake_hardware.break_nvml(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 run(check)
-install_driver(errors=[0, 3])
+cards = fake_hardware.gpus(2)
+cards[1].ecc_errors = 3
+fake_hardware.install_nvml(lambda: cards)
 assert run(check) == Devices(gpus=2, cuda=12)
-os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-run(check)
+os.environ["CUDA_VISIBLE_DEVICES"] = "0,0"
+assert run(check).gpus == 1
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 assert not run(check).gpus
 """
-    found = results(tmp_path, _GPUS + code)
+    found = results(tmp_path, code, PYTHONPATH=search_path(ROOT / "tests"))
     expected = [
         ("ok", "1 TPU chip"),
         ("ok", "no NVIDIA GPU"),
+        ("ok", "2 AMD GPUs; GPU 0: 1.0 GiB of 192.0 GiB used"),
         ("warning", "on the PCI bus, but no driver"),
         ("failure", "mismatch"),
         ("failure", "GPU 1: 3 uncorrected ECC errors"),
-        ("ok", "2 GPUs, driver 570.86 for CUDA 12.8"),
+        ("ok", "2 NVIDIA GPUs, driver 570.86 for CUDA 12.8"),
         ("warning", "hides them"),
     ]
     for result, (status, words) in zip(found, expected, strict=True):
@@ -197,6 +185,8 @@ assert not run(check).gpus
         ("jax", Build("9.0", (), None), Devices(2, 0, 13), "warning", "jax[cuda13]"),
         ("torch", Build("9.0", (), 13), Devices(2, 0, 12), "failure", "upgrade NVIDIA's driver"),
         ("torch", Build("9.0", (), 12), Devices(2, 0, 12), "failure", "LD_LIBRARY_PATH"),
+        ("torch", Build("9.0", (), 13), Devices(2, rocm=True), "warning", "for ROCm"),
+        ("jax", Build("9.0", (), None, rocm=True), Devices(2, rocm=True), "failure", "rocminfo"),
         ("jax", Build("9.0", (), None), Devices(tpus=4), "warning", "jax[tpu]"),
         ("torch", Build("1.13.1", (), None), Devices(), "warning", "pip install 'torch>="),
         ("torch", Build("9.0", (), None), Devices(tpus=4), "ok", ""),

@@ -1,11 +1,12 @@
 """The agent's loop, and what outlasts an attempt. It has one thread, and knows nothing of Ray."""
 
-import functools
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from elaunch import commands, events
 from elaunch.agent import environment, fitness
@@ -49,7 +50,7 @@ class Agent:
             self._loop.watch(signals.fileno(), lambda: self._hear_launcher(signals))
         self._crew: Crew | None = None  # from an attempt's start until its processes are dead
         self._ports: list[socket.socket] = []
-        self._gpus = functools.cache(Gpus)
+        self._gpus = Gpus(plan)
 
     def submit(self, command: AgentCommand) -> None:
         """From any thread."""
@@ -106,7 +107,7 @@ class Agent:
 
     def _check(self, check: commands.Check) -> None:
         """Beside the loop, since a sick disk or driver may block it."""
-        problem = fitness.problem_of(self._plan, Gpus(), self._peers, check.peers)
+        problem = fitness.problem_of(self._plan, self._gpus, self._peers, check)
         self._emit(events.Checked(self._node, problem))
 
     def _start(self, start: commands.Start) -> None:
@@ -147,6 +148,7 @@ class Agent:
             news.append(events.Cleared(self._node, self._crew.attempt))
             self._crew = None
         host, member = socket.gethostname(), self._plan.member or Member()
+        member = replace(member, devices=self._plan.hardware.devices)
         ports = self._renew_ports()
         news.append(events.NodeReady(self._node, host, self._plan.address, ports, member))
 

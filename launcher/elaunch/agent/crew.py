@@ -40,7 +40,7 @@ class Crew:
         start: commands.Start,
         loop: Loop,
         keeper: Keeper,
-        gpus: Callable[[], Gpus],
+        gpus: Gpus,
         emit: Callable[[AgentEvent], None],
         show: Callable[[Output], None],
     ) -> None:

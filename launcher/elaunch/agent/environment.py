@@ -6,7 +6,8 @@ from signal import Signals
 
 from elaunch import frameworks, network
 from elaunch.commands import Start
-from elaunch.plan import LOOPBACK, Plan
+from elaunch.plan import ACCELERATED_VARIABLE, LOOPBACK, Plan
+from elaunch.system import accelerators
 
 
 def reserve_port(address: str) -> socket.socket:
@@ -41,7 +42,10 @@ def variables(plan: Plan, start: Start, local_rank: int, error_file: Path) -> di
         "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts a new store in each attempt
     }
     if plan.workers.devices:
-        values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": plan.workers.devices[local_rank]}
+        accelerator = accelerators.named(plan.hardware.accelerator)
+        values |= {"LOCAL_RANK": 0, **accelerator.only(plan.workers.devices[local_rank])}
+    if start.accelerated:
+        values[ACCELERATED_VARIABLE] = ",".join(start.accelerated)
     return {name: str(value) for name, value in values.items()}
 
 

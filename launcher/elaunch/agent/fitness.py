@@ -3,11 +3,12 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from elaunch.agent import memory
 from elaunch.agent.gpus import Gpus
 from elaunch.agent.peers import Peers
+from elaunch.commands import Check
 from elaunch.plan import Plan
 from elaunch.text import count, encodable, format_size
 
@@ -15,12 +16,13 @@ LEAST_DISK = 64 << 20
 LEAST_MEMORY = 128 << 20  # for each rank
 
 
-def problem_of(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) -> str | None:
-    return next(map(encodable, _problems(plan, gpus, peers, witnesses)), None)
+def problem_of(plan: Plan, gpus: Gpus, peers: Peers, check: Check) -> str | None:
+    return next(map(encodable, _problems(plan, gpus, peers, check)), None)
 
 
-def _problems(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) -> Iterator[str]:
-    for folder in (plan.run.dir, plan.node_dir):
+def _problems(plan: Plan, gpus: Gpus, peers: Peers, check: Check) -> Iterator[str]:
+    # All nodes may share the run folder, and a running job does without it.
+    for folder in (plan.node_dir,) if check.again else (plan.run.dir, plan.node_dir):
         try:
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
                 file.write(b"elaunch")
@@ -32,8 +34,8 @@ def _problems(plan: Plan, gpus: Gpus, peers: Peers, witnesses: Sequence[int]) ->
     room, ranks = memory.room(), plan.workers_per_node
     if room.free < ranks * LEAST_MEMORY:
         yield f"only {format_size(room.free)} of memory is free, for {count(ranks, 'rank')}"
-    yield from gpus.faults(plan.visible_gpus)
-    for node in witnesses:
+    yield from gpus.faults(check)
+    for node in check.peers:
         try:
             peers.ping(node)
         except ConnectionError:

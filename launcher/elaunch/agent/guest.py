@@ -19,6 +19,7 @@ from elaunch.entries import Ended, Entry, Notice
 from elaunch.events import Output, Signalled
 from elaunch.helpers import make_node_dir
 from elaunch.plan import Member, Plan, Visit
+from elaunch.system import accelerators
 
 _RAYS_OWN = ("OMP_NUM_THREADS",)
 
@@ -46,17 +47,19 @@ class Guest:
             unshared=unshared,
         )
         address, ray_node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
-        visible, workers = os.environ.get("CUDA_VISIBLE_DEVICES"), plan.workers
-        if workers.devices and visible:  # those that Ray has given us
-            workers = replace(workers, devices=tuple(visible.split(",")))
+        hardware, workers = accelerators.survey(os.environ), plan.workers
+        accelerator = accelerators.named(hardware.accelerator)
+        _, listed = accelerator.selection(os.environ) or ("", "")
+        if workers.devices and listed:  # those that Ray has given us
+            workers = replace(workers, devices=tuple(listed.split(",")))
         self.plan = replace(
             plan,
             run=run,
             node_dir=node_dir,
-            member=Member(address, None, False, unshared, ray_node),
+            member=Member(address, accelerator.host_index(os.environ), False, unshared, ray_node),
             address=address,
             workers=workers,
-            visible_gpus=visible,
+            hardware=hardware,
         )
         inherited = {name: value for name, value in os.environ.items() if name not in _RAYS_OWN}
         processes.adopt_orphans()

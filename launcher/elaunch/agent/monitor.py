@@ -34,7 +34,7 @@ class Monitor:
         node: int,
         attempt: int,
         settings: Diagnosis,
-        gpus: Callable[[], Gpus],
+        gpus: Gpus,
         keeper: Keeper,
         emit: Callable[[Weighed | Surveyed], None],
     ) -> None:
@@ -66,7 +66,7 @@ class Monitor:
 
     def _follow(self) -> None:
         side_logs = SideLogs(self._settings.side_logs, self._settings.causes)
-        oom_kills, gpus = memory.oom_kills(), self._gpus()
+        oom_kills, gpus = memory.oom_kills(), self._gpus
         gpus.new_errors()  # those of earlier times
         # A rank's GPU memory is gone with the rank, so it is noted as we go.
         gpu_states, gpus_due, pause = gpus.states(), 0.0, _INTERVAL

@@ -35,6 +35,7 @@ def check(settings: Settings) -> None:
     nodes(settings)
     monitoring.check(settings.monitor)
     _at_least("cluster.gpus", settings.cluster.gpus, 0)
+    _at_least("cluster.tpus", settings.cluster.tpus, 0)
     _at_least("cluster.cpus", settings.cluster.cpus, 1)
     _at_least("run.replay", settings.run.replay, 0)
 

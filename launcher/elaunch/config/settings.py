@@ -59,7 +59,7 @@ class WorkerSettings:
     per_node: int | str | None = _setting(
         None,
         f"a number from 1 to {MAX_WORKERS}, or gpu, cpu or auto",
-        "Defaults to 1 for a script; for a recipe, to one per GPU, or 2 with none.",
+        "Defaults to 1 for a script. For a recipe: one per GPU, 1 on a TPU host, or else 2.",
     )
     role: str = _setting("default", "a name", "The ranks' ROLE_NAME.")
     virtual_local_rank: bool = _setting(
@@ -115,6 +115,9 @@ class ClusterSettings:
     )
     cpus: int | None = _setting(
         None, "a whole number, 1 or more", "The same for cores. Defaults to one for each worker."
+    )
+    tpus: int = _setting(
+        0, "a whole number, 0 or more", "The same for TPU chips: all of a host's, such as 4."
     )
     code: str = _setting(".", "a folder, or none", "Is sent to the nodes, whose ranks run in it.")
     env: list[str] = _list(

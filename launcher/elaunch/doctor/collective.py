@@ -17,6 +17,7 @@ from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok
 from elaunch.errors import UsageError
 from elaunch.exits import describe_exit
 from elaunch.report import status
+from elaunch.system import accelerators
 from elaunch.text import format_duration
 
 _LIMIT, _GRACE = 180.0, 15.0
@@ -36,7 +37,7 @@ def check(framework: str | None, gpus: int, given: Settings) -> Check:
     on_gpus = gpus >= ranks.WORLD_SIZE
     command = f"elaunch --nproc-per-node={ranks.WORLD_SIZE} {script}"
     if not on_gpus and framework:
-        command = f"CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu {command}"
+        command = " ".join([*(kind.hide for kind in accelerators.KINDS), command])
     fix = _FIX.format(command=command) + (_FIX_NCCL if on_gpus else "")
 
     def body() -> Iterator[Message]:
@@ -69,7 +70,7 @@ def _launch(script: str, folder: Path, on_gpus: bool, given: Settings) -> int:
     variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if not on_gpus:  # two ranks cannot share one GPU, or a host's TPU
-        variables |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+        variables |= accelerators.HIDE_ALL
     with (folder / "output").open("wb") as output:
         return subprocess.call(
             [*processes.python_command("elaunch"), *words, script],

@@ -29,6 +29,7 @@ class Devices(msgspec.Struct, frozen=True, tag=True):
     gpus: int = 0
     tpus: int = 0
     cuda: int | None = None  # the newest major version that the driver runs
+    rocm: bool = False  # the GPUs are AMD's
 
 
 class Scratch(msgspec.Struct, frozen=True, tag=True):

@@ -76,7 +76,10 @@ def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreig
         unwanted = [os.path.abspath(run_dir), url, f"{code}/runs"]
         unwanted += [str(file.parent) for file in Path(code).glob("*/pyvenv.cfg")]
         left_out = [path.removeprefix(code) for path in unwanted if path.startswith(f"{code}/")]
-    return Foreign(cluster.address, cluster.gpus, cluster.cpus or workers, code, tuple(left_out))
+    if cluster.gpus and cluster.tpus:
+        raise UsageError("cluster.gpus and cluster.tpus exclude each other; give only one")
+    cpus = cluster.cpus or workers
+    return Foreign(cluster.address, cluster.gpus, cpus, code, tuple(left_out), cluster.tpus)
 
 
 def target_on(cluster: Foreign, target: list[str]) -> list[str]:

@@ -3,8 +3,6 @@
 import json
 import os
 import shlex
-import shutil
-import subprocess
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,11 +17,12 @@ from elaunch.config.compose import Config, to_yaml
 from elaunch.errors import UsageError
 from elaunch.experiment import digest
 from elaunch.joining import Foreign
-from elaunch.launcher import placement
+from elaunch.launcher import placement, resources
 from elaunch.launcher.allocator import preload_variables
 from elaunch.launcher.targets import target_of
 from elaunch.outlets.destinations import Destinations
 from elaunch.redaction import redact, without_logins
+from elaunch.system import accelerators
 from elaunch.text import encodable
 from elaunch.worker.spawning import PROGRAM
 
@@ -50,6 +49,7 @@ class Request:
     config_yaml: str
     notices: list[str]
     nodes: plan.Nodes
+    hardware: plan.Hardware
     meeting: placement.Meeting | None
     cluster: Foreign | None
     fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
@@ -67,7 +67,8 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     given, recipe = config.settings, config.recipe
     target = target_of(recipe, script, runs)
     name = given.run.name or _of_task(recipe.name if recipe else _name(script[0], runs))
-    workers = _workers(given, recipe is not None)
+    hardware = plan.Hardware() if given.cluster.address else accelerators.survey(os.environ)
+    workers = resources.workers_per_node(given, hardware, recipe is not None)
     prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
     if not is_local(given.run.dir or name):
@@ -88,6 +89,10 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     if cluster := placement.cluster_of(given, workers, run_dir, url):
         target = placement.target_on(cluster, target)
         variables = placement.variables_to_send(given) | variables
+    alone = not (meeting or cluster)
+    nodes = checked.lone_node(given, config.overridden) if alone else checked.nodes(given)
+    nodes, device_notices = resources.fit_nodes(given, hardware, nodes)
+    has_gpus = resources.has_gpus(hardware)
     fixed = {
         "workers.per_node": workers,
         "nodes.id": given.nodes.id,
@@ -105,20 +110,19 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         workers=plan.Workers(
             given.workers.role,
             given.nodes.id,
-            _own_devices(workers, afar=bool(cluster)) if given.workers.virtual_local_rank else None,
+            resources.own_devices(given, hardware, workers),
             checked.stop_signals(given),
         ),
         logs=logs,
-        restarts=_restarts(given, bool(cluster or (meeting and _count_gpus()))),
+        restarts=_restarts(given, bool(cluster or (meeting and has_gpus))),
         timeouts=checked.timeouts(given, config.overridden),
         checkpoints=checked.checkpoints(given, url, start_from),
         diagnosis=_diagnosis(given, run_dir, options, script),
         replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
-        notices=_notices(given, target, runs, alone=not (meeting or cluster)),
-        nodes=checked.nodes(given)
-        if meeting or cluster
-        else checked.lone_node(given, config.overridden),
+        notices=[*_notices(given, target, runs, alone), *device_notices],
+        nodes=nodes,
+        hardware=hardware,
         meeting=meeting,
         cluster=cluster,
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
@@ -223,58 +227,3 @@ def _fact(value: Any) -> str:
 def _absolute(url: str) -> str:
     """A script may change its directory."""
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
-
-
-def _workers(given: settings.Settings, is_recipe: bool) -> int:
-    wanted = checked.workers_per_node(given)
-    if isinstance(wanted, int):
-        return wanted
-    if wanted is None and not is_recipe:
-        return 1
-    if given.cluster.address:
-        if number := given.cluster.cpus if wanted == "cpu" else given.cluster.gpus:
-            return number
-        if wanted:
-            raise UsageError(
-                f"workers.per_node={wanted} cannot be counted on a Ray cluster's nodes; give a "
-                "number, or say how many to reserve in cluster.gpus"
-            )
-        return 2
-    gpus = 0 if wanted == "cpu" else _count_gpus()
-    if wanted == "gpu" and not gpus:
-        raise UsageError(
-            "workers.per_node=gpu, but no NVIDIA GPU is visible; give a number instead"
-        )
-    return gpus or (len(os.sched_getaffinity(0)) if wanted else 2)
-
-
-def _own_devices(workers: int, afar: bool) -> tuple[str, ...]:
-    visible = None if afar else os.environ.get("CUDA_VISIBLE_DEVICES")
-    devices = map(str, range(workers)) if visible is None else map(str.strip, visible.split(","))
-    if len(own := tuple(devices)) < workers:
-        raise UsageError(
-            f"workers.virtual_local_rank needs a device for each of {workers} ranks, but "
-            f"CUDA_VISIBLE_DEVICES={visible}"
-        )
-    return own
-
-
-def _count_gpus() -> int:
-    """Without loading CUDA, which takes seconds."""
-    if not shutil.which("nvidia-smi"):
-        return 0
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    gpus = 0
-    # CUDA stops at the first entry that names no device.
-    for entry in map(str.strip, visible.split(",")):
-        if not (entry.startswith(("GPU-", "MIG-")) or (entry.isdecimal() and int(entry) < present)):
-            break
-        gpus += 1
-    return gpus if present else 0

@@ -128,7 +128,7 @@ class Station:
             first_attempt,
             make_node_dir(),
             request.nodes,
-            visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
+            hardware=request.hardware,
         )
 
     def finish(self, ended: Ended, has_journal: bool) -> Outcome:

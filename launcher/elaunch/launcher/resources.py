@@ -1,0 +1,89 @@
+"""Fitting a launch to its accelerators: the ranks of a node, their devices, and the nodes."""
+
+import os
+
+from msgspec.structs import replace
+
+from elaunch import plan
+from elaunch.config import checked
+from elaunch.config.settings import Settings
+from elaunch.errors import UsageError
+from elaunch.system import accelerators
+from elaunch.system.accelerators.tpu import Tpu
+from elaunch.text import count
+
+
+def has_gpus(hardware: plan.Hardware) -> bool:
+    return hardware.devices > 0 and accelerators.named(hardware.accelerator).ray_resource == "GPU"
+
+
+def workers_per_node(given: Settings, hardware: plan.Hardware, is_recipe: bool) -> int:
+    wanted = checked.workers_per_node(given)
+    if isinstance(wanted, int):
+        return wanted
+    if wanted is None and not is_recipe:
+        return 1
+    if given.cluster.address:
+        return _workers_on_cluster(given, wanted)
+    if wanted == "gpu" and not has_gpus(hardware):
+        why = "".join(f" ({fault})" for fault in hardware.faults)
+        raise UsageError(
+            f"workers.per_node=gpu, but no NVIDIA GPU or AMD GPU is visible{why}; give a number "
+            "instead"
+        )
+    if hardware.devices and wanted != "cpu":
+        return accelerators.named(hardware.accelerator).processes(hardware.devices)
+    return len(os.sched_getaffinity(0)) if wanted else 2
+
+
+def _workers_on_cluster(given: Settings, wanted: str | None) -> int:
+    if given.cluster.tpus and wanted in (None, "auto"):
+        return Tpu().processes(given.cluster.tpus)
+    if number := given.cluster.cpus if wanted == "cpu" else given.cluster.gpus:
+        return number
+    if wanted:
+        raise UsageError(
+            f"workers.per_node={wanted} cannot be counted on a Ray cluster's nodes; give a "
+            "number, or say how many to reserve in cluster.gpus"
+        )
+    return 2
+
+
+def own_devices(given: Settings, hardware: plan.Hardware, workers: int) -> tuple[str, ...] | None:
+    """Of each local rank, if it is to see no other."""
+    if not given.workers.virtual_local_rank:
+        return None
+    selection = accelerators.named(hardware.accelerator).selection(hardware.variables)
+    if selection is None:
+        return tuple(map(str, range(workers)))
+    if len(own := tuple(map(str.strip, selection[1].split(",")))) < workers:
+        raise UsageError(
+            f"workers.virtual_local_rank needs a device for each of {workers} ranks, but "
+            + "=".join(selection)
+        )
+    return own
+
+
+def fit_nodes(
+    given: Settings, hardware: plan.Hardware, nodes: plan.Nodes
+) -> tuple[plan.Nodes, list[str]]:
+    """A TPU slice starts only on all of its hosts. Also returns what the user should be told."""
+    accelerator, notices = accelerators.named(hardware.accelerator), list(hardware.faults)
+    hosts = accelerator.slice_hosts(os.environ) if hardware.devices else 0
+    if given.cluster.address and given.cluster.tpus:
+        hosts = None
+        notices.append(f"each node reserves {count(given.cluster.tpus, 'TPU chip')} (cluster.tpus)")
+    if hosts is None and len(nodes.counts) > 1:
+        raise UsageError(
+            "a TPU slice needs all of its hosts, so the number of nodes cannot vary; give the "
+            f"slice's number of hosts in --nnodes, or set {Tpu.hide} to leave the TPUs alone"
+        )
+    if not hosts or nodes.counts == (hosts,):
+        return nodes, notices
+    whole = f"this TPU slice has {count(hosts, 'host')}, and needs all of them"
+    if hosts in nodes.counts:
+        return replace(nodes, counts=(hosts,)), [*notices, f"{whole}, so the job runs on {hosts}"]
+    advice = f"{whole}; launch on each with --nnodes={hosts}, or set {accelerator.hide}"
+    if nodes.counts != (1,):
+        raise UsageError(advice)
+    return nodes, [*notices, advice]  # one node's script may well have no use for the TPU

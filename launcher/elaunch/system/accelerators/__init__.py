@@ -1,0 +1,46 @@
+"""A node's accelerators: NVIDIA's and AMD's GPUs, TPUs, or none. Start at `interface.py`."""
+
+import contextlib
+import queue
+import threading
+
+from elaunch.errors import DriverError
+from elaunch.plan import Hardware
+from elaunch.system.accelerators.amd import Amd
+from elaunch.system.accelerators.interface import Accelerator, Cpu, Environment
+from elaunch.system.accelerators.nvidia import Nvidia
+from elaunch.system.accelerators.tpu import Tpu
+
+# In the order of preference: a host with NVIDIA's cards may have AMD's graphics in its CPU.
+KINDS: tuple[type[Accelerator], ...] = (Nvidia, Tpu, Amd)
+HIDE_ALL = dict(kind.hide.split("=") for kind in KINDS)
+
+_BY_NAME = {kind.name: kind for kind in KINDS} | {Cpu.name: Cpu}
+_SURVEY_TIMEOUT = 30.0
+
+
+def named(name: str) -> Accelerator:
+    return _BY_NAME[name]()
+
+
+def survey(env: Environment) -> Hardware:
+    """What ranks with these variables would find. A driver that hangs is given up on."""
+    found: queue.SimpleQueue[Hardware] = queue.SimpleQueue()
+    threading.Thread(target=lambda: found.put(_survey(env)), daemon=True).start()
+    with contextlib.suppress(queue.Empty):
+        return found.get(timeout=_SURVEY_TIMEOUT)
+    return Hardware(faults=(f"a driver gave no answer in {_SURVEY_TIMEOUT:g} s",))
+
+
+def _survey(env: Environment) -> Hardware:
+    names = {*Nvidia.variables, *Tpu.variables, *Amd.variables, "CUDA_DEVICE_ORDER"}
+    variables = {name: env[name] for name in names if name in env}
+    for accelerator in (kind() for kind in KINDS):
+        try:
+            if accelerator.devices():
+                visible, faults = accelerator.visible(env), accelerator.faults(env)
+                return Hardware(accelerator.name, len(visible), variables, tuple(faults))
+        except DriverError as error:
+            if not accelerator.is_hidden(env):
+                return Hardware(accelerator.name, 0, variables, (str(error),))
+    return Hardware(variables=variables)
