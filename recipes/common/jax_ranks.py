@@ -20,7 +20,10 @@ Tree = TypeVar("Tree")
 
 
 def device_mesh() -> Mesh:
-    """Every device of every rank along the one axis `AXIS`, in the order of the ranks."""
+    """Every device of every rank along the one axis `AXIS`, process by process.
+
+    On TPUs that is the order of the slice's wiring, which need not be that of the ranks.
+    """
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(devices), (AXIS,))
 
@@ -73,7 +76,7 @@ def own_rows(array: jax.Array) -> NDArray[Any]:
 
 
 def gather_over_ranks(values: ArrayLike) -> NDArray[Any]:
-    """Each rank's host values, of one shape and type, stacked in the order of the ranks."""
+    """Each rank's host values, of one shape and type, stacked in the order of `device_mesh`."""
     values = np.asarray(values)
     # As bytes, because JAX would cut 64-bit numbers down to 32.
     gathered = multihost_utils.process_allgather(np.frombuffer(values.tobytes(), np.uint8))

@@ -19,6 +19,7 @@ from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.jax.ambient import current_mesh, shielded
 from elaunch.frameworks.jax.device_blocks import DeviceBlock, alias_of, as_numpy, is_wide
+from elaunch.frameworks.jax.store import rank_of
 from elaunch.frameworks.private_apis import attach, failed
 
 _ALIGNMENT = 64  # the CPU back end adopts a host buffer without a copy only if it is aligned so
@@ -63,7 +64,7 @@ def blocks(array: Any) -> list[Block]:
         here = [device for device in devices if device in local]
         if not here:
             continue
-        ranks = tuple(sorted({device.process_index for device in devices}))
+        ranks = tuple(sorted(set(map(rank_of, devices))))
         holders = None if sharding.is_fully_addressable else ranks
         data, *replicas = (local[device] for device in here)
         if on_host(here[0]):
