@@ -174,6 +174,12 @@ class Described(Message, frozen=True):
     facts: dict[str, str]
 
 
+class Accelerated(Message, frozen=True):
+    """The rank's framework has started on a GPU or a TPU."""
+
+    framework: str
+
+
 class Drew(Message, frozen=True):
     step: int
     size: int  # of the set
@@ -207,6 +213,7 @@ RankMessage: TypeAlias = (
     | Poisoned
     | Arriving
     | Described
+    | Accelerated
     | Drew
     | Bounded
     | Answer

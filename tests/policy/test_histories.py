@@ -113,4 +113,4 @@ def test_ten_thousand_more():
 def test_the_simulator_notices_a_flawed_rule(monkeypatch, target, name, flawed, noticed):
     monkeypatch.setattr(target, name, flawed)
     with pytest.raises(AssertionError, match=noticed):
-        run_histories(range(300))
+        run_histories(range(400, 1400))  # a flaw may show in under 1% of them

@@ -16,17 +16,21 @@ from elaunch.supervisor.policy.outbox import Dismiss, Send
 class Site:
     """Nodes by name, which do at once what they are told. The first is the head."""
 
-    def __init__(self, counts, *names, gather=0, **settings):
+    def __init__(self, counts, *names, gather=0, clustered=True, **settings):
         limits = Nodes(counts, gather, wait=300, silence=8)
-        given = dataclasses.replace(rules(every=10**6, **settings), nodes=limits, clustered=True)
+        given = rules(every=10**6, **settings)
+        given = dataclasses.replace(given, nodes=limits, clustered=clustered)
         self.policy, self.now, self.step, self.outputs = Policy(given), 0.0, 0, []
         self.nodes, self.running, self.problems, self._ids = {}, {}, {}, itertools.count()
         self.uses_api = True
         self.join(*names)
 
+    def member(self, name, rank):
+        return Member(name, rank, is_head=not self.nodes)
+
     def join(self, *names, rank=None):
         for name in names:
-            member = Member(name, rank, is_head=not self.nodes)
+            member = self.member(name, rank)
             self.nodes[name] = events.NodeReady(next(self._ids), name, name, (1, 2), member)
             self.tell(self.nodes[name])
         self.wait(1)

@@ -11,8 +11,10 @@ from typing import Any
 
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
-from elaunch.frameworks.jax import preemption, xla_flags
+from elaunch.frameworks.jax import devices, preemption, xla_flags
+from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.listening import wait_for_listener
+from elaunch.frameworks.private_apis import attach
 from elaunch.plan import Timeouts
 
 # The supervisor's deadline comes first, because it can name the rank that never arrived.
@@ -20,7 +22,10 @@ _RENDEZVOUS_MARGIN = 30
 
 
 def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
-    """Have `jax.distributed.initialize` fill in whatever the script leaves out."""
+    """Have `jax.distributed.initialize` fill in whatever the script leaves out.
+
+    The back ends, which start after it, are watched too.
+    """
     original = jax.distributed.initialize
 
     @functools.wraps(original)
@@ -43,6 +48,7 @@ def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
                 original(**known | given)
 
     replace_everywhere(original, initialize)
+    attach(apis.BACKEND_START, lambda: devices.watch(jax, link))
 
 
 def join(link: RankLink, timeouts: Timeouts) -> Any:
@@ -53,7 +59,7 @@ def join(link: RankLink, timeouts: Timeouts) -> Any:
         if link.seat is None:  # otherwise the probe has seen to it
             adapt(jax, link, timeouts)
         jax.distributed.initialize()
-    return jax.local_devices()[0]
+    return devices.first(jax, link)
 
 
 def _default_arguments(timeouts: Timeouts, address: str | None) -> dict[str, Any]:

@@ -17,6 +17,13 @@ PREEMPTION = PrivateApi(
     ("jax._src.distributed:global_state.preemption_sync_manager",),
     "a rank of an unchanged script ignores SIGTERM, and is killed after timeouts.shutdown",
 )
+BACKEND_START = PrivateApi(
+    "a way to see its back ends start",
+    "jax",
+    ("jax._src.xla_bridge:backends", "jax._src.xla_bridge:_backend_errors"),
+    "an unchanged script whose accelerator fails to start may go on with the CPU",
+    patched=True,
+)
 STORE = PrivateApi(
     "the coordinator's key-value store",
     "jax",
@@ -68,7 +75,11 @@ CACHE_WRITES = PrivateApi(
 BACKENDS = PrivateApi(
     "whether its back ends have started",
     "jax",
-    ("jax._src.xla_bridge:backends_are_initialized",),
+    (
+        "jax._src.xla_bridge:backends_are_initialized",
+        "jax._src.xla_bridge:_plugins_registered",
+        "jax._src.xla_bridge:_backend_errors",
+    ),
     "a warm start may fork ranks that hang; set restart.warm=false if they do",
 )
 CURRENT_MESH = PrivateApi(

@@ -44,8 +44,13 @@ class Jax(Framework):
 
     def fork_hazard(self) -> str | None:
         bridge: Any = sys.modules.get("jax._src.xla_bridge")
-        started = attach(apis.BACKENDS) and bridge.backends_are_initialized()
-        return "starts JAX's back end" if started else None
+        if not attach(apis.BACKENDS):
+            return None
+        if bridge.backends_are_initialized():
+            return "starts JAX's back end"
+        # Loading CUDA's plugin calls cuInit, and a forked rank would inherit its failure.
+        tried = bridge._plugins_registered or bridge._backend_errors
+        return "tries to start JAX's back end" if tried else None
 
     def immutable_arrays(self, state: Any) -> Iterator[Any]:
         """Unlike `jax.tree.leaves`, this copes with dict keys that cannot be sorted."""

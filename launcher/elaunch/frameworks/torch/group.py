@@ -10,14 +10,17 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from elaunch.errors import UsageError
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.listening import wait_for_listener
-from elaunch.frameworks.private_apis import version_of
+from elaunch.frameworks.private_apis import attach, version_of
+from elaunch.frameworks.torch import devices
+from elaunch.frameworks.torch import private_apis as apis
 from elaunch.plan import Timeouts
 
 _LOOPBACK = "127.0.0.1"
+# gloo as well, so that a collective on a CPU tensor works on both kinds of machine.
+_GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 
 
 def adapt(dist: Any, link: RankLink, timeouts: Timeouts) -> None:
@@ -81,17 +84,7 @@ def join(link: RankLink, timeouts: Timeouts) -> Any:
     import torch
 
     dist: Any = torch.distributed
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        local_rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-        if local_rank >= gpus:
-            raise UsageError(
-                f"local rank {local_rank} has no GPU: this node shows {gpus}, and NCCL cannot "
-                "share one between ranks. Set workers.per_node=gpu, or hide the GPUs with "
-                "CUDA_VISIBLE_DEVICES= to train on the CPU"
-            )
-        device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
+    device = devices.choose(torch, link)
     if dist.is_initialized():
         return device
     options: dict[str, Any] = {}
@@ -100,8 +93,26 @@ def join(link: RankLink, timeouts: Timeouts) -> Any:
     if "RANK" not in os.environ:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     if device.type == "cuda":
-        # gloo as well, so that a collective on a CPU tensor works on both kinds of machine.
-        dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device, **options)
+        # With `device_id`, the ranks outside a new group would split NCCL's communicator, and wait
+        # for ever if its members ask for gloo and do not.
+        dist.init_process_group(_GPU_BACKENDS, **options)
+        attach(apis.BACKEND_NAME, lambda: _call_it_nccl(dist))
     else:
         dist.init_process_group("gloo", **options)
     return device
+
+
+@functools.cache
+def _call_it_nccl(dist: Any) -> None:
+    """Libraries choose a tensor's device by `get_backend() == "nccl"`.
+
+    torch's own record keeps both back ends, so that new groups inherit both.
+    """
+    original = dist.get_backend
+
+    @functools.wraps(original)
+    def get_backend(group: Any = None) -> Any:
+        name = original(group)
+        return dist.Backend.NCCL if name == _GPU_BACKENDS else name
+
+    replace_everywhere(original, get_backend)

@@ -23,6 +23,20 @@ PROCESS_GROUPS = PrivateApi(
     "a stuck rendezvous names no culprit, and torch's own timeouts apply",
     patched=True,
 )
+BACKEND_NAME = PrivateApi(
+    "torch.distributed.get_backend",
+    "torch.distributed",
+    ("get_backend",),
+    'the back end of a GPU job is called "cpu:gloo,cuda:nccl", and not "nccl"',
+)
+CUDA_START = PrivateApi(
+    "a way to see CUDA start",
+    "torch",
+    ("_C._cuda_getDeviceCount", "cuda._lazy_call"),
+    "an unchanged script whose CUDA fails to start may go on with the CPU",
+    patched=True,
+    applies=lambda: bool(sys.modules["torch"].backends.cuda.is_built()),
+)
 STORE = PrivateApi(
     "the process group's store",
     "torch.distributed",

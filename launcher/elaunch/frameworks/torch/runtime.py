@@ -13,7 +13,7 @@ from typing import Any
 from elaunch.frameworks.imports import Hook
 from elaunch.frameworks.interface import Framework, RankLink, Sensor
 from elaunch.frameworks.private_apis import attach
-from elaunch.frameworks.torch import compile_caches, ddp, group, sensor
+from elaunch.frameworks.torch import compile_caches, ddp, devices, group, sensor
 from elaunch.frameworks.torch import private_apis as apis
 from elaunch.plan import Timeouts
 
@@ -35,6 +35,7 @@ class Torch(Framework):
         def on_torch(torch: Any) -> None:
             watcher.attach(torch)
             add_sensor(watcher)
+            attach(apis.CUDA_START, lambda: devices.watch(torch, link))
 
         def on_distributed(dist: Any) -> None:
             if dist.is_available():

@@ -7,6 +7,7 @@ from elaunch.entries import Ended, Incident
 from elaunch.exits import GAVE_UP, PREEMPTED, ending
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.outbox import Outbox
+from elaunch.supervisor.policy.roster import Node
 from elaunch.supervisor.policy.tiers import Tiers
 from elaunch.text import count, format_duration
 
@@ -22,6 +23,12 @@ def too_few(membership: entries.Membership, waited: float, has_run: bool) -> End
     reason += "".join(
         f"; {idle.host} is here, but {idle.reason}" for idle in membership.reasons[:3]
     )
+    return ending("preempted" if has_run else "failed", reason)
+
+
+def unfit(node: Node, has_run: bool) -> Ended:
+    """If the job never ran, a new launch on the same node would only come round again."""
+    reason = f"{node.ready.host} cannot be used, since {node.problem}"
     return ending("preempted" if has_run else "failed", reason)
 
 

@@ -13,6 +13,7 @@ _ADVICE: dict[IncidentKind, str] = {
     "crash": "Read the culprit's log from its end: the other ranks' errors only follow from it.",
     "silent-exit": "Look for an exit or a return that only some ranks take, and for a loader that "
     "ends early. If a driver ended the process, name its logs in logs.extra.",
+    "device": "Run `elaunch doctor` on that node, and look for the driver's errors in dmesg.",
     "non-finite": "Try a lower rate, gradient clipping or a wider dtype, and look at that step's "
     "data. If the array is meant to hold such values, name it in checkpoint.allow_non_finite.",
     "storage": "Check the store's space, and your access to it; the same command then resumes.",

@@ -33,6 +33,7 @@ from elaunch.supervisor.policy import endings, verdict, writes
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.conduct import NO_RANKS, Conduct
+from elaunch.supervisor.policy.devices import DeviceUse
 from elaunch.supervisor.policy.endings import Closing
 from elaunch.supervisor.policy.incidents import incident_of
 from elaunch.supervisor.policy.outbox import Decision, Dismiss, Outbox, Replace
@@ -53,8 +54,9 @@ class Policy:
     def __init__(self, rules: Rules) -> None:
         self.ended = False
         self._rules, self._out = rules, Outbox()
-        self._recovery = Recovery(rules.restarts, rules.diagnosis, rules.replay)
-        self._tiers, self._roster = Tiers(rules, self._out), Roster(rules, self._out)
+        self._devices = devices = DeviceUse(rules.workers_per_node)
+        self._recovery = Recovery(rules.restarts, rules.diagnosis, rules.replay, devices)
+        self._tiers, self._roster = Tiers(rules, self._out), Roster(rules, self._out, devices)
         self._heard: dict[int, float] = {}
         self._unready_losses = 0
         self._conduct: Conduct | None = None  # of the attempt that is not over
@@ -106,6 +108,7 @@ class Policy:
             self._lose(node, f"its agent was silent for {format_duration(silence)}", now)
         elapsed, self._ticked, self._may_start = now - self._ticked, now, True
         self._roster.tick(now)
+        self._replace_unfit(now)
         self._tiers.writes.begin_next(now)
         if conduct := self._conduct:
             attempt, since = conduct.attempt, now - _UNHEARD * nodes.report_interval
@@ -126,9 +129,11 @@ class Policy:
         if isinstance(event, events.NodeReady):
             self._unready_losses = 0
             self._may_start |= event.node in roster.busy or not self._rules.clustered
+            self._devices.hear_ready(event)
             roster.hear_ready(event, now)
             self._refuse_if_unshared(event.node, now)
         elif isinstance(event, events.Checked):
+            self._may_start |= event.node in roster.awaited
             roster.hear_checked(event, now)
             self._may_start |= roster.fit == self._rules.nodes.counts[-1]
         elif isinstance(event, events.SnapshotEvent):
@@ -143,6 +148,8 @@ class Policy:
                     self._let_go(events.Going(event.node), now)
                 case events.Relayed(message=events.Bounded() as bounded):
                     self._out.warn_once(roster.bound(bounded, self._rules.workers_per_node))
+                case events.Relayed(message=events.Accelerated(framework=framework)):
+                    self._devices.hear_accelerated(conduct.attempt, event.rank, framework)
             conduct.hear(event, now)
 
     def _hear_of_snapshot(self, event: events.SnapshotEvent, now: float) -> None:
@@ -205,6 +212,16 @@ class Policy:
         self._remove(node, now)
         self._out.add(Dismiss(node, ended))
 
+    def _replace_unfit(self, now: float) -> None:
+        """Exit 75 asks a scheduler for another node. The head's takes the whole job along."""
+        for node in () if self._closing else self._roster.given_up(now):
+            if not node.ready.member.is_head:
+                if not self._tiers.writes.pending:  # it may hold a part of what is being stored
+                    self._dismiss(node.ready.node, endings.unfit(node, has_run=True), now)
+            elif not self._conduct and self._roster.choose(self._latest, now) is None:
+                has_run = bool(self._devices.frameworks or self._tiers.good_step())
+                self._end(endings.unfit(node, has_run), now)
+
     def _refuse_if_unshared(self, number: int, now: float) -> None:
         """A script that stores nothing at checkpoint.url can do with one for each node."""
         node, latest = self._roster.nodes[number], self._latest
@@ -263,7 +280,7 @@ class Policy:
             for node in list(self._going):
                 if not tiers.writes.pending or now >= (roster.nodes[node].going_by or now):
                     self._dismiss(node, endings.GONE, now)
-        if self._going or now < self._recovery.not_before:
+        if self._going or roster.awaited or now < self._recovery.not_before:
             return
         if (chosen := roster.choose(self._latest, now)) is None:
             self._wait_for_nodes(now)
@@ -365,7 +382,8 @@ class Policy:
 
     def _recover(self, attempt: Attempt, case: Case, now: float) -> None:
         recovery, left_out = self._recovery, None
-        if case.kind not in ("node-lost", "storage", "leak"):
+        case = self._devices.reconsider(attempt, case)
+        if suspects_nodes := case.kind not in ("node-lost", "storage", "leak"):
             left_out = self._roster.blame(attempt, case.culprits, now)
         if left_out:
             recovery.repeats.allow_one_more()
@@ -379,6 +397,8 @@ class Policy:
         if left_out:
             text = f"{left_out} keeps failing, so it is left out"
             self._out.add(entries.Notice(text, warning=True))
+        if suspects_nodes:
+            self._roster.check_again(attempt, case, now)
 
     def _end(self, ended: entries.Ended, now: float) -> None:
         limit = now + self._rules.timeouts.checkpoint

@@ -13,6 +13,7 @@ from elaunch.supervisor.policy import repeats
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.budget import Budget, got_going
 from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.devices import DeviceUse
 from elaunch.supervisor.policy.incidents import incident_of
 
 
@@ -24,7 +25,10 @@ class Setback(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, restarts: Restarts, diagnosis: Diagnosis, replay: int | None) -> None:
+    def __init__(
+        self, restarts: Restarts, diagnosis: Diagnosis, replay: int | None, devices: DeviceUse
+    ) -> None:
+        self.devices = devices
         self.budget = Budget(restarts)
         self.repeats = repeats.Repeats(restarts)
         self.not_before = 0.0

@@ -1,6 +1,8 @@
 """The nodes that there are, and which of them the next attempt runs on.
 
 - A new node is used only once it has passed a check. One that fails is checked again and again.
+- A culprit's node is checked again, and the next attempt waits a little for the answer. If it
+  keeps failing that check it is given up, so that a scheduler can replace it.
 - A node's first return is admitted at once. After each further one it waits, longer each time.
 - A node that is to blame for three failures running is left out for an hour.
 - Those last two hold only while the job can run without the node.
@@ -15,6 +17,8 @@ from dataclasses import dataclass, field
 
 from elaunch import commands, entries, events
 from elaunch.supervisor.policy.attempt import Attempt
+from elaunch.supervisor.policy.case import Case
+from elaunch.supervisor.policy.devices import DeviceUse
 from elaunch.supervisor.policy.outbox import Outbox
 from elaunch.supervisor.policy.rules import Rules
 from elaunch.text import count, format_duration
@@ -23,6 +27,8 @@ STRIKES = 3
 MEMORY = 3600.0  # how long departures and failures are held against a node
 FIRST_PROBATION, LONGEST_PROBATION = 60.0, 1800.0
 _CHECK_AGAIN = 10.0
+_ANSWER_WITHIN = 30.0  # a sick driver may block a check for ever
+GIVE_UP_AFTER = 45.0
 _WITNESSES = 3
 _UNCHECKED = "it is being checked"
 _MOST_LISTED = 32
@@ -44,6 +50,8 @@ class Node:
     probation: float = 0.0
     admit_at: float = -math.inf
     going_by: float | None = None
+    suspected_at: float = math.inf  # as a culprit's node, until it passes a check
+    start_runtime: bool = False  # in those checks
 
     @property
     def name(self) -> str:
@@ -55,10 +63,12 @@ class Node:
 
 
 class Roster:
-    def __init__(self, rules: Rules, out: Outbox) -> None:
+    def __init__(self, rules: Rules, out: Outbox, devices: DeviceUse) -> None:
         self.nodes: dict[int, Node] = {}
         self.busy: set[int] = set()  # started, and not ready again
+        self.awaited: set[int] = set()  # culprits' nodes that have not answered their check
         self.fit = 0
+        self._devices = devices
         self._counts, self._clustered, self._out = rules.nodes.counts, rules.clustered, out
         self._past: dict[str, _Past] = collections.defaultdict(_Past)
         self._told: entries.Membership | None = None
@@ -84,21 +94,41 @@ class Roster:
         if node is None or node.problem is None:
             return
         if checked.problem:
-            node.problem = f"it failed its check: {checked.problem}"
+            self._fail(node, checked.problem)
             node.check_at = now + _CHECK_AGAIN
         else:
-            node.problem = None
+            self.awaited.discard(checked.node)
+            node.problem, node.suspected_at = None, math.inf
             self.fit += 1
-            self._witnesses.append(checked.node)
+            if checked.node not in self._witnesses:
+                self._witnesses.append(checked.node)
 
     def tick(self, now: float) -> None:
         for number, node in self.nodes.items():
             if now >= node.check_at:
                 node.check_at = math.inf
                 self._check(number)
+            if number in self.awaited and now >= node.suspected_at + _ANSWER_WITHIN:
+                self._fail(node, f"it gave no answer in {format_duration(_ANSWER_WITHIN)}")
+
+    def check_again(self, attempt: Attempt, case: Case, now: float) -> None:
+        """A lone node has no stand-in, so only trouble with its devices is worth a check."""
+        for number in sorted({attempt.node_of(rank) for rank in case.culprits}):
+            node, of_device = self.nodes.get(number), case.kind == "device"
+            if node is None or node.problem:
+                continue
+            if self._clustered or (of_device and node.ready.member.devices):
+                node.problem, node.suspected_at, node.start_runtime = _UNCHECKED, now, of_device
+                self.fit -= 1
+                self.awaited.add(number)
+                self._check(number)
+
+    def given_up(self, now: float) -> list[Node]:
+        return [node for node in self.nodes.values() if now >= node.suspected_at + GIVE_UP_AFTER]
 
     def remove(self, number: int, now: float) -> None:
         self.busy.discard(number)
+        self.awaited.discard(number)
         if node := self.nodes.pop(number, None):
             self.fit -= node.problem is None
             departures = self._past[node.name].departures
@@ -203,7 +233,17 @@ class Roster:
         place = bisect.bisect_right(self._counts, nodes)
         return self._counts[place - 1] if place else 0
 
+    def _fail(self, node: Node, problem: str) -> None:
+        node.problem = f"it failed its check: {problem}"
+        if node.ready.node in self.awaited:
+            self.awaited.remove(node.ready.node)
+            text = f"{node.ready.host} is not used for now, since {node.problem}"
+            self._out.add(entries.Notice(text, warning=True))
+
     def _check(self, number: int) -> None:
-        self._out.send(
-            [number], commands.Check(tuple(n for n in self._witnesses if n in self.nodes))
-        )
+        node = self.nodes[number]
+        again = node.suspected_at < math.inf
+        # After a failure, one of the peers may be dead and not yet lost.
+        peers = () if again else tuple(n for n in self._witnesses if n in self.nodes)
+        check = commands.Check(peers, self._devices.needed, again, node.start_runtime)
+        self._out.send([number], check)

@@ -41,6 +41,7 @@ def start_attempt(
             taken_in=snapshot.attempt if snapshot else 0,
             storing=tiers.writes.pending,
             buddy=buddy_of(attempt.nodes, place),
+            accelerated=recovery.devices.frameworks,
         )
         out.send([node], start)
     if focus.save_first and snapshot and snapshot.step == focus.step:

@@ -1,0 +1,85 @@
+"""Keeping a rank from training on the CPU in place of an accelerator that has failed."""
+
+import os
+from typing import TYPE_CHECKING
+
+from elaunch.errors import DeviceError, DriverError, UsageError
+from elaunch.events import Accelerated
+from elaunch.frameworks.interface import RankLink
+from elaunch.plan import ACCELERATED_VARIABLE
+from elaunch.text import count
+
+if TYPE_CHECKING:
+    from elaunch.system.accelerators.interface import Accelerator
+
+
+class TooFewDevices(DeviceError, UsageError):
+    """Bad usage, unless a node of the job has had enough of them. Only the policy knows that."""
+
+
+def report_use(link: RankLink, framework: str) -> None:
+    """Once all nodes have said this, later attempts are held to it."""
+    link.send(Accelerated(framework))
+
+
+def check_fallback(
+    link: RankLink, framework: str, built_for: list[str], strict: bool, reason: str = ""
+) -> None:
+    """The framework has found only the CPU. `built_for` names the accelerators that it could use.
+
+    It is `strict` where elaunch chooses the device. An unchanged script may be meant for the CPU,
+    so it is stopped only if an earlier attempt has shown otherwise.
+    """
+    was_accelerated = framework in os.environ.get(ACCELERATED_VARIABLE, "").split(",")
+    if not built_for and not was_accelerated:
+        return
+    from elaunch.system import accelerators  # not in every rank: NVML's bindings load slowly
+
+    kinds = [accelerators.named(name) for name in built_for]
+    wanted = [kind for kind in kinds if not kind.is_hidden(os.environ)]
+    text = f"{framework} finds only the CPU" + (f" ({reason})" if reason else "")
+    found = {kind: signs for kind in wanted if (signs := _signs_of(kind))}
+    # A script that hides the devices from one of its own programs means to.
+    if was_accelerated and (strict or wanted or not kinds):
+        signs = "; ".join(["an earlier attempt ran on an accelerator", *found.values()])
+        raise DeviceError(f"{text}, but {signs}")
+    for kind in wanted:
+        advice = f"Run `elaunch doctor`, or set {kind.hide} to train on the CPU"
+        if kind in found and strict:
+            raise DeviceError(f"{text}, but {found[kind]}. {advice}")
+        if kind in found:
+            link.warn_once(f"{text}, but {found[kind]}. {advice}")
+        elif on_bus := kind.on_bus():  # as well in a container that was given none of them
+            link.warn_once(f"{text}: no driver shows the {count(on_bus, kind.label)}. {advice}")
+
+
+def _signs_of(kind: "Accelerator") -> str | None:
+    """What shows that this rank should have had such a device."""
+    try:
+        if not (present := kind.devices()):
+            return None
+        if visible := kind.visible(os.environ):
+            has = f"the node has {count(len(visible), kind.label)}"
+            return "; ".join([has, *kind.faults(os.environ)])
+    except DriverError as error:
+        return str(error)
+    chosen = " ".join(f"{name}={os.environ[name]}" for name in kind.variables if name in os.environ)
+    return f"{chosen} names none of the node's {count(len(present), kind.label)}"
+
+
+def missing_gpu(name: str, local_rank: int, gpus: int) -> DeviceError:
+    """The error for a local rank that is past the last of so many GPUs."""
+    from elaunch.system import accelerators
+
+    kind = accelerators.named(name)
+    try:
+        faults = kind.faults(os.environ)
+    except DriverError as error:
+        faults = [str(error)]
+    text = f"local rank {local_rank} has no GPU: this node shows {gpus}"
+    if faults:
+        return DeviceError("; ".join([text, *faults]))
+    return TooFewDevices(
+        f"{text}, and NCCL cannot share one between ranks. Unless the node has lost one, set "
+        f"workers.per_node=gpu, or hide the GPUs with {kind.hide} to train on the CPU"
+    )
