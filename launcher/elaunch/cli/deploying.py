@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from elaunch.cli import command_line
 from elaunch.cli.run import config_of
-from elaunch.deploy.workload import Workload
+from elaunch.deploy.workload import TpuSlice, Workload
 from elaunch.errors import UsageError
 from elaunch.text import parse_size
 
@@ -31,7 +31,9 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(own), rest
 
 
-def workload_of(words: list[str], gpus: int, environment: Mapping[str, str]) -> Workload:
+def workload_of(
+    words: list[str], gpus: int, environment: Mapping[str, str], tpus: TpuSlice | None = None
+) -> Workload:
     """`environment` is the job's, as far as it is known. The script need not exist here."""
     line = command_line.parse(words)
     if line.sweeps:
@@ -39,6 +41,9 @@ def workload_of(words: list[str], gpus: int, environment: Mapping[str, str]) -> 
     if line.action != "run":
         raise UsageError(f"with --{line.action} the job would run nothing; leave it out")
     config, _ = config_of(line, environment)
+    if tpus and tpus.hosts > 1 and not Workload(words, [], config, gpus).sets("nodes.max"):
+        words = [f"nodes.min={tpus.hosts}", f"nodes.max={tpus.hosts}", *words]
+        config, _ = config_of(command_line.parse(words), environment)
     if config.settings.nodes.max > 1 and any(flag.name == "standalone" for flag in line.flags):
         raise UsageError("--standalone is for one node, but --nnodes asks for more; leave it out")
     entry = config.recipe.entry if config.recipe else None
@@ -47,7 +52,7 @@ def workload_of(words: list[str], gpus: int, environment: Mapping[str, str]) -> 
         raise UsageError(f"the recipe has its own program, so {line.script[0]!r} has no place")
     if not has_program and not line.script:
         raise UsageError("there is nothing to run: name a script, or a recipe with +recipe=NAME")
-    workload = Workload(words, line.script, config, gpus)
+    workload = Workload(words, line.script, config, gpus, tpus)
     workload.check()
     return workload
 

@@ -1,5 +1,6 @@
 """`elaunch k8s [OPTIONS] <the usual arguments>` prints manifests for `kubectl apply`."""
 
+import argparse
 import re
 import sys
 
@@ -9,8 +10,10 @@ from elaunch.cli.deploying import Parser, invalid, matching, size, workload_of
 from elaunch.config import monitoring
 from elaunch.deploy import indexed_job, pods, ray_job
 from elaunch.deploy.pods import Pod, Volume
-from elaunch.deploy.workload import refuse_password
+from elaunch.deploy.workload import TpuSlice, refuse_password
 from elaunch.errors import UsageError
+from elaunch.system import accelerators
+from elaunch.system.accelerators import tpu
 from elaunch.text import encodable
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -26,7 +29,9 @@ def main(words: list[str]) -> int:
             raise UsageError(f"{encodable(word)} is not valid UTF-8, which Kubernetes needs")
     options, rest = _parser().split(words)
     variables = dict(map(_variable, options.env))
-    workload = workload_of(rest, int(options.gpus), variables)
+    tpus = _tpu_slice(options)
+    workload = workload_of(rest, int(options.gpus), variables, tpus)
+    accelerator = accelerators.named("tpu" if tpus else options.gpu_vendor)
     given = workload.config.settings
     if (name := monitoring.webhook_variable(given.monitor)) in variables:
         raise UsageError(f"--env {name} would print the webhook's URL; use --env-from SECRET")
@@ -38,7 +43,8 @@ def main(words: list[str]) -> int:
         name=options.name or workload.name,
         namespace=options.namespace,
         image=options.image,
-        gpus=workload.gpus,
+        devices={accelerator.kubernetes_resource: tpus.chips if tpus else workload.gpus},
+        node_selector={tpu.GKE_TYPE: tpus.type, tpu.GKE_TOPOLOGY: tpus.topology} if tpus else {},
         cpus=options.cpus and float(options.cpus),
         memory=options.memory,
         shm=options.shm,
@@ -70,6 +76,13 @@ def _parser() -> Parser:
     user = matching(r"[1-9]\d{0,8}(:\d{1,9})?", "UID or UID:GID, and not root")
     image = matching(r"\w[\w./:@-]*", "an image, such as trainer:1")
     add("--cpus", type=cpus, metavar="N", help="for each node")
+    vendor = matching("nvidia|amd", "nvidia or amd")
+    chips = matching("[1248]", "1, 2, 4 or 8")
+    topology = matching(r"[1-9]\d?(x[1-9]\d?){1,2}", "a topology, such as 4x4 or 2x2x4")
+    add("--gpu-vendor", type=vendor, default="nvidia", metavar="NAME", help="nvidia or amd")
+    add("--tpus", type=chips, metavar="N", help="TPU chips for each node, on GKE")
+    add("--tpu-type", type=an_object, metavar="NAME", help="such as tpu-v6e-slice")
+    add("--tpu-topology", type=topology, metavar="SHAPE", help="the slice's, such as 4x4")
     add("--image", required=True, type=image, help="with elaunch on its PATH; required")
     add("--name", type=name, help="the job's; defaults to the run's")
     add("--namespace", type=matching(_LABEL, _LOWER_CASE), help="defaults to kubectl's")
@@ -85,6 +98,26 @@ def _parser() -> Parser:
     add("--user", type=user, default="1000", metavar="UID[:GID]", help="defaults to 1000")
     add("--ray-job", action="store_true", help="print a RayJob for KubeRay instead")
     return parser
+
+
+def _tpu_slice(options: argparse.Namespace) -> TpuSlice | None:
+    given = (options.tpus, options.tpu_type, options.tpu_topology)
+    if not any(given):
+        return None
+    if not all(given):
+        raise UsageError(
+            "a TPU slice takes three options, as in --tpus=4 --tpu-type=tpu-v6e-slice "
+            "--tpu-topology=4x4"
+        )
+    if int(options.gpus):
+        raise UsageError("--gpus and --tpus exclude each other; give only one")
+    hosts, rest = divmod(tpu.size_of(options.tpu_topology) or 0, int(options.tpus))
+    if rest:
+        raise UsageError(
+            f"a slice of {options.tpu_topology} cannot be split into hosts of {options.tpus} "
+            "chips; give --tpus the number that each of its hosts has"
+        )
+    return TpuSlice(options.tpu_type, options.tpu_topology, int(options.tpus), hosts)
 
 
 def _volume(text: str) -> Volume:

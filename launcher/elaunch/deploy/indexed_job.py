@@ -4,6 +4,7 @@ from elaunch import exits
 from elaunch.deploy import pods
 from elaunch.deploy.pods import Manifest, Pod
 from elaunch.deploy.workload import Workload
+from elaunch.system.accelerators import tpu
 
 _PORT = 29400
 _SPARE_FAILURES = 6
@@ -59,5 +60,16 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
         "env": [
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": "ELAUNCH_TOKEN", "valueFrom": token},
+            *(_tpu_variables(pod, workload.tpus.hosts) if workload.tpus else ()),
         ],
     }
+
+
+def _tpu_variables(pod: Pod, hosts: int) -> list[Manifest]:
+    """By these, libtpu finds the slice's other hosts."""
+    index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+    names = ",".join(f"{pod.name}-{number}.{pod.name}" for number in range(hosts))
+    return [
+        {"name": tpu.WORKER_ID, "valueFrom": {"fieldRef": index}},
+        {"name": tpu.WORKER_HOSTNAMES, "value": names},
+    ]

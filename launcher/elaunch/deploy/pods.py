@@ -19,7 +19,6 @@ SETTINGS = {
     "checkpoint.wait_at_launch": "true",  # its run folder is new, and a refusal fails the job
     "run.dir": RUN_DIR,
 }
-_GPU = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,8 @@ class Pod:
     name: str
     namespace: str | None
     image: str
-    gpus: int
+    devices: dict[str, int]  # by the name of their resource
+    node_selector: dict[str, str]
     cpus: float | None
     memory: int | None
     shm: int
@@ -79,7 +79,7 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
     ]
     variables = [{"name": name, "value": literal(value)} for name, value in pod.env.items()]
     cpus = pod.cpus and f"{pod.cpus:g}"
-    requests = present({"cpu": cpus, "memory": _quantity(pod.memory), _GPU: pod.gpus})
+    requests = present({"cpu": cpus, "memory": _quantity(pod.memory), **pod.devices})
     # A limit on cores would only throttle the ranks.
     limits = {name: amount for name, amount in requests.items() if name != "cpu"}
     container = {
@@ -106,7 +106,8 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "tolerations": [{"key": _GPU, "operator": "Exists"}] if pod.gpus else [],
+        "nodeSelector": pod.node_selector,
+        "tolerations": [{"key": name, "operator": "Exists"} for name in present(pod.devices)],
         "containers": [present(container)],
         "volumes": [
             {"name": "scratch", "emptyDir": {}},

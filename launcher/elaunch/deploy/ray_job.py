@@ -16,10 +16,12 @@ def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Ma
     """Without a `token_secret`, KubeRay makes one."""
     # A node reserves all that its pod offers, so that no pod gets two.
     cores = str(workload.config.settings.cluster.cpus or math.ceil(pod.cpus or 1))
-    defaults = {"cluster.code": "none", "cluster.gpus": str(pod.gpus), "cluster.cpus": cores}
+    defaults = {"cluster.code": "none", "cluster.gpus": str(workload.gpus), "cluster.cpus": cores}
+    if workload.tpus:
+        defaults["cluster.tpus"] = str(workload.tpus.chips)
     defaults |= pods.SETTINGS
     words = ["cluster.address=auto", *workload.overrides(defaults), *workload.words]
-    head = dataclasses.replace(pod, gpus=0, cpus=1, memory=8 << 30)
+    head = dataclasses.replace(pod, devices={}, node_selector={}, cpus=1, memory=8 << 30)
     submitter = dataclasses.replace(head, cpus=0.5, memory=1 << 30, volumes=[], env_from=[])
     nodes = workload.config.settings.nodes
     workers = {
@@ -30,6 +32,8 @@ def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Ma
         "rayStartParams": {"num-cpus": cores},
         "template": pods.template(pod, workload.grace, {}),
     }
+    if workload.tpus:  # a replica is a whole slice
+        workers |= {"replicas": 1, "minReplicas": 1, "maxReplicas": 1, "numOfHosts": nodes.max}
     job = {
         "entrypoint": " ".join(["elaunch", *encoding.encode(words)]),
         "backoffLimit": _RETRIES,

@@ -9,10 +9,20 @@ from elaunch.config import checked, settings
 from elaunch.config.compose import Config
 from elaunch.errors import UsageError
 from elaunch.redaction import redact, without_logins
+from elaunch.system.accelerators.tpu import Tpu
+from elaunch.text import count
 
 _PLACED = ("nodes.endpoint", "nodes.rank", "nodes.address", "cluster.address")
 _SHUTDOWN = 120
 _MARGIN = 30  # for the signal to arrive, and for the launcher to clear up
+
+
+@dataclass(frozen=True)
+class TpuSlice:
+    type: str  # GKE's name for it
+    topology: str
+    chips: int  # on each host
+    hosts: int
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Workload:
     script: list[str]
     config: Config
     gpus: int  # on each node
+    tpus: TpuSlice | None = None
 
     @property
     def name(self) -> str:
@@ -53,6 +64,8 @@ class Workload:
         defaults = defaults | {"timeouts.shutdown": f"{self._shutdown:g}s"}
         if self.gpus:
             defaults["workers.per_node"] = str(self.gpus)
+        elif self.tpus:
+            defaults["workers.per_node"] = str(Tpu().processes(self.tpus.chips))
         return [f"{key}={value}" for key, value in defaults.items() if not self.sets(key)]
 
     def check(self) -> None:
@@ -73,6 +86,11 @@ class Workload:
             )
         if given.workers.per_node == "gpu" and not self.gpus:
             raise UsageError("workers.per_node=gpu, but no GPU is asked for; add --gpus")
+        if self.tpus and (given.nodes.min, given.nodes.max) != (self.tpus.hosts,) * 2:
+            raise UsageError(
+                f"a TPU slice of {self.tpus.topology} has {count(self.tpus.hosts, 'host')}, and "
+                "needs all of them; leave out --nnodes, nodes.min and nodes.max"
+            )
 
     @property
     def _shutdown(self) -> float:

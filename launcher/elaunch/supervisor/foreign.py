@@ -1,5 +1,6 @@
 """Connecting to somebody else's Ray cluster, and what to ask of it for each node."""
 
+import collections
 import json
 import os
 from typing import Any
@@ -10,7 +11,8 @@ from elaunch.joining import Foreign
 from elaunch.plan import Plan
 from elaunch.redaction import quote
 from elaunch.supervisor import embedded
-from elaunch.supervisor.noticeboard import can_scale_to_gpus, client_of
+from elaunch.supervisor.noticeboard import can_scale_to_gpus, client_of, free_resources
+from elaunch.system.accelerators import tpu
 
 DEFAULT_PORT = 6379
 
@@ -42,11 +44,51 @@ def connect(cluster: Foreign, plan: Plan) -> dict[str, Any]:
     except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
         reason = quote(str(error).strip(), 600)
         raise UsageError(f"cannot use the Ray cluster at {cluster.address}: {reason}") from None
-    gpus = cluster.gpus
-    if gpus is None:
+    options: dict[str, Any] = {"num_cpus": cluster.cpus, "num_gpus": cluster.gpus}
+    if cluster.tpus:
+        options |= {"num_gpus": 0, "resources": {tpu.Tpu.ray_resource: cluster.tpus}}
+        hosts = plan.nodes.counts[-1]
+        if name := choose_slice(ray.nodes(), free_resources(), cluster.tpus, hosts):
+            options["label_selector"] = {tpu.RAY_SLICE: name}
+    elif cluster.gpus is None:
         has_gpus = ray.cluster_resources().get("GPU") or can_scale_to_gpus()
-        gpus = plan.workers_per_node if has_gpus else 0
-    return {"num_cpus": cluster.cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        options["num_gpus"] = plan.workers_per_node if has_gpus else 0
+    return options | {"scheduling_strategy": "SPREAD"}
+
+
+def choose_slice(
+    nodes: list[dict[str, Any]], free: dict[str, dict[str, float]], chips: int, hosts: int
+) -> str | None:
+    """The one with the most free hosts, of those that have the job's size.
+
+    None if no slice is up, or if the job's one node may be on any single host.
+    """
+    resource = tpu.Tpu.ray_resource
+    sizes: dict[str, tuple[int, int]] = {}  # by slice: its hosts, and the chips of each
+    free_hosts = collections.Counter[str]()
+    for node in nodes:
+        labels, has = node.get("Labels", {}), node["Resources"].get(resource)
+        size = tpu.size_of(labels.get(tpu.RAY_TOPOLOGY, ""))
+        if node["Alive"] and has and size and (name := labels.get(tpu.RAY_SLICE)):
+            sizes[name] = max(1, int(size // has)), int(has)
+            free_hosts[name] += free.get(node["NodeID"], {}).get(resource, 0) >= chips
+    if not sizes or (hosts == 1 and all(size[0] == 1 for size in sizes.values())):
+        return None
+    # A slice of one host can be shared. Any other needs all of its chips.
+    fitting = [
+        name
+        for name, size in sizes.items()
+        if size == (hosts, chips) or (size[0] == hosts == 1 and size[1] >= chips)
+    ]
+    if not fitting:
+        offers = (
+            f"--nnodes={size[0]} cluster.tpus={size[1]}" for size in sorted({*sizes.values()})
+        )
+        raise UsageError(
+            f"a TPU slice needs all of its hosts, and the cluster has none of {hosts} with {chips} "
+            f"chips each; give {' or '.join(offers)}"
+        )
+    return max(sorted(fitting), key=lambda name: free_hosts[name])
 
 
 def _way_in(address: str, node_dir: str) -> dict[str, Any]:

@@ -63,6 +63,13 @@ def can_scale_to_gpus() -> bool:
     return bool(most and most.get("GPU"))
 
 
+def free_resources() -> dict[str, dict[str, float]]:
+    """By Ray's id of the node."""
+    from ray._private.state import state
+
+    return dict(state.available_resources_per_node())
+
+
 def draining_nodes() -> set[str]:
     from ray._private.state import state
 
