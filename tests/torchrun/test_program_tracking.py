@@ -150,6 +150,12 @@ def test_the_snapshot_is_kept_for_the_first_python_that_has_a_loop(run):
     assert run(f"py '{show}'; py '{show}; {loop}'; py '{show}'").lines == ["7", "7", "None"]
 
 
+def test_what_the_probe_noted_is_kept_as_a_python_becomes_the_rank_and_not_for_the_next(run):
+    note = "page = attaching.attach().link.page; page.set_blind(); page.note_lifted_timeout(5)"
+    show = "at = init().page.position(); print(at.blind, at.lifted_timeout)"
+    assert run(f"py '{note}; {show}'; py '{show}'").lines == ["True 5.0", "False 0.0"]
+
+
 def test_an_order_that_comes_during_an_evaluation_reaches_the_next_loop(run):
     order = commands.Order(attempt=0, step=5, actions=frozenset({events.Action.SAVE}))
     text = "py 'step()'; py 'signal.alarm(60); print(init().channel.receive().step)'"

@@ -3,7 +3,16 @@
 import mmap
 
 from elaunch.events import Stage
-from elaunch.status_page import _BEATS, _COLLECTIVES, _RETURNED, _STEPPING, _USES_API, Page
+from elaunch.status_page import (
+    _BEATS,
+    _BLIND,
+    _COLLECTIVES,
+    _LIFTED_MS,
+    _RETURNED,
+    _STEPPING,
+    _USES_API,
+    Page,
+)
 
 _HOLDER = mmap.PAGESIZE // 8 - 1
 
@@ -20,7 +29,9 @@ class ProgramPage(Page):
         words[_HOLDER] = pid
         collectives, words[_COLLECTIVES] = words[_COLLECTIVES], 0
         words[_BEATS] += collectives
-        words[_RETURNED] = words[_STEPPING] = words[_USES_API] = 0
+        words[_RETURNED] = words[_STEPPING] = words[_USES_API] = words[_LIFTED_MS] = words[
+            _BLIND
+        ] = 0
         self.set_compiling(False)
         self.set_phase("", 0)
         # Not back to the start: the deadline for the rendezvous runs once in an attempt.
@@ -38,3 +49,7 @@ class ProgramPage(Page):
         Page.__init__(self, descriptor)
         self.note_patience(before.patience)
         self.set_compiling(before.compiling)
+        if before.lifted_timeout:
+            self.note_lifted_timeout(before.lifted_timeout)
+        if before.blind:
+            self.set_blind()
