@@ -1,6 +1,7 @@
 """Real torch and JAX beside accelerators that are faked, and that fail."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import fake_hardware
 from elaunch.errors import DeviceError
 from elaunch.frameworks import devices
 from elaunch.system.accelerators.interface import Accelerator
-from harness import PATIENCE, ROOT, environment, notes, run_ranks, workload
+from harness import ELAUNCH, PATIENCE, ROOT, environment, free_port, notes, run_ranks, workload
 
 NO_CUDA = "raise RuntimeError('cuInit(0) failed: CUDA_ERROR_UNKNOWN')"
 # With its connection to an agent that is not there, a rank prints its warnings.
@@ -206,6 +207,27 @@ for step in job.steps(6):
     assert blame == [("crash", [0]), ("device", [1]), ("device", [1])]
     assert "an earlier attempt ran on an accelerator" in run.output
     assert [note["device"] for note in run.notes("joined")] == ["cuda"] * 4
+
+
+@pytest.mark.drill
+def test_a_node_that_has_lost_a_gpu_is_left_out_and_asks_to_be_replaced(launcher):
+    words = (f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--nnodes=1:2", "checkpoint.url=store")
+    words += ("nodes.silence=60s", "nodes.gather=60s", workload("weighted_job"))
+    head, other = (
+        launcher.run(
+            [ELAUNCH, f"run.dir=run{rank or ''}", f"--node-rank={rank}", *words],
+            ELAUNCH_TOKEN="0123456789abcdef" * 2,
+            CUDA_VISIBLE_DEVICES="GPU-11",
+            **faked_node(launcher.folder / f"node{rank}", 2),
+        )
+        for rank in range(2)
+    )
+    steps = head.until(lambda: [n for n in head.notes("step") if n["rank"] == 1])
+    fake_hardware.write(launcher.folder, {"node1/gpus": 1})
+    os.kill(steps[0]["pid"], signal.SIGKILL)
+    head.until(lambda: head.notes("step")[-1]["world"] == 1)
+    assert "it shows 0 NVIDIA GPUs, and had 1 at the launch" in other.finish(75).output
+    assert head.process.poll() is None
 
 
 @pytest.mark.slow
