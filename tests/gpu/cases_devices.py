@@ -97,5 +97,6 @@ def gpu_named_by_uuid(launch):
     )
     sound = launch.job("small_job", "torch", ranks="gpu" if ON_GPU else 1, **named).finish()
     assert [note["on_gpu"] for note in sound.notes("joined")] == [ON_GPU]
-    faulty.until(lambda: "uncorrected ECC error" in faulty.output)
-    assert faulty.notes("joined") == []
+    # A lone node has no stand-in, so the launch names the fault and goes on.
+    assert "2 uncorrected ECC errors" in faulty.finish().output
+    assert "ECC" not in sound.output
