@@ -21,6 +21,7 @@ from elaunch.checkpoint.outline import outline_of
 from elaunch.frameworks.jax import device_blocks
 from elaunch.worker import metrics
 
+pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:elaunch.*")
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 SETTINGS = [

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from elaunch.checkpoint import boxes
 from elaunch.checkpoint.arrays import of_numpy
@@ -18,7 +17,7 @@ from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.jax.ambient import current_mesh, shielded
-from elaunch.frameworks.jax.device_blocks import DeviceBlock, alias_of, as_numpy, is_wide
+from elaunch.frameworks.jax.device_blocks import DeviceBlock, alias_of, as_numpy, is_wide, memory_of
 from elaunch.frameworks.jax.store import rank_of
 from elaunch.frameworks.private_apis import attach, failed
 
@@ -55,7 +54,7 @@ def blocks(array: Any) -> list[Block]:
         raise TypeError("an array that was deleted or donated; pass the step's new state")
     array = _data_of(array)
     sharding = array.sharding
-    if isinstance(sharding, SingleDeviceSharding):
+    if not isinstance(sharding, jax.sharding.NamedSharding) and sharding.num_devices == 1:
         local = {array.device: array}  # `addressable_shards` is slow, and stays cached
     else:
         local = {shard.device: shard.data for shard in array.addressable_shards}
@@ -104,7 +103,7 @@ def target_like(array: Any, info: ArrayInfo) -> Target:
         for box, devices in local.items():
             piece = parts[box].finish()
             for device in devices:
-                pieces.append(jax.device_put(piece, SingleDeviceSharding(device, memory_kind=kind)))
+                pieces.append(jax.device_put(piece, memory_of(device, kind)))
         whole = jax.make_array_from_single_device_arrays(info.shape, sharding, pieces, dtype=dtype)
         return _dress(whole, info)
 

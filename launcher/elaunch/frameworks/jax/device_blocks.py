@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from elaunch.checkpoint import boxes, summaries
 from elaunch.checkpoint.arrays.blocks import Block, Holders, Raw, Summary
@@ -115,8 +114,17 @@ def as_numpy(array: jax.Array) -> Raw:
 def alias_of(array: jax.Array) -> jax.Array:
     """Another array on the same memory of one device. A host copy is kept on it instead."""
     (device,) = array.sharding.device_set
-    place = SingleDeviceSharding(device, memory_kind=array.sharding.memory_kind)
+    place = memory_of(device, array.sharding.memory_kind)
     return jax.make_array_from_single_device_arrays(array.shape, place, [array])
+
+
+def memory_of(device: Any, kind: str | None) -> jax.sharding.Sharding:
+    """Older releases have only the class, which 0.12 deprecates."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    place: jax.sharding.Sharding = (make or jax.sharding.SingleDeviceSharding)(
+        device, memory_kind=kind
+    )
+    return place
 
 
 def is_wide(dtype: Any) -> bool:
@@ -131,12 +139,12 @@ def _to_host(array: jax.Array) -> Raw:
 
 
 @functools.cache
-def _pinned_memory_of(device: Any) -> SingleDeviceSharding | None:
+def _pinned_memory_of(device: Any) -> jax.sharding.Sharding | None:
     """A GPU copies straight into this pool. For other memory, XLA adds a copy of its own."""
     kinds = {memory.kind for memory in device.addressable_memories()}
     if device.platform == "tpu" or "pinned_host" not in kinds:
         return None
-    return SingleDeviceSharding(device, memory_kind="pinned_host")
+    return memory_of(device, "pinned_host")
 
 
 @functools.cache
