@@ -64,6 +64,7 @@ def state_on(mesh):
     return {
         "sharded": placed(table, "x"),
         "replicated": placed(table.astype(jnp.bfloat16)),
+        "packed": placed((table % 7).astype(jnp.int4), "x"),
         "offloaded": placed(table, "x", memory_kind=other_memory()),
         "flawed": placed(np.where(table == 3, np.nan, np.where(table == 99, -np.inf, table)), "x"),
         "keys": placed(jax.random.split(jax.random.key(0), 4), "x"),

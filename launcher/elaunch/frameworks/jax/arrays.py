@@ -67,7 +67,9 @@ def blocks(array: Any) -> list[Block]:
         holders = None if sharding.is_fully_addressable else ranks
         data, *replicas = (local[device] for device in here)
         if on_host(here[0]):
-            found.append(HostBlock(box, holders, data, as_numpy))
+            # A view is no transfer, so no guard forbids it. Types under a byte wide are copied.
+            view = np.asarray if data.dtype.itemsize > 1 else as_numpy
+            found.append(HostBlock(box, holders, data, view))
         elif _is_offloaded(here[0], sharding.memory_kind):
             found.append(HostBlock(box, holders, alias_of(data), as_numpy))
         else:
