@@ -12,6 +12,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 48)
     monkeypatch.setattr(pipeline, "BATCH_BYTES", 96)
     monkeypatch.setattr(device_blocks, "_SMALL_BYTES", 24)
+    monkeypatch.setattr(device_blocks, "_PINNED_ABOVE", 64)
     monkeypatch.setattr(device_blocks.DeviceBlock, "largest_read", 96)
     monkeypatch.setattr(torch_arrays.DeviceBlock, "largest_read", 48)
     monkeypatch.setattr(summaries, "_SMALLEST", 32)

@@ -90,6 +90,7 @@ def test_reads_are_large_and_a_block_that_fits_in_one_needs_no_program(reads):
 @pytest.mark.parametrize("pins", [True, False], ids=["as a GPU", "as a TPU"])
 def test_no_host_copy_stays_on_an_array(monkeypatch, pins):
     """int4 is the one kind of array that NumPy cannot view where it lies on the CPU."""
+    monkeypatch.setattr(device_blocks, "_PINNED_ABOVE", 0)
     if not pins:
         monkeypatch.setattr(device_blocks, "_pinned_memory_of", lambda device: None)
     array = jnp.full(64, 3, jnp.int4)

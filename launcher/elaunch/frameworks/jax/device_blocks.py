@@ -17,6 +17,7 @@ from elaunch.frameworks.jax.ambient import shielded
 T = TypeVar("T")
 
 _SMALL_BYTES = 1 << 20
+_PINNED_ABOVE = 8 << 20  # bytes; a save's chunks are smaller, and must keep to little memory
 _PACKED = ("int4", "uint4", "float4_e2m1fn")  # a device holds two to a byte, and the host one
 
 # The offsets are traced, so that a shape is compiled once and not once per chunk.
@@ -134,7 +135,7 @@ def is_wide(dtype: Any) -> bool:
 
 def _to_host(array: jax.Array) -> Raw:
     (device,) = array.sharding.device_set
-    pinned = _pinned_memory_of(device)
+    pinned = _pinned_memory_of(device) if array.nbytes > _PINNED_ABOVE else None
     return as_numpy(jax.device_put(array, pinned) if pinned else alias_of(array))
 
 
