@@ -45,7 +45,7 @@ def hang_within_the_scripts_timeout(launch):
     """elaunch's deadlines are left at 10 minutes and more; torch alone would take 20 s."""
     run = launch.job("collectives", "impatient", ranks=2, MISHAPS="hang 1 15").finish(1)
     assert fired(run) == [("hang", 1)]
-    assert [ranks for _, ranks in blame(run)] == [[1]], blame(run)
+    assert blame(run) == [("hang", [1])], blame(run)
 
 
 @case()

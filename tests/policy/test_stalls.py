@@ -344,3 +344,47 @@ def test_a_rank_that_quits_its_loop_is_blamed_for_the_save_that_waits(stage, ste
     scene.exits(1, 0, at=Position(stage, step, uses_api=True, done=True), collectives=6)
     assert scene.killed_after(100) == seconds
     assert scene.blame() == [blame]
+
+
+GLOO_TIMEOUT = "RuntimeError: [unbound_buffer.cc:78] Timed out waiting 60000ms for recv operation"
+WATCHDOG = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)"
+
+
+def raises(scene, rank, summary):
+    scene.says(rank, events.Raised(scene.now, summary, summary))
+    assert scene.killed_after(30) is not None
+
+
+@pytest.mark.parametrize(
+    ("error", "blame"), [(GLOO_TIMEOUT, ("hang", [2])), ("ValueError: timed out", ("crash", [0]))]
+)
+def test_a_timeout_of_the_scripts_own_is_blamed_on_the_rank_that_was_waited_for(error, blame):
+    scene = stalled(REDUCE, REDUCE, None, REDUCE)
+    assert scene.killed_after(60) is None
+    scene.stand(*[RUNNING] * 4, moved=False)  # the collective is over, by failing
+    raises(scene, 0, error)
+    assert scene.blame() == [blame]
+    if error == GLOO_TIMEOUT:
+        assert scene.incident.summary == "rank 2 on host1 hung in load_batch (train.py:9) for 1m"
+        assert f"rank 0 then timed out: {error}" in scene.incident.details
+
+
+def test_nccls_watchdog_aborts_long_after_its_timeout_and_the_blame_holds():
+    scene, clues = stalled(REDUCE, REDUCE, None, REDUCE), (Clue(0, "nccl", WATCHDOG, 60.0),)
+    scene.killed_after(60)
+    scene.findings[0], scene.findings[2] = found(0), found(2, waits_in=REDUCE)
+    scene.stand(*[RUNNING] * 4, clues=clues, moved=False)
+    assert scene.killed_after(240) is None
+    scene.exits(0, -6, at=RUNNING, lines=["frame #5: clone"] * 20, clues=clues)
+    scene.clears()
+    assert scene.blame() == [("hang", [2])]
+
+
+def test_a_pause_that_is_over_is_not_blamed_for_a_later_timeout():
+    scene = stalled(REDUCE, None)
+    scene.killed_after(60)
+    for _ in range(5):
+        scene.stand(RUNNING, RUNNING)
+        scene.wait(1)
+    raises(scene, 0, GLOO_TIMEOUT)
+    assert scene.blame() == [("crash", [0])]

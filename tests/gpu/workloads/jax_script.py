@@ -23,6 +23,8 @@ values = jax.make_array_from_process_local_data(by_rank, np.array([RANK + 1.0], 
 add_up = jax.jit(lambda each: each.sum(), out_shardings=everywhere).lower(values).compile()
 
 if sys.argv[1] == "late":
+    if not ON_GPU:  # jaxlib gives gloo a fixed 30 s to connect, with no flag for it
+        add_up(values).block_until_ready()
     if RANK == 0:
         Path("ready").touch()
     else:

@@ -289,8 +289,12 @@ class Conduct:
         self._out.add(resumed)
 
     def _react(self, failed_rank: int, now: float, grace: float) -> None:
+        attempt = self.attempt
+        if not attempt.is_ending and (line := verdict.timeout_of(attempt, failed_rank)):
+            case = self._watch.explain_timeout(failed_rank, line, attempt.clock(now))
+            attempt.stall = attempt.stall or case
         # A victim's culprit may still be in a `finally`, and killing it would lose its error.
-        if verdict.is_victim(self.attempt, failed_rank):
+        if verdict.is_victim(attempt, failed_rank):
             grace = self._rules.timeouts.shutdown
         if grace:
             self.kill_by(now + grace)

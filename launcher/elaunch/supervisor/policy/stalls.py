@@ -50,6 +50,17 @@ class Stall:
         )
         return self._case("hang", culprits, summary, advice=advice)
 
+    def timed_out(self, idle: float, rank: int, line: str) -> Case:
+        """A timeout of the script's or of its framework's came before elaunch's deadline."""
+        long, culprits = format_duration(round(idle)), self.blame.culprits
+        summary = f"{self.attempt.who(culprits)} hung{self._place(culprits)} for {long}"
+        advice = (
+            "Start at the top of the culprit's stack, and at those of its children. If it was only "
+            "slow, raise the timeout that the script gives its process group."
+        )
+        case = self._case("hang", culprits, summary, advice=advice)
+        return replace(case, details=(*case.details, f"rank {rank} then timed out: {line}"))
+
     def frozen(self, ranks: list[int], seconds: float) -> Case:
         summary = (
             f"{self.attempt.who(ranks)} stayed stopped by a signal for {format_duration(seconds)}"

@@ -20,6 +20,12 @@ _PEER_IS_GONE = re.compile(
     r"|JAX distributed service detected fatal errors|another task died",
     re.IGNORECASE | re.DOTALL,
 )
+# How they say that a wait for somebody else has reached its timeout.
+_WAIT_TIMED_OUT = re.compile(
+    r"Timed out waiting \d+ms for|Watchdog caught collective operation timeout"
+    r"|NCCL operation timed out|Operation timed out after|wait timeout after \d+ms"
+    r"|failed to pass monitoredBarrier|DEADLINE_EXCEEDED.*(GetKeyValue|Barrier)"
+)
 _KILLED_CHILD = "killed by signal: Killed"  # a DataLoader's words
 _SIGNAL_ADVICE = (
     "A signal with no message came from outside, or from native code: set PYTHONFAULTHANDLER=1 to "
@@ -52,6 +58,25 @@ def is_victim(attempt: Attempt, rank: int) -> bool:
     if exited is None or (exited.code in (0, -signal.SIGKILL) and rank not in attempt.leaving):
         return False
     return any(map(_PEER_IS_GONE.search, exited.last_lines[-_TELLING_LINES:]))
+
+
+def timeout_of(attempt: Attempt, rank: int) -> str | None:
+    """The line in which a rank says that its wait timed out, if no other rank has failed."""
+    if [failure.rank for failure in _failures(attempt)] != [rank]:
+        return None
+    if raised := attempt.raised.get(rank):
+        lines = [raised.summary]
+    else:
+        exited = attempt.exits.get(rank)
+        if exited is None or exited.code in (0, -signal.SIGKILL):
+            return None
+        # NCCL's watchdog prints a long C++ stack between its message and the abort.
+        lines = [*exited.last_lines[-_TELLING_LINES:], *(clue.line for clue in exited.clues)]
+    return next(filter(_WAIT_TIMED_OUT.search, lines), None)
+
+
+def has_logged_timeout(attempt: Attempt) -> bool:
+    return any(_WAIT_TIMED_OUT.search(clue.line) for clue in attempt.clues(passed_too=True))
 
 
 def has_failure(attempt: Attempt) -> bool:

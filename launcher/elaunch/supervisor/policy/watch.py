@@ -7,6 +7,7 @@
 - Otherwise it is killed at its deadline, or when the framework's own timeout would have ended it.
 - Nothing is killed without a fresh inspection, and an inspection counts only if the attempt did not
   move while it ran.
+- If a rank's own timeout ends the standstill first, the last inspection still names the culprit.
 """
 
 import collections
@@ -17,7 +18,7 @@ from elaunch.commands import Inspect
 from elaunch.events import RESTORING, SAVING, Inspected, Stage
 from elaunch.findings import Clue
 from elaunch.plan import Timeouts
-from elaunch.supervisor.policy import blame, deadlines
+from elaunch.supervisor.policy import blame, deadlines, verdict
 from elaunch.supervisor.policy.attempt import Attempt, gives_signals
 from elaunch.supervisor.policy.case import Case
 from elaunch.supervisor.policy.stalls import Stall
@@ -27,6 +28,7 @@ SUSPECT_AFTER = 10.0
 FROZEN_AFTER = 10.0
 _USUAL_PAUSES, _PAUSES_KEPT = 3, 40
 _LONGEST_BETWEEN_LOOKS = 300.0
+_FAILING = 2.0  # a collective that fails looks like progress for a moment
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,15 @@ class _Inquiry:
     findings: blame.Findings = field(default_factory=dict)
 
 
+@dataclass
+class _Standstill:
+    """One in which ranks were found waiting for a culprit."""
+
+    stall: Stall
+    began: float
+    ended: float | None = None
+
+
 class Watch:
     def __init__(self, attempt: Attempt, timeouts: Timeouts, causes: tuple[Cause, ...]) -> None:
         self._attempt, self._timeouts = attempt, timeouts
@@ -55,6 +66,7 @@ class Watch:
         self._rounds = 0
         self._inquiry: _Inquiry | None = None
         self._wanted: bool | None = None  # with native frames or without
+        self._blamed: _Standstill | None = None
         # Of the current standstill:
         self._active = attempt.active
         self._stepping = False
@@ -75,6 +87,14 @@ class Watch:
         if self._inquiry and self._inquiry.wanted:
             self.want_stacks(native=False)
         self._inquiry = None
+
+    def explain_timeout(self, rank: int, line: str, clock: float) -> Case | None:
+        """The hang that made this rank's wait time out, if an inspection has seen it."""
+        self._follow(clock)
+        if self._blamed is None:
+            return None
+        idle = (self._blamed.ended or clock) - self._blamed.began
+        return self._blamed.stall.timed_out(idle, rank, line)
 
     def tick(self, clock: float) -> Inspect | None:
         self._follow(clock)
@@ -110,6 +130,10 @@ class Watch:
         idle = clock - self._active if inquiry.active == self._active else 0.0
         if idle:
             self._note_unseen_waits(inquiry.findings, clock)
+        # NCCL aborts some time after its timeout, and meanwhile that rank seems not to wait.
+        if idle and not verdict.has_logged_timeout(self._attempt):
+            is_blamed = found.culprits and found.waits and not stall.at_rendezvous
+            self._blamed = _Standstill(stall, self._active) if is_blamed else None
         if idle >= self._patience() and (proven := self._proof(stall)):
             return Ruling(proven, overview=overview)
         if slow := self._slowness(stall, clock, still=idle > 0):
@@ -121,6 +145,10 @@ class Watch:
     def _follow(self, clock: float) -> None:
         attempt = self._attempt
         if attempt.active != self._active:
+            if self._blamed:
+                self._blamed.ended = self._blamed.ended or attempt.active
+                if attempt.active - self._blamed.ended > _FAILING:
+                    self._blamed = None
             if self._stepping:
                 self._pauses.append(attempt.active - self._active)
             self._active, self._next_look, self._may_wait_since = attempt.active, 0.0, None
