@@ -256,7 +256,7 @@ class Rank:
 
 
 class Job(Scene):
-    """An unchanged script on four ranks. At each tick, every probe looks and every agent reports."""
+    """An unchanged script on four ranks. At each tick, all probes look and all agents report."""
 
     size, tick = 4, 10
 
