@@ -19,12 +19,13 @@ PROGRAMS = Path(sys.executable).parent
 _FLAGS = ["--nproc-per-node=2", "--max-restarts=99"]
 ELAUNCH = [sys.executable, "-m", "elaunch"]
 COMMANDS = {
-    "torchrun": [sys.executable, "-m", "torch.distributed.run", *_FLAGS, "--master-addr=127.0.0.1"],
+    "torchrun": [sys.executable, "-m", "torch.distributed.run", *_FLAGS, "--standalone"],
     "Ray Train": [sys.executable],
     "elaunch": [*ELAUNCH, *_FLAGS, "run.dir=run"],
     "elaunch, cold": [*ELAUNCH, *_FLAGS, "run.dir=run", "restart.warm=false"],
 }
-# With its default shared store, torchrun sometimes never comes back from a restart.
+# With its default shared store, torchrun sometimes never comes back from a restart. Without
+# --standalone, older versions share it whatever this variable says.
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 _PATIENCE = 180.0
 

@@ -60,6 +60,7 @@ def with_torch(job: Any, trial: Trial) -> tuple[Any, Stopwatch, Callable[[], Non
 
     dist, shape = torch.distributed, (trial.arrays, trial.length)
     group = dist.new_group(backend="gloo")  # so that a barrier leaves the device alone
+    saving_group = dist.new_group(backend="gloo")  # the save's thread runs beside the barriers
     torch.manual_seed(0)
     state = {f"a{n}": torch.rand(trial.length).to(trial.device) for n in range(trial.arrays)}
     state, watch = job.restore(state), Stopwatch(lambda: dist.barrier(group))
@@ -76,7 +77,7 @@ def with_torch(job: Any, trial: Trial) -> tuple[Any, Stopwatch, Callable[[], Non
                 row.copy_(tensor)
 
     def save() -> Any:
-        return dcp.async_save(state, checkpoint_id="dcp", process_group=group)
+        return dcp.async_save(state, checkpoint_id="dcp", process_group=saving_group)
 
     def others() -> None:
         watch.time("memory copy", copy)

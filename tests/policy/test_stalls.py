@@ -388,3 +388,13 @@ def test_a_pause_that_is_over_is_not_blamed_for_a_later_timeout():
         scene.wait(1)
     raises(scene, 0, GLOO_TIMEOUT)
     assert scene.blame() == [("crash", [0])]
+
+
+def test_a_place_is_the_users_line_and_not_elaunchs_own_in_a_checkout():
+    ours = Frame("forward", "/src/launcher/elaunch/frameworks/torch/ddp.py", 52)
+    thread = Thread("MainThread", (ours, Frame("train", "/home/me/train.py", 9)))
+    scene = stalled(REDUCE, None, step=20)
+    scene.findings[1] = Finding(1, (Process(1, "python", "", (thread,)),))
+    scene.findings[0] = found(0, waits_in=REDUCE)
+    assert scene.killed_after(60) == 21
+    assert "hung in train (train.py:9)" in scene.incident.summary

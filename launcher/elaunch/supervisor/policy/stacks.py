@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from elaunch.findings import Finding, Frame, Process
 from elaunch.text import count, format_ranks
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/elaunch/(worker|checkpoint)/")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/elaunch/(worker|checkpoint|frameworks)/")
 _STANDARD = re.compile(r"/lib(64)?/python[\d.t]+/(?!(site|dist)-packages/)|^<|\.so\b")
 _INSTALLED_AT = re.compile(r".*/lib(64)?/python[\d.t]+/((site|dist)-packages/)?")
 _RANK, _CHILD, _OTHER_THREAD = range(3)  # the order in which their stacks are shown
