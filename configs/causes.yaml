@@ -169,6 +169,12 @@
     A CUDA call blocked NCCL's watchdog, so torch ended the process. Look for a hung kernel or a
     failing GPU on that node, and for a peer that stopped first.
 
+- name: collective-mismatch
+  contains: [Is there a distributed collective mismatch]
+  advice: >-
+    gloo received a message of another size than it expected. Every rank must make the same
+    collectives in the same order, with the same shapes.
+
 - name: nccl-network
   secondary: true
   contains: [Got completion from peer, Got completion with error, async fatal event]

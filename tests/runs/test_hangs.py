@@ -37,6 +37,36 @@ def test_an_unchanged_torch_script(launcher):
     assert all(words in why for words in ("Cause:   desync", "Culprit: rank 0", "same order"))
 
 
+PIPELINE = """
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank, attempt = dist.get_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+ours, theirs = torch.ones(4), torch.empty(4)
+for step in range(6):
+    if (rank, step) == (1, 4) and attempt < 2:
+        time.sleep(999)
+    if attempt == 0:
+        dist.send(ours, 0) if rank else dist.recv(theirs, 1)
+    else:
+        batch = [dist.P2POp(dist.isend, ours, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+        for request in dist.batch_isend_irecv(batch):
+            request.wait()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_a_torch_rank_that_waits_to_receive_is_not_the_culprit(launcher):
+    (launcher.folder / "train.py").write_text(PIPELINE)
+    words = ("workers.per_node=2", "restart.max=2", "timeouts.step=2", "train.py")
+    run = launcher.start(*words).finish()
+    assert run.blame() == [("hang", [1], None)] * 2
+    assert all("rank 0 is waiting for it in" in each for each in evidence(run))
+    assert "may read TORCH_" not in run.output, "elaunch's own variables must not end warm starts"
+
+
 @pytest.mark.slow
 @pytest.mark.core
 def test_an_unchanged_jax_script(launcher):

@@ -157,7 +157,9 @@ def _wait_of(at: Position, finding: Finding | None, all_saving: bool) -> Collect
     on_board = top is not None and top.file.endswith(_OUR_BOARD)
     if on_board or (at.phase in (SAVING, RESTORING) and not all_saving):
         return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
-    in_work = top is not None and top.function == "wait" and top.file.endswith(_OUR_PROBE)
+    # py-spy gives a function's qualified name, and faulthandler its plain one.
+    name = top.function.rpartition(".")[2] if top else ""
+    in_work = top is not None and name == "wait" and top.file.endswith(_OUR_PROBE)
     call = caller if in_work else top
     if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
         return Collective(call.function, "", 0)
