@@ -1,12 +1,13 @@
 """The decoder under FSDP2: each rank keeps some rows of each weight, for any number of ranks."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from elaunch.recipes.common.torch_ranks import has_bf16
 
@@ -30,7 +31,9 @@ def sharded_decoder(settings: Settings, mesh: DeviceMesh) -> Decoder:
     with torch.no_grad():
         for name, weight in model.named_parameters():
             whole = torch.from_numpy(initial_value(name, weight.shape, size, settings.seed))
-            weight.copy_(distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None))
+            assert isinstance(weight, DTensor)
+            own, rows = weight.to_local(), math.ceil(len(whole) / mesh.size())
+            own.copy_(whole[rows * mesh.get_local_rank() :][: len(own)])
     return model
 
 

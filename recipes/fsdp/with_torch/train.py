@@ -21,6 +21,11 @@ def main() -> None:
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
     job = elaunch.init("torch")
+    if job.device.type == "cpu" and torch.__version__ < "2.7":  # torch compares these as versions
+        raise elaunch.UsageError(
+            f"FSDP2 in torch {torch.__version__} needs a GPU. Upgrade to torch 2.7 or later, or "
+            "add recipe.framework=jax"
+        )
     mesh = init_device_mesh(job.device.type, (job.world_size,))
     batches = Batches(job, corpus, settings)
     if job.rank == 0:
