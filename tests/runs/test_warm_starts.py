@@ -16,6 +16,7 @@ import random, numpy as np
 MODE, IMPORTED_BY, FOLDER = os.environ.get("MODE"), os.getpid(), os.getcwd()
 UNSEEDED = [random.Random(), np.random.default_rng(), np.random.RandomState()]
 UNSEEDED += np.random.default_rng().spawn(2)
+UNSEEDED += [random.Random(os.urandom(8)), np.random.default_rng(int.from_bytes(os.urandom(8)))]
 SEEDED = [random.Random(1), np.random.default_rng(2**127 + 1), np.random.RandomState(1)]
 os.environ["SET_BY_LIBRARY"] = "yes"
 print("the library speaks", file=sys.stderr)
@@ -95,7 +96,7 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
     assert [note["warm"] for note in cold + warm] == [[False, False]] * 2 + [[True, True]] * 2
     assert [note["same"] for note in warm] == [note["same"] for note in cold]
     assert warm[0]["same"][:3] == [None, "early", "late"]
-    assert len({draw for note in cold + warm for draw in note["draws"]}) == 4 * 12
+    assert len({draw for note in cold + warm for draw in note["draws"]}) == 4 * 16
     assert "the library speaks" in (run.folder / "run/logs/attempt-1/rank-0.log").read_text()
 
     (launcher.folder / "mine.py").write_text("VALUE = 22")

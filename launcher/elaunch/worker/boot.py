@@ -6,6 +6,7 @@ Usage: boot SCRIPT ARGS... or boot -m MODULE ARGS...
 import atexit
 import builtins
 import contextlib
+import gc
 import importlib.machinery
 import os
 import runpy
@@ -40,6 +41,9 @@ class Ending:
             self.lookout.stop()
             if self.succeeded:
                 this_rank().page.set_done()
+        # A warm rank's imports are frozen. Left so, Triton's bindings would report them as leaks.
+        if "triton" in sys.modules:
+            gc.unfreeze()
 
 
 def prepare(target: list[str]) -> Ending:

@@ -7,6 +7,7 @@ template notes them, and each rank seeds them anew.
 import contextlib
 import functools
 import gc
+import os
 import random
 import secrets
 import sys
@@ -18,6 +19,7 @@ from elaunch import frameworks
 
 _python: "weakref.WeakValueDictionary[int, random.Random]" = weakref.WeakValueDictionary()  # by id
 _numpy: list[Any] = []  # seed sequences and bit generators
+_LEAST_SEED_BYTES = 4  # fewer could equal a fixed seed by chance
 
 
 class AlreadyDrawn(Exception):
@@ -30,13 +32,15 @@ def noting_unseeded() -> Iterator[None]:
     module: Any = random
     seed, setstate, urandom = kind.seed, kind.setstate, module._urandom
     entropy: set[int] = set()
+    is_noting = True
 
-    # A library may keep a bound method, so these two must go on working after they are removed.
+    # A library may keep these three, so they must go on working after they are removed.
     @functools.wraps(seed)
     def note_seed(self: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
         seed(self, a, *args, **kwargs)
         _python.pop(id(self), None)
-        if a is None:
+        number = int.from_bytes(a) if isinstance(a, bytes) else a
+        if a is None or (isinstance(number, int) and number in entropy):
             _python[id(self)] = self
 
     @functools.wraps(setstate)
@@ -45,16 +49,19 @@ def noting_unseeded() -> Iterator[None]:
         _python.pop(id(self), None)
 
     def note_entropy(size: int) -> bytes:
-        """NumPy takes its entropy from `secrets`, which calls this."""
+        """NumPy takes its entropy from `secrets`, which calls this. So may a library."""
         drawn: bytes = urandom(size)
-        entropy.add(int.from_bytes(drawn))
+        if is_noting and size >= _LEAST_SEED_BYTES:
+            entropy.update((int.from_bytes(drawn), int.from_bytes(drawn, "little")))
         return drawn
 
     kind.seed, kind.setstate, module._urandom = note_seed, note_state, note_entropy
+    vars(os)["urandom"] = note_entropy
     try:
         yield
     finally:
         kind.seed, kind.setstate, module._urandom = seed, setstate, urandom
+        vars(os)["urandom"], is_noting = urandom, False
     if entropy and (numpy_random := sys.modules.get("numpy.random")):
         _numpy.extend(_made_from(entropy, numpy_random))
 

@@ -20,7 +20,10 @@ _PER_RANK = re.compile(
     r"|TORCHELASTIC_\w+|ROLE_NAME"
 )
 # Reads from C cannot be seen. These are the variables that libraries read there as they load.
-_READ_NATIVELY = re.compile(r"(G?OMP|KMP|MKL|OPENBLAS|NUMEXPR|ATEN|(PY)?TORCH|TF|GLOG)_(?!HOME)")
+# Those of NCCL and the flight recorder, which elaunch sets too, are read as a group is made.
+_READ_NATIVELY = re.compile(
+    r"(G?OMP|KMP|MKL|OPENBLAS|NUMEXPR|ATEN|(PY)?TORCH|TF|GLOG)_(?!HOME|NCCL_|FR_)"
+)
 _SHAREABLE = re.compile(r"/dev/(u?random|null)|/proc/")
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
