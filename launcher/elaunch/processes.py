@@ -10,6 +10,9 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from elaunch.errors import UsageError
+
+LEAST_FILES = 56  # about what a launch with no rank uses
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
@@ -40,6 +43,15 @@ def allow_tracing_from(pid: int) -> None:
     """Under Yama only an ancestor may read a process, and an agent is not its ranks' ancestor."""
     with contextlib.suppress(OSError):  # there is no Yama
         _prctl(_PR_SET_PTRACER, pid)
+
+
+def check_file_limit() -> None:
+    """With fewer, Ray may hang as it starts, with no error to show."""
+    if (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < LEAST_FILES:
+        raise UsageError(
+            f"the limit is {hard} open files, and a launch needs at least {LEAST_FILES}; raise it "
+            "with `ulimit -n`"
+        )
 
 
 def raise_file_limit() -> tuple[int, int]:

@@ -117,3 +117,17 @@ def test_the_agents_error_is_on_the_console_and_in_the_incident(tmp_path):
     assert "`ulimit -n`" in done.stderr
     status = json.loads(bash(tmp_path, '"$E" status run --json', capture_output=True).stdout)
     assert "Traceback" in status["incidents"][0]["evidence"]
+
+
+def test_a_limit_on_files_that_ray_would_hang_at_is_refused(tmp_path):
+    done = bash(tmp_path, 'ulimit -n 48; "$E" --no-python true', capture_output=True)
+    assert done.returncode == 2
+    assert "the limit is 48 open files" in done.stderr
+
+
+def test_a_shell_script_with_windows_line_ends_is_refused_with_a_fix_that_works(tmp_path):
+    (tmp_path / "my start.sh").write_bytes(b"#!/bin/sh\r\nset -e\r\n")
+    done = bash(tmp_path, '"$E" "my start.sh"', capture_output=True)
+    assert done.returncode == 2
+    assert bash(tmp_path, done.stderr.partition("Convert it with: ")[2]).returncode == 0
+    assert (tmp_path / "my start.sh").read_bytes() == b"#!/bin/sh\nset -e\n"

@@ -63,10 +63,12 @@ def settings_of(line: CommandLine) -> str:
 
 
 def request_of(line: CommandLine) -> "Request":
+    from elaunch import processes
     from elaunch.launcher.replay import replay_of
     from elaunch.launcher.request import request_for
     from elaunch.supervisor import ray_versions
 
+    processes.check_file_limit()
     config, flags = config_of(line, os.environ)
     request = request_for(config, [*line.overrides, *line.options], line.script, flags.runs)
     notices = [*filter(None, [ray_versions.check_installed()]), *flags.notices, *request.notices]

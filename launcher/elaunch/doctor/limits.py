@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from elaunch import helpers
+from elaunch import helpers, processes
 from elaunch.agent import fitness, memory
 from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
 from elaunch.errors import UsageError
@@ -19,7 +19,7 @@ from elaunch.launcher.request import Request
 from elaunch.text import count, format_size
 
 # The least are about what a launch with no framework uses. The ample leave room for training.
-_LEAST_FILES, _FILES_PER_RANK, _AMPLE_FILES = 56, 6, 4096
+_FILES_PER_RANK, _AMPLE_FILES = 6, 4096
 _LEAST_THREADS, _AMPLE_THREADS = 128, 512
 _AMPLE_MEMORY = 1 << 30  # for Ray and the launcher, and again for each rank
 _AMPLE_SPACE = 1 << 30
@@ -45,7 +45,7 @@ def checks(request: Request) -> list[Check]:
 def open_files(ranks: int) -> Result:
     """The agent raises its own soft limit. The ranks keep the user's."""
     name, (most, hard) = "open-files", resource.getrlimit(resource.RLIMIT_NOFILE)
-    least = _LEAST_FILES + _FILES_PER_RANK * ranks
+    least = processes.LEAST_FILES + _FILES_PER_RANK * ranks
     fix = _raise(resource.RLIMIT_NOFILE, "n", "nofile", max(_AMPLE_FILES, 2 * least))
     if hard < least:
         return failure(name, f"the limit is {hard}, and the agent needs about {least}", fix)

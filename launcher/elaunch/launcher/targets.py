@@ -1,6 +1,7 @@
 """What each rank runs: a script, `-m` and a module, or `--` and a program; then the arguments."""
 
 import os
+import shlex
 import shutil
 import socket
 import sys
@@ -10,7 +11,7 @@ from typing import NoReturn
 from elaunch.config import recipes
 from elaunch.errors import UsageError, did_you_mean
 from elaunch.plan import LOOPBACK
-from elaunch.worker.program.shells import is_shell_script, with_interpreter
+from elaunch.worker.program.shells import has_windows_line_ends, is_shell_script, with_interpreter
 from elaunch.worker.spawning import PROGRAM, with_local_rank
 
 
@@ -67,6 +68,11 @@ def _as_path(name: str) -> str:
 
 
 def _program(command: list[str]) -> list[str]:
+    if is_shell_script(command[0]) and has_windows_line_ends(command[0]):
+        raise UsageError(
+            f"{command[0]} has Windows line ends, which a shell takes for part of each command. "
+            f"Convert it with: sed -i 's/\\r$//' {shlex.quote(command[0])}"
+        )
     if shutil.which(command[0]):
         return [PROGRAM, *command]
     if is_shell_script(command[0]):

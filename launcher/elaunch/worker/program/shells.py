@@ -1,5 +1,6 @@
 """Recognising a shell script, and running one that has no executable bit or no `#!` line."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -13,6 +14,12 @@ def is_shell_script(path: str) -> bool:
     if path.endswith(".py") or not os.path.isfile(path):
         return False
     return path.endswith(_SUFFIXES) or bool(_SHELL.search(_interpreter_line(path)))
+
+
+def has_windows_line_ends(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n")
+    return False
 
 
 def with_interpreter(command: list[str]) -> list[str]:
