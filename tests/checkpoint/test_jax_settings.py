@@ -119,6 +119,7 @@ def globally(name, value):
     indirect=["anywhere"],
 )
 @pytest.mark.parametrize(("name", "value"), SETTINGS)
+@pytest.mark.slow
 def test_under_a_setting(name, value, scope, tmp_path, small_chunks, anywhere, capfd):
     if not hasattr(jax, name):
         pytest.skip("this JAX does not export the setting")

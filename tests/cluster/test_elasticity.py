@@ -19,6 +19,7 @@ from elaunch import entries
 from harness import workload
 
 
+@pytest.mark.slow
 def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighed_alike(launcher):
     words = ("--nnodes=1:2", "--nproc-per-node=2", "restart.max=0", "run.signals=SIGUSR1", PATIENT)
     nodes = Nodes(launcher, *words, "nodes.gather=0", workload("weighted_job"))

@@ -40,6 +40,7 @@ def test_nodes_meet_in_any_order_and_their_ranks_get_torchruns_variables(launche
     assert not any(node.alive() for node in nodes)
 
 
+@pytest.mark.slow
 def test_a_node_that_does_not_belong_is_told_why_and_the_job_goes_on(launcher):
     nodes = Nodes(launcher, "--nnodes=1:2", "nodes.gather=0", PATIENT, workload("counter_job"), 0)
     head = nodes.start(0)

@@ -25,6 +25,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_sound_job_passes_and_a_real_run_is_left_alone(launcher):
     real = launcher.folder / "real"
     (real / "checkpoints/step-00000005").mkdir(parents=True)

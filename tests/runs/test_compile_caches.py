@@ -41,6 +41,7 @@ kill -9 0
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_every_jax_rank_finds_its_programs_again_and_torn_ones_are_replaced(launcher):
     (launcher.folder / "train.py").write_text(JAX)
     words = ("workers.per_node=2", "restart.max=3", "train.py")

@@ -30,6 +30,7 @@ def test_a_repeat_stops_the_run_and_its_replay_runs_just_that_step(launcher):
     assert run.status()["state"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_step_that_poisons_the_weights_is_found_and_skipped_with_its_rows(launcher):
     words = ("restart.on_repeat=skip", "restart.max=2", workload("fragile_job"), 12)
     run = launcher.start(*TWO, *words, NAN_ROW=4 * 6 + 3, MISHAPS="overflow 0 2, overflow 1 4")

@@ -73,6 +73,7 @@ def test_deadlines_and_early_exits_are_incidents_too(launcher):
 
 @pytest.mark.parametrize("script", ["torch_job", "jax_job"])
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_stuck_rendezvous_names_the_rank_that_never_came(launcher, script):
     words = ("workers.per_node=2", "timeouts.rendezvous=2", "restart.max=0", workload(script), 2)
     run = launcher.start(*words, MISHAPS="hang 1 start").finish(1)
