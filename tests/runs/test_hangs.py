@@ -1,5 +1,6 @@
 """Real ranks get stuck in real ways. Each is named with its evidence, and no healthy one is."""
 
+import contextlib
 import os
 import re
 import signal
@@ -126,15 +127,19 @@ def test_where_ptrace_is_denied_stacks_still_come_and_equal_ones_are_shown_once(
 def test_a_pause_of_the_agent_or_of_everything_is_no_hang(launcher):
     run = launcher.start("workers.per_node=2", "timeouts.step=3", workload("counter_job"), 0)
     run.until(lambda: len(run.notes("step")) > 10)
-    family = [psutil.Process(run.process.pid), *run.alive()]
-    agents = [process for process in family if "AgentActor" in process.cmdline()[0]]
-    for paused in (agents, family):
+    for name in ("AgentActor", ""):
+        paused = []
+        for process in [psutil.Process(run.process.pid), *run.alive()]:
+            # The template's spare ranks and trial forks come and go.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if name in " ".join(process.cmdline()[:1]):
+                    process.suspend()
+                    paused.append(process)
         assert paused
-        for process in paused:
-            process.suspend()
         time.sleep(5)  # the pause itself
         for process in paused:
-            process.resume()
+            with contextlib.suppress(psutil.NoSuchProcess):  # it was already exiting
+                process.resume()
         step = run.status()["step"]
         wait_for(lambda step=step: run.status()["step"] > step + 50, lambda: run.output)
     assert (run.status()["attempt"], run.blame()) == (0, [])

@@ -50,8 +50,10 @@ def test_a_missing_api_is_one_warning_for_all_ranks_and_attempts(launcher):
 def test_the_doctor_lists_every_private_api(tmp_path):
     done = elaunch("doctor", "--private-apis", "--json", cwd=tmp_path)
     listed = " ".join(check["summary"] for check in json.loads(done.stdout)["checks"])
-    patched = [api for each in frameworks.every() for api in each.private_apis if api.patched]
-    assert [api.name for api in patched if not api.since and api.name not in listed] == []
+    for name in ("jax", "torch.distributed"):  # the build decides which APIs apply
+        importlib.import_module(name)
+    needed = [api for each in frameworks.every() for api in each.private_apis if api.applies()]
+    assert [api.name for api in needed if api.name not in listed] == []
     assert "ray._private.node" in listed
 
 
