@@ -3,6 +3,7 @@
 import collections
 import json
 import shutil
+import typing
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 import elaunch
 from compare import bits
+from elaunch import entries
 from harness import ROOT, notes, run_ranks, workload
 from harness import elaunch as command
 
@@ -43,3 +45,12 @@ def test_a_version_1_run_shows_its_status_and_resumes(tmp_path):
         == "1300c9f7cbb9d606cc87e92904c574f64849cb86ceedfe10fafc18f96b12e469"
     )
     assert [note["step"] for note in notes(tmp_path, "step")] == [2]
+
+
+def test_the_tags_of_journal_entries_are_those_that_were_released():
+    tags = {kind.__struct_config__.tag for kind in typing.get_args(entries.Entry)}
+    assert tags >= {
+        *("Launched", "AttemptStarted", "RanksStarted", "Resumed", "Stored", "Snapshotting"),
+        *("Membership", "Worked", "Incident", "Suspected", "Moved", "Skipped", "Restarting"),
+        *("Notice", "Progress", "Measured", "Phased", "Sampled", "Ended"),
+    }

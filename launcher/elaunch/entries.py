@@ -1,8 +1,11 @@
-"""The journal's entries. They are stored: add fields with defaults, and never change one."""
+"""The journal's entries.
+
+Tags and field names are stored. Add a field with a default, and never change a stored name.
+"""
 
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 EndState: TypeAlias = Literal["finished", "failed", "preempted", "interrupted"]
 
@@ -15,11 +18,11 @@ def stacks_file(attempt: int) -> str:
     return f"{INCIDENTS}/{attempt}/stacks.txt"
 
 
-class _Entry(Struct, frozen=True, tag=True):
-    pass
+class _Entry(Struct, frozen=True, tag_field="type"):
+    """Each subclass gives its stored tag explicitly, so that the class can be renamed."""
 
 
-class Launched(_Entry, frozen=True):
+class Launched(_Entry, frozen=True, tag="Launched"):
     run_id: str
     name: str
     host: str
@@ -31,19 +34,19 @@ class Launched(_Entry, frozen=True):
     control: str | None = None  # the socket at which the launcher takes requests
 
 
-class AttemptStarted(_Entry, frozen=True):
+class AttemptStarted(_Entry, frozen=True, tag="AttemptStarted"):
     attempt: int
     world_size: int
     reason: str
 
 
-class RanksStarted(_Entry, frozen=True):
+class RanksStarted(_Entry, frozen=True, tag="RanksStarted"):
     attempt: int
     host: str
     pids: dict[int, int]
 
 
-class Resumed(_Entry, frozen=True):
+class Resumed(_Entry, frozen=True, tag="Resumed"):
     attempt: int
     step: int
     source: str
@@ -53,7 +56,7 @@ class Resumed(_Entry, frozen=True):
     from_peers: bool = False  # some node got the snapshot from the others
 
 
-class Stored(_Entry, frozen=True):
+class Stored(_Entry, frozen=True, tag="Stored"):
     attempt: int
     step: int
     seconds: float
@@ -62,7 +65,7 @@ class Stored(_Entry, frozen=True):
     place: str | None = None  # if it is a checkpoint of an adapter's framework
 
 
-class Snapshotting(_Entry, frozen=True):
+class Snapshotting(_Entry, frozen=True, tag="Snapshotting"):
     """What a node keeps in memory from now on."""
 
     host: str
@@ -75,7 +78,7 @@ class IdleNode(Struct, frozen=True):
     reason: str
 
 
-class Membership(_Entry, frozen=True):
+class Membership(_Entry, frozen=True, tag="Membership"):
     """The nodes of a run that may have several."""
 
     used: int
@@ -95,15 +98,15 @@ class Stint(Struct, frozen=True):
     step: int  # that it came to
 
 
-class Worked(_Entry, frozen=True):
+class Worked(_Entry, frozen=True, tag="Worked"):
     """An attempt that reached its loop is over."""
 
     attempt: int
-    stint: Stint
+    stint: Stint = field(name="stint")
     seconds: float  # from its start until it was ended
 
 
-class Incident(_Entry, frozen=True):
+class Incident(_Entry, frozen=True, tag="Incident"):
     attempt: int
     kind: str
     ranks: list[int]  # the culprits
@@ -120,30 +123,30 @@ class Incident(_Entry, frozen=True):
     replay: str | None = None  # a command
 
 
-class Suspected(_Entry, frozen=True):
+class Suspected(_Entry, frozen=True, tag="Suspected"):
     """The attempt stands still. Nothing is killed for it."""
 
     incident: Incident  # what it would be
 
 
-class Moved(_Entry, frozen=True):
+class Moved(_Entry, frozen=True, tag="Moved"):
     """The attempt that was suspected goes on."""
 
     seconds: float  # for which it stood still
 
 
-class Skipped(_Entry, frozen=True):
+class Skipped(_Entry, frozen=True, tag="Skipped"):
     step: int
 
 
-class Restarting(_Entry, frozen=True):
+class Restarting(_Entry, frozen=True, tag="Restarting"):
     failures: int
     allowed: int
     delay: float
     planned: bool = False  # and so not counted
 
 
-class Notice(_Entry, frozen=True):
+class Notice(_Entry, frozen=True, tag="Notice"):
     text: str
     warning: bool = False
 
@@ -154,17 +157,17 @@ class RankGroup(Struct, frozen=True):
     phase: str
 
 
-class Progress(_Entry, frozen=True):
+class Progress(_Entry, frozen=True, tag="Progress"):
     attempt: int
     step: int
     total: int | None
     metrics: dict[str, float | None]  # None stands for a value that is not finite
     groups: list[RankGroup]
-    stint: Stint | None = None
+    stint: Stint | None = field(default=None, name="stint")
     snapshot: int | None = None  # the step of the newest good one
 
 
-class Measured(_Entry, frozen=True):
+class Measured(_Entry, frozen=True, tag="Measured"):
     """The metrics that the commit of this step was given."""
 
     attempt: int
@@ -172,7 +175,7 @@ class Measured(_Entry, frozen=True):
     metrics: dict[str, float | None]  # as in `Progress`
 
 
-class Phased(_Entry, frozen=True):
+class Phased(_Entry, frozen=True, tag="Phased"):
     """Most ranks are now in this phase."""
 
     attempt: int
@@ -180,7 +183,7 @@ class Phased(_Entry, frozen=True):
     phase: str
 
 
-class Sampled(_Entry, frozen=True):
+class Sampled(_Entry, frozen=True, tag="Sampled"):
     """Each list is by rank, with None for what is not known."""
 
     attempt: int
@@ -189,7 +192,7 @@ class Sampled(_Entry, frozen=True):
     waiting: list[float | None]  # the share of the time spent in collectives
 
 
-class Ended(_Entry, frozen=True):
+class Ended(_Entry, frozen=True, tag="Ended"):
     state: EndState
     exit_code: int
     reason: str

@@ -1,14 +1,25 @@
 """What can be learned about a rank or a node when something looks wrong."""
 
+import enum
 from typing import Literal
 
 from msgspec import Struct
+
+
+class FrameTag(enum.Enum):
+    """What a stack frame is to elaunch. The agent sets it, so the policy knows no file of ours."""
+
+    NONE = "none"  # the script, a recipe or a library
+    ELAUNCH = "elaunch"
+    KV_STORE = "kv_store"  # waits for a message from another rank
+    TORCH_SENSOR = "torch_sensor"  # wraps torch's `Work.wait`
 
 
 class Frame(Struct, frozen=True, array_like=True):
     function: str
     file: str
     line: int
+    tag: FrameTag = FrameTag.NONE
 
 
 class Thread(Struct, frozen=True):

@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from elaunch.entries import Entry, HistoryEntry, Progress
+from elaunch.entries import AttemptStarted, Entry, HistoryEntry, Progress, RanksStarted
 from elaunch.errors import UsageError
 from elaunch.redaction import scrubbed
 
@@ -27,7 +27,9 @@ Part: TypeAlias = Literal["events", "history", "progress"]
 _SEGMENT = re.compile(r"(\d{8})\.events\.jsonl", re.ASCII)
 _FIRST_TAIL_BYTES = 1 << 16
 _MOST_PROGRESS_BYTES = _BUFFER_BYTES = 1 << 20
-_ATTEMPT_STARTED, _RANKS_STARTED = b'{"type":"AttemptStarted"', b'{"type":"RanksStarted"'
+_ATTEMPT_STARTED, _RANKS_STARTED = (
+    f'{{"type":"{kind.__struct_config__.tag}"'.encode() for kind in (AttemptStarted, RanksStarted)
+)
 _OPENING_BYTES = 64  # of a line, within which its entry's type stands
 
 

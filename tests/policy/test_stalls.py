@@ -5,7 +5,7 @@ from scene import PEER, Scene, looping
 
 from elaunch import commands, entries, events
 from elaunch.events import Position, Stage
-from elaunch.findings import Clue, Collective, Finding, Frame, Process, Thread
+from elaunch.findings import Clue, Collective, Finding, Frame, FrameTag, Process, Thread
 
 RUNNING = Position(Stage.JOINED, active=True, stepping=True)
 REDUCE = Collective("all_reduce", "gloo:0", 7, "Float[20]", size="20")
@@ -391,7 +391,7 @@ def test_a_pause_that_is_over_is_not_blamed_for_a_later_timeout():
 
 
 def test_a_place_is_the_users_line_and_not_elaunchs_own_in_a_checkout():
-    ours = Frame("forward", "/src/launcher/elaunch/frameworks/torch/ddp.py", 52)
+    ours = Frame("forward", "/src/launcher/elaunch/frameworks/torch/ddp.py", 52, FrameTag.ELAUNCH)
     thread = Thread("MainThread", (ours, Frame("train", "/home/me/train.py", 9)))
     scene = stalled(REDUCE, None, step=20)
     scene.findings[1] = Finding(1, (Process(1, "python", "", (thread,)),))

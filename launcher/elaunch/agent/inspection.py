@@ -15,10 +15,10 @@ import msgspec
 import psutil
 
 from elaunch import processes
-from elaunch.agent import stacks
+from elaunch.agent import frame_tags, stacks
 from elaunch.agent.worker import Worker
 from elaunch.events import Answer
-from elaunch.findings import Finding, Frame, Process, Thread
+from elaunch.findings import Finding, Process, Thread
 from elaunch.text import encodable
 
 _ANSWER_WAIT, _PATIENCE, _NATIVE_PATIENCE = 2.0, 30.0, 240.0
@@ -115,16 +115,11 @@ def _process(pid: int, subject: _Subject, native: bool) -> Process:
             with contextlib.suppress(stacks.NoStacks):
                 threads = stacks.by_faulthandler(pid, subject.page_file)
         note = note or ("" if threads else str(refusal))
-    kept = (Thread(thread.name, _own(thread)) for thread in threads[:_MOST_THREADS])
+    kept = (
+        Thread(thread.name, frame_tags.tagged(thread.frames)[:_MOST_FRAMES])
+        for thread in threads[:_MOST_THREADS]
+    )
     return Process(pid, _proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note)
-
-
-def _own(thread: Thread) -> tuple[Frame, ...]:
-    """Without the frames that start a script, and without the probe's thread."""
-    if thread.frames and thread.frames[-1].file.endswith("elaunch/worker/probe/lookout.py"):
-        return ()
-    ours = ("elaunch/worker/boot.py", "elaunch/worker/warm/template.py", "<frozen runpy>")
-    return tuple(frame for frame in thread.frames if not frame.file.endswith(ours))[:_MOST_FRAMES]
 
 
 def _state(pid: int) -> Literal["", "stopped", "in disk wait"]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from elaunch.causes import XLA_WAITING
 from elaunch.events import RESTORING, SAVING, Position, Stage
-from elaunch.findings import Collective, Finding
+from elaunch.findings import Collective, Finding, FrameTag
 from elaunch.supervisor.policy import stacks
 from elaunch.supervisor.policy.attempt import Attempt
 from elaunch.supervisor.policy.differences import minority
@@ -15,8 +15,6 @@ from elaunch.supervisor.policy.differences import minority
 Findings: TypeAlias = dict[int, Finding]  # by rank
 
 _TORCH_GROUPS, _JAX_GROUP = "torch/distributed/distributed_c10d.py", "jax/_src/distributed.py"
-_OUR_BOARD = ("elaunch/frameworks/torch/store.py", "elaunch/frameworks/jax/store.py")
-_OUR_PROBE = "elaunch/frameworks/torch/sensor.py"
 _BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the flight recorder
 # These return at once, unless NCCL has yet to make or connect a communicator.
 _LAUNCH = re.compile(r"(?!.*object)(i?send|i?recv|broadcast|(all_|reduce|gather|scatter)\w*)")
@@ -154,12 +152,12 @@ def _wait_of(at: Position, finding: Finding | None, all_saving: bool) -> Collect
     if finding and finding.waits_in:
         return finding.waits_in
     top, caller = [*stacks.main_frames(finding), None, None][:2]
-    on_board = top is not None and top.file.endswith(_OUR_BOARD)
+    on_board = top is not None and top.tag is FrameTag.KV_STORE
     if on_board or (at.phase in (SAVING, RESTORING) and not all_saving):
         return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
     # py-spy gives a function's qualified name, and faulthandler its plain one.
     name = top.function.rpartition(".")[2] if top else ""
-    in_work = top is not None and name == "wait" and top.file.endswith(_OUR_PROBE)
+    in_work = top is not None and name == "wait" and top.tag is FrameTag.TORCH_SENSOR
     call = caller if in_work else top
     if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
         return Collective(call.function, "", 0)

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection, Iterable
 
-from elaunch.findings import Finding, Frame, Process
+from elaunch.findings import Finding, Frame, FrameTag, Process
 from elaunch.text import count, format_ranks
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/elaunch/(worker|checkpoint|frameworks)/")
+_LIBRARY = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python[\d.t]+/(?!(site|dist)-packages/)|^<|\.so\b")
 _INSTALLED_AT = re.compile(r".*/lib(64)?/python[\d.t]+/((site|dist)-packages/)?")
 _RANK, _CHILD, _OTHER_THREAD = range(3)  # the order in which their stacks are shown
@@ -21,7 +21,7 @@ def place_of(finding: Finding | None) -> str:
     """The innermost frame that is the user's own, such as `load_batch (data.py:88)`."""
     frames = main_frames(finding)
     outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
-    own = [frame for frame in outside if not _LIBRARY.search(frame.file)]
+    own = [f for f in outside if f.tag is FrameTag.NONE and not _LIBRARY.search(f.file)]
     frame = next(iter(own or outside or frames), None)
     return f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else ""
 
