@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from elaunch.processes import is_exiting
+from elaunch.system.processes import is_exiting
 
 PROGRAMS = Path(sys.executable).parent
 SUBJECT = str(Path(__file__).with_name("detection_subject.py"))

@@ -13,8 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from elaunch import entries, journal
-from elaunch.text import format_size
+from elaunch.journal import jsonl
+from elaunch.protocol import entries
+from elaunch.protocol.text import format_size
 
 ELAUNCH = Path(sys.executable).with_name("elaunch")
 RANKS_PER_HOST, STEP_SECONDS, SAMPLES = 8, 1.0, 1500
@@ -37,16 +38,16 @@ class Story:
     """Writes a made-up run's journal, with a clock of its own."""
 
     def __init__(self, folder: Path, steps: int, ranks: int) -> None:
-        (folder / journal.FOLDER).mkdir(parents=True)
+        (folder / jsonl.FOLDER).mkdir(parents=True)
         parts = ("events", "history", "progress")
-        self.files = {part: journal.path_of(folder, 1, part).open("wb") for part in parts}
+        self.files = {part: jsonl.path_of(folder, 1, part).open("wb") for part in parts}
         for file in self.files.values():
-            file.write(journal.HEADER)
+            file.write(jsonl.HEADER)
         self.steps, self.ranks = steps, ranks
         self.now, self.random = 1_790_000_000.0, random.Random(0)
 
     def add(self, entry: entries.Entry, part: str = "events") -> None:
-        self.files[part].write(journal.encode(journal.Line(round(self.now, 3), entry)))
+        self.files[part].write(jsonl.encode(jsonl.JournalRecord(round(self.now, 3), entry)))
 
     def run(self, incidents: int) -> None:
         url = "s3://models/conformer"
@@ -54,16 +55,18 @@ class Story:
         start = 0
         for attempt, end in enumerate(sorted(self.random.sample(range(self.steps), incidents))):
             start = self.fail(attempt, self.attempt(attempt, start, end))
-        stint = self.attempt(incidents, start, self.steps)
-        self.add(entries.Worked(incidents, stint, lasted(stint)))
+        attempt_times = self.attempt(incidents, start, self.steps)
+        self.add(entries.AttemptTimed(incidents, attempt_times, lasted(attempt_times)))
         groups = [entries.RankGroup(list(range(self.ranks)), self.steps, "finishing")]
-        last = entries.Progress(incidents, self.steps, self.steps, {"loss": 0.9}, groups, stint)
+        last = entries.Progress(
+            incidents, self.steps, self.steps, {"loss": 0.9}, groups, attempt_times
+        )
         self.add(last, "progress")
         self.add(entries.Ended("finished", 0, f"at step {self.steps}"))
         for file in self.files.values():
             file.close()
 
-    def attempt(self, number: int, start: int, end: int) -> entries.Stint:
+    def attempt(self, number: int, start: int, end: int) -> entries.AttemptTimes:
         self.add(entries.AttemptStarted(number, self.ranks, "the launch"))
         for first in range(0, self.ranks, RANKS_PER_HOST):
             ranks = range(first, min(first + RANKS_PER_HOST, self.ranks))
@@ -79,10 +82,12 @@ class Story:
         for step in range(start + 1, end + 1):
             self.step(number, step, step - start)
         rest = max(0.0, self.now - began - STEP_SECONDS)
-        return entries.Stint(before, min(self.now - began, STEP_SECONDS), rest, 0, end - start, end)
+        return entries.AttemptTimes(
+            before, min(self.now - began, STEP_SECONDS), rest, 0, end - start, end
+        )
 
     def phase(self, attempt: int, step: int, phase: str, seconds: float) -> None:
-        self.add(entries.Phased(attempt, step, phase), "history")
+        self.add(entries.PhaseChanged(attempt, step, phase), "history")
         self.now += seconds
 
     def step(self, attempt: int, step: int, age: int) -> None:
@@ -98,9 +103,11 @@ class Story:
             self.phase(attempt, step, "eval", 90)
             self.phase(attempt, step, "step", 0)
             metrics["word_error_rate"] = 0.04 + 0.9 / (1 + 60 * done) + noise / 10
-        self.add(entries.Measured(attempt, step, metrics), "history")
+        self.add(entries.StepMetrics(attempt, step, metrics), "history")
         if step % STORE_EVERY == 0:
-            self.add(entries.Stored(attempt, step, self.random.uniform(18, 24), 52 << 30, 0.4))
+            self.add(
+                entries.CheckpointStored(attempt, step, self.random.uniform(18, 24), 52 << 30, 0.4)
+            )
         if step % max(1, self.steps // SAMPLES) == 0:
             self.sample(attempt, age)
 
@@ -112,24 +119,24 @@ class Story:
         ]
         seconds = [round(usual + 0.02 * draw(), 4) for _ in ranks]
         waiting = [round((0.02 if r == SLOW_RANK else 0.25) + 0.05 * draw(), 3) for r in ranks]
-        self.add(entries.Sampled(attempt, [*memory], [*seconds], [*waiting]), "history")
+        self.add(entries.RankSamples(attempt, [*memory], [*seconds], [*waiting]), "history")
 
-    def fail(self, attempt: int, stint: entries.Stint) -> int:
+    def fail(self, attempt: int, attempt_times: entries.AttemptTimes) -> int:
         """Returns the step from which the run goes on."""
         [(_, kind, deed, seconds, advice)] = self.random.choices(FAULTS, [it[0] for it in FAULTS])
         faulty = FAULTY_HOST * RANKS_PER_HOST if kind == "device" else None
         rank = (faulty or self.random.randrange(self.ranks)) % self.ranks
         self.now += seconds
         if kind == "non-finite":
-            self.add(entries.Measured(attempt, stint.step, {"loss": None}), "history")
-        self.add(entries.Worked(attempt, stint, lasted(stint) + seconds))
+            self.add(entries.StepMetrics(attempt, attempt_times.step, {"loss": None}), "history")
+        self.add(entries.AttemptTimed(attempt, attempt_times, lasted(attempt_times) + seconds))
         evidence = self.evidence(rank)
         incident = entries.Incident(
             *(
                 attempt,
                 kind,
                 [rank],
-                stint.step,
+                attempt_times.step,
                 f"rank {rank} on {host_of(rank)} {deed}",
                 evidence,
             ),
@@ -142,8 +149,10 @@ class Story:
         )
         self.add(incident)
         self.add(entries.Restarting(1, 10, 0.0))
-        lost = stint.step % STORE_EVERY if kind == "node-lost" else self.random.randrange(20)
-        return stint.step - min(lost, stint.steps)
+        lost = (
+            attempt_times.step % STORE_EVERY if kind == "node-lost" else self.random.randrange(20)
+        )
+        return attempt_times.step - min(lost, attempt_times.steps)
 
     def evidence(self, culprit: int) -> str:
         """About 30 kB of stacks and log lines."""
@@ -161,8 +170,8 @@ def host_of(rank: int) -> str:
     return f"gpu-{rank // RANKS_PER_HOST:03d}"
 
 
-def lasted(stint: entries.Stint) -> float:
-    return stint.before + stint.first + stint.rest
+def lasted(attempt_times: entries.AttemptTimes) -> float:
+    return attempt_times.before + attempt_times.first + attempt_times.rest
 
 
 def seconds_of(*words: object, rounds: int) -> str:
@@ -175,9 +184,9 @@ def seconds_of(*words: object, rounds: int) -> str:
 
 
 def main(folder: Path) -> None:
-    if not journal.segments(folder):
+    if not jsonl.segments(folder):
         Story(folder, steps=1_000_000, ranks=1024).run(incidents=1000)
-    for file in sorted((folder / journal.FOLDER).glob("*.jsonl")):
+    for file in sorted((folder / jsonl.FOLDER).glob("*.jsonl")):
         print(f"{file.name}: {format_size(file.stat().st_size)}")
     print(f"status: {seconds_of('status', folder, rounds=5)}", flush=True)
     print(f"report: {seconds_of('report', folder, rounds=3)}")

@@ -10,12 +10,12 @@ import statistics
 import time
 from collections.abc import Iterable
 
-from elaunch import entries, events
-from elaunch.config import cause_files, checked, settings
-from elaunch.events import Position, Stage
-from elaunch.plan import Diagnosis, Member, Nodes
-from elaunch.supervisor.policy.machine import Policy
-from elaunch.supervisor.policy.rules import Rules
+from elaunch.config import cause_files, parsing, settings
+from elaunch.policy.run import Policy
+from elaunch.policy.settings import PolicySettings
+from elaunch.protocol import entries, events
+from elaunch.protocol.events import RankStatus, Stage
+from elaunch.protocol.plan import DiagnosisConfig, NodeConfig, NodeIdentity
 
 PER_NODE, REPEATS = 8, 5
 PEER = "RuntimeError: NCCL error: remote process exited or there was a network error"
@@ -25,12 +25,16 @@ class Cluster:
     def __init__(self, nodes: int) -> None:
         given = settings.Settings()
         given.restart.max = 100
-        diagnosis = Diagnosis(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", ""))
-        facts = (checked.timeouts(given), checked.checkpoints(given, "url"), diagnosis, PER_NODE)
-        limits = Nodes((nodes,), silence=8)
-        self.policy = Policy(Rules(checked.restarts(given), *facts, nodes=limits, clustered=True))
+        diagnosis = DiagnosisConfig(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", ""))
+        facts = (parsing.timeouts(given), parsing.checkpoints(given, "url"), diagnosis, PER_NODE)
+        limits = NodeConfig((nodes,), silence=8)
+        self.policy = Policy(
+            PolicySettings(parsing.restarts(given), *facts, nodes=limits, clustered=True)
+        )
         self.nodes, self.now, self.attempt, self.step = range(nodes), 0.0, -1, 0
-        self.joining = self.timed([*self._ready(), *(events.Checked(n, None) for n in self.nodes)])
+        self.joining = self.timed(
+            [*self._ready(), *(events.HealthReport(n, None) for n in self.nodes)]
+        )
 
     def timed(self, told: Iterable[events.Event]) -> float:
         """In milliseconds."""
@@ -46,14 +50,16 @@ class Cluster:
     def reports(self) -> float:
         self.now, self.step = self.now + 0.5, self.step + 1
         reports = [
-            events.Observed(n, self.attempt, [(self._at(), list(self._ranks(n)))], self.step)
+            events.Heartbeat(n, self.attempt, [(self._at(), list(self._ranks(n)))], self.step)
             for n in self.nodes
         ]
         return self.timed([*reports, events.Tick()])
 
     def snapshot(self) -> float:
-        held = (events.Kept(self.step, "digest", copied=True),)
-        return self.timed(events.Shelved(n, self.attempt, held, self.step) for n in self.nodes)
+        held = (events.HeldSnapshot(self.step, "digest", copied=True),)
+        return self.timed(
+            events.SnapshotsHeld(n, self.attempt, held, self.step) for n in self.nodes
+        )
 
     def restart(self, culprit: int) -> tuple[float, float]:
         """One rank dies, and one of each node fails for want of it. The rest are killed."""
@@ -63,22 +69,22 @@ class Cluster:
                 is_victim = rank % PER_NODE == 0 and rank != culprit
                 how = (1 if is_victim else -signal.SIGKILL, float(rank != culprit))
                 facts = (*how, not is_victim and rank != culprit, self._at(), [PEER] * is_victim)
-                exits.append(events.Exited(node, attempt, rank, *facts, "log"))
+                exits.append(events.WorkerExited(node, attempt, rank, *facts, "log"))
         kill = self.timed([exits.pop(culprit)])
         hearing = self.timed(exits)
-        cleared = [events.Cleared(node, attempt) for node in self.nodes]
+        cleared = [events.WorkersStopped(node, attempt) for node in self.nodes]
         deciding = kill + self.timed([*cleared, *self._ready()])
         assert self.attempt == attempt + 1
         return hearing, deciding
 
     def _ready(self) -> list[events.NodeReady]:
-        members = (Member(f"host{n}", n, is_head=not n) for n in self.nodes)
+        members = (NodeIdentity(f"host{n}", n, is_head=not n) for n in self.nodes)
         return [
             events.NodeReady(n, it.name, "10.0.0.1", (1, 2), it) for n, it in enumerate(members)
         ]
 
-    def _at(self) -> Position:
-        return Position(Stage.LOOP, self.step, uses_api=True, stepping=True)
+    def _at(self) -> RankStatus:
+        return RankStatus(Stage.LOOP, self.step, uses_api=True, stepping=True)
 
     def _ranks(self, node: int) -> range:
         return range(node * PER_NODE, (node + 1) * PER_NODE)

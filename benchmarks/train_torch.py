@@ -96,7 +96,7 @@ def ray_worker() -> None:
 
 
 def under_ray_train() -> None:
-    from elaunch.supervisor import embedded
+    from elaunch.cluster import embedded
 
     # It keeps Ray on this host.
     os.environ.update(embedded.environment(FOLDER, secrets.token_hex(), alone=True))

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from elaunch import failures
-from elaunch.channel import Channel, readable
+from elaunch.system import failures
+from elaunch.system.channel import Channel, readable
 
 
 @pytest.fixture

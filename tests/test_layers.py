@@ -22,25 +22,27 @@ LAYERS = [
     "doctor",
     "deploy",
     "launcher",
-    "outlets",
+    "monitoring",
     "report",
+    "journal",
     "supervisor",
+    "cluster",
+    "policy",
     "agent",
+    "forkserver",
     "worker",
     "frameworks",
+    "snapshots",
     "checkpoint",
     "config",
     "system",
+    "protocol",
 ]
 FRONT = {"elaunch", "elaunch.__main__"}  # above the table: they hand out the API and the command
 # None of these reads a clock or a file. `signal` is there for its names.
 PURE = {"bisect", "collections", "dataclasses", "enum", "functools", "itertools", "math"}
 PURE |= {"msgspec", "re", "signal", "statistics", "typing"}
-ON_RAY = {"elaunch.agent.actor", "elaunch.agent.guest"} | {
-    f"elaunch.supervisor.{name}"
-    for name in ("cluster", "embedded", "foreign", "member", "noticeboard", "supply")
-}
-FOR_CHECKPOINTS = {"elaunch.errors", "elaunch.redaction", "elaunch.text"}
+FOR_CHECKPOINTS = {"elaunch.protocol.errors", "elaunch.system.redaction", "elaunch.protocol.text"}
 
 
 def name_of(file):
@@ -87,14 +89,13 @@ def reached_from(graph, package):
 
 
 def outside_the_table(graph):
-    packages = {module.split(".")[1] for module in graph if module.count(".") > 1}
+    packages = {module.split(".")[1] for module in graph.keys() - FRONT}
     return packages - set(LAYERS)
 
 
 def upward_imports(graph):
     def depth(module):
-        lowest = len(LAYERS) - 1  # the top-level modules share it
-        return next((n for n, layer in enumerate(LAYERS) if within(module, layer)), lowest)
+        return next((n for n, layer in enumerate(LAYERS) if within(module, layer)), len(LAYERS))
 
     return {
         (module, imported)
@@ -114,12 +115,12 @@ def cycle(graph):
 
 
 def impurities_of_the_policy(graph):
-    imports = reached_from(graph, "supervisor.policy")
+    imports = reached_from(graph, "policy")
     return {(by, name) for by, name in imports if name not in graph and name not in PURE}
 
 
 def strays_on_ray(graph):
-    return {module for module, imported in graph.items() if "ray" in imported} ^ ON_RAY
+    return {by for by, imported in graph.items() if "ray" in imported and not within(by, "cluster")}
 
 
 def frameworks_outside_their_home(graph):
@@ -142,15 +143,16 @@ def jobs_in_checkpoints(graph):
 # Each check, with a file and a line in it that breaks its rule.
 BREACHES = [
     (outside_the_table, "elaunch.gadgets.gear", ""),
-    (upward_imports, "elaunch.agent.loop", "from elaunch.supervisor import cluster"),
+    (outside_the_table, "elaunch.utilities", ""),
+    (upward_imports, "elaunch.agent.agent", "from elaunch.cluster import agent_pool"),
     (upward_imports, "elaunch.agent.__init__", "from ..cli import run"),
-    (upward_imports, "elaunch.text", "def late():\n    import elaunch.config.files"),
-    (cycle, "elaunch.agent.loop", "def late():\n    from .agent import Agent"),
-    (impurities_of_the_policy, "elaunch.supervisor.policy.watch", "from time import monotonic"),
-    (impurities_of_the_policy, "elaunch.events", "from elaunch import processes"),
+    (upward_imports, "elaunch.protocol.text", "def late():\n    import elaunch.config.files"),
+    (cycle, "elaunch.agent.output", "def late():\n    from .agent import Agent"),
+    (impurities_of_the_policy, "elaunch.policy.run", "from time import monotonic"),
+    (impurities_of_the_policy, "elaunch.protocol.events", "from elaunch.system import processes"),
     (strays_on_ray, "elaunch.agent.agent", "def late():\n    from ray.util import queue"),
     (frameworks_outside_their_home, "elaunch.worker.job", "def late():\n    import torch.nn"),
-    (jobs_in_checkpoints, "elaunch.checkpoint.saving", "from elaunch.plan import Run"),
+    (jobs_in_checkpoints, "elaunch.checkpoint.saving", "from elaunch.protocol import plan"),
 ]
 
 

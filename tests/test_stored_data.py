@@ -11,7 +11,7 @@ import torch
 
 import elaunch
 from compare import bits
-from elaunch import entries
+from elaunch.protocol import entries
 from harness import ROOT, notes, run_ranks, workload
 from harness import elaunch as command
 

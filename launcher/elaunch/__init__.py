@@ -18,9 +18,9 @@ if TYPE_CHECKING:
         StateMismatch,
         StorageError,
     )
-    from elaunch.checkpoint.marks import PerRank
+    from elaunch.checkpoint.wrappers import PerRank
     from elaunch.cli.api import launch
-    from elaunch.errors import UsageError
+    from elaunch.protocol.errors import UsageError
     from elaunch.worker.job import Job
     from elaunch.worker.start import init, recipe_settings
 

@@ -8,12 +8,12 @@ import pytest
 
 import fake_hardware
 from elaunch.agent import environment
-from elaunch.agent.gpus import Gpus
-from elaunch.commands import Check, Start
+from elaunch.agent.devices import NodeDevices
 from elaunch.config.compose import compose
-from elaunch.errors import UsageError
 from elaunch.launcher.request import request_for
-from elaunch.plan import Focus, Member
+from elaunch.protocol.commands import CheckHealth, Start
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.plan import NodeIdentity, RetryPlan
 from elaunch.system import accelerators
 from elaunch.system.accelerators import nvidia
 from elaunch.system.accelerators.interface import Accelerator
@@ -57,11 +57,11 @@ def recipe_workers(*words):
 
 
 def node(member=None, **env):
-    return Gpus(types.SimpleNamespace(hardware=accelerators.survey(env), member=member))
+    return NodeDevices(types.SimpleNamespace(hardware=accelerators.survey(env), member=member))
 
 
 def problems(gpus, **check):
-    return list(gpus.faults(Check((), **check)))
+    return list(gpus.faults(CheckHealth((), **check)))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def own_variables(asked, local_rank):
         workers_per_node=asked.workers_per_node,
         run=types.SimpleNamespace(id="run"),
     )
-    start = Start(0, 0, 1, "127.0.0.1", (1, 2), 0, 0, Focus())
+    start = Start(0, 0, 1, "127.0.0.1", (1, 2), 0, 0, RetryPlan())
     return environment.variables(plan, start, local_rank, "error.json")
 
 
@@ -163,7 +163,7 @@ def test_two_ranks_may_share_one_gpu(cards, monkeypatch):
     # The trial must not pass the entry on twice, which CUDA refuses.
     trial = f"import os; print(end=os.environ['{CUDA}'].removeprefix('0'))"
     monkeypatch.setattr(nvidia, "_START_CUDA", trial)
-    assert problems(node(Member(), **{CUDA: "0,0"}), devices=2, start_runtime=True) == []
+    assert problems(node(NodeIdentity(), **{CUDA: "0,0"}), devices=2, start_runtime=True) == []
 
 
 def test_a_rank_gets_its_own_amd_gpu(tmp_path, monkeypatch):
@@ -184,7 +184,7 @@ def test_evidence_has_memory_faults_and_xid_errors(monkeypatch):
 
 
 def test_a_check_finds_a_gpu_that_has_gone_since_the_launch(cards):
-    gpus = node(Member())
+    gpus = node(NodeIdentity())
     assert problems(gpus, devices=4) == []
     assert problems(gpus, devices=8) == ["it shows 4 NVIDIA GPUs, and the job needs 8"]
     cards.pop()
@@ -192,12 +192,14 @@ def test_a_check_finds_a_gpu_that_has_gone_since_the_launch(cards):
 
 
 def test_a_node_without_devices_is_unfit_only_for_a_job_that_needs_them():
-    assert problems(node(Member())) == []
-    assert problems(node(Member()), devices=1) == ["it shows 0 accelerators, and the job needs 1"]
+    assert problems(node(NodeIdentity())) == []
+    assert problems(node(NodeIdentity()), devices=1) == [
+        "it shows 0 accelerators, and the job needs 1"
+    ]
 
 
 def test_a_lone_node_goes_on_after_an_ecc_error_but_not_without_a_gpu(cards):
-    alone, one_of_many = node(), node(Member())
+    alone, one_of_many = node(), node(NodeIdentity())
     cards[2].ecc_errors = 3
     assert (problems(alone), problems(one_of_many)) == ([], [ECC])
     cards[1].error = pynvml.NVML_ERROR_GPU_IS_LOST

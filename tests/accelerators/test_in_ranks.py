@@ -9,8 +9,8 @@ import pynvml
 import pytest
 
 import fake_hardware
-from elaunch.errors import DeviceError
 from elaunch.frameworks import devices
+from elaunch.protocol.errors import DeviceError
 from elaunch.system.accelerators.interface import Accelerator
 from harness import ELAUNCH, PATIENCE, ROOT, environment, free_port, notes, run_ranks, workload
 
@@ -18,7 +18,7 @@ NO_CUDA = "raise RuntimeError('cuInit(0) failed: CUDA_ERROR_UNKNOWN')"
 # With its connection to an agent that is not there, a rank prints its warnings.
 PROLOGUE = """
 import os, sys, fake_hardware
-from elaunch.errors import DeviceError
+from elaunch.protocol.errors import DeviceError
 from elaunch.worker.link import this_rank
 fake_hardware.install_nvml(lambda: fake_hardware.gpus(2))
 def outcome(call):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from elaunch.causes import matching
 from elaunch.config import cause_files
+from elaunch.protocol.causes import matching
 
 CAUSES = cause_files.load(None)
 CUDA, HIP = "torch.AcceleratorError: CUDA error: ", "torch.AcceleratorError: HIP error: "

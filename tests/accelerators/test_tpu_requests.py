@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from elaunch.cli import k8s
-from elaunch.errors import UsageError
-from elaunch.supervisor.foreign import choose_slice
+from elaunch.cluster.external import choose_slice
+from elaunch.protocol.errors import UsageError
 
 SLICE = "--tpus=4 --tpu-type=tpu-v6e-slice --tpu-topology=4x4"
 

@@ -7,29 +7,29 @@ import sys
 import psutil
 import pytest
 
-from elaunch.agent import memory, stacks
-from elaunch.agent.clues import Clues
-from elaunch.agent.side_logs import SideLogs
+from elaunch.agent import stacks
+from elaunch.agent.log_matching import ExternalLogs, LogMatcher
 from elaunch.config import cause_files
-from elaunch.status_page import STACKS_SIGNAL, Page
+from elaunch.system import memory
+from elaunch.system.status_page import STACKS_SIGNAL, StatusPage
 
 CAUSES = cause_files.load(None)
 GIB = 1 << 30
 
 
-def test_a_clue_goes_stale_with_progress_and_is_doubted_when_it_comes_again():
+def test_a_log_match_goes_stale_with_progress_and_is_doubted_when_it_comes_again():
     progress = [0]
-    clues = Clues(3, CAUSES, lambda: progress[0])
-    clues.scan(b"fine\n\xff E CUDA_ERROR_LAUNCH_FAILED at s3://me:secret@bucket\nfine\n")
-    (clue,) = clues.fresh()
-    assert clue.line == "\ufffd E CUDA_ERROR_LAUNCH_FAILED at s3://***@bucket"
-    assert (clue.rank, clue.cause, clue.doubted) == (3, "device-error", False)
+    log_matches = LogMatcher(3, CAUSES, lambda: progress[0])
+    log_matches.scan(b"fine\n\xff E CUDA_ERROR_LAUNCH_FAILED at s3://me:secret@bucket\nfine\n")
+    (log_match,) = log_matches.fresh()
+    assert log_match.line == "\ufffd E CUDA_ERROR_LAUNCH_FAILED at s3://***@bucket"
+    assert (log_match.rank, log_match.cause, log_match.doubted) == (3, "device-error", False)
     progress[0] = 1
-    assert clues.fresh()[0].passed
+    assert log_matches.fresh()[0].passed
     progress[0] = 10
-    assert clues.fresh() == ()
-    clues.scan(b"CUDA_ERROR_LAUNCH_FAILED\n")
-    assert clues.fresh()[0].doubted
+    assert log_matches.fresh() == ()
+    log_matches.scan(b"CUDA_ERROR_LAUNCH_FAILED\n")
+    assert log_matches.fresh()[0].doubted
 
 
 # As in xla/service/rendezvous.cc.
@@ -60,11 +60,11 @@ UNSTUCK = (
     ids=range(5),
 )
 def test_xlas_warnings_are_told_apart_and_can_be_taken_back(warning, cause, unstuck):
-    clues = Clues(0, CAUSES, int)
-    clues.scan(warning + unstuck)
-    assert clues.fresh() == ()
-    clues.scan(unstuck + warning)
-    assert [clue.cause for clue in clues.fresh()] == [cause]
+    log_matches = LogMatcher(0, CAUSES, int)
+    log_matches.scan(warning + unstuck)
+    assert log_matches.fresh() == ()
+    log_matches.scan(unstuck + warning)
+    assert [log_match.cause for log_match in log_matches.fresh()] == [cause]
 
 
 def test_side_logs_give_only_what_is_new_and_telling(tmp_path):
@@ -74,7 +74,7 @@ def test_side_logs_give_only_what_is_new_and_telling(tmp_path):
     (folder / "driver.log").write_text("E0101 of another run\n")
     (folder / "driver.INFO").symlink_to("driver.log")
     os.mkfifo(folder / "pipe")
-    side_logs = SideLogs([str(folder), f"{tmp_path}/*.txt", "/nowhere"], CAUSES)
+    side_logs = ExternalLogs([str(folder), f"{tmp_path}/*.txt", "/nowhere"], CAUSES)
     with (folder / "driver.log").open("ab") as file:
         file.write(b"I0101 \xfe started\nE0101 core halted\nI0101 leaving\n")
     (tmp_path / "late.txt").write_text("x" * 10**7 + "\nthe last line\n")
@@ -114,7 +114,9 @@ def test_the_nearest_cgroup_limit_counts_and_its_page_cache_does_not(tmp_path, v
         f"cg/ours/main/memory.{events}": "oom_kill_disable 0\noom_kill 2",
     }
     write(tmp_path, files)
-    assert memory.room(tmp_path / "proc") == memory.Room(3 * GIB, 8 * GIB, "the cgroup")
+    assert memory.headroom(tmp_path / "proc") == memory.MemoryHeadroom(
+        3 * GIB, 8 * GIB, "the cgroup"
+    )
     assert memory.oom_kills(tmp_path / "proc") == 2
 
 
@@ -129,13 +131,15 @@ def test_a_mapped_file_is_not_memory_and_pages_shared_with_a_fork_count_once(tmp
         parent.stdout.readline()
         (child,) = psutil.Process(parent.pid).children()
         assert (
-            60 << 20 < sum(memory.Scales().weigh([parent.pid, child.pid], {}).values()) < 90 << 20
+            60 << 20
+            < sum(memory.MemoryMeter().weigh([parent.pid, child.pid], {}).values())
+            < 90 << 20
         )
 
 
 @pytest.mark.parametrize("handler", [True, False])
 def test_faulthandler_reads_a_process_that_holds_the_gil_and_kills_none_without_it(handler):
-    page = Page.new_descriptor()
+    page = StatusPage.new_descriptor()
     register = f"faulthandler.register({STACKS_SIGNAL}, {page})" if handler else ""
     program = (
         f"import ctypes, faulthandler, threading\n{register}\n"

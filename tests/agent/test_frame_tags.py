@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from elaunch.agent import frame_tags
-from elaunch.findings import Frame, FrameTag
+from elaunch.protocol.diagnostics import Frame, FrameTag
 
 
 def frame_in(module):

@@ -1,6 +1,6 @@
 import pytest
 
-from elaunch.checkpoint import manifest, pipeline, shares, storage, summaries
+from elaunch.checkpoint import device_digests, manifest, pipeline, storage, write_plan
 from elaunch.frameworks.jax import arrays as jax_arrays
 from elaunch.frameworks.jax import device_blocks
 from elaunch.frameworks.torch import arrays as torch_arrays
@@ -13,11 +13,11 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(pipeline, "BATCH_BYTES", 96)
     monkeypatch.setattr(device_blocks, "_SMALL_BYTES", 24)
     monkeypatch.setattr(device_blocks, "_PINNED_ABOVE", 64)
-    monkeypatch.setattr(device_blocks.DeviceBlock, "largest_read", 96)
-    monkeypatch.setattr(torch_arrays.DeviceBlock, "largest_read", 48)
-    monkeypatch.setattr(summaries, "_SMALLEST", 32)
-    monkeypatch.setattr(summaries, "_SLAB", 24)
-    monkeypatch.setattr(shares, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(device_blocks.JaxDeviceBlock, "largest_read", 96)
+    monkeypatch.setattr(torch_arrays.TorchDeviceBlock, "largest_read", 48)
+    monkeypatch.setattr(device_digests, "_SMALLEST", 32)
+    monkeypatch.setattr(device_digests, "_SLAB", 24)
+    monkeypatch.setattr(write_plan, "MAX_FILE_BYTES", 1000)
 
 
 @pytest.fixture

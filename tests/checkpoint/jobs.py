@@ -2,22 +2,24 @@
 
 import numpy as np
 
-from elaunch.checkpoint import claims
+from elaunch.checkpoint import fencing
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
-from elaunch.config import checked, settings
-from elaunch.plan import Run, Seat
-from elaunch.status_page import Page
-from elaunch.worker.checkpoints import Checkpoints
-from elaunch.worker.link import Link
+from elaunch.config import parsing, settings
+from elaunch.protocol.plan import RankContext, RunConfig
+from elaunch.system.status_page import StatusPage
+from elaunch.worker.checkpoints import Checkpointer
+from elaunch.worker.link import AgentLink
 
 
 def checkpoints_at(url, generation=None, attempt=0, **given):
     chosen = settings.Settings(checkpoint=settings.CheckpointSettings(**given))
-    generation = generation or claims.claim_generation(open_folder(url))
-    limits = checked.timeouts(chosen), checked.checkpoints(chosen, str(url))
-    return Checkpoints(
-        Seat(Run("id", "", generation, None, *limits), attempt), Group(), Link(Page())
+    generation = generation or fencing.claim_generation(open_folder(url))
+    limits = parsing.timeouts(chosen), parsing.checkpoints(chosen, str(url))
+    return Checkpointer(
+        RankContext(RunConfig("id", "", generation, None, *limits), attempt),
+        Group(),
+        AgentLink(StatusPage()),
     )
 
 

@@ -13,14 +13,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from test_snapshot_images import sealed, sealed_nodes, store
 
 import elaunch
-from elaunch.checkpoint import boxes, saving, shares, summaries
+from elaunch.checkpoint import boxes, device_digests, saving, write_plan
 from elaunch.checkpoint.finite import flaws_in
+from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.outline import outline_of
-from elaunch.checkpoint.snapshot import copying
 from elaunch.checkpoint.storage import open_folder
 from elaunch.frameworks.jax import device_blocks
 from elaunch.frameworks.torch import arrays as torch_arrays
+from elaunch.snapshots import copying
 
 pytestmark = pytest.mark.usefixtures("on_devices")
 frameworks = pytest.mark.parametrize("make", [torch.tensor, jnp.array], ids=["torch", "jax"])
@@ -28,7 +28,7 @@ LENGTH = 40_000  # two rows of a digest, and a part of one
 
 
 def copied(tree):
-    layout = copying.layout_of(outline_of(tree, 0), 1, 1, None)
+    layout = copying.layout_of(flatten_tree(tree, 0), 1, 1, None)
     region = bytearray(layout.data_size)
     copying.copy(layout.placed, memoryview(region))
     return region
@@ -43,7 +43,7 @@ def weights(count=4):
 def reads(monkeypatch):
     """The size of each read from a device."""
     sizes = []
-    for kind in (torch_arrays.DeviceBlock, device_blocks.DeviceBlock):
+    for kind in (torch_arrays.TorchDeviceBlock, device_blocks.JaxDeviceBlock):
 
         def counted(self, box, out, read=kind.read):
             sizes.append(out.nbytes)
@@ -55,7 +55,7 @@ def reads(monkeypatch):
 
 @pytest.mark.parametrize("spec", [("x",), ()], ids=["sharded", "replicated"])
 def test_all_devices_are_read_at_once_and_none_further_ahead(monkeypatch, spec):
-    monkeypatch.setattr(device_blocks.DeviceBlock, "largest_read", 1024)
+    monkeypatch.setattr(device_blocks.JaxDeviceBlock, "largest_read", 1024)
     monkeypatch.setattr(device_blocks, "_SMALL_BYTES", 24)
     devices, values = jax.devices()[:4], np.arange(24 * 256, dtype=np.int32).reshape(24, 256)
     table = jax.device_put(values, NamedSharding(Mesh(devices, ("x",)), PartitionSpec(*spec)))
@@ -107,24 +107,24 @@ def test_a_read_that_fails_on_its_thread_fails_the_snapshot(monkeypatch):
 
 
 def piece_of(array):
-    (piece,) = shares.share_of(outline_of(array, 0).leaves, 0, 1).mine
+    (piece,) = write_plan.share_of(flatten_tree(array, 0).leaves, 0, 1).mine
     return piece
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float8_e5m2", "bfloat16", "int32", "float32"])
 def test_torch_jax_and_the_host_summarize_alike(monkeypatch, dtype):
-    monkeypatch.setattr(summaries, "_SLAB", 30_000)
+    monkeypatch.setattr(device_digests, "_SLAB", 30_000)
     values = np.random.default_rng(0).normal(0, 40, (3, 170, 190)).astype(jnp.dtype(dtype))
     if "float" in dtype:
         values[0, 5, 7], values[2, 169, 189] = -np.inf, np.nan
     data = memoryview(values.tobytes())
     tensor = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).view(values.shape)
-    expected = summaries.digest_on_host(data, boxes.whole(values.shape), values.itemsize)
+    expected = device_digests.digest_on_host(data, boxes.whole(values.shape), values.itemsize)
     for array in (jnp.array(values), tensor, tensor.mT.contiguous().mT):
         piece = piece_of(array)
-        assert summaries.is_offered(piece)
-        assert summaries.digests_of([piece]) == {piece: expected}
-        assert summaries.flaws_of([piece]).get("value", 0) == flaws_in(data, dtype)
+        assert device_digests.is_offered(piece)
+        assert device_digests.digests_of([piece]) == {piece: expected}
+        assert device_digests.flaws_of([piece]).get("value", 0) == flaws_in(data, dtype)
 
 
 def swap(values, one, other):
@@ -135,7 +135,7 @@ CHANGES = {
     "the last bit": lambda w: np.bitwise_xor.at(w.view(np.int32), LENGTH - 1, 1),
     "two signs": lambda w: np.negative.at(w, [0, 1]),
     "two elements swapped": lambda w: swap(w, 10, 11),
-    "swapped between rows": lambda w: swap(w, 10, 10 + summaries.ROW),
+    "swapped between rows": lambda w: swap(w, 10, 10 + device_digests.ROW),
 }
 
 
@@ -157,7 +157,7 @@ def test_a_first_snapshot_refuses_a_leaf_that_differs_on_any_rank(make, change):
 
 def test_later_snapshots_come_to_every_leaf_whatever_their_period():
     trees = jax.tree.map(torch.tensor, [weights(), weights()])
-    layout = copying.layout_of(outline_of(trees[0], 0), 2, 2, None)
+    layout = copying.layout_of(flatten_tree(trees[0], 0), 2, 2, None)
     drawn = {
         step: {name for name, *_ in copying.audit(layout, 1, step)} for step in range(0, 512, 8)
     }
@@ -173,7 +173,7 @@ def test_later_snapshots_come_to_every_leaf_whatever_their_period():
 def test_ranks_on_different_nodes_compare_digests(tmp_path, monkeypatch, reads):
     def held_by_some(tree, rank):
         """Ranks 0 and 2 hold the array, and rank 1 holds nothing."""
-        outline = outline_of(tree, rank)
+        outline = flatten_tree(tree, rank)
         ((name, leaf),) = outline.leaves.items()
         leaf.blocks[0].holders = (0, 2)
         outline.leaves[name] = dataclasses.replace(leaf, blocks=[] if rank == 1 else leaf.blocks)
@@ -219,10 +219,10 @@ def save_together(tmp_path, monkeypatch):
     monkeypatch.setattr("elaunch.checkpoint.group._ROUNDS", RoundsOfEachThread())
 
     def save(trees):
-        board, folder, flaws, errors = ThreadBoard(), open_folder(tmp_path), [], []
+        kv_store, folder, flaws, errors = ThreadBoard(), open_folder(tmp_path), [], []
 
         def as_rank(rank):
-            outline, group = outline_of(trees[rank], rank), Group(rank, len(trees), board, 60)
+            outline, group = flatten_tree(trees[rank], rank), Group(rank, len(trees), kv_store, 60)
             try:
                 saving.save_outline(outline, folder, "data", group, lambda _: None, flaws.extend)
             except Exception as error:
@@ -257,7 +257,7 @@ def test_a_direct_save_reads_the_state_once_and_still_finds_what_differs(
 def test_the_check_for_nan_reads_nothing(make, reads):
     tree = weights()
     tree["w1"][LENGTH - 1] = np.inf
-    assert saving.flaws_of(outline_of(jax.tree.map(make, tree), 0), Group()) == {"w1": 2}
+    assert saving.flaws_of(flatten_tree(jax.tree.map(make, tree), 0), Group()) == {"w1": 2}
     assert not reads
 
 

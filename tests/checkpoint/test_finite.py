@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elaunch.checkpoint.finite import Flaw, flaws_in
+from elaunch.checkpoint.finite import NonFiniteValue, flaws_in
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "float8_e5m2", "float8_e4m3fn"]
 
@@ -16,10 +16,10 @@ def test_the_scan_finds_what_is_there_and_nothing_else(name, values):
         array = np.array(values).astype(getattr(ml_dtypes, name, name))
         wide = array.astype(np.float64)
     found = flaws_in(memoryview(array.tobytes()), name)
-    assert bool(found & Flaw.NAN) == np.isnan(wide).any()
-    if not found & Flaw.NAN:
-        assert bool(found & Flaw.PLUS_INFINITY) == np.isposinf(wide).any()
-        assert bool(found & Flaw.MINUS_INFINITY) == np.isneginf(wide).any()
+    assert bool(found & NonFiniteValue.NAN) == np.isnan(wide).any()
+    if not found & NonFiniteValue.NAN:
+        assert bool(found & NonFiniteValue.PLUS_INFINITY) == np.isposinf(wide).any()
+        assert bool(found & NonFiniteValue.MINUS_INFINITY) == np.isneginf(wide).any()
 
 
 def test_complex_numbers_are_scanned_and_integers_are_not():

@@ -15,9 +15,9 @@ from test_snapshot_images import sealed, store
 import elaunch
 from compare import bits
 from elaunch.checkpoint import saving
-from elaunch.checkpoint.finite import Flaw
+from elaunch.checkpoint.finite import NonFiniteValue
+from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.outline import outline_of
 from elaunch.frameworks.jax import device_blocks
 from elaunch.worker import metrics
 
@@ -86,10 +86,10 @@ def check_under(setting, state, folder):
         store(sealed([state, state]), folder / "snapshot")
         restored = [elaunch.load(folder / name, state) for name in ("saved", "snapshot")]
         unplaced = elaunch.load(folder / "saved", subtree="sharded")
-        flaws = saving.flaws_of(outline_of(state, 0), Group())
+        flaws = saving.flaws_of(flatten_tree(state, 0), Group())
         assert metrics.read({"loss": loss}) == {"loss": 2.0}
         assert metrics.value_of(metrics.keep(loss)) == 2.0
-    assert flaws == {"flawed": Flaw.NAN | Flaw.MINUS_INFINITY}
+    assert flaws == {"flawed": NonFiniteValue.NAN | NonFiniteValue.MINUS_INFINITY}
     assert bits(unplaced) == bits(state["sharded"])
     assert not unplaced.committed
     with enable_x64(True):
@@ -162,7 +162,7 @@ def test_the_scripts_own_check_for_nan_outlasts_a_snapshot(small_chunks, on_devi
 def test_an_offloaded_array_never_passes_through_its_device(tmp_path, monkeypatch, on_devices):
     if not other_memory():
         pytest.skip("this JAX cannot offload on a CPU")
-    monkeypatch.delattr(device_blocks.DeviceBlock, "__init__")
+    monkeypatch.delattr(device_blocks.JaxDeviceBlock, "__init__")
     state = state_on(mesh_of(AxisType.Auto))["offloaded"]
     elaunch.save(state, tmp_path)
     assert bits(elaunch.load(tmp_path, state)) == bits(state)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jobs import checkpoints_at, require_whole, state_at, store
 
 import elaunch
-from elaunch.checkpoint import series
+from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.errors import Superseded
 from elaunch.checkpoint.pruning import Keep, steps_to_keep
 from elaunch.checkpoint.storage import open_folder
@@ -29,7 +29,7 @@ SYSTEM_CALLS = ("pwritev", "fsync", "link", "replace", "unlink", "mkdir", "listd
 
 
 def committed(url):
-    return series.committed_steps(open_folder(url))
+    return step_folders.committed_steps(open_folder(url))
 
 
 class Fault:

@@ -10,7 +10,7 @@ from jobs import checkpoints_at, require_whole, store
 from test_memory import extra_mib
 
 import elaunch
-from elaunch.checkpoint import claims
+from elaunch.checkpoint import fencing
 from elaunch.checkpoint.storage import open_folder
 from harness import elaunch as command
 from harness import workload
@@ -50,7 +50,7 @@ def test_memory_is_bounded_there_too(server, tmp_path):
 
 def test_racing_launchers_get_different_generations(server):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        generations = pool.map(claims.claim_generation, [open_folder("s3://bucket/race")] * 6)
+        generations = pool.map(fencing.claim_generation, [open_folder("s3://bucket/race")] * 6)
     assert sorted(generations) == [1, 2, 3, 4, 5, 6]
 
 

@@ -9,11 +9,11 @@ import yaml
 
 import elaunch as package
 from elaunch.cli.command_line import parse
-from elaunch.config import checked, settings
+from elaunch.config import parsing, settings
 from elaunch.config.compose import compose
-from elaunch.errors import UsageError
 from elaunch.launcher.request import request_for
-from elaunch.text import parse_duration
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import parse_duration
 from harness import ROOT, elaunch
 
 GLOBAL = "# @package _global_\nworkers:\n  per_node: 3\nrecipe:\n  title: café\n  rate: 1e-3\n"
@@ -137,5 +137,5 @@ def test_only_steps_may_change_within_an_experiment(tmp_path):
 def test_durations_and_cadences():
     assert [parse_duration(d) for d in (90, "90", "90s", "1m30s", "2H")] == [90, 90, 90, 90, 7200]
     for word, expected in {"5": (5, None), "5s": (None, 5), "auto": (None, None)}.items():
-        cadence = checked.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
+        cadence = parsing.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
         assert (cadence.every_steps, cadence.every_seconds) == expected

@@ -5,13 +5,13 @@ import subprocess
 
 import pytest
 
-from elaunch import plan
 from elaunch.cli import sweep
 from elaunch.cli.command_line import parse
 from elaunch.config import cause_files, limits
 from elaunch.config.compose import compose, to_yaml
-from elaunch.errors import UsageError
 from elaunch.launcher.request import request_for
+from elaunch.protocol import plan
+from elaunch.protocol.errors import UsageError
 
 
 @pytest.fixture

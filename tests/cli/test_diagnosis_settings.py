@@ -2,9 +2,9 @@
 
 import pytest
 
-from elaunch.config import cause_files, checked
+from elaunch.config import cause_files, parsing
 from elaunch.config.compose import compose
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 
 CAUSE = "- name: cable\n  contains: link down\n  fatal: yes\n  advice: Check it.\n"
 
@@ -24,12 +24,12 @@ def test_a_list_needs_no_quotes_and_no_brackets(typed, listed):
 
 @pytest.mark.parametrize("typed", ["2GiB", "2Gi", "2048 MiB", "2147483648", "2.0gib"])
 def test_a_size(typed):
-    assert checked.memory_limit(compose([f"memory.limit={typed}"], []).settings) == 2 << 30
+    assert parsing.memory_limit(compose([f"memory.limit={typed}"], []).settings) == 2 << 30
 
 
 def test_a_deadline_typed_at_its_default_is_still_the_users():
     config = compose(["timeouts.step=10m"], [])
-    assert checked.timeouts(config.settings, config.overridden).chosen == {"step"}
+    assert parsing.timeouts(config.settings, config.overridden).chosen == {"step"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,14 +6,14 @@ import msgspec
 import pytest
 
 import elaunch
-from elaunch.checkpoint import manifest, series
+from elaunch.checkpoint import manifest, step_folders
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import recipes
 from elaunch.config.compose import compose
-from elaunch.errors import UsageError
-from elaunch.experiment import differences
+from elaunch.config.experiment import differences
 from elaunch.launcher.request import request_for
 from elaunch.launcher.resume import take_over
+from elaunch.protocol.errors import UsageError
 from harness import ROOT
 
 FIRST_RELEASED = json.loads((ROOT / "tests/stored/recipe-experiments.json").read_text())
@@ -46,7 +46,7 @@ def request_of(tmp_path, monkeypatch):
 def old_run(request_of):
     """Has stored step 4, from before the recipe had `dropout`."""
     request = request_of("Before", "rate: 0.1\n")
-    folder = open_folder(request.checkpoints.url) / series.step_name(4)
+    folder = open_folder(request.checkpoints.url) / step_folders.step_name(4)
     elaunch.save({"count": 4}, folder.path)
     origin = manifest.Origin("old", 1, 0, 1, request.experiment, {})
     stored = msgspec.structs.replace(manifest.read(folder), step=4, origin=origin)

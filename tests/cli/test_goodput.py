@@ -2,16 +2,16 @@
 
 import pytest
 
-from elaunch import entries
-from elaunch.entries import Stint
-from elaunch.journal import Line
-from elaunch.report.status import Status, as_json
+from elaunch.journal.jsonl import JournalRecord
+from elaunch.journal.status import Status, as_json
+from elaunch.protocol import entries
+from elaunch.protocol.entries import AttemptTimes
 
 
 def status_after(*timed):
     status = Status()
     for time, entry in timed:
-        status.apply(Line(time, entry))
+        status.apply(JournalRecord(time, entry))
     return as_json(status)["goodput"]
 
 
@@ -24,13 +24,13 @@ def launched(run_id="id"):
 HISTORY = [
     (0, launched()),
     (3, entries.AttemptStarted(0, 2, "")),
-    (20, entries.Stored(0, 10, 1.0, 1)),
-    (62, entries.Worked(0, Stint(2, 5, 19, 2, steps=20, step=20), 59)),
+    (20, entries.CheckpointStored(0, 10, 1.0, 1)),
+    (62, entries.AttemptTimed(0, AttemptTimes(2, 5, 19, 2, steps=20, step=20), 59)),
     (62, entries.Incident(0, "hang", [1], 20, "", "")),
     (63, entries.AttemptStarted(1, 2, "")),
     (65, entries.Incident(1, "crash", [1], None, "", "")),
     (66, entries.AttemptStarted(2, 2, "")),
-    (106, entries.Worked(2, Stint(1, 2, 31, 3, steps=32, step=50), 40)),
+    (106, entries.AttemptTimed(2, AttemptTimes(1, 2, 31, 3, steps=32, step=50), 40)),
 ]
 
 
@@ -54,7 +54,7 @@ def test_steps_that_were_never_stored_are_lost_with_their_run():
 
 
 def test_a_later_launch_counts_on_and_the_time_between_does_not():
-    running = entries.Progress(3, 15, None, {}, [], Stint(1, 1, 4, 0, steps=5, step=15))
+    running = entries.Progress(3, 15, None, {}, [], AttemptTimes(1, 1, 4, 0, steps=5, step=15))
     later = [(1000, launched()), (1002, entries.AttemptStarted(3, 2, "")), (1008, running)]
     seconds = status_after(*HISTORY, *later)["seconds"]
     assert (seconds["kept"], seconds["start_up"], sum(seconds.values())) == (15, 12, 114)

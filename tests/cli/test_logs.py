@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elaunch import entries, journal, run_folder
-from elaunch.agent.log_file import LogFile
+from elaunch.agent.output import LogFile
+from elaunch.journal import jsonl
+from elaunch.protocol import entries
 from elaunch.report.logs import Tail
+from elaunch.system import run_folder
 from harness import ELAUNCH, elaunch
 
 
@@ -22,9 +24,9 @@ def write(run, attempt, rank, data):
 
 @pytest.fixture
 def run(tmp_path):
-    writer = journal.Writer(tmp_path)
+    writer = jsonl.SegmentWriter(tmp_path)
     for entry in (entries.AttemptStarted(10, 12, ""), entries.RanksStarted(10, "far", {11: 1})):
-        writer.append(journal.line_of(entry))
+        writer.append(jsonl.record_of(entry))
     for attempt in (9, 10):
         for rank in (2, 10):
             write(tmp_path, attempt, rank, f"a{attempt} r{rank}\nend {rank}".encode())

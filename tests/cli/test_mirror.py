@@ -8,11 +8,12 @@ import types
 import msgspec
 import pytest
 
-from elaunch import entries, journal
 from elaunch.checkpoint.storage import open_folder
 from elaunch.cli import watching
-from elaunch.launcher.mirroring import Mirroring, adopt, is_wanted
-from elaunch.report import mirror, source, status
+from elaunch.journal import jsonl, mirror, status
+from elaunch.journal.mirror_writer import MirrorWriter, adopt, is_wanted
+from elaunch.protocol import entries
+from elaunch.report import source
 from harness import ELAUNCH, elaunch, wait_for, workload
 from seaweed import SECRET, Server
 
@@ -22,13 +23,13 @@ class Head:
 
     def __init__(self, run_dir, url, generation, run_id="id"):
         run_dir.mkdir(exist_ok=True)
-        self.writer = journal.Writer(run_dir)
+        self.writer = jsonl.SegmentWriter(run_dir)
         self.tell(entries.Launched(run_id, "demo", "a", 1, generation, {}, url, 0))
-        self.mirroring = Mirroring(run_dir, open_folder(url), url)
+        self.mirroring = MirrorWriter(run_dir, open_folder(url), url)
 
     def tell(self, *told):
         for entry in told:
-            self.writer.append(journal.line_of(entry))
+            self.writer.append(jsonl.record_of(entry))
 
     def fail(self, attempt, evidence=""):
         incident = entries.Incident(attempt, "crash", [1], 5, "it fell", evidence)
@@ -48,19 +49,19 @@ def test_a_reader_follows_a_journal_that_grows_past_many_pieces(tmp_path, url):
     with source.opened(url, history=True) as run:
         assert run.status().is_alive
         head.fail(1, "y" * 2 * mirror.PIECE_BYTES)
-        head.tell(entries.Measured(1, 7, {"loss": 1.0}), entries.Progress(1, 7, 9, {}, []))
+        head.tell(entries.StepMetrics(1, 7, {"loss": 1.0}), entries.Progress(1, 7, 9, {}, []))
         head.tell(entries.Ended("failed", 1, "enough"))
         assert head.mirroring.close(60)
         assert status.as_json(run.status()) == status.as_json(status.read(tmp_path))
         assert len(run.status().incidents) == 2
-        assert [line.entry.step for line in journal.read_history(run.folder, 1)] == [7]
+        assert [line.entry.step for line in jsonl.read_history(run.folder, 1)] == [7]
 
 
 def test_a_run_whose_pulse_has_stopped_is_dead(tmp_path, url):
     assert Head(tmp_path, url, 1).mirroring.close(60)
     with source.opened(url) as run:
         assert run.status().state == "starting"
-        old = msgspec.json.encode(mirror.Pulse(time.time() - 3600))
+        old = msgspec.json.encode(mirror.MirrorHeartbeat(time.time() - 3600))
         (open_folder(url) / "journal").replace(mirror.pulse_name(1), old)
         assert run.status().state == "dead"
 
@@ -97,7 +98,7 @@ def test_a_launch_that_was_fetched_by_half_is_completed_by_the_next(tmp_path):
     aside.rename(piece)
     assert Head(run_dir, url, 2).mirroring.close(60)
     adopt(run_dir, root, "id")
-    assert (journal.segments(run_dir), len(status.read(run_dir).incidents)) == ([1, 2], 1)
+    assert (jsonl.segments(run_dir), len(status.read(run_dir).incidents)) == ([1, 2], 1)
 
 
 def test_a_store_that_was_copied_elsewhere_doubles_no_launch(tmp_path):
@@ -106,7 +107,7 @@ def test_a_store_that_was_copied_elsewhere_doubles_no_launch(tmp_path):
     assert head.mirroring.close(60)
     shutil.copytree(tmp_path / "old", tmp_path / "new")
     adopt(tmp_path / "run", open_folder(tmp_path / "new"), "id")
-    assert journal.segments(tmp_path / "run") == [1]
+    assert jsonl.segments(tmp_path / "run") == [1]
 
 
 def test_launches_from_before_a_store_was_emptied_stay_out_of_it(tmp_path):
@@ -145,7 +146,7 @@ def test_a_launch_of_a_newer_version_is_not_taken_in(tmp_path):
     piece.write_bytes(piece.read_bytes().replace(b'"version":1', b'"version":2'))
     (tmp_path / "b").mkdir()
     adopt(tmp_path / "b", open_folder(tmp_path / "store"), "id")
-    assert journal.segments(tmp_path / "b") == []
+    assert jsonl.segments(tmp_path / "b") == []
 
 
 def test_the_run_folder_gets_no_copy_under_another_name(tmp_path):
@@ -166,7 +167,7 @@ def test_a_watch_outlasts_a_store_that_fails_for_a_while(tmp_path, monkeypatch, 
 
     def mend():
         pulse.rmdir()
-        pulse.write_bytes(msgspec.json.encode(mirror.Pulse(0)))
+        pulse.write_bytes(msgspec.json.encode(mirror.MirrorHeartbeat(0)))
 
     turns = [fail, mend]
     clock = types.SimpleNamespace(time=time.time, sleep=lambda _: turns.pop(0)())
@@ -204,10 +205,10 @@ def test_a_run_is_told_whole_from_its_url_after_two_pods_are_gone(launcher):
     assert json.loads(watched[-1]) == told
     assert (told["attempt"], second.blame()) == (1, [("crash", [0], 40)])
 
-    history = [line.entry for line in journal.read_history(folder / "run", 2)]
-    measured = [each for each in history if isinstance(each, entries.Measured)]
+    history = [line.entry for line in jsonl.read_history(folder / "run", 2)]
+    measured = [each for each in history if isinstance(each, entries.StepMetrics)]
     assert {each.metrics["loss"] * each.step for each in measured} <= {1.0, 1 - 2**-53}
-    sample = [each for each in history if isinstance(each, entries.Sampled)][-1]
+    sample = [each for each in history if isinstance(each, entries.RankSamples)][-1]
     assert measured
     assert sample.memory[0] > 10
 

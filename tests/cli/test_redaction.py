@@ -7,14 +7,14 @@ import urllib.parse
 import pytest
 import yaml
 
-from elaunch import entries, journal
-from elaunch.agent.clues import Clues
-from elaunch.agent.log_file import LogFile
-from elaunch.agent.output import RankLog
+from elaunch.agent.log_matching import LogMatcher
+from elaunch.agent.output import LogFile, RankLog
 from elaunch.config.compose import compose
-from elaunch.experiment import differences
+from elaunch.config.experiment import differences
+from elaunch.journal import jsonl
 from elaunch.launcher.request import request_for
-from elaunch.redaction import quote, redact
+from elaunch.protocol import entries
+from elaunch.system.redaction import quote, redact
 from elaunch.worker import link
 
 
@@ -51,8 +51,8 @@ def test_no_part_of_a_secret_gets_through_a_cut_a_line_break_or_an_entrys_fields
     assert quote("key: kqhkiG9w0BAQEF and more", 12) == "key: *** an…"
     told = "MIIEvQIBADANBg"
     incident = entries.Incident(0, "crash", [], 1, told, told, told, (told,), (told,), (told,))
-    for entry in (entries.Suspected(incident), entries.Measured(0, 1, {told: 1.0})):
-        assert b"MIIE" not in journal.encode(journal.line_of(entry))
+    for entry in (entries.HangSuspected(incident), entries.StepMetrics(0, 1, {told: 1.0})):
+        assert b"MIIE" not in jsonl.encode(jsonl.record_of(entry))
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def test_a_urls_password_is_masked_with_a_quote_in_it_and_by_itself(monkeypatch)
 
 def test_a_variable_that_holds_one_of_our_words_leaves_the_entry_readable(monkeypatch):
     monkeypatch.setenv("WEBHOOK_ON", "finished")
-    line = journal.encode(journal.line_of(entries.Ended("finished", 0, "")))
-    assert journal.decode(line).entry.state == "finished"
+    line = jsonl.encode(jsonl.record_of(entries.Ended("finished", 0, "")))
+    assert jsonl.decode(line).entry.state == "finished"
 
 
 def test_a_logs_tail_does_not_begin_within_a_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", secret := "Z" * 300)
-    log = RankLog(LogFile(tmp_path / "log", 1 << 20), lambda *_: None, Clues(0, (), lambda: 0))
+    log = RankLog(LogFile(tmp_path / "log", 1 << 20), lambda *_: None, LogMatcher(0, (), lambda: 0))
     log.write(1, f"{'.' * 20_000}{secret}{'.' * 8000}\n".encode())
     (line,) = log.last_lines()
     log.close()
@@ -88,7 +88,7 @@ def test_a_logs_tail_does_not_begin_within_a_secret(tmp_path, monkeypatch):
 def test_a_rank_masks_its_error_before_it_cuts_it(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", secret := "Z" * 300)
     text = f"{'.' * (link.MAX_SUMMARY - 100)}{secret}{'.' * (link.MAX_TRACEBACK - 100)}"
-    raised = link.Link(None).report(ValueError(text))
+    raised = link.AgentLink(None).report(ValueError(text))
     assert "***" in raised.summary
     assert "Z" not in raised.summary + raised.traceback
 

@@ -8,17 +8,19 @@ import subprocess
 
 import pytest
 
-from elaunch import entries, journal, run_folder
+from elaunch.journal import jsonl
+from elaunch.protocol import entries
+from elaunch.system import run_folder
 from harness import ELAUNCH, elaunch
 
 
 @pytest.fixture
 def run(tmp_path):
-    writer = journal.Writer(tmp_path)
+    writer = jsonl.SegmentWriter(tmp_path)
     for entry in (
         entries.Launched("id", "demo", "a", 1, 1, {}, "s3://key:secret@bucket/run", 0),
         entries.AttemptStarted(0, 2, "the launch"),
-        entries.Stored(0, 50, 0.1, 1000),
+        entries.CheckpointStored(0, 50, 0.1, 1000),
         entries.Incident(0, "crash", [1], 57, "rank 1 raised \x1b[2Joops", "evidence"),
         entries.AttemptStarted(1, 2, "a crash"),
         entries.RanksStarted(1, "a", {0: 4242, 1: 4243}),
@@ -27,7 +29,7 @@ def run(tmp_path):
             1, 120, 500, {"loss": float("nan")}, [entries.RankGroup([0, 1], 120, "eval")]
         ),
     ):
-        writer.append(journal.line_of(entry))
+        writer.append(jsonl.record_of(entry))
     writer.close()
     return tmp_path
 
@@ -87,10 +89,13 @@ def test_a_newer_journal_asks_for_an_upgrade(run):
 
 
 def test_the_progress_file_stays_small_however_long_the_run(tmp_path):
-    writer, groups = journal.Writer(tmp_path), [entries.RankGroup(list(range(1024)), 0, "step")]
+    writer, groups = (
+        jsonl.SegmentWriter(tmp_path),
+        [entries.RankGroup(list(range(1024)), 0, "step")],
+    )
     for step in range(1000):
-        writer.append(journal.Line(step, entries.Progress(0, step, None, {}, groups)))
-        assert step % 50 or journal.last_progress(tmp_path, 1).entry.step == step
+        writer.append(jsonl.JournalRecord(step, entries.Progress(0, step, None, {}, groups)))
+        assert step % 50 or jsonl.last_progress(tmp_path, 1).entry.step == step
     assert sum(file.stat().st_size for file in tmp_path.glob("journal/*")) < 1.1 * 2**20
 
 
@@ -112,22 +117,22 @@ def test_watching_redraws_a_terminal_and_gives_it_back_when_the_run_ends(run):
 
 
 def test_only_the_last_attempts_ranks_are_all_read(tmp_path):
-    writer = journal.Writer(tmp_path)
+    writer = jsonl.SegmentWriter(tmp_path)
     for attempt in range(3):
         started = [entries.RanksStarted(attempt, f"host{n}", {n: attempt}) for n in range(4)]
         for entry in (entries.AttemptStarted(attempt, 4, ""), *started):
-            writer.append(journal.Line(1_790_000_000.123, entry))
-    assert len(list(journal.read_events_briefly(tmp_path, 1))) == 2 + 2 + 5
+            writer.append(jsonl.JournalRecord(1_790_000_000.123, entry))
+    assert len(list(jsonl.read_events_briefly(tmp_path, 1))) == 2 + 2 + 5
     assert [(it["pid"], it["host"]) for it in status_of(tmp_path)["ranks"]] == [
         (2, f"host{n}") for n in range(4)
     ]
 
 
 def test_watching_waits_for_a_launcher_that_is_still_taking_over(run):
-    journal.Writer(run).append(journal.line_of(entries.Ended("preempted", 75, "")))
+    jsonl.SegmentWriter(run).append(jsonl.record_of(entries.Ended("preempted", 75, "")))
     lock, command = run_folder.lock(run), [ELAUNCH, "status", run, "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
         assert json.loads(watcher.stdout.readline())["state"] == "preempted"
-        journal.Writer(run).append(journal.line_of(entries.Ended("finished", 0, "")))
+        jsonl.SegmentWriter(run).append(jsonl.record_of(entries.Ended("finished", 0, "")))
         os.close(lock)
         assert json.loads(watcher.stdout.readlines()[-1])["state"] == "finished"

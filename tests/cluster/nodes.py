@@ -2,7 +2,8 @@
 
 import pytest
 
-from elaunch import entries, journal
+from elaunch.journal import jsonl
+from elaunch.protocol import entries
 from harness import ELAUNCH, Launcher, free_port, workload
 
 TOKEN = "a token, with 'anything' in it"
@@ -23,7 +24,7 @@ class Nodes:
 
 
 def recorded(run_dir, kind):
-    lines = [line for n in journal.segments(run_dir) for line in journal.read_events(run_dir, n)]
+    lines = [line for n in jsonl.segments(run_dir) for line in jsonl.read_events(run_dir, n)]
     return [line.entry for line in lines if isinstance(line.entry, kind)]
 
 
@@ -35,7 +36,7 @@ def trains_on(run, world, steps=5):
 
 def snapshot_past(run, run_dir, step):
     def newest():
-        line = journal.last_progress(run_dir, journal.segments(run_dir)[-1])
+        line = jsonl.last_progress(run_dir, jsonl.segments(run_dir)[-1])
         return line and (line.entry.snapshot or 0) > step
 
     run.until(newest)

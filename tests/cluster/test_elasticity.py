@@ -15,7 +15,7 @@ from nodes import (
     trains_on,
 )
 
-from elaunch import entries
+from elaunch.protocol import entries
 from harness import workload
 
 

@@ -12,8 +12,8 @@ from nodes import (
     trains_on,
 )
 
-from elaunch import entries
-from elaunch.report import status
+from elaunch.journal import status
+from elaunch.protocol import entries
 from harness import ELAUNCH, Launcher, workload
 from hosts import Network
 from seaweed import Server
@@ -105,7 +105,7 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     figures["to resume on the spare"] = recorded(run_dir, entries.Resumed)[0].seconds
 
     # The head is replaced by another host, with an empty disk.
-    head.until(lambda: recorded(run_dir, entries.Stored))
+    head.until(lambda: recorded(run_dir, entries.CheckpointStored))
     site.hosts["a"].power_off()
     site.hosts["b"].power_on()
     site.network.resolve("head", site.hosts["b"])

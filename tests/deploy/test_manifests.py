@@ -10,7 +10,7 @@ from kube import expand
 
 from elaunch.cli import k8s
 from elaunch.deploy import encoding
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 from harness import ELAUNCH, ROOT
 
 BUCKET = "checkpoint.url=s3://bucket/run"

@@ -7,7 +7,7 @@ import pytest
 from awkward import ARGUMENTS
 
 from elaunch.cli import slurm
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 
 
 @pytest.fixture

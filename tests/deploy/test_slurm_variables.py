@@ -1,7 +1,7 @@
 import pytest
 
 from elaunch.config.slurm_variables import defaults
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 
 JOB = {"SLURM_JOB_ID": "4711", "SLURM_NODEID": "2", "SLURM_JOB_NUM_NODES": "8"}
 STEP = JOB | {

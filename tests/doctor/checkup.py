@@ -14,12 +14,12 @@ _PROGRAM = """
 import json, os, resource, sys
 from pathlib import Path
 import msgspec
-from elaunch.doctor.isolation import Runner
+from elaunch.doctor.runner import Runner
 from elaunch.doctor.results import Devices
 
 def request(*overrides):
     from elaunch.config.compose import compose
-    from elaunch.doctor.examination import request_of
+    from elaunch.doctor.checklist import request_of
     return request_of(compose(list(overrides), []))
 
 runner = Runner(lambda result: print(json.dumps(msgspec.structs.asdict(result)), flush=True))

@@ -8,7 +8,7 @@ from checkup import UNPRIVILEGED, by_name, results, search_path, verdicts
 import fake_hardware
 from elaunch.doctor import frameworks, limits
 from elaunch.doctor.results import Devices
-from elaunch.frameworks.build import Build
+from elaunch.frameworks.interface import Build
 from harness import ROOT
 
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import elaunch
 from elaunch.checkpoint import manifest
 from elaunch.checkpoint.storage import open_folder
-from elaunch.drill.comparison import Difference, compare
+from elaunch.drill.comparison import StateDifference, compare
 
 
 @pytest.fixture
@@ -60,7 +60,9 @@ def test_the_first_leaf_is_named_and_all_are_counted(difference):
             "a": [value, np.array(value)],
         }
 
-    assert difference(tree(1), tree(4)) == Difference("z", "2 of 2 values differ, by up to 3", 3)
+    assert difference(tree(1), tree(4)) == StateDifference(
+        "z", "2 of 2 values differ, by up to 3", 3
+    )
 
 
 def test_shards_are_compared_by_their_values(difference, tmp_path):
@@ -75,7 +77,7 @@ def test_shards_are_compared_by_their_values(difference, tmp_path):
     assert {shard.box for shard in one.shards["w"]} != {shard.box for shard in other.shards["w"]}
     changed = np.where(values == 47, np.float32(50), values)
     found = difference(split(values, "x"), split(changed, None, "x"))
-    assert found == Difference("w", "1 of 48 values differs, by up to 3", 1)
+    assert found == StateDifference("w", "1 of 48 values differs, by up to 3", 1)
 
 
 def test_large_arrays_are_compared_in_bounded_memory(tmp_path):

@@ -7,7 +7,7 @@ import yaml
 
 from elaunch.cli import drill, run
 from elaunch.cli.command_line import parse
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 from harness import workload
 
 SCRIPT = workload("momentum_job")

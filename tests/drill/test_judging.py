@@ -6,30 +6,32 @@ from pathlib import Path
 
 import pytest
 
-from elaunch import entries
-from elaunch.drill.course import FEWEST_STEPS, choose_fault
-from elaunch.drill.judging import trial_of
-from elaunch.drill.record import Record
+from elaunch.drill.evaluation import trial_of
+from elaunch.drill.record import RunRecord
 from elaunch.drill.results import Undisturbed
+from elaunch.drill.runner import FEWEST_STEPS, choose_fault
 from elaunch.drill.table import Table
-from elaunch.journal import Line
+from elaunch.journal.jsonl import JournalRecord
+from elaunch.protocol import entries
 from elaunch.worker.faults import Fault, Fired, Stepped
 
 UNDISTURBED = Undisturbed(0, 100, 5.0, uses_api=True)
 KILL = Fault("kill", rank=1, step=50, save_step=24, warm=True)
 SURVIVED = {
     "fired": Fired(10.0, 50),
-    "incident": Line(10.5, entries.Incident(0, "crash", [1], 50, "rank 1 was killed", "")),
-    "resumed": Line(11.0, entries.Resumed(1, 47, "memory", 3, 0.5)),
+    "incident": JournalRecord(10.5, entries.Incident(0, "crash", [1], 50, "rank 1 was killed", "")),
+    "resumed": JournalRecord(11.0, entries.Resumed(1, 47, "memory", 3, 0.5)),
     "stepped": Stepped(12.5),
-    "ended": Line(13.0, entries.Ended("finished", 0, "at step 100")),
+    "ended": JournalRecord(13.0, entries.Ended("finished", 0, "at step 100")),
 }
 
 
 def judged(undisturbed=UNDISTURBED, **changes):
     parts = list(filter(None, (SURVIVED | changes).values()))
-    lines = [part for part in parts if isinstance(part, Line)]
-    return trial_of(KILL, Record(Path(), lines, [p for p in parts if p not in lines]), undisturbed)
+    lines = [part for part in parts if isinstance(part, JournalRecord)]
+    return trial_of(
+        KILL, RunRecord(Path(), lines, [p for p in parts if p not in lines]), undisturbed
+    )
 
 
 def test_a_survived_fault_is_timed():
@@ -44,14 +46,18 @@ def test_a_survived_fault_is_timed():
         ({"fired": None, "incident": None}, "unproven", "never fired"),
         ({"incident": None}, "failed", "not detected"),
         (
-            {"incident": Line(11, entries.Incident(0, "crash", [0], 50, "", ""))},
+            {"incident": JournalRecord(11, entries.Incident(0, "crash", [0], 50, "", ""))},
             "failed",
             "wrongly blamed",
         ),
         ({"resumed": None}, "unproven", "started over"),
         ({"undisturbed": replace(UNDISTURBED, first_step=47)}, "unproven", "started over"),
         ({"stepped": Stepped(1.0)}, "unproven", "no step was left"),
-        ({"ended": Line(13, entries.Ended("failed", 1, "gave up"))}, "failed", "recover: gave up"),
+        (
+            {"ended": JournalRecord(13, entries.Ended("failed", 1, "gave up"))},
+            "failed",
+            "recover: gave up",
+        ),
         ({"undisturbed": replace(UNDISTURBED, uses_api=False)}, "unproven", "elaunch.init"),
     ],
 )
@@ -72,10 +78,10 @@ def test_a_fault_has_a_save_before_it_and_steps_after_it(steps):
 
 def test_a_runs_warnings_are_shown_once_in_a_drill():
     trial = judged(
-        roomy=Line(1, entries.Snapshotting("a", "memory", "there is room")),
-        short=Line(2, entries.Snapshotting("a", "off", "memory is short")),
-        remark=Line(3, entries.Notice("storing step 5")),
-        warning=Line(4, entries.Notice("the snapshot is of no use", warning=True)),
+        roomy=JournalRecord(1, entries.SnapshotModeChanged("a", "memory", "there is room")),
+        short=JournalRecord(2, entries.SnapshotModeChanged("a", "off", "memory is short")),
+        remark=JournalRecord(3, entries.Notice("storing step 5")),
+        warning=JournalRecord(4, entries.Notice("the snapshot is of no use", warning=True)),
     )
     assert (trial.verdict, len(trial.warnings)) == ("passed", 2)
     table = Table(stream := io.StringIO())

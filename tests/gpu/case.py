@@ -12,7 +12,8 @@ from pathlib import Path
 
 from launches import ELAUNCH
 
-from elaunch import entries, journal
+from elaunch.journal import jsonl
+from elaunch.protocol import entries
 from harness import Launcher
 
 WORKLOADS = Path(__file__).resolve().with_name("workloads")
@@ -89,7 +90,7 @@ class Launches(contextlib.ExitStack):
 def recorded(run, kind):
     """The journal's entries of that class, over all launches in the run's folder."""
     folder = run.folder / "run"
-    lines = (line for n in journal.segments(folder) for line in journal.read_events(folder, n))
+    lines = (line for n in jsonl.segments(folder) for line in jsonl.read_events(folder, n))
     return [line.entry for line in lines if isinstance(line.entry, kind)]
 
 
@@ -112,8 +113,8 @@ def fired(run):
 def snapshot_step(run):
     """That of the newest good snapshot, or 0."""
     folder = run.folder / "run"
-    segments = journal.segments(folder)
-    progress = segments and journal.last_progress(folder, segments[-1])
+    segments = jsonl.segments(folder)
+    progress = segments and jsonl.last_progress(folder, segments[-1])
     return (progress and progress.entry.snapshot) or 0
 
 

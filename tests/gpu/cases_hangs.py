@@ -2,7 +2,7 @@
 
 from case import ON_GPU, blame, case, fired, incidents, recorded
 
-from elaunch.entries import Suspected
+from elaunch.protocol.entries import HangSuspected
 
 STEP = "timeouts.step=15s"
 
@@ -21,7 +21,7 @@ def waiting_line(incident):
 
 
 def assert_left_alone(run):
-    assert (blame(run.finish()), recorded(run, Suspected)) == ([], [])
+    assert (blame(run.finish()), recorded(run, HangSuspected)) == ([], [])
 
 
 @case(limit=110)

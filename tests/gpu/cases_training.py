@@ -17,7 +17,7 @@ from case import (
     warnings,
 )
 
-from elaunch.entries import FROM_MEMORY, Resumed, Worked
+from elaunch.protocol.entries import FROM_MEMORY, AttemptTimed, Resumed
 from harness import free_port
 
 BACKEND = "nccl" if ON_GPU else "gloo"
@@ -104,7 +104,7 @@ def kill_after_two_snapshots(run):
     (held,) = run.until(lambda: run.notes("held"))
     os.kill(held["pid"], signal.SIGKILL)
     (restored,) = run.until(lambda: run.notes("restored"))
-    run.until(lambda: resumes(run) and recorded(run, Worked))
+    run.until(lambda: resumes(run) and recorded(run, AttemptTimed))
     steps = {note["step"]: note for note in run.notes("step")}
     assert resumes(run) == [(True, restored["step"])]
     # A copy that the next optimizer step had overtaken would be a mix of two steps.
@@ -117,7 +117,7 @@ def snapshots_pinned_and_overlapped(launch):
     run = launch.job("large_state")
     steps = kill_after_two_snapshots(run)
     waited = sum(note["in_commit"] + note["before_step"] for note in steps)
-    counted = recorded(run, Worked)[0].stint.saving
+    counted = recorded(run, AttemptTimed)[0].attempt_times.saving
     figure(f"Snapshots held training up for {waited:.2f} s, and elaunch counted {counted:.2f} s.")
     assert steps[-1]["slots"], "no snapshot memory is mapped"
     if ON_GPU:

@@ -2,10 +2,10 @@
 
 from scene import PEER, WORKERS
 
-from elaunch import events
-from elaunch.cadence import passes
-from elaunch.entries import FROM_MEMORY, Stint
-from elaunch.events import Action, Position, Stage, covers
+from elaunch.protocol import events
+from elaunch.protocol.entries import FROM_MEMORY, AttemptTimes
+from elaunch.protocol.events import Action, RankStatus, Stage, covers
+from elaunch.protocol.intervals import passes
 
 
 class Job:
@@ -20,11 +20,11 @@ class Job:
 
     def position(self):
         stage = Stage.RENDEZVOUS if self.first_step is None else Stage.LOOP
-        return Position(stage, self.step, uses_api=True, stepping=bool(self.stint()))
+        return RankStatus(stage, self.step, uses_api=True, stepping=bool(self.attempt_times()))
 
-    def stint(self):
+    def attempt_times(self):
         steps = 0 if self.first_step is None else self.step - self.first_step
-        return Stint(0, 0.25, (steps - 1) * 0.25, 0, steps, self.step) if steps else None
+        return AttemptTimes(0, 0.25, (steps - 1) * 0.25, 0, steps, self.step) if steps else None
 
     def is_good(self, step):
         """A replica that differs is no flaw on a single node."""
@@ -92,7 +92,10 @@ class Job:
             here = [agent.has(taken_in, step) for agent in agents]
             assert len(set().union(*here)) == world.jobs[taken_in].nodes, "a part is on no node"
             assert world.jobs[taken_in].is_good(step), "resumed from a step that is not good"
-            source, from_peers = FROM_MEMORY, not all(agent.shelf.good(step) for agent in agents)
+            source, from_peers = (
+                FROM_MEMORY,
+                not all(agent.slot_table.good(step) for agent in agents),
+            )
         self.first_step = self.step = step
         if step:
             agents[0].say(events.Restored(step, source, from_peers=from_peers))
@@ -109,7 +112,7 @@ class Job:
             yield
         if all(agent.answer for agent in agents) and not insist:
             return
-        while any(agent.shelf.has_due for agent in agents):
+        while any(agent.slot_table.has_due for agent in agents):
             yield
         if all(agent.written == self.step for agent in agents):
             return
@@ -122,7 +125,7 @@ class Job:
         kind, place, step = self.flaw
         self.faults.append(rank := place * WORKERS)
         if kind == "nan":
-            agents[0].say(events.Poisoned("NaN", [rank], step - 1, (step - 1, step - 1)))
+            agents[0].say(events.NonFiniteState("NaN", [rank], step - 1, (step - 1, step - 1)))
         else:
             agents[place].exit(rank, 1)
         while True:

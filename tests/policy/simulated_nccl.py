@@ -14,11 +14,11 @@ from types import SimpleNamespace as Namespace
 
 from scene import WORKERS, Scene, ranks_of, rules
 
-from elaunch import events
-from elaunch.findings import Finding, Frame, Process, Thread
 from elaunch.frameworks import private_apis
 from elaunch.frameworks.torch.sensor import TorchSensor
-from elaunch.status_page import Page
+from elaunch.protocol import events
+from elaunch.protocol.diagnostics import Frame, ProcessStacks, RankInspection, ThreadStack
+from elaunch.system.status_page import StatusPage
 
 VERSIONS = {"nccl": "2.11.0", "nccl2": "2.16.0"}
 IN_SCRIPT = Frame("train", "/home/me/train.py", 9)
@@ -177,7 +177,7 @@ class Graph:
 class Rank:
     def __init__(self, job, rank):
         self.rank, self.backend, self.recorder = rank, job.backend, Recorder()
-        self.page, self.frame, self.holds_gil = Page(), IN_SCRIPT, False
+        self.page, self.frame, self.holds_gil = StatusPage(), IN_SCRIPT, False
         self.torch = self._torch(job)
         link = Namespace(page=self.page, warn_once=job.warnings.append)
         self.sensor = TorchSensor(link, job.timeouts)
@@ -190,11 +190,13 @@ class Rank:
         timeout = timeout or c10d.default_pg_nccl_timeout
         return c10d._new_process_group_helper(len(ranks), ranks, "nccl", name, timeout=timeout)
 
-    def finding(self):
+    def inspection(self):
         waits_in, last = (None, None) if self.holds_gil else self.sensor.collectives()
-        process = Process(self.rank, "python", "", (Thread("MainThread", (self.frame,)),))
+        process = ProcessStacks(
+            self.rank, "python", "", (ThreadStack("MainThread", (self.frame,)),)
+        )
         counted = self.page.counts().collectives
-        return Finding(self.rank, (process,), self.holds_gil, waits_in, last, counted)
+        return RankInspection(self.rank, (process,), self.holds_gil, waits_in, last, counted)
 
     def _torch(self, job):
         # Classes of its own, since the sensor patches them.
@@ -290,9 +292,9 @@ class Job(Scene):
             counts = [rank.page.counts() for rank in ranks]
             groups = [(rank.page.position(), [rank.rank]) for rank in ranks]
             moves, activity = sum(c.moves for c in counts), sum(c.activity for c in counts)
-            self.tell(events.Observed(node, self.attempt, groups, moves, activity))
+            self.tell(events.Heartbeat(node, self.attempt, groups, moves, activity))
         self.tell(events.Tick())
 
     def inspect(self, node, command):
-        self.findings = {rank: self.ranks[rank].finding() for rank in ranks_of(node)}
+        self.inspections = {rank: self.ranks[rank].inspection() for rank in ranks_of(node)}
         super().inspect(node, command)

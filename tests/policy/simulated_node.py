@@ -4,22 +4,22 @@ import signal
 
 from scene import WORKERS
 
-from elaunch import commands, events
-from elaunch.agent.snapshots.shelf import Shelf, State
-from elaunch.events import Action, Position, Stage
-from elaunch.line import Line
-from elaunch.supervisor.policy.outbox import Replace
-from elaunch.worker.keeper_messages import Filled, Reserve
+from elaunch.policy.outbox import Replace
+from elaunch.protocol import commands, events
+from elaunch.protocol.events import Action, RankStatus, Stage
+from elaunch.protocol.reliable_link import ReliableLink
+from elaunch.snapshots.messages import Filled, Reserve
+from elaunch.snapshots.slot_table import SlotState, SlotTable
 
 
 class Agent:
     def __init__(self, world, node, machine, member):
         self.world, self.node, self.machine, self.member = world, node, machine, member
-        self.line = Line(world.now)
+        self.line = ReliableLink(world.now)
         self.job, self.place, self.start = None, 0, None
         self.ranks, self.holds, self.orders = set(), 0, []
-        self.shelf, self.answer, self.written = Shelf(1), None, None
-        self.shelf.allowed = 3
+        self.slot_table, self.answer, self.written = SlotTable(1), None, None
+        self.slot_table.allowed = 3
         self.parts = {}  # by slot: the attempt, step and place of what it holds
         self.copies = set()  # the same, of the node before it
         self.told = None
@@ -41,59 +41,69 @@ class Agent:
         self._keep()
         job = self.job
         groups = [(job.position(), sorted(self.ranks))] if job and self.ranks else []
-        moves, stint = (job.step, job.stint() if not self.place else None) if job else (0, None)
-        self.emit(events.Observed(self.node, job and job.attempt, groups, moves, stint=stint))
-        parcel = self.line.parcel()
-        world.transmit(self, lambda: world.receive(self, parcel))
+        moves, attempt_times = (
+            (job.step, job.attempt_times() if not self.place else None) if job else (0, None)
+        )
+        self.emit(
+            events.Heartbeat(
+                self.node, job and job.attempt, groups, moves, attempt_times=attempt_times
+            )
+        )
+        envelope = self.line.envelope()
+        world.transmit(self, lambda: world.receive(self, envelope))
 
-    def receive(self, parcel):
-        for command in self.line.open(parcel) if self.is_alive else ():
+    def receive(self, envelope):
+        for command in self.line.open(envelope) if self.is_alive else ():
             self._obey(command)
 
     def exit(self, rank, code, stage=Stage.LOOP, by_us=False, lines=()):
         self.ranks.remove(rank)
-        at = Position(stage, self.job.step, uses_api=True)
+        at = RankStatus(stage, self.job.step, uses_api=True)
         facts = (rank, code, self.world.now, by_us, at, list(lines), "")
-        self.emit(events.Exited(self.node, self.job.attempt, *facts))
+        self.emit(events.WorkerExited(self.node, self.job.attempt, *facts))
 
     def say(self, message):
-        self.emit(events.Relayed(self.node, self.job.attempt, self.place * WORKERS, message))
+        self.emit(events.RankReport(self.node, self.job.attempt, self.place * WORKERS, message))
 
     def _say_ready(self):
         self.emit(events.NodeReady(self.node, self.member.name, "10.0.0.1", (1, 2), self.member))
 
     def _obey(self, command):
-        world, shelf = self.world, self.shelf
+        world, slot_table = self.world, self.slot_table
         match command:
             case commands.Start():
                 self._begin(command)
-            case commands.Check():
-                self.emit(events.Checked(self.node, "no disk" if world.happens("unfit") else None))
+            case commands.CheckHealth():
+                self.emit(
+                    events.HealthReport(self.node, "no disk" if world.happens("unfit") else None)
+                )
             case commands.Upload():
                 self._upload(command)
             case commands.Commit():
                 self._chore(lambda: self._commit(command))
-            case commands.Release():
-                shelf.release(command.step)
+            case commands.ReleaseSnapshot():
+                slot_table.release(command.step)
                 self.written = command.step if command.stored else self.written
-            case commands.Drop() if command.attempt == self.start.attempt:
+            case commands.DropSnapshot() if command.attempt == self.start.attempt:
                 world.seen["dropped"] += 1
-                shelf.drop(command.step)
+                slot_table.drop(command.step)
             case _ if not self.job or command.attempt != self.job.attempt:
                 pass
-            case commands.Settle():
-                shelf.settle(command.step)
+            case commands.SnapshotGood():
+                slot_table.settle(command.step)
                 self.copies = {copy for copy in self.copies if copy[1] >= command.step}
             case commands.Hold():
                 self.holds += 1
-                self.emit(events.Held(self.node, command.attempt, command.round, self.job.step))
-            case commands.Order():
+                self.emit(
+                    events.HoldReport(self.node, command.attempt, command.round, self.job.step)
+                )
+            case commands.StepOrder():
                 in_time = self.job.step < command.step or self.job.step == self.job.first_step
                 assert in_time, "an order came too late"
                 self.orders.append(command)
             case commands.Inspect():
-                self.emit(events.Inspected(self.node, command.attempt, command.round, []))
-            case commands.Forward():
+                self.emit(events.InspectionReport(self.node, command.attempt, command.round, []))
+            case commands.ForwardSignal():
                 for rank in sorted(self.ranks):
                     self.exit(rank, -command.signal)
             case commands.Kill():
@@ -104,19 +114,19 @@ class Agent:
         self.job, self.place, self.start = self.world.jobs[start.attempt], start.node_rank, start
         self.ranks = set(range(self.place * WORKERS, (self.place + 1) * WORKERS))
         self.holds, self.orders, self.written = 0, [], None
-        self.shelf.begin_attempt(start.snapshot, start.taken_in, start.storing)
+        self.slot_table.begin_attempt(start.snapshot, start.taken_in, start.storing)
         self.copies = {copy for copy in self.copies if copy[:2] == (start.taken_in, start.snapshot)}
         self.job.agents[self.place] = self
 
     def _clear(self):
         for rank in sorted(self.ranks):
             self.exit(rank, -signal.SIGKILL, by_us=True)
-        self.shelf.end_attempt()
-        for slot in self.shelf.slots:
+        self.slot_table.end_attempt()
+        for slot in self.slot_table.slots:
             self._seal(slot, self.job)
             slot.copied = bool(slot.copied)
         self._keep()
-        self.emit(events.Cleared(self.node, self.job.attempt))
+        self.emit(events.WorkersStopped(self.node, self.job.attempt))
         self.job = None
         self._say_ready()
 
@@ -124,67 +134,69 @@ class Agent:
 
     def ask_for_slot(self, due):
         self.answer = None
-        self.shelf.ask(0, Reserve(self.job.step, int(due or not self.world.happens("skip")), due))
+        self.slot_table.ask(
+            0, Reserve(self.job.step, int(due or not self.world.happens("skip")), due)
+        )
         self._keep()
 
     def has(self, attempt, step):
         """The places whose part of that snapshot is here."""
-        slot = self.shelf.good(step)
+        slot = self.slot_table.good(step)
         found = [*self.copies, *([self.parts[slot]] if slot else [])]
         return {place for *which, place in found if which == [attempt, step]}
 
     def _keep(self):
-        shelf, job = self.shelf, self.job
-        if new := shelf.lacking():
-            new.state = State.FREE
-        for _, slot in shelf.answers():
+        slot_table, job = self.slot_table, self.job
+        if new := slot_table.lacking():
+            new.state = SlotState.FREE
+        for _, slot in slot_table.answers():
             self.answer = bool(slot)
             if slot:
                 self.parts[slot], slot.attempt = (job.attempt, job.step, self.place), job.attempt
-                shelf.fill(0, Filled(job.step, 0, 0, [], 0, True, True))
+                slot_table.fill(0, Filled(job.step, 0, 0, [], 0, True, True))
                 self._chore(lambda slot=slot: self._seal(slot, job))
-        if self.start and (news := (shelf.held, shelf.passed)) != self.told:
+        if self.start and (news := (slot_table.held, slot_table.passed)) != self.told:
             self.told = news
-            self.emit(events.Shelved(self.node, self.start.attempt, *news, cost=0.01))
+            self.emit(events.SnapshotsHeld(self.node, self.start.attempt, *news, cost=0.01))
 
     def _seal(self, slot, job):
-        if slot.state is not State.SEALING or slot.attempt != job.attempt:
+        if slot.state is not SlotState.SEALING or slot.attempt != job.attempt:
             return
         flaw = (
             job.flaw if job.flaw and job.flaw[1] == self.place and job.flaw[2] <= slot.step else ""
         )
         if flaw and flaw[0] == "nan":
             needs = Action.SAVE if slot.due else Action.CHECK
-            self.shelf.empty(slot)
-            self.emit(events.Spoilt(self.node, job.attempt, needs))
+            self.slot_table.empty(slot)
+            self.emit(events.SnapshotFailed(self.node, job.attempt, needs))
             return
-        slot.state, slot.digest, slot.copied = State.GOOD, "odd" if flaw else "", False
-        buddy, part = self.world.agents.get(self.start.buddy), self.parts[slot]
-        if buddy and not (self.world.is_cut_off(self) or self.world.is_cut_off(buddy)):
+        slot.state, slot.digest, slot.copied = SlotState.GOOD, "odd" if flaw else "", False
+        backup_node, part = self.world.agents.get(self.start.backup_node), self.parts[slot]
+        if backup_node and not (self.world.is_cut_off(self) or self.world.is_cut_off(backup_node)):
             slot.copied = None
 
             def leave_copy():
-                is_kept = buddy.is_alive and buddy.start.attempt == job.attempt
-                buddy.copies |= {part} if is_kept else set()
+                is_kept = backup_node.is_alive and backup_node.start.attempt == job.attempt
+                backup_node.copies |= {part} if is_kept else set()
                 if slot.copied is None and self.parts[slot] == part:
                     slot.copied = is_kept
 
             self._chore(leave_copy)
 
     def _upload(self, upload):
-        slot = self.shelf.claim(upload.step) if upload.turn else None
+        slot = self.slot_table.claim(upload.step) if upload.turn else None
         parts = [self.parts[slot]] if slot else []
         parts += [copy for copy in self.copies if upload.copy and copy[1] == upload.step]
 
         def done():
             if self.world.happens("store fails"):
-                self.emit(events.Unwritten(self.node, upload.write, "the store is down"))
+                self.emit(events.UploadFailed(self.node, upload.write, "the store is down"))
                 return
             self.world.uploaded[upload.write] |= set(parts)
             self.emit(events.Uploaded(self.node, upload.write, ()))
 
         if len(parts) < bool(upload.turn) + upload.copy:
-            self.emit(events.Unwritten(self.node, upload.write, None))
+            self.emit(events.UploadFailed(self.node, upload.write, None))
         else:
             self.world.seen["stored from a copy"] += upload.copy
             self._chore(done, most=2.0)

@@ -14,11 +14,11 @@ from scene import WORKERS
 from simulated_job import Job
 from simulated_node import Agent
 
-from elaunch import entries, events
-from elaunch.line import Line
-from elaunch.plan import Member
-from elaunch.supervisor.policy.machine import Policy
-from elaunch.supervisor.policy.outbox import Dismiss, Replace, Send
+from elaunch.policy.outbox import Dismiss, Replace, Send
+from elaunch.policy.run import Policy
+from elaunch.protocol import entries, events
+from elaunch.protocol.plan import NodeIdentity
+from elaunch.protocol.reliable_link import ReliableLink
 
 TURN = 0.25
 CALM_AFTER, STUCK_AFTER = 40.0, 600.0  # nothing new goes wrong after the first
@@ -83,16 +83,16 @@ class Simulator:
         for _ in range(1 + self.happens("repeated")):
             self.later(self.chance.random() * (3 if self.happens("late") else 0.2), deliver)
 
-    def receive(self, agent, parcel):
+    def receive(self, agent, envelope):
         if line := self.lines.get(agent.node):
-            for event in line.open(parcel):
+            for event in line.open(envelope):
                 self.tell(event)
             self._call(agent.node)
 
     def _call(self, node):
         if node in self.lines and (agent := self.agents.get(node)):
-            parcel = self.lines[node].parcel()
-            self.transmit(agent, lambda: agent.receive(parcel))
+            envelope = self.lines[node].envelope()
+            self.transmit(agent, lambda: agent.receive(envelope))
 
     # The supervisor's loop
 
@@ -117,15 +117,15 @@ class Simulator:
             assert not any(agent.ranks for agent in self.agents.values()), "two live attempts"
             assert entry.world_size // WORKERS in self.rules.nodes.counts
             self.jobs[entry.attempt] = Job(self, entry.attempt, entry.world_size // WORKERS)
-        elif isinstance(entry, entries.Stored):
+        elif isinstance(entry, entries.CheckpointStored):
             assert entry.step in self.store, "said to be stored, and is not"
 
     # Nodes and their faults
 
     def _start_agent(self, machine):
         machine.back_at, node = None, next(self._ids)
-        member = Member(f"host{machine.number}", None, is_head=not machine.number)
-        self.lines[node], self.agents[node] = Line(), Agent(self, node, machine, member)
+        member = NodeIdentity(f"host{machine.number}", None, is_head=not machine.number)
+        self.lines[node], self.agents[node] = ReliableLink(), Agent(self, node, machine, member)
 
     def end_agent(self, agent, told):
         """Its ranks die with it. Only if it is `told` does the supervisor learn of it at once."""
@@ -153,4 +153,4 @@ class Simulator:
         elif self.happens("partition"):
             agent.machine.cut_until = self.now + self.chance.random() * 12
         elif self.happens("preemption"):
-            agent.emit(events.Going(agent.node))
+            agent.emit(events.NodeDraining(agent.node))

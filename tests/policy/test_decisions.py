@@ -5,17 +5,17 @@ import signal
 import pytest
 from scene import PEER, Scene, looping, ready, rules
 
-from elaunch import cadence, commands, entries, events
-from elaunch.events import Action, Position, Stage
-from elaunch.supervisor.policy.machine import Policy
+from elaunch.policy.run import Policy
+from elaunch.protocol import commands, entries, events, intervals
+from elaunch.protocol.events import Action, RankStatus, Stage
 
 
 def test_the_verdict_and_the_restart_wait_for_every_node():
     scene = Scene(nodes=2)
     scene.exits(3, 1)
-    scene.tell(events.Cleared(1, 0), ready(1))
+    scene.tell(events.WorkersStopped(1, 0), ready(1))
     assert (scene.blame(), scene.attempt) == ([], 0)
-    scene.tell(events.Cleared(0, 0), ready(0))
+    scene.tell(events.WorkersStopped(0, 0), ready(0))
     assert (scene.blame(), scene.attempt) == ([("crash", [3])], 1)
 
 
@@ -23,13 +23,15 @@ def test_news_of_an_older_attempt_is_ignored():
     scene = Scene()
     scene.exits(1, 1)
     scene.clears()
-    scene.tell(events.Exited(0, 0, 0, 1, 0.0, False, looping(5), [], ""), events.Cleared(0, 0))
+    scene.tell(
+        events.WorkerExited(0, 0, 0, 1, 0.0, False, looping(5), [], ""), events.WorkersStopped(0, 0)
+    )
     assert len(scene.all(commands.Kill)) == len(scene.blame()) == 1
 
 
 def test_a_victim_that_reports_first_is_not_the_culprit():
     scene = Scene(nodes=2)
-    scene.says(0, events.Raised(1.0, PEER, ""))
+    scene.says(0, events.ExceptionReport(1.0, PEER, ""))
     scene.exits(0, 1, time=1.1)
     scene.exits(
         1, -signal.SIGABRT, time=1.1, lines=["JAX distributed service detected fatal errors"]
@@ -42,7 +44,7 @@ def test_a_victim_that_reports_first_is_not_the_culprit():
 
 def test_with_only_victims_nobody_is_blamed():
     scene = Scene()
-    scene.says(0, events.Raised(1.0, PEER, ""))
+    scene.says(0, events.ExceptionReport(1.0, PEER, ""))
     scene.exits(0, 1)
     scene.wait(24)
     assert not scene.all(commands.Kill), "the culprit may still be on its way out"
@@ -53,7 +55,7 @@ def test_with_only_victims_nobody_is_blamed():
 
 def test_a_scripts_own_network_error_is_no_lost_peer():
     scene = Scene()
-    scene.says(0, events.Raised(1.0, "ConnectionResetError: Connection reset by peer", ""))
+    scene.says(0, events.ExceptionReport(1.0, "ConnectionResetError: Connection reset by peer", ""))
     scene.exits(0, 1)
     scene.clears()
     assert scene.blame() == [("crash", [0])]
@@ -61,10 +63,10 @@ def test_a_scripts_own_network_error_is_no_lost_peer():
 
 @pytest.mark.parametrize("needed", [False, True])
 def test_leaving_the_loop_early_is_a_failure_only_if_others_need_the_rank(needed):
-    scene, outside = Scene(), Position(Stage.LEFT_LOOP, 5, uses_api=True)
+    scene, outside = Scene(), RankStatus(Stage.LEFT_LOOP, 5, uses_api=True)
     scene.exits(1, 0, at=outside)
     if needed:
-        scene.says(0, events.Raised(1.0, PEER, ""))
+        scene.says(0, events.ExceptionReport(1.0, PEER, ""))
     scene.exits(0, int(needed), at=outside)
     scene.clears()
     assert scene.blame() == [("silent-exit", [1])] * needed
@@ -73,13 +75,13 @@ def test_leaving_the_loop_early_is_a_failure_only_if_others_need_the_rank(needed
 def test_a_lost_node_outranks_the_errors_that_it_caused():
     scene = Scene(nodes=2)
     scene.exits(0, 1)
-    scene.tell(events.Cleared(0, 0), events.NodeLost(1, "gone"))
+    scene.tell(events.WorkersStopped(0, 0), events.NodeLost(1, "gone"))
     assert scene.blame() == [("node-lost", [2, 3])]
 
 
 def test_a_rank_that_lingers_after_its_error_is_killed():
     scene = Scene()
-    scene.says(1, events.Raised(0.0, "ValueError", ""))
+    scene.says(1, events.ExceptionReport(0.0, "ValueError", ""))
     scene.wait(4)
     assert not scene.all(commands.Kill)
     scene.wait(2)
@@ -111,14 +113,14 @@ def test_a_long_stretch_of_new_steps_resets_the_budget(stretch, state):
 
 def test_the_order_is_for_the_highest_step_plus_one_and_is_given_once():
     scene = Scene(nodes=2)
-    scene.says(0, events.Asked(Action.SAVE, 0))
-    scene.says(3, events.Asked(Action.FINISH, 0))
-    scene.tell(events.Held(0, 0, 0, 9))
-    assert not scene.all(commands.Order)
-    scene.tell(events.Held(1, 0, 0, 7))
-    scene.says(2, events.Asked(Action.FINISH, 0))  # it crossed with the order
-    assert set(scene.all(commands.Order)) == {
-        commands.Order(0, 10, frozenset({Action.SAVE, Action.FINISH}), period=1)
+    scene.says(0, events.ActionRequest(Action.SAVE, 0))
+    scene.says(3, events.ActionRequest(Action.FINISH, 0))
+    scene.tell(events.HoldReport(0, 0, 0, 9))
+    assert not scene.all(commands.StepOrder)
+    scene.tell(events.HoldReport(1, 0, 0, 7))
+    scene.says(2, events.ActionRequest(Action.FINISH, 0))  # it crossed with the order
+    assert set(scene.all(commands.StepOrder)) == {
+        commands.StepOrder(0, 10, frozenset({Action.SAVE, Action.FINISH}), period=1)
     }
     assert len(scene.all(commands.Hold)) == 2
 
@@ -138,12 +140,12 @@ def test_a_phase_covers_the_ranks_that_wait_and_blames_the_one_in_it():
     [
         (looping(0), 1800),
         (looping(1), 600),
-        (Position(Stage.RENDEZVOUS), 300),
-        (Position(Stage.RENDEZVOUS, timeout=7200), 7200),
-        (Position(Stage.STARTING), None),
-        (Position(Stage.LEFT_LOOP, 9, uses_api=True), None),
-        (Position(Stage.JOINED), None),
-        (Position(Stage.AFTER_LOOP, 9, uses_api=True), None),
+        (RankStatus(Stage.RENDEZVOUS), 300),
+        (RankStatus(Stage.RENDEZVOUS, timeout=7200), 7200),
+        (RankStatus(Stage.STARTING), None),
+        (RankStatus(Stage.LEFT_LOOP, 9, uses_api=True), None),
+        (RankStatus(Stage.JOINED), None),
+        (RankStatus(Stage.AFTER_LOOP, 9, uses_api=True), None),
     ],
 )
 def test_each_stage_has_its_deadline(position, limit):
@@ -159,7 +161,7 @@ def test_each_stage_has_its_deadline(position, limit):
 def test_a_preemption_that_cannot_save_in_time_still_exits_75():
     scene = Scene(max_restarts=0)
     scene.stand(looping(3), looping(3))
-    scene.tell(events.Signalled(), events.Held(0, 0, 0, 3))
+    scene.tell(events.Signalled(), events.HoldReport(0, 0, 0, 3))
     scene.wait(25)
     scene.exits(0, -signal.SIGKILL, by_us=True)
     scene.clears()
@@ -179,10 +181,10 @@ def test_a_preemption_does_not_wait_ten_minutes_for_a_silent_agent():
 def test_without_one_of_rays_servers_the_ranks_save_and_the_run_ends():
     scene = Scene()
     scene.stand(looping(3), looping(3))
-    scene.tell(events.RayDied("raylet"), events.Held(0, 0, 0, 3))
-    assert events.Action.PAUSE in scene.all(commands.Order)[-1].actions
+    scene.tell(events.RayDied("raylet"), events.HoldReport(0, 0, 0, 3))
+    assert events.Action.PAUSE in scene.all(commands.StepOrder)[-1].actions
     for rank in (0, 1):
-        scene.exits(rank, 0, at=Position(Stage.PAUSED, 4, uses_api=True))
+        scene.exits(rank, 0, at=RankStatus(Stage.PAUSED, 4, uses_api=True))
     scene.clears()
     (ended,) = scene.all(entries.Ended)
     assert (scene.blame(), ended.exit_code) == ([], 1)
@@ -196,6 +198,6 @@ def test_an_agent_that_cannot_start_fails_the_run():
 
 
 def test_dearer_saves_are_rarer_and_failures_make_them_more_frequent():
-    assert cadence.auto_interval(2, 0, 0) == 120
-    assert cadence.auto_interval(8, 0, 0) == 240
-    assert cadence.auto_interval(2, 0, 3) == 60
+    assert intervals.auto_interval(2, 0, 0) == 120
+    assert intervals.auto_interval(8, 0, 0) == 240
+    assert intervals.auto_interval(2, 0, 3) == 60

@@ -4,14 +4,14 @@ import pytest
 from scene import WORKERS
 from test_roster import Site, kinds
 
-from elaunch import commands, entries, events
-from elaunch.events import Position
-from elaunch.plan import Member
-from elaunch.supervisor.policy.outbox import Dismiss, Send
-from elaunch.supervisor.policy.roster import GIVE_UP_AFTER
+from elaunch.policy.node_pool import GIVE_UP_AFTER
+from elaunch.policy.outbox import Dismiss, Send
+from elaunch.protocol import commands, entries, events
+from elaunch.protocol.events import RankStatus
+from elaunch.protocol.plan import NodeIdentity
 
-NO_GPU = events.Raised(0, "local rank 1 has no GPU: this node shows 1", "", "device", 2)
-NO_CUDA = events.Raised(0, "DeviceError: torch finds only the CPU", "", "device", None)
+NO_GPU = events.ExceptionReport(0, "local rank 1 has no GPU: this node shows 1", "", "device", 2)
+NO_CUDA = events.ExceptionReport(0, "DeviceError: torch finds only the CPU", "", "device", None)
 SHORT = "it shows 1 NVIDIA GPU, and had 2 at the launch"
 
 
@@ -23,15 +23,15 @@ class GpuSite(Site):
         super().__init__(counts, *names, clustered=clustered)
 
     def member(self, name, rank):
-        return Member(name, rank, is_head=not self.nodes, devices=self.devices)
+        return NodeIdentity(name, rank, is_head=not self.nodes, devices=self.devices)
 
     def says(self, name, message):
         start = self.running[node := self.nodes[name].node]
-        self.tell(events.Relayed(node, start.attempt, self._ranks(start)[-1], message))
+        self.tell(events.RankReport(node, start.attempt, self._ranks(start)[-1], message))
 
     def trains(self, names):
         for name in names:
-            self.says(name, events.Accelerated("torch"))
+            self.says(name, events.AcceleratorStarted("torch"))
         self.wait(5)
 
     def fails(self, name, raised):
@@ -39,7 +39,9 @@ class GpuSite(Site):
         self.says(name, raised)
         if self.running.get(node) is start:
             rank = self._ranks(start)[-1]
-            self.tell(events.Exited(node, start.attempt, rank, 1, 0, False, Position(), [], ""))
+            self.tell(
+                events.WorkerExited(node, start.attempt, rank, 1, 0, False, RankStatus(), [], "")
+            )
         self.wait(3)
 
     def sent(self, kind):
@@ -58,7 +60,9 @@ def test_a_spare_takes_the_place_of_a_node_that_lost_a_gpu_which_is_then_given_u
     (incident,) = site.all(entries.Incident)
     assert (incident.kind, incident.ranks, site.hosts) == ("device", [3], "ac")
     assert "rank 3 on b has no GPU" in incident.summary
-    assert site.sent(commands.Check)[-1] == Send(1, commands.Check((), WORKERS, True, True))
+    assert site.sent(commands.CheckHealth)[-1] == Send(
+        1, commands.CheckHealth((), WORKERS, True, True)
+    )
     assert any(SHORT in notice.text for notice in site.all(entries.Notice))
     site.wait(int(GIVE_UP_AFTER))
     assert [(each.node, each.ended.exit_code) for each in site.all(Dismiss)] == [(1, 75)]
@@ -76,7 +80,7 @@ def test_the_ranks_own_word_counts_where_no_agent_can_see_a_device():
     site.trains("ab")
     site.fails("b", NO_GPU)
     assert (kinds(site), site.hosts) == (["device"], "ab")
-    assert site.sent(commands.Check)[-1].command.devices == 0
+    assert site.sent(commands.CheckHealth)[-1].command.devices == 0
 
 
 def test_attempts_are_held_to_a_framework_once_every_node_has_run_it_on_devices():
@@ -87,7 +91,7 @@ def test_attempts_are_held_to_a_framework_once_every_node_has_run_it_on_devices(
         site.wait(20)
         assert site.sent(commands.Start)[-1].command.accelerated == held
     site.join("c")
-    assert site.sent(commands.Check)[-1].command.devices == 1
+    assert site.sent(commands.CheckHealth)[-1].command.devices == 1
 
 
 def test_any_culprits_node_is_checked_and_a_sound_one_costs_no_time():
@@ -95,7 +99,7 @@ def test_any_culprits_node_is_checked_and_a_sound_one_costs_no_time():
     site.wait(5)
     site.crash("b")
     site.wait(1)
-    assert site.sent(commands.Check)[3:] == [Send(1, commands.Check((), again=True))]
+    assert site.sent(commands.CheckHealth)[3:] == [Send(1, commands.CheckHealth((), again=True))]
     assert (len(site.all(entries.AttemptStarted)), site.hosts) == (2, "ab")
 
 
@@ -136,4 +140,4 @@ def test_a_lone_node_is_checked_only_for_trouble_with_its_devices():
     site = GpuSite((1,), "a", clustered=False)
     site.crash("a")
     site.wait(5)
-    assert (kinds(site), site.sent(commands.Check)) == (["crash"], [])
+    assert (kinds(site), site.sent(commands.CheckHealth)) == (["crash"], [])

@@ -8,9 +8,9 @@ import pytest
 from scene import rules
 from simulator import Simulator
 
-from elaunch import entries
-from elaunch.plan import Nodes
-from elaunch.supervisor.policy import holdings
+from elaunch.policy.saving import snapshot_index
+from elaunch.protocol import entries
+from elaunch.protocol.plan import NodeConfig
 
 HAZARDS = {
     "lost": 0.1,
@@ -38,7 +38,7 @@ def simulate(seed):
     least = chance.randint(1, 3)
     counts = sorted({least, *(n for n in range(least, 5) if chance.random() < 0.6)})
     given = rules(max_restarts=chance.choice([1, 3, 100, 100]), every="2s")
-    nodes = Nodes(tuple(counts), gather=chance.choice([0, 3]), silence=4)
+    nodes = NodeConfig(tuple(counts), gather=chance.choice([0, 3]), silence=4)
     given = dataclasses.replace(given, nodes=nodes, clustered=True)
     hazards = {kind: rate for kind, rate in HAZARDS.items() if chance.random() < 0.6}
     world = Simulator(chance, given, counts[-1] + chance.randint(0, 1), hazards)
@@ -105,9 +105,9 @@ def test_ten_thousand_more():
 @pytest.mark.parametrize(
     ("target", "name", "flawed", "noticed"),
     [
-        (Nodes, "lease", property(lambda nodes: 2 * nodes.silence), "two live attempts"),
-        (holdings.Snapshot, "_has", lambda *_: True, "a part is on no node|stuck"),
-        (holdings.Holdings, "_drop", lambda *_: None, "stuck|not good"),
+        (NodeConfig, "lease", property(lambda nodes: 2 * nodes.silence), "two live attempts"),
+        (snapshot_index.IndexedSnapshot, "_has", lambda *_: True, "a part is on no node|stuck"),
+        (snapshot_index.SnapshotIndex, "_drop", lambda *_: None, "stuck|not good"),
     ],
 )
 def test_the_simulator_notices_a_flawed_rule(monkeypatch, target, name, flawed, noticed):

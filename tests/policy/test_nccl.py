@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from simulated_nccl import Job, in_torch
 
-from elaunch import commands, entries
+from elaunch.protocol import commands, entries
 
 TORCHS_TIMEOUT = 600
 LONG = 700  # seconds; past timeouts.step and torch's timeout
@@ -131,7 +131,7 @@ def test_a_pipeline_whose_counter_goes_backwards_is_making_progress(start, more)
         behind()
         job.wait(1)
     assert (world[1].status["enqueued"] < before) == (job.backend == "nccl")
-    assert (job.all(commands.Kill), job.all(entries.Suspected)) == ([], [])
+    assert (job.all(commands.Kill), job.all(entries.HangSuspected)) == ([], [])
 
 
 def test_a_stuck_stage_of_a_pipeline_is_named_and_an_idle_one_is_not(job):
@@ -155,7 +155,7 @@ def test_finished_batches_of_sends_and_receives_are_no_waiting(job):
         for work in exchange(world):
             work.finish()
     assert job.killed_after(LONG) is None
-    assert {rank.finding().waits_in for rank in job.ranks} == {None}
+    assert {rank.inspection().waits_in for rank in job.ranks} == {None}
 
 
 def test_the_rank_that_never_joins_a_batch_is_named(job):

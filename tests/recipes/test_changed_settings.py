@@ -13,7 +13,7 @@ from harness import environment
 TWO_STARTS = """
 import importlib, json, os, sys
 from elaunch.config.compose import compose
-from elaunch.plan import RECIPE_VARIABLE
+from elaunch.protocol.plan import RECIPE_VARIABLE
 
 OWN = {"librispeech": ["recipe.data=train"], "albert": ["recipe.loader_workers=0"]}
 for name in sys.argv[1:]:

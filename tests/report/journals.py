@@ -2,9 +2,9 @@
 
 from xml.etree import ElementTree
 
-from elaunch import entries, journal
-from elaunch.entries import Stint
-from elaunch.report import status
+from elaunch.journal import jsonl, status
+from elaunch.protocol import entries
+from elaunch.protocol.entries import AttemptTimes
 from elaunch.report.page import document
 
 HOSTILE = '</pre></title><script>alert(1)</script><img src="x">&amp;\x1b[31m\u202e'
@@ -24,7 +24,7 @@ class Run:
         self.add(entries.Launched(run_id, self.name, "a", 1, 1, {}, "/store", step))
 
     def add(self, entry):
-        self.lines[-1].append(journal.Line(self.now, entry))
+        self.lines[-1].append(jsonl.JournalRecord(self.now, entry))
 
     def start(self):
         """Each host has one rank."""
@@ -32,23 +32,23 @@ class Run:
         self.add(entries.AttemptStarted(self.attempt, len(self.hosts), ""))
         for rank, host in enumerate(self.hosts):
             self.add(entries.RanksStarted(self.attempt, host, {rank: 100 + rank}))
-        self.add(entries.Phased(self.attempt, 0, "starting"))
+        self.add(entries.PhaseChanged(self.attempt, 0, "starting"))
         self.now += 2
-        self.stint = None
+        self.attempt_times = None
 
     def train(self, first, last, metrics=lambda step: {"loss": 1 / step}):
         self.start()
-        self.add(entries.Phased(self.attempt, first, "step"))
+        self.add(entries.PhaseChanged(self.attempt, first, "step"))
         for step in range(first + 1, last + 1):
             self.now += 1
-            self.add(entries.Measured(self.attempt, step, metrics(step)))
-        self.stint = Stint(2, 1, last - first - 1, 0, last - first, last)
-        self.add(entries.Progress(self.attempt, last, None, metrics(last), [], self.stint))
+            self.add(entries.StepMetrics(self.attempt, step, metrics(step)))
+        self.attempt_times = AttemptTimes(2, 1, last - first - 1, 0, last - first, last)
+        self.add(entries.Progress(self.attempt, last, None, metrics(last), [], self.attempt_times))
 
     def fail(self, kind="crash", rank=0, summary="it broke", evidence="", after=1, **more):
         self.now += after
         self._worked(after)
-        step = self.stint and self.stint.step
+        step = self.attempt_times and self.attempt_times.step
         self.add(entries.Incident(self.attempt, kind, [rank], step, summary, evidence, **more))
 
     def end(self, state="finished", reason=""):
@@ -57,15 +57,19 @@ class Run:
         self.add(entries.Ended(state, 0, reason))
 
     def _worked(self, idle):
-        if self.stint:
-            self.add(entries.Worked(self.attempt, self.stint, 2 + self.stint.steps + idle))
+        if self.attempt_times:
+            self.add(
+                entries.AttemptTimed(
+                    self.attempt, self.attempt_times, 2 + self.attempt_times.steps + idle
+                )
+            )
 
     def write(self):
         self.folder.mkdir(exist_ok=True)
-        for segment in journal.segments(self.folder):
-            journal.path_of(self.folder, segment, "events").unlink()
+        for segment in jsonl.segments(self.folder):
+            jsonl.path_of(self.folder, segment, "events").unlink()
         for lines in self.lines:
-            writer = journal.Writer(self.folder)
+            writer = jsonl.SegmentWriter(self.folder)
             for line in lines:
                 writer.append(line)
             writer.close()
@@ -110,9 +114,9 @@ def hostile_run(folder):
     run = Run(folder, hosts=[f"{HOSTILE}{rank}" for rank in range(2)], name=HOSTILE)
     for first in (0, 10, 20):
         run.train(first, first + 12, lambda step: {HOSTILE: step, "loss": 1 / step})
-        run.add(entries.Phased(run.attempt, first, HOSTILE))
-        run.add(entries.Sampled(run.attempt, [1000, 9000], [1.0, 1.0], [0.5, 0.5]))
-        run.add(entries.Stored(run.attempt, first + 10, 1.0, 100, place=HOSTILE))
+        run.add(entries.PhaseChanged(run.attempt, first, HOSTILE))
+        run.add(entries.RankSamples(run.attempt, [1000, 9000], [1.0, 1.0], [0.5, 0.5]))
+        run.add(entries.CheckpointStored(run.attempt, first + 10, 1.0, 100, place=HOSTILE))
         run.add(entries.Notice(HOSTILE, warning=True))
         lists = dict.fromkeys(("details", "excerpt", "advice", "causes"), (HOSTILE,))
         texts = dict.fromkeys(("log", "stacks", "rows", "replay"), HOSTILE)

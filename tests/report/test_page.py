@@ -5,8 +5,8 @@ import math
 import pytest
 from journals import AS_SHOWN, Page, Run, hostile_run, words_of
 
-from elaunch import entries
-from elaunch.report import status
+from elaunch.journal import status
+from elaunch.protocol import entries
 from elaunch.report.page import costs, history, story
 
 
@@ -68,7 +68,9 @@ def test_the_verdict_follows_a_live_run(run):
     assert headline() == "Starting"
     run.train(0, 200)
     assert headline() == "Healthy"
-    run.add(entries.Suspected(entries.Incident(0, "hang", [1], 200, "rank 1 is late", "a stack")))
+    run.add(
+        entries.HangSuspected(entries.Incident(0, "hang", [1], 200, "rank 1 is late", "a stack"))
+    )
     assert headline() == "Standing still"
     assert "a stack" in run.page(alive=True).text("incidents")
     run.fail()
@@ -82,7 +84,7 @@ def test_the_verdict_follows_a_live_run(run):
     run.fail("hang", after=100)
     run.train(210, 220)
     assert headline() == "Running, but losing time"
-    run.add(entries.Progress(run.attempt, 220, None, {"loss": None}, [], run.stint))
+    run.add(entries.Progress(run.attempt, 220, None, {"loss": None}, [], run.attempt_times))
     assert headline() == "Diverged"
     assert run.page(alive=False).texts("verdict")[0].startswith("Dead")
 
@@ -121,7 +123,7 @@ def test_one_spike_among_many_steps_is_still_drawn_whether_kept_or_lost(run):
 def test_any_values_have_a_scale(run, values):
     for _ in range(2):
         run.train(0, len(values), lambda step: {"loss": values[step - 1]})
-        run.add(entries.Sampled(run.attempt, [0, None], [None, 0.0], [None, None]))
+        run.add(entries.RankSamples(run.attempt, [0, None], [None, 0.0], [None, None]))
         run.fail()
     run.end("failed")
     for page in (run.page(), run.page(alive=True)):
@@ -147,7 +149,7 @@ def test_among_1024_ranks_the_odd_ones_are_named_with_their_hosts(tmp_path):
         run.train(first, first + 10)
         memory = [30_000 if rank in (16, 17) else 9000 + rank % 50 for rank in ranks]
         waiting = [0.02 if rank in slow else 0.3 + rank % 5 / 100 for rank in ranks]
-        run.add(entries.Sampled(run.attempt, memory, [1.0] * 1024, waiting))
+        run.add(entries.RankSamples(run.attempt, memory, [1.0] * 1024, waiting))
     (findings,) = run.page(alive=True).all("findings")
     assert [words_of(it) for it in findings] == [
         "rank 613 on gpu-76 : the others wait for it: "
@@ -158,13 +160,13 @@ def test_among_1024_ranks_the_odd_ones_are_named_with_their_hosts(tmp_path):
 
 def test_launches_follow_each_other_and_the_world_size_may_change(run):
     run.train(0, 18)
-    run.add(entries.Sampled(0, [100, 100], [1.0, 1.0], [None, None]))
+    run.add(entries.RankSamples(0, [100, 100], [1.0, 1.0], [None, None]))
     run.end("preempted")
     run.now += 86400
     run.launch(step=18)
     run.hosts.append("c")
     run.train(18, 76)
-    run.add(entries.Sampled(1, [200, 200, 200], [1.0, 1.0, None], [None] * 3))
+    run.add(entries.RankSamples(1, [200, 200, 200], [1.0, 1.0, None], [None] * 3))
     run.end()
     page = run.page()
     assert page.texts("verdict") == ["Finished No incident in 1m 20s."]
@@ -185,7 +187,7 @@ def test_another_experiment_in_the_folder_starts_a_new_page(run):
 def test_an_unchanged_script_has_its_downtime_and_no_goodput(run):
     for fails in (True, False):
         run.start()
-        run.add(entries.Phased(run.attempt, 0, "running"))
+        run.add(entries.PhaseChanged(run.attempt, 0, "running"))
         run.now += 60
         run.fail() if fails else run.end()
     page = run.page()

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from journals import Page, Run
 
-from elaunch import journal
 from elaunch.cli import report
-from elaunch.errors import UsageError
+from elaunch.journal import jsonl
+from elaunch.protocol.errors import UsageError
 from harness import ROOT, elaunch, workload
 
 
@@ -48,7 +48,7 @@ def test_a_journal_cut_off_anywhere_has_a_page(tmp_path):
     run.fail()
     run.train(3, 8)
     run.write()
-    paths = [journal.path_of(tmp_path, 1, part) for part in ("events", "history")]
+    paths = [jsonl.path_of(tmp_path, 1, part) for part in ("events", "history")]
     wholes = {path: path.read_bytes() for path in paths}
     for tenths in range(10):
         for path, whole in wholes.items():

@@ -82,7 +82,7 @@ def test_a_daemon_of_a_failed_attempt_is_dead_before_the_next_starts(launcher):
 def test_a_killed_agent_or_fork_server_is_replaced(launcher):
     mishaps = "hang 0 start, hang 0 start"
     run = launcher.start("restart.max=2", workload("plain"), MISHAPS=mishaps)
-    for fired, victim in enumerate(["ray::AgentActor", "elaunch.worker.forkserver"], start=1):
+    for fired, victim in enumerate(["ray::AgentActor", "elaunch.forkserver.server"], start=1):
         run.until(lambda fired=fired: len(run.notes("mishap")) == fired)
         run.named(victim)[0].kill()
     assert run.finish().blame() == [("node-lost", [0], None)] * 2

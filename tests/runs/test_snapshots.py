@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import elaunch
-from elaunch import entries, journal
-from elaunch.checkpoint import reader, series
+from elaunch.checkpoint import reader, step_folders
 from elaunch.checkpoint.storage import open_folder
-from elaunch.events import SAVING
+from elaunch.journal import jsonl
+from elaunch.protocol import entries
+from elaunch.protocol.events import SAVING
 from harness import Launcher, workload
 
 MIB = 1 << 20
@@ -24,14 +25,14 @@ def start(launcher, *settings, steps=0, **env):
 
 def recorded(run, kind):
     folder = run.folder / "run"
-    lines = [line for n in journal.segments(folder) for line in journal.read_events(folder, n)]
+    lines = [line for n in jsonl.segments(folder) for line in jsonl.read_events(folder, n)]
     return [line.entry for line in lines if isinstance(line.entry, kind)]
 
 
 def snapshot_past(run, step=0, attempt=0):
     def newest():
         folder = run.folder / "run"
-        line = journal.last_progress(folder, 1)
+        line = jsonl.last_progress(folder, 1)
         return line and line.entry.attempt == attempt and (line.entry.snapshot or 0) > step
 
     run.until(newest)
@@ -73,7 +74,7 @@ def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stor
     first, second = recorded(run, entries.Resumed)
     assert (first.source, second.source) == ("memory", "memory")
     assert 0 < first.step < run.notes("torn")[0]["step"]
-    (stored,) = recorded(run, entries.Stored)
+    (stored,) = recorded(run, entries.CheckpointStored)
     assert second.step < stored.step == status["good_step"]
     assert status["goodput"]["seconds"]["restart"] > 0
     require_whole(run)
@@ -81,39 +82,39 @@ def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stor
 
 def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
     run = start(launcher, "checkpoint.every=50", "checkpoint.keep=99", MISHAPS="kill 1 now")
-    run.until(lambda: recorded(run, entries.Stored))
-    scribe, root = run.named("scribe")[0], open_folder(run.folder / "run/checkpoints")
-    scribe.suspend()
-    held_up = series.committed_steps(root)[-1] + 50
+    run.until(lambda: recorded(run, entries.CheckpointStored))
+    uploader, root = run.named("scribe")[0], open_folder(run.folder / "run/checkpoints")
+    uploader.suspend()
+    held_up = step_folders.committed_steps(root)[-1] + 50
     run.until(lambda: {n["rank"] for n in run.notes("step") if n["step"] > held_up} == {0, 1})
     cue(run, 1, "now")
     (resumed,) = run.until(lambda: recorded(run, entries.Resumed))
     assert resumed.source == "memory"
-    assert resumed.step >= held_up > series.committed_steps(root)[-1]
+    assert resumed.step >= held_up > step_folders.committed_steps(root)[-1]
 
-    scribe.resume()
-    run.until(lambda: held_up in series.committed_steps(root))
-    assert reader.verify(root / series.step_name(held_up)).origin.attempt == 0
+    uploader.resume()
+    run.until(lambda: held_up in step_folders.committed_steps(root))
+    assert reader.verify(root / step_folders.step_name(held_up)).origin.attempt == 0
 
     # With no writer, the ranks store a step themselves, and then a new writer is tried.
-    scribe.kill()
-    run.until(lambda: None in [each.stall for each in recorded(run, entries.Stored)[:-1]])
+    uploader.kill()
+    run.until(lambda: None in [each.stall for each in recorded(run, entries.CheckpointStored)[:-1]])
     run.process.terminate()
     assert "the writer died" in run.finish(75).output
-    assert recorded(run, entries.Stored)[-1].stall is not None
+    assert recorded(run, entries.CheckpointStored)[-1].stall is not None
     require_whole(run)
 
 
 def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
     run = start(launcher, "checkpoint.every=5", steps=8, MISHAPS="wait 0 6")
-    run.until(lambda: recorded(run, entries.Stored))
-    scribe = run.named("scribe")[0]
-    scribe.suspend()
+    run.until(lambda: recorded(run, entries.CheckpointStored))
+    uploader = run.named("scribe")[0]
+    uploader.suspend()
     (run.folder / "notes/go").touch()
     snapshot_past(run, 7)
     os.kill(run.notes("step")[-1]["pid"], signal.SIGKILL)
     assert [each.step for each in run.until(lambda: recorded(run, entries.Resumed))] == [8]
-    scribe.kill()
+    uploader.kill()
     assert run.finish().status()["good_step"] == 8
     require_whole(run)
 
@@ -122,9 +123,9 @@ def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
 def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(launcher):
     mishaps = "save 0 3 0, save 0 again 0, stop 0 now, wait 0 restore 1"
     run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
-    run.until(lambda: recorded(run, entries.Stored))
-    scribe = run.named("scribe")[0]
-    scribe.suspend()
+    run.until(lambda: recorded(run, entries.CheckpointStored))
+    uploader = run.named("scribe")[0]
+    uploader.suspend()
     cue(run, 0, "again")
     run.until(lambda: len(run.notes("mishap")) == 2)
     snapshot_past(run, run.notes("step")[-1]["step"] + 100)
@@ -135,8 +136,8 @@ def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(
     run.until(lambda: [rank["phase"] for rank in run.status()["ranks"]] == [SAVING] * 2)
     os.kill(run.notes("step")[-1]["pid"], signal.SIGKILL)
     run.until(lambda: len(run.notes("mishap")) == 4)
-    scribe.resume()
-    run.until(lambda: len(recorded(run, entries.Stored)) == 2)
+    uploader.resume()
+    run.until(lambda: len(recorded(run, entries.CheckpointStored)) == 2)
     (run.folder / "notes/go").touch()
     assert [each.source for each in run.until(lambda: recorded(run, entries.Resumed))] == ["memory"]
     run.process.terminate()
@@ -148,7 +149,7 @@ def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(
 def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there(launcher):
     mishaps = "save 0 3 0, hang 0 now, stop 1 now"
     run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
-    snapshot_past(run, run.until(lambda: recorded(run, entries.Stored))[0].step)
+    snapshot_past(run, run.until(lambda: recorded(run, entries.CheckpointStored))[0].step)
     cue(run, 0, "now")
     hung = run.until(lambda: run.notes("mishap")[1:])[0]
     cue(run, 1, "now")
@@ -162,12 +163,12 @@ def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there
 
 def test_replicas_that_drift_apart_are_rolled_back_to_storage(launcher):
     run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3, drift 1 now")
-    run.until(lambda: recorded(run, entries.Stored))
+    run.until(lambda: recorded(run, entries.CheckpointStored))
     cue(run, 1, "now")
     (resumed,) = run.until(lambda: recorded(run, entries.Resumed))
     run.process.terminate()
     assert "hold different values at tables/" in run.finish(75).output
-    assert resumed.step == recorded(run, entries.Stored)[0].step
+    assert resumed.step == recorded(run, entries.CheckpointStored)[0].step
     require_whole(run)
 
 
@@ -181,8 +182,10 @@ def test_snapshots_fit_their_budget_or_are_not_taken(launcher, budget, mode):
     status = run.finish().status()
     assert status["snapshots"]["mode"] == mode
     assert "each takes 8.2 MiB, of snapshot.memory=" in run.output
-    assert [each.step for each in recorded(run, entries.Stored)] == [5, 10, 15, 20]
-    assert {each.stall is None for each in recorded(run, entries.Stored)} == {mode == "off"}
+    assert [each.step for each in recorded(run, entries.CheckpointStored)] == [5, 10, 15, 20]
+    assert {each.stall is None for each in recorded(run, entries.CheckpointStored)} == {
+        mode == "off"
+    }
     require_whole(run)
 
 
@@ -203,12 +206,12 @@ def test_snapshots_are_given_up_when_the_ranks_need_the_memory(launcher):
 
 def test_a_lost_agent_takes_its_snapshots_along_and_storage_serves(launcher):
     run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3")
-    (stored,) = run.until(lambda: recorded(run, entries.Stored))
+    (stored,) = run.until(lambda: recorded(run, entries.CheckpointStored))
     snapshot_past(run, stored.step)
-    scribe = run.named("scribe")[0]
+    uploader = run.named("scribe")[0]
     run.named("ray::AgentActor")[0].kill()
     snapshot_past(run, stored.step, attempt=1)
-    assert scribe not in run.alive()
+    assert uploader not in run.alive()
     run.process.terminate()
     run.finish(75)
     assert [each.step for each in recorded(run, entries.Resumed)] == [stored.step]

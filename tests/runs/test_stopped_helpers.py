@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from elaunch import processes
-from elaunch.launcher.stopped import StoppedHelpers
+from elaunch.launcher.children import StoppedHelpers
+from elaunch.system import processes
 from harness import wait_for, workload
 
 FAMILY = """
@@ -57,7 +57,7 @@ def test_the_only_agent_is_replaced_after_the_silence_that_was_asked_for(launche
 def test_stopped_helpers_still_clear_up_after_a_killed_launcher(launcher):
     run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
     run.until(lambda: run.notes("mishap"))
-    for name in ("elaunch.supervisor.main", "elaunch.worker.forkserver"):
+    for name in ("elaunch.supervisor.main", "elaunch.forkserver.server"):
         run.named(name)[0].suspend()
     run.process.kill()
     wait_for(lambda: not run.alive(), lambda: str(run.alive()))

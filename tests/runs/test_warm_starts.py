@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from elaunch.worker.warm.witness import Context
+from elaunch.forkserver.import_recorder import ImportContext
 from harness import WORKLOADS, Launcher
 
 LIBRARY = """
@@ -104,7 +104,7 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
     fixed = restart(run, 2)[0]
     assert (fixed["mine"], fixed["same"][1]) == (22, "fixed")
 
-    run.named("elaunch.worker.warm.template")[0].kill()
+    run.named("elaunch.forkserver.template")[0].kill()
     assert restart(run, 3)[0]["warm"] == [False, False]
     (launcher.folder / "end").touch()
     assert "ranks start cold from now on" in run.finish().output
@@ -180,5 +180,5 @@ def test_a_working_directory_is_trusted_if_the_next_attempt_has_it_too(
     tmp_path, monkeypatch, folder, sources, arguments, trusted
 ):
     monkeypatch.chdir(tmp_path)
-    context = Context({}, [], folder=str(tmp_path / folder))
+    context = ImportContext({}, [], folder=str(tmp_path / folder))
     assert bool(context.trusting(sources, ["code/train.py", *arguments]).folder) == trusted

@@ -67,7 +67,7 @@ KINDS = [
     Kind("loader killed", "kill", "loader", ("any",), "crash", only="torch"),
     Kind("agent killed", "kill", "agent", ALWAYS, "node-lost", "all", weight=2),
     Kind("fork server killed", "kill", "fork server", ALWAYS, "node-lost", "all"),
-    Kind("scribe killed", "kill", "scribe", ("any", "write")),
+    Kind("uploader killed", "kill", "uploader", ("any", "write")),
     Kind("template killed", "kill", "template", ALWAYS),
     Kind("spare killed", "kill", "spare", ("any",)),
     Kind("supervisor killed", "kill", "supervisor", ALWAYS, exit_code=1),
@@ -78,10 +78,10 @@ KINDS = [
     Kind("launcher preempted", "preempt", "launcher", ALWAYS, "preempted", "nobody", 75),
     Kind("everything preempted", "preempt", "everything", ALWAYS, "preempted", "nobody", 75),
     Kind("Ctrl-C", "interrupt", "launcher", ALWAYS, exit_code=130),
-    *_paused("agent", "scribe", "fork server", "template", "supervisor", "raylet", "gcs"),
+    *_paused("agent", "uploader", "fork server", "template", "supervisor", "raylet", "gcs"),
     *_paused("launcher", "everything"),
     Kind("agent frozen", "freeze", "agent", ("any", "write", "restore"), "node-lost", "all"),
-    Kind("scribe frozen", "freeze", "scribe", ("any", "write")),
+    Kind("uploader frozen", "freeze", "uploader", ("any", "write")),
     *_frozen("fork server", "template", "supervisor", "raylet", "gcs"),
     Kind("rank paused", "pause", "rank", ("any", "write")),
     Kind("outage", "cut_store", "store", ("any", "write", "down"), weight=2),
@@ -94,7 +94,7 @@ MOMENTS = sorted({moment for kind in KINDS for moment in kind.moments})
 # What comes first, so that there is a restart, a launch or a fault in which to strike.
 _ENDS_LAUNCH = ("launcher killed", "launcher preempted", "supervisor killed", "Ctrl-C")
 _ENDS_ATTEMPT = ("kill", "kill", "raise", "rank killed", "agent killed", "nan")
-_LASTS = ("outage", "agent paused", "supervisor paused", "fork server paused", "scribe paused")
+_LASTS = ("outage", "agent paused", "supervisor paused", "fork server paused", "uploader paused")
 _FROZEN = ("supervisor frozen", "fork server frozen", "template frozen")
 _PAIRS = ("kill", "raise", "segfault", "leave", "hang", "freeze")
 

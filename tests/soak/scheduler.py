@@ -14,16 +14,16 @@ from pathlib import Path
 
 import psutil
 
-from elaunch import processes
+from elaunch.system import processes
 from harness import ELAUNCH, WORKLOADS, environment, is_alive
 
 PATIENCE = 240.0
 _LOOK_INTERVAL = 0.02
 _COMMANDS = {
     "supervisor": "elaunch.supervisor.main",
-    "fork server": "elaunch.worker.forkserver",
-    "template": "elaunch.worker.warm.template",
-    "scribe": "elaunch.agent.snapshots.scribe",
+    "fork server": "elaunch.forkserver.server",
+    "template": "elaunch.forkserver.template",
+    "uploader": "elaunch.snapshots.uploader",
     "agent": "ray::AgentActor",
     "raylet": "raylet/raylet ",
     "gcs": "gcs/gcs_server ",

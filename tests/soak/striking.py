@@ -10,11 +10,11 @@ import time
 import psutil
 from scheduler import Stuck
 
-from elaunch import processes
+from elaunch.system import processes
 from harness import is_alive, notes
 
-# All but a rank's and the scribe's may outlast `timeouts.step`, since they stop its clock too.
-_LONGEST_PAUSES = {"rank": 5.0, "scribe": 10.0}
+# All but a rank's and the uploader's may outlast `timeouts.step`, since they stop its clock too.
+_LONGEST_PAUSES = {"rank": 5.0, "uploader": 10.0}
 _LONGEST_PAUSE, _LONGEST_OUTAGE = 16.0, 6.0
 _TARGET_PATIENCE = 20.0
 _WHILE_A_RANK_STAYS = ("start", "restore", "save")
@@ -90,9 +90,9 @@ def _at_its_moment(job, fault, fired):
             _await(job, fault.number)
             afterwards.callback((job.notes / f"go-{fault.number}").touch)
         elif moment == "write":
-            scribe = _stop_in_a_write(job)
+            uploader = _stop_in_a_write(job)
             if (fault.kind.action, fault.kind.target) not in _STOPS_THE_SCRIBE:
-                afterwards.callback(_send, [scribe], signal.SIGCONT)
+                afterwards.callback(_send, [uploader], signal.SIGCONT)
         began = time.time()
         if not own:
             _ACTIONS[fault.kind.action](job, fault)
@@ -100,17 +100,17 @@ def _at_its_moment(job, fault, fired):
 
 
 def _stop_in_a_write(job):
-    """The scribe, stopped while a checkpoint has a folder and no manifest."""
+    """The uploader, stopped while a checkpoint has a folder and no manifest."""
     steps, deadline = job.folder / "disk/steps", time.monotonic() + _TARGET_PATIENCE
     while time.monotonic() < deadline:
-        (scribe,), before = _targets(job, "scribe"), set(os.listdir(steps))
+        (uploader,), before = _targets(job, "uploader"), set(os.listdir(steps))
         while not (new := set(os.listdir(steps)) - before) and time.monotonic() < deadline:
             time.sleep(0.001)
-        _stop(job, [scribe])
-        if new and is_alive(scribe) and not (steps / max(new) / "manifest.json").exists():
-            return scribe
-        _send([scribe], signal.SIGCONT)
-    raise NoTarget("no write of the scribe's was caught")
+        _stop(job, [uploader])
+        if new and is_alive(uploader) and not (steps / max(new) / "manifest.json").exists():
+            return uploader
+        _send([uploader], signal.SIGCONT)
+    raise NoTarget("no write of the uploader's was caught")
 
 
 def _targets_of(job, fault):
@@ -184,7 +184,7 @@ def _cut_store(job, fault):
     exits, seen, shown = len(job.exit_codes), len(job.entries("Notice")), len(job.output())
     job.point_store(job.store.name)
     job.holds.discard("down")
-    _send(job.find("scribe"), signal.SIGCONT)  # if it was stopped in a write
+    _send(job.find("uploader"), signal.SIGCONT)  # if it was stopped in a write
     if fault.moment == "down":
         job.until(lambda: "waiting for the store" in job.output()[shown:], "a launch to wait")
     else:
@@ -220,7 +220,7 @@ def _await_notice(job, seen, words):
     job.until(noticed, f"a warning of {words!r}")
 
 
-_STOPS_THE_SCRIBE = {("pause", "scribe"), ("pause", "everything"), ("freeze", "scribe")}
+_STOPS_THE_SCRIBE = {("pause", "uploader"), ("pause", "everything"), ("freeze", "uploader")}
 _ACTIONS = {
     "kill": _kill,
     "preempt": _signal(signal.SIGTERM),

@@ -10,8 +10,8 @@ import tomllib
 import pytest
 
 from elaunch import frameworks
-from elaunch.errors import install_hint
-from elaunch.supervisor import ray_versions
+from elaunch.cluster import ray_versions
+from elaunch.protocol.errors import install_hint
 from harness import ROOT, elaunch
 
 SURVEY = """

@@ -10,20 +10,20 @@ import venv
 
 import pytest
 
-from elaunch import commands, events
-from elaunch.channel import Channel, readable
-from elaunch.config import checked, settings
-from elaunch.plan import Run, Seat
-from elaunch.status_page import Page
-from elaunch.worker.program.server import ProgramServer
-from elaunch.worker.program.tracking import Program
-from elaunch.worker.spawning import Spawn
+from elaunch.config import parsing, settings
+from elaunch.forkserver.program_server import ProgramServer
+from elaunch.forkserver.program_tracker import ProgramTracker
+from elaunch.forkserver.spawning import Spawn
+from elaunch.protocol import commands, events
+from elaunch.protocol.plan import RankContext, RunConfig
+from elaunch.system.channel import Channel, readable
+from elaunch.system.status_page import StatusPage
 from harness import PATIENCE, ROOT, wait_for
 
 # What `elaunch.init` and an optimizer's step do, without the time that a framework takes to import.
 PREAMBLE = """\
 import os, signal, sys, time
-from elaunch.events import Stage
+from elaunch.protocol.events import Stage
 from elaunch.worker.program import attaching
 def init():
     link = attaching.link_for_api()
@@ -39,8 +39,8 @@ def run(tmp_path, tmp_path_factory):
     """Runs a shell script, in which `py CODE` is a Python that has `init` and `step`."""
     given = settings.Settings()
     given.timeouts.shutdown = 10 * PATIENCE
-    timeouts, checkpoints = checked.timeouts(given), checked.checkpoints(given, "")
-    facts = Run("id", "", 0, None, timeouts, checkpoints, signals=(signal.SIGTERM,))
+    timeouts, checkpoints = parsing.timeouts(given), parsing.checkpoints(given, "")
+    facts = RunConfig("id", "", 0, None, timeouts, checkpoints, signals=(signal.SIGTERM,))
     place = {"RANK": "0", "WORLD_SIZE": "1"}
     server = ProgramServer(f"{tmp_path_factory.mktemp('s')}/s")
     (tmp_path / "preamble.py").write_text(PREAMBLE)
@@ -57,8 +57,8 @@ def run(tmp_path, tmp_path_factory):
             shell = subprocess.Popen(
                 ["bash", "-c", function + text], cwd=tmp_path, env=env, stdout=output
             )
-        request = Spawn(0, Seat(facts, attempt=0, snapshot=7), place, {})
-        program = Program(request, shell.pid, Page.new_descriptor(), theirs.detach())
+        request = Spawn(0, RankContext(facts, attempt=0, snapshot=7), place, {})
+        program = ProgramTracker(request, shell.pid, StatusPage.new_descriptor(), theirs.detach())
 
         def is_over():
             program.code = shell.poll()
@@ -75,8 +75,8 @@ def run(tmp_path, tmp_path_factory):
         return types.SimpleNamespace(
             code=code,
             lines=(tmp_path / "output").read_text().splitlines(),
-            raised=[each.summary for each in messages if isinstance(each, events.Raised)],
-            said=" ".join(each.text for each in messages if isinstance(each, events.Said)),
+            raised=[each.summary for each in messages if isinstance(each, events.ExceptionReport)],
+            said=" ".join(each.text for each in messages if isinstance(each, events.LogMessage)),
         )
 
     yield run
@@ -157,7 +157,7 @@ def test_what_the_probe_noted_is_kept_as_a_python_becomes_the_rank_and_not_for_t
 
 
 def test_an_order_that_comes_during_an_evaluation_reaches_the_next_loop(run):
-    order = commands.Order(attempt=0, step=5, actions=frozenset({events.Action.SAVE}))
+    order = commands.StepOrder(attempt=0, step=5, actions=frozenset({events.Action.SAVE}))
     text = "py 'step()'; py 'signal.alarm(60); print(init().channel.receive().step)'"
     assert run(text, [order]).lines == ["5"]
 

@@ -8,9 +8,9 @@ import venv
 
 import pytest
 
+from elaunch.forkserver.shell_scripts import with_interpreter
 from elaunch.launcher.targets import target_of
 from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_FOLDER
-from elaunch.worker.program.shells import with_interpreter
 from harness import WORKLOADS, Launcher, workload
 
 # It closes every descriptor but the standard streams, as `conda run` does.

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import elaunch
-from elaunch.checkpoint.finite import Flaw
+from elaunch.checkpoint.finite import NonFiniteValue
 from elaunch.checkpoint.group import Group
-from elaunch.events import Measured
-from elaunch.worker.health import Health
+from elaunch.protocol.events import MetricsReport
+from elaunch.worker.finite_check import FiniteCheck
 from elaunch.worker.link import this_rank
-from elaunch.worker.metrics import Meter
+from elaunch.worker.metrics import MetricSampler
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def test_metrics_never_wait_for_the_device():
         send = list.append
 
     sent = Link()
-    meter, loss = Meter(sent), jnp.float32(2)
+    meter, loss = MetricSampler(sent), jnp.float32(2)
     ready = False
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(loss), "is_ready", lambda _: ready)  # a device that lags behind
@@ -216,7 +216,7 @@ def test_metrics_never_wait_for_the_device():
         assert sent == []
         ready = True
         meter.offer(2, 9, {"loss": loss, "rate": 0.0})
-    assert sent[0] == Measured(1, 9, {"loss": 2.0, "rate": 0.5})
+    assert sent[0] == MetricsReport(1, 9, {"loss": 2.0, "rate": 0.5})
 
 
 def test_the_last_steps_metrics_are_sent_however_soon_they_come():
@@ -224,12 +224,12 @@ def test_the_last_steps_metrics_are_sent_however_soon_they_come():
         send = list.append
 
     sent = Link()
-    meter, loss = Meter(sent), jnp.float32(2)
+    meter, loss = MetricSampler(sent), jnp.float32(2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(loss), "is_ready", lambda _: False)
         meter.offer(8, 9, {"loss": 3.0})
         meter.offer(9, 9, {"loss": loss})
-    assert sent == [Measured(8, 9, {"loss": 3.0}), Measured(9, 9, {"loss": 2.0})]
+    assert sent == [MetricsReport(8, 9, {"loss": 3.0}), MetricsReport(9, 9, {"loss": 2.0})]
 
 
 @pytest.mark.parametrize("ending", ["total", "stop", "break"])
@@ -243,7 +243,7 @@ def test_the_last_steps_metrics_are_sent_once_however_the_loop_ends(new_job, mon
         job.commit(state, loss=float(step))
         if (ending, step) == ("break", 4):
             break
-    measured = [(each.step, each.metrics) for each in sent if isinstance(each, Measured)]
+    measured = [(each.step, each.metrics) for each in sent if isinstance(each, MetricsReport)]
     assert measured == [(1, {"loss": 0.0}), (job.step, {"loss": job.step - 1.0})]
 
 
@@ -289,7 +289,7 @@ def test_only_the_infinities_of_the_first_commit_are_allowed_after_a_resume_too(
 
 
 def test_a_path_can_be_allowed_to_hold_nan():
-    health = Health(Group(), this_rank(), ("model/cache", "*/history"))
-    health.vet([{"model/cache/0": Flaw.NAN, "eval/history@rank0": Flaw.NAN}])
+    health = FiniteCheck(Group(), this_rank(), ("model/cache", "*/history"))
+    health.vet([{"model/cache/0": NonFiniteValue.NAN, "eval/history@rank0": NonFiniteValue.NAN}])
     with pytest.raises(elaunch.NonFinite, match="model/cached"):
-        health.vet([{"model/cached": Flaw.NAN}])
+        health.vet([{"model/cached": NonFiniteValue.NAN}])

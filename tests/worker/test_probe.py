@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from elaunch.frameworks import private_apis
-from elaunch.status_page import Page
-from elaunch.worker.probe.lookout import Lookout
+from elaunch.system.status_page import StatusPage
+from elaunch.worker.probe import ProbeThread
 from harness import Launcher
 
 PRELUDE = """
@@ -101,16 +101,16 @@ class Sensor:
 
 @pytest.mark.parametrize(("failures", "warned"), [(1, False), (1000, True)])
 def test_a_sensor_that_keeps_failing_is_warned_of_once(monkeypatch, failures, warned):
-    warnings, page, answers = [], Page(), queue.SimpleQueue()
+    warnings, page, answers = [], StatusPage(), queue.SimpleQueue()
     monkeypatch.setattr(private_apis, "_problems", {})
     monkeypatch.setattr(private_apis, "_listeners", [warnings.append])
     monkeypatch.setitem(sys.modules, "framework", SimpleNamespace(__version__="1.0"))
-    lookout = Lookout(SimpleNamespace(page=page, send=answers.put))
-    lookout.add("framework", Sensor(failures))
+    probe_thread = ProbeThread(SimpleNamespace(page=page, send=answers.put))
+    probe_thread.add("framework", Sensor(failures))
     for _ in range(2):
         question = page.add_question()
         assert answers.get(timeout=60).question == question
-    lookout.stop()
+    probe_thread.stop()
     assert (len(warnings), page.position().blind) == (warned, warned)
     assert all("KeyError: 'pg_status" in each and "no culprit" in each for each in warnings)
 

@@ -13,7 +13,7 @@ import numpy as np
 from script import mishap, note
 
 import elaunch
-from elaunch.checkpoint.snapshot import copying
+from elaunch.snapshots import copying
 
 
 def copy_half(placed, region, copy=copying.copy):

@@ -13,7 +13,7 @@ from typing import Any
 import fsspec
 
 from elaunch.adapters import ownership
-from elaunch.adapters.loop import ForeignLoop
+from elaunch.adapters.loop import FrameworkLoop
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _OURS = "elaunch-step-"
@@ -33,7 +33,7 @@ class ElaunchCallback:
         return made
 
     def __init__(self) -> None:
-        self._loop = ForeignLoop()
+        self._loop = FrameworkLoop()
         self._folder = ""
 
     def __reduce__(self) -> tuple[Any, ...]:

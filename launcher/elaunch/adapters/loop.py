@@ -7,12 +7,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from elaunch.cadence import passes
 from elaunch.checkpoint.group import joined_group
-from elaunch.errors import UsageError
-from elaunch.events import Action, Restored, Saved, Stage, covers
-from elaunch.plan import DRILL_VARIABLE
-from elaunch.worker.metrics import Meter
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import Action, Restored, Saved, Stage, covers
+from elaunch.protocol.intervals import passes
+from elaunch.protocol.plan import DRILL_VARIABLE
+from elaunch.worker.metrics import MetricSampler
 from elaunch.worker.orders import FromAgent
 from elaunch.worker.program.attaching import link_for_api
 from elaunch.worker.termination import Termination, shield_loader_workers
@@ -25,13 +25,15 @@ def _orders() -> FromAgent | None:
     return FromAgent(link.page, link.channel, period=0) if link.channel else None
 
 
-class ForeignLoop:
+class FrameworkLoop:
     def __init__(self) -> None:
         self._link = link = link_for_api()
-        self.run = link.seat.run if link.seat else None
-        if link.seat and (link.seat.run.replay is not None or link.seat.focus.skip):
+        self.run = link.rank_context.run if link.rank_context else None
+        if link.rank_context and (
+            link.rank_context.run.replay is not None or link.rank_context.retry_plan.skip
+        ):
             raise UsageError("only a job.steps loop can replay or skip a step")
-        if link.seat and DRILL_VARIABLE in os.environ:
+        if link.rank_context and DRILL_VARIABLE in os.environ:
             raise UsageError(
                 "only a job.steps loop can be drilled: Trainer and Lightning keep checkpoints in "
                 "the script's own folder, where a drill would resume from a real run's, or "
@@ -40,15 +42,15 @@ class ForeignLoop:
         link.page.set_uses_api()
         if self.run:
             shield_loader_workers(self.run.signals)
-        self._meter, self._termination = Meter(link), Termination()
+        self._meter, self._termination = MetricSampler(link), Termination()
         self._leads = False
         self._step = 0
         self._total: int | None = None
         self.pausing = False
 
-    def __reduce__(self) -> tuple[type["ForeignLoop"], tuple[()]]:
+    def __reduce__(self) -> tuple[type["FrameworkLoop"], tuple[()]]:
         """Callbacks get copied and pickled, which the link to the agent cannot be."""
-        return ForeignLoop, ()
+        return FrameworkLoop, ()
 
     def begin(self, step: int, total: int | None, source: str | None, own_sigterm: bool) -> None:
         """`own_sigterm`: the framework has a handler for that signal, which does not save."""

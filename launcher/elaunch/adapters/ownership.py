@@ -6,9 +6,9 @@ import os
 import msgspec
 
 from elaunch.checkpoint.storage import open_folder
-from elaunch.errors import UsageError
-from elaunch.experiment import differences
-from elaunch.plan import Run
+from elaunch.config.experiment import differences
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.plan import RunConfig
 
 _FILE = ".elaunch-owner.json"
 _used: set[str] = set()  # by earlier loops of this process
@@ -20,7 +20,7 @@ class _Owner(msgspec.Struct):
     version: int = 1
 
 
-def claim(run: Run | None, url: str, newest: float | None) -> None:
+def claim(run: RunConfig | None, url: str, newest: float | None) -> None:
     """`newest` is when the checkpoint to resume from was written. Every rank calls this."""
     if run is None:
         return
@@ -49,10 +49,10 @@ def claim(run: Run | None, url: str, newest: float | None) -> None:
         folder.replace(_FILE, msgspec.json.encode(ours))
 
 
-def _owns(run: Run, owner: _Owner) -> bool:
+def _owns(run: RunConfig, owner: _Owner) -> bool:
     changes = differences(owner.experiment or {}, run.experiment or {}, run.defaults)
     return owner.run_dir == _home(run) and not changes
 
 
-def _home(run: Run) -> str:
+def _home(run: RunConfig) -> str:
     return run.head_dir or run.dir

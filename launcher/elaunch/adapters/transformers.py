@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 
 from elaunch.adapters import ownership
-from elaunch.adapters.loop import ForeignLoop
+from elaunch.adapters.loop import FrameworkLoop
 from elaunch.checkpoint.group import joined_group
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)", re.ASCII)
@@ -26,7 +26,7 @@ class ElaunchCallback(transformers.TrainerCallback):
     """
 
     def __init__(self) -> None:
-        self._loop = ForeignLoop()
+        self._loop = FrameworkLoop()
         self._source: str | None = None
         self._save_began = 0.0
         _resume_unasked()

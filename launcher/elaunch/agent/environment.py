@@ -4,10 +4,10 @@ import socket
 from pathlib import Path
 from signal import Signals
 
-from elaunch import frameworks, network
-from elaunch.commands import Start
-from elaunch.plan import ACCELERATED_VARIABLE, LOOPBACK, Plan
-from elaunch.system import accelerators
+from elaunch import frameworks
+from elaunch.protocol.commands import Start
+from elaunch.protocol.plan import ACCELERATED_VARIABLE, LOOPBACK, LaunchPlan
+from elaunch.system import accelerators, network
 
 
 def reserve_port(address: str) -> socket.socket:
@@ -18,7 +18,7 @@ def reserve_port(address: str) -> socket.socket:
     return holder
 
 
-def variables(plan: Plan, start: Start, local_rank: int, error_file: Path) -> dict[str, str]:
+def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path) -> dict[str, str]:
     rank = start.node_rank * plan.workers_per_node + local_rank
     world_size = start.nodes * plan.workers_per_node
     values = {
@@ -49,7 +49,7 @@ def variables(plan: Plan, start: Start, local_rank: int, error_file: Path) -> di
     return {name: str(value) for name, value in values.items()}
 
 
-def lasting_defaults(plan: Plan) -> dict[str, str]:
+def lasting_defaults(plan: LaunchPlan) -> dict[str, str]:
     """Those that are the same in every attempt. Libraries read them as they are imported."""
     values = {"OMP_NUM_THREADS": "1"} if plan.workers_per_node > 1 else {}
     compile_cache = f"{plan.run.dir}/compiled" if plan.restarts.compile_cache else None
@@ -58,7 +58,7 @@ def lasting_defaults(plan: Plan) -> dict[str, str]:
     return values
 
 
-def defaults(plan: Plan, start: Start) -> dict[str, str]:
+def defaults(plan: LaunchPlan, start: Start) -> dict[str, str]:
     """For the variables that the user has not set."""
     values = lasting_defaults(plan)
     if start.address == LOOPBACK:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import elaunch
-from elaunch.findings import Frame, FrameTag
+from elaunch.protocol.diagnostics import Frame, FrameTag
 
 # These are names because the agent must not import torch or JAX. A test checks that each exists.
-PROBE_THREAD = "elaunch.worker.probe.lookout"
-SCRIPT_STARTERS = ("elaunch.worker.boot", "elaunch.worker.warm.template")
+PROBE_THREAD = "elaunch.worker.probe"
+SCRIPT_STARTERS = ("elaunch.worker.boot", "elaunch.forkserver.template")
 TAGS = {
-    "elaunch.frameworks.torch.store": FrameTag.KV_STORE,
-    "elaunch.frameworks.jax.store": FrameTag.KV_STORE,
+    "elaunch.frameworks.torch.kv_store": FrameTag.KV_STORE,
+    "elaunch.frameworks.jax.kv_store": FrameTag.KV_STORE,
     "elaunch.frameworks.torch.sensor": FrameTag.TORCH_SENSOR,
 }
 

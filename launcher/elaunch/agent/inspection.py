@@ -14,12 +14,12 @@ from typing import Literal
 import msgspec
 import psutil
 
-from elaunch import processes
 from elaunch.agent import frame_tags, stacks
-from elaunch.agent.worker import Worker
-from elaunch.events import Answer
-from elaunch.findings import Finding, Process, Thread
-from elaunch.text import encodable
+from elaunch.agent.worker_handle import WorkerHandle
+from elaunch.protocol.diagnostics import ProcessStacks, RankInspection, ThreadStack
+from elaunch.protocol.events import ProbeAnswer
+from elaunch.protocol.text import encodable
+from elaunch.system import processes
 
 _ANSWER_WAIT, _PATIENCE, _NATIVE_PATIENCE = 2.0, 30.0, 240.0
 _PARALLEL = 8
@@ -32,20 +32,22 @@ _DISK_WAIT_LOOKS, _DISK_WAIT_POLL = 5, 0.04  # a moment's disk wait means nothin
 class _Subject:
     """What the loop hands over. The worker itself may be closed at any time."""
 
-    known: Finding
+    known: RankInspection
     pid: int
     page_file: int
     compiling: bool
     question: int | None  # None if no probe is there to answer
-    answers: queue.SimpleQueue[Answer]
+    answers: queue.SimpleQueue[ProbeAnswer]
 
 
-def begin(live: dict[int, Worker], native: bool, done: Callable[[list[Finding]], None]) -> None:
+def begin(
+    live: dict[int, WorkerHandle], native: bool, done: Callable[[list[RankInspection]], None]
+) -> None:
     subjects = []
     for rank, worker in live.items():
         if worker.pid:
             counts = worker.page.counts()
-            known = Finding(
+            known = RankInspection(
                 rank,
                 collectives=counts.collectives,
                 optimizer_steps=counts.optimizer_steps,
@@ -70,7 +72,7 @@ def begin(live: dict[int, Worker], native: bool, done: Callable[[list[Finding]],
     threading.Thread(target=inspect_all, name="inspection", daemon=True).start()
 
 
-def _inspect(subject: _Subject, native: bool, deadline: float) -> Finding:
+def _inspect(subject: _Subject, native: bool, deadline: float) -> RankInspection:
     try:
         answer = _answer(subject, deadline)
         family = [_process(subject.pid, subject, native)]
@@ -78,7 +80,7 @@ def _inspect(subject: _Subject, native: bool, deadline: float) -> Finding:
             children = psutil.Process(subject.pid).children(recursive=True)[:_MOST_CHILDREN]
             family += [_process(child.pid, subject, native) for child in children]
     except Exception as error:  # the supervisor waits for a finding, however poor
-        answer, family = None, [Process(subject.pid, "", "", (), encodable(repr(error)))]
+        answer, family = None, [ProcessStacks(subject.pid, "", "", (), encodable(repr(error)))]
     finally:
         os.close(subject.page_file)
     return msgspec.structs.replace(
@@ -90,7 +92,7 @@ def _inspect(subject: _Subject, native: bool, deadline: float) -> Finding:
     )
 
 
-def _answer(subject: _Subject, deadline: float) -> Answer | None:
+def _answer(subject: _Subject, deadline: float) -> ProbeAnswer | None:
     if subject.question is None or processes.state_of(subject.pid) == "T":
         return None
     with contextlib.suppress(queue.Empty):
@@ -101,7 +103,7 @@ def _answer(subject: _Subject, deadline: float) -> Answer | None:
     return None
 
 
-def _process(pid: int, subject: _Subject, native: bool) -> Process:
+def _process(pid: int, subject: _Subject, native: bool) -> ProcessStacks:
     state = _state(pid)
     wchan = _proc(pid, "wchan") if state == "in disk wait" else ""
     note = "" if wchan in ("", "0") else f"the kernel has it in {wchan}"
@@ -116,10 +118,10 @@ def _process(pid: int, subject: _Subject, native: bool) -> Process:
                 threads = stacks.by_faulthandler(pid, subject.page_file)
         note = note or ("" if threads else str(refusal))
     kept = (
-        Thread(thread.name, frame_tags.tagged(thread.frames)[:_MOST_FRAMES])
+        ThreadStack(thread.name, frame_tags.tagged(thread.frames)[:_MOST_FRAMES])
         for thread in threads[:_MOST_THREADS]
     )
-    return Process(pid, _proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note)
+    return ProcessStacks(pid, _proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note)
 
 
 def _state(pid: int) -> Literal["", "stopped", "in disk wait"]:

@@ -1,13 +1,84 @@
-"""A rank's output: into its log file, and in whole lines to the console."""
+"""Where an attempt's output goes beside the ranks' own logs: the console, and torchrun's files."""
 
 import collections
+import contextlib
+import io
+import os
 import re
+import string
+import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
 
-from elaunch.agent.clues import Clues
-from elaunch.agent.log_file import LogFile
-from elaunch.events import Stream
-from elaunch.redaction import quote, quote_end
+from elaunch.agent.log_matching import LogMatcher
+from elaunch.protocol.commands import Start
+from elaunch.protocol.entries import Ended, Entry, Notice
+from elaunch.protocol.events import Output, Signalled, Stream
+from elaunch.protocol.plan import LaunchPlan
+from elaunch.system import run_folder
+from elaunch.system.channel import Channel
+from elaunch.system.redaction import quote, quote_end
+
+
+class Launcher(Protocol):
+    """What an agent needs from its node's launcher, or from the host that stands in for one."""
+
+    plan: LaunchPlan
+    signals: Channel[Signalled] | None
+
+    def show(self, message: Output | Entry) -> None: ...
+    def resign(self, notice: Notice) -> None: ...
+    def close(self, ended: Ended) -> None: ...
+
+
+class LauncherLink:
+    def __init__(self, plan: LaunchPlan) -> None:
+        self.plan = plan
+        self.signals: Channel[Signalled] | None = Channel.connect(plan.console_socket, Signalled)
+        self._channel = self.signals
+
+    def show(self, message: Output | Entry) -> None:
+        self._channel.send(message)
+
+    def resign(self, notice: Notice) -> None:
+        self._channel.send(notice)
+
+    def close(self, ended: Ended) -> None:
+        if self.plan.member and not self.plan.member.is_head:
+            self._channel.send(ended)
+
+
+class LogFile:
+    """At half of `max_size` the file becomes `<name>.1`, in place of the one before."""
+
+    def __init__(self, path: Path, max_size: int) -> None:
+        self.path = path
+        self._half = max_size // 2
+        self._size = 0
+        self._file: io.FileIO | None = None
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab", buffering=0)
+            self._size = self._file.tell()
+
+    def write(self, data: bytes) -> None:
+        data = data[-self._half :]
+        with contextlib.suppress(OSError):
+            if self._file and self._size + len(data) > self._half:
+                with contextlib.suppress(FileNotFoundError):  # somebody has cleared up
+                    os.replace(self.path, f"{self.path}.1")
+                old, self._file = self._file, self.path.open("ab", buffering=0)
+                self._size = 0
+                old.close()
+            if self._file:
+                self._size += self._file.write(data)
+
+    def close(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
 
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13
@@ -23,8 +94,10 @@ _CHATTER = re.compile(
 
 
 class RankLog:
-    def __init__(self, file: LogFile, show: Callable[[Stream, bytes], None], clues: Clues) -> None:
-        self.path, self.clues = file.path, clues
+    def __init__(
+        self, file: LogFile, show: Callable[[Stream, bytes], None], log_matches: LogMatcher
+    ) -> None:
+        self.path, self.log_matches = file.path, log_matches
         self._file, self._show = file, show
         self._unfinished: dict[Stream, bytes] = collections.defaultdict(bytes)
         self._idle: set[Stream] = set()
@@ -68,4 +141,120 @@ class RankLog:
         if shown := _CHATTER.sub(b"", data) if chatty else data:
             self._show(stream, shown)
         self._file.write(data)
-        self.clues.scan(data)
+        self.log_matches.scan(data)
+
+
+_NAMES: dict[Stream, str] = {1: "stdout", 2: "stderr"}
+_HOLD_SECONDS, _HOLD_BYTES = 3.0, 1 << 16
+_RANK_PREFIX = re.compile(rb"^\[rank\d+\]: ?")  # torch's, on a traceback
+
+
+class OutputRouter:
+    """While the ranks start, only one is heard on standard error, and the others a little later.
+
+    So a message with which all of them fail, such as a script's usage, is shown once.
+    """
+
+    def __init__(self, plan: LaunchPlan, start: Start, show: Callable[[Output], None]) -> None:
+        self._settings, self._size, self._show = plan.logs, plan.diagnosis.log_size, show
+        self._role, self._first_rank = plan.workers.role, start.node_rank * plan.workers_per_node
+        self._own_folder = run_folder.logs_of(Path(plan.run.dir), start.attempt)
+        self._folder = self._own_folder
+        if plan.logs.dir:
+            launch = f"{plan.workers.id or plan.run.id}_{plan.run.id}-{plan.run.generation}"
+            self._folder = Path(plan.logs.dir, launch, f"attempt_{start.restarts}")
+        self._files: dict[Path, LogFile] = {}
+        self._mid_line: set[tuple[int, Stream]] = set()
+        self._starting = True
+        self._speaker: int | None = None
+        self._said = b""
+        self._held: dict[int, bytes] = {}
+        self._held_since = 0.0
+        self._refusing: set[int] = set()  # local ranks
+
+    def error_file(self, local_rank: int) -> Path:
+        """For `@record`. Its folder exists."""
+        path = self._own_folder / f"rank-{self._first_rank + local_rank}.error.json"
+        if self._settings.dir:
+            path = self._folder / str(local_rank) / "error.json"
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # a new head may count its attempts from 0 again
+        return path
+
+    def write(self, local_rank: int, stream: Stream, data: bytes) -> None:
+        settings = self._settings
+        teed = settings.tee.has(local_rank, stream)
+        if teed or settings.redirects.has(local_rank, stream):
+            self._file(f"{local_rank}/{_NAMES[stream]}.log").write(data)
+            if not teed:
+                return
+        if settings.ranks and local_rank not in settings.ranks:
+            return
+        if stream == 2 and self._refusing and local_rank not in self._refusing:
+            return
+        if stream == 2 and self._starting and self._holds(local_rank, data):
+            return
+        self._pass_on(local_rank, stream, data)
+
+    def note_refusal(self, rank: int) -> None:
+        """Its message ends the run, and would be buried under the others' connection errors."""
+        self._refusing.add(rank - self._first_rank)
+
+    def tick(self, ranks_got_going: bool) -> None:
+        self._starting &= not ranks_got_going
+        if self._held and (ranks_got_going or time.monotonic() > self._held_since + _HOLD_SECONDS):
+            self._release(drop_repeats=False)
+
+    def close(self, failed: bool) -> None:
+        self._release(drop_repeats=failed)
+        for file in self._files.values():
+            file.close()
+
+    def _holds(self, local_rank: int, data: bytes) -> bool:
+        self._speaker = local_rank if self._speaker is None else self._speaker
+        if local_rank == self._speaker:
+            self._said = (self._said + data)[-_HOLD_BYTES:]
+            return False
+        self._held_since = self._held_since if self._held else time.monotonic()
+        self._held[local_rank] = self._held.get(local_rank, b"") + data
+        if len(self._held[local_rank]) > _HOLD_BYTES:
+            self.tick(ranks_got_going=True)
+        return True
+
+    def _release(self, drop_repeats: bool) -> None:
+        held, self._held = self._held, {}
+        for local_rank, data in held.items():
+            if not (drop_repeats and _lines(data) <= _lines(self._said)):
+                self._pass_on(local_rank, 2, data)
+
+    def _pass_on(self, local_rank: int, stream: Stream, data: bytes) -> None:
+        if self._settings.tee.has(local_rank, stream):
+            lines = self._prefixed(local_rank, stream, data)
+            texts = [text.encode() for text in self._settings.duplicates[stream - 1]]
+            if wanted := [line for line in lines if any(text in line for text in texts)]:
+                self._file(f"filtered_{_NAMES[stream]}.log").write(b"".join(wanted))
+            data = b"".join(lines)
+        self._show(Output(stream, data))
+
+    def _prefixed(self, local_rank: int, stream: Stream, data: bytes) -> list[bytes]:
+        prefix = string.Template(self._settings.prefix).safe_substitute(
+            role_name=self._role, rank=self._first_rank + local_rank, local_rank=local_rank
+        )
+        lines = [prefix.encode() + line for line in data.splitlines(keepends=True)]
+        if (local_rank, stream) in self._mid_line:
+            lines[0] = lines[0].removeprefix(prefix.encode())
+        self._mid_line.discard((local_rank, stream))
+        if not data.endswith((b"\n", b"\r")):
+            self._mid_line.add((local_rank, stream))
+        return lines
+
+    def _file(self, name: str) -> LogFile:
+        path = self._folder / name
+        if path not in self._files:
+            self._files[path] = LogFile(path, self._size)
+        return self._files[path]
+
+
+def _lines(data: bytes) -> set[bytes]:
+    return {_RANK_PREFIX.sub(b"", line) for line in data.splitlines()}

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
-from elaunch.findings import Frame, Thread
-from elaunch.status_page import STACKS_SIGNAL
-from elaunch.text import encodable
+from elaunch.protocol.diagnostics import Frame, ThreadStack
+from elaunch.protocol.text import encodable
+from elaunch.system.status_page import STACKS_SIGNAL
 
 _SPY_TIMEOUT, _NATIVE_TIMEOUT = 5.0, 30.0
 _SPY_TRIES = 3  # a running process may change under a read that does not pause it
@@ -39,7 +39,7 @@ class _SpyThread(msgspec.Struct):
     os_thread_id: int | None = None
 
 
-def by_spy(pid: int, native: bool) -> tuple[Thread, ...]:
+def by_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     program = shutil.which("py-spy", path=search)
     if program is None:
@@ -59,7 +59,7 @@ def by_spy(pid: int, native: bool) -> tuple[Thread, ...]:
             threads.reverse()
             threads.sort(key=lambda t: t.os_thread_id != pid and t.thread_name != "MainThread")
             return tuple(
-                Thread(
+                ThreadStack(
                     t.thread_name or "", tuple(Frame(f.name, f.filename, f.line) for f in t.frames)
                 )
                 for t in threads
@@ -70,7 +70,7 @@ def by_spy(pid: int, native: bool) -> tuple[Thread, ...]:
     raise NoStacks(f"py-spy: {reason.removeprefix('Error: ')}")
 
 
-def by_faulthandler(pid: int, page_file: int) -> tuple[Thread, ...]:
+def by_faulthandler(pid: int, page_file: int) -> tuple[ThreadStack, ...]:
     """For a rank, or a fork of one. They share the file, so ask one at a time."""
     if not _handles(pid, STACKS_SIGNAL):  # the signal would kill it
         raise NoStacks("it has no handler that dumps its stacks")
@@ -85,7 +85,7 @@ def by_faulthandler(pid: int, page_file: int) -> tuple[Thread, ...]:
         if dump == before and dump.endswith(b"\n"):
             break
     threads = [
-        Thread("", tuple(map(_frame, _DUMPED_FRAME.findall(text))))
+        ThreadStack("", tuple(map(_frame, _DUMPED_FRAME.findall(text))))
         for text in reversed(dump.decode(errors="replace").split("\n\n"))
     ]
     if not any(thread.frames for thread in threads):

@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from elaunch.checkpoint import live, loading, manifest, saving, series
+from elaunch.checkpoint import flatten, loading, manifest, saving, step_folders
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint
+from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.group import Group, joined_group
 from elaunch.checkpoint.manifest import Manifest
-from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.storage import Folder, open_folder
 
 _DATA_FILE = re.compile(r"data-(\d+)-[0-9a-f]{8}-r\d+-\d+\.safetensors", re.ASCII)
@@ -36,14 +36,14 @@ def save(
     and compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
     """
     folder, joined = open_folder(url, storage_options), joined_group()
-    spread = joined.size > 1 and live.needs_all_ranks(tree)
+    spread = joined.size > 1 and flatten.needs_all_ranks(tree)
     if spread and collective is False:
         raise ValueError("this tree is spread over the ranks, so it needs collective=True")
     group = joined if collective or spread else Group(joined.rank)
-    outline = group.together(lambda: outline_of(tree, joined.rank))
+    outline = group.together(lambda: flatten_tree(tree, joined.rank))
 
     def begin() -> str:
-        if series.is_series(folder):
+        if step_folders.is_series(folder):
             raise CheckpointError(f"{folder} holds a job's steps; save into a folder of its own")
         _replaceable_files(folder)
         return f"data-{int(time.time())}-{secrets.token_hex(4)}"
@@ -70,7 +70,7 @@ def load(
     """
     folder, joined = open_folder(url, storage_options), joined_group()
     if collective is None:
-        collective = joined.size > 1 and live.needs_all_ranks(like)
+        collective = joined.size > 1 and flatten.needs_all_ranks(like)
     group = joined if collective else Group(joined.rank, joined.size)
     loaded = loading.load_newest(
         folder,

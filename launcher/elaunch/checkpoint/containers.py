@@ -11,7 +11,7 @@ from typing import Any
 
 from elaunch.checkpoint import plugins
 from elaunch.checkpoint.errors import DamagedCheckpoint
-from elaunch.checkpoint.nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
+from elaunch.checkpoint.tree_nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
 
 _GROUPS: dict[GroupKind, type] = {
     "list": list,

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from elaunch.checkpoint import boxes, dtypes, loading, nodes, reader
+from elaunch.checkpoint import boxes, dtypes, loading, reader, tree_nodes
 from elaunch.checkpoint.arrays.blocks import HostBlock, Raw, raw_dtype
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.header import encode_header
 from elaunch.checkpoint.manifest import Manifest
-from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.checkpoint.writer import encode_header
 
 _WINDOW_BYTES = 16 << 20
 
@@ -33,7 +33,9 @@ def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
     def attempt(candidate: Folder) -> tuple[Manifest, Exported]:
         stored = reader.open_checkpoint(candidate)
         leaves = list(_leaves(loading.subtree(stored.tree, path), ""))
-        tensors = [(key, node.name) for key, node in leaves if isinstance(node, nodes.ArrayNode)]
+        tensors = [
+            (key, node.name) for key, node in leaves if isinstance(node, tree_nodes.ArrayNode)
+        ]
         if not tensors:
             raise StateMismatch(f"{path or 'the tree'} holds no arrays")
         # The widest elements go first, which keeps every tensor aligned.
@@ -51,7 +53,7 @@ def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
             yield from _data(candidate, stored, [name for _, name in tensors])
 
         open_folder(draft.parent).write(draft.name, content)
-        left_out = [key for key, node in leaves if not isinstance(node, nodes.ArrayNode)]
+        left_out = [key for key, node in leaves if not isinstance(node, tree_nodes.ArrayNode)]
         return stored, Exported(len(tensors), draft.stat().st_size, left_out)
 
     try:
@@ -63,11 +65,11 @@ def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
 
 
 def _leaves(node: Node, key: str) -> Iterator[tuple[str, Node]]:
-    if isinstance(node, nodes.PerRankNode) and node.buffer:
+    if isinstance(node, tree_nodes.PerRankNode) and node.buffer:
         node = node.ranks[0]
-    if not isinstance(node, nodes.BRANCHES):
+    if not isinstance(node, tree_nodes.BRANCHES):
         yield key, node
-    for label, child in nodes.children(node):
+    for label, child in tree_nodes.children(node):
         yield from _leaves(child, f"{key}.{label}" if key else label)
 
 

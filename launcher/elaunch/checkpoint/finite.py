@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 
-class Flaw(enum.IntFlag):
+class NonFiniteValue(enum.IntFlag):
     NAN = 1
     PLUS_INFINITY = 2
     MINUS_INFINITY = 4
@@ -30,7 +30,7 @@ _FLOATS = {
 }
 
 
-class Allowance(msgspec.Struct, frozen=True):
+class AllowedNonFinite(msgspec.Struct, frozen=True):
     """What a job's state may hold that is not finite."""
 
     known: Flaws  # by path
@@ -67,7 +67,12 @@ def flaws_in(data: memoryview, dtype: str) -> int:
     positive = int(np.maximum.reduce(np.frombuffer(data, f"<i{size}")))
     negative = int(np.maximum.reduce(np.frombuffer(data, f"<u{size}"))) - (1 << 8 * size - 1)
     found = 0
-    for highest, infinity in ((positive, Flaw.PLUS_INFINITY), (negative, Flaw.MINUS_INFINITY)):
+    for highest, infinity in (
+        (positive, NonFiniteValue.PLUS_INFINITY),
+        (negative, NonFiniteValue.MINUS_INFINITY),
+    ):
         if highest >= limit:
-            found |= infinity if highest == limit and dtype != "float8_e4m3fn" else Flaw.NAN
+            found |= (
+                infinity if highest == limit and dtype != "float8_e4m3fn" else NonFiniteValue.NAN
+            )
     return int(found)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from elaunch.checkpoint import errors, plugins
-from elaunch.checkpoint.board import Board
+from elaunch.checkpoint.kv_store import KVStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,12 +37,12 @@ class _Outcome(msgspec.Struct):
 class Group:
     rank: int = 0
     size: int = 1
-    board: Board | None = None  # None: this rank acts alone
+    kv_store: KVStore | None = None  # None: this rank acts alone
     timeout: float = 3600.0
 
     @property
     def leads(self) -> bool:
-        return self.rank == 0 or self.board is None
+        return self.rank == 0 or self.kv_store is None
 
     def collect(
         self, work: Callable[[], T], part: Any, conclude: Callable[[list[T]], R], result: Any
@@ -52,26 +52,26 @@ class Group:
         `part` and `result` are the two functions' return types. A checkpoint error on any rank
         is raised on all of them, and only after all have finished their work.
         """
-        if self.board is None or self.size == 1:
+        if self.kv_store is None or self.size == 1:
             return conclude([work()])
-        board, turn, others = self.board, next(_ROUNDS), range(1, self.size)
+        kv_store, turn, others = self.kv_store, next(_ROUNDS), range(1, self.size)
         mine = _outcome_of(work)
         if self.leads:
-            parts = [mine, *(self._fetch(board, f"{turn}/part/{rank}") for rank in others)]
+            parts = [mine, *(self._fetch(kv_store, f"{turn}/part/{rank}") for rank in others)]
             verdict = _outcome_of(lambda: conclude([outcome.unwrap(part) for outcome in parts]))
-            keys = _post(board, f"{turn}/verdict", verdict)
+            keys = _post(kv_store, f"{turn}/verdict", verdict)
             # The leader may host the store, so it must not leave before the others have read.
             for rank in others:
-                board.wait(f"{turn}/heard/{rank}", self.timeout)
-                board.remove(f"{turn}/heard/{rank}")
+                kv_store.wait(f"{turn}/heard/{rank}", self.timeout)
+                kv_store.remove(f"{turn}/heard/{rank}")
             for key in keys:
-                board.remove(key)
+                kv_store.remove(key)
         else:
-            keys = _post(board, f"{turn}/part/{self.rank}", mine)
-            verdict = self._fetch(board, f"{turn}/verdict")
+            keys = _post(kv_store, f"{turn}/part/{self.rank}", mine)
+            verdict = self._fetch(kv_store, f"{turn}/verdict")
             for key in keys:
-                board.remove(key)
-            board.put(f"{turn}/heard/{self.rank}", b"1")
+                kv_store.remove(key)
+            kv_store.put(f"{turn}/heard/{self.rank}", b"1")
         conclusion: R = verdict.unwrap(result)
         return conclusion
 
@@ -85,19 +85,19 @@ class Group:
         self.collect(lambda: results.append(work()), None, lambda _: None, None)
         return results[0]
 
-    def _fetch(self, board: Board, key: str) -> _Outcome:
-        pages = int(board.wait(f"{key}/pages", self.timeout))
-        data = b"".join(board.wait(f"{key}/page{page}", self.timeout) for page in range(pages))
+    def _fetch(self, kv_store: KVStore, key: str) -> _Outcome:
+        pages = int(kv_store.wait(f"{key}/pages", self.timeout))
+        data = b"".join(kv_store.wait(f"{key}/page{page}", self.timeout) for page in range(pages))
         return msgspec.msgpack.decode(data, type=_Outcome)
 
 
-def _post(board: Board, key: str, outcome: _Outcome) -> list[str]:
+def _post(kv_store: KVStore, key: str, outcome: _Outcome) -> list[str]:
     data = msgspec.msgpack.encode(outcome)
     starts = range(0, len(data), _PAGE_BYTES)
     pages = {f"{key}/page{n}": data[start : start + _PAGE_BYTES] for n, start in enumerate(starts)}
     pages[f"{key}/pages"] = b"%d" % len(starts)
     for name, page in pages.items():
-        board.put(name, page)
+        kv_store.put(name, page)
     return list(pages)
 
 
@@ -113,6 +113,6 @@ def _outcome_of(work: Callable[[], object]) -> _Outcome:
 def joined_group() -> Group:
     """The ranks of the torch or JAX group that this process has joined, or itself alone."""
     for plugin in plugins.imported():
-        if (found := plugin.board()) and found[1] > 1:
+        if (found := plugin.kv_store()) and found[1] > 1:
             return Group(*found)
     return Group()

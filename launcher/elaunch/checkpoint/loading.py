@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from elaunch.checkpoint import manifest, nodes, pipeline, reader, series
+from elaunch.checkpoint import manifest, pipeline, reader, step_folders, tree_nodes
 from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
-from elaunch.checkpoint.fitting import Fitter
 from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.load_plan import LoadPlanner
 from elaunch.checkpoint.manifest import Manifest
-from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.storage import Folder
-from elaunch.errors import did_you_mean
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.protocol.errors import did_you_mean
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Loaded(Generic[T]):
 
 
 def load_newest(
-    folder: Folder, group: Group, fit: Callable[[Folder, Manifest, Fitter], T]
+    folder: Folder, group: Group, fit: Callable[[Folder, Manifest, LoadPlanner], T]
 ) -> Loaded[T]:
     """Read the checkpoint in `folder`, or else the newest good one of its steps."""
 
@@ -39,10 +39,10 @@ def load_newest(
 def load(
     find: Callable[[], tuple[Folder, Manifest]],
     group: Group,
-    fit: Callable[[Folder, Manifest, Fitter], T],
+    fit: Callable[[Folder, Manifest, LoadPlanner], T],
 ) -> tuple[Manifest, T]:
     folder, stored = group.together(find)
-    fitter = Fitter(stored.arrays, group.rank, group.size)
+    fitter = LoadPlanner(stored.arrays, group.rank, group.size)
     # No rank changes anything until the state is known to fit on all of them.
     fitted = group.together(lambda: fit(folder, stored, fitter))
     wanted = ((fill.name, fill.target().blocks) for fill in fitter.fills)
@@ -72,7 +72,9 @@ def first_good(
 
 def candidates(folder: Folder) -> list[str]:
     """The names of a folder's checkpoints, newest first. "" means that it is one itself."""
-    steps = [series.step_name(step) for step in reversed(series.committed_steps(folder))]
+    steps = [
+        step_folders.step_name(step) for step in reversed(step_folders.committed_steps(folder))
+    ]
     return steps or ([] if folder.size(manifest.NAME) is None else [""])
 
 
@@ -80,15 +82,15 @@ def subtree(node: Node, path: str) -> Node:
     """The node at a path such as `model` or `optimizer/state/0`."""
     walked, rest = "", path.strip("/")
     while rest:
-        inner = dict(nodes.children(node))
+        inner = dict(tree_nodes.children(node))
         # A key may itself hold a slash, so the longest one that matches wins.
         key = max((k for k in inner if f"{rest}/".startswith(f"{k}/")), key=len, default=None)
         if key is None:
             wanted = rest.partition("/")[0]
             known = ", ".join(list(inner)[:12]) or "no keys"
             raise StateMismatch(
-                f"there is no {nodes.join(walked, wanted)!r}: {walked or 'the tree'} holds "
+                f"there is no {tree_nodes.join(walked, wanted)!r}: {walked or 'the tree'} holds "
                 f"{known}.{did_you_mean(wanted, inner)}"
             )
-        node, walked, rest = inner[key], nodes.join(walked, key), rest[len(key) + 1 :]
+        node, walked, rest = inner[key], tree_nodes.join(walked, key), rest[len(key) + 1 :]
     return node

@@ -8,12 +8,12 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-from elaunch.checkpoint import boxes, dtypes, nodes
+from elaunch.checkpoint import boxes, dtypes, tree_nodes
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat, NoCheckpoint
-from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.storage import Folder
-from elaunch.text import format_size
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.protocol.text import format_size
 
 NAME = "manifest.json"
 FORMAT = "elaunch-checkpoint"
@@ -182,18 +182,18 @@ def _validate_array(name: str, info: ArrayInfo, shards: list[Shard]) -> int:
 
 
 def _validate_node(node: Node, manifest: Manifest, depth: int) -> None:
-    _require(depth <= nodes.MAX_DEPTH, "is nested too deeply")
+    _require(depth <= tree_nodes.MAX_DEPTH, "is nested too deeply")
     inner: list[Node] = []
     match node:
-        case nodes.ArrayNode():
+        case tree_nodes.ArrayNode():
             _require(node.name in manifest.arrays, "refers to an array that it does not list")
-        case nodes.ItemsNode():
+        case tree_nodes.ItemsNode():
             inner = node.items
-        case nodes.KeyedNode():
+        case tree_nodes.KeyedNode():
             inner = [part for item in node.items for part in item]
-        case nodes.ObjectNode():
+        case tree_nodes.ObjectNode():
             inner = [node.state]
-        case nodes.PerRankNode():
+        case tree_nodes.PerRankNode():
             _require(node.ranks, "has per-rank state of no rank")
             inner = node.ranks
     for child in inner:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from elaunch.checkpoint import plugins
-from elaunch.checkpoint.stateful import Stateful, has_state_dict
+from elaunch.checkpoint.plugins import Stateful, has_state_dict
 
 
 def stateful(value: Any) -> Stateful | None:

@@ -7,15 +7,33 @@ They are loaded by name, once the script has imported the framework or a checkpo
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal
 
-from elaunch.checkpoint.board import Board
 from elaunch.checkpoint.errors import CheckpointError
-from elaunch.checkpoint.nodes import ValueNode
-from elaunch.checkpoint.stateful import Stateful
+from elaunch.checkpoint.kv_store import KVStore
+from elaunch.checkpoint.tree_nodes import Node, ValueNode
+
+
+@dataclass(frozen=True)
+class Stateful:
+    """Any object with a state. Its own `load` judges whether a stored state fits."""
+
+    state: Callable[[], Any]
+    load: Callable[[Any], object]
+    # What to fill in place. With none, `load` gets new arrays: it may well clear its own first.
+    template: Callable[[], Any] | None = None
+    strict: bool = False  # the stored state must have just the template's arrays
+    misfit: Callable[[Node], str | None] = lambda stored: None
+    optimizer: str = ""
+    parameters: Sequence[Any] = ()
+
+
+def has_state_dict(value: object) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
 
 FrameworkName = Literal["torch", "jax"]
 FRAMEWORKS: tuple[FrameworkName, ...] = ("torch", "jax")
@@ -28,7 +46,7 @@ class Plugin:
     name: FrameworkName
     array_types: tuple[type, ...]
     # This process's rank, the world size and the board, if it has joined the framework's group.
-    board: Callable[[], tuple[int, int, Board] | None]
+    kv_store: Callable[[], tuple[int, int, KVStore] | None]
     stateful: Callable[[Any], Stateful | None]
     # A container's children, and a function that builds the container from new ones.
     take_apart: Callable[[Any], tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None] = (

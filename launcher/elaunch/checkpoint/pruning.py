@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from elaunch.checkpoint import claims, manifest, series
+from elaunch.checkpoint import fencing, manifest, step_folders
 from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat
 from elaunch.checkpoint.manifest import Manifest
-from elaunch.checkpoint.series import Author
+from elaunch.checkpoint.step_folders import SaveId
 from elaunch.checkpoint.storage import Folder
 
 _DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
@@ -66,12 +66,12 @@ class Pruner:
         self._keep = keep
         self._commits: dict[int, _Commit | None] = {}  # None: not ours to remove
 
-    def prune(self, author: Author, step: int, stored: Manifest) -> None:
+    def prune(self, author: SaveId, step: int, stored: Manifest) -> None:
         """Tidy up after `author` has committed `stored` at `step`."""
-        claims.require_newest(self._root, author.generation, author.attempt)
+        fencing.require_newest(self._root, author.generation, author.attempt)
         self._commits[step] = _commit_of(stored)
         self._sweep(step, author)
-        present = series.step_folders(self._root)
+        present = step_folders.step_folders(self._root)
         for other in present:
             if other not in self._commits:
                 self._look_at(other, author)
@@ -86,7 +86,7 @@ class Pruner:
                     self._folder(old).remove(name)
             self._sweep(old, author)
 
-    def _look_at(self, step: int, author: Author) -> None:
+    def _look_at(self, step: int, author: SaveId) -> None:
         if self._folder(step).is_link():  # to another run's checkpoint
             self._commits[step] = None
             return
@@ -100,19 +100,23 @@ class Pruner:
         if self._commits[step]:
             self._sweep(step, author)
 
-    def _sweep(self, step: int, author: Author) -> None:
+    def _sweep(self, step: int, author: SaveId) -> None:
         """Remove what earlier saves left in a step's folder and its manifest does not name."""
         folder, commit = self._folder(step), self._commits.get(step)
         for name in folder.entries():
-            wrote = series.author_of(name)
+            wrote = step_folders.author_of(name)
             abandoned = wrote and wrote < author and not (commit and name in commit.files)
-            if abandoned or _DRAFT.fullmatch(name) or (name == series.FINISHED and not commit):
+            if (
+                abandoned
+                or _DRAFT.fullmatch(name)
+                or (name == step_folders.FINISHED and not commit)
+            ):
                 folder.remove(name)
         if not commit:
             folder.remove_if_empty()
 
     def _folder(self, step: int) -> Folder:
-        return self._root / series.step_name(step)
+        return self._root / step_folders.step_name(step)
 
 
 def _commit_of(stored: Manifest) -> _Commit | None:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from elaunch.checkpoint import nodes
+from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.errors import ReplicaMismatch
+from elaunch.checkpoint.flatten import FlatTree
 from elaunch.checkpoint.manifest import ArrayInfo
-from elaunch.checkpoint.nodes import Node
-from elaunch.checkpoint.outline import Outline
+from elaunch.checkpoint.tree_nodes import Node
 
 _MAX_LISTED = 8
 
@@ -20,7 +20,7 @@ class Shape(msgspec.Struct):
     arrays: dict[str, ArrayInfo]
 
 
-def shape_of(outline: Outline) -> Shape:
+def shape_of(outline: FlatTree) -> Shape:
     shared = {name: leaf.info for name, leaf in outline.leaves.items() if not leaf.private}
     return Shape(outline.tree, shared)
 
@@ -50,10 +50,10 @@ def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
 
 
 def _facts(node: Node, path: str, shape: Shape) -> Iterator[tuple[str, str]]:
-    inner = list(nodes.children(node))
-    if isinstance(node, nodes.ArrayNode):
+    inner = list(tree_nodes.children(node))
+    if isinstance(node, tree_nodes.ArrayNode):
         yield path, repr((node.name, shape.arrays.get(node.name)))
     elif not inner:
         yield path, repr(node)
     for label, child in inner:
-        yield from _facts(child, nodes.join(path, label), shape)
+        yield from _facts(child, tree_nodes.join(path, label), shape)

@@ -6,16 +6,46 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from elaunch.checkpoint import manifest, nodes, pipeline, replicas, shares, summaries, writer
+from elaunch.checkpoint import (
+    device_digests,
+    errors,
+    manifest,
+    pipeline,
+    reader,
+    replicas,
+    step_folders,
+    tree_nodes,
+    write_plan,
+    writer,
+)
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
 from elaunch.checkpoint.finite import Flaws
+from elaunch.checkpoint.flatten import FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard, checksum
-from elaunch.checkpoint.nodes import Node
-from elaunch.checkpoint.outline import Outline
-from elaunch.checkpoint.shares import Piece
+from elaunch.checkpoint.pruning import Pruner
 from elaunch.checkpoint.storage import Folder
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.checkpoint.write_plan import Piece
+
+
+def commit_step(
+    root: Folder, pruner: Pruner, author: step_folders.SaveId, stored: Manifest
+) -> str | None:
+    """Commit and prune. Returns a warning, if there is one."""
+    assert stored.step is not None
+    folder = root / step_folders.step_name(stored.step)
+    committed = step_folders.commit(root, author, stored.step, stored)
+    try:
+        if committed:
+            pruner.prune(author, stored.step, stored)
+            return None
+        discard_files(folder, stored.files)
+        reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
+        return f"{folder} was there already, and stays"
+    except errors.StorageError as error:
+        return f"old checkpoint files were not removed: {error}"
 
 
 class Part(msgspec.Struct):
@@ -32,7 +62,7 @@ class Part(msgspec.Struct):
 
 @pipeline.collector_paused()
 def save_outline(
-    outline: Outline,
+    outline: FlatTree,
     folder: Folder,
     prefix: str,
     group: Group,
@@ -72,11 +102,11 @@ def save_outline(
 
 
 @pipeline.collector_paused()
-def flaws_of(outline: Outline, group: Group) -> Flaws:
+def flaws_of(outline: FlatTree, group: Group) -> Flaws:
     """What a save would find on this rank. Nothing is written."""
-    share = shares.share_of(outline.leaves, group.rank, group.size)
+    share = write_plan.share_of(outline.leaves, group.rank, group.size)
     summarized, others = _by_route([*share.mine, *share.replicas])
-    flaws = summaries.flaws_of(summarized)
+    flaws = device_digests.flaws_of(summarized)
     writer.checksums_of(others, flaws)
     return flaws
 
@@ -96,7 +126,7 @@ def discard_files(folder: Folder, names: Iterable[str]) -> None:
     folder.remove_if_empty()
 
 
-def _compare_outlines(outline: Outline, group: Group) -> bool:
+def _compare_outlines(outline: FlatTree, group: Group) -> bool:
     """Raises ReplicaMismatch. Returns whether all ranks have the same arrays on devices."""
     mine = replicas.shape_of(outline)
     leaders = group.lead(lambda: mine, replicas.Shape)
@@ -112,21 +142,21 @@ def _compare_outlines(outline: Outline, group: Group) -> bool:
 
 def _by_route(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
     """Those that their devices can summarize, and those that must be read."""
-    summarized = [piece for piece in pieces if summaries.is_offered(piece)]
-    return summarized, [piece for piece in pieces if not summaries.is_offered(piece)]
+    summarized = [piece for piece in pieces if device_digests.is_offered(piece)]
+    return summarized, [piece for piece in pieces if not device_digests.is_offered(piece)]
 
 
 def _write_part(
-    outline: Outline, folder: Folder, prefix: str, group: Group, scan: bool, on_devices: bool
+    outline: FlatTree, folder: Folder, prefix: str, group: Group, scan: bool, on_devices: bool
 ) -> Part:
-    share = shares.share_of(outline.leaves, group.rank, group.size)
+    share = write_plan.share_of(outline.leaves, group.rank, group.size)
     summarized, read = _by_route(share.replicas) if on_devices else ([], share.replicas)
-    flaws = summaries.flaws_of(summarized) if scan else None
+    flaws = device_digests.flaws_of(summarized) if scan else None
     part = Part(outline.own, outline.private_arrays(), {}, [], [], {} if flaws is None else flaws)
     if on_devices:
-        digests = summaries.digests_of([*_by_route(share.shared)[0], *summarized])
+        digests = device_digests.digests_of([*_by_route(share.shared)[0], *summarized])
         part.digests = [(piece.array, piece.box, digest) for piece, digest in digests.items()]
-    for number, pieces in enumerate(shares.into_files(share.mine)):
+    for number, pieces in enumerate(write_plan.into_files(share.mine)):
         name = file_name(prefix, group.rank, number)
         part.files[name], written = writer.write_file(folder, name, pieces, flaws)
         part.shards += zip((piece.array for piece in pieces), written, strict=True)
@@ -145,7 +175,7 @@ def merge(shape: replicas.Shape, extras: Node, parts: list[Part]) -> Manifest:
     for part in parts:
         for name, shard in part.shards:
             placed[name].append(shard)
-    holes = [*nodes.per_rank_nodes(shape.tree), *nodes.per_rank_nodes(extras)]
+    holes = [*tree_nodes.per_rank_nodes(shape.tree), *tree_nodes.per_rank_nodes(extras)]
     for name, hole in zip(parts[0].own, holes, strict=True):
         hole.ranks[:] = [part.own[name] for part in parts]
     merged = Manifest(

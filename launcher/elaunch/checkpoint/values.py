@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from elaunch.checkpoint import dtypes, plugins
-from elaunch.checkpoint.arrays import of_numpy
+from elaunch.checkpoint.arrays import numpy_arrays
 from elaunch.checkpoint.errors import DamagedCheckpoint
-from elaunch.checkpoint.nodes import Node, ValueNode
+from elaunch.checkpoint.tree_nodes import Node, ValueNode
 
 
 class NotAValue(Exception):
@@ -36,7 +36,9 @@ def encode(value: Any) -> Node:
         case None | bool():
             return value
         case np.generic() if value.itemsize:  # before float and str, which some of these are too
-            return ValueNode("numpy", f"{of_numpy.name_of(value.dtype)} {_base64(value.tobytes())}")
+            return ValueNode(
+                "numpy", f"{numpy_arrays.name_of(value.dtype)} {_base64(value.tobytes())}"
+            )
         case enum.Enum():
             return encode(value.value)
         case int():
@@ -98,7 +100,7 @@ def _numpy_scalar(text: str) -> Any:
         raise ValueError(name)
     if name[1] == "U":
         return np.str_(data.decode("utf-32-le"))
-    return np.frombuffer(data, of_numpy.dtype_of(name))[0]
+    return np.frombuffer(data, numpy_arrays.dtype_of(name))[0]
 
 
 _DECODERS: dict[str, Callable[[str], Any]] = {

@@ -4,14 +4,41 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
+
 from elaunch.checkpoint import boxes, dtypes, manifest, pipeline
 from elaunch.checkpoint.arrays.blocks import as_raw
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.finite import Flaws, flaws_in
-from elaunch.checkpoint.header import encode_header
-from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Shard, checksum
-from elaunch.checkpoint.shares import Piece
+from elaunch.checkpoint.manifest import MAX_HEADER_BYTES, ArrayInfo, DataFile, Shard, checksum
 from elaunch.checkpoint.storage import Folder
+from elaunch.checkpoint.write_plan import Piece
+
+_ALIGNMENT = 64
+
+
+def encode_header(
+    tensors: Iterable[tuple[str, str, tuple[int, ...], int]], metadata: dict[str, str]
+) -> bytes:
+    """The header for tensors, as (name, dtype, shape, bytes), that follow it in this order."""
+    entries: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for name, dtype, shape, size in tensors:
+        while name in entries:
+            name += "~"
+        declared, extent = dtypes.as_safetensors(dtype, shape)
+        entries[name] = {
+            "dtype": declared,
+            "shape": extent,
+            "data_offsets": [offset, offset + size],
+        }
+        offset += size
+    text = msgspec.json.encode(entries)
+    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise TypeError(f"{len(entries) - 1} arrays are too many for one file; stack some of them")
+    return len(text).to_bytes(8, "little") + text
+
 
 _THREADS = 2  # they copy and hash, while the caller's thread writes
 

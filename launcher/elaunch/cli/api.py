@@ -17,10 +17,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from elaunch import processes
 from elaunch.cli import inherited
-from elaunch.errors import UsageError
-from elaunch.exits import BAD_INPUT, INTERRUPTED, describe_exit
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.exit_codes import BAD_INPUT, INTERRUPTED, describe_exit
+from elaunch.system import processes
 
 _Path = str | os.PathLike[str]
 
@@ -67,7 +67,7 @@ def launch(
     if "state" in told:  # the journal is the head's
         return dict(told)
 
-    from elaunch.report import status
+    from elaunch.journal import status
 
     found = status.as_json(status.read(Path(told["run_dir"])))
     final: dict[str, Any] = json.loads(json.dumps(found))

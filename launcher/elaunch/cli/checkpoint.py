@@ -7,17 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from elaunch import journal
-from elaunch.checkpoint import loading, nodes, reader
+from elaunch.checkpoint import loading, reader, tree_nodes
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, NewerFormat, StorageError
 from elaunch.checkpoint.export import export
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.cli.main import complain
-from elaunch.errors import UsageError
-from elaunch.report import status
-from elaunch.report.wording import metrics_line
-from elaunch.text import count, encodable, format_size, printable
+from elaunch.journal import jsonl, status
+from elaunch.journal.wording import metrics_line
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count, encodable, format_size, printable
 
 
 def main(words: list[str]) -> int:
@@ -62,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 def _checkpoint_url(given: str) -> str:
     """A run's folder stands for its checkpoints, and a manifest for its folder."""
     given = given.removesuffix("/manifest.json")
-    if not journal.segments(Path(given)):
+    if not jsonl.segments(Path(given)):
         return given
     if (Path(given) / "checkpoints").is_dir():  # the run may have been moved since
         return str(Path(given) / "checkpoints")
@@ -94,7 +93,7 @@ def _facts(stored: Manifest) -> dict[str, Any]:
         "created": stored.created,
         "world_size": stored.origin.world_size if stored.origin else None,
         "metrics": stored.origin.metrics if stored.origin else {},
-        "keys": [key for key, _ in nodes.children(stored.tree)],
+        "keys": [key for key, _ in tree_nodes.children(stored.tree)],
     }
 
 

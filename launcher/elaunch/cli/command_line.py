@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elaunch.cli import torchrun
-from elaunch.errors import UsageError, did_you_mean
+from elaunch.protocol.errors import UsageError, did_you_mean
 
 _OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=.*|~[A-Za-z_][\w.]*(=.*)?", re.DOTALL)
 _OPTIONS = ("--help", "--version", "--cfg", "--config-dir", "--multirun")

@@ -7,15 +7,8 @@ import select
 import shlex
 import time
 
-from elaunch import entries
-from elaunch.backlog import Backlog
-from elaunch.entries import Entry
-from elaunch.events import Output
-from elaunch.launcher.request import Request
-from elaunch.plan import Checkpoints
-from elaunch.redaction import redact
-from elaunch.report.incident import short_form
-from elaunch.report.wording import (
+from elaunch.forkserver.spawning import PROGRAM
+from elaunch.journal.wording import (
     incident_line,
     membership_news,
     metrics_line,
@@ -23,8 +16,15 @@ from elaunch.report.wording import (
     skip_line,
     snapshots_line,
 )
-from elaunch.text import count, encodable, format_duration, printable
-from elaunch.worker.spawning import PROGRAM
+from elaunch.launcher.request import Request
+from elaunch.protocol import entries
+from elaunch.protocol.entries import Entry
+from elaunch.protocol.events import Output
+from elaunch.protocol.plan import CheckpointConfig
+from elaunch.protocol.text import count, encodable, format_duration, printable
+from elaunch.report.incident import short_form
+from elaunch.system.background_queue import Backlog
+from elaunch.system.redaction import redact
 
 _PLAIN_INTERVAL = 10.0
 _RATE_WINDOW = 60
@@ -67,11 +67,11 @@ class Console:
                 self._pace.clear()
             case entries.Progress():
                 self._note_progress(entry)
-            case entries.Stored():
+            case entries.CheckpointStored():
                 self._good_step = max(self._good_step, entry.step)
-            case entries.Snapshotting(mode="memory"):
+            case entries.SnapshotModeChanged(mode="memory"):
                 self._say(f"· {snapshots_line(entry)}")
-            case entries.Snapshotting():
+            case entries.SnapshotModeChanged():
                 self._say(f"! {snapshots_line(entry)}", _YELLOW)
             case entries.Resumed():
                 self._good_step = entry.step
@@ -85,11 +85,11 @@ class Console:
             case entries.Incident():
                 self._had_incident = True
                 self._say(short_form(entry, self._request.run_dir), _RED)
-            case entries.Suspected():
+            case entries.HangSuspected():
                 self._say(short_form(entry.incident, self._request.run_dir, "!"), _YELLOW)
-            case entries.Moved():
+            case entries.HangResolved():
                 self._say(f"· making progress again, after {format_duration(entry.seconds)}")
-            case entries.Skipped():
+            case entries.StepSkipped():
                 self._say(f"! {skip_line(entry.step)}", _YELLOW)
             case entries.Restarting(planned=True):
                 self._say("↻ restarting (this counts as no failure)")
@@ -207,7 +207,7 @@ def _about_program(request: Request) -> str:
     )
 
 
-def _cadence(checkpoints: Checkpoints) -> str:
+def _cadence(checkpoints: CheckpointConfig) -> str:
     if checkpoints.every_steps:
         return f"every {count(checkpoints.every_steps, 'step')}"
     if checkpoints.every_seconds:

@@ -9,8 +9,8 @@ from typing import NoReturn
 from elaunch.cli import command_line
 from elaunch.cli.run import config_of
 from elaunch.deploy.workload import TpuSlice, Workload
-from elaunch.errors import UsageError
-from elaunch.text import parse_size
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import parse_size
 
 
 class Parser(argparse.ArgumentParser):

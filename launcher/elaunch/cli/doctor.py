@@ -6,8 +6,8 @@ import json
 import msgspec
 
 from elaunch.doctor.results import Result, Status
-from elaunch.errors import UsageError
-from elaunch.text import count, printable
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count, printable
 
 _MARKS: dict[Status, str] = {"ok": "✓", "warning": "!", "failure": "✗"}
 _NAME_WIDTH = 16
@@ -33,8 +33,8 @@ def main(words: list[str]) -> int:
         )
 
     from elaunch.config.compose import compose
-    from elaunch.doctor.examination import examine, list_private_apis
-    from elaunch.doctor.isolation import Stopped
+    from elaunch.doctor.checklist import examine, list_private_apis
+    from elaunch.doctor.runner import Stopped
 
     results: list[Result] = []
 

@@ -12,12 +12,12 @@ from typing import NoReturn, get_args
 from elaunch.cli import run, torchrun
 from elaunch.cli.command_line import CommandLine, parse, take_out
 from elaunch.config.compose import compose
-from elaunch.drill.arena import Command
-from elaunch.drill.course import FEWEST_STEPS, Drill, Options
+from elaunch.drill.runner import FEWEST_STEPS, Drill, Options
 from elaunch.drill.table import Table
-from elaunch.errors import UsageError, did_you_mean
-from elaunch.redaction import redact
-from elaunch.text import count, encodable
+from elaunch.drill.workspace import Command
+from elaunch.protocol.errors import UsageError, did_you_mean
+from elaunch.protocol.text import count, encodable
+from elaunch.system.redaction import redact
 from elaunch.worker.faults import Kind
 
 _OPTIONS = {"--steps": True, "--faults": True, "--seed": True, "--json": False}

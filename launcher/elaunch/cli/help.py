@@ -5,7 +5,7 @@ from pathlib import Path
 
 from elaunch.cli import torchrun
 from elaunch.config import recipes, settings
-from elaunch.text import printable
+from elaunch.protocol.text import printable
 
 _USAGE = """\
 elaunch starts a PyTorch or JAX job, and restarts it from the last good step when a rank fails.

@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from elaunch import processes
+from elaunch.system import processes
 
 # Ctrl-Z must stop the process that the shell waits for.
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}

@@ -11,10 +11,10 @@ from elaunch.config import monitoring
 from elaunch.deploy import indexed_job, pods, ray_job
 from elaunch.deploy.pods import Pod, Volume
 from elaunch.deploy.workload import TpuSlice, refuse_password
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import encodable
 from elaunch.system import accelerators
 from elaunch.system.accelerators import tpu
-from elaunch.text import encodable
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _OBJECT = rf"{_LABEL}(\.{_LABEL})*"

@@ -10,10 +10,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from elaunch import journal, run_folder
-from elaunch.errors import UsageError
-from elaunch.report import logs, source, status
-from elaunch.text import format_ranks
+from elaunch.journal import jsonl, status
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import format_ranks
+from elaunch.report import logs, source
+from elaunch.system import run_folder
 
 _INTERVAL = 0.2
 
@@ -102,7 +103,7 @@ def _run_dir(place: str) -> Path:
 
 def _goes_on(run_dir: Path) -> bool:
     """On a node other than the head, that is not known."""
-    return run_folder.is_locked(run_dir) or not journal.segments(run_dir)
+    return run_folder.is_locked(run_dir) or not jsonl.segments(run_dir)
 
 
 def _require_logs(run_dir: Path, chosen: list[int], wanted: list[range] | None) -> None:

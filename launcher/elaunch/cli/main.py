@@ -8,9 +8,9 @@ import sys
 
 from elaunch.cli import inherited
 from elaunch.deploy import encoding
-from elaunch.errors import UsageError
-from elaunch.redaction import redact
-from elaunch.text import encodable, printable
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import encodable, printable
+from elaunch.system.redaction import redact
 
 SUBCOMMANDS = (
     *("status", "why", "stacks", "logs", "report"),

@@ -5,10 +5,10 @@ import os
 import uuid
 from pathlib import Path
 
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import printable
 from elaunch.report import source
 from elaunch.report.page import document
-from elaunch.text import printable
 
 _NAME = "report.html"
 

@@ -10,13 +10,13 @@ from elaunch.cli import torchrun
 from elaunch.cli.command_line import CommandLine, parse
 from elaunch.cli.main import SUBCOMMANDS
 from elaunch.cli.torchrun import Translation
-from elaunch.errors import UsageError, did_you_mean
-from elaunch.text import printable
+from elaunch.protocol.errors import UsageError, did_you_mean
+from elaunch.protocol.text import printable
 
 if TYPE_CHECKING:
     from elaunch.config.compose import Config
+    from elaunch.launcher.context import Outcome
     from elaunch.launcher.request import Request
-    from elaunch.launcher.station import Outcome
 
 
 def main(words: list[str]) -> int:
@@ -56,17 +56,17 @@ def config_of(line: CommandLine, environment: Mapping[str, str]) -> tuple["Confi
 
 def settings_of(line: CommandLine) -> str:
     from elaunch.config.compose import to_yaml
-    from elaunch.redaction import redact
+    from elaunch.system.redaction import redact
 
     config, _ = config_of(line, os.environ)
     return redact(to_yaml(config.settings))
 
 
 def request_of(line: CommandLine) -> "Request":
-    from elaunch import processes
+    from elaunch.cluster import ray_versions
     from elaunch.launcher.replay import replay_of
     from elaunch.launcher.request import request_for
-    from elaunch.supervisor import ray_versions
+    from elaunch.system import processes
 
     processes.check_file_limit()
     config, flags = config_of(line, os.environ)

@@ -5,7 +5,7 @@ import sys
 
 from elaunch.cli.deploying import Parser, invalid, matching, workload_of
 from elaunch.deploy import sbatch
-from elaunch.text import parse_duration
+from elaunch.protocol.text import parse_duration
 
 
 def main(words: list[str]) -> int:

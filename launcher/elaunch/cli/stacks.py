@@ -3,11 +3,11 @@
 import argparse
 import socket
 
-from elaunch.channel import Channel
-from elaunch.errors import UsageError
-from elaunch.events import Stacks, StacksWanted
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import Stacks, StacksRequested
+from elaunch.protocol.text import format_duration, printable
 from elaunch.report import source
-from elaunch.text import format_duration, printable
+from elaunch.system.channel import Channel
 
 _PATIENCE = 300.0
 
@@ -29,7 +29,7 @@ def main(words: list[str]) -> int:
         )
     try:
         launcher: Channel[Stacks] = Channel.connect(found.launch.control, Stacks)
-        launcher.send(StacksWanted(arguments.native))
+        launcher.send(StacksRequested(arguments.native))
         if not launcher.is_readable(_PATIENCE):
             raise UsageError(f"the launcher did not answer in {format_duration(_PATIENCE)}")
         print(printable(launcher.receive().text))

@@ -5,9 +5,8 @@ import json
 import time
 
 from elaunch.cli.watching import watch
-from elaunch.entries import Membership
-from elaunch.report import source, status
-from elaunch.report.wording import (
+from elaunch.journal import status
+from elaunch.journal.wording import (
     goodput_line,
     incident_line,
     membership_news,
@@ -15,7 +14,9 @@ from elaunch.report.wording import (
     short_path,
     snapshots_line,
 )
-from elaunch.text import count, format_duration, printable
+from elaunch.protocol.entries import Membership
+from elaunch.protocol.text import count, format_duration, printable
+from elaunch.report import source
 
 _MOST_RANKS = 16
 _MOST_EVENTS = 10

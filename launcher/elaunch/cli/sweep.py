@@ -8,16 +8,17 @@ import signal
 import sys
 from collections.abc import Callable
 
-from elaunch import exits, run_folder
 from elaunch.cli.command_line import CommandLine
 from elaunch.cli.main import complain
 from elaunch.config import overrides
-from elaunch.errors import UsageError
+from elaunch.journal import status
+from elaunch.launcher.context import Outcome
 from elaunch.launcher.request import Request
-from elaunch.launcher.station import Outcome
-from elaunch.redaction import redact
-from elaunch.report import status
-from elaunch.text import count, encodable, printable
+from elaunch.protocol import exit_codes
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count, encodable, printable
+from elaunch.system import run_folder
+from elaunch.system.redaction import redact
 
 MOST_TRIALS = 1000
 _LONGEST_LABEL = 120
@@ -30,7 +31,7 @@ def run_each(requests: dict[str, Request], carry_out: Callable[[Request], Outcom
             "nodes that meet at an endpoint could not agree on which trials are left. Launch each "
             "trial by itself, or sweep on a Ray cluster with cluster.address"
         )
-    codes = dict.fromkeys(requests, exits.FINISHED)
+    codes = dict.fromkeys(requests, exit_codes.FINISHED)
     for number, (label, request) in enumerate(requests.items(), start=1):
         heading = f"# trial {number} of {len(requests)}: {label}"
         if _is_finished(request):
@@ -41,13 +42,15 @@ def run_each(requests: dict[str, Request], carry_out: Callable[[Request], Outcom
             outcome = carry_out(request)
         except UsageError as error:
             complain(str(error))
-            codes[label] = exits.BAD_INPUT
+            codes[label] = exit_codes.BAD_INPUT
             continue
         codes[label] = outcome.ended.exit_code
-        if codes[label] in (exits.PREEMPTED, exits.INTERRUPTED):
+        if codes[label] in (exit_codes.PREEMPTED, exit_codes.INTERRUPTED):
             return codes[label]
         if outcome.signal and number < len(requests):
-            return exits.INTERRUPTED if outcome.signal == signal.SIGINT else exits.PREEMPTED
+            return (
+                exit_codes.INTERRUPTED if outcome.signal == signal.SIGINT else exit_codes.PREEMPTED
+            )
     failed = [label for label, code in codes.items() if code]
     _say(f"# {len(codes) - len(failed)} of {count(len(codes), 'trial')} finished")
     for label in failed:

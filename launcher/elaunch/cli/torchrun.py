@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from elaunch.config import slurm_variables
-from elaunch.errors import UsageError
-from elaunch.text import STREAMS_PATTERN, parse_duration
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import STREAMS_PATTERN, parse_duration
 
 _NUMBER = r"\d+"
 _TAKES_STREAMS = "0, 1 (stdout), 2 (stderr) or 3 (both), or those by local rank, as in 0:1,1:3"

@@ -6,9 +6,9 @@ import sys
 import time
 from collections.abc import Callable
 
-from elaunch import run_folder
-from elaunch.report.source import Source, Unreachable
-from elaunch.report.status import Status
+from elaunch.journal.status import Status
+from elaunch.report.source import Source, StoreUnreachable
+from elaunch.system import run_folder
 
 # A screen of our own, with no cursor, on which long lines are cut.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
@@ -33,7 +33,7 @@ def watch(run: Source, render: Callable[[Status], str], in_place: bool) -> None:
             time.sleep(_MIRROR_INTERVAL if run.is_mirror else _INTERVAL)
             try:
                 found, reached = run.status(), time.time()
-            except Unreachable:  # a night's watch outlasts a store's hiccup
+            except StoreUnreachable:  # a night's watch outlasts a store's hiccup
                 if time.time() - reached > _LONGEST_OUTAGE:
                     raise
     finally:

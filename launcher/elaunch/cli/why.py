@@ -2,10 +2,11 @@
 
 import argparse
 
-from elaunch.errors import UsageError
-from elaunch.report import source, status
+from elaunch.journal import status
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count, printable
+from elaunch.report import source
 from elaunch.report.incident import screen
-from elaunch.text import count, printable
 
 _MOST_WARNINGS = 3
 

@@ -6,9 +6,9 @@ from typing import Any, get_args
 import msgspec
 import yaml
 
-from elaunch.causes import Cause
 from elaunch.config import files, recipes
-from elaunch.errors import UsageError, did_you_mean
+from elaunch.protocol.causes import Cause
+from elaunch.protocol.errors import UsageError, did_you_mean
 
 _MAX_CAUSES = 200
 _KINDS = get_args(Cause.__annotations__["kind"])

@@ -24,20 +24,20 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from elaunch.config import (
-    checked,
     expansion,
     files,
     limits,
     monitoring,
     overrides,
+    parsing,
     recipes,
     settings,
 )
 from elaunch.config.recipes import Entry, Recipe
 from elaunch.config.settings import Settings
-from elaunch.errors import UsageError, did_you_mean
-from elaunch.redaction import scrubbed
-from elaunch.text import shorten
+from elaunch.protocol.errors import UsageError, did_you_mean
+from elaunch.protocol.text import shorten
+from elaunch.system.redaction import scrubbed
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
 _LONGEST_KEY = 60
@@ -94,7 +94,7 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
             config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
     overridden = frozenset(map(overrides.key_of, words))
     composed = _resolve(config, file, overridden)
-    checked.check(composed)
+    parsing.check(composed)
     recipe = _recipe(file, composed.recipe, defaults) if file else None
     return Config(composed, recipe, overridden)
 

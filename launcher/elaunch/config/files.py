@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from elaunch.config import limits
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 
 _MAX_BYTES = 1 << 20
 

@@ -6,10 +6,11 @@ import os
 import re
 import urllib.parse
 
-from elaunch import network, plan
 from elaunch.config.settings import MonitorSettings, invalid
-from elaunch.errors import UsageError
-from elaunch.redaction import MASK, hide, redact
+from elaunch.protocol import plan
+from elaunch.protocol.errors import UsageError
+from elaunch.system import network
+from elaunch.system.redaction import MASK, hide, redact
 
 
 def check(given: MonitorSettings) -> None:

@@ -7,7 +7,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from elaunch.config import limits
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 
 _PLAIN = re.compile(r"[\w./:-]*", re.ASCII)
 _ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*(?:,|\Z)""")

@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 
 import elaunch
-from elaunch.errors import UsageError, did_you_mean, install_hint
-from elaunch.plan import RECIPE_VARIABLE
+from elaunch.protocol.errors import UsageError, did_you_mean, install_hint
+from elaunch.protocol.plan import RECIPE_VARIABLE
 
 PACKAGED = Path(elaunch.__file__).parent / "configs"
 # The ranks get the settings in one variable, and Linux starts no program with a longer NAME=value.

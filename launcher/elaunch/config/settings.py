@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from elaunch.errors import UsageError, did_you_mean
+from elaunch.protocol.errors import UsageError, did_you_mean
 
 T = TypeVar("T")
 Duration = int | float | str

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from elaunch.config.settings import RunSettings
-from elaunch.errors import UsageError
-from elaunch.text import count
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count
 
 WARNING_SIGNAL = "SIGUSR1"
 

@@ -1,15 +1,15 @@
 """A job on Kubernetes with no operator: each pod is a node, and pod 0 is the head."""
 
-from elaunch import exits
 from elaunch.deploy import pods
 from elaunch.deploy.pods import Manifest, Pod
 from elaunch.deploy.workload import Workload
+from elaunch.protocol import exit_codes
 from elaunch.system.accelerators import tpu
 
 _PORT = 29400
 _SPARE_FAILURES = 6
-_PREEMPTED = [exits.PREEMPTED, 143]  # a SIGTERM may come before the launcher can catch it
-_FINAL = [exits.GAVE_UP, exits.BAD_INPUT]
+_PREEMPTED = [exit_codes.PREEMPTED, 143]  # a SIGTERM may come before the launcher can catch it
+_FINAL = [exit_codes.GAVE_UP, exit_codes.BAD_INPUT]
 
 
 def manifests(workload: Workload, pod: Pod, token_secret: str) -> list[Manifest]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from elaunch.errors import UsageError
-from elaunch.redaction import redact
+from elaunch.protocol.errors import UsageError
+from elaunch.system.redaction import redact
 
 Manifest = dict[str, Any]
 

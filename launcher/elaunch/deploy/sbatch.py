@@ -7,11 +7,11 @@ import shlex
 import signal
 from dataclasses import dataclass
 
-from elaunch.config import checked
+from elaunch.config import parsing
 from elaunch.config.slurm_variables import WARNING_SIGNAL
 from elaunch.deploy.workload import Workload
-from elaunch.errors import UsageError
-from elaunch.text import format_duration
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import format_duration
 
 _WAIT = "10m"  # an allocation gets no new nodes, so a requeue does more than a wait
 _EARLY = 60  # Slurm may send its warning this much sooner
@@ -82,7 +82,7 @@ def script(workload: Workload, allocation: Allocation) -> str:
 
 
 def _check(workload: Workload, allocation: Allocation) -> None:
-    signals = checked.stop_signals(workload.config.settings)
+    signals = parsing.stop_signals(workload.config.settings)
     if workload.sets("run.signals") and signal.Signals[WARNING_SIGNAL] not in signals:
         raise UsageError(
             f"Slurm warns of the time limit with {WARNING_SIGNAL}; add it to run.signals"

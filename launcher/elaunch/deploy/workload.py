@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from elaunch.config import checked, settings
+from elaunch.config import parsing, settings
 from elaunch.config.compose import Config
-from elaunch.errors import UsageError
-from elaunch.redaction import redact, without_logins
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count
 from elaunch.system.accelerators.tpu import Tpu
-from elaunch.text import count
+from elaunch.system.redaction import redact, without_logins
 
 _PLACED = ("nodes.endpoint", "nodes.rank", "nodes.address", "cluster.address")
 _SHUTDOWN = 120
@@ -43,7 +43,7 @@ class Workload:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return checked.nodes(self.config.settings).counts
+        return parsing.nodes(self.config.settings).counts
 
     @property
     def grace(self) -> int:
@@ -94,7 +94,7 @@ class Workload:
 
     @property
     def _shutdown(self) -> float:
-        timeouts = checked.timeouts(self.config.settings, self.config.overridden)
+        timeouts = parsing.timeouts(self.config.settings, self.config.overridden)
         chosen = "shutdown" in timeouts.chosen
         return timeouts.shutdown if chosen else min(_SHUTDOWN, timeouts.collective)
 

@@ -9,16 +9,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from elaunch import processes
 from elaunch.config.settings import Settings
 from elaunch.doctor import ranks
 from elaunch.doctor.limits import remove_tree
 from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok
-from elaunch.errors import UsageError
-from elaunch.exits import describe_exit
-from elaunch.report import status
-from elaunch.system import accelerators
-from elaunch.text import format_duration
+from elaunch.journal import status
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.exit_codes import describe_exit
+from elaunch.protocol.text import format_duration
+from elaunch.system import accelerators, processes
 
 _LIMIT, _GRACE = 180.0, 15.0
 # They come before _LIMIT, so that the launcher names the rank that hangs.

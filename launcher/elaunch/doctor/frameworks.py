@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from elaunch.doctor import versions
 from elaunch.doctor.results import Check, Devices, Message, Result, failure, ok, warning
-from elaunch.frameworks.build import Build
+from elaunch.frameworks.interface import Build
 from elaunch.frameworks.jax import build as jax_build
 from elaunch.frameworks.torch import build as torch_build
-from elaunch.text import count
+from elaunch.protocol.text import count
 
 NAMES = ("torch", "jax")
 

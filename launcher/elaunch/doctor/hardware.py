@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elaunch.doctor.results import Check, Devices, Message, failure, ok, warning
-from elaunch.errors import DriverError
+from elaunch.protocol.errors import DriverError
+from elaunch.protocol.text import count
 from elaunch.system.accelerators.amd import Amd
 from elaunch.system.accelerators.interface import Accelerator, Device
 from elaunch.system.accelerators.nvidia import Nvidia
 from elaunch.system.accelerators.tpu import Tpu
-from elaunch.text import count
 
 
 def check(root: Path = Path("/")) -> Check:

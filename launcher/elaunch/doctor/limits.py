@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from elaunch import helpers, processes
-from elaunch.agent import fitness, memory
+from elaunch.agent import health_check
 from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
-from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
-from elaunch.text import count, format_size
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count, format_size
+from elaunch.system import helpers, memory, processes
 
 # The least are about what a launch with no framework uses. The ample leave room for training.
 _FILES_PER_RANK, _AMPLE_FILES = 6, 4096
@@ -120,11 +120,11 @@ def shared_memory() -> Result:
 
 
 def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> Result:
-    room = memory.room(proc)
+    room = memory.headroom(proc)
     summary = f"{format_size(room.free)} of {room.of}'s {format_size(room.limit)} is free"
     fix = "end other jobs, lower workers.per_node, or ask for more (docker's --memory, Slurm's "
     fix += "--mem, `elaunch k8s --memory`)"
-    if room.free < ranks * fitness.LEAST_MEMORY:
+    if room.free < ranks * health_check.LEAST_MEMORY:
         return failure("memory", f"{summary}, too little to start {count(ranks, 'rank')}", fix)
     if room.free < (ranks + 1) * _AMPLE_MEMORY:
         return warning("memory", f"{summary}, which is little for {count(ranks, 'rank')}", fix)
@@ -160,7 +160,7 @@ def free_space(name: str, summary: str, folder: str, otherwise: str) -> Result:
     summary += f"; {format_size(free)} is free"
     if free >= _AMPLE_SPACE:
         return ok(name, summary)
-    judge = failure if free < fitness.LEAST_DISK else warning
+    judge = failure if free < health_check.LEAST_DISK else warning
     return judge(name, summary, f"make room on the disk of {folder}, or {otherwise}")
 
 

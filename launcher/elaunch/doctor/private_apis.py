@@ -7,15 +7,15 @@ import tempfile
 from collections.abc import Iterator
 
 from elaunch import frameworks
-from elaunch.config import checked, settings
+from elaunch.config import parsing, settings
 from elaunch.doctor.limits import remove_tree
 from elaunch.doctor.results import Check, Message, Scratch, ok, warning
 from elaunch.frameworks import private_apis
 from elaunch.frameworks.imports import after_imports
 from elaunch.frameworks.private_apis import PrivateApi
-from elaunch.status_page import Page
-from elaunch.text import count
-from elaunch.worker.link import Link
+from elaunch.protocol.text import count
+from elaunch.system.status_page import StatusPage
+from elaunch.worker.link import AgentLink
 
 _IMPORT_LIMIT = 180.0
 _FIX = "use a version that docs/versions.md lists with this API"
@@ -84,8 +84,8 @@ def survey(name: str | None) -> dict[PrivateApi, str | None]:
     apis = framework.private_apis if framework else _DEPENDENCIES
     hooks = private_apis.checks(apis)
     if framework:
-        timeouts = checked.timeouts(settings.Settings())
-        hooks += framework.hooks(Link(Page()), timeouts, lambda sensor: None)
+        timeouts = parsing.timeouts(settings.Settings())
+        hooks += framework.hooks(AgentLink(StatusPage()), timeouts, lambda sensor: None)
     after_imports(hooks)
     for api in apis:
         with contextlib.suppress(ImportError):  # it then counts as never attached

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from elaunch.redaction import redact
-from elaunch.text import encodable, shorten
+from elaunch.protocol.text import encodable, shorten
+from elaunch.system.redaction import redact
 
 Status: TypeAlias = Literal["ok", "warning", "failure"]
 

@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from elaunch import run_folder
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.checkpoint.storage.local import LocalStore
 from elaunch.checkpoint.storage.remote import PART_BYTES
 from elaunch.doctor.limits import free_space
 from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
-from elaunch.errors import UsageError
 from elaunch.launcher.request import Request
-from elaunch.text import format_duration, format_size
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import format_duration, format_size
+from elaunch.system import run_folder
 
 _LIMIT = 30.0
 # Less than a part: a killed upload of several would stay behind, unseen and billed.

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from elaunch import processes
 from elaunch.agent import stacks
 from elaunch.doctor.results import Check, Result, failure, ok, warning
-from elaunch.status_page import STACKS_SIGNAL
+from elaunch.system import processes
 from elaunch.system.memfd import memfd_create
+from elaunch.system.status_page import STACKS_SIGNAL
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 _ALLOW = (

@@ -10,22 +10,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from elaunch.checkpoint import boxes, dtypes, nodes, reader
+from elaunch.checkpoint import boxes, dtypes, reader, tree_nodes
 from elaunch.checkpoint.arrays.blocks import HostBlock, Raw, raw_dtype
-from elaunch.checkpoint.arrays.of_numpy import dtype_of
+from elaunch.checkpoint.arrays.numpy_arrays import dtype_of
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import Manifest, chunk_length
-from elaunch.checkpoint.nodes import Node
 from elaunch.checkpoint.storage import Folder
-from elaunch.text import shorten
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.protocol.text import shorten
 
 _LONGEST_SLAB = 1 << 20  # elements: they are widened to be subtracted
 _LONGEST_VALUE = 60
 
 
 @dataclass(frozen=True)
-class Difference:
+class StateDifference:
     leaf: str  # the path of the first that differs
     how: str
     leaves: int  # that differ in all
@@ -46,13 +46,13 @@ class _Array(NamedTuple):
         return memory.reshape(-1)
 
 
-def compare(expected: Folder, found: Folder) -> Difference | None:
+def compare(expected: Folder, found: Folder) -> StateDifference | None:
     """Only the script's own tree counts: the global random streams need not have been seeded."""
     ours, theirs = reader.open_checkpoint(expected), reader.open_checkpoint(found)
     first: tuple[str, str] | None = None
     differing = 0
     for path, one, other in _pairs(ours.tree, theirs.tree, ""):
-        if isinstance(one, nodes.ArrayNode) and isinstance(other, nodes.ArrayNode):
+        if isinstance(one, tree_nodes.ArrayNode) and isinstance(other, tree_nodes.ArrayNode):
             arrays = _Array(expected, ours, one.name), _Array(found, theirs, other.name)
             how = _array_difference(*arrays, measure=first is None)
         else:
@@ -61,7 +61,7 @@ def compare(expected: Folder, found: Folder) -> Difference | None:
             how = None if texts[0] == texts[1] else f"it is {shown[1]} instead of {shown[0]}"
         if how:
             first, differing = first or (path or "the state", how), differing + 1
-    return Difference(*first, differing) if first else None
+    return StateDifference(*first, differing) if first else None
 
 
 class _Absent:
@@ -73,7 +73,7 @@ _Side = Node | _Absent
 
 def _pairs(one: _Side, other: _Side, path: str) -> Iterator[tuple[str, _Side, _Side]]:
     """The leaves side by side, in the order of the tree."""
-    while isinstance(one, nodes.ObjectNode) and isinstance(other, nodes.ObjectNode):
+    while isinstance(one, tree_nodes.ObjectNode) and isinstance(other, tree_nodes.ObjectNode):
         one, other = one.state, other.state
     ours, theirs = _children(one), _children(other)
     if ours is None or theirs is None or _spelt(one) != _spelt(other):
@@ -81,17 +81,17 @@ def _pairs(one: _Side, other: _Side, path: str) -> Iterator[tuple[str, _Side, _S
         return
     for key in ours | theirs:
         inner = (side.get(key, _Absent()) for side in (ours, theirs))
-        yield from _pairs(next(inner), next(inner), nodes.join(path, key[0]))
+        yield from _pairs(next(inner), next(inner), tree_nodes.join(path, key[0]))
 
 
 def _children(node: _Side) -> dict[tuple[str, bytes], Node] | None:
     """By label, and by key too, since 1 and "1" have the same label. None for a leaf."""
     match node:
-        case nodes.KeyedNode():
-            return {(nodes.label(key), msgspec.json.encode(key)): it for key, it in node.items}
-        case nodes.PerRankNode():
+        case tree_nodes.KeyedNode():
+            return {(tree_nodes.label(key), msgspec.json.encode(key)): it for key, it in node.items}
+        case tree_nodes.PerRankNode():
             return {(f"rank {rank}", b""): it for rank, it in enumerate(node.ranks)}
-        case nodes.ItemsNode():
+        case tree_nodes.ItemsNode():
             unordered = node.kind in ("set", "frozenset")
             items = sorted(node.items, key=msgspec.json.encode) if unordered else node.items
             return {(str(position), b""): it for position, it in enumerate(items)}
@@ -102,15 +102,15 @@ def _spelt(node: _Side) -> str:
     match node:
         case _Absent():
             return "absent"
-        case nodes.ValueNode():
+        case tree_nodes.ValueNode():
             return f"{node.text} ({node.kind})"
-        case nodes.KeyedNode() | nodes.ItemsNode():
+        case tree_nodes.KeyedNode() | tree_nodes.ItemsNode():
             return f"a {node.kind}"
-        case nodes.ArrayNode():
+        case tree_nodes.ArrayNode():
             return "an array"
-        case nodes.ObjectNode():
+        case tree_nodes.ObjectNode():
             return "an object"
-        case nodes.PerRankNode():
+        case tree_nodes.PerRankNode():
             return "a PerRank"
     return repr(node)
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from elaunch import entries, journal
-from elaunch.checkpoint import manifest, series
+from elaunch.checkpoint import manifest, step_folders
 from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.drill.arena import CHECKPOINTS, CONSOLE
-from elaunch.report.wording import snapshots_line
+from elaunch.drill.workspace import CHECKPOINTS, CONSOLE
+from elaunch.journal import jsonl
+from elaunch.journal.wording import snapshots_line
+from elaunch.protocol import entries
 from elaunch.worker import faults
 
 T = TypeVar("T")
@@ -17,9 +18,9 @@ _TAIL_BYTES, _TAIL_LINES = 1 << 14, 12
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     run_dir: Path
-    lines: list[journal.Line]
+    lines: list[jsonl.JournalRecord]
     notes: list[faults.Note]
 
     def timed(self, kind: type[T]) -> list[tuple[float, T]]:
@@ -39,15 +40,15 @@ class Record:
             match line.entry:
                 case entries.Notice(warning=True):
                     found.append(line.entry.text)
-                case entries.Snapshotting() if line.entry.mode != "memory":
+                case entries.SnapshotModeChanged() if line.entry.mode != "memory":
                     found.append(snapshots_line(line.entry))
         return list(dict.fromkeys(found))
 
     def final_checkpoint(self) -> Folder | None:
         """None unless the last step that was committed is stored."""
         root, ran = open_folder(self.run_dir / CHECKPOINTS), self.last_note(faults.Ran)
-        is_stored = ran and ran.step in series.committed_steps(root)
-        return root / series.step_name(ran.step) if ran and is_stored else None
+        is_stored = ran and ran.step in step_folders.committed_steps(root)
+        return root / step_folders.step_name(ran.step) if ran and is_stored else None
 
     def final_loss(self) -> float | None:
         stored = self.final_checkpoint()
@@ -60,13 +61,13 @@ class Record:
             return file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
 
 
-def read(run_dir: Path) -> Record:
-    segments = journal.segments(run_dir)
-    lines = [line for segment in segments for line in journal.read_events(run_dir, segment)]
-    return Record(run_dir, lines, faults.read_notes(run_dir))
+def read(run_dir: Path) -> RunRecord:
+    segments = jsonl.segments(run_dir)
+    lines = [line for segment in segments for line in jsonl.read_events(run_dir, segment)]
+    return RunRecord(run_dir, lines, faults.read_notes(run_dir))
 
 
 def step_reached(run_dir: Path) -> int:
-    segments = journal.segments(run_dir)
-    line = journal.last_progress(run_dir, segments[-1]) if segments else None
+    segments = jsonl.segments(run_dir)
+    line = jsonl.last_progress(run_dir, segments[-1]) if segments else None
     return line.entry.step if line and isinstance(line.entry, entries.Progress) else 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from elaunch.drill.comparison import Difference
+from elaunch.drill.comparison import StateDifference
 from elaunch.worker.faults import Kind
 
 Verdict: TypeAlias = Literal["passed", "failed", "unproven"]
@@ -39,7 +39,7 @@ class Trial:
     resumed_from: Literal["memory", "storage"] | None = None
     steps_lost: int | None = None
     matched: bool | None = None
-    difference: Difference | None = None
+    difference: StateDifference | None = None
     verdict: Verdict = "passed"
     reason: str = ""  # for any other verdict
     warnings: list[str] = field(default_factory=list)  # that its run gave

@@ -5,10 +5,10 @@ import shlex
 import textwrap
 from typing import TextIO
 
-from elaunch.drill import judging
+from elaunch.drill import evaluation
 from elaunch.drill.results import Results, Trial, Undisturbed
-from elaunch.redaction import redact
-from elaunch.text import count, encodable, format_duration, format_ranks, printable
+from elaunch.protocol.text import count, encodable, format_duration, format_ranks, printable
+from elaunch.system.redaction import redact
 
 _COLUMNS = {
     "fault": 7,
@@ -31,7 +31,11 @@ class Table:
         self._terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
         self._has_head = False
-        self._reasons = {"", judging.NO_API, judging.NOT_DETERMINISTIC}  # that need no more saying
+        self._reasons = {
+            "",
+            evaluation.NO_API,
+            evaluation.NOT_DETERMINISTIC,
+        }  # that need no more saying
         self._warned: set[str] = set()
 
     def say(self, text: str, colour: str | None = None) -> None:

@@ -3,11 +3,11 @@
 import os
 from typing import TYPE_CHECKING
 
-from elaunch.errors import DeviceError, DriverError, UsageError
-from elaunch.events import Accelerated
 from elaunch.frameworks.interface import RankLink
-from elaunch.plan import ACCELERATED_VARIABLE
-from elaunch.text import count
+from elaunch.protocol.errors import DeviceError, DriverError, UsageError
+from elaunch.protocol.events import AcceleratorStarted
+from elaunch.protocol.plan import ACCELERATED_VARIABLE
+from elaunch.protocol.text import count
 
 if TYPE_CHECKING:
     from elaunch.system.accelerators.interface import Accelerator
@@ -19,7 +19,7 @@ class TooFewDevices(DeviceError, UsageError):
 
 def report_use(link: RankLink, framework: str) -> None:
     """Once all nodes have said this, later attempts are held to it."""
-    link.send(Accelerated(framework))
+    link.send(AcceleratorStarted(framework))
 
 
 def check_fallback(

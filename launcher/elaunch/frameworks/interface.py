@@ -4,23 +4,34 @@ import abc
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from elaunch.events import RankMessage
-from elaunch.findings import Collective
 from elaunch.frameworks.imports import Hook
 from elaunch.frameworks.private_apis import PrivateApi
-from elaunch.plan import Seat, Timeouts
-from elaunch.status_page import Page
+from elaunch.protocol.diagnostics import Collective
+from elaunch.protocol.events import RankMessage
+from elaunch.protocol.plan import RankContext, TimeoutConfig
+from elaunch.system.status_page import StatusPage
+
+
+@dataclass(frozen=True)
+class Build:
+    version: str
+    libraries: tuple[str, ...]  # each with its version
+    cuda: int | None  # the major version that it was built for
+    gpus: int = 0
+    tpus: int = 0
+    rocm: bool = False
 
 
 class RankLink(Protocol):
     """A rank's connection to its agent. With no launcher, `seat` is None."""
 
     @property
-    def page(self) -> Page: ...
+    def page(self) -> StatusPage: ...
     @property
-    def seat(self) -> Seat | None: ...
+    def rank_context(self) -> RankContext | None: ...
     def send(self, message: RankMessage) -> None: ...
     def say(self, text: str, warning: bool = False) -> None: ...
     def warn_once(self, text: str) -> None: ...
@@ -61,7 +72,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def hooks(
-        self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
+        self, link: RankLink, timeouts: TimeoutConfig, add_sensor: Callable[[Sensor], None]
     ) -> list[Hook]:
         """What to do when a script imports the framework's modules, even an unchanged script."""
 
@@ -78,7 +89,7 @@ class Framework(abc.ABC):
         return
 
     @abc.abstractmethod
-    def join(self, link: RankLink, timeouts: Timeouts) -> Any:
+    def join(self, link: RankLink, timeouts: TimeoutConfig) -> Any:
         """Join the group of ranks, unless the script has, and return this rank's device."""
 
     def waits_at_exit(self) -> bool:

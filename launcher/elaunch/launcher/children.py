@@ -1,25 +1,66 @@
 """The launcher's two children, the fork server and the process that runs Ray, and their folder."""
 
+import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
-from elaunch import failures, processes
-from elaunch.agent.fork_server import ForkServer
-from elaunch.channel import Channel
-from elaunch.entries import Entry, Notice
-from elaunch.events import Output
-from elaunch.helpers import listen, start_helper
+from elaunch.agent.forkserver_process import ForkServerProcess
 from elaunch.launcher.request import Request
-from elaunch.launcher.stopped import StoppedHelpers
-from elaunch.plan import Plan
+from elaunch.protocol.entries import Entry, Notice
+from elaunch.protocol.events import Output
+from elaunch.protocol.plan import LaunchPlan
+from elaunch.protocol.text import format_duration
+from elaunch.system import failures, processes
+from elaunch.system.channel import Channel
+from elaunch.system.helpers import listen, start_helper
+
+# Looks are counted, and not seconds, so that a pause of the launcher too is held against nobody.
+_LOOK_INTERVAL, _LOOKS_BORNE = 2.0, 5
+
+
+class StoppedHelpers:
+    def __init__(self) -> None:
+        self._looks: dict[int, int] = {}  # in a row at which it was stopped, by pid
+        self._due = 0.0
+
+    def continue_overdue(self, leaders: dict[int, str]) -> list[Notice]:
+        """Of these processes, by pid and name, and of the children that share their sessions."""
+        if time.monotonic() < self._due:
+            return []
+        self._due = time.monotonic() + _LOOK_INTERVAL
+        names = leaders | {
+            pid: f"a helper of {name}"
+            for leader, name in leaders.items()
+            for pid in processes.children_of(leader)
+            if _session_of(pid) == leader
+        }
+        stopped = [pid for pid in names if processes.state_of(pid) == "T"]
+        self._looks = {pid: self._looks.get(pid, 0) + 1 for pid in stopped}
+        notices, long = [], format_duration(_LOOKS_BORNE * _LOOK_INTERVAL)
+        for pid in [pid for pid in stopped if self._looks[pid] > _LOOKS_BORNE]:
+            del self._looks[pid]
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+            text = f"{names[pid]} (pid {pid}) stayed stopped by a signal for {long}; it now goes on"
+            notices.append(Notice(text, warning=True))
+        return notices
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except ProcessLookupError:
+        return None
 
 
 class Children:
-    def __init__(self, plan: Plan, request: Request, log: Path) -> None:
+    def __init__(self, plan: LaunchPlan, request: Request, log: Path) -> None:
         processes.adopt_orphans()
         self.agents: list[Channel[Output | Entry]] = []  # those that are alive
         self.arrivals = 0  # of agents
@@ -30,7 +71,7 @@ class Children:
         self._stopped = StoppedHelpers()
         self._fork_server = None
         if not request.cluster:
-            self._fork_server = ForkServer(
+            self._fork_server = ForkServerProcess(
                 plan, request.target, os.environ | request.variables, log
             )
 

@@ -6,23 +6,23 @@ from typing import Any
 
 import msgspec
 
-from elaunch.channel import Channel
-from elaunch.events import Stacks, StacksWanted
+from elaunch.protocol.events import Stacks, StacksRequested
+from elaunch.system.channel import Channel
 
 
 class Control:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
-        self._new: list[Channel[StacksWanted]] = []
-        self._waiting: list[Channel[StacksWanted]] = []
+        self._new: list[Channel[StacksRequested]] = []
+        self._waiting: list[Channel[StacksRequested]] = []
 
     def sources(self) -> list[Any]:
         return [self._listener, *self._new]
 
-    def requests(self, ready: list[Any]) -> list[StacksWanted]:
+    def requests(self, ready: list[Any]) -> list[StacksRequested]:
         if self._listener in ready:
-            self._new.append(Channel(self._listener.accept()[0], StacksWanted))
-        requests: list[StacksWanted] = []
+            self._new.append(Channel(self._listener.accept()[0], StacksRequested))
+        requests: list[StacksRequested] = []
         for client in [client for client in self._new if client in ready]:
             try:
                 asked = client.available()
@@ -38,7 +38,7 @@ class Control:
         return requests
 
     def answer(self, stacks: Stacks) -> None:
-        def send(client: Channel[StacksWanted]) -> None:
+        def send(client: Channel[StacksRequested]) -> None:
             client.send(stacks)
             client.close()
 

@@ -12,71 +12,77 @@ import msgspec
 from msgspec.structs import replace
 
 import elaunch
-from elaunch import entries, journal, run_folder
-from elaunch.channel import Channel
-from elaunch.checkpoint import claims
+from elaunch.checkpoint import fencing
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
-from elaunch.entries import Ended, Entry
-from elaunch.events import Output, Signalled, Stacks
-from elaunch.exits import BAD_INPUT, GAVE_UP, PREEMPTED, ending
-from elaunch.helpers import listen
-from elaunch.joining import Brief, Charter, Ending, Refusal
+from elaunch.cluster import embedded
+from elaunch.journal import jsonl
 from elaunch.launcher import resume
 from elaunch.launcher.children import Children
+from elaunch.launcher.context import LauncherContext, LaunchOver
 from elaunch.launcher.control import Control
 from elaunch.launcher.recorder import Recorder
-from elaunch.launcher.roles import Post
-from elaunch.launcher.station import Over, Station
-from elaunch.outlets.hub import Outlets
-from elaunch.plan import LOOPBACK, Member, Plan, Visit
-from elaunch.redaction import redact
-from elaunch.supervisor import embedded
-from elaunch.text import encodable
+from elaunch.launcher.roles import HeadLock
+from elaunch.monitoring.dispatcher import Monitoring
+from elaunch.protocol import entries
+from elaunch.protocol.entries import Ended, Entry
+from elaunch.protocol.events import Output, Signalled, Stacks
+from elaunch.protocol.exit_codes import BAD_INPUT, GAVE_UP, PREEMPTED, ending
+from elaunch.protocol.joining import HeadEndRecord, JobSpec, JoinRefused, SupervisorConfig
+from elaunch.protocol.plan import LOOPBACK, LaunchPlan, NodeIdentity, StandaloneConfig
+from elaunch.protocol.text import encodable
+from elaunch.system import run_folder
+from elaunch.system.channel import Channel
+from elaunch.system.helpers import listen
+from elaunch.system.redaction import redact
 
-_FromSupervisor: TypeAlias = Entry | Stacks | Output | Refusal
+_FromSupervisor: TypeAlias = Entry | Stacks | Output | JoinRefused
 
 _PATIENT_CLOSE, _HURRIED_CLOSE = 10.0, 2.0  # for the last lines to go out; a signal leaves less
 
 
-def lead(station: Station, post: Post | None) -> Ended:
+def lead(context: LauncherContext, post: HeadLock | None) -> Ended:
     """`post` is where other nodes may join. The end has been shown by the time this returns."""
-    request = station.request
+    request = context.request
     with contextlib.ExitStack() as holding:
         holding.callback(os.close, resume.lock_run_dir(request.run_dir))
         # Before the takeover, so that a busy port changes nothing.
-        outlets = Outlets(request.outlets, request.run_dir, request.timeouts.collective)
-        holding.callback(outlets.close)
-        takeover = _take_over_when_possible(station)
-        outlets.recall()
-        head = _Head(station, takeover, post, outlets)
+        monitoring = Monitoring(request.monitoring, request.run_dir, request.timeouts.collective)
+        holding.callback(monitoring.close)
+        takeover = _take_over_when_possible(context)
+        monitoring.recall()
+        head = _Head(context, takeover, post, monitoring)
         holding.callback(head.close)
         return head.run()
 
 
-def _take_over_when_possible(station: Station) -> resume.Takeover:
+def _take_over_when_possible(context: LauncherContext) -> resume.Takeover:
     """A scheduler may start a job again during an outage, and would take a refusal for final."""
     since = None
     while True:
         try:
-            return resume.take_over(station.request)
+            return resume.take_over(context.request)
         except resume.StoreDown as down:
             if since is None:
                 since, text = time.monotonic(), f"waiting for the store: {down}"
-                station.display.show(entries.Notice(text, warning=True))
-            if time.monotonic() - since > station.request.checkpoints.max_outage:
+                context.display.show(entries.Notice(text, warning=True))
+            if time.monotonic() - since > context.request.checkpoints.max_outage:
                 raise
-        if came := station.wait([])[1]:
-            raise station.stopped_at_once(came[0])
+        if came := context.wait([])[1]:
+            raise context.stopped_at_once(came[0])
 
 
 class _Head:
     def __init__(
-        self, station: Station, takeover: resume.Takeover, post: Post | None, outlets: Outlets
+        self,
+        context: LauncherContext,
+        takeover: resume.Takeover,
+        post: HeadLock | None,
+        monitoring: Monitoring,
     ) -> None:
-        self._station, self._takeover, self._post = station, takeover, post
-        self._request, self._display, request = station.request, station.display, station.request
-        self._outlets, self._log = outlets, station.open_log()
+        self._context, self._takeover, self._post = context, takeover, post
+        self._request, self._display, request = context.request, context.display, context.request
+        self._monitoring, self._log = monitoring, context.open_log()
         try:
             (request.run_dir / run_folder.CONFIG).write_text(request.config_yaml, "utf-8")
             self._recorder = Recorder(request, self._warn)
@@ -85,12 +91,12 @@ class _Head:
         self._has_attempt = False
 
     def close(self) -> None:
-        self._outlets.close()
+        self._monitoring.close()
         self._attend_outlets()
-        self._recorder.close(_HURRIED_CLOSE if self._station.stopping else _PATIENT_CLOSE)
+        self._recorder.close(_HURRIED_CLOSE if self._context.stopping else _PATIENT_CLOSE)
 
     def run(self) -> Ended:
-        self._station.listen()
+        self._context.listen()
         brief = self._brief()
         plan = brief.plan
         self._announce(plan)
@@ -101,7 +107,7 @@ class _Head:
                 supervisor = children.start_ray(module, [], variables, _FromSupervisor)
                 supervisor.send(brief)
                 self._serve(children, supervisor, Control(requests))
-            except Over as over:
+            except LaunchOver as over:
                 ended = over.ended
             finally:
                 children.end()
@@ -113,32 +119,34 @@ class _Head:
             self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
         return ended
 
-    def _brief(self) -> Brief:
+    def _brief(self) -> SupervisorConfig:
         request, takeover, post = self._request, self._takeover, self._post
-        plan = self._station.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
+        plan = self._context.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim)
-            visiting = request.cluster, Visit(elaunch.__version__, *facts)
-            return Brief(replace(plan, member=Member()), request.needs_store, visiting=visiting)
+            visiting = request.cluster, StandaloneConfig(elaunch.__version__, *facts)
+            return SupervisorConfig(
+                replace(plan, member=NodeIdentity()), request.needs_store, visiting=visiting
+            )
         if post is None:
-            return Brief(plan)
+            return SupervisorConfig(plan)
         assert request.meeting
-        member = Member(f"{socket.gethostname()} 0", request.meeting.rank)
+        member = NodeIdentity(f"{socket.gethostname()} 0", request.meeting.rank)
         # The other nodes have URLs of their own, and this one may hold a password.
         shown = replace(plan.run.checkpoints, url=redact(plan.run.checkpoints.url), start_from=None)
         run = replace(plan.run, checkpoints=shown)
-        charter = Charter(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
+        job_spec = JobSpec(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
         plan = replace(plan, member=member, address=post.address)
-        return Brief(plan, request.needs_store, hosting=(post.port, charter))
+        return SupervisorConfig(plan, request.needs_store, hosting=(post.port, job_spec))
 
-    def _ray_environment(self, plan: Plan) -> dict[str, str]:
+    def _ray_environment(self, plan: LaunchPlan) -> dict[str, str]:
         if self._request.cluster:
             return embedded.guest_environment()
         token = self._post.token if self._post else secrets.token_hex(32)
         return embedded.environment(Path(plan.node_dir), token, alone=self._post is None)
 
-    def _announce(self, plan: Plan) -> None:
+    def _announce(self, plan: LaunchPlan) -> None:
         run = plan.run
         self._record(
             entries.Launched(
@@ -162,11 +170,11 @@ class _Head:
     def _serve(
         self, children: Children, supervisor: Channel[_FromSupervisor], control: Control
     ) -> NoReturn:
-        station = self._station
+        context = self._context
         while True:
             self._attend_outlets()
             sources: list[Any] = [supervisor, *children.sources(), *control.sources()]
-            ready, signals = station.wait(sources)
+            ready, signals = context.wait(sources)
             for wanted in control.requests(ready):
                 supervisor.send(wanted)
             # Output comes first, so that a rank's last words stand before the news of its end.
@@ -176,25 +184,27 @@ class _Head:
             if supervisor.closed:
                 # Where nodes are replaced by a scheduler, a new head is the cure.
                 code = PREEMPTED if self._post and self._has_attempt else GAVE_UP
-                raise Over(Ended("failed", code, children.obituary("the supervisor or its Ray")))
+                raise LaunchOver(
+                    Ended("failed", code, children.obituary("the supervisor or its Ray"))
+                )
             for number in signals:
                 # Nodes that have joined are told, if the supervisor is there to tell them.
                 if not (self._has_attempt or (self._post and children.arrivals)):
-                    raise station.stopped_at_once(number)
-                if notice := station.begin_to_stop(number):
+                    raise context.stopped_at_once(number)
+                if notice := context.begin_to_stop(number):
                     supervisor.send(Signalled(number))
                     self._record(notice)
             for notice in children.continue_stopped():
                 self._record(notice)
             if not children.revive_fork_server():
-                raise Over(ending("failed", children.obituary("the fork server")))
+                raise LaunchOver(ending("failed", children.obituary("the fork server")))
 
     def _hear(self, message: _FromSupervisor, control: Control) -> None:
         match message:
             case Ended():
-                raise Over(message)
-            case Refusal():
-                raise Over(Ended("failed", BAD_INPUT, message.text))
+                raise LaunchOver(message)
+            case JoinRefused():
+                raise LaunchOver(Ended("failed", BAD_INPUT, message.text))
             case Output():
                 self._display.relay(message)
             case Stacks(attempt=int(attempt)):
@@ -209,13 +219,13 @@ class _Head:
             if isinstance(message, Output):
                 self._display.relay(message)
 
-    def _leave_word(self, plan: Plan, ended: Ended) -> None:
+    def _leave_word(self, plan: LaunchPlan, ended: Ended) -> None:
         """A node that is cut off would otherwise wait for a head that will not come."""
         shown = replace(ended, reason=redact(encodable(ended.reason)))
         with contextlib.suppress(CheckpointError):
             root = open_folder(plan.run.checkpoints.url)
-            word = Ending(plan.run.generation, time.time(), shown)
-            claims.write_ending(root, plan.run.generation, msgspec.json.encode(word))
+            word = HeadEndRecord(plan.run.generation, time.time(), shown)
+            fencing.write_ending(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
         path = self._request.run_dir / entries.stacks_file(attempt)
@@ -226,12 +236,12 @@ class _Head:
     def _record(self, entry: Entry) -> None:
         self._has_attempt |= isinstance(entry, entries.AttemptStarted)
         self._display.show(entry)
-        line = journal.line_of(entry)
+        line = jsonl.record_of(entry)
         self._recorder.record(line)
-        self._outlets.hear(line)
+        self._monitoring.hear(line)
 
     def _attend_outlets(self) -> None:
-        for notice in self._outlets.attend():
+        for notice in self._monitoring.attend():
             self._record(notice)
 
     def _warn(self, text: str) -> None:

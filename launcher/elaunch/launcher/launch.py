@@ -4,29 +4,29 @@ import contextlib
 import os
 import tempfile
 
-from elaunch.errors import UsageError
-from elaunch.launcher import head, member, roles
+from elaunch.launcher import follower, head, roles
+from elaunch.launcher.context import Display, LauncherContext, LaunchOver, Outcome
 from elaunch.launcher.request import Request
-from elaunch.launcher.station import Display, Outcome, Over, Station
+from elaunch.protocol.errors import UsageError
 
 
 def launch(request: Request, display: Display) -> Outcome:
     if request.logs.dir:
         _make_log_dir(request.logs.dir)
-    station = Station(request, display)
+    context = LauncherContext(request, display)
     try:
         with contextlib.ExitStack() as holding:
             post, meeting = None, request.meeting
-            while meeting and not (post := roles.claim_head(station, meeting, holding)):
-                member.take_part(station, meeting)
-            ended, led = head.lead(station, post), True
-    except Over as over:
+            while meeting and not (post := roles.claim_head(context, meeting, holding)):
+                follower.follow(context, meeting)
+            ended, led = head.lead(context, post), True
+    except LaunchOver as over:
         ended, led = over.ended, False
         display.show(ended)
     except UsageError:
         display.flush(None)
         raise
-    return station.finish(ended, led)
+    return context.finish(ended, led)
 
 
 def _make_log_dir(folder: str) -> None:

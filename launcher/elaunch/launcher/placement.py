@@ -6,22 +6,22 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from elaunch import network
+from elaunch.cluster import external
 from elaunch.config import settings, slurm_variables
 from elaunch.config.settings import Settings
-from elaunch.errors import UsageError
-from elaunch.joining import Foreign
-from elaunch.plan import LOOPBACK
-from elaunch.supervisor import foreign
-from elaunch.text import encodable
-from elaunch.worker.spawning import PROGRAM
+from elaunch.forkserver.spawning import PROGRAM
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.joining import ExternalCluster
+from elaunch.protocol.plan import LOOPBACK
+from elaunch.protocol.text import encodable
+from elaunch.system import network
 
 DEFAULT_PORT = 29400
 _WITH_RANKS_ALONE = f"{LOOPBACK}:29500"  # as in torchrun
 
 
 @dataclass(frozen=True)
-class Meeting:
+class JoinSettings:
     endpoint: network.Endpoint
     rank: int | None
     address: str | None  # this node's, by number, if the user has named it
@@ -34,7 +34,7 @@ class Meeting:
         return self.endpoint.host in (LOOPBACK, "localhost", "::1")
 
 
-def meeting_of(given: Settings) -> Meeting | None:
+def meeting_of(given: Settings) -> JoinSettings | None:
     nodes = given.nodes
     if nodes.max == 1 and nodes.rank:
         raise UsageError(
@@ -52,10 +52,10 @@ def meeting_of(given: Settings) -> Meeting | None:
     endpoint = _endpoint("nodes.endpoint", nodes.endpoint or _WITH_RANKS_ALONE, DEFAULT_PORT)
     address = None if nodes.address is None else _own_address(nodes.address)
     under_srun = slurm_variables.in_step(os.environ)
-    return Meeting(endpoint, nodes.rank, address, nodes.strict, nodes.rejoin, under_srun)
+    return JoinSettings(endpoint, nodes.rank, address, nodes.strict, nodes.rejoin, under_srun)
 
 
-def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreign | None:
+def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> ExternalCluster | None:
     cluster = given.cluster
     if not cluster.address:
         return None
@@ -67,7 +67,7 @@ def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreig
     if given.nodes.endpoint:
         raise UsageError("cluster.address and nodes.endpoint exclude each other; give only one")
     if cluster.address != "auto":
-        _endpoint("cluster.address", cluster.address, foreign.DEFAULT_PORT)
+        _endpoint("cluster.address", cluster.address, external.DEFAULT_PORT)
     code, left_out = None, []
     if cluster.code != "none":
         code = os.path.abspath(os.path.expanduser(cluster.code))
@@ -79,10 +79,10 @@ def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Foreig
     if cluster.gpus and cluster.tpus:
         raise UsageError("cluster.gpus and cluster.tpus exclude each other; give only one")
     cpus = cluster.cpus or workers
-    return Foreign(cluster.address, cluster.gpus, cpus, code, tuple(left_out), cluster.tpus)
+    return ExternalCluster(cluster.address, cluster.gpus, cpus, code, tuple(left_out), cluster.tpus)
 
 
-def target_on(cluster: Foreign, target: list[str]) -> list[str]:
+def target_on(cluster: ExternalCluster, target: list[str]) -> list[str]:
     """A script that is sent along is run from the folder that it arrives in."""
     place = 1 if target[0] == PROGRAM else 0
     script = os.path.abspath(target[place])
@@ -104,7 +104,7 @@ def variables_to_send(given: Settings) -> dict[str, str]:
 
 
 def _own_address(named: str) -> str:
-    with contextlib.suppress(network.Unreachable):
+    with contextlib.suppress(network.HostUnreachable):
         if network.is_own(address := network.resolve(named)):
             return address
     raise UsageError(

@@ -2,27 +2,27 @@
 
 from collections.abc import Callable
 
-from elaunch import cadence, entries, journal
 from elaunch.checkpoint.storage import open_folder
-from elaunch.journal import Line
-from elaunch.launcher import mirroring
+from elaunch.journal import jsonl, mirror_writer
+from elaunch.journal.jsonl import JournalRecord
 from elaunch.launcher.request import Request
-from elaunch.redaction import redact
+from elaunch.protocol import entries, intervals
+from elaunch.system.redaction import redact
 
 _MOST_SHAPES = 1000
-_URGENT = entries.Incident | entries.Suspected | entries.Resumed | entries.RanksStarted
+_URGENT = entries.Incident | entries.HangSuspected | entries.Resumed | entries.RanksStarted
 
 
 class Recorder:
     def __init__(self, request: Request, warn: Callable[[str], None]) -> None:
         """Raises OSError if the run folder cannot be written."""
         self._request, self._warn = request, warn
-        self._journal = journal.Writer(request.run_dir)
-        self._mirroring: mirroring.Mirroring | None = None
+        self._journal = jsonl.SegmentWriter(request.run_dir)
+        self._mirroring: mirror_writer.MirrorWriter | None = None
         self._thinning = Thinning()
         self._failed = False
 
-    def record(self, line: Line) -> None:
+    def record(self, line: JournalRecord) -> None:
         try:
             if self._thinning.keeps(line):
                 self._journal.append(line)
@@ -31,8 +31,8 @@ class Recorder:
                 self._warn(f"the journal cannot be written: {error.strerror}; training goes on")
             self._failed = True
         run_dir, url = self._request.run_dir, self._request.checkpoints.url
-        if isinstance(line.entry, entries.Launched) and mirroring.is_wanted(run_dir, url):
-            self._mirroring = mirroring.Mirroring(run_dir, open_folder(url), redact(url))
+        if isinstance(line.entry, entries.Launched) and mirror_writer.is_wanted(run_dir, url):
+            self._mirroring = mirror_writer.MirrorWriter(run_dir, open_folder(url), redact(url))
         elif self._mirroring and isinstance(line.entry, _URGENT):
             self._mirroring.hurry()
 
@@ -52,12 +52,12 @@ class Thinning:
         self._began: float | None = None
         self._kept: dict[tuple[int, frozenset[tuple[str, bool]]], float] = {}  # when, by shape
 
-    def keeps(self, line: Line) -> bool:
+    def keeps(self, line: JournalRecord) -> bool:
         self._began = self._began or line.time
-        if not isinstance(entry := line.entry, entries.Measured):
+        if not isinstance(entry := line.entry, entries.StepMetrics):
             return True
         finite = frozenset((name, value is not None) for name, value in entry.metrics.items())
-        shape, gap = (entry.attempt, finite), cadence.history_gap(line.time - self._began)
+        shape, gap = (entry.attempt, finite), intervals.history_gap(line.time - self._began)
         if shape in self._kept and 0 <= line.time - self._kept[shape] < gap:
             return False
         if len(self._kept) >= _MOST_SHAPES:

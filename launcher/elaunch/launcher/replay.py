@@ -5,20 +5,21 @@ import os
 
 import msgspec
 
-from elaunch import plan, run_folder
-from elaunch.checkpoint import series
+from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
-from elaunch.errors import UsageError
+from elaunch.journal import status
 from elaunch.launcher.request import Request
-from elaunch.report import status
+from elaunch.protocol import plan
+from elaunch.protocol.errors import UsageError
+from elaunch.system import run_folder
 
 
 def replay_of(request: Request) -> Request:
     step, settings = request.replay, request.checkpoints
     assert step is not None
     try:
-        stored = series.committed_steps(open_folder(settings.url))
+        stored = step_folders.committed_steps(open_folder(settings.url))
     except CheckpointError as error:
         raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
     before = status.read(request.run_dir)
@@ -37,14 +38,16 @@ def replay_of(request: Request) -> Request:
         )
     source = settings.start_from
     if earlier:
-        source = f"{settings.url.rstrip('/')}/{series.step_name(earlier[-1])}"
+        source = f"{settings.url.rstrip('/')}/{step_folders.step_name(earlier[-1])}"
     run_dir = request.run_dir / "replays" / str(step)
     url = os.path.abspath(run_dir / run_folder.CHECKPOINTS)
     return dataclasses.replace(
         request,
         run_dir=run_dir,
         resume="always",
-        restarts=plan.Restarts(0, request.restarts.reset_after, skipped=frozenset(before.skipped)),
+        restarts=plan.RestartConfig(
+            0, request.restarts.reset_after, skipped=frozenset(before.skipped)
+        ),
         checkpoints=msgspec.structs.replace(
             settings, url=url, start_from=source, snapshot_memory=0
         ),

@@ -10,21 +10,21 @@ from typing import Any
 
 import msgspec
 
-from elaunch import plan, run_folder
 from elaunch.checkpoint.storage.folder import is_local
-from elaunch.config import cause_files, checked, monitoring, overrides, recipes, settings
+from elaunch.config import cause_files, monitoring, overrides, parsing, recipes, settings
 from elaunch.config.compose import Config, to_yaml
-from elaunch.errors import UsageError
-from elaunch.experiment import digest
-from elaunch.joining import Foreign
+from elaunch.config.experiment import digest
+from elaunch.forkserver.spawning import PROGRAM
 from elaunch.launcher import placement, resources
-from elaunch.launcher.allocator import preload_variables
+from elaunch.launcher.malloc import preload_variables
 from elaunch.launcher.targets import target_of
-from elaunch.outlets.destinations import Destinations
-from elaunch.redaction import redact, without_logins
-from elaunch.system import accelerators
-from elaunch.text import encodable
-from elaunch.worker.spawning import PROGRAM
+from elaunch.monitoring.dispatcher import MonitoringConfig
+from elaunch.protocol import plan
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.joining import ExternalCluster
+from elaunch.protocol.text import encodable
+from elaunch.system import accelerators, run_folder
+from elaunch.system.redaction import redact, without_logins
 
 _LONGEST_FACT = 4000
 _LINE_PREFIX = "[${role_name}${local_rank}]:"
@@ -39,23 +39,23 @@ class Request:
     variables: dict[str, str]  # for the ranks
     experiment: dict[str, str]
     workers_per_node: int
-    workers: plan.Workers
-    logs: plan.Logs
-    restarts: plan.Restarts
-    timeouts: plan.Timeouts
-    checkpoints: plan.Checkpoints
-    diagnosis: plan.Diagnosis
+    workers: plan.WorkerConfig
+    logs: plan.LogConfig
+    restarts: plan.RestartConfig
+    timeouts: plan.TimeoutConfig
+    checkpoints: plan.CheckpointConfig
+    diagnosis: plan.DiagnosisConfig
     replay: int | None
     config_yaml: str
     notices: list[str]
-    nodes: plan.Nodes
+    nodes: plan.NodeConfig
     hardware: plan.Hardware
-    meeting: placement.Meeting | None
-    cluster: Foreign | None
+    meeting: placement.JoinSettings | None
+    cluster: ExternalCluster | None
     fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
     needs_store: bool  # it is known that the ranks will use checkpoint.url
     waits_for_store: bool  # even for one that this run folder has never used
-    outlets: Destinations
+    monitoring: MonitoringConfig
     defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
 
 
@@ -75,7 +75,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
     url = _absolute(given.checkpoint.url or str(run_dir / run_folder.CHECKPOINTS))
     start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
-    logs = checked.logs(given, prefix)
+    logs = parsing.logs(given, prefix)
     texts = [name, os.path.abspath(run_dir), url, start_from, given.workers.role, given.nodes.id]
     for text in (*texts, prefix, logs.dir, *logs.duplicates[0], *logs.duplicates[1]):
         if text and encodable(text) != text:
@@ -90,7 +90,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         target = placement.target_on(cluster, target)
         variables = placement.variables_to_send(given) | variables
     alone = not (meeting or cluster)
-    nodes = checked.lone_node(given, config.overridden) if alone else checked.nodes(given)
+    nodes = parsing.lone_node(given, config.overridden) if alone else parsing.nodes(given)
     nodes, device_notices = resources.fit_nodes(given, hardware, nodes)
     has_gpus = resources.has_gpus(hardware)
     fixed = {
@@ -102,21 +102,21 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     request = Request(
         name=name,
         run_dir=run_dir,
-        resume=checked.resume_mode(given),
+        resume=parsing.resume_mode(given),
         target=target,
         variables=variables,
         experiment=_experiment(recipe, script, runs),
         workers_per_node=workers,
-        workers=plan.Workers(
+        workers=plan.WorkerConfig(
             given.workers.role,
             given.nodes.id,
             resources.own_devices(given, hardware, workers),
-            checked.stop_signals(given),
+            parsing.stop_signals(given),
         ),
         logs=logs,
         restarts=_restarts(given, bool(cluster or (meeting and has_gpus))),
-        timeouts=checked.timeouts(given, config.overridden),
-        checkpoints=checked.checkpoints(given, url, start_from),
+        timeouts=parsing.timeouts(given, config.overridden),
+        checkpoints=parsing.checkpoints(given, url, start_from),
         diagnosis=_diagnosis(given, run_dir, options, script),
         replay=given.run.replay,
         config_yaml=redact(to_yaml(given)),
@@ -128,7 +128,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
         needs_store=bool(given.checkpoint.url or recipe),
         waits_for_store=given.checkpoint.wait_at_launch,
-        outlets=_outlets(given, meeting),
+        monitoring=_monitoring(given, meeting),
     )
     if recipe:
         recipes.check(recipe)
@@ -139,39 +139,41 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
 
 def _diagnosis(
     given: settings.Settings, run_dir: Path, options: list[str], script: list[str]
-) -> plan.Diagnosis:
+) -> plan.DiagnosisConfig:
     causes = Path(os.path.expanduser(given.logs.causes)) if given.logs.causes else None
     folders = (os.path.abspath(run_dir), os.getcwd(), tempfile.gettempdir(), "/dev/shm")
-    # A replay has no outlets, and its command must not give the webhook away.
+    # A replay has no monitoring, and its command must not give the webhook away.
     kept = (word for word in options if not overrides.key_of(word).startswith("monitor."))
     before = ["elaunch", *(word for word in kept if word != "--")]
     after = ["--"] * ("--" in options) + script
-    return plan.Diagnosis(
+    return plan.DiagnosisConfig(
         causes=cause_files.load(causes),
         side_logs=tuple(
             encodable(os.path.abspath(os.path.expanduser(p))) for p in given.logs.extra
         ),
-        log_size=checked.log_size(given),
-        memory_limit=checked.memory_limit(given),
+        log_size=parsing.log_size(given),
+        memory_limit=parsing.memory_limit(given),
         folders=tuple(map(encodable, folders)),
         command=(encodable(shlex.join(before)), encodable(shlex.join(after))),
     )
 
 
-def _outlets(given: settings.Settings, meeting: placement.Meeting | None) -> Destinations:
+def _monitoring(
+    given: settings.Settings, meeting: placement.JoinSettings | None
+) -> MonitoringConfig:
     """None for a replay, which would pass for its run, or for a node that cannot be the head."""
     if given.run.replay is not None or (meeting and meeting.rank):
-        return Destinations()
-    return Destinations(
+        return MonitoringConfig()
+    return MonitoringConfig(
         monitoring.listen_address(given.monitor),
         monitoring.tensorboard_folder(given.monitor),
         monitoring.webhook_url(given.monitor),
     )
 
 
-def _restarts(given: settings.Settings, gpus_afar: bool) -> plan.Restarts:
+def _restarts(given: settings.Settings, gpus_afar: bool) -> plan.RestartConfig:
     """XLA tunes its GPU kernels on all nodes together, so none may have a program cached alone."""
-    restarts = checked.restarts(given)
+    restarts = parsing.restarts(given)
     no_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ or gpus_afar
     return msgspec.structs.replace(restarts, compile_cache=False) if no_cache else restarts
 

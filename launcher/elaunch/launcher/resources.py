@@ -4,13 +4,13 @@ import os
 
 from msgspec.structs import replace
 
-from elaunch import plan
-from elaunch.config import checked
+from elaunch.config import parsing
 from elaunch.config.settings import Settings
-from elaunch.errors import UsageError
+from elaunch.protocol import plan
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.text import count
 from elaunch.system import accelerators
 from elaunch.system.accelerators.tpu import Tpu
-from elaunch.text import count
 
 
 def has_gpus(hardware: plan.Hardware) -> bool:
@@ -18,7 +18,7 @@ def has_gpus(hardware: plan.Hardware) -> bool:
 
 
 def workers_per_node(given: Settings, hardware: plan.Hardware, is_recipe: bool) -> int:
-    wanted = checked.workers_per_node(given)
+    wanted = parsing.workers_per_node(given)
     if isinstance(wanted, int):
         return wanted
     if wanted is None and not is_recipe:
@@ -65,8 +65,8 @@ def own_devices(given: Settings, hardware: plan.Hardware, workers: int) -> tuple
 
 
 def fit_nodes(
-    given: Settings, hardware: plan.Hardware, nodes: plan.Nodes
-) -> tuple[plan.Nodes, list[str]]:
+    given: Settings, hardware: plan.Hardware, nodes: plan.NodeConfig
+) -> tuple[plan.NodeConfig, list[str]]:
     """A TPU slice starts only on all of its hosts. Also returns what the user should be told."""
     accelerator, notices = accelerators.named(hardware.accelerator), list(hardware.faults)
     hosts = accelerator.slice_hosts(os.environ) if hardware.devices else 0

@@ -6,17 +6,18 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from elaunch import entries, journal, run_folder
-from elaunch.checkpoint import claims, loading, series
+from elaunch.checkpoint import fencing, loading, step_folders
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.errors import UsageError
-from elaunch.experiment import differences
-from elaunch.launcher import mirroring
+from elaunch.config.experiment import differences
+from elaunch.journal import jsonl, mirror_writer, status
+from elaunch.journal.mirror import Mirror
 from elaunch.launcher.request import Request
-from elaunch.redaction import redact
-from elaunch.report import logs, status
-from elaunch.report.mirror import Mirror
+from elaunch.protocol import entries
+from elaunch.protocol.errors import UsageError
+from elaunch.report import logs
+from elaunch.system import run_folder
+from elaunch.system.redaction import redact
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def refuse_another_experiment(request: Request) -> None:
 def _take_over(request: Request, root: Folder) -> Takeover:
     notices: list[str] = []
     before = status.read(request.run_dir)
-    steps = series.committed_steps(root) if request.resume != "never" else []
+    steps = step_folders.committed_steps(root) if request.resume != "never" else []
     run_id = _resumed_run(request, root, notices) if steps else None
     if start_from := request.checkpoints.start_from:
         if steps:
@@ -91,7 +92,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         else:
             _check_start_from(open_folder(start_from), root)
 
-    generation = claims.claim_generation(root)
+    generation = fencing.claim_generation(root)
     if request.resume == "never":
         notices += _set_aside(request.run_dir, root, generation)
         before = status.Status()
@@ -105,12 +106,14 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         same = not _changes(before.launch.experiment, request)
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
-    if request.resume != "never" and mirroring.is_wanted(request.run_dir, request.checkpoints.url):
-        known = journal.segments(request.run_dir)
+    if request.resume != "never" and mirror_writer.is_wanted(
+        request.run_dir, request.checkpoints.url
+    ):
+        known = jsonl.segments(request.run_dir)
         run_id = _adopt_mirror(request, root, run_id, notices)
-        if journal.segments(request.run_dir) != known:
+        if jsonl.segments(request.run_dir) != known:
             before = status.read(request.run_dir)
-    run_id, claim = run_id or secrets.token_hex(6), claims.read_claim(root, generation) or b""
+    run_id, claim = run_id or secrets.token_hex(6), fencing.read_claim(root, generation) or b""
     return Takeover(run_id, generation, before.next_attempt, max(steps, default=0), notices, claim)
 
 
@@ -119,11 +122,11 @@ def _adopt_mirror(
 ) -> str | None:
     """A new pod's run folder is empty, and the run's past is in the store. Returns its id."""
     try:
-        newest = None if run_id else mirroring.unfinished_launch(root)
+        newest = None if run_id else mirror_writer.unfinished_launch(root)
         if newest and not _changes(newest.experiment, request):
             run_id = newest.run_id
         if run_id:
-            mirroring.adopt(request.run_dir, root, run_id)
+            mirror_writer.adopt(request.run_dir, root, run_id)
     except CheckpointError as error:
         notices.append(f"the journal of earlier launches was not read: {error}")
     return run_id
@@ -149,7 +152,7 @@ def _require_same_experiment(request: Request, then: dict[str, str], checkpoint:
 
 
 def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | None:
-    newest = series.newest_manifest(root)
+    newest = step_folders.newest_manifest(root)
     if newest is None or newest.origin is None:
         return None
     then = newest.origin.experiment
@@ -185,18 +188,18 @@ def _check_start_from(source: Folder, root: Folder) -> None:
 
 def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
     moved = []
-    if series.step_folders(root):
-        moved.append(str(series.set_aside_all(root, generation)))
+    if step_folders.step_folders(root):
+        moved.append(str(step_folders.set_aside_all(root, generation)))
     if (copy := Mirror(root)).generations:
-        copy.folder.move(root / series.SET_ASIDE / f"{generation:08d}" / journal.FOLDER)
-    if journal.segments(run_dir):
+        copy.folder.move(root / step_folders.SET_ASIDE / f"{generation:08d}" / jsonl.FOLDER)
+    if jsonl.segments(run_dir):
         number = 1
-        while (destination := run_dir / series.SET_ASIDE / str(number)).exists():
+        while (destination := run_dir / step_folders.SET_ASIDE / str(number)).exists():
             number += 1
         destination.mkdir(parents=True)
         # Only what elaunch wrote: the user's own files may share the folder.
         attempts = [str(run_folder.logs_of(Path(), each)) for each in logs.attempts(run_dir)]
-        for name in (*attempts, run_folder.CONFIG, entries.INCIDENTS, journal.FOLDER):
+        for name in (*attempts, run_folder.CONFIG, entries.INCIDENTS, jsonl.FOLDER):
             if (run_dir / name).exists():
                 (destination / name).parent.mkdir(exist_ok=True)
                 os.rename(run_dir / name, destination / name)

@@ -5,28 +5,30 @@ import socket
 import time
 from dataclasses import dataclass
 
-from elaunch import network
-from elaunch.errors import UsageError
 from elaunch.launcher import token
-from elaunch.launcher.placement import Meeting
-from elaunch.launcher.station import Station
-from elaunch.plan import LOOPBACK
+from elaunch.launcher.context import LauncherContext
+from elaunch.launcher.placement import JoinSettings
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.plan import LOOPBACK
+from elaunch.system import network
 
 
 @dataclass(frozen=True)
-class Post:
+class HeadLock:
     address: str
     port: int
     token: str
 
 
-def claim_head(station: Station, meeting: Meeting, holding: contextlib.ExitStack) -> Post | None:
+def claim_head(
+    context: LauncherContext, meeting: JoinSettings, holding: contextlib.ExitStack
+) -> HeadLock | None:
     """None if this node is to join another. Nothing of a running job is touched."""
     if meeting.rank:
         return None
     (host, port), address = meeting.endpoint, meeting.address
     if address is None or meeting.rank is None:
-        found = _resolved(station, host)
+        found = _resolved(context, host)
         if not network.is_own(found):
             if meeting.rank is None:
                 return None
@@ -51,18 +53,18 @@ def claim_head(station: Station, meeting: Meeting, holding: contextlib.ExitStack
             f"cannot listen on port {port}: {str(error.strerror).partition(' (')[0].lower()}. "
             "Choose another in --rdzv-endpoint (nodes.endpoint), on every node"
         ) from None
-    return Post(address, port, token.of_cluster(create=True))
+    return HeadLock(address, port, token.of_cluster(create=True))
 
 
-def owns_endpoint(meeting: Meeting) -> bool:
-    with contextlib.suppress(network.Unreachable):
+def owns_endpoint(meeting: JoinSettings) -> bool:
+    with contextlib.suppress(network.HostUnreachable):
         return network.is_own(network.resolve(meeting.endpoint.host))
     return False
 
 
-def _require_no_other_head(meeting: Meeting) -> None:
+def _require_no_other_head(meeting: JoinSettings) -> None:
     """A second one would take checkpoint.url from the first."""
-    with contextlib.suppress(network.Unreachable):
+    with contextlib.suppress(network.HostUnreachable):
         network.reach(meeting.endpoint)
         raise UsageError(
             f"this node has rank 0, but another host already answers at {meeting.endpoint}. To "
@@ -71,13 +73,13 @@ def _require_no_other_head(meeting: Meeting) -> None:
         )
 
 
-def _resolved(station: Station, host: str) -> str:
+def _resolved(context: LauncherContext, host: str) -> str:
     since = time.monotonic()
     while True:
         try:
             return network.resolve(host)
-        except network.Unreachable as error:
-            station.idle(f"the head: {error}", since, has_run=False)
+        except network.HostUnreachable as error:
+            context.idle(f"the head: {error}", since, has_run=False)
 
 
 def _address_behind(host: str, found: str) -> str:

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from elaunch.config import recipes
-from elaunch.errors import UsageError, did_you_mean
-from elaunch.plan import LOOPBACK
-from elaunch.worker.program.shells import has_windows_line_ends, is_shell_script, with_interpreter
-from elaunch.worker.spawning import PROGRAM, with_local_rank
+from elaunch.forkserver.shell_scripts import (
+    has_windows_line_ends,
+    is_shell_script,
+    with_interpreter,
+)
+from elaunch.forkserver.spawning import PROGRAM
+from elaunch.protocol.errors import UsageError, did_you_mean
+from elaunch.protocol.plan import LOOPBACK, with_local_rank
 
 
 def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> list[str]:

@@ -7,7 +7,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from elaunch.errors import UsageError
+from elaunch.protocol.errors import UsageError
 
 VARIABLE = "ELAUNCH_TOKEN"
 _LONGEST = 4096

@@ -3,9 +3,9 @@
 import textwrap
 from pathlib import Path
 
-from elaunch.entries import Incident
-from elaunch.report.wording import incident_line, short_path
-from elaunch.text import format_ranks, shorten
+from elaunch.journal.wording import incident_line, short_path
+from elaunch.protocol.entries import Incident
+from elaunch.protocol.text import format_ranks, shorten
 
 _WIDTH, _LONGEST_LINE = 100, 300
 _MOST_DETAILS, _MOST_EXCERPT, _MOST_ADVICE, _MOST_ROW_LINES = 8, 16, 3, 4

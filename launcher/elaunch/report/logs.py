@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from elaunch import run_folder
-from elaunch.redaction import redact
-from elaunch.text import printable
+from elaunch.protocol.text import printable
+from elaunch.system import run_folder
+from elaunch.system.redaction import redact
 
 _BLOCK_BYTES = 1 << 20  # also the longest line
 

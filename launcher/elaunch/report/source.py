@@ -6,20 +6,20 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from elaunch import journal, run_folder
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.checkpoint.storage.local import LocalStore
-from elaunch.errors import UsageError
-from elaunch.redaction import redact
-from elaunch.report import status
-from elaunch.report.mirror import Mirror
+from elaunch.journal import jsonl, status
+from elaunch.journal.mirror import Mirror
+from elaunch.protocol.errors import UsageError
+from elaunch.system import run_folder
+from elaunch.system.redaction import redact
 
 HELP = "a run folder such as runs/librispeech, or the run's checkpoint.url"
 _MOST_HINTS = 8
 
 
-class Unreachable(UsageError):
+class StoreUnreachable(UsageError):
     """The store failed, and may work again."""
 
 
@@ -41,7 +41,7 @@ class Source:
         try:
             alive = self._copy(self._store)
         except CheckpointError as error:
-            raise Unreachable(f"{error}. Check the URL, and your access to it") from None
+            raise StoreUnreachable(f"{error}. Check the URL, and your access to it") from None
         return status.read(self.folder, alive)
 
     def _copy(self, store: Folder) -> bool:
@@ -80,13 +80,13 @@ def _run_dir(place: str, store: Folder) -> Path | None:
     candidates = [folder]
     if folder.name == run_folder.CHECKPOINTS and not Mirror(store).generations:
         candidates.append(folder.parent)
-    return next((it for it in candidates if journal.segments(it) or run_folder.is_locked(it)), None)
+    return next((it for it in candidates if jsonl.segments(it) or run_folder.is_locked(it)), None)
 
 
 def _no_run(place: str, store: Folder) -> str:
     hint = "give the run's checkpoint.url"
     if isinstance(store.store, LocalStore):
-        found = Path(store.path).glob(f"*/{journal.FOLDER}")
+        found = Path(store.path).glob(f"*/{jsonl.FOLDER}")
         runs = sorted(os.path.join(place, path.parent.name) for path in found)
         hint = "give a run's folder, such as runs/<name>, or its checkpoint.url"
         if runs:

@@ -15,22 +15,23 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from elaunch import commands, entries, events, failures, processes
-from elaunch.channel import Channel
-from elaunch.errors import UsageError
-from elaunch.events import Event, Output, Signalled, StacksWanted, Tick
-from elaunch.helpers import clear_up_and_exit
-from elaunch.joining import Brief, Refusal
-from elaunch.supervisor import embedded, foreign
-from elaunch.supervisor.policy.machine import Policy
-from elaunch.supervisor.policy.outbox import Dismiss, Replace, Send
-from elaunch.supervisor.policy.rules import Rules
-from elaunch.text import count
+from elaunch.cluster import embedded, external
+from elaunch.policy.outbox import Dismiss, Replace, Send
+from elaunch.policy.run import Policy
+from elaunch.policy.settings import PolicySettings
+from elaunch.protocol import commands, entries, events
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import Event, Output, Signalled, StacksRequested, Tick
+from elaunch.protocol.joining import JoinRefused, SupervisorConfig
+from elaunch.protocol.text import count
+from elaunch.system import failures, processes
+from elaunch.system.channel import Channel
+from elaunch.system.helpers import clear_up_and_exit
 
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused
 
-_FromLauncher: TypeAlias = Brief | Signalled | StacksWanted
+_FromLauncher: TypeAlias = SupervisorConfig | Signalled | StacksRequested
 
 
 def main() -> None:
@@ -42,13 +43,13 @@ def main() -> None:
     processes.raise_file_limit()
     failures.report_failed_threads("the supervisor", functools.partial(_warn, launcher))
     brief = launcher.receive()
-    assert isinstance(brief, Brief)
+    assert isinstance(brief, SupervisorConfig)
     plan, reserve = brief.plan, {}
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
     threading.Thread(target=_follow, args=(launcher, plan.node_dir, inbox), daemon=True).start()
     try:
         if brief.visiting:
-            reserve = foreign.connect(brief.visiting[0], plan)
+            reserve = external.connect(brief.visiting[0], plan)
             each = f"{count(reserve['num_gpus'], 'GPU')} and {count(reserve['num_cpus'], 'core')}"
             launcher.send(entries.Notice(f"each node reserves {each} (cluster.gpus, cluster.cpus)"))
         else:
@@ -56,7 +57,7 @@ def main() -> None:
             watch = functools.partial(_watch_ray, launcher, plan.node_dir, inbox)
             threading.Thread(target=watch, daemon=True).start()
     except UsageError as error:
-        launcher.send(Refusal(str(error)))
+        launcher.send(JoinRefused(str(error)))
     else:
         _supervise(launcher, brief, reserve, inbox)
     threading.Event().wait()  # the launcher ends Ray, faster than Ray would
@@ -64,12 +65,12 @@ def main() -> None:
 
 def _supervise(
     launcher: Channel[_FromLauncher],
-    brief: Brief,
+    brief: SupervisorConfig,
     reserve: dict[str, Any],
     inbox: queue.SimpleQueue[Event],
 ) -> None:
-    from elaunch.supervisor.cluster import Cluster
-    from elaunch.supervisor.supply import Supply
+    from elaunch.cluster.agent_pool import AgentPool
+    from elaunch.cluster.placer import AgentPlacer
 
     shown: set[str] = set()
 
@@ -82,8 +83,8 @@ def _supervise(
             shown.add(news.text)
             launcher.send(news)
 
-    policy, cluster = Policy(_rules_of(brief)), Cluster(tell)
-    supply = Supply(brief, cluster, reserve, inbox.put)
+    policy, cluster = Policy(_rules_of(brief)), AgentPool(tell)
+    supply = AgentPlacer(brief, cluster, reserve, inbox.put)
     now, ticked, last = 0.0, 0.0, time.monotonic()
     while not policy.ended:
         event: Event = Tick()
@@ -112,12 +113,12 @@ def _supervise(
                 case _:
                     launcher.send(decision)
                     if brief.hosting and (news := _news_for_all(decision)):
-                        cluster.send_to_all(commands.Show(news), but=supply.own)
+                        cluster.send_to_all(commands.ShowEntry(news), but=supply.own)
 
 
-def _rules_of(brief: Brief) -> Rules:
+def _rules_of(brief: SupervisorConfig) -> PolicySettings:
     plan = brief.plan
-    return Rules(
+    return PolicySettings(
         plan.restarts,
         plan.run.timeouts,
         plan.run.checkpoints,
@@ -159,7 +160,7 @@ def _follow(
     launcher: Channel[_FromLauncher], node_dir: str, inbox: queue.SimpleQueue[Event]
 ) -> None:
     try:
-        while isinstance(message := launcher.receive(), Signalled | StacksWanted):
+        while isinstance(message := launcher.receive(), Signalled | StacksRequested):
             inbox.put(message)
     finally:
         clear_up_and_exit(node_dir)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from elaunch.events import Drew
-from elaunch.worker.link import Link
+from elaunch.protocol.events import BatchRows
+from elaunch.worker.link import AgentLink
 
 _MOST_SETS = 4
 _MOST_ROWS = 10_000
@@ -12,8 +12,8 @@ _MOST_ROWS = 10_000
 RowsAt = Callable[[int], Iterable[Any]]
 
 
-class Batches:
-    def __init__(self, link: Link, step: int) -> None:
+class BatchReporter:
+    def __init__(self, link: AgentLink, step: int) -> None:
         self._link, self._step = link, step
         self._sets: dict[int, RowsAt] = {}  # by their size
         self._running = False
@@ -32,4 +32,4 @@ class Batches:
 
     def _tell(self, size: int) -> None:
         rows = [int(row) for row in self._sets[size](self._step)]
-        self._link.send(Drew(self._step, int(size), rows[:_MOST_ROWS]))
+        self._link.send(BatchRows(self._step, int(size), rows[:_MOST_ROWS]))

@@ -20,25 +20,24 @@ from typing import NoReturn
 
 from elaunch import frameworks
 from elaunch.checkpoint.errors import NonFinite
-from elaunch.events import Leaving, Stage
-from elaunch.plan import DRILL_VARIABLE
+from elaunch.protocol.events import ExitCalled, Stage
+from elaunch.protocol.plan import DRILL_VARIABLE, with_local_rank
 from elaunch.worker import probe
-from elaunch.worker.link import Link, exit_code_for, this_rank
-from elaunch.worker.probe.lookout import Lookout
-from elaunch.worker.spawning import with_local_rank
+from elaunch.worker.link import AgentLink, exit_code_for, this_rank
+from elaunch.worker.probe import ProbeThread
 
 
 @dataclass
-class Ending:
+class ExitPlan:
     """What the last exit handler is to do, once the process has become a rank."""
 
     rank_pid: int = 0
-    lookout: Lookout | None = None
+    probe_thread: ProbeThread | None = None
     succeeded: bool = False
 
     def finish(self) -> None:
-        if self.lookout and os.getpid() == self.rank_pid:
-            self.lookout.stop()
+        if self.probe_thread and os.getpid() == self.rank_pid:
+            self.probe_thread.stop()
             if self.succeeded:
                 this_rank().page.set_done()
         # A warm rank's imports are frozen. Left so, Triton's bindings would report them as leaks.
@@ -46,19 +45,19 @@ class Ending:
             gc.unfreeze()
 
 
-def prepare(target: list[str]) -> Ending:
+def prepare(target: list[str]) -> ExitPlan:
     """What must come before the script's first import."""
     as_module = target[0] == "-m"
     sys.argv[:] = target[1:] if as_module else target
     sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target[0])))
-    ending = Ending()
+    ending = ExitPlan()
     atexit.register(ending.finish)  # the first to be registered is the last to run
     return ending
 
 
-def run(target: list[str], ending: Ending) -> None:
+def run(target: list[str], ending: ExitPlan) -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
-    ending.rank_pid, ending.lookout = rank_pid, probe.install(link)
+    ending.rank_pid, ending.probe_thread = rank_pid, probe.install(link)
     if DRILL_VARIABLE in os.environ:
         from elaunch.worker.faults import follow_unchanged_script
 
@@ -84,7 +83,7 @@ def run(target: list[str], ending: Ending) -> None:
     warn_if_in_loop(link, rank)
 
 
-def warn_if_in_loop(link: Link, rank: str) -> None:
+def warn_if_in_loop(link: AgentLink, rank: str) -> None:
     if link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
         link.page.set_stage(Stage.LEFT_LOOP)
         link.say(
@@ -109,7 +108,7 @@ def _run_as_main(target: list[str]) -> None:
     exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
 
 
-def _fail(link: Link, error: BaseException) -> NoReturn:
+def _fail(link: AgentLink, error: BaseException) -> NoReturn:
     frames = error.__traceback__
     while frames and id(frames.tb_frame.f_globals) in (id(globals()), id(vars(runpy))):
         frames = frames.tb_next
@@ -125,9 +124,9 @@ def is_shown_by_launcher(error: BaseException) -> bool:
     return exit_code_for(error) is not None or isinstance(error, NonFinite)
 
 
-def _exit_with(link: Link, code: int, rank_pid: int) -> NoReturn:
+def _exit_with(link: AgentLink, code: int, rank_pid: int) -> NoReturn:
     if os.getpid() == rank_pid and code % 256:
-        link.send(Leaving(time.time(), code % 256))  # a thread may yet keep the process alive
+        link.send(ExitCalled(time.time(), code % 256))  # a thread may yet keep the process alive
     _leave(code)
 
 

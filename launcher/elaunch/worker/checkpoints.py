@@ -6,48 +6,61 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from elaunch.checkpoint import claims, errors, pipeline, saving, series
-from elaunch.checkpoint.committing import commit_step
+from elaunch.checkpoint import errors, fencing, pipeline, saving, step_folders
+from elaunch.checkpoint.flatten import FlatTree, flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
-from elaunch.checkpoint.marks import PerRank
-from elaunch.checkpoint.outline import Outline, outline_of
 from elaunch.checkpoint.pruning import Keep, Pruner
-from elaunch.checkpoint.snapshot import copying
-from elaunch.checkpoint.snapshot.contents import Label
+from elaunch.checkpoint.saving import commit_step
 from elaunch.checkpoint.storage import open_folder
-from elaunch.errors import UsageError
-from elaunch.events import SAVING, Bounded, Saved
-from elaunch.plan import Seat
+from elaunch.checkpoint.wrappers import PerRank
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import SAVING, Saved, WorldSizeBounds
+from elaunch.protocol.plan import RankContext
+from elaunch.snapshots import copying
+from elaunch.snapshots.client import SnapshotClient
+from elaunch.snapshots.image import Label
 from elaunch.worker import metrics as metric_values
-from elaunch.worker import streams
+from elaunch.worker import rng
 from elaunch.worker.devices import wait_for_devices
-from elaunch.worker.health import Health
-from elaunch.worker.link import Link, give_up, mark_in_save
-from elaunch.worker.outage import RETRY_PAUSE, Outage
+from elaunch.worker.finite_check import FiniteCheck
+from elaunch.worker.link import AgentLink, give_up, mark_in_save
+from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 from elaunch.worker.restoring import Restorer, Resumption
-from elaunch.worker.snapshots import Snapshots
 
 
-class Checkpoints:
+class Checkpointer:
     """Every method is called by all ranks, in the same order."""
 
-    def __init__(self, seat: Seat, group: Group, link: Link) -> None:
+    def __init__(self, rank_context: RankContext, group: Group, link: AgentLink) -> None:
         self.stored_step: int | None = None
-        self._skipped = seat.focus.skip
-        self.health = Health(group, link, seat.run.checkpoints.allow_non_finite)
-        self._run, self._attempt, self._group, self._link = seat.run, seat.attempt, group, link
-        settings = seat.run.checkpoints
-        if seat.run.unshared:
-            raise UsageError(seat.run.unshared)
+        self._skipped = rank_context.retry_plan.skip
+        self.health = FiniteCheck(group, link, rank_context.run.checkpoints.allow_non_finite)
+        self._run, self._attempt, self._group, self._link = (
+            rank_context.run,
+            rank_context.attempt,
+            group,
+            link,
+        )
+        settings = rank_context.run.checkpoints
+        if rank_context.run.unshared:
+            raise UsageError(rank_context.run.unshared)
         self._root = open_folder(settings.url)
         self._pruner = Pruner(self._root, Keep.of(settings))
         self._saves = 0
         self._has_saved = False
-        self._claim = claims.AttemptClaim(self._root, seat.run.generation, seat.attempt)
-        self._outage = Outage(settings.max_outage, group, link)
-        self._snapshots = Snapshots(seat, group, link) if seat.keeper else None
-        self._restorer = Restorer(seat, group, link, self._claim, self._outage, self._snapshots)
+        self._claim = fencing.AttemptClaim(
+            self._root, rank_context.run.generation, rank_context.attempt
+        )
+        self._outage = StoreOutage(settings.max_outage, group, link)
+        self._snapshots = (
+            SnapshotClient(rank_context, group, link.page, link.warn_once)
+            if rank_context.snapshot_server
+            else None
+        )
+        self._restorer = Restorer(
+            rank_context, group, link, self._claim, self._outage, self._snapshots
+        )
         self._given_up = 0
         self._is_tied = False  # to its world size, as the supervisor has been told
 
@@ -114,7 +127,7 @@ class Checkpoints:
 
         def is_stored() -> bool:
             with contextlib.suppress(errors.StorageError):
-                return step in series.committed_steps(self._root)
+                return step in step_folders.committed_steps(self._root)
             return False
 
         assert self._snapshots
@@ -135,13 +148,13 @@ class Checkpoints:
     def mark_finished(self, steps: int | None) -> None:
         """Record that the stored step ends the run, although the loop had further to go."""
         if self.stored_step is not None:
-            folder = self._root / series.step_name(self.stored_step)
-            self._group.lead(lambda: series.mark_finished(folder, steps), None)
+            folder = self._root / step_folders.step_name(self.stored_step)
+            self._group.lead(lambda: step_folders.mark_finished(folder, steps), None)
 
     def unmark_finished(self) -> None:
         if self.stored_step is not None:
-            folder = self._root / series.step_name(self.stored_step)
-            self._group.lead(lambda: folder.remove(series.FINISHED), None)
+            folder = self._root / step_folders.step_name(self.stored_step)
+            self._group.lead(lambda: folder.remove(step_folders.FINISHED), None)
 
     def _try_to_store(
         self, step: int, state: Any, metrics: dict[str, Any], insist: bool
@@ -176,8 +189,8 @@ class Checkpoints:
 
     def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
         self._saves += 1
-        folder = self._root / series.step_name(step)
-        author = series.Author(self._run.generation, self._attempt, self._saves)
+        folder = self._root / step_folders.step_name(step)
+        author = step_folders.SaveId(self._run.generation, self._attempt, self._saves)
 
         def commit(stored: Manifest) -> None:
             label = self._label(step, metrics)
@@ -207,13 +220,13 @@ class Checkpoints:
         return self._snapshots.take(step, layout, due=due, proven=proven, spent=spent)
 
     def _extras(self) -> dict[str, Any]:
-        return {"streams": PerRank(streams.capture()), "infinities": self.health.infinities}
+        return {"streams": PerRank(rng.capture()), "infinities": self.health.infinities}
 
-    def _outline(self, state: Any, extras: dict[str, Any] | None) -> Outline:
-        outline, group = outline_of(state, self._group.rank, extras), self._group
+    def _outline(self, state: Any, extras: dict[str, Any] | None) -> FlatTree:
+        outline, group = flatten_tree(state, self._group.rank, extras), self._group
         if outline.is_tied and group.leads and not self._is_tied:
             self._is_tied, why = True, "its state has a PerRank that may not be reset"
-            self._link.send(Bounded(group.size, group.size, why))
+            self._link.send(WorldSizeBounds(group.size, group.size, why))
         return outline
 
     def _label(self, step: int, metrics: dict[str, Any]) -> Label:

@@ -17,17 +17,18 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from elaunch import frameworks, processes
-from elaunch.checkpoint import series
+from elaunch import frameworks
+from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
-from elaunch.events import Action
-from elaunch.plan import DRILL_VARIABLE, Seat
+from elaunch.protocol.events import Action
+from elaunch.protocol.plan import DRILL_VARIABLE, RankContext
+from elaunch.system import processes
 from elaunch.worker.job import Job
-from elaunch.worker.link import Link
+from elaunch.worker.link import AgentLink
 from elaunch.worker.loop import Steps
 from elaunch.worker.orders import FromAgent
-from elaunch.worker.unsaved import unsaved_variables
+from elaunch.worker.unsaved_state import unsaved_variables
 
 Kind: TypeAlias = Literal["kill", "freeze", "hang", "preempt"]
 
@@ -88,15 +89,15 @@ def read_notes(run_dir: Path) -> list[Note]:
 class _Part:
     """What is the same with the worker API and without."""
 
-    def __init__(self, link: Link, uses_api: bool) -> None:
-        assert link.seat
+    def __init__(self, link: AgentLink, uses_api: bool) -> None:
+        assert link.rank_context
         rehearsal = msgspec.json.decode(os.environ[DRILL_VARIABLE], type=Rehearsal)
         self.last_step = rehearsal.last_step
-        self.fault = rehearsal.fault if link.seat.attempt == 0 else None
+        self.fault = rehearsal.fault if link.rank_context.attempt == 0 else None
         self.rank = int(os.environ["RANK"])
         self.step = 0
         self.unsaved: list[str] = []
-        self._page, self._run, self._uses_api = link.page, link.seat.run, uses_api
+        self._page, self._run, self._uses_api = link.page, link.rank_context.run, uses_api
         self._pid = os.getpid()
         self._mark: float | None = None
         self._longest = 0.0
@@ -122,8 +123,8 @@ class _Part:
                 os.kill(self._run.launcher_pid, signal.SIGTERM)
 
     def _lap(self) -> None:
-        stint = self._page.stint(0)
-        now = time.monotonic() - (stint.saving if stint else 0.0)
+        attempt_times = self._page.attempt_times(0)
+        now = time.monotonic() - (attempt_times.saving if attempt_times else 0.0)
         if self._mark is not None:
             self._longest = max(self._longest, now - self._mark)
         self._mark = now
@@ -141,8 +142,10 @@ class _Part:
 class DrilledJob(Job):
     """The script still sees its own total, so that its schedules are those of the real run."""
 
-    def __init__(self, seat: Seat, group: Group, device: Any, link: Link) -> None:
-        super().__init__(seat, group, device, link)
+    def __init__(
+        self, rank_context: RankContext, group: Group, device: Any, link: AgentLink
+    ) -> None:
+        super().__init__(rank_context, group, device, link)
         self._part = _Part(link, uses_api=True)
 
     def steps(self, total: int | None) -> Steps:
@@ -188,7 +191,7 @@ class DrilledJob(Job):
         root, page = open_folder(self._run.checkpoints.url), self._link.page
 
         def is_saved() -> bool:
-            return max([page.snapshot_step, *series.committed_steps(root)]) > fault.save_step
+            return max([page.snapshot_step, *step_folders.committed_steps(root)]) > fault.save_step
 
         def has_spare() -> bool:
             # Beside the ranks, the fork server has the template and the spares for children.
@@ -204,7 +207,7 @@ class DrilledJob(Job):
         yield from ()
 
 
-def follow_unchanged_script(link: Link) -> None:
+def follow_unchanged_script(link: AgentLink) -> None:
     """Its steps are those of its optimizers, or in JAX its jitted calls, as the probe sees them."""
     page, part = link.page, _Part(link, uses_api=False)
     count_optimizer_step, beat = page.count_optimizer_step, page.beat

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from elaunch.checkpoint.group import Group
-from elaunch.errors import UsageError
-from elaunch.events import RESTORING, SAVING, Action, Bounded
-from elaunch.plan import Seat
-from elaunch.text import format_duration, parse_duration
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import RESTORING, SAVING, Action, WorldSizeBounds
+from elaunch.protocol.plan import RankContext
+from elaunch.protocol.text import format_duration, parse_duration
 from elaunch.worker import sampler
-from elaunch.worker.batches import Batches
-from elaunch.worker.checkpoints import Checkpoints
+from elaunch.worker.batches import BatchReporter
+from elaunch.worker.checkpoints import Checkpointer
 from elaunch.worker.devices import StaleTreeWatch
-from elaunch.worker.link import Link
-from elaunch.worker.loop import Loop, Steps
-from elaunch.worker.metrics import Meter
+from elaunch.worker.link import AgentLink
+from elaunch.worker.loop import Steps, TrainingLoop
+from elaunch.worker.metrics import MetricSampler
 from elaunch.worker.orders import AmongRanks, FromAgent, Orders
 from elaunch.worker.termination import shield_loader_workers
 
@@ -30,30 +30,40 @@ T = TypeVar("T")
 class Job:
     """One rank's handle on the run. `elaunch.init` makes it."""
 
-    def __init__(self, seat: Seat, group: Group, device: Any, link: Link) -> None:
+    def __init__(
+        self, rank_context: RankContext, group: Group, device: Any, link: AgentLink
+    ) -> None:
         self.rank = group.rank
         self.world_size = group.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.device = device
-        self.run_id = seat.run.id
-        self.run_dir = Path(seat.run.dir)
+        self.run_id = rank_context.run.id
+        self.run_dir = Path(rank_context.run.dir)
 
-        self._run, self._skip, self._link = seat.run, seat.focus.skip, link
-        self._batches = None if seat.focus.step is None else Batches(link, seat.focus.step)
-        checkpoints = Checkpoints(seat, group, link) if seat.run.checkpoints.url else None
+        self._run, self._skip, self._link = rank_context.run, rank_context.retry_plan.skip, link
+        self._batches = (
+            None
+            if rank_context.retry_plan.step is None
+            else BatchReporter(link, rank_context.retry_plan.step)
+        )
+        checkpoints = (
+            Checkpointer(rank_context, group, link) if rank_context.run.checkpoints.url else None
+        )
         self._orders: Orders = (
-            FromAgent(link.page, link.channel, seat.period)
+            FromAgent(link.page, link.channel, rank_context.period)
             if link.channel
             else AmongRanks(group, timed=checkpoints is not None)
         )
-        self._meter = Meter(link) if group.leads else None
-        self._loop = Loop(seat, group, link, self._orders, checkpoints, self._batches, self._meter)
+        self._meter = MetricSampler(link) if group.leads else None
+        self._loop = TrainingLoop(
+            rank_context, group, link, self._orders, checkpoints, self._batches, self._meter
+        )
         self._stale_tree: StaleTreeWatch | None = StaleTreeWatch() if group.leads else None
 
         self._commits = 0
         self._least_batch = math.inf  # as the supervisor has been told
-        if link.seat:
-            shield_loader_workers(seat.run.signals)
+        if link.rank_context:
+            shield_loader_workers(rank_context.run.signals)
 
     @property
     def step(self) -> int:
@@ -107,7 +117,7 @@ class Job:
             seconds = longest if timeout is None else parse_duration(timeout)
         except (ValueError, TypeError) as error:
             raise UsageError(f"the timeout of phase {name!r}: {error}") from None
-        if seconds > longest and self._link.seat:
+        if seconds > longest and self._link.rank_context:
             raise UsageError(
                 f"phase {name!r} may take {format_duration(seconds)}, but ranks that wait for it "
                 f"would time out after {format_duration(longest)}; raise timeouts.collective"
@@ -161,7 +171,7 @@ class Job:
         if self.rank == 0 and 0 < operator.index(global_batch) < self._least_batch:
             self._least_batch = rows = operator.index(global_batch)
             self._link.send(
-                Bounded(1, rows, f"a global batch of {rows} has a row for no more ranks")
+                WorldSizeBounds(1, rows, f"a global batch of {rows} has a row for no more ranks")
             )
         return self.rank, self.world_size
 

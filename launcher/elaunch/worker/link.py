@@ -12,15 +12,22 @@ from dataclasses import dataclass
 
 import msgspec
 
-from elaunch.channel import Channel
 from elaunch.checkpoint import errors
-from elaunch.commands import Order
-from elaunch.errors import DeviceError, UsageError
-from elaunch.events import Arriving, IncidentKind, Raised, RankMessage, Said, Stage
-from elaunch.plan import JOB_VARIABLE, Seat
-from elaunch.redaction import quote, quote_end, redact
-from elaunch.status_page import Page
-from elaunch.text import encodable
+from elaunch.protocol.commands import StepOrder
+from elaunch.protocol.errors import DeviceError, UsageError
+from elaunch.protocol.events import (
+    ExceptionReport,
+    IncidentKind,
+    LogMessage,
+    RankMessage,
+    RendezvousEntered,
+    Stage,
+)
+from elaunch.protocol.plan import JOB_VARIABLE, RankContext
+from elaunch.protocol.text import encodable
+from elaunch.system.channel import Channel
+from elaunch.system.redaction import quote, quote_end, redact
+from elaunch.system.status_page import StatusPage
 
 MAX_SUMMARY = 4000
 MAX_TRACEBACK = 32_000
@@ -28,10 +35,10 @@ _KINDS: dict[type, IncidentKind] = {errors.StorageError: "storage", DeviceError:
 
 
 @dataclass(frozen=True)
-class Link:
-    page: Page
-    seat: Seat | None = None
-    channel: Channel[Order] | None = None
+class AgentLink:
+    page: StatusPage
+    rank_context: RankContext | None = None
+    channel: Channel[StepOrder] | None = None
 
     def send(self, message: RankMessage) -> None:
         if self.channel:
@@ -40,14 +47,14 @@ class Link:
     def say(self, text: str, warning: bool = False) -> None:
         text = redact(encodable(text))
         if self.channel:
-            self.channel.send(Said(text, warning))
+            self.channel.send(LogMessage(text, warning))
         else:
             print(f"elaunch: warning: {text}" if warning else f"elaunch: {text}", file=sys.stderr)
 
     def warn_once(self, text: str) -> None:
         """The console shows the text once, however many ranks and attempts give it."""
         if self.channel:
-            self.channel.send(Said(redact(encodable(text)), warning=True, once=True))
+            self.channel.send(LogMessage(redact(encodable(text)), warning=True, once=True))
         elif os.environ.get("RANK", "0") == "0":
             self.say(text, warning=True)
 
@@ -64,7 +71,7 @@ class Link:
     def rendezvous(self, address: str, own_timeout: float) -> Iterator[None]:
         """Show that this rank has arrived and is waiting for the others."""
         before = self.page.position().stage
-        self.send(Arriving(redact(encodable(address))))
+        self.send(RendezvousEntered(redact(encodable(address))))
         self.page.set_stage(max(before, Stage.RENDEZVOUS))
         try:
             with self.phase("", own_timeout):
@@ -74,14 +81,14 @@ class Link:
             raise
         self.page.set_stage(max(before, Stage.JOINED))
 
-    def report(self, error: BaseException) -> Raised:
+    def report(self, error: BaseException) -> ExceptionReport:
         """Tell the agent of the error that is ending this rank."""
         exit_code = exit_code_for(error)
         summary = str(error) if exit_code else f"{type(error).__name__}: {error}".rstrip(": ")
         kinds = (kind for cls, kind in _KINDS.items() if isinstance(error, cls))
         kind: IncidentKind = next(kinds, "crash")
         # Masked here: only this process knows what the script has put into its environment.
-        raised = Raised(
+        raised = ExceptionReport(
             time.time(),
             encodable(quote(summary, MAX_SUMMARY)),
             encodable(quote_end("".join(traceback.format_exception(error)), MAX_TRACEBACK)),
@@ -109,11 +116,15 @@ def exit_code_for(error: BaseException) -> int | None:
 
 
 @functools.cache
-def this_rank() -> Link:
+def this_rank() -> AgentLink:
     # Taken out of the environment, so that the script's own children do not pose as this rank.
     encoded = os.environ.pop(JOB_VARIABLE, None)
     if encoded is None:
-        return Link(Page())
-    seat = msgspec.json.decode(encoded, type=Seat)
-    os.set_inheritable(seat.page, False)
-    return Link(Page(seat.page), seat, Channel(socket.socket(fileno=seat.channel), Order))
+        return AgentLink(StatusPage())
+    rank_context = msgspec.json.decode(encoded, type=RankContext)
+    os.set_inheritable(rank_context.page, False)
+    return AgentLink(
+        StatusPage(rank_context.page),
+        rank_context,
+        Channel(socket.socket(fileno=rank_context.channel), StepOrder),
+    )

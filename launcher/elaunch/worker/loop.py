@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from elaunch.cadence import passes
 from elaunch.checkpoint.group import Group
-from elaunch.errors import UsageError
-from elaunch.events import Action, Stage, covers
-from elaunch.plan import Seat
-from elaunch.worker import streams
-from elaunch.worker.batches import Batches
-from elaunch.worker.checkpoints import Checkpoints
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import Action, Stage, covers
+from elaunch.protocol.intervals import passes
+from elaunch.protocol.plan import RankContext
+from elaunch.worker import rng
+from elaunch.worker.batches import BatchReporter
+from elaunch.worker.checkpoints import Checkpointer
 from elaunch.worker.devices import was_donated
-from elaunch.worker.link import Link
-from elaunch.worker.metrics import Meter
+from elaunch.worker.link import AgentLink
+from elaunch.worker.metrics import MetricSampler
 from elaunch.worker.orders import Orders
 from elaunch.worker.restoring import Resumption
 from elaunch.worker.termination import Termination
@@ -41,35 +41,40 @@ class Steps:
 
 
 @dataclass(frozen=True, slots=True)
-class _Commit:
+class _PendingCommit:
     step: int
     state: Any
     metrics: dict[str, Any]
 
 
-class Loop:
+class TrainingLoop:
     """A job has one, which it runs once, or once for each epoch."""
 
     def __init__(
         self,
-        seat: Seat,
+        rank_context: RankContext,
         group: Group,
-        link: Link,
+        link: AgentLink,
         orders: Orders,
-        checkpoints: Checkpoints | None,
-        batches: Batches | None,
-        meter: Meter | None,
+        checkpoints: Checkpointer | None,
+        batches: BatchReporter | None,
+        meter: MetricSampler | None,
     ) -> None:
         self.step = 0  # finished steps
         self.total: int | None = None
         self.running: int | None = None  # the step that has been handed out
-        self._run, self._focus, self._leads, self._link = seat.run, seat.focus, group.leads, link
+        self._run, self._retry_plan, self._leads, self._link = (
+            rank_context.run,
+            rank_context.retry_plan,
+            group.leads,
+            link,
+        )
         self._orders, self._checkpoints, self._batches = orders, checkpoints, batches
         self._meter = meter
         self._first_step = 0
         self._looked_for_checkpoint = False
         self._resumption: Resumption | None = None  # until the first loop has used it
-        self._last: _Commit | None = None
+        self._last: _PendingCommit | None = None
         self._actions: frozenset[Action] = frozenset()  # due, and waiting for a commit
         self._stopped = False
         self._marked_finished = False
@@ -86,15 +91,15 @@ class Loop:
         self._resumption = resumption if resumption.from_memory else replace(resumption, state=None)
         self._first_step = self.step = resumption.step
         self._link.page.set_step(self.step)
-        if self.step in self._focus.skip:  # that step's commit will be of this state
-            self._last = _Commit(self.step, resumption.state, {})
+        if self.step in self._retry_plan.skip:  # that step's commit will be of this state
+            self._last = _PendingCommit(self.step, resumption.state, {})
         return resumption.state
 
     def run(self, total: int | None) -> Iterator[int]:
         self._enter(total)
         with self._pausing_on_sigterm():
             while not self._is_over():
-                if self.step in self._focus.skip:
+                if self.step in self._retry_plan.skip:
                     self._skip_step()
                     continue
                 self.running = self.step
@@ -118,13 +123,15 @@ class Loop:
         if self._checkpoints and "loss" in metrics:
             self._checkpoints.health.note_loss(self.step, metrics["loss"])
         previous = self._last.step if self._last else self._first_step
-        self._last = _Commit(self.step + 1, state, metrics)
+        self._last = _PendingCommit(self.step + 1, state, metrics)
         self._finish_step()
-        focus, every = self._focus, self._run.checkpoints.every_steps
+        retry_plan, every = self._retry_plan, self._run.checkpoints.every_steps
         save = passes(previous, self.step, every) or self.step == self.total
-        save |= focus.save_first and self.step == focus.step
+        save |= retry_plan.save_first and self.step == retry_plan.step
         if checkpoints := self._checkpoints:
-            suspect = focus.check and any(previous <= step < self.step for step in focus.check)
+            suspect = retry_plan.check and any(
+                previous <= step < self.step for step in retry_plan.check
+            )
             if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
                 checkpoints.check(self.step, state)
         if checkpoints and not (save or covers(self._actions, Action.SAVE)):
@@ -157,7 +164,7 @@ class Loop:
 
     def _resume(self, resumed: Resumption, total: int | None) -> None:
         if resumed.streams:
-            streams.put_back(resumed.streams)
+            rng.put_back(resumed.streams)
         if finish := resumed.finish:
             extended = finish.steps is not None and (total is None or total > finish.steps)
             self._stopped, self._marked_finished = not extended, True
@@ -244,7 +251,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _pausing_on_sigterm(self) -> Iterator[None]:
-        if self._link.seat:
+        if self._link.rank_context:
             self._termination.catch(self._run.signals)
         try:
             yield

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from elaunch import frameworks
-from elaunch.errors import UsageError
-from elaunch.events import Measured
-from elaunch.worker.link import Link
+from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import MetricsReport
+from elaunch.worker.link import AgentLink
 
 _INTERVAL = 0.1
 
 Pending = Callable[[], float | None]  # None until the value has arrived
 
 
-class Meter:
-    def __init__(self, link: Link) -> None:
+class MetricSampler:
+    def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._due = 0.0
         self._names: set[str] = set()
@@ -58,7 +58,7 @@ class Meter:
                 return
             values[name] = value
         self._pending, self._sent_step = None, step
-        self._link.send(Measured(step, total, values))
+        self._link.send(MetricsReport(step, total, values))
 
 
 def read(metrics: dict[str, Any]) -> dict[str, float]:

@@ -3,12 +3,12 @@
 import time
 from typing import Protocol
 
-from elaunch import cadence
-from elaunch.channel import Channel
 from elaunch.checkpoint.group import Group
-from elaunch.commands import Order
-from elaunch.events import Action, Asked, covers
-from elaunch.status_page import Page
+from elaunch.protocol import intervals
+from elaunch.protocol.commands import StepOrder
+from elaunch.protocol.events import Action, ActionRequest, covers
+from elaunch.system.channel import Channel
+from elaunch.system.status_page import StatusPage
 
 _NOTHING: frozenset[Action] = frozenset()
 
@@ -32,16 +32,16 @@ class FromAgent:
     step. So a rank that missed the hold was seen at its latest step, and meets it at the next.
     """
 
-    def __init__(self, page: Page, channel: Channel[Order], period: int) -> None:
+    def __init__(self, page: StatusPage, channel: Channel[StepOrder], period: int) -> None:
         self.period = period
         self._page = page
         self._channel = channel
         self._read = 0
-        self._waiting: list[Order] = []
+        self._waiting: list[StepOrder] = []
 
     def ask(self, action: Action, step: int) -> None:
         if not self._ordered(action):
-            self._channel.send(Asked(action, self._read))
+            self._channel.send(ActionRequest(action, self._read))
         # Waiting for the answer makes the step predictable when all ranks ask at once.
         self.wait_for(action)
 
@@ -77,11 +77,11 @@ class AmongRanks:
 
     def __init__(self, group: Group, timed: bool) -> None:
         self.period = 0
-        self._board = group.board if group.size > 1 else None
+        self._kv_store = group.kv_store if group.size > 1 else None
         self._claims: dict[int, bytes] = {}
         self._timed = timed and group.leads
         self._started = time.monotonic()
-        self._next_save = self._started + cadence.SHORTEST
+        self._next_save = self._started + intervals.SHORTEST
 
     def ask(self, action: Action, step: int) -> None:
         wanted = action.value.encode()
@@ -99,9 +99,9 @@ class AmongRanks:
 
     def saved(self, seconds: float) -> None:
         now = time.monotonic()
-        self._next_save = now + cadence.auto_interval(seconds, now - self._started, 0)
+        self._next_save = now + intervals.auto_interval(seconds, now - self._started, 0)
 
     def _claim(self, step: int, value: bytes) -> bytes:
-        if self._board:
-            return self._board.claim(f"at/{step}/", value)
+        if self._kv_store:
+            return self._kv_store.claim(f"at/{step}/", value)
         return self._claims.setdefault(step, value)

@@ -4,17 +4,17 @@ import time
 
 from elaunch.checkpoint.errors import StorageError
 from elaunch.checkpoint.group import Group
-from elaunch.text import format_duration
-from elaunch.worker.link import Link, give_up
+from elaunch.protocol.text import format_duration
+from elaunch.worker.link import AgentLink, give_up
 
 RETRY_PAUSE = 2.0
 _REST_FACTOR = 5  # after a failed save, train this many times as long before trying again
 
 
-class Outage:
+class StoreOutage:
     """All ranks make the same calls, and go by the leader's clock."""
 
-    def __init__(self, limit: float, group: Group, link: Link) -> None:
+    def __init__(self, limit: float, group: Group, link: AgentLink) -> None:
         self._limit, self._group, self._link = limit, group, link
         self._since: float | None = None
         self._rest_until = 0.0

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from elaunch.checkpoint import errors, loading, nodes, series
-from elaunch.checkpoint.claims import AttemptClaim
+from elaunch.checkpoint import errors, loading, step_folders, tree_nodes
+from elaunch.checkpoint.fencing import AttemptClaim
 from elaunch.checkpoint.finite import Flaws
-from elaunch.checkpoint.fitting import Build, Fitter
 from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.load_plan import Build, LoadPlanner
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.entries import FROM_MEMORY
-from elaunch.events import RESTORING, Restored
-from elaunch.plan import Seat
-from elaunch.worker.link import Link, give_up
-from elaunch.worker.outage import RETRY_PAUSE, Outage
-from elaunch.worker.snapshots import Snapshots
+from elaunch.protocol.entries import FROM_MEMORY
+from elaunch.protocol.events import RESTORING, Restored
+from elaunch.protocol.plan import RankContext
+from elaunch.snapshots.client import SnapshotClient
+from elaunch.worker.link import AgentLink, give_up
+from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Resumption:
     streams: dict[str, Any] | None
     infinities: Flaws | None
     skipped: frozenset[int]
-    finish: series.Finish | None
+    finish: step_folders.FinishMarker | None
     from_memory: bool
     is_stored: bool  # in the run's own folder
 
@@ -39,7 +39,7 @@ class _Builds(NamedTuple):
     infinities: Build
 
 
-_Fit: TypeAlias = Callable[[Folder, Manifest, Fitter], _Builds]
+_Fit: TypeAlias = Callable[[Folder, Manifest, LoadPlanner], _Builds]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Found:
     manifest: Manifest
     builds: _Builds
     source: str
-    finish: series.Finish | None = None
+    finish: step_folders.FinishMarker | None = None
     from_peers: bool = False
     is_stored: bool = False
 
@@ -57,17 +57,17 @@ class Restorer:
 
     def __init__(
         self,
-        seat: Seat,
+        rank_context: RankContext,
         group: Group,
-        link: Link,
+        link: AgentLink,
         claim: AttemptClaim,
-        outage: Outage,
-        snapshots: Snapshots | None,
+        outage: StoreOutage,
+        snapshots: SnapshotClient | None,
     ) -> None:
-        self._seat, self._group, self._link = seat, group, link
+        self._rank_context, self._group, self._link = rank_context, group, link
         self._claim, self._outage, self._snapshots = claim, outage, snapshots
-        self._root, self._settings = claim.root, seat.run.checkpoints
-        self._snapshot_step = seat.snapshot  # until it has been restored
+        self._root, self._settings = claim.root, rank_context.run.checkpoints
+        self._snapshot_step = rank_context.snapshot  # until it has been restored
 
     def take_over(self) -> str | None:
         """Take the folder over, and say where there is something to resume from."""
@@ -77,7 +77,7 @@ class Restorer:
             # A full store can still be resumed from, and the first save claims it again.
             with contextlib.suppress(errors.StorageError):
                 self._claim.make()
-            return bool(series.committed_steps(self._root))
+            return bool(step_folders.committed_steps(self._root))
 
         if self._snapshot_step is not None:
             return FROM_MEMORY
@@ -100,9 +100,9 @@ class Restorer:
                 return resumption
 
     def _restore(self, like: Any) -> Resumption | None:
-        def fit(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
-            extras = dict(nodes.children(stored.extras))
-            ranks = dict(nodes.children(extras.get("streams")))
+        def fit(folder: Folder, stored: Manifest, fitter: LoadPlanner) -> _Builds:
+            extras = dict(tree_nodes.children(stored.extras))
+            ranks = dict(tree_nodes.children(extras.get("streams")))
             # A rank that the stored run did not have keeps the streams that its script seeded.
             return _Builds(
                 state=fitter.fit(stored.tree, like),
@@ -110,12 +110,15 @@ class Restorer:
                 infinities=fitter.fit(extras.get("infinities"), None),
             )
 
-        with self._link.phase(RESTORING, self._seat.run.timeouts.checkpoint), _lasting_errors():
+        with (
+            self._link.phase(RESTORING, self._rank_context.run.timeouts.checkpoint),
+            _lasting_errors(),
+        ):
             found = self._from_memory(fit) or self._from_storage(fit)
             if found is None:
                 return None
             step = found.manifest.step or 0
-            skipped = self._seat.focus.skip | frozenset(found.manifest.skipped)
+            skipped = self._rank_context.retry_plan.skip | frozenset(found.manifest.skipped)
             resumption = Resumption(
                 state=found.builds.state(),
                 step=step,
@@ -128,7 +131,7 @@ class Restorer:
             )
         if self._group.leads:
             self._link.send(Restored(step, found.source, skipped, from_peers=found.from_peers))
-            if self._link.seat is None:
+            if self._link.rank_context is None:
                 self._link.say(f"resumed from step {step} ({found.source})")
         return resumption
 
@@ -151,8 +154,8 @@ class Restorer:
             return None
 
     def _from_storage(self, fit: _Fit) -> _Found | None:
-        def fit_a_step(folder: Folder, stored: Manifest, fitter: Fitter) -> _Builds:
-            if own and stored.step != series.step_of(folder):
+        def fit_a_step(folder: Folder, stored: Manifest, fitter: LoadPlanner) -> _Builds:
+            if own and stored.step != step_folders.step_of(folder):
                 held = "no job's step" if stored.step is None else f"step {stored.step}"
                 raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
             return fit(folder, stored, fitter)
@@ -162,18 +165,20 @@ class Restorer:
             return None
         own = source == self._settings.url
         loaded = loading.load_newest(open_folder(source), self._group, fit_a_step)
-        finish = self._group.lead(lambda: self._settle(loaded, own), series.Finish | None)
+        finish = self._group.lead(
+            lambda: self._settle(loaded, own), step_folders.FinishMarker | None
+        )
         return _Found(loaded.manifest, loaded.fitted, str(loaded.folder), finish, is_stored=own)
 
-    def _settle(self, loaded: loading.Loaded[Any], own: bool) -> series.Finish | None:
+    def _settle(self, loaded: loading.Loaded[Any], own: bool) -> step_folders.FinishMarker | None:
         # Only now, with a good one in hand: a folder left empty would start the run over.
         for folder, reason in loaded.damaged:
             kept = ""
             if own:
                 self._claim.require_newest()
-                kept = f"; it is kept as {series.set_aside_damaged(self._root, folder).name}"
+                kept = f"; it is kept as {step_folders.set_aside_damaged(self._root, folder).name}"
             self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
-        return series.finish_of(loaded.folder) if own else None
+        return step_folders.finish_of(loaded.folder) if own else None
 
 
 @contextlib.contextmanager

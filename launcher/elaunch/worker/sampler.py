@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from elaunch.errors import UsageError
 from elaunch.frameworks.torch.runtime import seeded_generator
+from elaunch.protocol.errors import UsageError
 
 Rows = NDArray[np.int64]
 Shard = tuple[int, int]  # (which, of how many)

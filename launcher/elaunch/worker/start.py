@@ -10,15 +10,21 @@ from typing import Any, Literal, TypeVar, overload
 import msgspec
 
 from elaunch import frameworks
-from elaunch.checkpoint import claims, plugins, series
+from elaunch.checkpoint import fencing, plugins, step_folders
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
-from elaunch.config import checked, settings
-from elaunch.errors import UsageError, install_hint
+from elaunch.config import parsing, settings
 from elaunch.frameworks import private_apis
-from elaunch.plan import DRILL_VARIABLE, RECIPE_VARIABLE, Run, Seat, Timeouts
+from elaunch.protocol.errors import UsageError, install_hint
+from elaunch.protocol.plan import (
+    DRILL_VARIABLE,
+    RECIPE_VARIABLE,
+    RankContext,
+    RunConfig,
+    TimeoutConfig,
+)
 from elaunch.worker.job import Job
-from elaunch.worker.link import Link
+from elaunch.worker.link import AgentLink
 from elaunch.worker.program.attaching import link_for_api
 
 T = TypeVar("T")
@@ -36,21 +42,27 @@ def init(framework: Literal["torch", "jax"]) -> Job:
         raise UsageError(f"{framework} is not installed. {install_hint(framework)}")
     link = link_for_api()
     # A notebook may start one job after another; a rank has just the one that it was started for.
-    if link.seat and _jobs:
+    if link.rank_context and _jobs:
         raise UsageError("elaunch.init was called twice; pass the first job on instead")
     link.page.set_uses_api()
-    timeouts = link.seat.run.timeouts if link.seat else checked.timeouts(settings.Settings())
+    timeouts = (
+        link.rank_context.run.timeouts
+        if link.rank_context
+        else parsing.timeouts(settings.Settings())
+    )
     private_apis.warn_through(link.warn_once)
     device = frameworks.get(framework).join(link, timeouts)
-    group = Group(*plugins.get(framework).board() or ())
+    group = Group(*plugins.get(framework).kv_store() or ())
     group = replace(group, timeout=timeouts.collective)
     frameworks.get(framework).make_resumable()
     kind = Job
-    if link.seat and DRILL_VARIABLE in os.environ:
+    if link.rank_context and DRILL_VARIABLE in os.environ:
         from elaunch.worker.faults import DrilledJob
 
         kind = DrilledJob
-    _jobs[:] = [kind(link.seat or _own_seat(group, link, timeouts), group, device, link)]
+    _jobs[:] = [
+        kind(link.rank_context or _own_rank_context(group, link, timeouts), group, device, link)
+    ]
     return _jobs[0]
 
 
@@ -69,7 +81,7 @@ def recipe_settings(schema: Any = dict) -> Any:
         ) from None
 
 
-def _own_seat(group: Group, link: Link, timeouts: Timeouts) -> Seat:
+def _own_rank_context(group: Group, link: AgentLink, timeouts: TimeoutConfig) -> RankContext:
     """With no launcher, the first rank does its part: it names the run and claims the folder."""
     url = os.environ.get(URL_VARIABLE, "")
 
@@ -78,11 +90,13 @@ def _own_seat(group: Group, link: Link, timeouts: Timeouts) -> Seat:
             link.say(f"no launcher and no {URL_VARIABLE}, so no checkpoints are stored")
             return secrets.token_hex(6), 0
         root = open_folder(url)
-        newest = series.newest_manifest(root)
+        newest = step_folders.newest_manifest(root)
         link.say(f"no launcher; checkpoints go to {root}")
         run_id = newest.origin.run_id if newest and newest.origin else secrets.token_hex(6)
-        return run_id, claims.claim_generation(root)
+        return run_id, fencing.claim_generation(root)
 
     run_id, generation = group.lead(claim, tuple[str, int])
-    checkpoints = checked.checkpoints(settings.Settings(), url)
-    return Seat(Run(run_id, os.getcwd(), generation, None, timeouts, checkpoints), attempt=0)
+    checkpoints = parsing.checkpoints(settings.Settings(), url)
+    return RankContext(
+        RunConfig(run_id, os.getcwd(), generation, None, timeouts, checkpoints), attempt=0
+    )

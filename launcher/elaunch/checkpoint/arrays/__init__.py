@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from elaunch.checkpoint import plugins
-from elaunch.checkpoint.arrays import of_numpy
+from elaunch.checkpoint.arrays import numpy_arrays
 from elaunch.checkpoint.arrays.blocks import Adapter
 from elaunch.checkpoint.manifest import Kind
 
@@ -29,4 +29,4 @@ def identity_of(array: object) -> Hashable | None:
 
 @functools.cache
 def adapter_for(kind: Kind) -> Adapter:
-    return cast(Adapter, of_numpy if kind == "numpy" else plugins.module_of(kind, "arrays"))
+    return cast(Adapter, numpy_arrays if kind == "numpy" else plugins.module_of(kind, "arrays"))

@@ -4,7 +4,7 @@ import os
 import socket
 
 from elaunch.doctor import ranks
-from elaunch.frameworks.listening import wait_for_listener
+from elaunch.system.network import wait_for_listener
 
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])

@@ -10,15 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays import of_numpy
+from elaunch.checkpoint.arrays import numpy_arrays
 from elaunch.checkpoint.arrays.blocks import Block, HostBlock, Target, info_of
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.frameworks.jax import private_apis as apis
-from elaunch.frameworks.jax.ambient import current_mesh, shielded
-from elaunch.frameworks.jax.device_blocks import DeviceBlock, alias_of, as_numpy, is_wide, memory_of
-from elaunch.frameworks.jax.store import rank_of
+from elaunch.frameworks.jax.config_isolation import current_mesh, shielded
+from elaunch.frameworks.jax.device_blocks import (
+    JaxDeviceBlock,
+    alias_of,
+    as_numpy,
+    is_wide,
+    memory_of,
+)
+from elaunch.frameworks.jax.kv_store import rank_of
 from elaunch.frameworks.private_apis import attach, failed
 
 _ALIGNMENT = 64  # the CPU back end adopts a host buffer without a copy only if it is aligned so
@@ -32,7 +38,7 @@ def describe(array: Any) -> ArrayInfo:
         concrete = isinstance(array, jax.Array)
         prng = str(jax.random.key_impl(array)) if concrete else str(array.dtype)
         return ArrayInfo("jax", data.dtype.name, data.shape, prng=prng)
-    return info_of("jax", of_numpy.name_of(array.dtype), array.shape, weak=array.weak_type)
+    return info_of("jax", numpy_arrays.name_of(array.dtype), array.shape, weak=array.weak_type)
 
 
 def identity(array: Any) -> Hashable | None:
@@ -73,7 +79,7 @@ def blocks(array: Any) -> list[Block]:
         elif _is_offloaded(here[0], sharding.memory_kind):
             found.append(HostBlock(box, holders, alias_of(data), as_numpy))
         else:
-            found.append(DeviceBlock(box, holders, data.block_until_ready(), replicas))
+            found.append(JaxDeviceBlock(box, holders, data.block_until_ready(), replicas))
     return found
 
 
@@ -86,7 +92,7 @@ def target_like(array: Any, info: ArrayInfo) -> Target:
     if not exists:  # otherwise the script made it with 64-bit types on, if only for a moment
         _require_dtype(info)
     data = _data_of(array) if exists else array
-    sharding, dtype = _concrete(data.sharding), of_numpy.dtype_of(info.dtype)
+    sharding, dtype = _concrete(data.sharding), numpy_arrays.dtype_of(info.dtype)
     if sharding is None:
         return _uncommitted_target(info, _default_device())
     # An uncommitted array must stay so, or jit would refuse it beside arrays on a mesh.
@@ -119,7 +125,7 @@ def new_target(info: ArrayInfo, beside: Any) -> Target:
 
 
 def _uncommitted_target(info: ArrayInfo, device: Any) -> Target:
-    dtype = of_numpy.dtype_of(info.dtype)
+    dtype = numpy_arrays.dtype_of(info.dtype)
     part = _allocate(boxes.whole(info.shape), dtype, device)
 
     def finish() -> Any:
@@ -133,7 +139,7 @@ def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None)
     shape = boxes.shape_of(box)
     if not (on_host(device) or _is_offloaded(device, memory_kind)):
         zeros = shielded(lambda: jnp.zeros(shape, dtype), device, is_wide(dtype))
-        block = DeviceBlock(box, None, zeros)
+        block = JaxDeviceBlock(box, None, zeros)
         return Target([block], lambda: block.data)
     memory = np.empty(boxes.volume(box) * dtype.itemsize + _ALIGNMENT, np.uint8)
     host = np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
@@ -141,7 +147,7 @@ def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None)
 
 
 def _require_dtype(info: ArrayInfo) -> None:
-    dtype = of_numpy.dtype_of(info.dtype)
+    dtype = numpy_arrays.dtype_of(info.dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise CheckpointError(f"the checkpoint holds {dtype} JAX arrays; set jax_enable_x64")
 

@@ -3,7 +3,7 @@
 import importlib.metadata
 import os
 
-from elaunch.frameworks.build import Build
+from elaunch.frameworks.interface import Build
 
 TRIAL = "import jax; print(jax.devices())"
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from elaunch.checkpoint import boxes, summaries
+from elaunch.checkpoint import boxes, device_digests
 from elaunch.checkpoint.arrays.blocks import Block, Holders, Raw, Summary
 from elaunch.checkpoint.boxes import Box
-from elaunch.frameworks.jax.ambient import shielded
+from elaunch.frameworks.jax.config_isolation import shielded
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _take = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 _put = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
 
-class DeviceBlock(Block):
+class JaxDeviceBlock(Block):
     largest_read = 32 << 20
 
     def __init__(
@@ -44,7 +44,7 @@ class DeviceBlock(Block):
         return dtype.name not in _PACKED and dtype.kind != "c"
 
     def by_device(self) -> Mapping[Hashable, Block]:
-        others = (DeviceBlock(self.box, self.holders, data) for data in self._replicas)
+        others = (JaxDeviceBlock(self.box, self.holders, data) for data in self._replicas)
         return {block._device: block for block in (self, *others)}
 
     def read(self, box: Box, out: Raw) -> None:
@@ -150,7 +150,7 @@ def _pinned_memory_of(device: Any) -> jax.sharding.Sharding | None:
 
 @functools.cache
 def _keys_on(device: Any) -> jax.Array:
-    keys: jax.Array = jax.device_put(summaries.keys(), device)
+    keys: jax.Array = jax.device_put(device_digests.keys(), device)
     return keys
 
 

@@ -7,9 +7,9 @@ import os
 import sys
 from typing import Any
 
-from elaunch.errors import UsageError
 from elaunch.frameworks import devices
 from elaunch.frameworks.interface import RankLink
+from elaunch.protocol.errors import UsageError
 
 _PLUGINS = {"cuda": "nvidia", "rocm": "amd"}
 

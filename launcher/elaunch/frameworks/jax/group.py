@@ -13,15 +13,15 @@ from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.jax import devices, preemption, xla_flags
 from elaunch.frameworks.jax import private_apis as apis
-from elaunch.frameworks.listening import wait_for_listener
 from elaunch.frameworks.private_apis import attach
-from elaunch.plan import Timeouts
+from elaunch.protocol.plan import TimeoutConfig
+from elaunch.system.network import wait_for_listener
 
 # The supervisor's deadline comes first, because it can name the rank that never arrived.
 _RENDEZVOUS_MARGIN = 30
 
 
-def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
+def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
     """Have `jax.distributed.initialize` fill in whatever the script leaves out.
 
     The back ends, which start after it, are watched too.
@@ -51,18 +51,18 @@ def adapt(jax: Any, link: RankLink, timeouts: Timeouts) -> None:
     attach(apis.BACKEND_START, lambda: devices.watch(jax, link))
 
 
-def join(link: RankLink, timeouts: Timeouts) -> Any:
+def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
     """Join the group, unless the script has, and return this rank's first device."""
     import jax
 
     if "RANK" in os.environ and not jax.distributed.is_initialized():
-        if link.seat is None:  # otherwise the probe has seen to it
+        if link.rank_context is None:  # otherwise the probe has seen to it
             adapt(jax, link, timeouts)
         jax.distributed.initialize()
     return devices.first(jax, link)
 
 
-def _default_arguments(timeouts: Timeouts, address: str | None) -> dict[str, Any]:
+def _default_arguments(timeouts: TimeoutConfig, address: str | None) -> dict[str, Any]:
     env, backstop = os.environ, math.ceil(timeouts.collective)
     address = address or env.get("JAX_COORDINATOR_ADDRESS") or _address_under_torchrun(timeouts)
     defaults = {
@@ -82,7 +82,7 @@ def _default_arguments(timeouts: Timeouts, address: str | None) -> dict[str, Any
     return defaults
 
 
-def _address_under_torchrun(timeouts: Timeouts) -> str:
+def _address_under_torchrun(timeouts: TimeoutConfig) -> str:
     env = os.environ
     host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
     if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from elaunch.checkpoint.plugins import Plugin
-from elaunch.checkpoint.stateful import Stateful, has_state_dict
-from elaunch.frameworks.jax.store import jax_board
+from elaunch.checkpoint.plugins import Plugin, Stateful, has_state_dict
+from elaunch.frameworks.jax.kv_store import jax_kv_store
 
 
 def _stateful(value: Any) -> Stateful | None:
@@ -42,4 +41,4 @@ def _plain_key(key: Any) -> Any:
     return str(key)
 
 
-PLUGIN = Plugin("jax", (jax.Array, jax.ShapeDtypeStruct), jax_board, _stateful, _take_apart)
+PLUGIN = Plugin("jax", (jax.Array, jax.ShapeDtypeStruct), jax_kv_store, _stateful, _take_apart)

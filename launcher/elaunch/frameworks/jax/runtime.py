@@ -10,7 +10,7 @@ from elaunch.frameworks.jax import compile_caches, group
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.jax.sensor import JaxSensor
 from elaunch.frameworks.private_apis import attach
-from elaunch.plan import Timeouts
+from elaunch.protocol.plan import TimeoutConfig
 
 
 class Jax(Framework):
@@ -27,7 +27,7 @@ class Jax(Framework):
         }
 
     def hooks(
-        self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
+        self, link: RankLink, timeouts: TimeoutConfig, add_sensor: Callable[[Sensor], None]
     ) -> list[Hook]:
         def on_jax(jax: Any) -> None:
             attach(apis.INITIALIZE, lambda: group.adapt(jax, link, timeouts))
@@ -36,7 +36,7 @@ class Jax(Framework):
 
         return [("jax", on_jax)]
 
-    def join(self, link: RankLink, timeouts: Timeouts) -> Any:
+    def join(self, link: RankLink, timeouts: TimeoutConfig) -> Any:
         return group.join(link, timeouts)
 
     def waits_at_exit(self) -> bool:

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from elaunch.events import Described
-from elaunch.findings import Collective
 from elaunch.frameworks.interface import RankLink, fingerprint
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.private_apis import attach, failed
-from elaunch.text import encodable
+from elaunch.protocol.diagnostics import Collective
+from elaunch.protocol.events import RankFacts
+from elaunch.protocol.text import encodable
 
 _COMPILE_EVENTS = "/jax/core/compile/"
 _SETTINGS = (
@@ -214,7 +214,7 @@ class JaxSensor:
                 enable_debug_info=False, large_elements_limit=_LARGEST_CONSTANT
             )
             fact = f"compiled program {name} ({self._programs[name]})"
-            self._link.send(Described({fact: fingerprint(text.encode())}))
+            self._link.send(RankFacts({fact: fingerprint(text.encode())}))
 
 
 def _is_the_scripts(function: Any) -> bool:

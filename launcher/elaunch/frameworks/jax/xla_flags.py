@@ -27,7 +27,7 @@ _FIRST_KNOWN, _LAST_KNOWN = (0, 8, 2), (0, 12, 2)
 
 
 @dataclass(frozen=True)
-class Build:
+class XlaBuild:
     name: str
     libraries: tuple[Path, ...]
     has_all: bool = False
@@ -72,16 +72,16 @@ def has_flag(library: Path, flag: str) -> bool:
         return content.find(b"\0%b\0" % flag.encode()) >= 0
 
 
-def _jaxlib() -> Build:
+def _jaxlib() -> XlaBuild:
     import jaxlib.version
 
     libraries = tuple(Path(jaxlib.__file__).parent.glob("libjax_common.so"))
     known = _FIRST_KNOWN <= version_of("jaxlib.version") <= _LAST_KNOWN
     name = f"jaxlib {jaxlib.version.__version__}"
-    return Build(name, libraries or _libraries_of("jaxlib"), known)
+    return XlaBuild(name, libraries or _libraries_of("jaxlib"), known)
 
 
-def _plugins(jaxlib: Build) -> Iterator[Build]:
+def _plugins(jaxlib: XlaBuild) -> Iterator[XlaBuild]:
     """Wherever JAX itself looks for them."""
     seen: set[Path] = set()
     for entry in importlib.metadata.entry_points(group="jax_plugins"):
@@ -90,15 +90,15 @@ def _plugins(jaxlib: Build) -> Iterator[Build]:
         if libraries and entry.dist:
             # Wheels of one version are built from one commit of XLA.
             known = jaxlib.has_all and jaxlib.name == f"jaxlib {entry.dist.version}"
-            yield Build(f"{entry.dist.name} {entry.dist.version}", libraries, known, GPU_FLAGS)
+            yield XlaBuild(f"{entry.dist.name} {entry.dist.version}", libraries, known, GPU_FLAGS)
     named = os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS", "").split(",")
     others = [*_libraries_of("jax_plugins"), *(Path(pair.partition(":")[2]) for pair in named)]
     for library in others:
         if library not in seen and library.suffix == ".so" and library.is_file():
-            yield Build(library.name, (library,), needs=GPU_FLAGS)
+            yield XlaBuild(library.name, (library,), needs=GPU_FLAGS)
     chosen = Path(os.environ.get("TPU_LIBRARY_PATH", ""))
     if libraries := (chosen,) if chosen.is_file() else _libraries_of("libtpu"):
-        yield Build("libtpu", libraries)
+        yield XlaBuild("libtpu", libraries)
 
 
 def _libraries_of(package: str) -> tuple[Path, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from elaunch.checkpoint import boxes, dtypes, summaries
+from elaunch.checkpoint import boxes, device_digests, dtypes
 from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Summary, Target
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
@@ -21,7 +21,7 @@ _SIGNED = _SAME_SIZE | {1: torch.int8}
 _STAGING = threading.local()
 
 
-class DeviceBlock(Block):
+class TorchDeviceBlock(Block):
     """Moves a box at a time through the thread's own buffer, which is pinned for a GPU."""
 
     def __init__(self, box: Box, holders: Holders, tensor: torch.Tensor) -> None:
@@ -81,7 +81,7 @@ def _extremes(words: torch.Tensor) -> list[torch.Tensor]:
 
 @functools.cache
 def _keys_on(device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(summaries.keys()).to(device)
+    return torch.from_numpy(device_digests.keys()).to(device)
 
 
 def describe(tensor: Any) -> ArrayInfo:
@@ -139,7 +139,7 @@ def blocks(tensor: Any) -> list[Block]:
     if not local.is_cpu:
         # Other threads do the copying, on streams that know nothing of the caller's.
         torch.get_device_module(local.device).synchronize(local.device)
-    return [DeviceBlock(box, holders, local)]
+    return [TorchDeviceBlock(box, holders, local)]
 
 
 def on_host(tensor: torch.Tensor) -> bool:

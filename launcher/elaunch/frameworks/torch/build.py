@@ -1,6 +1,6 @@
 """The installed torch, as the doctor tries it. This starts CUDA."""
 
-from elaunch.frameworks.build import Build
+from elaunch.frameworks.interface import Build
 
 TRIAL = "import torch; print(torch.cuda.is_available())"
 

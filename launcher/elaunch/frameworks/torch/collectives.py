@@ -11,16 +11,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from elaunch.findings import Collective
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import PrivateApi, attach, failed
+from elaunch.frameworks.torch import flight_recorder
 from elaunch.frameworks.torch import private_apis as apis
-from elaunch.frameworks.torch import recorder
-from elaunch.frameworks.torch.batches import Batches
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
+from elaunch.frameworks.torch.flight_recorder import NATIVE_NCCL, FlightRecord, Trace
 from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
-from elaunch.frameworks.torch.recorder import NATIVE_NCCL, Record, Trace
-from elaunch.plan import Timeouts
+from elaunch.frameworks.torch.p2p_batches import P2PBatches
+from elaunch.protocol.diagnostics import Collective
+from elaunch.protocol.plan import TimeoutConfig
 
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce")
 _SET_UP_COLLECTIVES = 10  # building a DDP model takes a few; more than this is a loop
@@ -34,10 +34,10 @@ _NO_STARTS = (
 )
 
 
-class Collectives:
-    def __init__(self, link: RankLink, timeouts: Timeouts, graphs: CudaGraphs) -> None:
+class CollectiveTracker:
+    def __init__(self, link: RankLink, timeouts: TimeoutConfig, graphs: CudaGraphs) -> None:
         self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
-        self._batches = Batches(graphs, functools.partial(self._go_blind, apis.BATCHES))
+        self._batches = P2PBatches(graphs, functools.partial(self._go_blind, apis.BATCHES))
         self._torch: Any = None
         self._dumps: dict[str, Callable[[bool], Trace]] = {}  # by back end
         self._hooked = False  # the recorders count from 0, and are dumped by name
@@ -50,7 +50,7 @@ class Collectives:
         if generic := getattr(native, "_dump_fr_trace_json", None):
             self._dumps["gloo"] = functools.partial(_dump, generic, ())
             self._hooked = "backend" in (generic.__doc__ or "").strip().partition("\n")[0]
-            for name in recorder.HOOKED_NCCL if self._hooked else ():
+            for name in flight_recorder.HOOKED_NCCL if self._hooked else ():
                 self._dumps[name] = functools.partial(_dump, generic, (name,))
         if nccl := getattr(native, "_dump_nccl_trace_json", None):
             self._dumps[NATIVE_NCCL] = functools.partial(_dump, nccl, ())
@@ -90,7 +90,7 @@ class Collectives:
         records = [
             record
             for trace in traces.values()
-            for record in recorder.operations(trace.entries)
+            for record in flight_recorder.operations(trace.entries)
             # Those of a capture or of a destroyed group never retire.
             if not self._graphs.was_capturing(record.time_created_ns) and record.group in groups
         ]
@@ -118,7 +118,11 @@ class Collectives:
             if any(given.get("timeout") is getattr(c10d, each) for each in _DEFAULTS):
                 given["timeout"] = self._timeout_of(name, backend, given["timeout"], visible)
             made = original(*call.args, **call.kwargs)
-            if "nccl" in backend and given["group_size"] > 1 and recorder.hides_starts(backend):
+            if (
+                "nccl" in backend
+                and given["group_size"] > 1
+                and flight_recorder.hides_starts(backend)
+            ):
                 self._link.warn_once(_NO_STARTS)
             return made
 
@@ -126,8 +130,8 @@ class Collectives:
 
     def _start_recording(self, backend: str) -> bool:
         """Returns whether the collectives of a new group will be seen."""
-        recorder.set_defaults(backend)
-        if not recorder.is_on():
+        flight_recorder.set_defaults(backend)
+        if not flight_recorder.is_on():
             self._link.warn_once(_RECORDER_OFF)
             return False
         names = (each.rpartition(":")[2] for each in backend.split(","))
@@ -203,7 +207,7 @@ class Collectives:
     ) -> Collective | None:
         """ProcessGroupNCCL records a group's first collective only once all members have come."""
         # A communicator that was made before its group had a name is listed under "".
-        if trace is None or "" in trace.pg_config or not recorder.is_on():
+        if trace is None or "" in trace.pg_config or not flight_recorder.is_on():
             return None
         for name, calls in self._nccl_calls().items():
             if calls and name in groups and name not in trace.pg_config:
@@ -212,7 +216,7 @@ class Collectives:
         return None
 
     def _collective(
-        self, record: Record, finished: list[Record], groups: dict[str, list[int]]
+        self, record: FlightRecord, finished: list[FlightRecord], groups: dict[str, list[int]]
     ) -> Collective:
         inputs = list(zip(record.input_dtypes, record.input_sizes, strict=False))
         inputs = inputs if record.name in _SAME_SIZES else []
@@ -228,7 +232,7 @@ class Collectives:
             size=" ".join(f"{dtype}*{math.prod(shape)}" for dtype, shape in inputs),
             members=self._members([r for n, r in enumerate(ranks) if n in peers] or ranks),
             usual=any(earlier.likeness() == record.likeness() for earlier in finished),
-            queued=recorder.is_queued(record),
+            queued=flight_recorder.is_queued(record),
             timeout=self._lifted_timeout(record.group) if lifted else 0,
         )
 
@@ -242,4 +246,4 @@ class Collectives:
 
 
 def _dump(dump: Callable[..., bytes], backend: tuple[str, ...], with_records: bool) -> Trace:
-    return recorder.decode(dump(with_records, False, *backend))
+    return flight_recorder.decode(dump(with_records, False, *backend))

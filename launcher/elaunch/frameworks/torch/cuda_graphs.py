@@ -7,11 +7,11 @@ import threading
 import time
 from typing import Any
 
-from elaunch.status_page import Page
+from elaunch.system.status_page import StatusPage
 
 
 class CudaGraphs:
-    def __init__(self, page: Page) -> None:
+    def __init__(self, page: StatusPage) -> None:
         self._page = page
         # A query of a CUDA event, from any thread, breaks a capture. This keeps one from starting.
         self.capture_lock = threading.Lock()

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from elaunch.frameworks.torch.recorder import DEFAULT_SIZE, Record, Status, Trace
+from elaunch.frameworks.torch.flight_recorder import DEFAULT_SIZE, FlightRecord, GroupStatus, Trace
 
 # Sends and receives are left out: gloo finishes them only in `Work.wait`, which a stack shows.
 _NAMES = {
@@ -37,8 +37,8 @@ class GlooRecorder:
         self._torch, self._dist = torch, torch.distributed
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()  # by group
-        self._records: collections.deque[Record] = collections.deque(maxlen=DEFAULT_SIZE)
-        self._unfinished: list[tuple[Record, Any]] = []  # with its future
+        self._records: collections.deque[FlightRecord] = collections.deque(maxlen=DEFAULT_SIZE)
+        self._unfinished: list[tuple[FlightRecord, Any]] = []  # with its future
         self._library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
         for operator, name in _NAMES.items():
             self._intercept(operator, name)
@@ -47,7 +47,7 @@ class GlooRecorder:
         with self._lock:
             self._retire()
             behind = collections.Counter(record.group for record, _ in self._unfinished)
-            status = {group: Status(n, n - behind[group]) for group, n in self._counts.items()}
+            status = {group: GroupStatus(n, n - behind[group]) for group, n in self._counts.items()}
             return Trace(status, entries=list(self._records) if with_records else [])
 
     def _intercept(self, operator: str, name: str) -> None:
@@ -78,7 +78,7 @@ class GlooRecorder:
         with self._lock:
             self._retire()
             self._counts[group] += 1
-            record = Record(f"gloo:{name}", (group, ""), self._counts[group])
+            record = FlightRecord(f"gloo:{name}", (group, ""), self._counts[group])
             record.input_sizes, record.input_dtypes = sizes, dtypes
             record.time_created_ns = time.time_ns()
             self._records.append(record)

@@ -12,18 +12,18 @@ from typing import Any
 
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
-from elaunch.frameworks.listening import wait_for_listener
 from elaunch.frameworks.private_apis import attach, version_of
 from elaunch.frameworks.torch import devices
 from elaunch.frameworks.torch import private_apis as apis
-from elaunch.plan import Timeouts
+from elaunch.protocol.plan import TimeoutConfig
+from elaunch.system.network import wait_for_listener
 
 _LOOPBACK = "127.0.0.1"
 # gloo as well, so that a collective on a CPU tensor works on both kinds of machine.
 _GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 
 
-def adapt(dist: Any, link: RankLink, timeouts: Timeouts) -> None:
+def adapt(dist: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
     """Set the default timeouts, and show the rendezvous on the page."""
     c10d, original, original_new = dist.distributed_c10d, dist.init_process_group, dist.new_group
     backstop = datetime.timedelta(seconds=timeouts.collective)
@@ -79,7 +79,7 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
-def join(link: RankLink, timeouts: Timeouts) -> Any:
+def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
     """Join the default group, unless the script has, and return this rank's device."""
     import torch
 
@@ -88,7 +88,7 @@ def join(link: RankLink, timeouts: Timeouts) -> Any:
     if dist.is_initialized():
         return device
     options: dict[str, Any] = {}
-    if link.seat is None:  # otherwise the probe has set the default
+    if link.rank_context is None:  # otherwise the probe has set the default
         options["timeout"] = datetime.timedelta(seconds=timeouts.collective)
     if "RANK" not in os.environ:
         options.update(store=dist.HashStore(), rank=0, world_size=1)

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from elaunch.checkpoint import nodes
-from elaunch.checkpoint.marks import Beside, Buffer
-from elaunch.checkpoint.plugins import Plugin
-from elaunch.checkpoint.stateful import Stateful
-from elaunch.frameworks.torch.copies import Copier
-from elaunch.frameworks.torch.store import torch_board
+from elaunch.checkpoint import tree_nodes
+from elaunch.checkpoint.plugins import Plugin, Stateful
+from elaunch.checkpoint.wrappers import Beside, Buffer
+from elaunch.frameworks.torch.kv_store import torch_kv_store
+from elaunch.frameworks.torch.snapshot_copier import TorchCopier
 
 _Parts = list[tuple[str, nn.Module]]
 
@@ -123,10 +122,10 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
         for tensor, key, value in wider:
             optimizer.state[tensor][key] = value.to(tensor.device)
 
-    def misfit(stored: nodes.Node) -> str | None:
-        groups = nodes.children(dict(nodes.children(stored)).get("param_groups"))
-        lists = (dict(nodes.children(group)).get("params") for _, group in groups)
-        theirs = [len(list(nodes.children(params))) for params in lists]
+    def misfit(stored: tree_nodes.Node) -> str | None:
+        groups = tree_nodes.children(dict(tree_nodes.children(stored)).get("param_groups"))
+        lists = (dict(tree_nodes.children(group)).get("params") for _, group in groups)
+        theirs = [len(list(tree_nodes.children(params))) for params in lists]
         ours = [len(group["params"]) for group in optimizer.param_groups]
         if theirs in (ours, []):
             return None
@@ -139,10 +138,14 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
     )
 
 
-def _encode(value: Any) -> nodes.ValueNode | None:
+def _encode(value: Any) -> tree_nodes.ValueNode | None:
     if isinstance(value, torch.dtype):
-        return nodes.ValueNode("torch.dtype", str(value).removeprefix("torch."))
-    return nodes.ValueNode("torch.device", str(value)) if isinstance(value, torch.device) else None
+        return tree_nodes.ValueNode("torch.dtype", str(value).removeprefix("torch."))
+    return (
+        tree_nodes.ValueNode("torch.device", str(value))
+        if isinstance(value, torch.device)
+        else None
+    )
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -156,9 +159,9 @@ def _dtype(name: str) -> torch.dtype:
 PLUGIN = Plugin(
     "torch",
     (torch.Tensor,),
-    torch_board,
+    torch_kv_store,
     _stateful,
     encode=_encode,
     decoders={"torch.dtype": _dtype, "torch.device": torch.device},
-    copier=Copier,
+    copier=TorchCopier,
 )

@@ -15,7 +15,7 @@ from elaunch.frameworks.interface import Framework, RankLink, Sensor
 from elaunch.frameworks.private_apis import attach
 from elaunch.frameworks.torch import compile_caches, ddp, devices, group, sensor
 from elaunch.frameworks.torch import private_apis as apis
-from elaunch.plan import Timeouts
+from elaunch.protocol.plan import TimeoutConfig
 
 _GPU_DRIVER = re.compile(rb"/lib(cuda|amdhip64)\.so")
 
@@ -28,7 +28,7 @@ class Torch(Framework):
         return dict(sensor.VARIABLES)
 
     def hooks(
-        self, link: RankLink, timeouts: Timeouts, add_sensor: Callable[[Sensor], None]
+        self, link: RankLink, timeouts: TimeoutConfig, add_sensor: Callable[[Sensor], None]
     ) -> list[Hook]:
         watcher = sensor.TorchSensor(link, timeouts)
 
@@ -57,7 +57,7 @@ class Torch(Framework):
     def shield_loader_workers(self, signals: frozenset[int]) -> None:
         attach(apis.LOADER_SIGNALS, lambda: _shield_loader_workers(signals))
 
-    def join(self, link: RankLink, timeouts: Timeouts) -> Any:
+    def join(self, link: RankLink, timeouts: TimeoutConfig) -> Any:
         return group.join(link, timeouts)
 
     def fork_hazard(self) -> str | None:

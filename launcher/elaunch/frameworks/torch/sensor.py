@@ -3,25 +3,25 @@
 import sys
 from typing import Any
 
-from elaunch.findings import Collective
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import attach
 from elaunch.frameworks.torch import private_apis as apis
-from elaunch.frameworks.torch.collectives import Collectives
+from elaunch.frameworks.torch.collectives import CollectiveTracker
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
-from elaunch.frameworks.torch.forwards import Forwards
-from elaunch.plan import Timeouts
+from elaunch.frameworks.torch.forward_hooks import ForwardHooks
+from elaunch.protocol.diagnostics import Collective
+from elaunch.protocol.plan import TimeoutConfig
 
 # Defaults for a rank's environment.
 VARIABLES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 class TorchSensor:
-    def __init__(self, link: RankLink, timeouts: Timeouts) -> None:
-        self.forwards = Forwards(link.page)
+    def __init__(self, link: RankLink, timeouts: TimeoutConfig) -> None:
+        self.forwards = ForwardHooks(link.page)
         self._page = link.page
         self._graphs = CudaGraphs(link.page)
-        self._collectives = Collectives(link, timeouts, self._graphs)
+        self._collectives = CollectiveTracker(link, timeouts, self._graphs)
         self._torch: Any = None
         self._optimizer_steps = 0
         self._compiling = False

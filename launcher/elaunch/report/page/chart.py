@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from elaunch.protocol.text import format_duration
 from elaunch.report.page.markup import Content, Html, tag
-from elaunch.text import format_duration
 
 Values: TypeAlias = NDArray[Any]
 
@@ -135,7 +135,7 @@ def mark(kind: str, x: str, y: str, outline: str, tip: Content) -> Html:
 
 
 @dataclass(frozen=True)
-class Envelope:
+class MinMaxSeries:
     """Many points as one for each column, with the extremes, so that no spike is lost."""
 
     xs: Values
@@ -144,12 +144,12 @@ class Envelope:
     highs: Values
 
 
-def envelope(axis: Axis, xs: Values, ys: Values, columns: int) -> Envelope:
+def envelope(axis: Axis, xs: Values, ys: Values, columns: int) -> MinMaxSeries:
     places = axis.columns(xs, columns)
     order = np.argsort(places, kind="stable")
     starts = np.flatnonzero(np.diff(places[order], prepend=-1))
     xs, ys, sizes = xs[order], ys[order], np.diff(starts, append=len(order))
-    return Envelope(
+    return MinMaxSeries(
         np.add.reduceat(xs, starts) / sizes,
         np.minimum.reduceat(ys, starts),
         np.add.reduceat(ys, starts) / sizes,

@@ -5,9 +5,9 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from elaunch.entries import Incident
+from elaunch.protocol.entries import Incident
 from elaunch.report.page.history import History
-from elaunch.report.page.story import Attempt, Story
+from elaunch.report.page.story import AttemptSummary, Story
 
 # What tells two crashes, or two hangs, apart.
 _SYMPTOM = re.compile(r"raised [\w.]+|killed by SIG\w+|stopped by a signal|hung in \S+")
@@ -15,8 +15,8 @@ _REPEATS = 3
 
 
 @dataclass
-class Setback:
-    attempt: Attempt
+class IncidentCost:
+    attempt: AttemptSummary
     incident: Incident
     detection: float = 0.0
     redone: float = 0.0
@@ -29,7 +29,7 @@ class Setback:
 
 @dataclass(frozen=True)
 class Problem:
-    setbacks: list[Setback]
+    setbacks: list[IncidentCost]
     host: str | None  # if it has far more than its share of them
 
     @property
@@ -41,8 +41,8 @@ class Problem:
         return self.setbacks[-1].incident
 
 
-def setbacks_of(story: Story, history: History) -> list[Setback]:
-    setbacks = {it.number: Setback(it, incident) for it, incident in story.setbacks()}
+def setbacks_of(story: Story, history: History) -> list[IncidentCost]:
+    setbacks = {it.number: IncidentCost(it, incident) for it, incident in story.setbacks()}
     if any(attempt.spent for attempt in story.attempts.values()):
         _share_out(story, setbacks)
     else:
@@ -50,9 +50,9 @@ def setbacks_of(story: Story, history: History) -> list[Setback]:
     return list(setbacks.values())
 
 
-def _share_out(story: Story, setbacks: dict[int, Setback]) -> None:
+def _share_out(story: Story, setbacks: dict[int, IncidentCost]) -> None:
     """The way to an attempt's loop is charged to the incidents since the loop before it."""
-    waiting: list[Setback] = []
+    waiting: list[IncidentCost] = []
     has_looped = False
     for attempt in story.attempts.values():
         if spent := attempt.spent:
@@ -70,7 +70,7 @@ def _share_out(story: Story, setbacks: dict[int, Setback]) -> None:
                 setback.restart = story.end_of(attempt) - attempt.started
 
 
-def _count_downtime(story: Story, history: History, setbacks: dict[int, Setback]) -> None:
+def _count_downtime(story: Story, history: History, setbacks: dict[int, IncidentCost]) -> None:
     """With no steps to count, only the time until the script ran again is known."""
     attempts = list(story.attempts.values())
     for attempt, following in itertools.pairwise(attempts):
@@ -82,9 +82,9 @@ def _count_downtime(story: Story, history: History, setbacks: dict[int, Setback]
             setback.restart = max(0.0, float(up - down))
 
 
-def problems_of(story: Story, setbacks: list[Setback]) -> list[Problem]:
+def problems_of(story: Story, setbacks: list[IncidentCost]) -> list[Problem]:
     """The dearest first, after the one that ended a failed run."""
-    alike: dict[object, list[Setback]] = defaultdict(list)
+    alike: dict[object, list[IncidentCost]] = defaultdict(list)
     for setback in setbacks:
         incident = setback.incident
         symptom = _SYMPTOM.search(incident.summary)
@@ -95,11 +95,11 @@ def problems_of(story: Story, setbacks: list[Setback]) -> list[Problem]:
     return sorted(problems, key=lambda it: (it.setbacks[-1] is not fatal, -it.seconds))
 
 
-def culprit_hosts(setbacks: list[Setback]) -> Counter[str]:
+def culprit_hosts(setbacks: list[IncidentCost]) -> Counter[str]:
     return Counter(host for setback in setbacks for host in setback.attempt.culprit_hosts)
 
 
-def _by_host(group: list[Setback], hosts: int) -> list[Problem]:
+def _by_host(group: list[IncidentCost], hosts: int) -> list[Problem]:
     """A host that chance cannot account for is a problem of its own."""
     steps = {setback.incident.step for setback in group}
     if len(steps) == 1 and None not in steps:  # the step is at fault, wherever it runs

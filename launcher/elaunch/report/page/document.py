@@ -7,8 +7,11 @@ from importlib import resources
 from pathlib import Path
 
 from elaunch import __version__
+from elaunch.journal.status import Status
 from elaunch.report.page import (
     costs,
+    goodput,
+    health,
     history,
     incidents,
     metrics,
@@ -16,13 +19,10 @@ from elaunch.report.page import (
     overview,
     ranks,
     records,
-    spending,
     story,
     timeline,
-    verdict,
 )
 from elaunch.report.page.markup import Html, counted, join, moment, note, section, tag, text
-from elaunch.report.status import Status
 
 
 def render(folder: Path, status: Status, place: str) -> str:
@@ -37,7 +37,7 @@ def render(folder: Path, status: Status, place: str) -> str:
     sections = {
         "fix": ("What to fix", overview.fixes(problems, compared, listing.attempts)),
         "timeline": ("Timeline", timeline.render(run, curves, listing.attempts)),
-        "goodput": ("Goodput", spending.render(status.goodput())),
+        "goodput": ("Goodput", goodput.render(status.goodput())),
         "metrics": ("Metrics", metrics.render(run, curves)),
         "ranks": ("Ranks", ranks.render(run, curves.samples, compared)),
         "checkpoints": ("Checkpoints", records.checkpoints(run)),
@@ -50,7 +50,7 @@ def render(folder: Path, status: Status, place: str) -> str:
     body = tag(
         "main",
         tag("header", tag("div", tag("h1", name), note(_about(run))), links),
-        verdict.render(run, setbacks),
+        health.render(run, setbacks),
         overview.figures(run, setbacks),
         (section(it, title, content) for it, (title, content) in present.items()),
         tag("footer", _origin(run, place)),

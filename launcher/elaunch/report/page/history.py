@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from elaunch import entries, journal
-from elaunch.journal import Line
+from elaunch.journal import jsonl
+from elaunch.journal.jsonl import JournalRecord
+from elaunch.protocol import entries
 from elaunch.report.page.chart import Values
 from elaunch.report.page.story import Story
 
@@ -51,7 +52,7 @@ def read(folder: Path, story: Story) -> History:
     history = History()
     commits = [history.commits]
     parts: dict[str, list[Values]] = {LOSS: []}
-    lines = itertools.chain.from_iterable(journal.read_history(folder, it) for it in story.segments)
+    lines = itertools.chain.from_iterable(jsonl.read_history(folder, it) for it in story.segments)
     for places, given in _batches(lines, history):
         commits.append(places[:, [0, 2]])
         for name in dict.fromkeys(itertools.chain.from_iterable(given)):
@@ -64,13 +65,15 @@ def read(folder: Path, story: Story) -> History:
     return history
 
 
-def _batches(lines: Iterable[Line], history: History) -> Iterator[tuple[Values, list[_Metrics]]]:
+def _batches(
+    lines: Iterable[JournalRecord], history: History
+) -> Iterator[tuple[Values, list[_Metrics]]]:
     """Rows of time, attempt and step, and their metrics. The other entries go into `history`."""
     places: list[float] = []
     given: list[_Metrics] = []
     for line in lines:
         entry = line.entry
-        if type(entry) is not entries.Measured:
+        if type(entry) is not entries.StepMetrics:
             _note(history, line)
             continue
         places += line.time, entry.attempt, entry.step
@@ -86,11 +89,11 @@ def _rows(name: str, given: list[_Metrics], places: Values) -> Values:
     return np.vstack([places[:, 1:].T, values.clip(-_LARGEST, _LARGEST)])[:, values != np.inf]
 
 
-def _note(history: History, line: Line) -> None:
+def _note(history: History, line: JournalRecord) -> None:
     entry = line.entry
-    if type(entry) is entries.Phased:
+    if type(entry) is entries.PhaseChanged:
         history.phases[entry.attempt].append((line.time, entry.phase))
-    elif type(entry) is entries.Sampled:
+    elif type(entry) is entries.RankSamples:
         names = ("step_seconds", "waiting", "memory")
         readings = {name: np.array(getattr(entry, name), float) for name in names}
         history.samples.append(Sample(line.time, entry.attempt, readings))

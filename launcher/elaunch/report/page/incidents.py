@@ -3,12 +3,12 @@
 import shlex
 from dataclasses import dataclass
 
-from elaunch.entries import Incident
-from elaunch.report.goodput import PLANNED
-from elaunch.report.page.costs import Problem, Setback
+from elaunch.journal.goodput import PLANNED
+from elaunch.protocol.entries import Incident
+from elaunch.protocol.text import format_duration, format_ranks
+from elaunch.report.page.costs import IncidentCost, Problem
 from elaunch.report.page.markup import Content, Html, counted, folded, join, moment, note, tag, text
 from elaunch.report.page.story import Story
-from elaunch.text import format_duration, format_ranks
 
 _SHORT_BYTES, _WHOLE_BYTES = 2_400_000, 1_000_000  # for all short forms, and all whole evidence
 _SHOWN, _MOST_PROBLEMS, _LONGEST_EVIDENCE = 20, 40, 80_000
@@ -33,7 +33,9 @@ def link(incident: Incident, content: Content) -> Html:
     return tag("a", content, href=f"#attempt-{incident.attempt}")
 
 
-def render(story: Story, setbacks: list[Setback], problems: list[Problem], place: str) -> Listing:
+def render(
+    story: Story, setbacks: list[IncidentCost], problems: list[Problem], place: str
+) -> Listing:
     """Room goes first to the latest incident of each problem, and then to the newest."""
     examples = [problem.setbacks[-1] for problem in problems[:_MOST_PROBLEMS]]
     by_need = {it.attempt.number: it for it in [*examples, *reversed(setbacks)]}
@@ -82,7 +84,7 @@ def suspicion(incident: Incident) -> Html:
     return tag("details.incident", head, tag("div", body), open="")
 
 
-def _row(story: Story, setback: Setback, evidence: Content) -> Html:
+def _row(story: Story, setback: IncidentCost, evidence: Content) -> Html:
     incident = setback.incident
     step = "" if incident.step is None else f", step {incident.step:,}"
     head = tag(
@@ -96,7 +98,7 @@ def _row(story: Story, setback: Setback, evidence: Content) -> Html:
     return tag("details.incident", head, tag("div", body, id=f"attempt-{incident.attempt}"))
 
 
-def _facts(story: Story, setback: Setback) -> Html:
+def _facts(story: Story, setback: IncidentCost) -> Html:
     incident, hosts = setback.incident, setback.attempt.culprit_hosts
     parts = {
         "to detect": setback.detection,

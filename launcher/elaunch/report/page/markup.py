@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from elaunch.redaction import quote
-from elaunch.text import encodable, printable
+from elaunch.protocol.text import encodable, printable
+from elaunch.system.redaction import quote
 
 _LONGEST_TEXT = 100_000
 _REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")  # these would turn other text around

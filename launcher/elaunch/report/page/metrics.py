@@ -3,7 +3,7 @@
 import numpy as np
 
 from elaunch.report.page import chart
-from elaunch.report.page.chart import Axis, Envelope, Plane, Values
+from elaunch.report.page.chart import Axis, MinMaxSeries, Plane, Values
 from elaunch.report.page.history import LOSS, History, Series
 from elaunch.report.page.markup import Content, Html, counted, join, legend, note, tag, text
 from elaunch.report.page.story import Story
@@ -84,7 +84,7 @@ def _rollbacks(story: Story, axis: Axis) -> list[Html]:
             lost = counted(max(0, reached - step), "step")
             tip = f"attempt {attempt.number} went on from step {step:,}, with {lost} lost"
             marks[int(axis.columns(step, 2 * _MOST_MARKS))] = axis.percent(step), tip
-        reached = attempt.stint.step if attempt.stint else step
+        reached = attempt.attempt_times.step if attempt.attempt_times else step
     is_sparse = len(marks) <= _MOST_MARKS // 2
     return [
         join(
@@ -150,7 +150,7 @@ def _curves(plane: Plane, series: Series, kept: Values, lost: Values, columns: i
     )
 
 
-def _telling(series: Series, lost: Values, kept: Envelope, axis: Axis, columns: int) -> Values:
+def _telling(series: Series, lost: Values, kept: MinMaxSeries, axis: Axis, columns: int) -> Values:
     """Lost work that is narrower than a column, and like what was kept, would only hide that."""
     steps, values = series.steps[lost], series.values[lost]
     _, firsts, sizes = np.unique(series.attempts[lost], return_index=True, return_counts=True)

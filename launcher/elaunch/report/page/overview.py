@@ -1,18 +1,18 @@
 """The top of the page: the run's figures, and what to fix."""
 
+from elaunch.protocol.text import format_duration, format_ranks
 from elaunch.report.page import chart
-from elaunch.report.page.costs import Problem, Setback, culprit_hosts
+from elaunch.report.page.costs import IncidentCost, Problem, culprit_hosts
 from elaunch.report.page.incidents import badge, link
 from elaunch.report.page.markup import Content, Html, counted, folded, join, note, tag, text
 from elaunch.report.page.outliers import Ranks
 from elaunch.report.page.ranks import findings
 from elaunch.report.page.story import Story
-from elaunch.text import format_duration, format_ranks
 
 _SHOWN_PROBLEMS, _MOST_PROBLEMS, _MOST_HOSTS, _MOST_FINDINGS = 4, 40, 3, 3
 
 
-def figures(story: Story, setbacks: list[Setback]) -> Html:
+def figures(story: Story, setbacks: list[IncidentCost]) -> Html:
     status, seconds = story.status, story.status.goodput()
     total = status.progress.total if status.progress else None
     tiles = []
@@ -34,7 +34,7 @@ def _tile(name: str, value: str, aside: str) -> Html:
     return tag("div", tag("dt", name), tag("dd", value), tag("dd.aside", aside))
 
 
-def _cost(name: str, story: Story, setbacks: list[Setback]) -> Html:
+def _cost(name: str, story: Story, setbacks: list[IncidentCost]) -> Html:
     seconds = sum(setback.seconds for setback in setbacks)
     hours = sum(setback.seconds * setback.attempt.world_size for setback in setbacks) / 3600
     share = f"{seconds / (story.seconds or 1):.1%}"

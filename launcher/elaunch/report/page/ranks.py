@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from elaunch.protocol.text import format_ranks
 from elaunch.report.page import chart
 from elaunch.report.page.chart import Axis, Plane
 from elaunch.report.page.history import Sample
@@ -18,7 +19,6 @@ from elaunch.report.page.markup import (
 )
 from elaunch.report.page.outliers import GAUGES, Comparison, Gauge, Ranks, quantiles
 from elaunch.report.page.story import Story
-from elaunch.text import format_ranks
 
 _COLUMNS, _FEW_RANKS, _MOST_BARS, _MOST_DOTS, _SHOWN_FINDINGS, _MOST_FINDINGS = (
     300,

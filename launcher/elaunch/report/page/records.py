@@ -2,10 +2,10 @@
 
 import statistics
 
+from elaunch.journal.wording import snapshots_line
+from elaunch.protocol.text import format_duration, format_size
 from elaunch.report.page.markup import Html, counted, join, long_table, moment, note, tag, text
 from elaunch.report.page.story import Story
-from elaunch.report.wording import snapshots_line
-from elaunch.text import format_duration, format_size
 
 _SHOWN, _MOST = 6, 200
 

@@ -6,15 +6,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elaunch import entries, journal
-from elaunch.journal import Line
-from elaunch.report.goodput import Seconds
+from elaunch.journal import jsonl
+from elaunch.journal.goodput import Seconds
+from elaunch.journal.jsonl import JournalRecord
+from elaunch.journal.status import Status
+from elaunch.protocol import entries
 from elaunch.report.page.chart import Values
-from elaunch.report.status import Status
 
 
 @dataclass
-class Attempt:
+class AttemptSummary:
     number: int
     world_size: int
     launch: int  # its place in `Story.launches`
@@ -22,14 +23,14 @@ class Attempt:
     ended: float | None = None
     hosts: dict[int, str] = field(default_factory=dict)  # by rank
     resumed: entries.Resumed | None = None
-    stint: entries.Stint | None = None
+    attempt_times: entries.AttemptTimes | None = None
     incident: entries.Incident | None = None
     spent: Seconds | None = None  # its part of the goodput's account
 
     @property
     def first_step(self) -> int | None:
-        if self.stint:
-            return self.stint.step - self.stint.steps
+        if self.attempt_times:
+            return self.attempt_times.step - self.attempt_times.steps
         return self.resumed.step if self.resumed else None
 
     @property
@@ -39,7 +40,7 @@ class Attempt:
 
 
 @dataclass
-class Launch:
+class LaunchSummary:
     began: float
     ended: float
 
@@ -48,18 +49,18 @@ class Launch:
 class Story:
     status: Status
     segments: list[int] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
-    attempts: dict[int, Attempt] = field(default_factory=dict)
-    checkpoints: list[tuple[float, entries.Stored]] = field(default_factory=list)
+    launches: list[LaunchSummary] = field(default_factory=list)
+    attempts: dict[int, AttemptSummary] = field(default_factory=dict)
+    checkpoints: list[tuple[float, entries.CheckpointStored]] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
         return sum(launch.ended - launch.began for launch in self.launches)
 
-    def setbacks(self) -> list[tuple[Attempt, entries.Incident]]:
+    def setbacks(self) -> list[tuple[AttemptSummary, entries.Incident]]:
         return [(it, it.incident) for it in self.attempts.values() if it.incident]
 
-    def end_of(self, attempt: Attempt) -> float:
+    def end_of(self, attempt: AttemptSummary) -> float:
         return attempt.ended or self.launches[attempt.launch].ended
 
     def elapsed(self, times: ArrayLike) -> Values:
@@ -83,16 +84,16 @@ class Story:
 
 def read(folder: Path, status: Status) -> Story:
     story, run_id = Story(status), None
-    for segment in journal.segments(folder):
-        for line in journal.read_events(folder, segment):
+    for segment in jsonl.segments(folder):
+        for line in jsonl.read_events(folder, segment):
             if isinstance(line.entry, entries.Launched):
                 if line.entry.run_id != run_id:
                     story, run_id = Story(status), line.entry.run_id
                 story.segments.append(segment)
-                story.launches.append(Launch(line.time, line.time))
+                story.launches.append(LaunchSummary(line.time, line.time))
             elif story.launches:
                 _apply(story, line)
-        if story.segments[-1:] == [segment] and (last := journal.last_progress(folder, segment)):
+        if story.segments[-1:] == [segment] and (last := jsonl.last_progress(folder, segment)):
             _apply(story, last)
     for number, spent in status.ledger.by_attempt(status.kept_step).items():
         if number in story.attempts:
@@ -100,13 +101,15 @@ def read(folder: Path, status: Status) -> Story:
     return story
 
 
-def _apply(story: Story, line: Line) -> None:
+def _apply(story: Story, line: JournalRecord) -> None:
     entry, launch = line.entry, story.launches[-1]
     launch.ended = max(launch.ended, line.time)
     if isinstance(entry, entries.AttemptStarted):
         place = len(story.launches) - 1
-        story.attempts[entry.attempt] = Attempt(entry.attempt, entry.world_size, place, line.time)
-    elif isinstance(entry, entries.Stored):
+        story.attempts[entry.attempt] = AttemptSummary(
+            entry.attempt, entry.world_size, place, line.time
+        )
+    elif isinstance(entry, entries.CheckpointStored):
         story.checkpoints.append((line.time, entry))
     elif attempt := story.attempts.get(getattr(entry, "attempt", -1)):
         match entry:
@@ -114,9 +117,12 @@ def _apply(story: Story, line: Line) -> None:
                 attempt.hosts |= dict.fromkeys(entry.pids, entry.host)
             case entries.Resumed():
                 attempt.resumed = entry
-            case entries.Worked():
-                attempt.stint, attempt.ended = entry.stint, attempt.started + entry.seconds
+            case entries.AttemptTimed():
+                attempt.attempt_times, attempt.ended = (
+                    entry.attempt_times,
+                    attempt.started + entry.seconds,
+                )
             case entries.Progress() if attempt.ended is None:
-                attempt.stint = entry.stint
+                attempt.attempt_times = entry.attempt_times
             case entries.Incident():
                 attempt.incident, attempt.ended = entry, attempt.ended or line.time

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elaunch.events import RESTORING, SAVING
+from elaunch.journal.wording import incident_line
+from elaunch.protocol.events import RESTORING, SAVING
+from elaunch.protocol.text import format_duration
 from elaunch.report.page import chart
 from elaunch.report.page.chart import Axis, Plane
 from elaunch.report.page.history import History
@@ -21,9 +23,7 @@ from elaunch.report.page.markup import (
     tag,
     text,
 )
-from elaunch.report.page.story import Attempt, Story
-from elaunch.report.wording import incident_line
-from elaunch.text import format_duration
+from elaunch.report.page.story import AttemptSummary, Story
 
 _COLUMNS, _MOST_MARKS, _SHOWN_ATTEMPTS, _MOST_ATTEMPTS = 500, 120, 12, 100
 _LOST, _STALLED = "work that was lost", "standing still"
@@ -86,11 +86,11 @@ def render(story: Story, history: History, listed: set[int]) -> Html:
     )
 
 
-def _spans(story: Story, history: History, attempt: Attempt) -> list[Span]:
+def _spans(story: Story, history: History, attempt: AttemptSummary) -> list[Span]:
     """In the run's elapsed seconds."""
     phases = history.phases.get(attempt.number)
     if not phases:
-        loop = attempt.stint and (attempt.started + attempt.stint.before, "step")
+        loop = attempt.attempt_times and (attempt.started + attempt.attempt_times.before, "step")
         phases = [loop or (attempt.started, "running")]
     end, tail = story.end_of(attempt), []
     if attempt.spent:
@@ -153,11 +153,11 @@ def _launches(story: Story, axis: Axis) -> Content:
 def _steps(story: Story, history: History, axis: Axis) -> Html | None:
     known = []
     for attempt in story.attempts.values():
-        if stint := attempt.stint:
+        if attempt_times := attempt.attempt_times:
             end = story.end_of(attempt)
             stalled = end - (attempt.spent.detection if attempt.spent else 0)
-            loop = attempt.started + stint.before, stint.step - stint.steps
-            known += [loop, (stalled, stint.step), (end, stint.step)]
+            loop = attempt.started + attempt_times.before, attempt_times.step - attempt_times.steps
+            known += [loop, (stalled, attempt_times.step), (end, attempt_times.step)]
     if not known:
         return None
     points = np.concatenate([history.commits, known])
@@ -183,7 +183,7 @@ def _attempts(story: Story, spans: dict[int, list[Span]], listed: set[int]) -> H
     rows = []
     for attempt in latest:
         start = float(story.elapsed(attempt.started))
-        steps = attempt.stint and f"{attempt.first_step:,} → {attempt.stint.step:,}"
+        steps = attempt.attempt_times and f"{attempt.first_step:,} → {attempt.attempt_times.step:,}"
         rows.append(
             [
                 str(attempt.number),
@@ -203,7 +203,7 @@ def _attempts(story: Story, spans: dict[int, list[Span]], listed: set[int]) -> H
     )
 
 
-def _ending(story: Story, attempt: Attempt, listed: set[int]) -> Content:
+def _ending(story: Story, attempt: AttemptSummary, listed: set[int]) -> Content:
     if incident := attempt.incident:
         return link(incident, badge(incident)) if attempt.number in listed else badge(incident)
     if attempt.number != story.status.attempt or attempt.launch != len(story.launches) - 1:

@@ -4,8 +4,8 @@ import contextlib
 import queue
 import threading
 
-from elaunch.errors import DriverError
-from elaunch.plan import Hardware
+from elaunch.protocol.errors import DriverError
+from elaunch.protocol.plan import Hardware
 from elaunch.system.accelerators.amd import Amd
 from elaunch.system.accelerators.interface import Accelerator, Cpu, Environment
 from elaunch.system.accelerators.nvidia import Nvidia

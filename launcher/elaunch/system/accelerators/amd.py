@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from elaunch.protocol.text import count
 from elaunch.system.accelerators.interface import Accelerator, Device, Environment, select
-from elaunch.text import count
 
 _VENDOR, _ACCELERATOR_CLASSES = "0x1002", ("0x0380", "0x12")  # not those that drive a display
 # ROCR's list is applied first. HIP then numbers what is left, and obeys CUDA's if it has none.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from elaunch.text import format_size
+from elaunch.protocol.text import format_size
 
 Environment = Mapping[str, str]
 

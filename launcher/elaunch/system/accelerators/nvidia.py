@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from elaunch.errors import DriverError
+from elaunch.protocol.errors import DriverError
+from elaunch.protocol.text import count
 from elaunch.system.accelerators.interface import (
     Accelerator,
     Device,
@@ -19,7 +20,6 @@ from elaunch.system.accelerators.interface import (
     faults_of,
     select,
 )
-from elaunch.text import count
 
 _VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _VISIBLE, _ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"

@@ -19,14 +19,14 @@ from types import FrameType, TracebackType
 from typing import Any
 
 import elaunch
-from elaunch import processes
-from elaunch.channel import Channel
-from elaunch.commands import Order
-from elaunch.events import Leaving, Stage
-from elaunch.plan import DRILL_VARIABLE, Seat
-from elaunch.status_page import STACKS_SIGNAL, Page
+from elaunch.protocol.commands import StepOrder
+from elaunch.protocol.events import ExitCalled, Stage
+from elaunch.protocol.plan import DRILL_VARIABLE, RankContext
+from elaunch.system import processes
+from elaunch.system.channel import Channel
+from elaunch.system.status_page import STACKS_SIGNAL, StatusPage
 from elaunch.worker import boot, probe
-from elaunch.worker.link import Link, this_rank
+from elaunch.worker.link import AgentLink, this_rank
 from elaunch.worker.program import messages
 from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_ALONE, SITE_FOLDER, place_in
 from elaunch.worker.program.page import ProgramPage
@@ -41,9 +41,15 @@ def attach() -> "_Process | None":
     if not address or _is_helper():
         return None
     rank, _, path = address.partition(":")
-    hello = messages.Hello(int(rank), elaunch.__version__, sys.executable, place_in(os.environ))
+    hello = messages.ProgramHello(
+        int(rank), elaunch.__version__, sys.executable, place_in(os.environ)
+    )
     answer, _ = messages.ask(path, hello)
-    return _Process(int(rank), path, answer.seat, answer.is_leader) if answer.seat else None
+    return (
+        _Process(int(rank), path, answer.rank_context, answer.is_leader)
+        if answer.rank_context
+        else None
+    )
 
 
 def _is_helper() -> bool:
@@ -53,7 +59,7 @@ def _is_helper() -> bool:
     return is_ours or any(word.startswith("from multiprocessing.") for word in words)
 
 
-def link_for_api() -> Link:
+def link_for_api() -> AgentLink:
     """It attaches now if a program's own PYTHONPATH kept this Python from doing so as it began."""
     process = attach()
     return process.link if process and process.claim(firm=True) else this_rank()
@@ -77,7 +83,7 @@ class _ClaimingPage(ProgramPage):
         super().count_look(waiting)
 
 
-class _ClaimingLink(Link):
+class _ClaimingLink(AgentLink):
     claim: Callable[[], object]
 
     @contextlib.contextmanager
@@ -87,7 +93,7 @@ class _ClaimingLink(Link):
             yield
 
 
-class _LateChannel(Channel[Order]):
+class _LateChannel(Channel[StepOrder]):
     """It holds messages until it is opened, and repeats the orders that earlier Pythons read.
 
     The page counts all of the attempt's orders, and a loop waits until it has read that many.
@@ -96,11 +102,11 @@ class _LateChannel(Channel[Order]):
     def __init__(self) -> None:
         self.is_open = False
         self._held: collections.deque[object] = collections.deque(maxlen=_MOST_HELD)
-        self._orders: list[Order] = []
+        self._orders: list[StepOrder] = []
         self._received = 0
 
-    def open(self, descriptor: int, earlier: list[Order]) -> None:
-        super().__init__(socket.socket(fileno=descriptor), Order)
+    def open(self, descriptor: int, earlier: list[StepOrder]) -> None:
+        super().__init__(socket.socket(fileno=descriptor), StepOrder)
         self._orders, self.is_open = list(earlier), True
         while self._held:
             self.send(self._held.popleft())
@@ -111,21 +117,21 @@ class _LateChannel(Channel[Order]):
         else:
             self._held.append(message)
 
-    def receive(self) -> Order:
+    def receive(self) -> StepOrder:
         if self._received == len(self._orders):
             self._orders.append(super().receive())
         self._received += 1
         return self._orders[self._received - 1]
 
-    def all_orders(self) -> list[Order]:
+    def all_orders(self) -> list[StepOrder]:
         return [*self._orders, *self.available()] if self.is_open else []
 
 
 class _Process:
-    def __init__(self, rank: int, path: str, seat: Seat, is_leader: bool) -> None:
+    def __init__(self, rank: int, path: str, rank_context: RankContext, is_leader: bool) -> None:
         self._rank, self._path, self._pid, self._is_leader = rank, path, os.getpid(), is_leader
         self._page, self._channel = _ClaimingPage(self), _LateChannel()
-        self.link = _ClaimingLink(self._page, seat, self._channel)
+        self.link = _ClaimingLink(self._page, rank_context, self._channel)
         self.link.claim = functools.partial(self.claim, firm=True)
         self._claiming = threading.RLock()
         self._claimed: set[bool] = set()  # by `firm`; each kind is tried once
@@ -137,7 +143,7 @@ class _Process:
         vars(threading)["_register_atexit"](self._end)
         self._show_error, sys.excepthook = sys.excepthook, self._on_error
         self._note_exits()
-        self._lookout = probe.install(self.link)
+        self._probe_thread = probe.install(self.link)
         if DRILL_VARIABLE in os.environ:
             from elaunch.worker.faults import follow_unchanged_script
 
@@ -161,10 +167,10 @@ class _Process:
         if answer.is_ending:
             os.write(2, b"elaunch: this training is not started, since the attempt is ending\n")
             os._exit(1)
-        if not answer.seat:
+        if not answer.rank_context:
             return
         page, channel = descriptors
-        vars(self.link)["seat"] = answer.seat
+        vars(self.link)["rank_context"] = answer.rank_context
         self._page.move_to(page)
         self._channel.open(channel, answer.orders)
         faulthandler.register(STACKS_SIGNAL, page, all_threads=True)
@@ -231,10 +237,10 @@ class _Process:
         if isinstance(error, KeyboardInterrupt):
             error, code = None, 128 + signal.SIGINT
         self._has_ended, self._has_failed = True, bool(code)
-        link = self.link if self._speaks_for_rank else Link(Page())
+        link = self.link if self._speaks_for_rank else AgentLink(StatusPage())
         raised = link.report(error) if error else None
         if code and not raised:
-            link.send(Leaving(time.time(), code))
+            link.send(ExitCalled(time.time(), code))
         if not code:
             boot.warn_if_in_loop(self.link, str(self._rank))
         if self._page.position().stage is Stage.PAUSED:
@@ -243,7 +249,7 @@ class _Process:
         messages.ask(self._path, goodbye)
 
     def _finish(self) -> None:
-        self._lookout.stop()
+        self._probe_thread.stop()
         if self._is_leader and os.getpid() == self._pid and not self._has_failed:
             self._page.set_done()
 

@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import msgspec
 
-from elaunch.channel import Channel
-from elaunch.commands import Order
-from elaunch.events import Raised
-from elaunch.plan import Seat
+from elaunch.protocol.commands import StepOrder
+from elaunch.protocol.events import ExceptionReport
+from elaunch.protocol.plan import RankContext
+from elaunch.system.channel import Channel
 
 PROGRAM_VARIABLE = "ELAUNCH_PROGRAM"  # RANK:SOCKET
 SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
@@ -24,7 +24,7 @@ class _Request(msgspec.Struct, frozen=True, tag=True):
     rank: int
 
 
-class Hello(_Request, frozen=True):
+class ProgramHello(_Request, frozen=True):
     version: str
     python: str
     place: str  # see `place_in`
@@ -47,20 +47,20 @@ class Claim(_Request, frozen=True):
 
 class Goodbye(_Request, frozen=True):
     code: int = 0  # it is also 0 if it is not known
-    raised: Raised | None = None
-    orders: list[Order] = []  # all that the rank has been sent
+    raised: ExceptionReport | None = None
+    orders: list[StepOrder] = []  # all that the rank has been sent
 
 
-class Answer(msgspec.Struct, frozen=True):
+class ClaimAnswer(msgspec.Struct, frozen=True):
     """One that grants a claim comes with two descriptors: the page and the channel."""
 
-    seat: Seat | None = None  # None for a refusal
+    rank_context: RankContext | None = None  # None for a refusal
     is_leader: bool = False  # the process is the program itself, as after `exec python`
-    orders: list[Order] = []  # that earlier Pythons of the rank have read
+    orders: list[StepOrder] = []  # that earlier Pythons of the rank have read
     is_ending: bool = False  # an earlier one has failed or paused, so no other may train
 
 
-Request: TypeAlias = Hello | Lacking | Claim | Goodbye
+Request: TypeAlias = ProgramHello | Lacking | Claim | Goodbye
 
 
 def place_in(environment: Mapping[str, str]) -> str:
@@ -68,14 +68,14 @@ def place_in(environment: Mapping[str, str]) -> str:
     return f"RANK={environment.get('RANK')} and WORLD_SIZE={environment.get('WORLD_SIZE')}"
 
 
-def ask(path: str, request: Request, descriptors: int = 0) -> tuple[Answer, list[int]]:
+def ask(path: str, request: Request, descriptors: int = 0) -> tuple[ClaimAnswer, list[int]]:
     """A fork server that cannot be reached counts as a refusal."""
     with socket.socket(socket.AF_UNIX) as connection:
-        channel: Channel[Answer] = Channel(connection, Answer)
+        channel: Channel[ClaimAnswer] = Channel(connection, ClaimAnswer)
         try:
             connection.connect(path)
             connection.sendall(msgspec.json.encode(request) + b"\n", socket.MSG_NOSIGNAL)
             answer = channel.receive()
         except (OSError, EOFError, msgspec.DecodeError):
-            return Answer(), []
-        return answer, channel.take_descriptors(descriptors if answer.seat else 0)
+            return ClaimAnswer(), []
+        return answer, channel.take_descriptors(descriptors if answer.rank_context else 0)

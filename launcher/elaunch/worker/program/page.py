@@ -2,8 +2,8 @@
 
 import mmap
 
-from elaunch.events import Stage
-from elaunch.status_page import (
+from elaunch.protocol.events import Stage
+from elaunch.system.status_page import (
     _BEATS,
     _BLIND,
     _COLLECTIVES,
@@ -11,13 +11,13 @@ from elaunch.status_page import (
     _RETURNED,
     _STEPPING,
     _USES_API,
-    Page,
+    StatusPage,
 )
 
 _HOLDER = mmap.PAGESIZE // 8 - 1
 
 
-class ProgramPage(Page):
+class ProgramPage(StatusPage):
     @property
     def holder(self) -> int:
         """The pid of the Python that may write to it."""
@@ -46,7 +46,7 @@ class ProgramPage(Page):
     def move_to(self, descriptor: int) -> None:
         """Write to another page from now on; with -1, to one that nobody else sees."""
         before = self.position()
-        Page.__init__(self, descriptor)
+        StatusPage.__init__(self, descriptor)
         self.note_patience(before.patience)
         self.set_compiling(before.compiling)
         if before.lifted_timeout:

@@ -1,0 +1,40 @@
+"""A node's fork server, as its parent sees it: the launcher, or where there is none the agent."""
+
+import json
+import socket
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from elaunch.agent.environment import lasting_defaults
+from elaunch.forkserver.spawning import PROGRAM
+from elaunch.protocol.plan import LaunchPlan
+from elaunch.system.helpers import listen, start_helper
+
+
+class ForkServerProcess:
+    def __init__(
+        self, plan: LaunchPlan, target: list[str], environment: Mapping[str, str], log: Path
+    ) -> None:
+        self._plan, self._target, self._environment, self._log = plan, target, environment, log
+        # Ours, so that it stays open for the agent while a dead fork server is replaced.
+        self._listener = listen(plan.forks_socket)
+        # Never written to: the fork server sees it close when this process dies, however it dies.
+        self._lifeline, self._their_lifeline = socket.socketpair()
+        self.process = self._start()
+
+    def restart(self) -> None:
+        self.process = self._start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        plan, sockets = self._plan, [self._listener, self._their_lifeline]
+        mode = "warm" if plan.restarts.warm and self._target[0] != PROGRAM else "cold"
+        words = [mode, json.dumps(lasting_defaults(plan)), *self._target]
+        return start_helper(
+            "elaunch.forkserver.server",
+            sockets,
+            words,
+            plan.workers.signals,
+            self._log,
+            env=self._environment,
+        )

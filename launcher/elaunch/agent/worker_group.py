@@ -1,0 +1,231 @@
+"""The workers that a node has in one attempt, and what the supervisor is told of them.
+
+It lives on the agent's loop.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from elaunch.agent import environment, inspection
+from elaunch.agent.devices import NodeDevices
+from elaunch.agent.output import OutputRouter
+from elaunch.agent.resource_monitor import ResourceMonitor, WaitMeter
+from elaunch.agent.worker_handle import WorkerHandle, connect_worker
+from elaunch.forkserver import server
+from elaunch.forkserver.spawning import Spawn
+from elaunch.protocol import commands, events
+from elaunch.protocol.entries import AttemptTimes
+from elaunch.protocol.events import AgentEvent, Output, RankMessage, RankStatus
+from elaunch.protocol.exit_codes import BAD_INPUT
+from elaunch.protocol.plan import LaunchPlan, RankContext
+from elaunch.snapshots.server import SnapshotServer
+from elaunch.system import run_folder
+from elaunch.system.event_loop import EventLoop
+
+# A processor may show a write to other cores a few nanoseconds late, so a rank's step could look
+# older than its look at the hold. By this long after the hold, that is ruled out.
+_SETTLE = 0.001
+_SURVEY_WAIT = 0.5  # a sick disk costs this much of a restart, and then its evidence
+
+
+class WorkerGroup:
+    def __init__(
+        self,
+        node: int,
+        plan: LaunchPlan,
+        start: commands.Start,
+        loop: EventLoop,
+        snapshot_server: SnapshotServer,
+        gpus: NodeDevices,
+        emit: Callable[[AgentEvent], None],
+        show: Callable[[Output], None],
+    ) -> None:
+        self.attempt = start.attempt
+        self._node, self._plan, self._start = node, plan, start
+        self._loop, self._snapshot_server, self._emit = loop, snapshot_server, emit
+        self._workers: dict[int, WorkerHandle] = {}  # by rank
+        self._started_ns, self._pace = time.monotonic_ns(), WaitMeter()
+        self._router = OutputRouter(plan, start, show)
+        self._defaults = environment.defaults(plan, start)
+        # These two go out with the next report: each call through Ray costs milliseconds.
+        self._measured: tuple[int, events.MetricsReport] | None = None  # with its rank
+        self._weighed: events.MemoryReport | None = None
+        self._monitor = ResourceMonitor(
+            node, self.attempt, plan.diagnosis, gpus, snapshot_server, self._monitored
+        )
+
+    def add_worker(self, local_rank: int) -> tuple[Spawn, list[int]]:
+        """Returns the request for its process, and descriptors to send with that and then close."""
+        plan, start = self._plan, self._start
+        error_file = self._router.error_file(local_rank)
+        variables = environment.variables(plan, start, local_rank, error_file)
+        rank = int(variables["RANK"])
+        log = run_folder.log_of(Path(plan.run.dir), start.attempt, rank)
+        show = functools.partial(self._router.write, local_rank)
+        worker, theirs = connect_worker(rank, log, error_file, show, plan.diagnosis)
+        self._workers[rank] = worker
+        self._loop.watch(worker.channel.fileno(), functools.partial(self._hear, rank))
+        for pipe in worker.pipes:
+            self._loop.watch(pipe, functools.partial(worker.read_pipe, pipe))
+        rank_context = RankContext(
+            run=plan.run,
+            attempt=start.attempt,
+            retry_plan=start.retry_plan,
+            snapshot_server=plan.snapshot_server_socket,
+            peers=plan.peers_socket,
+            snapshot=start.snapshot,
+            period=start.period,
+            per_node=plan.workers_per_node,
+        )
+        return Spawn(rank, rank_context, variables, self._defaults), theirs
+
+    def close(self) -> None:
+        """Every process is dead."""
+        for worker in self._workers.values():
+            for descriptor in (worker.channel.fileno(), *worker.pipes):
+                self._loop.ignore(descriptor)
+            worker.close()
+        self._router.close(failed=all(worker.exit_code for worker in self._workers.values()))
+        self._monitor.wait_for_survey(_SURVEY_WAIT)
+
+    # The supervisor's commands
+
+    def hold(self, hold: commands.Hold) -> None:
+        for worker in self._workers.values():
+            worker.page.add_hold()
+        time.sleep(_SETTLE)
+        step = max(worker.page.position().step for worker in self._workers.values())
+        self.report()
+        self._emit(events.HoldReport(self._node, self.attempt, hold.round, step))
+
+    def pass_on(self, order: commands.StepOrder) -> None:
+        for worker in self._live().values():
+            worker.channel.send(order)
+
+    def inspect(self, inspect: commands.Inspect) -> None:
+        reply = functools.partial(events.InspectionReport, self._node, self.attempt, inspect.round)
+        inspection.begin(self._live(), inspect.native, lambda found: self._emit(reply(found)))
+
+    def settle(self, step: int) -> None:
+        for worker in self._workers.values():
+            worker.page.set_snapshot_step(step)
+
+    def begin_survey(self) -> None:
+        self._monitor.survey()
+
+    # The fork server's news
+
+    def spawned(self, reply: server.Spawned) -> None:
+        self._workers[reply.rank].pid = reply.pid
+        for text in reply.news:
+            self._relay(reply.rank, events.LogMessage(text, warning=False))
+        pids = {rank: worker.pid for rank, worker in self._workers.items() if worker.pid}
+        if len(pids) == self._plan.workers_per_node:
+            self._emit(events.WorkersStarted(self._node, self.attempt, pids))
+
+    def reaped(self, reply: server.Reaped) -> None:
+        worker = self._workers[reply.rank]
+        worker.exit_code = reply.code
+        # Its last words come before the news of its death.
+        self._hear(reply.rank)
+        if reply.code > 0 and (recorded := worker.recorded_error(reply.time)):
+            self._relay(reply.rank, recorded)
+        self._send_metrics()
+        worker.drain_pipes()
+        worker.log.flush()
+        exited = events.WorkerExited(
+            node=self._node,
+            attempt=self.attempt,
+            rank=reply.rank,
+            code=reply.code,
+            time=reply.time,
+            by_us=reply.by_us,
+            position=worker.page.position(),
+            last_lines=worker.log.last_lines(),
+            log=str(worker.log.path),
+            log_matches=worker.log.log_matches.fresh(),
+            collectives=worker.page.counts().collectives,
+            attempt_times=self._attempt_times() if reply.rank == 0 else None,
+        )
+        self._emit(exited)
+
+    # Reports
+
+    def tick(self) -> None:
+        for worker in self._workers.values():
+            worker.page.set_given_up(self._snapshot_server.given_up)
+        self.report()
+        for worker in self._workers.values():
+            worker.log.flush_idle()
+
+    def report(self) -> None:
+        # Counted first: a report may then show more than it has counted, but never less.
+        counts = {rank: worker.page.counts() for rank, worker in self._workers.items()}
+        live = self._live()
+        positions = {rank: worker.position() for rank, worker in live.items()}
+        stepping = [rank for rank, position in positions.items() if position.stepping]
+        self._router.tick(ranks_got_going=bool(stepping))
+        groups: dict[RankStatus, list[int]] = {}
+        for rank, position in positions.items():
+            groups.setdefault(position, []).append(rank)
+        self._send_metrics()
+        weighed, self._weighed = self._weighed, None
+        if weighed:
+            self._emit(replace(weighed, work={rank: live[rank].work() for rank in stepping}))
+        observed = events.Heartbeat(
+            self._node,
+            self.attempt,
+            list(groups.items()),
+            moves=sum(each.moves for each in counts.values()),
+            activity=sum(each.activity for each in counts.values()),
+            log_matches=tuple(
+                log_match
+                for worker in live.values()
+                for log_match in worker.log.log_matches.fresh()
+            ),
+            attempt_times=self._attempt_times(),
+        )
+        self._emit(observed)
+        self._monitor.ranks = {r: (w.pid, positions[r]) for r, w in live.items() if w.pid}
+        if shares := self._pace.shares({rank: counts[rank] for rank in stepping}):
+            self._emit(events.WaitReport(self._node, self.attempt, shares))
+
+    def _hear(self, rank: int) -> bool:
+        """False once the worker can say no more."""
+        worker = self._workers[rank]
+        for message in worker.channel.available():
+            if isinstance(message, events.ProbeAnswer):
+                worker.answers.put(message)
+            elif isinstance(message, events.MetricsReport):
+                merged = self._measured[1].followed_by(message) if self._measured else message
+                self._measured = rank, merged
+            else:
+                if isinstance(message, events.ExceptionReport) and message.exit_code == BAD_INPUT:
+                    self._router.note_refusal(rank)
+                self._relay(rank, message)
+        return not worker.channel.closed
+
+    def _monitored(self, event: events.MemoryReport | events.NodeDiagnostics) -> None:
+        """On the monitor's thread."""
+        if isinstance(event, events.MemoryReport):
+            self._weighed = event
+        else:
+            self._emit(event)
+
+    def _relay(self, rank: int, message: RankMessage) -> None:
+        self._emit(events.RankReport(self._node, self.attempt, rank, message))
+
+    def _send_metrics(self) -> None:
+        if self._measured:
+            self._relay(*self._measured)
+            self._measured = None
+
+    def _live(self) -> dict[int, WorkerHandle]:
+        return {rank: worker for rank, worker in self._workers.items() if worker.exit_code is None}
+
+    def _attempt_times(self) -> AttemptTimes | None:
+        return self._workers[0].page.attempt_times(self._started_ns) if 0 in self._workers else None

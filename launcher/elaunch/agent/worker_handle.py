@@ -1,0 +1,114 @@
+"""The agent's ends of one rank's pipes, page and channel."""
+
+import json
+import os
+import queue
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from elaunch.agent.log_matching import LogMatcher
+from elaunch.agent.output import LogFile, RankLog
+from elaunch.protocol.events import (
+    ExceptionReport,
+    ProbeAnswer,
+    RankMessage,
+    RankStatus,
+    StepCount,
+    Stream,
+)
+from elaunch.protocol.plan import DiagnosisConfig
+from elaunch.protocol.text import encodable
+from elaunch.system import processes
+from elaunch.system.channel import Channel
+from elaunch.system.redaction import quote, quote_end
+from elaunch.system.status_page import StatusPage
+from elaunch.worker.link import MAX_SUMMARY, MAX_TRACEBACK
+
+_PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
+_MOST_RECORDED = 1 << 20
+
+
+@dataclass
+class WorkerHandle:
+    page: StatusPage
+    page_file: int
+    channel: Channel[RankMessage]
+    pipes: dict[int, Stream]  # by descriptor
+    log: RankLog
+    error_file: Path
+    pid: int | None = None
+    exit_code: int | None = None
+    answers: queue.SimpleQueue[ProbeAnswer] = field(default_factory=queue.SimpleQueue)
+
+    def position(self) -> RankStatus:
+        return self.page.position(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
+
+    def work(self) -> StepCount:
+        """Outside a `job.steps` loop, the optimizer's steps are all there is to count."""
+        if attempt_times := self.page.attempt_times(0):
+            return StepCount(attempt_times.steps, attempt_times.first + attempt_times.rest)
+        return StepCount(self.page.counts().optimizer_steps, time.monotonic())
+
+    def recorded_error(self, when: float) -> ExceptionReport | None:
+        """What torch's `@record` wrote, perhaps in a child of the rank."""
+        try:
+            with self.error_file.open("rb") as file:
+                record = json.loads(file.read(_MOST_RECORDED))["message"]
+            summary, traceback = str(record["message"]), str(record["extraInfo"]["py_callstack"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+        summary = quote(encodable(summary), MAX_SUMMARY)
+        return ExceptionReport(when, summary, quote_end(encodable(traceback), MAX_TRACEBACK))
+
+    def read_pipe(self, descriptor: int) -> bool:
+        """False once nothing can write to it any more."""
+        try:
+            data = os.read(descriptor, _PIPE_BYTES)
+        except BlockingIOError:
+            return True
+        self.log.write(self.pipes[descriptor], data)
+        return bool(data)
+
+    def drain_pipes(self) -> None:
+        for descriptor in self.pipes:
+            self.read_pipe(descriptor)
+
+    def close(self) -> None:
+        self.drain_pipes()
+        for descriptor in self.pipes:
+            os.close(descriptor)
+        self.log.close()
+        self.channel.close()
+        self.page.close()
+        os.close(self.page_file)
+
+
+def connect_worker(
+    rank: int,
+    log_path: Path,
+    error_file: Path,
+    show: Callable[[Stream, bytes], None],
+    settings: DiagnosisConfig,
+) -> tuple[WorkerHandle, list[int]]:
+    """A worker, and the other ends for its process, in the order that `Spawn` takes them."""
+    (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+    for descriptor in (stdout, stderr):
+        os.set_blocking(descriptor, False)
+    page_file = StatusPage.new_descriptor()
+    page = StatusPage(page_file)
+
+    def progress() -> int:
+        """Only what the rank counts as it happens, which is in order with its output."""
+        counts = page.counts()
+        return counts.moves + counts.beats
+
+    log_matches = LogMatcher(rank, settings.causes, progress)
+    log = RankLog(LogFile(log_path, settings.log_size), show, log_matches)
+    ours, theirs = socket.socketpair()
+    worker = WorkerHandle(
+        page, page_file, Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log, error_file
+    )
+    return worker, [their_stdout, their_stderr, os.dup(page_file), theirs.detach()]

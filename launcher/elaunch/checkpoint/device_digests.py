@@ -1,0 +1,69 @@
+"""What a device can say of its data without sending it: a digest, and the extreme values.
+
+Ranks that hold the same piece compare digests, so that only the rank that stores the piece moves it
+to the host. Digests are never stored.
+
+The elements' bits are read as signed integers, in rows of `ROW`. Each is multiplied by the key for
+its column, and each row is summed modulo 2**64. The keys are odd, so a row in which one element
+differs always has another sum. Any other difference is missed with a chance of at most 2**-32.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from elaunch.checkpoint import boxes
+from elaunch.checkpoint.arrays.blocks import Raw, Summary
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.finite import Flaws, can_be_flawed, flaws_in
+from elaunch.checkpoint.manifest import checksum
+from elaunch.checkpoint.write_plan import Piece
+
+ROW = 1 << 14
+_SLAB = 1 << 22  # elements at a time; a device may need 8 bytes for each
+_SMALLEST = 64 << 10  # bytes; less is read as quickly as a summary is
+
+
+@functools.cache
+def keys() -> Raw:
+    odd: Raw = np.frombuffer(hashlib.shake_128(b"elaunch").digest(8 * ROW), "<i8") | 1
+    return odd
+
+
+def is_offered(piece: Piece) -> bool:
+    """Whether the piece is on a device that can summarize it."""
+    return piece.block.summarizes and piece.item_size in (1, 2, 4) and piece.size >= _SMALLEST
+
+
+def digests_of(pieces: Iterable[Piece]) -> dict[Piece, str]:
+    return {piece: checksum(sums) for piece, sums in _summarize(pieces, "row sums")}
+
+
+def flaws_of(pieces: Iterable[Piece]) -> Flaws:
+    flaws: Flaws = {}
+    floats = (piece for piece in pieces if can_be_flawed(piece.info.dtype))
+    for piece, extremes in _summarize(floats, "extremes"):
+        if found := flaws_in(memoryview(extremes), piece.info.dtype):
+            flaws[piece.array] = flaws.get(piece.array, 0) | found
+    return flaws
+
+
+def digest_on_host(data: memoryview, box: Box, item_size: int) -> str:
+    """The digest that a device would give for a piece with these bytes."""
+    words, sums = np.frombuffer(data, f"<i{item_size}", boxes.volume(box)), []
+    for slab in boxes.slabs(box, _SLAB):
+        mine, words = np.split(words, [boxes.volume(slab)])
+        rows = (mine[low : low + ROW] for low in range(0, len(mine), ROW))
+        sums += [(row * keys()[: len(row)]).sum() for row in rows]
+    return checksum(np.array(sums, "<i8").tobytes())
+
+
+def _summarize(pieces: Iterable[Piece], kind: Summary) -> Iterator[tuple[Piece, bytes]]:
+    """All of the work is queued on the devices before any result is waited for."""
+    begun = [
+        (piece, piece.block.summarize(list(boxes.slabs(piece.box, _SLAB)), kind))
+        for piece in pieces
+    ]
+    return ((piece, result().tobytes()) for piece, result in begun)

@@ -1,0 +1,113 @@
+"""Who may write to a job's folder of checkpoints.
+
+Each launcher claims a generation, and each of its attempts a number within that. The newest claim
+fences off all others, whose processes may live on in a node that was cut off.
+"""
+
+import re
+import secrets
+import socket
+import time
+from typing import NamedTuple
+
+import msgspec
+
+from elaunch.checkpoint.errors import Superseded
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.protocol.text import encodable
+from elaunch.system.redaction import redact
+
+_PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new file
+
+
+def why_unshared(url: str, generation: int, claim: bytes) -> str | None:
+    """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
+    host, root = socket.gethostname(), open_folder(url)
+    for pause in _PAUSES:
+        if read_claim(root, generation) == claim:
+            return None
+        time.sleep(pause)
+    return encodable(
+        f"checkpoint.url is not shared: in {redact(url)}, {host} does not see what the head has "
+        "just written there. Name a folder that all nodes mount, or a bucket"
+    )
+
+
+FOLDER = "generations"
+
+_FILE = re.compile(r"(\d{8})(?:-a(\d+))?\.json", re.ASCII)
+
+
+class _Claim(NamedTuple):
+    generation: int
+    attempt: int
+
+
+class AttemptClaim:
+    """One attempt's claim, which is written once."""
+
+    def __init__(self, root: Folder, generation: int, attempt: int) -> None:
+        self.root, self._generation, self._attempt = root, generation, attempt
+        self._is_made = False
+
+    def make(self) -> None:
+        if not self._is_made:
+            claim_attempt(self.root, self._generation, self._attempt)
+            self._is_made = True
+
+    def require_newest(self) -> None:
+        require_newest(self.root, self._generation, self._attempt)
+
+
+def claim_generation(root: Folder) -> int:
+    """Become the folder's writer. Every earlier writer's next commit is refused."""
+    claim = {"version": 1, "host": socket.gethostname(), "nonce": secrets.token_hex(8)}
+    generation = _newest(root).generation + 1
+    while not (root / FOLDER).create(f"{generation:08d}.json", msgspec.json.encode(claim)):
+        generation += 1
+    return generation
+
+
+def claim_attempt(root: Folder, generation: int, attempt: int) -> None:
+    """Fence off the generation's earlier attempts."""
+    folder = root / FOLDER
+    folder.replace(f"{generation:08d}-a{attempt}.json", b'{"version":1}')
+    for name, claim in _claims(root).items():
+        if "-" in name and claim < _Claim(generation, attempt):
+            folder.remove(name)
+
+
+def require_newest(root: Folder, generation: int, attempt: int) -> None:
+    newest = _newest(root)
+    if newest.generation > generation:
+        raise Superseded(
+            f"a newer launcher has taken over {root}, so this one may store nothing more there; "
+            "give each job its own checkpoint.url"
+        )
+    if newest > _Claim(generation, attempt):
+        raise Superseded(f"attempt {newest.attempt} has taken over {root} from attempt {attempt}")
+
+
+def read_claim(root: Folder, generation: int) -> bytes | None:
+    """No other folder has the same, so it shows whether two nodes see one folder."""
+    return (root / FOLDER).read_if_present(f"{generation:08d}.json")
+
+
+def write_ending(root: Folder, generation: int, ending: bytes) -> None:
+    """For the nodes that were out of touch as the launch ended."""
+    (root / FOLDER).replace(f"{generation:08d}.end.json", ending)
+
+
+def read_ending(root: Folder) -> bytes | None:
+    """Of the newest generation."""
+    return (root / FOLDER).read_if_present(f"{_newest(root).generation:08d}.end.json")
+
+
+def _newest(root: Folder) -> _Claim:
+    return max(_claims(root).values(), default=_Claim(0, 0))
+
+
+def _claims(root: Folder) -> dict[str, _Claim]:
+    """By the name of their file."""
+    matches = filter(None, map(_FILE.fullmatch, (root / FOLDER).entries()))
+    return {match[0]: _Claim(int(match[1]), int(match[2] or 0)) for match in matches}

@@ -1,0 +1,209 @@
+"""From a live tree to its outline: the nodes, and the arrays that they name. Nothing is copied."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from elaunch.checkpoint import containers, manifest, objects, pipeline, tree_nodes, values
+from elaunch.checkpoint.arrays import adapter_of, identity_of
+from elaunch.checkpoint.arrays.blocks import Adapter, Block
+from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.checkpoint.wrappers import Buffer, PerRank
+from elaunch.protocol.text import encodable
+
+
+def holds_state(like: Any) -> bool:
+    """Whether there is anything in it to fill. Plain data just comes back as it was saved."""
+    if like is None or isinstance(like, str | int | float):
+        return False
+    if adapter_of(like) or isinstance(like, PerRank) or objects.stateful(like):
+        return True
+    container = containers.take_apart(like)
+    return container is not None and any_state(container.children.values())
+
+
+def needs_all_ranks(tree: Any, depth: int = 0) -> bool:
+    """Whether saving or filling the tree is a job that all ranks share."""
+    if isinstance(tree, PerRank):
+        return True
+    if adapter := adapter_of(tree):
+        return adapter.is_split(tree)
+    inner: Iterable[Any] = ()
+    if handle := objects.stateful(tree):
+        inner = [*handle.parameters, (handle.template or handle.state)()]
+    elif container := containers.take_apart(tree):
+        inner = container.children.values()
+    return depth < tree_nodes.MAX_DEPTH and any(
+        needs_all_ranks(child, depth + 1) for child in inner
+    )
+
+
+def any_state(children: Iterable[Any]) -> bool:
+    return any(map(holds_state, children))
+
+
+_EXTRAS = "__extras__"
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    info: ArrayInfo
+    blocks: list[Block]
+    owner: int | None  # the one rank whose copy counts; None if its blocks say who holds them
+    private: bool  # other ranks do not know of it
+
+
+@dataclass
+class FlatTree:
+    """One rank's view of a tree. Per-rank nodes are left empty, for the commit to fill."""
+
+    rank: int
+    tree: Node = None
+    extras: Node = None
+    leaves: dict[str, Leaf] = field(default_factory=dict)
+    own: dict[str, Node] = field(default_factory=dict)  # this rank's entries for those, in order
+    is_tied: bool = False  # the tree can be restored at this world size only
+
+    def private_arrays(self) -> dict[str, ArrayInfo]:
+        return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
+
+
+@pipeline.collector_paused()
+def flatten_tree(tree: Any, rank: int, extras: Any = None) -> FlatTree:
+    """Raises TypeError, with the path, for a leaf that cannot be stored."""
+    walker = _Walker(FlatTree(rank))
+    # A top-level key is its tensor's name, so no nested path may take that name first.
+    if isinstance(tree, dict):
+        walker.reserved.update(key for key in tree if isinstance(key, str))
+    walker.outline.tree = walker.walk(tree, "", 0, False)
+    walker.outline.is_tied = walker.met_lasting_per_rank
+    walker.outline.extras = walker.walk(extras, _EXTRAS, 0, False)
+    walker.name_parameters()
+    return walker.outline
+
+
+class _Walker:
+    def __init__(self, outline: FlatTree) -> None:
+        self.outline = outline
+        self.reserved: set[str] = set()
+        self.met_lasting_per_rank = False
+        # The arrays are kept here, so that a freed temporary cannot pass its identity on.
+        self._seen: dict[Hashable, tuple[str, Any]] = {}
+        self._parameters: list[tuple[tree_nodes.Parameter, Any]] = []
+
+    def name_parameters(self) -> None:
+        """Last, since a model may come after its optimizer."""
+        for parameter, tensor in self._parameters:
+            shared = self._seen.get((identity_of(tensor), None, False))
+            parameter.array = shared[0] if shared else None
+
+    def walk(self, value: Any, path: str, depth: int, private: bool) -> Node:
+        if depth > tree_nodes.MAX_DEPTH:
+            raise _refusal(
+                path[:200], f"nested over {tree_nodes.MAX_DEPTH} deep, or contains itself"
+            )
+        # The commonest cases first: a snapshot of a small model is mostly this walk.
+        if values.is_own_node(value):
+            plain: Node = value
+            return plain
+        if type(value) in (dict, list, tuple) and (container := containers.take_apart(value)):
+            return self._container(container, path, depth + 1, private)
+        if adapter := adapter_of(value):
+            owner = self.outline.rank if private else None
+            return self._array(adapter, value, path, depth, owner, private)
+        try:
+            return values.encode(value)
+        except values.NotAValue:
+            pass
+        except TypeError as error:
+            raise _refusal(path, str(error)) from None
+        if isinstance(value, PerRank):
+            self.met_lasting_per_rank |= not (value.reset or private)
+            return self._per_rank(value.value, path, depth, private, buffer=False)
+        if isinstance(value, Buffer):
+            return self._buffer(value, path, depth, private)
+        if handle := objects.stateful(value):
+            parameters = tuple(
+                tree_nodes.Parameter(tuple(each.shape)) for each in handle.parameters
+            )
+            self._parameters += zip(parameters, handle.parameters, strict=True)
+            state = self.walk(handle.state(), path, depth + 1, private)
+            return tree_nodes.ObjectNode(state, handle.optimizer, parameters)
+        if container := containers.take_apart(value):
+            return self._container(container, path, depth + 1, private)
+        raise _refusal(
+            path,
+            f"a {type(value).__qualname__}, and nothing is pickled. Use arrays, plain values "
+            "and containers, or give it state_dict() and load_state_dict()",
+        )
+
+    def _container(self, of: containers.Container, path: str, depth: int, private: bool) -> Node:
+        for key, child in of.children.items():
+            if isinstance(of.node, tree_nodes.ItemsNode):
+                of.node.items.append(self.walk(child, tree_nodes.join(path, key), depth, private))
+            elif values.is_own_node(key):
+                inner = tree_nodes.join(path, key)
+                of.node.items.append((key, self.walk(child, inner, depth, private)))
+            else:
+                stored = _key(key, path, depth)
+                inner = tree_nodes.join(path, tree_nodes.label(stored))
+                of.node.items.append((stored, self.walk(child, inner, depth, private)))
+        return of.node
+
+    def _buffer(self, buffer: Buffer, path: str, depth: int, private: bool) -> Node:
+        adapter = adapter_of(buffer.value)
+        if private or adapter is None or adapter.is_split(buffer.value):
+            return self.walk(buffer.value, path, depth, private)
+        if buffer.by_rank:
+            return self._per_rank(buffer.value, path, depth, private, buffer=True)
+        return self._array(adapter, buffer.value, path, depth, 0, private)
+
+    def _per_rank(self, value: Any, path: str, depth: int, private: bool, buffer: bool) -> Node:
+        if private:
+            return self.walk(value, path, depth, private)
+        name = _unused(path, self.outline.own, set())
+        self.outline.own[name] = self.walk(value, path, depth + 1, True)
+        return tree_nodes.PerRankNode([], buffer)
+
+    def _array(
+        self, adapter: Adapter, array: Any, path: str, depth: int, owner: int | None, private: bool
+    ) -> Node:
+        try:
+            info = adapter.describe(array)
+            if len(info.shape) > manifest.MAX_AXES:
+                raise TypeError(f"an array with over {manifest.MAX_AXES} axes")
+            identity = adapter.identity(array)
+            if identity is not None and (identity, owner, private) in self._seen:
+                return tree_nodes.ArrayNode(self._seen[identity, owner, private][0])
+            if private and adapter.is_split(array):
+                raise TypeError("sharded over the ranks already; take it out of PerRank")
+            leaf = Leaf(info, adapter.blocks(array), owner, private)
+        except TypeError as error:
+            raise _refusal(path, str(error)) from None
+        wanted = encodable(path or "value") + (f"@rank{self.outline.rank}" if private else "")
+        name = _unused(wanted, self.outline.leaves, self.reserved if depth > 1 else set())
+        self.outline.leaves[name] = leaf
+        self._seen[identity, owner, private] = name, array
+        return tree_nodes.ArrayNode(name)
+
+
+def _key(key: Any, path: str, depth: int) -> Node:
+    if isinstance(key, tuple) and depth < tree_nodes.MAX_DEPTH:
+        return tree_nodes.ItemsNode("tuple", [_key(part, path, depth + 1) for part in key])
+    try:
+        return values.encode(key)
+    except values.NotAValue:
+        raise _refusal(path, f"keyed by a {type(key).__qualname__}; use plain keys") from None
+
+
+def _unused(wanted: str, taken: dict[str, Any], reserved: set[str]) -> str:
+    name, number = wanted, 1
+    while name in taken or name in reserved or name == "__metadata__":
+        number += 1
+        name = f"{wanted}~{number}"
+    return name
+
+
+def _refusal(path: str, reason: str) -> TypeError:
+    return TypeError(f"cannot store {path or 'the tree'}: it is {reason}")

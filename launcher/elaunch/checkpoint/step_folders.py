@@ -1,0 +1,112 @@
+"""A job's folder of step checkpoints: their names, and how one is committed or set aside."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+
+from elaunch.checkpoint import fencing, manifest
+from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.storage import Folder
+
+FINISHED = "finished.json"
+SET_ASIDE = "set-aside"
+
+_STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,17})", re.ASCII)
+_DATA_FILE = re.compile(r"g(\d+)-a(\d+)-s(\d+)-r\d+-\d+\.safetensors", re.ASCII)
+
+
+class FinishMarker(msgspec.Struct, frozen=True):
+    """Marks the step at which a loop of `steps` steps was ended early, on purpose."""
+
+    steps: int | None
+    version: int = 1
+
+
+@dataclass(frozen=True, order=True)
+class SaveId:
+    """One save of one attempt. It is in every data file's name, so no two saves share a file."""
+
+    generation: int
+    attempt: int
+    save: int
+
+    @property
+    def prefix(self) -> str:
+        return f"g{self.generation}-a{self.attempt}-s{self.save}"
+
+
+def author_of(file_name: str) -> SaveId | None:
+    match = _DATA_FILE.fullmatch(file_name)
+    return SaveId(*map(int, match.groups())) if match else None
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(folder: Folder) -> int | None:
+    match = _STEP.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
+def is_series(folder: Folder) -> bool:
+    return fencing.FOLDER in folder.entries() or bool(committed_steps(folder))
+
+
+def step_folders(root: Folder) -> list[int]:
+    """The steps that have a folder, committed or not, oldest first."""
+    return sorted(int(match[1]) for name in root.entries() if (match := _STEP.fullmatch(name)))
+
+
+def committed_steps(root: Folder) -> list[int]:
+    steps = step_folders(root)
+    return [step for step in steps if (root / step_name(step)).size(manifest.NAME) is not None]
+
+
+def newest_manifest(root: Folder) -> Manifest | None:
+    """The newest manifest that can be read. Its data is not checked."""
+    for step in reversed(committed_steps(root)):
+        try:
+            return manifest.read(root / step_name(step))
+        except DamagedCheckpoint:
+            continue
+    return None
+
+
+def commit(root: Folder, author: SaveId, step: int, stored: Manifest) -> bool:
+    """Make a step's files a checkpoint. False if the step has one already; that one stays."""
+    fencing.require_newest(root, author.generation, author.attempt)
+    return (root / step_name(step)).create(manifest.NAME, manifest.encode(stored))
+
+
+def mark_finished(folder: Folder, steps: int | None) -> None:
+    folder.replace(FINISHED, msgspec.json.encode(FinishMarker(steps)))
+
+
+def finish_of(folder: Folder) -> FinishMarker | None:
+    if (encoded := folder.read_if_present(FINISHED)) is None:
+        return None
+    try:
+        return msgspec.json.decode(encoded, type=FinishMarker)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return FinishMarker(None)  # its presence is the main fact
+
+
+def set_aside_damaged(root: Folder, checkpoint: Folder) -> Folder:
+    """Move a damaged checkpoint out of the way of a new one, and keep it for inspection."""
+    taken, number = root.entries(), 1
+    while (name := f"damaged-{checkpoint.name}-{number}") in taken:
+        number += 1
+    checkpoint.move(root / name)
+    return root / name
+
+
+def set_aside_all(root: Folder, generation: int) -> Folder:
+    """Move every step out of the way of a new run. Nothing is deleted."""
+    destination = root / SET_ASIDE / f"{generation:08d}"
+    # Oldest first: if this is cut short, what remains still resumes from the right step.
+    for step in step_folders(root):
+        (root / step_name(step)).move(destination / step_name(step))
+    return destination

@@ -1,0 +1,114 @@
+"""Which rank writes which piece. Every holder of a piece reaches the same answer by itself."""
+
+import heapq
+from dataclasses import dataclass
+
+from elaunch.checkpoint import boxes, dtypes
+from elaunch.checkpoint.arrays.blocks import Block
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.flatten import Leaf
+from elaunch.checkpoint.manifest import ArrayInfo
+
+SPLIT_BYTES = 32 << 20  # a replicated block is shared out in pieces no smaller than this
+MAX_FILE_BYTES = 64 << 30
+
+_Held = dict[tuple[int, ...], list[tuple[str, ArrayInfo, Block]]]  # by the ranks that hold them
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Piece:
+    """A box of an array that becomes one tensor in a file."""
+
+    array: str
+    info: ArrayInfo
+    block: Block
+    box: Box
+    item_size: int
+    size: int
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    mine: list[Piece]  # to write
+    replicas: list[Piece]  # held here, written by another rank
+    shared: list[Piece]  # those of `mine` that other ranks hold too
+
+
+def share_of(leaves: dict[str, Leaf], rank: int, world_size: int) -> WritePlan:
+    """In a world of one, this process writes all that it holds."""
+    return _share(_held(leaves, rank, world_size), rank)
+
+
+def shares_on_node(
+    leaves: dict[str, Leaf], rank: int, world_size: int, per_node: int
+) -> tuple[WritePlan, WritePlan]:
+    """Of what all of several nodes hold alike, and of the rest.
+
+    Each node shares the first out among its own ranks, and comes to the same files as any other.
+    """
+    common: _Held = {}
+    rest: _Held = {}
+    nodes, first = world_size // per_node, rank - rank % per_node
+    for holders, blocks in _held(leaves, rank, world_size).items():
+        places = sorted({holder % per_node for holder in holders})
+        if nodes > 1 and len(holders) == nodes * len(places):
+            common[tuple(first + place for place in places)] = blocks
+        else:
+            rest[holders] = blocks
+    alike = _share(common, rank)
+    alike.mine.sort(key=lambda piece: (piece.array, piece.box))  # a dict's order may differ
+    return alike, _share(rest, rank)
+
+
+def _held(leaves: dict[str, Leaf], rank: int, world_size: int) -> _Held:
+    everyone = tuple(range(world_size))
+    held: _Held = {}
+    for name, leaf in leaves.items():
+        for block in leaf.blocks:
+            holders = (block.holders or everyone) if leaf.owner is None else (leaf.owner,)
+            holders = holders if world_size > 1 else (rank,)
+            # A rank's empty shard of an array that is not empty needs no place in any file.
+            if rank in holders and (boxes.volume(block.box) or not leaf.info.size):
+                held.setdefault(holders, []).append((name, leaf.info, block))
+    return held
+
+
+def _share(held: _Held, rank: int) -> WritePlan:
+    share = WritePlan([], [], [])
+    for holders, blocks in held.items():
+        pieces = [piece for block in blocks for piece in _pieces(*block, len(holders))]
+        if len(holders) == 1:
+            share.mine.extend(pieces)
+            continue
+        loads = [(0, holder) for holder in holders]
+        for piece in sorted(pieces, key=lambda piece: (-piece.size, piece.array, piece.box)):
+            load, writer = loads[0]
+            heapq.heapreplace(loads, (load + piece.size, writer))
+            for listed in (share.mine, share.shared) if writer == rank else (share.replicas,):
+                listed.append(piece)
+    return share
+
+
+def into_files(pieces: list[Piece]) -> list[list[Piece]]:
+    files: list[list[Piece]] = []
+    room = 0
+    # The widest elements go first: safetensors allows no padding, and this keeps all aligned.
+    for piece in sorted(pieces, key=lambda piece: -(piece.item_size & -piece.item_size)):
+        if not files or piece.size > room:
+            files.append([])
+            room = MAX_FILE_BYTES
+        files[-1].append(piece)
+        room -= piece.size
+    return files
+
+
+def _pieces(name: str, info: ArrayInfo, block: Block, holders: int) -> list[Piece]:
+    item_size = dtypes.item_size(info.dtype)
+    size = boxes.volume(block.box) * item_size
+    parts = max(min(holders, size // SPLIT_BYTES), -(-size // MAX_FILE_BYTES))
+    if parts <= 1:
+        return [Piece(name, info, block, block.box, item_size, size)]
+    return [
+        Piece(name, info, block, box, item_size, boxes.volume(box) * item_size)
+        for box in boxes.cut(block.box, parts)
+    ]

@@ -1,0 +1,1 @@
+"""All of the code that imports Ray."""

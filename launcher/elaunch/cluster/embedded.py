@@ -1,0 +1,123 @@
+"""A private Ray: token-protected, unaware of any other, and with one node on loopback only."""
+
+import contextlib
+import os
+import site
+import time
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from elaunch.cluster import private_apis
+from elaunch.system import processes
+
+NAMESPACE = "elaunch"
+
+_OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; unasked, it takes 30% of memory
+_STARTS = 3
+_SERVERS, _LOOK_INTERVAL = ("gcs_server", "raylet"), 1.0
+_NO_PROBING = {"TPU": 0.0}  # like the GPUs: given, so that Ray does not go looking for them
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_SETTINGS = {
+    "RAY_AUTH_MODE": "token",
+    # Unless it is given an address, Ray then keeps to 127.0.0.1, and looks for no other.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # it would kill the agent for the ranks' use
+    "RAY_worker_niceness": "0",  # by default the agent would yield to the ranks that it watches
+    "RAY_enable_metrics_collection": "0",
+    # Pieces of snapshots go from agent to agent, and not through the small object store.
+    "RAY_max_direct_call_object_size": str(64 << 20),
+    "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def environment(node_dir: Path, token: str, alone: bool) -> dict[str, str]:
+    """Ranks never see it: the fork server has the user's own."""
+    # Ray asks cloud metadata servers who it is, unless this file is in its home.
+    home = node_dir / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    inherited = {
+        name: value
+        for name, value in guest_environment().items()
+        if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
+    }
+    own = {"HOME": str(home), "TMPDIR": str(node_dir), "PYTHONUSERBASE": site.getuserbase()}
+    # The policy decides when a node is lost. Ray need only forget it some time.
+    own["RAY_health_check_failure_threshold"] = "1000" if alone else "200"
+    return inherited | _QUIET | _SETTINGS | own | {"RAY_AUTH_TOKEN": token}
+
+
+def guest_environment() -> dict[str, str]:
+    """For the driver of somebody else's cluster, which needs the user's own settings for Ray."""
+    inherited = os.environ | _QUIET
+    if search_path := inherited.get("PYTHONPATH"):
+        folders = map(os.path.abspath, search_path.split(os.pathsep))
+        inherited["PYTHONPATH"] = os.pathsep.join(folders)
+    return inherited
+
+
+def start(node_dir: str, address: str, port: int) -> None:
+    """With port 0, any."""
+    import ray
+
+    private_apis.leave_out_services()
+    os.environ["RAY_GCS_SERVER_PORT"] = str(port)
+    # Ray gives its own processes a fixed time to start, which a busy machine can miss.
+    for _ in range(_STARTS - 1):
+        try:
+            with private_apis.idle_agents(ray.__version__):
+                return _init(ray, node_dir, address)
+        except Exception:
+            traceback.print_exc()
+            ray.shutdown()
+            processes.kill_children()
+    return _init(ray, node_dir, address)
+
+
+def _init(ray: ModuleType, node_dir: str, address: str) -> None:
+    ray.init(
+        address="local",
+        num_cpus=1,
+        num_gpus=0,
+        resources=_NO_PROBING,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        log_to_driver=False,
+        namespace=NAMESPACE,
+        _node_ip_address=address,
+        _temp_dir=f"{node_dir}/ray",
+    )
+
+
+def await_dead_server() -> str:
+    """Its name. Ray would end the driver after a minute for one, and overlook the other."""
+    names = {}
+    for pid in processes.children_of(os.getpid()):
+        with contextlib.suppress(OSError):
+            names[pid] = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    while True:
+        for pid, name in names.items():
+            if name in _SERVERS and processes.is_exiting(pid):
+                return name
+        time.sleep(_LOOK_INTERVAL)
+
+
+def join(head: str, node_dir: str, address: str, cpus: int) -> Any:
+    """Start a Ray node. `ray start` would refuse loopback, and disown its processes."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    private_apis.leave_out_services()
+    settings = RayParams(
+        gcs_address=head,
+        node_ip_address=address,
+        num_cpus=cpus,
+        num_gpus=0,
+        resources=_NO_PROBING,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        temp_dir=f"{node_dir}/ray",
+    )
+    return Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)

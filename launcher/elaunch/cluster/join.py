@@ -1,0 +1,77 @@
+"""The Ray process of a node that is not the head: it reads the head's job, and applies to join.
+
+Its launcher ends it, and starts another, whenever the node's agent is gone.
+Usage: member CHANNEL_FD HEAD NODE_DIR
+"""
+
+import socket
+import sys
+import threading
+import time
+
+from elaunch.cluster import embedded, private_apis
+from elaunch.cluster.join_store import JoinStore
+from elaunch.protocol.joining import JobSpec, JoinPostponed, JoinRefused, versions
+from elaunch.protocol.plan import LaunchPlan
+from elaunch.system import processes
+from elaunch.system.channel import Channel
+from elaunch.system.helpers import clear_up_and_exit
+
+_POSTING = 60.0  # how long a head may take from opening its port to posting its job
+
+
+def main() -> None:
+    launcher: Channel[LaunchPlan] = Channel(socket.socket(fileno=int(sys.argv[1])), LaunchPlan)
+    head, node_dir = sys.argv[2:]
+    processes.adopt_orphans()
+    processes.wake_when_orphaned()
+    processes.raise_file_limit()
+    try:
+        kv_store, answer = _ask(head)
+        launcher.send(answer)
+        plan = launcher.receive()
+        assert kv_store
+        threading.Thread(target=_apply, args=(kv_store, head, plan, launcher), daemon=True).start()
+        launcher.receive()
+    except EOFError:
+        clear_up_and_exit(node_dir)
+
+
+def _ask(head: str) -> tuple[JoinStore | None, JobSpec | JoinRefused | JoinPostponed]:
+    import ray
+
+    try:
+        kv_store, deadline = JoinStore(head), time.monotonic() + _POSTING
+        while (theirs := kv_store.versions()) is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if theirs is None:
+            return None, JoinRefused(
+                f"the Ray at {head} is no head of elaunch's. To run on it, use cluster.address"
+            )
+        if differing := [name for name, ours in versions().items() if theirs.get(name) != ours]:
+            both = [f"{n} {versions()[n]} here and {theirs.get(n)} on the head" for n in differing]
+            return None, JoinRefused(f"{', and '.join(both)}. Install the same on every node")
+        return kv_store, kv_store.job_spec()
+    except ray.exceptions.AuthenticationError:
+        return None, JoinRefused(
+            f"the head at {head} does not accept this node's token. Give every node the same "
+            "ELAUNCH_TOKEN; or, if that is another job's head, choose another port"
+        )
+    except (ray.exceptions.RayError, OSError):
+        return None, JoinPostponed("something listens on that port, but does not answer as a head")
+
+
+def _apply(kv_store: JoinStore, head: str, plan: LaunchPlan, launcher: Channel[LaunchPlan]) -> None:
+    import ray
+
+    try:
+        with private_apis.idle_agents(ray.__version__):
+            node = embedded.join(head, plan.node_dir, plan.address, cpus=1)
+        kv_store.apply(node.node_id, plan)
+    except Exception as error:
+        launcher.send(JoinPostponed(f"Ray did not start on this node: {error}"))
+    threading.Event().wait()  # Ray's processes may share the fate of the thread that started them
+
+
+if __name__ == "__main__":
+    main()

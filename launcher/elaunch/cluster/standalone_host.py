@@ -1,0 +1,92 @@
+"""On somebody else's Ray cluster a node has no launcher, so its agent does that part."""
+
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import elaunch
+from elaunch.agent.forkserver_process import ForkServerProcess
+from elaunch.checkpoint.fencing import why_unshared
+from elaunch.protocol.entries import Ended, Entry, Notice
+from elaunch.protocol.events import Output, Signalled
+from elaunch.protocol.plan import LaunchPlan, NodeIdentity, StandaloneConfig
+from elaunch.system import accelerators, processes
+from elaunch.system.channel import Channel
+from elaunch.system.helpers import make_node_dir
+
+_RAYS_OWN = ("OMP_NUM_THREADS",)
+
+
+class StandaloneHost:
+    signals: Channel[Signalled] | None = None
+
+    def __init__(
+        self, plan: LaunchPlan, visit: StandaloneConfig, emit: Callable[[Output], None]
+    ) -> None:
+        import ray
+
+        host, self._emit = socket.gethostname(), emit
+        if visit.version != elaunch.__version__:
+            raise RuntimeError(f"{host} has elaunch {elaunch.__version__}, not {visit.version}")
+        if visit.folder:
+            with contextlib.suppress(OSError):
+                os.chdir(visit.folder)
+        os.environ.update(visit.variables)  # the store may need them
+        unshared = why_unshared(plan.run.checkpoints.url, plan.run.generation, visit.claim)
+        node_dir, logs = make_node_dir(), _log_folder(plan)
+        run = replace(
+            plan.run,
+            dir=str(logs.parent),
+            head_dir=plan.run.dir,
+            launcher_pid=os.getpid(),
+            unshared=unshared,
+        )
+        address, ray_node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        hardware, workers = accelerators.survey(os.environ), plan.workers
+        accelerator = accelerators.named(hardware.accelerator)
+        _, listed = accelerator.selection(os.environ) or ("", "")
+        if workers.devices and listed:  # those that Ray has given us
+            workers = replace(workers, devices=tuple(listed.split(",")))
+        self.plan = replace(
+            plan,
+            run=run,
+            node_dir=node_dir,
+            member=NodeIdentity(
+                address, accelerator.host_index(os.environ), False, unshared, ray_node
+            ),
+            address=address,
+            workers=workers,
+            hardware=hardware,
+        )
+        inherited = {name: value for name, value in os.environ.items() if name not in _RAYS_OWN}
+        processes.adopt_orphans()
+        self._fork_server = ForkServerProcess(
+            self.plan, visit.target, inherited | visit.variables, logs / "launcher.log"
+        )
+
+    def show(self, message: Output | Entry) -> None:
+        if isinstance(message, Output):
+            self._emit(message)
+
+    def resign(self, notice: Notice) -> None:
+        shutil.rmtree(self.plan.node_dir, ignore_errors=True)
+
+    def close(self, ended: Ended) -> None:
+        shutil.rmtree(self.plan.node_dir, ignore_errors=True)
+
+
+def _log_folder(plan: LaunchPlan) -> Path:
+    wanted = Path(plan.run.dir, "logs")
+    with contextlib.suppress(OSError):
+        wanted.mkdir(parents=True, exist_ok=True)
+        if os.access(wanted, os.W_OK):
+            return wanted
+    fallback = Path(tempfile.mkdtemp(prefix=f"elaunch-run-{plan.run.id}-"), "logs")
+    fallback.mkdir()
+    return fallback

@@ -1,0 +1,38 @@
+"""Telling one experiment from another.
+
+An experiment is a set of facts, each a key and a value as text: the script and its arguments, or
+the recipe and its settings. A recipe setting that one side lacks counts as the default in the
+recipe's schema, so a setting that is added later does not keep older runs from resuming.
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Facts: TypeAlias = dict[str, str]
+
+_UNSET = "unset"  # no value reads so, since a string is in quotes
+_MASKED = re.compile(r".* #([0-9a-f]{12})", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class SettingDifference:
+    key: str
+    theirs: str
+    ours: str
+
+
+def differences(theirs: Facts, ours: Facts, defaults: Facts) -> list[SettingDifference]:
+    found = []
+    for key in theirs | ours:
+        absent = defaults.get(key, _UNSET)
+        if digest(theirs.get(key, absent)) != digest(ours.get(key, absent)):
+            found.append(SettingDifference(key, theirs.get(key, absent), ours.get(key, absent)))
+    return found
+
+
+def digest(fact: str) -> str:
+    """Of the whole value. What is masked depends on the environment, which is no part of it."""
+    masked = _MASKED.fullmatch(fact)
+    return masked[1] if masked else hashlib.sha256(fact.encode()).hexdigest()[:12]

@@ -1,0 +1,58 @@
+"""All of the checks, in their order: the quick ones first, and each before those that need it."""
+
+import dataclasses
+from collections.abc import Callable
+
+from elaunch.config.compose import Config
+from elaunch.doctor import (
+    collective,
+    frameworks,
+    hardware,
+    limits,
+    private_apis,
+    storage,
+    tracing,
+    versions,
+)
+from elaunch.doctor.results import Devices, Result, ok, warning
+from elaunch.doctor.runner import Runner
+from elaunch.launcher.request import Request, request_for
+
+
+def request_of(config: Config) -> Request:
+    """A run's folders and ranks with these settings. A recipe lends its name, and is not loaded."""
+    name = config.recipe.name if config.recipe else "<name>"
+    return request_for(dataclasses.replace(config, recipe=None), [], [name], "module")
+
+
+def examine(config: Config, show: Callable[[Result], None]) -> None:
+    """Raises UsageError before the first result, or Stopped."""
+    request, runner = request_of(config), Runner(show)
+    runner.run(versions.check())
+    present = runner.run(hardware.check()) or Devices()
+    installed = [name for name in frameworks.NAMES if frameworks.is_installed(name)]
+    usable: dict[str, Devices] = {}
+    for name in frameworks.NAMES:
+        if name in installed:
+            if seen := runner.run(frameworks.check(name, present)):
+                usable[name] = seen
+        elif installed:
+            show(ok(name, "not installed"))
+    if not installed:
+        fix = "pip install 'elaunch[torch]', or 'elaunch[jax]'"
+        show(warning("frameworks", "neither torch nor JAX is installed", fix))
+    for each in (*usable, None):
+        runner.run(private_apis.check(each, in_full=False))
+    for check in (tracing.check(), *limits.checks(request), *storage.checks(request)):
+        runner.run(check)
+    for name, seen in usable.items():
+        runner.run(collective.check(name, seen.gpus, config.settings))
+    if not usable:
+        runner.run(collective.check(None, 0, config.settings))
+
+
+def list_private_apis(show: Callable[[Result], None]) -> None:
+    """Raises Stopped."""
+    runner = Runner(show)
+    for name in (*filter(frameworks.is_installed, frameworks.NAMES), None):
+        runner.run(private_apis.check(name, in_full=True))

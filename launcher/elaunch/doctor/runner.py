@@ -1,0 +1,165 @@
+"""Running each check in a process of its own, which may crash or hang, and clearing up after it."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from elaunch.doctor.results import Check, Devices, Message, Result, Scratch, failure, warning
+from elaunch.protocol.exit_codes import describe_exit
+from elaunch.protocol.text import format_duration
+from elaunch.system import processes
+from elaunch.system.channel import Channel, readable
+from elaunch.system.memfd import memfd_create
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_SWEEP_LIMIT = 10.0
+_KILL_LIMIT = 5.0  # a process that is stuck in a driver may never die
+_POLL = 0.01
+_OUTPUT_BYTES = 1 << 16
+
+
+class Stopped(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@dataclass
+class _Heard:
+    devices: Devices | None = None
+    scratch: Scratch | None = None
+
+
+class Runner:
+    """It takes over this process's signals and children. `show` gets each result as it comes."""
+
+    def __init__(self, show: Callable[[Result], None]) -> None:
+        self._show = show
+        # nohup ignores SIGHUP, and means it.
+        self._stops = {each for each in _STOPS if signal.getsignal(each) != signal.SIG_IGN}
+        self._signals = processes.signal_socket({*self._stops, signal.SIGCHLD})
+        self._stopping: int | None = None
+        self._spared: set[int] = set()  # those that SIGKILL did not end
+        processes.adopt_orphans()
+
+    def run(self, check: Check) -> Devices | None:
+        """The devices that it found, if it told of any. Raises Stopped, once all is cleared up."""
+        heard, trouble = _Heard(), "was cut short"
+        try:
+            trouble = self._attend(check, heard, stoppable=True)
+        finally:
+            left = trouble and not self._sweep(check, heard.scratch)
+        if trouble and not self._stopping:
+            self._show(failure(check.name, f"the check {trouble}", check.fix))
+        if left and heard.scratch:
+            summary = f"could not remove {heard.scratch.shown}, which the check may have made"
+            self._show(warning(check.name, summary, "remove it by hand"))
+        if self._stopping:
+            raise Stopped(self._stopping)
+        return heard.devices
+
+    def _sweep(self, check: Check, scratch: Scratch | None) -> bool:
+        """In a process too: whatever made the check hang may do the same to its sweep."""
+
+        def body() -> Iterator[Message]:
+            if scratch and check.sweep:
+                check.sweep(os.fsdecode(scratch.path))
+            yield from ()
+
+        sweep = Check(check.name, body, check.fix, min(check.limit, _SWEEP_LIMIT))
+        return not scratch or not self._attend(sweep, _Heard(), stoppable=False)
+
+    def _attend(self, check: Check, heard: _Heard, stoppable: bool) -> str:
+        """What went wrong, if anything did."""
+        with contextlib.ExitStack() as held:
+            try:
+                ours, theirs = map(held.enter_context, socket.socketpair())
+                output = memfd_create("elaunch-doctor")
+                held.callback(os.close, output)
+                pid = os.fork()
+            except OSError as error:
+                return f"could not start ({error.strerror}); see `ulimit -n` and `ulimit -u`"
+            if not pid:
+                self._be_child(check, Channel(theirs, Message), output)
+            channel: Channel[Message] = Channel(ours, Message)
+            code, deadline = None, time.monotonic() + check.limit
+            try:
+                while code is None:
+                    self._wait(channel, deadline)
+                    ended, status = os.waitpid(pid, os.WNOHANG)
+                    code = os.waitstatus_to_exitcode(status) if ended else None
+                    if self._hear(channel, heard):
+                        deadline = time.monotonic() + check.limit
+                    if code is None and self._stopping and stoppable:
+                        return "was cut short"
+                    if code is None and time.monotonic() >= deadline:
+                        return f"got no answer in {format_duration(check.limit)}"
+            finally:
+                if code is None:
+                    os.kill(pid, signal.SIGKILL)
+                self._end_children(check.grace)
+            return _obituary(code, output) if code else ""
+
+    def _wait(self, channel: Channel[Message], deadline: float) -> None:
+        wait = max(0, deadline - time.monotonic())
+        if self._signals in readable([self._signals, channel], wait):
+            came = self._stops.intersection(self._signals.recv(4096))
+            self._stopping = self._stopping or min(came, default=None)
+
+    def _hear(self, channel: Channel[Message], heard: _Heard) -> bool:
+        messages = channel.available()
+        for message in messages:
+            if isinstance(message, Devices):
+                heard.devices = message
+            elif isinstance(message, Scratch):
+                heard.scratch = message
+        # Only now: showing fails if the reader of our output has gone.
+        for message in messages:
+            if isinstance(message, Result):
+                self._show(message)
+        return bool(messages)
+
+    def _end_children(self, grace: float) -> None:
+        """Unlike `processes.kill_children`, it never waits for ever."""
+        began = time.monotonic()
+        while children := set(processes.children_of(os.getpid())) - self._spared:
+            waited = time.monotonic() - began
+            for pid in children:
+                if not os.waitpid(pid, os.WNOHANG)[0] and waited >= grace:
+                    os.kill(pid, signal.SIGKILL)
+            if waited > grace + _KILL_LIMIT:
+                self._spared |= children
+            time.sleep(_POLL)
+
+    def _be_child(self, check: Check, channel: Channel[Message], output: int) -> NoReturn:
+        code = 1
+        try:
+            os.setsid()  # a Ctrl-C is for the parent to act on
+            processes.die_with_parent()
+            signal.set_wakeup_fd(-1)
+            for number in (*self._stops, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_DFL)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no file
+            for message in check.body():
+                channel.send(message)
+            code = 0
+        except BaseException as error:
+            # The parent quotes the last line.
+            said = failure(check.name, f"{type(error).__name__}: {error}", "").summary
+            os.write(output, f"\n{said}".encode())
+        finally:
+            os._exit(code)
+
+
+def _obituary(code: int, output: int) -> str:
+    start = max(0, os.fstat(output).st_size - _OUTPUT_BYTES)
+    lines = os.pread(output, _OUTPUT_BYTES, start).decode(errors="replace").strip().splitlines()
+    return ": ".join(["failed" if code == 1 else describe_exit(code), *lines[-1:]])

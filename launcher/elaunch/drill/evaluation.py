@@ -1,0 +1,113 @@
+"""From what a run recorded to what it proves."""
+
+from dataclasses import replace
+
+from elaunch.drill.comparison import StateDifference
+from elaunch.drill.record import RunRecord
+from elaunch.drill.results import Blame, Trial, Undisturbed
+from elaunch.protocol import entries
+from elaunch.worker import faults
+from elaunch.worker.faults import Fault
+
+NO_API = "the script does not call elaunch.init, so its state cannot be judged"
+NOT_DETERMINISTIC = "the job is not deterministic, so its state cannot be judged"
+
+_INCIDENT_KINDS = {"kill": "crash", "freeze": "hang", "hang": "hang", "preempt": "preempted"}
+
+
+def trial_of(fault: Fault, record: RunRecord, undisturbed: Undisturbed) -> Trial:
+    """All but the comparison of the final state, which only one that has `passed` is fit for."""
+    rank = None if fault.kind == "preempt" else fault.rank
+    trial = Trial(fault.kind, rank, fault.step, warnings=record.warnings())
+    fired = record.last_note(faults.Fired)
+    if fired is None:
+        reason = f"the fault never fired: {_why_not_fired(record, undisturbed)}"
+        return replace(trial, verdict="unproven", reason=reason)
+    trial = replace(trial, step=fired.step, fired=True)
+    incidents = record.timed(entries.Incident)
+    if not incidents or incidents[0][1].kind == "preempted" != _INCIDENT_KINDS[fault.kind]:
+        return replace(trial, verdict="failed", reason="the fault was not detected")
+    detected, incident = incidents[0]
+    trial = replace(
+        trial,
+        blamed=Blame(incident.kind, incident.ranks, incident.summary),
+        detect_seconds=round(max(0.0, detected - fired.time), 3),
+    )
+    stepped = record.last_note(faults.Stepped)
+    if stepped and stepped.time > fired.time:
+        trial = replace(trial, recover_seconds=round(stepped.time - detected, 3))
+    if resumed := next((it for _, it in record.timed(entries.Resumed) if it.attempt), None):
+        # A preempted rank goes on to the end of its step, and a new launch counts no losses.
+        reached = incident.step if fault.kind == "preempt" else fired.step
+        trial = replace(
+            trial,
+            resumed_step=resumed.step,
+            resumed_from="memory" if resumed.source == entries.FROM_MEMORY else "storage",
+            steps_lost=max(0, (reached or 0) - resumed.step),
+        )
+    return _judged(trial, record, undisturbed)
+
+
+def _judged(trial: Trial, record: RunRecord, undisturbed: Undisturbed) -> Trial:
+    assert trial.blamed
+    culprits, ended = [] if trial.rank is None else [trial.rank], record.ended
+    if (trial.blamed.kind, trial.blamed.ranks) != (_INCIDENT_KINDS[trial.fault], culprits):
+        return replace(trial, verdict="failed", reason=f"wrongly blamed: {trial.blamed.summary}")
+    incidents = record.timed(entries.Incident)
+    if ended is None or ended.state != "finished":
+        if not undisturbed.uses_api and len(incidents) == 1:
+            return replace(trial, verdict="unproven", reason=NO_API)
+        last = f"{incidents[-1][1].summary}; " * (len(incidents) > 1)
+        reason = f"it did not recover: {last}{ended.reason if ended else 'its launcher vanished'}"
+        return replace(trial, verdict="failed", reason=reason)
+    if not undisturbed.uses_api:
+        return replace(trial, verdict="unproven", reason=NO_API)
+    if trial.resumed_step is None or trial.resumed_step <= undisturbed.first_step:
+        reason = "it started over, which proves nothing about its saved state"
+        return replace(trial, verdict="unproven", reason=reason)
+    if trial.recover_seconds is None:
+        reason = "no step was left after the restart; give more --steps"
+        return replace(trial, verdict="unproven", reason=reason)
+    return trial
+
+
+def with_same_state(trial: Trial, expected_loss: float | None, loss: float | None) -> Trial:
+    """A state that leaves out the model, or that training never changes, always matches."""
+    if loss == expected_loss:
+        return replace(trial, matched=True)
+    reason = (
+        f"the state matches, but the last loss is {loss} instead of {expected_loss}; give "
+        "job.commit all that the loss depends on, as it is after the step"
+    )
+    return replace(trial, matched=True, verdict="unproven", reason=reason)
+
+
+def _why_not_fired(record: RunRecord, undisturbed: Undisturbed) -> str:
+    if incidents := record.timed(entries.Incident):
+        return f"before it, {incidents[0][1].summary}"
+    if undisturbed.uses_api:
+        return "the run ended first, or committed too seldom; give more --steps"
+    return "the run ended first. Did the script resume from a file that an earlier run wrote?"
+
+
+def advice_on_state(unsaved: list[str]) -> list[str]:
+    if unsaved:
+        return [
+            f"likely cause: the script does not save {', '.join(unsaved)}",
+            "fix: add it to the state that goes to job.restore and job.commit; wrap what differs "
+            "by rank in elaunch.PerRank",
+        ]
+    return [
+        "likely cause: a step depends on something that is not saved, such as an optimizer, a "
+        "scheduler, a generator, a counter or a loader's position",
+        "fix: add it to the state that goes to job.restore and job.commit, use the tree that "
+        "job.restore returns, and take the data from job.indices or job.sampler",
+    ]
+
+
+def advice_on_chance(difference: StateDifference) -> list[str]:
+    return [
+        f"two undisturbed runs differ too, first in {difference.leaf}: {difference.how}",
+        "fix: seed every generator, use deterministic kernels, and keep times and paths out of "
+        "the state",
+    ]

@@ -1,0 +1,1 @@
+"""Starting ranks: cold, or warm from a template process that has made their heavy imports."""

@@ -1,0 +1,299 @@
+"""The fork server's record of one rank's program: which Python is the rank, and how it all ends.
+
+- A Python becomes the rank, or the *holder* of its page, when it starts to train. The next one can
+  do so once it has ended. A claim that is not firm yields to a firm one, and to an ancestor's.
+- The agent is told the pid of the holder, or else of the newest Python that has run for a while.
+- A failure of a Python that uses the API is the rank's failure. For any other, the program's exit
+  code decides, as under torchrun, and the Python's exception is the evidence.
+- The rank ends with its program, unless a Python may still be saving.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import elaunch
+from elaunch.forkserver.spawning import Spawn
+from elaunch.protocol.commands import StepOrder
+from elaunch.protocol.events import ExceptionReport, LogMessage, Stage
+from elaunch.protocol.text import encodable
+from elaunch.system import processes
+from elaunch.system.channel import Channel
+from elaunch.system.redaction import quote
+from elaunch.worker.program import messages
+from elaunch.worker.program.messages import SITE_FOLDER, ClaimAnswer, place_in
+from elaunch.worker.program.page import ProgramPage
+
+_SEARCH_INTERVAL = 1.0
+_SETTLED = 2.0  # a Python that has run for this long is more than a one-liner
+_SLOWEST_HELLO = 20.0
+_SHELL_GRACE = 1.0  # for the program to exit with the code of a Python that died
+_EXIT_GRACE = 5.0  # for a Python that has raised to exit
+_RECENT = 30.0  # an older exception does not explain the program's end
+_LOST = "it gets no hang detection, snapshots or checkpoints"
+
+
+class ProgramTracker:
+    def __init__(self, request: Spawn, leader: int, page: int, channel: int) -> None:
+        self.leader = leader
+        self.code: int | None = None  # the leader's, once it has exited
+        self._rank, self._rank_context = request.rank, request.rank_context
+        self._place = place_in(request.environment)
+        self._page_file, self._page = page, ProgramPage(page)
+        self._agent: Channel[None] = Channel(socket.socket(fileno=channel), None)
+        self._holder: int | None = None
+        self._is_firm = False
+        self._orders: list[StepOrder] = []
+        self._greeted: set[int] = set()  # the Pythons that have said hello
+        self._unfinished: set[int] = set()  # those of them that have not said goodbye
+        self._has_attached = False  # any of them
+        self._lacking: messages.Lacking | None = None  # the latest
+        self._seen: dict[int, float] = {}  # when each outermost Python was first found
+        self._search_due = 0.0
+        self._failure: messages.Goodbye | None = None  # that the agent has not been told of
+        self._failed_at, self._failed_in_training = 0.0, False
+        self._died: tuple[int, float] | None = None  # a holder with the API, without a goodbye
+        self._has_failed = False  # as the agent knows
+        self._own_code = 0  # with which the holder did
+        self._stopping: tuple[float, set[int]] | None = None  # since when, and who may be saving
+
+    def close(self) -> None:
+        self._agent.close()
+        self._page.close()
+        os.close(self._page_file)
+
+    # Requests
+
+    def answer(self, request: messages.Request, pid: int) -> tuple[ClaimAnswer, list[int]]:
+        match request:
+            case messages.Lacking():
+                self._greeted.add(pid)
+                self._lacking = request
+                if request.has_framework:  # otherwise it is likely a tool, such as conda
+                    self._warn_of_lack(request)
+            case messages.ProgramHello() if self._greet(request, pid):
+                return ClaimAnswer(self._rank_context, pid == self.leader), []
+            case messages.Claim() if self._is_ending():
+                return ClaimAnswer(is_ending=True), []
+            case messages.Claim() if self._grant(request, pid):
+                descriptors = [self._page_file, self._agent.fileno()]
+                return ClaimAnswer(self._rank_context, orders=self._orders), descriptors
+            case messages.Goodbye():
+                self._part(request, pid)
+        return ClaimAnswer(), []
+
+    def _greet(self, hello: messages.ProgramHello, pid: int) -> bool:
+        self._greeted.add(pid)
+        if hello.version != elaunch.__version__:
+            self._warn(
+                f"{hello.python} has elaunch {hello.version}, so if it trains, {_LOST}; install "
+                f"elaunch {elaunch.__version__} for it"
+            )
+        elif self._is_in_place(hello.place):
+            self._unfinished.add(pid)
+            self._has_attached = True
+            self._failure = self._failure if self._failed_in_training else None
+            return True
+        return False
+
+    def _is_in_place(self, place: str) -> bool:
+        if place != self._place:
+            self._warn(
+                "the program starts Python with another RANK or WORLD_SIZE, as a second launcher "
+                f"does, so {_LOST}; have the program run the training script directly"
+            )
+        return place == self._place
+
+    def _is_ending(self) -> bool:
+        self._notice_holders_end()
+        return bool(self._has_failed or self._died) or self._page.position().stage is Stage.PAUSED
+
+    def _grant(self, claim: messages.Claim, pid: int) -> bool:
+        if not self._is_in_place(claim.place):
+            return False
+        if self._holder not in (None, pid):
+            assert self._holder
+            if self._is_firm or not (claim.firm or pid in processes.ancestors_of(self._holder)):
+                if self._holder not in processes.ancestors_of(pid):
+                    self._warn(f"a rank runs two trainings at once. For the later one, {_LOST}")
+                return False
+        if self._holder != pid:
+            self._warn_of_ignored_failure()
+            self._page.hand_to(pid)
+        self._holder, self._is_firm = pid, claim.firm
+        return True
+
+    def _part(self, goodbye: messages.Goodbye, pid: int) -> None:
+        self._unfinished.discard(pid)
+        at, is_holder = self._page.position(), pid == self._holder
+        if is_holder:
+            self._orders = goodbye.orders
+        if is_holder and at.stage > Stage.JOINED:
+            # The next loop starts from the store, and must not carry out these orders again.
+            self._rank_context = replace(self._rank_context, snapshot=None)
+            self._orders = [
+                replace(order, actions=frozenset()) if order.step <= at.step else order
+                for order in self._orders
+            ]
+        if is_holder and at.stage is Stage.PAUSED:
+            # The program must not go on as if the training had finished.
+            ancestors = processes.ancestors_of(pid)
+            below_us = ancestors[: ancestors.index(os.getpid())] if os.getpid() in ancestors else []
+            for wrapper in reversed(below_us):
+                with contextlib.suppress(OSError):
+                    os.kill(wrapper, signal.SIGTERM)
+        elif goodbye.code and is_holder and (at.uses_api or pid == self.leader):
+            self._has_failed, self._own_code = True, goodbye.code
+        # A wrapper that fails because its child did has less to say.
+        elif goodbye.code and (is_holder or not self._failure):
+            self._failure, self._failed_in_training = goodbye, is_holder
+            self._failed_at = time.monotonic()
+
+    # Watching
+
+    def watched_pid(self) -> int:
+        """Call this several times a second."""
+        self._notice_holders_end()
+        now = time.monotonic()
+        if self._died and now - self._died[1] > _SHELL_GRACE:
+            self._report_death()
+        if self._holder and self._failed_in_training and now - self._failed_at > _EXIT_GRACE:
+            self._report_failure()  # a thread keeps it alive
+        if self._holder:
+            return self._holder
+        if now >= self._search_due:
+            self._search_due = now + _SEARCH_INTERVAL
+            self._seen = {pid: self._seen.get(pid, now) for pid in _outermost_pythons(self.leader)}
+            for pid in self._seen.keys() - self._greeted:
+                self._warn_if_unattached(pid, now - self._seen[pid])
+        settled = [pid for pid, since in self._seen.items() if now - since >= _SETTLED]
+        return max(settled, key=lambda pid: (self._seen[pid], pid), default=self.leader)
+
+    def _notice_holders_end(self) -> None:
+        if self._holder is None or _is_alive(self._holder):
+            return
+        pid, self._holder, at = self._holder, None, self._page.position()
+        if pid == self.leader or self._has_failed:
+            return
+        if pid in self._unfinished and at.stage not in (Stage.AFTER_LOOP, Stage.PAUSED):
+            if at.uses_api:
+                self._died = pid, time.monotonic()
+                return
+            self._failure, self._failed_in_training = messages.Goodbye(self._rank), True
+        self._page.release()
+
+    def _warn_if_unattached(self, pid: int, age: float) -> None:
+        with contextlib.suppress(OSError):
+            has_site = os.fsencode(SITE_FOLDER) in Path(f"/proc/{pid}/environ").read_bytes()
+            if age >= (_SLOWEST_HELLO if has_site else _SETTLED):
+                self._greeted.add(pid)
+                self._warn(
+                    "the program starts a Python that does not load elaunch, so its hangs are not "
+                    "detected unless it calls elaunch.init. Add to PYTHONPATH instead of replacing "
+                    "it (PYTHONPATH=$PYTHONPATH:src), and do not give python -E, -I or -S"
+                )
+
+    # Ending
+
+    def signal(self, number: int) -> None:
+        """To the leader's group, and to a holder that has left it."""
+        self._note_stop()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.leader, number)
+        with contextlib.suppress(ProcessLookupError):
+            if self._holder and os.getpgid(self._holder) != self.leader:
+                os.kill(self._holder, number)
+
+    def is_over(self) -> bool:
+        """A shell dies at once of a signal that tells its Python to save."""
+        if self.code in (None, -signal.SIGKILL):
+            return self.code is not None
+        self._notice_holders_end()
+        at = self._page.position()
+        if at.uses_api and (self._holder or at.stage is Stage.PAUSED):
+            return not self._holder
+        if any(self.code in (-number, 128 + number) for number in self._rank_context.run.signals):
+            self._note_stop()
+        since, savers = self._stopping or (0.0, set())
+        is_late = time.monotonic() - since > self._rank_context.run.timeouts.shutdown
+        return is_late or not any(map(_is_alive, savers))
+
+    def _note_stop(self) -> None:
+        """A helper in the background may never end: a shell has it ignore SIGINT."""
+        savers = {self._holder} if self._holder else self._greeted
+        self._stopping = self._stopping or (time.monotonic(), savers)
+
+    def conclude(self, code: int, by_us: bool) -> int:
+        """Tell the agent why the program ended with this code. Returns the rank's exit code."""
+        if not by_us:
+            self._notice_holders_end()
+        if self._page.position().stage is Stage.PAUSED and not by_us:
+            return 0
+        if code == 0 and self._own_code:
+            return self._own_code
+        if self._lacking and not self._has_attached:
+            self._warn_of_lack(self._lacking)
+        # A shell gives 128 + N for a child that signal N killed, and a Python wrapper 256 - N.
+        # But 255 is more often a plain `exit -1`.
+        number = min(code - 128, 256 - code)
+        has_dead = not all(map(_is_alive, self._unfinished - {self.leader}))
+        if has_dead and code != 255 and number in signal.valid_signals():
+            return -number
+        if code == 0 or by_us:
+            self._report_death()
+        is_recent = time.monotonic() - self._failed_at < _RECENT
+        if code == 0:
+            self._warn_of_ignored_failure()
+        elif is_recent and (code > 0 or (by_us and self._failed_in_training)):
+            self._report_failure()
+        return code
+
+    def _report_death(self) -> None:
+        if self._died:
+            text = (
+                f"no exception, but its Python (pid {self._died[0]}) died before its loop ended; "
+                "with `set -e -o pipefail`, a shell script passes the signal or exit code on"
+            )
+            self._agent.send(ExceptionReport(time.time(), text, ""))
+            self._died, self._has_failed = None, True
+
+    def _report_failure(self) -> None:
+        if self._failure and self._failure.raised:
+            self._agent.send(self._failure.raised)
+        self._failure, self._failed_in_training = None, False
+
+    def _warn_of_ignored_failure(self) -> None:
+        if self._failure and self._failed_in_training:
+            raised, code = self._failure.raised, self._failure.code
+            how = f"exited with code {code}" if code else "was killed or called os._exit"
+            how = f"raised {raised.summary}" if raised else how
+            self._warn(
+                f"rank {self._rank}'s training {quote(how, 200)}, but its program went on; with "
+                "`set -e -o pipefail`, a shell script passes the failure on"
+            )
+        self._failure, self._failed_in_training = None, False
+
+    def _warn_of_lack(self, lacking: messages.Lacking) -> None:
+        self._warn(
+            f"{lacking.python} cannot import elaunch ({lacking.reason}), so if it trains, {_LOST}; "
+            f"install elaunch {elaunch.__version__} for it"
+        )
+
+    def _warn(self, text: str) -> None:
+        self._agent.send(LogMessage(encodable(text), warning=True, once=True))
+
+
+def _is_alive(pid: int) -> bool:
+    return processes.state_of(pid) not in ("", "Z", "X")
+
+
+def _outermost_pythons(pid: int) -> list[int]:
+    with contextlib.suppress(OSError):
+        if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
+            return [pid]
+    return [each for child in processes.children_of(pid) for each in _outermost_pythons(child)]

@@ -1,0 +1,99 @@
+"""Noticing torch's forward calls without slowing them.
+
+A global hook would put every module on its slow path. So one is set only while nothing else shows
+progress, and the first call removes it. The compiler must never see it: it would break the graph.
+"""
+
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from elaunch.frameworks.private_apis import attach
+from elaunch.frameworks.torch import private_apis as apis
+from elaunch.system.status_page import StatusPage
+
+
+class ForwardHooks:
+    def __init__(self, page: StatusPage) -> None:
+        self._page = page
+        self._handle: Any = None
+        self._lock = threading.RLock()
+        self._outermost_calls = 0
+        self._safe = True  # the compiler is absent, or tells us before it runs
+        self._compiled_calls: weakref.WeakSet[Any] = weakref.WeakSet()  # those under way
+        os.register_at_fork(after_in_child=self._forget)
+
+    def attach_compiler(self, eval_frame: ModuleType) -> None:
+        """Both of these are called on the way into compiled code, and are never traced."""
+        modules = sys.modules["torch.nn.modules.module"]
+
+        def patch() -> None:
+            choose: Callable[[Any], Any] = eval_frame._callback_from_stance
+
+            def choose_callback(callback: Any) -> Any:
+                if callback is not None:  # None is for code that the compiler leaves alone
+                    self._compiled_call(sys._getframe(1))
+                return choose(callback)
+
+            vars(eval_frame)["_callback_from_stance"] = choose_callback
+
+        self._safe = attach(apis.COMPILED_CALLS, patch)
+        if has_hooks := getattr(modules, "_has_any_global_hook", None):
+            # A compiled module warns of global hooks before it gets that far.
+            hooks = modules._global_forward_pre_hooks
+            others = [v for k, v in vars(modules).items() if _is_other_table(k, v, hooks)]
+            vars(modules)["_has_any_global_hook"] = lambda: (
+                has_hooks() and (any(others) or any(h != self._trip for h in [*hooks.values()]))
+            )
+        self._disarm()
+
+    def arm(self) -> None:
+        with self._lock:
+            if self._handle is None and self._safe and not self._compiled_calls:
+                modules = sys.modules["torch.nn.modules.module"]
+                self._handle = modules.register_module_forward_pre_hook(self._trip)
+
+    def _trip(self, *_: Any) -> None:
+        self._disarm()
+        self._page.beat()
+        if self._outermost_calls < 2 and _module_calls() == 1:
+            self._outermost_calls += 1
+            if self._outermost_calls == 2:
+                self._page.set_stepping()
+
+    def _compiled_call(self, frame: FrameType) -> None:
+        def mark(*_: Any) -> None:
+            """It lives as long as the frame, and does nothing if tracing is turned on."""
+
+        with self._lock:
+            if frame.f_trace is None:
+                frame.f_trace = mark
+                self._compiled_calls.add(mark)
+            else:  # under a debugger
+                self._safe = False
+            self._disarm()
+        self._page.beat()
+
+    def _disarm(self) -> None:
+        with self._lock:
+            handle, self._handle = self._handle, None
+            if handle:
+                handle.remove()
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()  # the lookout may have held it
+        self._disarm()
+
+
+def _is_other_table(name: str, value: Any, ours: Any) -> bool:
+    return name.startswith("_global_") and isinstance(value, dict) and value is not ours
+
+
+def _module_calls() -> int:
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code.co_name == "_call_impl" for frame, _ in frames)

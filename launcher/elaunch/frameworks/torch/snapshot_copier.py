@@ -1,0 +1,128 @@
+"""Copies from torch's devices straight into a snapshot's memory, which is pinned for a GPU.
+
+An optimizer's state is changed only by its next step, so its copy overlaps with the forward and
+backward pass before that. Weights and buffers may be changed by anything, and are waited for.
+"""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from elaunch.checkpoint import boxes
+from elaunch.checkpoint.arrays.blocks import Block
+from elaunch.frameworks.torch import arrays
+from elaunch.snapshots.copying import Placed
+
+_Copy = tuple[torch.Tensor, torch.Tensor]  # to, from
+
+
+class TorchCopier:
+    """A `copying.Copier`."""
+
+    def __init__(self, on_wait: Callable[[float], None]) -> None:
+        self._on_wait = on_wait
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last snapshot
+        self._waiter: threading.Thread | None = None
+        self._waiting_since: float | None = None
+        self._overlaps = True
+        self._streams: dict[torch.device, Any] = {}
+        self._hook: object = None  # a job with nothing on a device never needs it
+
+    def takes(self, block: Block) -> bool:
+        """To copy a strided tensor whole, a device would first make a dense one of its size."""
+        return isinstance(block, arrays.TorchDeviceBlock) and block.tensor.is_contiguous()
+
+    def pin(self, region: memoryview) -> Callable[[], object]:
+        if not torch.cuda.is_initialized():
+            return lambda: None
+        runtime = torch.cuda.cudart()
+        address = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
+        status = runtime.cudaHostRegister(address, region.nbytes, 0)
+        if int(status):
+            with contextlib.suppress(RuntimeError):  # or the script's next kernel would get it
+                torch.zeros(1, device="cuda")
+            raise OSError(f"cudaHostRegister: {runtime.cudaGetErrorString(status)}")
+        return lambda: runtime.cudaHostUnregister(address)
+
+    def copy(self, placed: Placed, region: memoryview, done: Callable[[bool, float], None]) -> None:
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+        guarded, memory = self._guarded(), torch.frombuffer(region, dtype=torch.uint8)
+        addresses = {arrays.local_part(each).data_ptr() for each in guarded}
+        now: list[_Copy] = []
+        later: list[_Copy] = []
+        for piece, offset in placed:
+            assert isinstance(piece.block, arrays.TorchDeviceBlock)
+            tensor = piece.block.tensor
+            source = tensor.detach()[boxes.index(piece.box, piece.block.box)]
+            place = memory[offset : offset + piece.size].view(source.dtype).view(source.shape)
+            (later if tensor.data_ptr() in addresses else now).append((place, source))
+        for event in self._begin(now):
+            event.synchronize()
+        if not later:
+            done(True, 0.0)
+            return
+        versions, events = [each._version for each in guarded], self._begin(later)
+
+        def finish() -> None:
+            for event in events:
+                event.synchronize()
+            self._overlaps = versions == [each._version for each in guarded]
+            since = self._waiting_since
+            done(self._overlaps, 0.0 if since is None else time.monotonic() - since)
+
+        self._waiter = threading.Thread(target=finish, name="elaunch-snapshot")
+        self._waiter.start()
+
+    def wait(self) -> float:
+        waiter, self._waiter = self._waiter, None
+        if waiter is None or not waiter.is_alive():
+            return 0.0
+        # Python runs ahead of the devices. While they work on the backward pass, nothing is lost.
+        for device in self._streams:
+            module: Any = torch.get_device_module(device)
+            caught_up = module.Event()
+            caught_up.record(module.current_stream(device))
+            caught_up.synchronize()
+        self._waiting_since = since = time.monotonic()
+        waiter.join()
+        self._waiting_since = None
+        return time.monotonic() - since
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._stepped.add(optimizer)
+            if waited := self.wait():
+                self._on_wait(waited)
+
+    def _guarded(self) -> list[torch.Tensor]:
+        """A step that is compiled, or replayed as a CUDA graph, does not come through the hook."""
+        optimizers, self._stepped = list(self._stepped), weakref.WeakSet()
+        return [
+            value
+            for optimizer in (optimizers if self._overlaps else ())
+            if not any(group.get("capturable") for group in optimizer.param_groups)
+            for state in optimizer.state.values()
+            for value in (state.values() if isinstance(state, dict) else ())
+            if torch.is_tensor(value) and not value.is_inference()
+        ]
+
+    def _begin(self, copies: list[_Copy]) -> list[Any]:
+        """The devices are idle: taking the blocks has waited for them."""
+        events = []
+        for device in {source.device for _, source in copies}:
+            module: Any = torch.get_device_module(device)
+            if device not in self._streams:
+                self._streams[device] = module.Stream(device)
+            with module.stream(self._streams[device]), torch.no_grad():
+                for place, source in copies:
+                    if source.device == device:
+                        place.copy_(source, non_blocking=True)
+            events.append(module.Event())
+            events[-1].record(self._streams[device])
+        return events

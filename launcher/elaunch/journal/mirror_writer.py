@@ -1,0 +1,164 @@
+"""Copying the journal to checkpoint.url, and back from there for a head that replaces another."""
+
+import math
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.storage import Folder
+from elaunch.journal import jsonl, mirror, status
+from elaunch.journal.mirror import PIECE_BYTES, Mirror, MirrorHeartbeat
+from elaunch.protocol.entries import Launched
+from elaunch.system import run_folder
+
+_LEAST_INTERVAL = 1.0  # some stores take one write a second to an object
+_PARTS: tuple[jsonl.Part, ...] = ("events", "history")
+
+
+class _Piece(NamedTuple):
+    name: str
+    path: Path
+    offset: int
+    length: int
+
+
+def is_wanted(run_dir: Path, url: str) -> bool:
+    """Checkpoints in the run folder have the journal itself beside them."""
+    path = url.removeprefix("file://").rstrip("/")
+    places = (path, path.removesuffix(f"/{run_folder.CHECKPOINTS}"))
+    return os.path.realpath(run_dir) not in map(os.path.realpath, places)
+
+
+def unfinished_launch(root: Folder) -> Launched | None:
+    """The newest that is mirrored there, unless it finished its run."""
+    copy = Mirror(root)
+    launch = copy.launch(copy.generations[-1]) if copy.generations else None
+    if launch is None:
+        return None
+    with tempfile.TemporaryDirectory(prefix="elaunch-mirror-") as folder:
+        copy.fetch(launch.generation, Path(folder), 1, history=False)
+        return None if status.read(Path(folder)).state == "finished" else launch
+
+
+def adopt(run_dir: Path, root: Folder, run_id: str) -> None:
+    """Add the launches of this run that other heads have led since this folder's last."""
+    # Not by their URL, which may have been spelt otherwise, or copied to this one.
+    copy, launches, missed = Mirror(root), _launches(run_dir), []
+    for segment, it in launches.items():
+        # The store may have failed while it was fetched, or its head may still have been writing.
+        if copy.is_ahead_of(run_dir, segment, it.generation) and copy.launch(it.generation) == it:
+            copy.fetch(it.generation, run_dir, segment, history=True)
+    known = launches.values()
+    for generation in reversed(copy.generations):
+        if (launch := copy.launch(generation)) in known:
+            break
+        if launch and launch.run_id == run_id:
+            missed.append(launch)
+    # This folder's last launch may have been killed before any of it was copied.
+    last = [it for it in known if it.run_id == run_id][-1:]
+    segment = max(jsonl.segments(run_dir), default=0)
+    for launch in reversed(missed):
+        if all(launch.generation > it.generation for it in last):
+            segment += 1
+            copy.fetch(launch.generation, run_dir, segment, history=True)
+
+
+class MirrorWriter:
+    """A thread that keeps the copy up to date. A store that fails only makes it late."""
+
+    def __init__(self, run_dir: Path, root: Folder, url: str) -> None:
+        self._run_dir, self._root, self._url = run_dir, root, url
+        self._news, self._closing = threading.Event(), threading.Event()
+        self._copy: Mirror | None = None
+        self._behind: dict[int, Launched] = {}  # by segment
+        self._whole = False
+        self._thread = threading.Thread(target=self._run, name="mirror", daemon=True)
+        self._thread.start()
+
+    def hurry(self) -> None:
+        self._news.set()
+
+    def close(self, timeout: float) -> bool:
+        """Whether the copy is complete."""
+        self._closing.set()
+        self._news.set()
+        self._thread.join(timeout)
+        return self._whole
+
+    def _run(self) -> None:
+        last = False
+        while not last:
+            self._news.clear()
+            last = self._closing.is_set()
+            try:
+                self._catch_up()
+                self._whole = last
+            except (CheckpointError, OSError):
+                pass  # the checkpoints' own warnings tell of the store
+            if not self._closing.wait(_LEAST_INTERVAL):
+                self._news.wait(mirror.PULSE_INTERVAL - _LEAST_INTERVAL)
+
+    def _catch_up(self) -> None:
+        if self._copy is None:
+            # A launcher that was killed has left its last lines for us to copy.
+            self._behind = _launches_at(self._run_dir, self._url)
+            self._copy = Mirror(self._root)
+        copy, ours = self._copy, max(self._behind, default=0)
+        for segment, launch in sorted(self._behind.items()):
+            if segment == ours:
+                self._update(copy, segment, launch.generation, time.time)
+                continue
+            if self._lacks(copy, segment, launch):
+                self._update(copy, segment, launch.generation, lambda: 0)
+            del self._behind[segment]
+
+    def _lacks(self, copy: Mirror, segment: int, launch: Launched) -> bool:
+        """In a store that was emptied, the generation may since have gone to another launch."""
+        generation = launch.generation
+        is_whole = generation in copy.generations and not self._unsent(copy, segment, generation)
+        return not is_whole and copy.launch(generation) in (None, launch)
+
+    def _update(
+        self, copy: Mirror, segment: int, generation: int, alive_at: Callable[[], float]
+    ) -> None:
+        for name, path, offset, length in self._unsent(copy, segment, generation):
+            with path.open("rb") as file:
+                copy.folder.replace(name, os.pread(file.fileno(), length, offset))
+            copy.sizes[name] = length
+        pulse = MirrorHeartbeat(alive_at(), jsonl.last_progress(self._run_dir, segment))
+        copy.folder.replace(mirror.pulse_name(generation), msgspec.json.encode(pulse))
+
+    def _unsent(self, copy: Mirror, segment: int, generation: int) -> list[_Piece]:
+        pieces = []
+        for part in _PARTS:
+            path = jsonl.path_of(self._run_dir, segment, part)
+            size = path.stat().st_size if path.exists() else 0
+            for index, offset in enumerate(range(0, size, PIECE_BYTES)):
+                name = mirror.piece_name(generation, part, index)
+                pieces.append(_Piece(name, path, offset, min(PIECE_BYTES, size - offset)))
+        return [it for it in pieces if it.length > (copy.sizes.get(it.name) or 0)]
+
+
+def _launches(run_dir: Path) -> dict[int, Launched]:
+    """By segment."""
+    launches = {each: mirror.launch_of(run_dir, each) for each in jsonl.segments(run_dir)}
+    return {each: launch for each, launch in launches.items() if launch}
+
+
+def _launches_at(run_dir: Path, url: str) -> dict[int, Launched]:
+    """Those that stored at this URL since it was last emptied, when generations began again."""
+    found: dict[int, Launched] = {}
+    later = math.inf
+    for segment, launch in reversed(_launches(run_dir).items()):
+        if launch.checkpoint_url == url:
+            if launch.generation >= later:
+                break
+            found[segment], later = launch, launch.generation
+    return found

@@ -1,0 +1,59 @@
+"""The phrases that the console and `elaunch status` share."""
+
+import os
+from collections.abc import Mapping
+
+from elaunch.journal.goodput import Seconds
+from elaunch.protocol.entries import Incident, Membership, SnapshotModeChanged
+from elaunch.protocol.text import count, format_duration
+
+_MODES = {
+    "memory": "snapshots are kept in memory",
+    "background": "snapshots only serve to store checkpoints in the background",
+    "off": "no snapshots, so training waits for each checkpoint",
+}
+
+
+def incident_line(incident: Incident) -> str:
+    step = "" if incident.step is None else f", step {incident.step}"
+    return f"attempt {incident.attempt}{step}: {incident.summary}"
+
+
+def skip_line(step: int) -> str:
+    return f"step {step} is skipped (restart.on_repeat=skip)"
+
+
+def snapshots_line(entry: SnapshotModeChanged) -> str:
+    return f"{_MODES.get(entry.mode, entry.mode)}: {entry.reason}"
+
+
+def membership_news(before: Membership, now: Membership) -> list[str]:
+    lines = [
+        f"{it.host} is not used: {it.reason}" for it in now.reasons if it not in before.reasons
+    ]
+    if now.waiting and now.waiting != before.waiting:
+        lines.append(f"waiting for {now.waiting}")
+    elif not now.waiting and now.used != before.used:
+        lines.insert(0, f"running on {count(now.used, 'node')}")
+    return lines
+
+
+def goodput_line(seconds: Seconds) -> str:
+    rest = [
+        f"{name.replace('_', '-')} {format_duration(spent)}"
+        for name, spent in vars(seconds).items()
+        if name != "kept" and spent >= 0.005
+    ]
+    return f"goodput {seconds.share:.1%} of {format_duration(seconds.total)}: {', '.join(rest)}"
+
+
+def metrics_line(metrics: Mapping[str, float | None], most: int = 4) -> str:
+    names = sorted(metrics, key=lambda name: name != "loss")[:most]
+    return "  ".join(
+        f"{n} {'nan' if metrics[n] is None else format(metrics[n], '.4g')}" for n in names
+    )
+
+
+def short_path(path: str) -> str:
+    """Relative to the working directory, if it lies inside."""
+    return path.removeprefix(os.getcwd().rstrip("/") + "/")

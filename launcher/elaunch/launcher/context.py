@@ -1,0 +1,146 @@
+"""What every launcher has, the head's or not: its signals, its console, and its node's plan."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from elaunch.launcher import resume
+from elaunch.launcher.request import Request
+from elaunch.protocol.entries import Ended, Entry, Notice
+from elaunch.protocol.events import Output
+from elaunch.protocol.exit_codes import ending, stopped_by
+from elaunch.protocol.plan import LaunchPlan, RunConfig
+from elaunch.system import processes, run_folder
+from elaunch.system.channel import readable
+from elaunch.system.helpers import make_node_dir
+
+_REDRAW_INTERVAL = 1.0
+_LAST_WORDS = 2.0  # how long a launcher that was told to stop waits for its console
+
+
+class Display(Protocol):
+    def show(self, entry: Entry) -> None: ...
+    def relay(self, output: Output) -> None: ...
+    def redraw(self) -> None: ...
+    def flush(self, timeout: float | None) -> None: ...
+
+
+class Outcome(NamedTuple):
+    ended: Ended
+    signal: int | None  # that asked for a stop, even if the run finished all the same
+    has_journal: bool
+
+
+class LaunchOver(Exception):
+    """The launch has come to its end."""
+
+    def __init__(self, ended: Ended) -> None:
+        self.ended = ended
+
+
+class LauncherContext:
+    def __init__(self, request: Request, display: Display) -> None:
+        self.request, self.display = request, display
+        self.stopping: int | None = None  # by this signal
+        self._wanted = set(request.workers.signals)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup ignores it, and means it
+            self._wanted.discard(signal.SIGHUP)
+        self._signals: socket.socket | None = None
+        self._said: str | None = None
+
+    def listen(self) -> socket.socket:
+        """From now on, signals are ours to act on."""
+        self._signals = self._signals or processes.signal_socket({*self._wanted, signal.SIGCHLD})
+        return self._signals
+
+    def wait(
+        self, sources: list[Any], most: float = _REDRAW_INTERVAL
+    ) -> tuple[list[Any], list[int]]:
+        """The sources that are ready, and the signals that ask for a stop."""
+        self.display.redraw()
+        signals = self.listen()
+        ready = readable([signals, *sources], most)
+        came = signals.recv(4096) if signals in ready else b""
+        return ready, [number for number in came if number in self._wanted]
+
+    def idle(self, what: str, since: float, has_run: bool) -> None:
+        """A moment of waiting for `what`, with no rank running. Raises Over."""
+        if what != self._said:
+            self._said = what
+            self.display.show(Notice(f"waiting for {what}"))
+        if came := self.wait([])[1]:
+            raise self.stopped_at_once(came[0])
+        if time.monotonic() - since > self.request.nodes.wait:
+            reason = f"waited as long as nodes.wait allows for {what}"
+            raise LaunchOver(ending("preempted" if has_run else "failed", reason))
+
+    def stopped_at_once(self, number: int) -> LaunchOver:
+        self.stopping = self.stopping or number
+        return LaunchOver(
+            ending(stopped_by(number), "stopped at once; run the same command to go on")
+        )
+
+    def begin_to_stop(self, number: int) -> Notice | None:
+        """What to say, if this is the first signal. A second Ctrl-C raises Over."""
+        if self.stopping and number == signal.SIGINT:
+            raise self.stopped_at_once(number)
+        if self.stopping:
+            return None
+        self.stopping = number
+        if number == signal.SIGINT:
+            return Notice("stopping; Ctrl-C again stops at once, without saving")
+        return Notice("stopping")
+
+    def open_log(self) -> Path:
+        log = self.request.run_dir / run_folder.LAUNCHER_LOG
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.touch()
+        except OSError as error:
+            raise resume.unwritable(self.request.run_dir, error) from None
+        return log
+
+    def plan(self, run_id: str, generation: int, first_attempt: int) -> LaunchPlan:
+        request = self.request
+        run = RunConfig(
+            run_id,
+            os.path.abspath(request.run_dir),
+            generation,
+            request.experiment,
+            request.timeouts,
+            request.checkpoints,
+            request.replay,
+            os.getpid(),
+            request.resume,
+            time.time(),
+            signals=request.workers.signals,
+            defaults=request.defaults,
+        )
+        return LaunchPlan(
+            run,
+            request.restarts,
+            request.diagnosis,
+            request.workers_per_node,
+            request.workers,
+            request.logs,
+            first_attempt,
+            make_node_dir(),
+            request.nodes,
+            hardware=request.hardware,
+        )
+
+    def finish(self, ended: Ended, has_journal: bool) -> Outcome:
+        # A pager may be slow to take the rest. That wait must be one that a signal can end, unless
+        # one has come: the wait is then short, and a repeated signal must not cost the exit code.
+        signals = self.listen()
+        for number in self._wanted:
+            signal.signal(number, signal.SIG_IGN if self.stopping else signal.SIG_DFL)
+        with contextlib.suppress(BlockingIOError):
+            late = set(signals.recv(4096, socket.MSG_DONTWAIT)) & self._wanted
+            self.stopping = self.stopping or min(late, default=None)
+        self.display.flush(_LAST_WORDS if self.stopping else None)
+        return Outcome(ended, self.stopping, has_journal)

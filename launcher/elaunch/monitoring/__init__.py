@@ -1,0 +1,1 @@
+"""Prometheus metrics, the health check, TensorBoard and the webhook."""

@@ -1,0 +1,132 @@
+"""The metrics as TensorBoard's scalars. What a rollback undid is purged."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from elaunch.journal.jsonl import JournalRecord
+from elaunch.monitoring import tfevents
+from elaunch.monitoring.live_status import LONGEST_NAME
+from elaunch.protocol import entries
+from elaunch.system.background_queue import Courier
+
+TAGS_FILE = "tags.jsonl"  # a purge must name the tags of earlier launches too
+MOST_TAGS, MOST_WAITING = 1000, 3000
+
+# Both readers take a folder's files in the order of their names, so those hold no clock's time.
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{10})\.elaunch", re.ASCII)
+
+
+class _Points(NamedTuple):
+    time: float
+    step: int
+    values: dict[str, float | None]
+
+
+class _Purge(NamedTuple):
+    time: float
+    step: int  # the first that is forgotten
+
+
+class Scalars:
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        self._folder, self._warn = folder, warn
+        self._writer = _Writer(folder)
+        self._courier = Courier[_Points | _Purge]("tensorboard", self._write, MOST_WAITING)
+        self._attempt: int | None = None  # the last one whose start has been purged for
+
+    def hear(self, line: JournalRecord) -> None:
+        match entry := line.entry:
+            case entries.Resumed():
+                self._attempt = entry.attempt
+                self._courier.put(_Purge(line.time, entry.step + 1))
+            case entries.StepMetrics():
+                if entry.attempt != self._attempt:  # it restored nothing
+                    self._attempt = entry.attempt
+                    self._courier.put(_Purge(line.time, 0))
+                if not self._courier.offer(_Points(line.time, entry.step, entry.metrics)):
+                    self._complain("the disk is too far behind")
+
+    def close(self, patience: float) -> None:
+        if self._courier.close(patience):
+            self._writer.close()
+        else:
+            self._complain("the disk does not answer")
+
+    def _write(self, item: _Points | _Purge) -> None:
+        try:
+            self._writer.write(item)
+        except OSError as error:
+            self._complain(str(error.strerror).lower())
+
+    def _complain(self, reason: str) -> None:
+        self._warn(f"TensorBoard's scalars in {self._folder} have gaps: {reason}")
+
+
+class _Writer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path: Path | None = None
+        self._file: BinaryIO | None = None
+        self._tags: set[str] = set()
+        self._purge_from: int | None = None  # until that has been written
+
+    def write(self, item: _Points | _Purge) -> None:
+        """Raises OSError. The item's points are then lost, and a purge is made up for later."""
+        if isinstance(item, _Purge):
+            owed = self._purge_from
+            self._purge_from = item.step if owed is None else min(owed, item.step)
+        file = self._file or self._open(item.time)
+        data = b""
+        if self._purge_from is not None:
+            data += tfevents.purge(item.time, self._purge_from, sorted(self._tags))
+        if isinstance(item, _Points):
+            data += tfevents.scalars(item.time, item.step, self._admit(item.values))
+        self._append(file, data)
+        self._purge_from = None
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def _open(self, time: float) -> BinaryIO:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._tags = _read_tags(self._folder / TAGS_FILE)
+        # A full disk would otherwise get an empty file for each point.
+        if not (self._path and self._path.exists() and self._path.stat().st_size == 0):
+            names = (_EVENT_FILE.fullmatch(path.name) for path in self._folder.iterdir())
+            number = max((int(name[1]) for name in names if name), default=0) + 1
+            self._path = self._folder / f"events.out.tfevents.{number:010d}.elaunch"
+        self._file = file = self._path.open("ab")
+        self._append(file, tfevents.opening(time))
+        return file
+
+    def _append(self, file: BinaryIO, data: bytes) -> None:
+        try:
+            file.write(data)
+            file.flush()
+        except OSError:
+            self.close()  # no reader gets past a torn record, so the next goes in a new file
+            raise
+
+    def _admit(self, values: dict[str, float | None]) -> dict[str, float | None]:
+        new = [tag for tag in values if tag not in self._tags and 0 < len(tag) <= LONGEST_NAME]
+        if new := new[: max(0, MOST_TAGS - len(self._tags))]:
+            with (self._folder / TAGS_FILE).open("a", encoding="ascii") as file:
+                file.write("".join(f"\n{json.dumps(tag)}" for tag in new))  # past a torn line
+            self._tags.update(new)
+        return {tag: value for tag, value in values.items() if tag in self._tags}
+
+
+def _read_tags(path: Path) -> set[str]:
+    tags = set()
+    with contextlib.suppress(FileNotFoundError):
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                tags.add(str(json.loads(line)))
+    return tags

@@ -1,0 +1,1 @@
+"""The decisions about a run. Nothing in this package does I/O or reads a clock."""

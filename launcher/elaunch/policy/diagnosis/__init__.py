@@ -1,0 +1,1 @@
+"""Detecting that an attempt has hung or failed, and finding the culprit."""

@@ -1,0 +1,179 @@
+"""From an inspection of a stalled attempt to its culprits: who waits, for whom, and who differs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from elaunch.policy.attempt import Attempt
+from elaunch.policy.diagnosis import stacks
+from elaunch.policy.diagnosis.rank_differences import minority
+from elaunch.protocol.causes import XLA_WAITING
+from elaunch.protocol.diagnostics import Collective, FrameTag, RankInspection
+from elaunch.protocol.events import RESTORING, SAVING, RankStatus, Stage
+
+Findings: TypeAlias = dict[int, RankInspection]  # by rank
+
+_TORCH_GROUPS, _JAX_GROUP = "torch/distributed/distributed_c10d.py", "jax/_src/distributed.py"
+_BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the flight recorder
+# These return at once, unless NCCL has yet to make or connect a communicator.
+_LAUNCH = re.compile(r"(?!.*object)(i?send|i?recv|broadcast|(all_|reduce|gather|scatter)\w*)")
+_RENDEZVOUS = Collective("the rendezvous", "", 0)
+_XLA_SET_UP = Collective("XLA's set-up of a collective", "", 0)
+_GPU_BEHIND = "its GPU has not started its collective, so an earlier kernel has not finished"
+
+
+@dataclass(frozen=True)
+class HangBlame:
+    culprits: list[int]  # empty if the evidence does not decide
+    waits: dict[int, Collective]  # by rank
+    awaited: bool = False  # the culprits are those for whom the others wait
+    gone: bool = False  # they are, and their scripts have ended
+    reason: str = ""  # for a culprit that was found in some other way
+
+
+def blame(attempt: Attempt, inspections: Findings) -> HangBlame:
+    live = attempt.live_by_rank()
+    impaired = [rank for rank in live if _state(inspections.get(rank))]
+    all_saving = all(at.phase in (SAVING, RESTORING) for at in live.values())
+    all_saving &= not any(each.position.stage is Stage.LEFT_LOOP for each in attempt.exits.values())
+    waits = {
+        rank: wait
+        for rank, at in live.items()
+        if rank not in impaired and (wait := _wait_of(at, inspections.get(rank), all_saving))
+    }
+    for log_match in attempt.log_matches():
+        if (
+            log_match.cause == XLA_WAITING
+            and log_match.rank in live
+            and log_match.rank not in impaired
+        ):
+            waits.setdefault(log_match.rank, _XLA_SET_UP)
+    groups = {wait.members for wait in waits.values()}
+    everyone: Iterable[int] = range(attempt.world_size)
+    needed = {rank for members in groups for rank in members or everyone} - waits.keys()
+    quitters = {
+        r for r in attempt.quitters() if r not in live or _is_through(live[r], inspections.get(r))
+    }
+    if behind := sorted(needed - quitters):
+        return HangBlame(sorted(set(impaired) & needed) or behind, waits, awaited=True)
+    if needed:
+        return HangBlame(sorted(needed), waits, awaited=True, gone=True)
+    working = {rank: at for rank, at in live.items() if rank not in quitters}
+    for reason, suspects in _other_grounds(attempt, inspections, working, waits, impaired):
+        if suspects and (len(suspects) < attempt.world_size or attempt.world_size == 1):
+            return HangBlame(sorted(suspects), waits, reason=reason)
+    return HangBlame([], waits)
+
+
+def mismatch(waits: dict[int, Collective]) -> tuple[list[int], dict[Collective, list[int]]] | None:
+    """Ranks in different operations at one place in a group: the culprits, and who is where."""
+    places: dict[tuple[str, int], dict[tuple[str, str], list[int]]] = {}
+    for rank, wait in waits.items():
+        if wait.group:
+            operations = places.setdefault((wait.group, wait.number), {})
+            operations.setdefault((wait.name, wait.size), []).append(rank)
+    for operations in places.values():
+        if len(operations) > 1:
+            groups = list(operations.values())
+            unusual = [rank for ranks in groups for rank in ranks if not waits[rank].usual]
+            decided = len(unusual) < sum(map(len, groups))
+            culprits = minority(groups) or (sorted(unusual) if decided else [])
+            return culprits, {waits[ranks[0]]: ranks for ranks in groups}
+    return None
+
+
+def left_too_soon(attempt: Attempt, inspections: Findings, found: HangBlame) -> bool:
+    """A rank that is gone may have done its part of a long collective. Its count tells."""
+    counts = {rank: inspection.collectives for rank, inspection in inspections.items()}
+    counts |= {rank: exited.collectives for rank, exited in attempt.exits.items()}
+    most = max((max(counts.get(r, 0), wait.number) for r, wait in found.waits.items()), default=0)
+    unjoined = _RENDEZVOUS in found.waits.values()
+    behind = any(counts.get(rank, 0) < most for rank in found.culprits)
+    return found.gone and (unjoined or behind or _left_before_save(attempt))
+
+
+def may_wait_unseen(attempt: Attempt, inspections: Findings) -> list[int]:
+    """The ranks that may be in a collective of which their probe can say nothing."""
+    return [
+        rank
+        for rank, at in attempt.live_by_rank().items()
+        if (inspection := inspections.get(rank))
+        and not inspection.waits_in
+        and (at.blind or inspection.mute or _launch_of(inspection))
+    ]
+
+
+def _left_before_save(attempt: Attempt) -> bool:
+    positions = [at for at, _ in attempt.positions()]
+    saved = max((at.step for at in positions if at.phase == SAVING), default=0)
+    return any(at.stage is Stage.LEFT_LOOP and at.step < saved for at in positions)
+
+
+def _other_grounds(
+    attempt: Attempt,
+    inspections: Findings,
+    working: dict[int, RankStatus],
+    waits: dict[int, Collective],
+    impaired: list[int],
+) -> Iterable[tuple[str, list[int]]]:
+    """With nobody waiting or everybody, from the strongest to the weakest."""
+    yield "", impaired
+    if not all(wait.queued for wait in waits.values()):
+        yield _GPU_BEHIND, [rank for rank, wait in waits.items() if wait.queued]
+    yield "", [rank for rank, at in working.items() if at.phase not in ("", SAVING, RESTORING)]
+    if len({wait.group for wait in waits.values()}) == 1:
+        yield "it is in an earlier collective", _lowest({r: w.number for r, w in waits.items()})
+    yield "it is at an earlier step", _lowest({rank: at.step for rank, at in working.items()})
+    yield "", list(working) if not waits else []
+    errors = [c for c in attempt.log_matches() if not c.doubted and c.cause != XLA_WAITING]
+    yield "it logged an error", sorted({log_match.rank for log_match in errors})
+    yield "it compiled another program", attempt.differences.odd_programs()
+    places: dict[str, list[int]] = {}
+    for rank in working:
+        places.setdefault(stacks.place_of(inspections.get(rank)), []).append(rank)
+    yield "its stack differs from most", minority(places.values())
+    yield "", list(working)
+
+
+def _is_through(at: RankStatus, inspection: RankInspection | None) -> bool:
+    """A script that has ended may still be at work in an exit handler. JAX's own only waits."""
+    return at.done or any(
+        frame.file.endswith(_JAX_GROUP) for frame in stacks.main_frames(inspection)
+    )
+
+
+def _lowest(values: dict[int, int]) -> list[int]:
+    low, high = min(values.values(), default=0), max(values.values(), default=0)
+    return [rank for rank, value in values.items() if value == low < high]
+
+
+def _state(inspection: RankInspection | None) -> str:
+    return inspection.processes[0].state if inspection and inspection.processes else ""
+
+
+def _wait_of(
+    at: RankStatus, inspection: RankInspection | None, all_saving: bool
+) -> Collective | None:
+    if at.stage is Stage.RENDEZVOUS:
+        return _RENDEZVOUS
+    if inspection and inspection.waits_in:
+        return inspection.waits_in
+    top, caller = [*stacks.main_frames(inspection), None, None][:2]
+    on_kv_store = top is not None and top.tag is FrameTag.KV_STORE
+    if on_kv_store or (at.phase in (SAVING, RESTORING) and not all_saving):
+        return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
+    # py-spy gives a function's qualified name, and faulthandler its plain one.
+    name = top.function.rpartition(".")[2] if top else ""
+    in_work = top is not None and name == "wait" and top.tag is FrameTag.TORCH_SENSOR
+    call = caller if in_work else top
+    if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
+        return Collective(call.function, "", 0)
+    return Collective("a send or a receive", "", 0) if in_work else _launch_of(inspection)
+
+
+def _launch_of(inspection: RankInspection | None) -> Collective | None:
+    top = next(iter(stacks.main_frames(inspection)), None)
+    if top and top.file.endswith(_TORCH_GROUPS) and _LAUNCH.fullmatch(top.function):
+        return Collective(top.function, "", 0)
+    return None

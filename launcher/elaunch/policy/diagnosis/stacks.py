@@ -1,0 +1,63 @@
+"""Stacks as text. Equal ones are shown once, with all the ranks that have them."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from elaunch.protocol.diagnostics import Frame, FrameTag, ProcessStacks, RankInspection
+from elaunch.protocol.text import count, format_ranks
+
+_LIBRARY = re.compile(r"/(site|dist)-packages/")
+_STANDARD = re.compile(r"/lib(64)?/python[\d.t]+/(?!(site|dist)-packages/)|^<|\.so\b")
+_INSTALLED_AT = re.compile(r".*/lib(64)?/python[\d.t]+/((site|dist)-packages/)?")
+_RANK, _CHILD, _OTHER_THREAD = range(3)  # the order in which their stacks are shown
+
+
+def main_frames(inspection: RankInspection | None) -> tuple[Frame, ...]:
+    threads = inspection.processes[0].threads if inspection and inspection.processes else ()
+    return threads[0].frames if threads else ()
+
+
+def place_of(inspection: RankInspection | None) -> str:
+    """The innermost frame that is the user's own, such as `load_batch (data.py:88)`."""
+    frames = main_frames(inspection)
+    outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
+    own = [f for f in outside if f.tag is FrameTag.NONE and not _LIBRARY.search(f.file)]
+    frame = next(iter(own or outside or frames), None)
+    return f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else ""
+
+
+def frame_line(frame: Frame) -> str:
+    line = f":{frame.line}" if frame.line else ""
+    return f"  {frame.function} ({_INSTALLED_AT.sub('', frame.file)}{line})"
+
+
+def grouped(inspections: Iterable[RankInspection], culprits: Collection[int] = ()) -> list[str]:
+    """A paragraph for each distinct stack: main threads first, and the culprits' before others."""
+    groups: dict[tuple[int, str, tuple[Frame, ...]], list[int]] = {}
+    for inspection in inspections:
+        for place, process in enumerate(inspection.processes):
+            label = _label(process, is_child=place > 0)
+            order = _CHILD if place else _RANK
+            if not process.threads:
+                groups.setdefault((order, label, ()), []).append(inspection.rank)
+            for number, thread in enumerate(process.threads):
+                name = re.sub(r"\d+", "N", thread.name) or "with no name"
+                full = f"{label}, thread {name}" if number else label
+                key = (_OTHER_THREAD if number else order, full, thread.frames)
+                groups.setdefault(key, []).append(inspection.rank)
+    blamed = set(culprits)
+    paragraphs = []
+    for (_, label, frames), ranks in sorted(
+        groups.items(), key=lambda group: (group[0][0], blamed.isdisjoint(group[1]), min(group[1]))
+    ):
+        several = f" ({count(len(ranks), 'stack')})" if len(ranks) > len(set(ranks)) else ""
+        head = f"{format_ranks(set(ranks))}{label}{several}:"
+        paragraphs.append(
+            "\n".join([head, *(map(frame_line, frames) if frames else ["  no stack"])])
+        )
+    return paragraphs
+
+
+def _label(process: ProcessStacks, is_child: bool) -> str:
+    parts = [f"child {process.name}" if is_child else "", process.state, process.note]
+    return "".join(f", {part}" for part in parts if part)

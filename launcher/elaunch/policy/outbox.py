@@ -1,0 +1,60 @@
+"""What the policy has to say: commands for the nodes, and entries for the journal."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from elaunch.policy.attempt import Attempt
+from elaunch.protocol.commands import AgentCommand
+from elaunch.protocol.entries import Ended, Entry, Notice
+from elaunch.protocol.events import Stacks
+
+
+@dataclass(frozen=True)
+class Send:
+    node: int
+    command: AgentCommand
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Make sure that a lost node's agent is dead, and start another where that is up to us."""
+
+    node: int
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """For this node the run is over."""
+
+    node: int
+    ended: Ended
+
+
+Decision: TypeAlias = Send | Replace | Dismiss | Stacks | Entry
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.lost: set[int] = set()  # nodes, to which nothing more is sent
+        self._decisions: list[Decision] = []
+        self._warned: set[str] = set()
+
+    def add(self, *decisions: Decision) -> None:
+        self._decisions += decisions
+
+    def send(self, nodes: Iterable[int], command: AgentCommand) -> None:
+        self._decisions += (Send(node, command) for node in nodes if node not in self.lost)
+
+    def send_to_all(self, attempt: Attempt, command: AgentCommand | None) -> None:
+        if command:
+            self.send(attempt.hosts, command)
+
+    def warn_once(self, text: str | None) -> None:
+        if text and text not in self._warned:
+            self._warned.add(text)
+            self.add(Notice(text, warning=True))
+
+    def take(self) -> list[Decision]:
+        decisions, self._decisions = self._decisions, []
+        return decisions

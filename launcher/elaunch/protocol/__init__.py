@@ -1,0 +1,1 @@
+"""The messages and records that elaunch's processes share. Nothing here does I/O."""

@@ -1,0 +1,32 @@
+"""Exit codes: elaunch's own, and another process's in words."""
+
+import signal
+
+from elaunch.protocol.entries import Ended, EndState
+
+FINISHED, GAVE_UP, BAD_INPUT = 0, 1, 2
+PREEMPTED = 75  # the same command is worth running again
+INTERRUPTED = 130
+
+_CODES: dict[EndState, int] = {
+    "finished": FINISHED,
+    "failed": GAVE_UP,
+    "preempted": PREEMPTED,
+    "interrupted": INTERRUPTED,
+}
+
+
+def ending(state: EndState, reason: str = "") -> Ended:
+    return Ended(state, _CODES[state], reason)
+
+
+def stopped_by(number: int) -> EndState:
+    """Any signal but Ctrl-C's is a preemption."""
+    return "interrupted" if number == signal.SIGINT else "preempted"
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"

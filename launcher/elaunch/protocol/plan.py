@@ -1,0 +1,221 @@
+"""A launch with every setting resolved, as it is handed to the supervisor, agents and ranks."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from elaunch.protocol.causes import Cause
+
+JOB_VARIABLE = "ELAUNCH_JOB"
+DRILL_VARIABLE = "ELAUNCH_DRILL"
+RECIPE_VARIABLE = "ELAUNCH_RECIPE"
+ACCELERATED_VARIABLE = "ELAUNCH_ACCELERATED"  # the frameworks that earlier attempts ran on devices
+LOOPBACK = "127.0.0.1"
+
+
+class TimeoutConfig(Struct, frozen=True):
+    """In seconds."""
+
+    rendezvous: float
+    first_step: float
+    step: float
+    checkpoint: float
+    shutdown: float
+    stuck: float
+    collective: float
+    chosen: frozenset[str]  # the names of those that the user set
+    warn_only: bool
+
+
+class CheckpointConfig(Struct, frozen=True):
+    url: str
+    every_steps: int | None
+    every_seconds: float | None  # with neither, the cadence follows the cost
+    keep: int
+    keep_every: int | None
+    keep_best: str | None
+    best_is: Literal["min", "max"]
+    max_outage: float
+    start_from: str | None
+    allow_non_finite: tuple[str, ...]
+    snapshot_memory: int | None = 0  # a node's budget; None: by the memory that is free
+
+
+class RestartConfig(Struct, frozen=True):
+    max: int | None  # None: it depends on whether the script resumes itself
+    reset_after: float
+    max_skips: int | None = None  # None: a repeated failure stops the run
+    skipped: frozenset[int] = frozenset()  # to begin with
+    warm: bool = False
+    compile_cache: bool = False
+
+
+class DiagnosisConfig(Struct, frozen=True):
+    causes: tuple[Cause, ...]
+    side_logs: tuple[str, ...]
+    log_size: int
+    memory_limit: int | None
+    folders: tuple[str, ...]  # whose free space is evidence
+    command: tuple[str, str]  # the launch for a shell, split where a further setting would go
+
+
+class StreamSelection(Struct, frozen=True):
+    """Of each local rank: 1 is standard output, 2 standard error, and 3 both."""
+
+    of_all: int = 0
+    by_rank: dict[int, int] = {}
+
+    def has(self, local_rank: int, stream: int) -> bool:
+        return bool(self.by_rank.get(local_rank, self.of_all) & stream)
+
+
+class LogConfig(Struct, frozen=True):
+    """torchrun's ways with output."""
+
+    dir: str | None
+    redirects: StreamSelection
+    tee: StreamSelection
+    ranks: frozenset[int]  # the local ones that the console shows; if empty, all
+    duplicates: tuple[tuple[str, ...], tuple[str, ...]]  # what to look for in either stream
+    prefix: str  # a template
+
+
+class WorkerConfig(Struct, frozen=True):
+    role: str
+    id: str | None
+    devices: tuple[str, ...] | None  # if each local rank is to see only its own
+    signals: tuple[int, ...]  # that stop the run
+
+
+class NodeConfig(Struct, frozen=True):
+    """The times are in seconds."""
+
+    counts: tuple[int, ...] = (1,)  # that the job can run on, the lowest first
+    gather: float = 0.0
+    wait: float = 1800.0
+    silence: float = 600.0
+
+    @property
+    def lease(self) -> float:
+        """An agent that is out of touch for this long stops its ranks, before it counts as lost."""
+        return 0.75 * self.silence
+
+    @property
+    def report_interval(self) -> float:
+        """Each report costs the supervisor a call through Ray."""
+        return max(0.25, min(self.counts[-1] / 1000, self.silence / 4))
+
+
+class Hardware(Struct, frozen=True):
+    """A node's accelerators at the launch."""
+
+    accelerator: str = "cpu"  # its name in `system/accelerators`
+    devices: int = 0  # that the ranks can see
+    variables: dict[str, str] = {}  # the ranks' own, which choose those
+    faults: tuple[str, ...] = ()
+
+
+class NodeIdentity(Struct, frozen=True):
+    """Who a node is."""
+
+    name: str = ""  # the same when it returns
+    rank: int | None = None
+    is_head: bool = True
+    unshared: str | None = None  # how it was found that its checkpoint.url is not the head's
+    ray_node: str | None = None  # its id, where Ray chose it
+    devices: int = 0  # as in `Hardware`
+
+
+class RetryPlan(Struct, frozen=True):
+    """What an attempt does about the steps at which earlier ones failed."""
+
+    skip: frozenset[int] = frozenset()
+    step: int | None = None  # tell the rows of this one
+    save_first: bool = False  # store the state that it starts from, for a replay
+    check: tuple[int, ...] = ()  # look for NaN after each of these
+
+
+class RunConfig(Struct, frozen=True):
+    """What every rank is told about its run."""
+
+    id: str
+    dir: str
+    generation: int
+    experiment: dict[str, str] | None
+    timeouts: TimeoutConfig
+    checkpoints: CheckpointConfig
+    replay: int | None = None
+    launcher_pid: int = 0
+    resume: str = "auto"
+    launched: float = 0.0
+    head_dir: str | None = None  # the head's run folder, on the other nodes
+    unshared: str | None = None  # as for a `NodeIdentity`
+    signals: tuple[int, ...] = ()  # that stop the run
+    defaults: dict[str, str] = {}  # for the facts that an experiment lacks
+
+
+class RankContext(Struct, frozen=True):
+    """The value of ELAUNCH_JOB: a rank's run, and its lines to its agent."""
+
+    run: RunConfig
+    attempt: int
+    retry_plan: RetryPlan = RetryPlan()
+    snapshot_server: str | None = None  # the socket for snapshots
+    peers: str | None = None  # the socket for those of other nodes
+    snapshot: int | None = None  # the step to restore from there
+    period: int = 0  # of snapshots, until an order changes it
+    per_node: int = 1  # ranks
+    page: int = -1  # file descriptors
+    channel: int = -1
+
+
+class StandaloneConfig(Struct, frozen=True):
+    """What an agent on somebody else's Ray cluster needs to start its own fork server."""
+
+    version: str
+    target: list[str]
+    variables: dict[str, str]
+    folder: str | None  # to run in, if no code is sent
+    claim: bytes  # the launcher's on checkpoint.url
+
+
+class LaunchPlan(Struct, frozen=True):
+    run: RunConfig
+    restarts: RestartConfig
+    diagnosis: DiagnosisConfig
+    workers_per_node: int
+    workers: WorkerConfig
+    logs: LogConfig
+    first_attempt: int
+    node_dir: str  # private to this launcher: its sockets, and Ray's files
+    nodes: NodeConfig = NodeConfig()
+    member: NodeIdentity | None = None  # None: the run has this one node and no other
+    address: str = LOOPBACK  # at which the others reach it
+    hardware: Hardware = Hardware()
+
+    @property
+    def forks_socket(self) -> str:
+        return f"{self.node_dir}/forks"
+
+    @property
+    def console_socket(self) -> str:
+        return f"{self.node_dir}/console"
+
+    @property
+    def snapshot_server_socket(self) -> str | None:
+        return f"{self.node_dir}/keeper" if self.run.checkpoints.snapshot_memory != 0 else None
+
+    @property
+    def peers_socket(self) -> str | None:
+        return f"{self.node_dir}/peers" if self.member and self.snapshot_server_socket else None
+
+    @property
+    def control_socket(self) -> str:
+        return f"{self.node_dir}/control"
+
+
+def with_local_rank(words: list[str], environment: Mapping[str, str]) -> list[str]:
+    """Not LOCAL_RANK, which may be a virtual one."""
+    local_rank = int(environment["RANK"]) % int(environment["LOCAL_WORLD_SIZE"])
+    return [words[0], *(word.replace("${local_rank}", str(local_rank)) for word in words[1:])]

@@ -1,0 +1,45 @@
+"""Messages in order and once each, over calls that may fail, overtake each other or be repeated.
+
+Each call carries all that has not been acknowledged, so none can arrive before an earlier one.
+"""
+
+import collections
+from typing import Generic, NamedTuple, TypeVar
+
+Out = TypeVar("Out")
+In = TypeVar("In")
+
+
+class Envelope(NamedTuple, Generic[Out]):
+    first: int  # the number of its first message
+    messages: list[Out]
+    received: int  # how many its sender has had from the other end
+
+
+class ReliableLink(Generic[Out, In]):
+    """One end. It does no I/O, and reads no clock."""
+
+    def __init__(self, now: float = 0.0) -> None:
+        self.in_touch = now  # the other end has had a message that was put at this time
+        self._unacknowledged: collections.deque[tuple[Out, float]] = collections.deque()
+        self._acknowledged = self._received = 0
+
+    @property
+    def has_mail(self) -> bool:
+        return bool(self._unacknowledged)
+
+    def put(self, message: Out, now: float = 0.0) -> None:
+        self._unacknowledged.append((message, now))
+
+    def envelope(self) -> Envelope[Out]:
+        messages = [message for message, _ in self._unacknowledged]
+        return Envelope(self._acknowledged, messages, self._received)
+
+    def open(self, envelope: Envelope[In]) -> list[In]:
+        """The messages that are new."""
+        while self._acknowledged < envelope.received:
+            self.in_touch = self._unacknowledged.popleft()[1]
+            self._acknowledged += 1
+        new = envelope.messages[self._received - envelope.first :]
+        self._received += len(new)
+        return new

@@ -1,0 +1,108 @@
+"""Parts of a snapshot's manifest. Each describes some of its files, and travels with them.
+
+There is one catalog of the common files, which every node has, and one of each node's own.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from elaunch.checkpoint import replicas, saving
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.errors import NoCheckpoint
+from elaunch.checkpoint.manifest import ArrayInfo, Manifest
+from elaunch.checkpoint.saving import Part
+from elaunch.checkpoint.tree_nodes import Node
+from elaunch.snapshots.image import WHOLE, Audit, Label
+
+
+class Tree(msgspec.Struct, frozen=True):
+    """As rank 0 has it."""
+
+    shape: msgspec.Raw
+    extras: Node
+    label: Label
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    step: int
+    first_rank: int | None  # None: of the common files
+    parts: list[Part]  # by local rank
+    arrays: dict[str, ArrayInfo]  # those with shards here
+    tree: Tree | None
+    audits: list[tuple[int, Audit]]  # by rank, of pieces that other nodes may hold
+
+    def as_manifest(self) -> Manifest:
+        """Enough of one to read these files by."""
+        found = Manifest(
+            created=0,
+            step=self.step,
+            skipped=[],
+            origin=None,
+            tree=None,
+            extras=None,
+            files={name: file for part in self.parts for name, file in part.files.items()},
+            arrays=self.arrays,
+            shards={},
+        )
+        for part in self.parts:
+            for name, shard in part.shards:
+                found.shards.setdefault(name, []).append(shard)
+        return found
+
+
+decode = msgspec.msgpack.Decoder(Catalog).decode
+
+
+def encode(
+    step: int,
+    first_rank: int | None,
+    parts: list[Part],
+    shared: Mapping[str, ArrayInfo],
+    tree: Tree | None = None,
+    audits: Iterable[tuple[int, Audit]] = (),
+) -> bytes:
+    arrays = {
+        name: part.private.get(name) or shared[name] for part in parts for name, _ in part.shards
+    }
+    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree, list(audits)))
+
+
+def compare(
+    audits: list[tuple[int, Audit]], parts: Iterable[tuple[int, Part]]
+) -> list[tuple[int, Audit]]:
+    """Both are by rank. Raises ReplicaMismatch, and returns what other nodes' pieces may need:
+    one digest of each piece, and the checksums of pieces that are not among these parts."""
+    digests: dict[tuple[str, Box], tuple[int, Audit]] = {}
+    for rank, audit in audits:
+        if audit[2] == WHOLE:
+            other, first = digests.setdefault(audit[:2], (rank, audit))
+            if first != audit:
+                raise replicas.mismatch([audit[0]], rank, other)
+    audits = [(rank, audit) for rank, audit in audits if audit[2] != WHOLE]
+    copied = {
+        (name, shard.box): (rank, shard.checksums)
+        for rank, part in (parts if audits else ())
+        for name, shard in part.shards
+    }
+    for rank, (name, box, number, digest) in audits:
+        if (theirs := copied.get((name, box))) and theirs[1][number] != digest:
+            raise replicas.mismatch([name], rank, theirs[0])
+    return [*digests.values(), *(each for each in audits if each[1][:2] not in copied)]
+
+
+def assemble(encoded: Iterable[bytes]) -> Manifest:
+    """Raises NoCheckpoint if a catalog is missing, or ReplicaMismatch. One may be given twice."""
+    by_rank = {each.first_rank: each for each in map(decode, encoded)}
+    common = by_rank.get(None)
+    catalogs = {rank: each for rank, each in by_rank.items() if rank is not None}
+    tree = catalogs[0].tree if 0 in catalogs else None
+    parts = [part for rank in sorted(catalogs) for part in catalogs[rank].parts]
+    if common is None or tree is None or len(parts) != tree.label.origin.world_size:
+        raise NoCheckpoint("a part of it is on no node any more")
+    compare([audit for each in catalogs.values() for audit in each.audits], enumerate(parts))
+    for own, alike in zip(parts, common.parts, strict=False):
+        own.files.update(alike.files)
+        own.shards.extend(alike.shards)
+    shape = msgspec.msgpack.decode(tree.shape, type=replicas.Shape)
+    return tree.label.put_on(saving.merge(shape, tree.extras, parts))

@@ -1,0 +1,228 @@
+"""A rank's snapshots: asking the node's keeper for a slot, filling it, and reading one back."""
+
+import contextlib
+import functools
+import mmap
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator
+
+from elaunch.checkpoint import plugins
+from elaunch.checkpoint.group import Group
+from elaunch.protocol.plan import RankContext
+from elaunch.snapshots import copying, gathering, image, messages
+from elaunch.system.channel import Channel
+from elaunch.system.status_page import StatusPage
+
+_PATIENCE = 1.0  # for the answer about a snapshot that can be done without
+
+
+class _Region:
+    """This rank's part of a slot."""
+
+    def __init__(self, descriptor: int, granted: messages.Granted) -> None:
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        memory = mmap.mmap(descriptor, granted.size, flags, offset=granted.offset)
+        memory.madvise(mmap.MADV_DONTFORK)  # a loader's workers must not keep it alive
+        self.memory = memoryview(memory)
+        self.unpin: Callable[[], object] | None = None
+
+
+class SnapshotClient:
+    def __init__(
+        self,
+        rank_context: RankContext,
+        group: Group,
+        page: StatusPage,
+        warn_once: Callable[[str], None],
+    ) -> None:
+        assert rank_context.snapshot_server
+        # Not LOCAL_RANK, which may be a virtual one.
+        self.per_node = min(rank_context.per_node, group.size)
+        self.is_first = group.rank % self.per_node == 0  # of its node
+        self._group, self._peers = group, rank_context.peers
+        self._page, self._warn_once = page, warn_once
+        self._snapshot_server: Channel[messages.Reply] = Channel.connect(
+            rank_context.snapshot_server, messages.Reply
+        )
+        self._snapshot_server.send(
+            messages.RankHello(rank_context.attempt, group.rank % self.per_node)
+        )
+        self._regions: dict[int, _Region] = {}  # by slot
+        self._taken = 0
+        self._unanswered = False
+        self._copier: copying.Copier | None = None
+
+    def take(
+        self, step: int, layout: copying.Layout, *, due: bool, proven: bool, spent: float
+    ) -> bool:
+        """False if there is no slot for it: on this node, or if it is `due`, on any.
+
+        Once the replicas are `proven` alike, a sample of them will do, unless this is `due` to be
+        stored. Making `layout` took the seconds `spent`.
+        """
+        taken = self._take(step, layout, due, proven, spent)
+        return self._on_every_node(taken) if due else taken
+
+    def _take(
+        self, step: int, layout: copying.Layout, due: bool, proven: bool, spent: float
+    ) -> bool:
+        if self.is_first and (due or not self._taken):
+            with contextlib.suppress(FileNotFoundError):  # the script has removed its folder
+                self._snapshot_server.send(
+                    messages.RankEnvironment(dict(os.environb), os.getcwdb())
+                )
+        reply = self._ask(messages.Reserve(step, layout.size, due), None if due else _PATIENCE)
+        if not isinstance(reply, messages.Granted | messages.Refused):
+            return False
+        self._unmap(but=reply.kept)
+        if isinstance(reply, messages.Refused):
+            return False
+        began = time.monotonic() - spent
+        region = self._region(reply)
+        direct, others = self._by_route(layout.placed)
+        if direct and not region.unpin:
+            region.unpin = self._pin(region.memory)
+        copying.copy(others, region.memory)
+        region.memory[layout.data_size : layout.size] = layout.contents
+        self._taken += 1
+        sampled = proven and not due
+        audits = copying.audit(layout, self._taken if sampled else 0, step)
+        filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
+        stalls: list[float] = []
+
+        def done(intact: bool, waited: float) -> None:
+            stall = stalls[0] if stalls else time.monotonic() - began
+            self._snapshot_server.send(filled(stall + waited, sampled, intact))
+
+        if direct and self._copier:
+            self._copier.copy(direct, region.memory, done)
+            stalls.append(time.monotonic() - began)
+        else:
+            done(True, 0.0)
+        return True
+
+    def finish_copy(self) -> None:
+        """Wait for a copy that goes on beside training, and count the wait as time spent saving."""
+        if self._copier:
+            self._page.add_saving(self._copier.wait())
+
+    @contextlib.contextmanager
+    def recall(self) -> Iterator[gathering.Gathered]:
+        """Raises NoCheckpoint, on every rank, if a part of the snapshot has been given up."""
+        reply = self._ask(messages.Recall())
+        recalled = reply if isinstance(reply, messages.Recalled) else messages.Recalled(0, [])
+        with contextlib.ExitStack() as closing:
+            images = []
+            for index_size in recalled.index_sizes:
+                (descriptor,) = self._snapshot_server.take_descriptors(1)
+                closing.callback(os.close, descriptor)
+                with contextlib.suppress(ValueError):
+                    images.append(image.open_image(descriptor, index_size))
+            fetch = closing.enter_context(_fetching(self._peers))
+            yield gathering.gather(self._group, recalled.node, self.is_first, images, fetch)
+
+    def drain(self, step: int | None = None, forget: bool = False) -> bool:
+        """Wait for the background writes, and say whether the last of them stored `step`."""
+        reply = self._ask(messages.Forget() if forget else messages.Drain())
+        written = reply.written if isinstance(reply, messages.Drained) else None
+        return self._on_every_node(written is not None and written == step)
+
+    def note_direct_save(self) -> None:
+        if self.is_first:
+            self._snapshot_server.send(messages.StoreWorks())
+
+    def let_go(self, step: int) -> None:
+        """Of the slots that are gone: pinned memory is free only once its rank has unpinned it."""
+        self.finish_copy()
+        reply = self._ask(messages.Reserve(step, 0, due=False), _PATIENCE)
+        if isinstance(reply, messages.Refused):
+            self._unmap(but=reply.kept)
+
+    def _on_every_node(self, holds: bool) -> bool:
+        """The ranks of one node have the same answer from its keeper."""
+        if self.per_node == self._group.size:
+            return holds
+        return self._group.collect(lambda: holds, bool, all, bool)
+
+    def _unmap(self, but: list[int]) -> None:
+        for slot in self._regions.keys() - but:
+            self._wait_for_copy()
+            if unpin := self._regions[slot].unpin:
+                unpin()
+            del self._regions[slot]
+
+    def _ask(self, request: messages.Request, patience: float | None = None) -> object:
+        """None if the keeper is slow, or dead; in the latter case this rank is about to be."""
+        self._wait_for_copy()
+        try:
+            if self._unanswered:
+                if not self._snapshot_server.is_readable(None if patience is None else 0):
+                    return None
+                if isinstance(self._snapshot_server.receive(), messages.Granted):
+                    os.close(*self._snapshot_server.take_descriptors(1))
+            self._snapshot_server.send(request)
+            self._unanswered = not self._snapshot_server.is_readable(patience)
+            return None if self._unanswered else self._snapshot_server.receive()
+        except EOFError:
+            return None
+
+    def _wait_for_copy(self) -> None:
+        if self._copier:
+            self._copier.wait()
+
+    def _region(self, granted: messages.Granted) -> _Region:
+        (descriptor,) = self._snapshot_server.take_descriptors(1)
+        try:
+            if granted.slot not in self._regions:
+                self._regions[granted.slot] = _Region(descriptor, granted)
+        finally:
+            os.close(descriptor)
+        return self._regions[granted.slot]
+
+    def _by_route(self, placed: copying.Placed) -> tuple[copying.Placed, copying.Placed]:
+        """The pieces that a device copies by itself, and the others."""
+        for plugin in plugins.imported():
+            if plugin.copier and not self._copier:
+                self._copier = plugin.copier(self._page.add_saving)
+        if (copier := self._copier) is None:
+            return [], placed
+        direct = [each for each in placed if copier.takes(each[0].block)]
+        return direct, [each for each in placed if not copier.takes(each[0].block)]
+
+    def _pin(self, memory: memoryview) -> Callable[[], object]:
+        assert self._copier
+        try:
+            return self._copier.pin(memory)
+        except OSError as refusal:
+            self._warn_once(
+                f"the memory for snapshots could not be pinned ({refusal}), so they take longer "
+                "and training waits for all of each copy"
+            )
+            return lambda: None
+
+
+@contextlib.contextmanager
+def _fetching(relay: str | None) -> Iterator[gathering.Fetch]:
+    """Several threads read at once, each over a line of its own."""
+    idle: queue.SimpleQueue[Channel[messages.Fetched]] = queue.SimpleQueue()
+
+    def fetch(node: int, file: str, offset: int, size: int) -> bytes:
+        assert relay
+        try:
+            line = idle.get_nowait()
+        except queue.Empty:
+            line = Channel.connect(relay, messages.Fetched)
+        line.send(messages.Fetch(node, file, offset, size))
+        data = line.receive().data
+        idle.put(line)
+        if data is None:
+            raise FileNotFoundError(file)
+        return data
+
+    try:
+        yield fetch
+    finally:
+        while not idle.empty():
+            idle.get().close()

@@ -1,0 +1,140 @@
+"""A rank's side of a snapshot. Training waits for this, so it is little more than the copy."""
+
+import collections
+import math
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from elaunch.checkpoint import boxes, device_digests, pipeline, replicas, write_plan, writer
+from elaunch.checkpoint.arrays.blocks import Block, Raw, as_raw
+from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.flatten import FlatTree
+from elaunch.checkpoint.manifest import checksum
+from elaunch.checkpoint.write_plan import Piece
+from elaunch.snapshots.image import WHOLE, Audit, Contents, Label, file_starts
+
+_IN_FLIGHT = 3  # reads from each device, so that it is busy while the host moves an earlier one
+_AUDITED_SHARE = 8  # a rank checksums one byte of replicas for this many that it copies,
+_LEAST_AUDITED = 1 << 20  # or at least these
+
+Placed = list[tuple[Piece, int]]  # with their offsets in the region
+_Reads = collections.deque[tuple[Block, Box, Raw]]
+
+
+class Copier(Protocol):
+    """A framework's way to have its devices copy straight into a snapshot's memory."""
+
+    def takes(self, block: Block) -> bool: ...
+
+    def pin(self, region: memoryview) -> Callable[[], object]:
+        """Returns what undoes it. Raises OSError, with the reason, if it is refused."""
+
+    def copy(self, placed: Placed, region: memoryview, done: Callable[[bool, float], None]) -> None:
+        """`done` is called, perhaps later and on another thread, once all is copied.
+
+        It is told whether the copy is intact, and the seconds for which training has waited for it
+        since this returned.
+        """
+
+    def wait(self) -> float:
+        """Until the last copy is done. Returns the seconds for which that kept the devices idle."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    placed: Placed
+    replicas: list[Piece]
+    shared: list[Piece]  # those of `placed` that other ranks hold too
+    data_size: int
+    contents: bytes
+
+    @property
+    def size(self) -> int:
+        return self.data_size + len(self.contents)
+
+
+def layout_of(outline: FlatTree, world_size: int, per_node: int, label: Label | None) -> Layout:
+    common, own = write_plan.shares_on_node(outline.leaves, outline.rank, world_size, per_node)
+    common_files = write_plan.into_files(common.mine)
+    files = [*common_files, *write_plan.into_files(own.mine)]
+    *starts, end = file_starts(sum(piece.size for piece in pieces) for pieces in files)
+    placed = []
+    for offset, pieces in zip(starts, files, strict=True):
+        for piece in pieces:
+            placed.append((piece, offset))
+            offset += piece.size
+    contents = Contents(
+        msgspec.Raw(msgspec.msgpack.encode(replicas.shape_of(outline))),
+        outline.extras,
+        outline.own,
+        outline.private_arrays(),
+        [[(piece.array, piece.box) for piece in pieces] for pieces in files],
+        len(common_files),
+        label,
+    )
+    held, shared = [*common.replicas, *own.replicas], [*common.shared, *own.shared]
+    return Layout(placed, held, shared, end, msgspec.msgpack.encode(contents))
+
+
+def copy(placed: Placed, region: memoryview) -> None:
+    """All devices are read at once. Each takes `_IN_FLIGHT` times `largest_read` of memory."""
+    reads: dict[Hashable, _Reads] = collections.defaultdict(collections.deque)
+    loads: collections.Counter[Hashable] = collections.Counter()
+    for piece, offset in placed:
+        if not piece.size:
+            continue
+        if not (sources := piece.block.by_device()):
+            piece.block.read(piece.box, as_raw(region[offset:], piece.box, piece.item_size))
+            continue
+        for box in boxes.slabs(piece.box, piece.block.largest_read // piece.item_size):
+            device = min(sources, key=loads.__getitem__)
+            out = as_raw(region[offset:], box, piece.item_size)
+            reads[device].append((sources[device], box, out))
+            loads[device] += out.nbytes
+            offset += out.nbytes
+    if queues := [queue for queue in reads.values() for _ in range(min(_IN_FLIGHT, len(queue)))]:
+        with ThreadPoolExecutor(len(queues), thread_name_prefix="elaunch-snapshot") as pool:
+            list(pool.map(_read_all, queues))
+
+
+def _read_all(queue: _Reads) -> None:
+    while True:
+        try:
+            block, box, out = queue.popleft()
+        except IndexError:
+            return
+        block.read(box, out)
+
+
+def audit(layout: Layout, turn: int, step: int) -> list[Audit]:
+    """What shows the replicas to be alike: all at turn 0, and after that another sample each turn.
+
+    A piece that its device can summarize is not read. All of its holders must then choose it
+    together, so that choice goes by the step: a rank that has missed a snapshot is a turn behind.
+    """
+    summarized = [
+        piece
+        for piece in (*layout.shared, *layout.replicas)
+        if device_digests.is_offered(piece) and (not turn or _is_drawn(piece, step))
+    ]
+    digests = device_digests.digests_of(summarized)
+    audits = [(piece.array, piece.box, WHOLE, digest) for piece, digest in digests.items()]
+    allowed = max(layout.data_size // _AUDITED_SHARE, _LEAST_AUDITED)
+    size = sum(piece.size for piece in layout.replicas)
+    stride = max(1, math.ceil(size / allowed)) if turn else 1
+    others = [piece for piece in layout.replicas if not device_digests.is_offered(piece)]
+    scratch = pipeline.scratch(1)
+    return audits + [
+        (chunk.piece.array, chunk.piece.box, chunk.number(), digest)
+        for chunk in list(writer.chunks_of(others))[turn % stride :: stride]
+        for _, _, digest, _ in writer.prepare(False, [chunk], scratch)
+    ]
+
+
+def _is_drawn(piece: Piece, step: int) -> bool:
+    """Not `step % n`, which a period of snapshots could keep at one value."""
+    return int(checksum(f"{step} {piece.array} {piece.box}".encode()), 16) % _AUDITED_SHARE == 0

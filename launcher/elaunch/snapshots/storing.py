@@ -1,0 +1,113 @@
+"""Writing a snapshot to a job's folder of checkpoints: each node some files, then one commits."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from elaunch.checkpoint import manifest, reader, saving, step_folders
+from elaunch.checkpoint.errors import CheckpointError, StorageError, Superseded
+from elaunch.checkpoint.pruning import Keep, Pruner
+from elaunch.checkpoint.saving import commit_step
+from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.snapshots import catalog, image
+
+_FILE_NUMBER = re.compile(r"\d+(?=\.safetensors$)")
+_NUMBERS_PER_TRY = 1000
+
+
+class Storer:
+    """`tries` counts the earlier writes of the same snapshot."""
+
+    def __init__(self, url: str, keep: Keep, attempt: Callable[[], int]) -> None:
+        """`attempt` tells the run's current one, in whose name a step is committed."""
+        self._root, self._attempt = open_folder(url), attempt
+        self._pruner = Pruner(self._root, keep)
+
+    def upload(self, source: image.Opened, turn: tuple[int, int], tries: int) -> list[bytes]:
+        """Write the image's own files, and of the common ones each `turn[1]`th from `turn[0]`.
+
+        Every byte is checked on its way. Returns the catalogs that the commit needs from here.
+        """
+        first, stride = turn
+        shares = [(source.image.own, slice(None))]
+        if source.image.common:
+            shares.append((source.image.common, slice(first, None, stride)))
+        files, begun = image.folder_of(source.read), []
+        for encoded, share in shares:
+            found = catalog.decode(encoded)
+            folder, stored = self._folder(found.step), found.as_manifest()
+            for name in list(stored.files)[share]:
+                begun.append(_stored_name(name, tries))
+                try:
+                    folder.write(
+                        begun[-1], functools.partial(reader.stream_file, files, stored, name)
+                    )
+                except CheckpointError:
+                    with contextlib.suppress(CheckpointError):
+                        saving.discard_files(folder, begun)
+                    raise
+        # The common catalog is the same on every node, so only the first sends it.
+        return [encoded for encoded, _ in shares] if first == 0 else [source.image.own]
+
+    def commit(self, catalogs: Sequence[bytes], tries: int) -> tuple[int, str | None]:
+        """Returns the checkpoint's size, and perhaps a warning."""
+        stored = _renamed(catalog.assemble(catalogs), tries)
+        assert stored.step is not None
+        folder = self._folder(stored.step)
+        for name in stored.files.keys() - folder.entries().keys():
+            if folder.size(name) is None:  # a shared file system may list from its cache
+                raise StorageError(f"{folder / name} was written, but is not there")
+        try:
+            return stored.size, self._commit(stored)
+        except Superseded:
+            # After any other failure the commit may still have landed, so then its data stays.
+            with contextlib.suppress(CheckpointError):
+                if not _holds(folder, stored):
+                    saving.discard_files(folder, stored.files)
+            raise
+
+    def _commit(self, stored: manifest.Manifest) -> str | None:
+        author, attempt = step_folders.author_of(next(iter(stored.files), "")), self._attempt()
+        assert stored.origin
+        author = author or step_folders.SaveId(stored.origin.generation, stored.origin.attempt, 0)
+        while True:
+            as_now = author
+            if attempt != author.attempt:
+                # A later attempt's saves are all later than this one, whatever their numbers.
+                as_now = replace(author, attempt=attempt, save=0)
+            try:
+                return commit_step(self._root, self._pruner, as_now, stored)
+            except Superseded:
+                attempt, before = self._attempt(), attempt
+                if attempt == before:
+                    raise
+
+    def _folder(self, step: int) -> Folder:
+        return self._root / step_folders.step_name(step)
+
+
+def _stored_name(name: str, tries: int) -> str:
+    """A node that was given up on may still be at work on the files of an earlier try."""
+    return _FILE_NUMBER.sub(lambda number: str(int(number[0]) + tries * _NUMBERS_PER_TRY), name)
+
+
+def _renamed(stored: manifest.Manifest, tries: int) -> manifest.Manifest:
+    if not tries:
+        return stored
+    names = {name: _stored_name(name, tries) for name in stored.files}
+    shards = {
+        array: [msgspec.structs.replace(shard, file=names[shard.file]) for shard in its]
+        for array, its in stored.shards.items()
+    }
+    files = {names[name]: file for name, file in stored.files.items()}
+    return msgspec.structs.replace(stored, files=files, shards=shards)
+
+
+def _holds(folder: Folder, stored: manifest.Manifest) -> bool:
+    """Whether the folder's checkpoint is made of these very files."""
+    committed = folder.size(manifest.NAME) is not None
+    return committed and not stored.files.keys().isdisjoint(manifest.read(folder).files)

@@ -1,1 +1,0 @@
-"""Every decision about a run. Nothing in this package does I/O or reads a clock."""

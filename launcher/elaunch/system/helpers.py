@@ -1,0 +1,72 @@
+"""Starting elaunch's helper processes, and the private folder in which they meet."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from elaunch.protocol.errors import UsageError
+from elaunch.system import processes
+
+# Ray puts sockets about 70 bytes deep in this folder, and a socket's path may have 107.
+_LONGEST_TEMP_DIR = 16
+
+
+def make_node_dir() -> str:
+    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
+        if len(os.fsencode(parent)) <= _LONGEST_TEMP_DIR and os.access(parent, os.W_OK):
+            return tempfile.mkdtemp(prefix="elaunch-", dir=parent)
+    raise UsageError(
+        "found no writable temporary folder; set TMPDIR to one with a short path, like /tmp"
+    )
+
+
+def clear_up_and_exit(node_dir: str) -> NoReturn:
+    """The launcher was killed, so its clearing up falls to this helper."""
+    try:
+        processes.kill_children()
+        shutil.rmtree(node_dir, ignore_errors=True)
+    finally:
+        os._exit(1)
+
+
+def listen(path: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # a lost agent's
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def start_helper(
+    module: str,
+    sockets: Sequence[socket.socket],
+    words: Sequence[str],
+    blocked: Iterable[int],
+    log: Path,
+    **options: Any,
+) -> subprocess.Popen[bytes]:
+    """Its arguments are the sockets' descriptors, and then `words`."""
+    descriptors = [each.fileno() for each in sockets]
+    # A scheduler may signal every process of a job at once.
+    # The mask is inherited, down to Ray's own processes, and no handler can undo it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    try:
+        with log.open("ab") as file:
+            return subprocess.Popen(
+                [*processes.python_command(module), *map(str, descriptors), *words],
+                pass_fds=descriptors,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                **options,
+            )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,207 @@
+"""The page of memory that a rank shares with its agent.
+
+The agent reads it from outside, so a held GIL or a frozen process hides nothing, and a write costs
+the rank no system call. Each word is written by one side only. The same file, past the page, takes
+the stacks that faulthandler writes.
+"""
+
+import mmap
+import os
+import signal
+import time
+from typing import NamedTuple
+
+from elaunch.protocol.entries import AttemptTimes
+from elaunch.protocol.events import RankStatus, Stage
+from elaunch.system.memfd import memfd_create
+
+STACKS_SIGNAL = signal.SIGRTMIN + 9
+
+_STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _RETURNED, _MOVES = range(7)
+_BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _PATIENCE_MS = range(7, 13)
+_LOOKS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
+_GIVEN_UP, _SNAPSHOT_STEP = range(17, 19)
+_LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
+_UPDATES, _LIFTED_MS, _BLIND = range(24, 27)
+_PHASE = slice(256, 320)
+
+
+class Counts(NamedTuple):
+    moves: int  # steps, and changes of stage or phase
+    beats: int  # optimizer steps, forward calls and jitted calls
+    optimizer_steps: int
+    collectives: int  # it may be a look behind
+    looks: int  # of the probe
+    waits: int  # the looks that found the rank waiting in a collective
+    updates: int = 0  # the looks that found a collective, a send or a receive begun or finished
+
+    @property
+    def activity(self) -> int:
+        return self.beats + self.collectives + self.updates
+
+
+class StatusPage:
+    def __init__(self, descriptor: int = -1) -> None:
+        """With no descriptor, a page that nobody else sees."""
+        self._memory = mmap.mmap(descriptor, mmap.PAGESIZE)
+        self._words = memoryview(self._memory).cast("q")
+
+    @staticmethod
+    def new_descriptor() -> int:
+        descriptor = memfd_create("elaunch-page")
+        os.ftruncate(descriptor, mmap.PAGESIZE)
+        os.lseek(descriptor, mmap.PAGESIZE, os.SEEK_SET)
+        return descriptor
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+
+    def position(self, stopped: bool = False) -> RankStatus:
+        words = self._words
+        return RankStatus(
+            stage=Stage(words[_STAGE]),
+            step=words[_STEP],
+            uses_api=bool(words[_USES_API]),
+            phase=self._memory[_PHASE].partition(b"\0")[0].decode(errors="ignore"),
+            timeout=words[_TIMEOUT_MS] / 1000,
+            done=bool(words[_DONE]),
+            returned=bool(words[_RETURNED]),
+            active=bool(words[_BEATS] or words[_COLLECTIVES]),
+            stepping=bool(words[_STEPPING]),
+            compiling=bool(words[_COMPILING]),
+            patience=words[_PATIENCE_MS] / 1000,
+            stopped=stopped,
+            lifted_timeout=words[_LIFTED_MS] / 1000,
+            blind=bool(words[_BLIND]),
+        )
+
+    def counts(self) -> Counts:
+        places = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _LOOKS, _WAITS, _UPDATES)
+        return Counts(*(self._words[place] for place in places))
+
+    @property
+    def holds(self) -> int:
+        """How many orders the rank must have read before it starts another step."""
+        return self._words[_HOLDS]
+
+    @property
+    def questions(self) -> int:
+        return self._words[_QUESTIONS]
+
+    @property
+    def given_up(self) -> int:
+        """How many slots the node's keeper has given up."""
+        return self._words[_GIVEN_UP]
+
+    @property
+    def snapshot_step(self) -> int:
+        """That of the attempt's newest good snapshot, or 0."""
+        return self._words[_SNAPSHOT_STEP]
+
+    def attempt_times(self, started_ns: int) -> AttemptTimes | None:
+        words = self._words
+        if not words[_LOOP_NS]:
+            return None
+        first, worked = words[_FIRST_NS], words[_WORKED_NS]
+        spans = (words[_LOOP_NS] - started_ns, first, max(0, worked - first), words[_SAVING_NS])
+        before, first_step, rest, saving = (round(span / 1e9, 4) for span in spans)
+        return AttemptTimes(before, first_step, rest, saving, words[_STEPS_RUN], words[_STEP])
+
+    # The rank's side
+
+    def begin_loop(self) -> None:
+        self._words[_LOOP_NS] = self._words[_LOOP_NS] or time.monotonic_ns()
+        self.set_stage(Stage.LOOP)
+
+    def finish_step(self, step: int) -> None:
+        words = self._words
+        words[_WORKED_NS] = worked = time.monotonic_ns() - words[_LOOP_NS] - words[_SAVING_NS]
+        words[_FIRST_NS] = words[_FIRST_NS] or worked
+        words[_STEPS_RUN] += 1
+        words[_STEPPING] = 1
+        self.set_step(step)
+
+    def add_saving(self, seconds: float) -> None:
+        self._words[_SAVING_NS] += round(seconds * 1e9)
+
+    def set_stage(self, stage: Stage) -> None:
+        self._words[_STAGE] = stage
+        self._words[_MOVES] += 1
+
+    def set_step(self, step: int) -> None:
+        self._words[_STEP] = step
+        self._words[_MOVES] += 1
+
+    def set_uses_api(self) -> None:
+        self._words[_USES_API] = 1
+        self._words[_MOVES] += 1
+
+    def set_returned(self) -> None:
+        self._words[_RETURNED] = 1
+        self._words[_MOVES] += 1
+
+    def set_done(self) -> None:
+        self._words[_DONE] = 1
+
+    def set_phase(self, name: str, timeout: float) -> None:
+        size = _PHASE.stop - _PHASE.start
+        self._memory[_PHASE] = name.encode(errors="replace")[:size].ljust(size, b"\0")
+        self._words[_TIMEOUT_MS] = round(timeout * 1000)
+        self._words[_MOVES] += 1
+
+    # The probe's side
+
+    def beat(self) -> None:
+        self._words[_BEATS] += 1
+
+    def count_optimizer_step(self) -> None:
+        words = self._words
+        words[_BEATS] += 1
+        words[_OPTIMIZER_STEPS] += 1
+        words[_STEPPING] = 1
+
+    def set_collectives(self, count: int) -> None:
+        """It never goes down, or the supervisor would take the agent's report for an old one."""
+        self._words[_COLLECTIVES] = max(count, self._words[_COLLECTIVES])
+
+    def count_update(self) -> None:
+        self._words[_UPDATES] += 1
+
+    def set_stepping(self) -> None:
+        self._words[_STEPPING] = 1
+
+    def set_compiling(self, compiling: bool) -> None:
+        if self._words[_COMPILING] != compiling:
+            self._words[_COMPILING] = compiling
+            self._words[_BEATS] += 1
+            self._words[_MOVES] += 1  # the step's deadline starts afresh
+
+    def note_patience(self, seconds: float) -> None:
+        self._words[_PATIENCE_MS] = max(self._words[_PATIENCE_MS], round(seconds * 1000))
+
+    def note_lifted_timeout(self, seconds: float) -> None:
+        new = round(seconds * 1000)
+        self._words[_LIFTED_MS] = min(new, self._words[_LIFTED_MS] or new)
+
+    def set_blind(self) -> None:
+        self._words[_BLIND] = 1
+
+    def count_look(self, waiting: bool) -> None:
+        self._words[_LOOKS] += 1
+        self._words[_WAITS] += waiting
+
+    # The agent's side
+
+    def set_given_up(self, slots: int) -> None:
+        self._words[_GIVEN_UP] = slots
+
+    def set_snapshot_step(self, step: int) -> None:
+        self._words[_SNAPSHOT_STEP] = step
+
+    def add_hold(self) -> None:
+        self._words[_HOLDS] += 1
+
+    def add_question(self) -> int:
+        self._words[_QUESTIONS] += 1
+        return self._words[_QUESTIONS]

@@ -1,0 +1,271 @@
+"""Which nodes a job runs on as they come, go and fail."""
+
+import dataclasses
+import itertools
+
+import pytest
+from scene import WORKERS, looping, rules
+
+from elaunch.policy.outbox import Dismiss, Send
+from elaunch.policy.run import Policy
+from elaunch.protocol import commands, entries, events
+from elaunch.protocol.events import Action, RankStatus, Stage
+from elaunch.protocol.plan import NodeConfig, NodeIdentity
+
+
+class Site:
+    """Nodes by name, which do at once what they are told. The first is the head."""
+
+    def __init__(self, counts, *names, gather=0, clustered=True, **settings):
+        limits = NodeConfig(counts, gather, wait=300, silence=8)
+        given = rules(every=10**6, **settings)
+        given = dataclasses.replace(given, nodes=limits, clustered=clustered)
+        self.policy, self.now, self.step, self.outputs = Policy(given), 0.0, 0, []
+        self.nodes, self.running, self.problems, self._ids = {}, {}, {}, itertools.count()
+        self.uses_api = True
+        self.join(*names)
+
+    def member(self, name, rank):
+        return NodeIdentity(name, rank, is_head=not self.nodes)
+
+    def join(self, *names, rank=None):
+        for name in names:
+            member = self.member(name, rank)
+            self.nodes[name] = events.NodeReady(next(self._ids), name, name, (1, 2), member)
+            self.tell(self.nodes[name])
+        self.wait(1)
+
+    def lose(self, name):
+        self.running.pop(node := self.nodes.pop(name).node, None)
+        self.tell(events.NodeLost(node, "gone"))
+        self.wait(1)
+
+    def crash(self, name):
+        start, at = self.running[node := self.nodes[name].node], looping(self.step)
+        self.tell(
+            events.WorkerExited(
+                node, start.attempt, start.node_rank * WORKERS, 1, 0, False, at, [], ""
+            )
+        )
+
+    def wait(self, seconds, stepping=True):
+        for _ in range(seconds):
+            self.now, self.step = self.now + 1, self.step + stepping
+            at = looping(self.step) if self.uses_api else RankStatus(Stage.JOINED)
+            for ready in list(self.nodes.values()):
+                start = self.running.get(ready.node)
+                groups = [(at, self._ranks(start))] if start else []
+                self.tell(events.Heartbeat(ready.node, start and start.attempt, groups, self.step))
+            self.tell(events.Tick())
+
+    @property
+    def hosts(self):
+        places = {ready.node: name for name, ready in self.nodes.items()}
+        return "".join(
+            places[n] for n in sorted(self.running, key=lambda n: self.running[n].node_rank)
+        )
+
+    def all(self, kind):
+        return [each for each in self.outputs if isinstance(each, kind)]
+
+    def tell(self, *told):
+        told = list(told)
+        while told:
+            outputs = self.policy.handle(told.pop(0), self.now)
+            self.outputs += outputs
+            for each in outputs:
+                if isinstance(each, Send):
+                    told += self._answers(each.node, each.command)
+                elif isinstance(each, Dismiss):
+                    self.nodes = {n: it for n, it in self.nodes.items() if it.node != each.node}
+
+    def _ranks(self, start):
+        return list(range(start.node_rank * WORKERS, (start.node_rank + 1) * WORKERS))
+
+    def _answers(self, node, command):
+        (ready,) = [each for each in self.nodes.values() if each.node == node]
+        match command:
+            case commands.CheckHealth():
+                return [events.HealthReport(node, self.problems.get(ready.host))]
+            case commands.Start():
+                self.running[node] = command
+            case commands.Hold():
+                return [events.HoldReport(node, command.attempt, command.round, self.step)]
+            case commands.StepOrder() if Action.PAUSE in command.actions and self.uses_api:
+                return self.exits(node, 0, RankStatus(Stage.PAUSED, command.step, uses_api=True))
+            case commands.ForwardSignal():
+                return self.exits(node, -command.signal, RankStatus(Stage.JOINED))
+            case commands.Kill():
+                exits = self.exits(node, -9, looping(self.step) if self.uses_api else RankStatus())
+                return [*exits, events.WorkersStopped(node, self.running.pop(node).attempt), ready]
+        return []
+
+    def exits(self, node, code, at):
+        start = self.running[node]
+        facts = (code, 1, code == -9, at, [], "")
+        return [
+            events.WorkerExited(node, start.attempt, rank, *facts) for rank in self._ranks(start)
+        ]
+
+
+def kinds(site):
+    return [each.kind for each in site.all(entries.Incident)]
+
+
+def test_only_the_allowed_counts_are_used_and_a_spare_takes_the_place_that_is_free():
+    site = Site((2, 4), *"abc")
+    assert site.hosts == "ab"
+    site.join(*"de")
+    site.wait(1)
+    assert site.hosts == "abcd"
+    site.lose("b")
+    assert site.hosts == "aecd"
+    site.lose("c")
+    assert (len(site.hosts), kinds(site)) == (2, ["resize", "node-lost", "node-lost"])
+    assert [each.failures for each in site.all(entries.Restarting)] == [0, 1, 2]
+
+
+def test_the_first_attempt_waits_a_little_for_more_and_keeps_the_nodes_own_order():
+    site = Site((1, 2, 3), "a", gather=10)
+    site.join("c", rank=2)
+    assert not site.hosts
+    site.join("b", rank=1)
+    assert site.hosts == "abc"
+    site = Site((1, 2, 3), "a", gather=10)
+    site.wait(10)
+    assert site.hosts == "a"
+
+
+def test_a_first_return_is_admitted_at_once_and_each_further_one_later():
+    site, waits = Site((1, 2), *"ab", max_restarts=99), []
+    for _ in range(5):
+        site.lose("b")
+        site.join("b")
+        began = site.now
+        while site.hosts != "ab":
+            site.wait(1)
+        waits.append(site.now - began)
+    assert waits == pytest.approx([0, 60, 120, 240, 480], abs=2)
+    site.wait(3600)
+    site.lose("b")
+    site.join("b")
+    assert site.hosts == "ab", "it has been steady for an hour"
+
+
+def test_a_job_that_cannot_run_without_a_doubtful_node_takes_it():
+    site = Site((2,), *"ab", max_restarts=99)
+    for _ in range(4):
+        site.lose("b")
+        site.wait(3)
+        assert site.all(entries.Membership)[-1].waiting == "1 more node (1 of at least 2 here)"
+        site.join("b")
+        assert site.hosts == "ab"
+    for _ in range(4):
+        site.wait(2)
+        site.crash("b")
+        assert site.hosts == "ab"
+
+
+def test_a_node_that_keeps_failing_is_left_out_for_an_hour_but_not_for_scattered_failures():
+    site = Site((1, 2), *"ab", max_restarts=99)
+    for name in "bbabb":
+        site.wait(2)
+        site.crash(name)
+    assert site.hosts == "ab"
+    site.wait(2)
+    site.crash("b")
+    site.wait(3500)
+    assert site.hosts == "a"
+    site.wait(102)
+    assert site.hosts == "ab"
+
+
+def test_a_step_that_fails_thrice_on_one_node_gets_one_try_without_it():
+    site = Site((2,), *"abc")
+    for name in "bbbc":
+        assert not site.policy.ended
+        site.wait(1, stepping=False)
+        site.step = 5
+        site.crash(name)
+    assert "times running" in site.outputs[-1].reason
+
+
+def test_a_node_that_fails_its_check_is_not_used_until_it_passes():
+    site = Site((2,), "a")
+    site.problems["b"] = "GPU 3: 2 uncorrected ECC errors"
+    site.join("b")
+    site.wait(30)
+    (idle,) = site.all(entries.Membership)[-1].reasons
+    assert (site.hosts, idle.host, idle.reason.endswith("ECC errors")) == ("", "b", True)
+    site.problems.clear()
+    site.wait(11)
+    assert site.hosts == "ab"
+
+
+@pytest.mark.parametrize(("names", "code"), [("a", 1), ("ab", 75)])
+def test_the_wait_for_nodes_has_an_end(names, code):
+    site = Site((2,), *names)
+    if "b" in names:
+        site.lose("b")
+    site.wait(302)
+    assert (site.outputs[-1].exit_code, "1 more node" in site.outputs[-1].reason) == (code, True)
+
+
+def test_a_node_that_goes_costs_no_restart_and_the_head_takes_all_along():
+    site = Site((1, 2), *"abc", max_restarts=0)
+    for name in "cb":
+        site.tell(events.NodeDraining(site.nodes[name].node))
+        site.wait(1)
+    assert [each.ended.exit_code for each in site.all(Dismiss)] == [75, 75]
+    assert (site.hosts, kinds(site)) == ("a", ["preempted"])
+    site.tell(events.NodeDraining(0, drained=True))
+    assert site.outputs[-1].exit_code == 75
+
+
+def test_state_that_is_tied_to_its_world_size_keeps_the_count():
+    site = Site((1, 2, 3), *"ab", gather=1)
+    site.wait(1)
+    site.tell(
+        events.RankReport(0, 0, 0, events.WorldSizeBounds(2 * WORKERS, 2 * WORKERS, "PerRank"))
+    )
+    site.join("c")
+    site.lose("b")
+    assert site.hosts == "ac"
+    site.lose("c")
+    assert (site.hosts, kinds(site)) == ("", ["node-lost"] * 2)
+
+
+def test_no_node_is_admitted_while_the_store_fails():
+    site = Site((1, 2), "a")
+    site.tell(events.RankReport(0, 0, 0, events.Saved(1, 0.1, None)))
+    site.join("b")
+    site.wait(5)
+    assert site.hosts == "a"
+    site.tell(events.RankReport(0, 0, 0, events.Saved(7, 0.1, 1)))
+    site.wait(1)
+    assert site.hosts == "ab"
+
+
+@pytest.mark.parametrize("how", ["lost", "going"])
+def test_a_node_whose_ranks_have_finished_may_go_while_another_exports(how):
+    site = Site((2,), *"ab", gather=5)
+    over = RankStatus(Stage.AFTER_LOOP, 9, uses_api=True, done=True)
+    site.tell(*site.exits(1, 0, over))
+    site.lose("b") if how == "lost" else site.tell(events.NodeDraining(1))
+    site.wait(20)
+    assert not site.policy.ended
+    site.tell(*site.exits(0, 0, over))
+    assert (site.outputs[-1].state, kinds(site)) == ("finished", [])
+
+
+def test_a_script_that_may_not_be_restarted_is_neither_grown_nor_shrunk():
+    site = Site((1, 2, 3), gather=5)
+    site.uses_api = False
+    site.join(*"ab")
+    site.wait(5)
+    site.join("c")
+    site.wait(60)
+    assert (site.hosts, kinds(site)) == ("ab", [])
+    site.tell(events.NodeDraining(site.nodes["b"].node))
+    site.wait(1)
+    assert site.outputs[-1].exit_code == 75

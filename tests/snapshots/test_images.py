@@ -1,0 +1,242 @@
+"""From the ranks' copies in a slot to a checkpoint, with no processes around them."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import os
+import queue
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_round_trip import TREES, with_fixtures
+
+import elaunch
+from compare import bits
+from elaunch.checkpoint import fencing, manifest, reader, step_folders, write_plan
+from elaunch.checkpoint.arrays.blocks import HostBlock
+from elaunch.checkpoint.finite import AllowedNonFinite
+from elaunch.checkpoint.flatten import flatten_tree
+from elaunch.checkpoint.pruning import Keep
+from elaunch.checkpoint.storage import open_folder
+from elaunch.frameworks.torch import arrays as torch_arrays
+from elaunch.frameworks.torch import snapshot_copier
+from elaunch.snapshots import copying
+from elaunch.snapshots.allocator import SlotMemory, offset_of
+from elaunch.snapshots.backups import Backup
+from elaunch.snapshots.image import Label
+from elaunch.snapshots.messages import Filled
+from elaunch.snapshots.storing import Storer
+
+HOOKS = "_global_optimizer_pre_hooks"
+
+
+def sealed_nodes(trees, per_node, turn=0, allowance=None, step=7):
+    """One tree for each rank, and one slot for each node."""
+    origin, nodes = manifest.Origin("id", 1, 0, len(trees), None, {}), []
+    for first in range(0, len(trees), per_node):
+        label = Label(step, 1, origin, [], allowance, first)
+        layouts = [
+            copying.layout_of(
+                flatten_tree(trees[rank], rank),
+                len(trees),
+                per_node,
+                None if rank > first else label,
+            )
+            for rank in range(first, first + per_node)
+        ]
+        memory, filled = SlotMemory([layout.size for layout in layouts]), []
+        for rank, layout in enumerate(layouts):
+            region = memoryview(bytearray(layout.data_size) + layout.contents)
+            copying.copy(layout.placed, region)
+            os.pwrite(memory.fileno(), region, offset_of(rank))
+            audits = copying.audit(layout, turn, step)
+            filled.append(
+                Filled(step, layout.data_size, layout.size, audits, 0.0, bool(turn), True)
+            )
+        memory.seal(filled, map)
+        nodes.append(memory)
+    return nodes
+
+
+def sealed(trees, turn=0, allowance=None):
+    return sealed_nodes(trees, len(trees), turn, allowance)
+
+
+def store(holders, folder, attempt=lambda: 0, copies=(), tries=0):
+    storer, catalogs = Storer(str(folder), Keep(), attempt), []
+    for place, memory in enumerate(holders):
+        catalogs += storer.upload(memory.opened, (place, len(holders)), tries)
+    for each in copies:
+        catalogs += storer.upload(each.opened, (0, 1), tries)
+    return storer.commit(catalogs, tries)
+
+
+@settings(with_fixtures, max_examples=60)
+@given(tree=TREES, nodes=st.integers(1, 3), per_node=st.integers(1, 3), lost=st.integers(0, 3))
+def test_any_tree_comes_back_from_a_stored_snapshot_although_a_node_is_lost(
+    tree, nodes, per_node, lost, tmp_path_factory, monkeypatch, small_chunks, anywhere
+):
+    monkeypatch.setattr(write_plan, "SPLIT_BYTES", 16)
+    folder, ranks, copies = tmp_path_factory.mktemp("run"), range(nodes * per_node), []
+    holders = sealed_nodes([[tree, elaunch.PerRank(np.arange(rank))] for rank in ranks], per_node)
+    assert len({memory.opened.image.digest for memory in holders}) == 1
+    if nodes > max(1, lost):
+        memory = holders.pop(lost)
+        copies = [Backup(0, *memory.opened.copy_of_own(limit=1 << 30))]
+    store(holders, folder, copies=copies, tries=lost)
+    assert bits(elaunch.load(folder)) == bits([tree, [np.arange(rank) for rank in ranks]])
+    assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == len(ranks)
+
+
+def test_nodes_have_the_same_digest_just_if_they_have_the_same_replicas():
+    def digests(*trees):
+        return len({memory.opened.image.digest for memory in sealed_nodes(trees, per_node=1)})
+
+    ours = {"a": np.zeros(3), "b": np.ones(3), "rate": 0.1}
+    assert digests(ours, dict(reversed(ours.items()))) == 1
+    assert digests(ours, ours | {"b": np.array([1, 1, 2.0])}) == 2
+    assert digests(ours, ours | {"rate": 0.2}) == 2
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_shard_that_only_some_nodes_hold_is_compared_between_them(tmp_path, monkeypatch, differs):
+    def halves(tree, rank, plain=flatten_tree):
+        """Ranks 0 and 2 hold the first half, and 1 and 3 the second."""
+        outline = plain(tree, rank)
+        (name, leaf), half = *outline.leaves.items(), rank % 2
+        block = HostBlock(((2 * half, 2 * half + 2),), (half, half + 2), tree[:2].view("V8"))
+        outline.leaves[name] = dataclasses.replace(leaf, blocks=[block])
+        return outline
+
+    monkeypatch.setitem(globals(), "outline_of", halves)
+    nodes = sealed_nodes([np.full(4, rank % 2 + (rank == 3 and differs)) for rank in range(4)], 1)
+    with pytest.raises(elaunch.ReplicaMismatch) if differs else contextlib.nullcontext():
+        store(nodes, tmp_path)
+        assert elaunch.load(tmp_path).tolist() == [0, 0, 1, 1]
+
+
+def test_a_snapshot_with_a_part_missing_is_not_committed_and_a_large_part_is_not_copied(tmp_path):
+    first, second = sealed_nodes([elaunch.PerRank(np.ones(4096))] * 2, per_node=1)
+    assert second.opened.copy_of_own(limit=4096 * 8) is None
+    with pytest.raises(elaunch.NoCheckpoint):
+        store([first], tmp_path)
+    assert step_folders.committed_steps(open_folder(tmp_path)) == []
+
+
+def test_a_second_try_leaves_the_files_of_a_first_that_did_commit(tmp_path):
+    nodes = sealed([[np.ones(4)]])
+    store(nodes, tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    assert "was there already" in store(nodes, tmp_path, tries=1)[1]
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_first_audit_finds_any_difference_and_later_ones_do_in_turn(monkeypatch, small_chunks):
+    monkeypatch.setattr(copying, "_LEAST_AUDITED", 48)
+    ours = [np.zeros(48, np.float32), np.zeros(48, np.float32)]
+    theirs = copy.deepcopy(ours)
+    theirs[0][30] = 1
+
+    def is_found(turn):
+        try:
+            sealed([ours, theirs], turn)
+        except elaunch.ReplicaMismatch:
+            return True
+        return False
+
+    assert [turn for turn in range(9) if is_found(turn)] == [0, 2, 6]
+    with pytest.raises(elaunch.ReplicaMismatch, match="rate"):
+        sealed([{"rate": 0.1}, {"rate": 0.2}], turn=1)
+
+
+def test_only_the_allowed_infinities_pass():
+    state = {"mask": np.array([-np.inf]), "history": np.array([np.nan])}
+    sealed([state], allowance=AllowedNonFinite({"mask": 4}, ("hist*",)))
+    for allowance in (AllowedNonFinite({}, ("hist*",)), AllowedNonFinite({"mask": 4}, ())):
+        with pytest.raises(elaunch.NonFinite):
+            sealed([state], allowance=allowance)
+
+
+@pytest.mark.parametrize("harm", ["a stray write", "given up"])
+def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, harm):
+    (memory,) = sealed([[np.ones(4096)]])
+    memory.give_up() if harm == "given up" else os.pwrite(memory.fileno(), b"!", offset_of(0) + 99)
+    with pytest.raises(elaunch.DamagedCheckpoint):
+        store([memory], tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_write_follows_its_run_into_a_new_attempt_but_yields_to_a_new_launcher(tmp_path):
+    root, memory = open_folder(tmp_path), sealed([[np.ones(4)]])
+    fencing.claim_attempt(root, fencing.claim_generation(root), 1)
+    store(memory, tmp_path, iter([0, 1]).__next__)
+    assert step_folders.committed_steps(root) == [7]
+    step_folders.set_aside_all(root, fencing.claim_generation(root))
+    with pytest.raises(elaunch.CheckpointError, match="newer launcher"):
+        store(memory, tmp_path, lambda: 1)
+    assert step_folders.step_folders(root) == []
+
+
+class SlowDevice:
+    """The CPU as a GPU on which the optimizer's state arrives only once the test lets it."""
+
+    def __init__(self, monkeypatch):
+        self.arrive, self.told = threading.Event(), queue.SimpleQueue()
+        monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: False)
+        monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: self._wait())
+        monkeypatch.setattr(sys.modules["torch.optim.optimizer"], HOOKS, collections.OrderedDict())
+        self.copier = snapshot_copier.TorchCopier(lambda seconds: None)
+        self.model = torch.nn.Linear(3, 3)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+
+    def _wait(self):
+        if threading.current_thread() is not threading.main_thread():
+            assert self.arrive.wait(60)
+
+    def step(self):
+        self.model(torch.ones(3)).sum().backward()
+        self.optimizer.step()
+
+    def snapshot(self):
+        layout = copying.layout_of(flatten_tree([self.model, self.optimizer], 0), 1, 1, None)
+        expected, region = (memoryview(bytearray(layout.size)) for _ in range(2))
+        copying.copy(layout.placed, expected)
+        self.copier.copy(layout.placed, region, lambda intact, _: self.told.put(intact))
+        assert region == expected
+
+
+@pytest.fixture
+def device(monkeypatch):
+    made = SlowDevice(monkeypatch)
+    made.snapshot()  # optimizers are watched from the first one on
+    assert made.told.get_nowait() is True
+    yield made
+    made.arrive.set()
+    made.copier.wait()
+
+
+def test_the_optimizers_state_is_copied_beside_the_next_step_which_waits_for_it(device):
+    device.step()
+    device.snapshot()
+    assert device.told.empty()
+    device.model.weight.register_post_accumulate_grad_hook(lambda _: device.arrive.set())
+    device.step()
+    assert device.told.get_nowait() is True
+
+
+def test_state_that_is_changed_behind_the_optimizers_back_ends_the_overlap(device):
+    device.step()
+    device.snapshot()
+    device.optimizer.state[device.model.weight]["momentum_buffer"].zero_()
+    device.arrive.set()
+    assert device.told.get(timeout=60) is False
+    device.step()
+    device.arrive.clear()
+    device.snapshot()
+    assert device.told.get_nowait() is True
