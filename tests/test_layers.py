@@ -43,6 +43,7 @@ FRONT = {"elaunch", "elaunch.__main__"}  # above the table: they hand out the AP
 PURE = {"bisect", "collections", "dataclasses", "enum", "functools", "itertools", "math"}
 PURE |= {"msgspec", "re", "signal", "statistics", "typing"}
 FOR_CHECKPOINTS = {"elaunch.protocol.errors", "elaunch.system.redaction", "elaunch.protocol.text"}
+FOR_CHECKPOINTS |= {"elaunch.system.packages"}
 
 
 def name_of(file):

@@ -47,8 +47,8 @@ __all__ = [
 
 _HOMES = {
     "Job": "worker.job",
-    "PerRank": "checkpoint.marks",
-    "UsageError": "errors",
+    "PerRank": "checkpoint.wrappers",
+    "UsageError": "protocol.errors",
     "init": "worker.start",
     "launch": "cli.api",
     "load": "checkpoint.api",

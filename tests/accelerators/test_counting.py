@@ -8,7 +8,7 @@ import pytest
 
 import fake_hardware
 from elaunch.agent import environment
-from elaunch.agent.devices import NodeDevices
+from elaunch.agent.health_check import NodeDevices
 from elaunch.config.compose import compose
 from elaunch.launcher.request import request_for
 from elaunch.protocol.commands import CheckHealth, Start

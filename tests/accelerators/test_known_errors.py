@@ -3,7 +3,7 @@
 import pytest
 
 from elaunch.config import cause_files
-from elaunch.protocol.causes import matching
+from elaunch.protocol.diagnostics import matching
 
 CAUSES = cause_files.load(None)
 CUDA, HIP = "torch.AcceleratorError: CUDA error: ", "torch.AcceleratorError: HIP error: "

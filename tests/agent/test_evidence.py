@@ -78,7 +78,7 @@ def test_side_logs_give_only_what_is_new_and_telling(tmp_path):
     with (folder / "driver.log").open("ab") as file:
         file.write(b"I0101 \xfe started\nE0101 core halted\nI0101 leaving\n")
     (tmp_path / "late.txt").write_text("x" * 10**7 + "\nthe last line\n")
-    lines = sorted(line.rpartition(": ")[2][:20] for line in side_logs.telling_lines())
+    lines = sorted(line.rpartition(": ")[2][:20] for line in side_logs.relevant_lines())
     assert lines == ["E0101 core halted", "the last line", "x" * 20]
 
 
@@ -132,7 +132,7 @@ def test_a_mapped_file_is_not_memory_and_pages_shared_with_a_fork_count_once(tmp
         (child,) = psutil.Process(parent.pid).children()
         assert (
             60 << 20
-            < sum(memory.MemoryMeter().weigh([parent.pid, child.pid], {}).values())
+            < sum(memory.MemoryMeter().measure([parent.pid, child.pid], {}).values())
             < 90 << 20
         )
 
@@ -151,12 +151,12 @@ def test_faulthandler_reads_a_process_that_holds_the_gil_and_kills_none_without_
         process.stdout.readline()
         if handler:
             for _ in range(2):
-                main, other = stacks.by_faulthandler(process.pid, page)
+                main, other = stacks.from_faulthandler(process.pid, page)
                 assert "café" in [frame.function for frame in main.frames]
                 assert other.frames[-1].function == "_bootstrap"
         else:
-            with pytest.raises(stacks.NoStacks):
-                stacks.by_faulthandler(process.pid, page)
+            with pytest.raises(stacks.StacksUnavailable):
+                stacks.from_faulthandler(process.pid, page)
         assert process.poll() is None
     finally:
         process.kill()

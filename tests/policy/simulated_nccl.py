@@ -290,7 +290,7 @@ class Job(Scene):
                 if not rank.holds_gil:
                     rank.sensor.look()
             counts = [rank.page.counts() for rank in ranks]
-            groups = [(rank.page.position(), [rank.rank]) for rank in ranks]
+            groups = [(rank.page.status(), [rank.rank]) for rank in ranks]
             moves, activity = sum(c.moves for c in counts), sum(c.activity for c in counts)
             self.tell(events.Heartbeat(node, self.attempt, groups, moves, activity))
         self.tell(events.Tick())

@@ -34,7 +34,7 @@ class Agent:
 
     def turn(self):
         world = self.world
-        if not self.member.is_head and world.now - self.line.in_touch > world.rules.nodes.lease:
+        if not self.member.is_head and world.now - self.line.last_contact > world.rules.nodes.lease:
             world.seen["lease ran out"] += 1
             world.end_agent(self, told=True)
             return

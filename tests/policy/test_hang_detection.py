@@ -62,8 +62,8 @@ def test_the_rank_that_is_behind_is_warned_of_early_and_killed_at_the_deadline()
     [
         (RUNNING, None, {}, None),
         (RUNNING, None, {"step": 30}, 31),
-        (unchanged(patience=900), REDUCE, {}, 901),
-        (unchanged(patience=900), REDUCE, {"step": 30}, 31),
+        (unchanged(group_timeout=900), REDUCE, {}, 901),
+        (unchanged(group_timeout=900), REDUCE, {"step": 30}, 31),
         (unchanged(stepping=False), REDUCE, {"step": 30}, 1801),
         (unchanged(compiling=True), REDUCE, {"step": 30}, 1801),
         (RankStatus(), None, {"step": 30, "first_step": 30}, None),

@@ -58,7 +58,7 @@ def test_a_longer_wait_that_the_user_asked_for_wins(start, settings, timeout, se
     job = start(**settings)
     world = job.new_group(timeout=timeout and timedelta(seconds=timeout))
     for rank in job.ranks:
-        rank.page.note_patience(timeout or 0)
+        rank.page.note_group_timeout(timeout or 0)
     for group in leave_out(world, 2):
         group.collective().start()
     assert job.killed_after(2100) == seconds

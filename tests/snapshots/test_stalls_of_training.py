@@ -13,7 +13,7 @@ from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.frameworks.torch import arrays, snapshot_copier
 from elaunch.snapshots import client, copying, messages
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 
 PINNING, BACKWARD, REST_OF_COPY = 2.0, 30.0, 500.0
 

@@ -10,8 +10,8 @@ import tomllib
 import pytest
 
 from elaunch import frameworks
-from elaunch.cluster import ray_versions
-from elaunch.protocol.errors import install_hint
+from elaunch.system import packages
+from elaunch.system.packages import install_hint
 from harness import ROOT, elaunch
 
 SURVEY = """
@@ -82,15 +82,15 @@ def test_a_ray_without_tokens_is_refused_before_anything_is_written(tmp_path, ve
 @pytest.mark.parametrize(("version", "noticed"), [("2.55.0", False), ("3.0.0.dev0", True)])
 def test_an_untested_ray_gets_a_notice(monkeypatch, version, noticed):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
-    assert bool(ray_versions.check_installed()) == noticed
+    assert bool(packages.check_ray()) == noticed
 
 
 def test_the_declared_ranges_are_those_that_the_stacks_try():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     script = (ROOT / "tests/stacks/run").read_text()
-    assert ray_versions.REQUIREMENT in project["dependencies"]
+    assert packages.RAY_REQUIREMENT in project["dependencies"]
     tried = [tuple(map(int, each)) for each in re.findall(r"ray==(\d+)\.(\d+)", script)]
-    assert (min(tried), max(tried)) == (ray_versions.OLDEST, ray_versions.NEWEST)
+    assert (min(tried), max(tried)) == (packages.OLDEST_RAY, packages.NEWEST_RAY)
     for name in frameworks.NAMES:
         oldest = re.search(rf"\[oldest\].*{name}==?(\d+\.\d+)", script)[1]
         assert project["optional-dependencies"][name] == [f"{name}>={oldest}"]

@@ -11,8 +11,7 @@ import venv
 import pytest
 
 from elaunch.config import parsing, settings
-from elaunch.forkserver.program_server import ProgramServer
-from elaunch.forkserver.program_tracker import ProgramTracker
+from elaunch.forkserver.programs import ProgramServer, ProgramTracker
 from elaunch.forkserver.spawning import Spawn
 from elaunch.protocol import commands, events
 from elaunch.protocol.plan import RankContext, RunConfig
@@ -152,7 +151,7 @@ def test_the_snapshot_is_kept_for_the_first_python_that_has_a_loop(run):
 
 def test_what_the_probe_noted_is_kept_as_a_python_becomes_the_rank_and_not_for_the_next(run):
     note = "page = attaching.attach().link.page; page.set_blind(); page.note_lifted_timeout(5)"
-    show = "at = init().page.position(); print(at.blind, at.lifted_timeout)"
+    show = "at = init().page.status(); print(at.blind, at.lifted_timeout)"
     assert run(f"py '{note}; {show}'; py '{show}'").lines == ["True 5.0", "False 0.0"]
 
 

@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from elaunch.forkserver.shell_scripts import with_interpreter
+from elaunch.forkserver.spawning import with_interpreter
 from elaunch.launcher.targets import target_of
 from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_FOLDER
 from harness import WORKLOADS, Launcher, workload

@@ -20,8 +20,8 @@ page = this_rank().page
 
 def is_seen(work):
     '''Whether work is noticed after the probe has had time to set its hook.'''
-    looks = page.counts().looks
-    while page.counts().looks < looks + 3:
+    looks = page.counts().polls
+    while page.counts().polls < looks + 3:
         time.sleep(0.01)
     beats = page.counts().beats
     work()
@@ -65,9 +65,9 @@ def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
             torch.distributed.init_process_group("no such back end")
         except Exception:
             pass
-        assert page.position().stage.name == "STARTING"
+        assert page.status().stage.name == "STARTING"
         init_device_mesh("cpu", (1,))
-        assert page.position().stage.name == "JOINED"
+        assert page.status().stage.name == "JOINED"
         assert is_seen(lambda: torch.distributed.all_reduce(x))
 
         jitted = jax.jit(lambda x: {"a": (), "b": [x, None]})
@@ -80,7 +80,7 @@ def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
             for _ in range(2):
                 assert is_seen(lambda: jitted(1))
         assert is_seen(lambda: jitted(1))
-        assert not page.position().compiling
+        assert not page.status().compiling
         """,
     )
 
@@ -111,7 +111,7 @@ def test_a_sensor_that_keeps_failing_is_warned_of_once(monkeypatch, failures, wa
         question = page.add_question()
         assert answers.get(timeout=60).question == question
     probe_thread.stop()
-    assert (len(warnings), page.position().blind) == (warned, warned)
+    assert (len(warnings), page.status().blind) == (warned, warned)
     assert all("KeyError: 'pg_status" in each and "no culprit" in each for each in warnings)
 
 

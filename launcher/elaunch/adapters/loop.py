@@ -85,7 +85,7 @@ class FrameworkLoop:
 
     def enter_phase(self, name: str) -> None:
         """Until the next. The empty name is an ordinary step."""
-        if self.run and (name or self._link.page.position().phase):
+        if self.run and (name or self._link.page.status().phase):
             limits = {"": 0.0, "save": self.run.timeouts.checkpoint}
             self._link.page.set_phase(name, limits.get(name, self.run.timeouts.collective))
 
@@ -107,7 +107,7 @@ class FrameworkLoop:
 
     def end(self, finished: bool = True) -> None:
         self._termination.release()
-        if self._link.page.position().stage is not Stage.PAUSED:
+        if self._link.page.status().stage is not Stage.PAUSED:
             self.enter_phase("")
             self._link.page.set_stage(Stage.AFTER_LOOP if finished else Stage.LEFT_LOOP)
 

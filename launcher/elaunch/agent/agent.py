@@ -9,8 +9,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from elaunch.agent import environment, health_check
-from elaunch.agent.devices import NodeDevices
-from elaunch.agent.output import Launcher
+from elaunch.agent.health_check import NodeDevices
+from elaunch.agent.output import AgentHost
 from elaunch.agent.worker_group import WorkerGroup
 from elaunch.forkserver import server
 from elaunch.protocol import commands, events
@@ -30,7 +30,7 @@ class Agent:
     def __init__(
         self,
         node: int,
-        launcher: Launcher,
+        launcher: AgentHost,
         emit: Callable[[AgentEvent], None],
         peers: Peers,
         require_lease: Callable[[], None],
@@ -42,9 +42,9 @@ class Agent:
         self._emit, self._peers = emit, peers
         self._forks: Channel[server.Reply] = Channel.connect(plan.forks_socket, server.Reply)
         self._loop = EventLoop()
-        self._loop.watch(self._forks.fileno(), self._hear_fork_server)
+        self._loop.add_reader(self._forks.fileno(), self._hear_fork_server)
         if signals := launcher.signals:
-            self._loop.watch(signals.fileno(), lambda: self._hear_launcher(signals))
+            self._loop.add_reader(signals.fileno(), lambda: self._hear_launcher(signals))
         self._worker_group: WorkerGroup | None = (
             None  # from an attempt's start until its processes are dead
         )
@@ -53,14 +53,14 @@ class Agent:
 
     def submit(self, command: AgentCommand) -> None:
         """From any thread."""
-        self._loop.soon(lambda: self._obey(command))
+        self._loop.call_soon(lambda: self._obey(command))
 
     def run(self) -> None:
         # The answer shows that whatever an earlier agent started here is dead.
         self._forks.send(server.KillAll())
         due = time.monotonic()
         while True:
-            self._loop.turn(due - time.monotonic())
+            self._loop.run_once(due - time.monotonic())
             if time.monotonic() >= due:
                 due = time.monotonic() + self._plan.nodes.report_interval
                 self.snapshot_server.raise_if_dead()

@@ -53,9 +53,9 @@ def begin(
                 optimizer_steps=counts.optimizer_steps,
                 last_lines=tuple(worker.log.last_lines()[-_LAST_LINES:]),
             )
-            question = worker.page.add_question() if counts.looks else None
+            question = worker.page.add_question() if counts.polls else None
             page_file = os.dup(worker.page_file)
-            compiling = worker.page.position().compiling
+            compiling = worker.page.status().compiling
             subjects.append(
                 _Subject(known, worker.pid, page_file, compiling, question, worker.answers)
             )
@@ -86,7 +86,7 @@ def _inspect(subject: _Subject, native: bool, deadline: float) -> RankInspection
     return msgspec.structs.replace(
         subject.known,
         processes=tuple(family),
-        mute=subject.question is not None and answer is None,
+        unresponsive=subject.question is not None and answer is None,
         waits_in=answer.waits_in if answer else None,
         last=answer.last if answer else None,
     )
@@ -109,13 +109,13 @@ def _process(pid: int, subject: _Subject, native: bool) -> ProcessStacks:
     note = "" if wchan in ("", "0") else f"the kernel has it in {wchan}"
     try:
         # Pausing a stopped process would wake it, and pausing one in disk wait would never end.
-        threads = stacks.by_spy(pid, native and not state)
-    except stacks.NoStacks as refusal:
+        threads = stacks.from_py_spy(pid, native and not state)
+    except stacks.StacksUnavailable as refusal:
         threads = ()
         # Those would answer much later, and torch's compiler has frames that are unsafe to read.
         if not state and not subject.compiling:
-            with contextlib.suppress(stacks.NoStacks):
-                threads = stacks.by_faulthandler(pid, subject.page_file)
+            with contextlib.suppress(stacks.StacksUnavailable):
+                threads = stacks.from_faulthandler(pid, subject.page_file)
         note = note or ("" if threads else str(refusal))
     kept = (
         ThreadStack(thread.name, frame_tags.tagged(thread.frames)[:_MOST_FRAMES])

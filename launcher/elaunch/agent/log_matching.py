@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from elaunch.protocol.causes import Cause, matching
-from elaunch.protocol.diagnostics import LogMatch
+from elaunch.protocol.diagnostics import Cause, LogMatch, matching
 from elaunch.protocol.text import encodable, shorten
 from elaunch.system.redaction import quote, redact
 
@@ -26,7 +25,7 @@ class ExternalLogs:
         self._patterns, self._causes = patterns, causes
         self._before = {_identity(status): status for _, status in self._files()}
 
-    def telling_lines(self) -> list[str]:
+    def relevant_lines(self) -> list[str]:
         changed = {}  # by identity, since glog also links to each of its files
         for path, status in self._files():
             before = self._before.get(_identity(status))

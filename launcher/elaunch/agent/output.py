@@ -21,7 +21,7 @@ from elaunch.system.channel import Channel
 from elaunch.system.redaction import quote, quote_end
 
 
-class Launcher(Protocol):
+class AgentHost(Protocol):
     """What an agent needs from its node's launcher, or from the host that stands in for one."""
 
     plan: LaunchPlan

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from elaunch.agent.devices import NodeDevices
+from elaunch.agent.health_check import NodeDevices
 from elaunch.agent.log_matching import ExternalLogs
 from elaunch.protocol.diagnostics import MemoryGrowth
 from elaunch.protocol.events import MemoryReport, NodeDiagnostics, RankStatus
@@ -21,7 +21,7 @@ from elaunch.protocol.text import encodable, format_size
 from elaunch.snapshots.server import SnapshotServer
 from elaunch.system import memory
 from elaunch.system.processes import children_of, state_of
-from elaunch.system.status_page import Counts
+from elaunch.system.status_page import RankCounters
 
 # A window lasts until every rank has had this many of both, so that it spans several steps.
 _LOOKS, _COLLECTIVES, _OPTIMIZER_STEPS = 80, 5, 3
@@ -29,9 +29,9 @@ _LOOKS, _COLLECTIVES, _OPTIMIZER_STEPS = 80, 5, 3
 
 class WaitMeter:
     def __init__(self) -> None:
-        self._opened: dict[int, Counts] = {}
+        self._opened: dict[int, RankCounters] = {}
 
-    def shares(self, counts: dict[int, Counts]) -> dict[int, float] | None:
+    def shares(self, counts: dict[int, RankCounters]) -> dict[int, float] | None:
         """By rank, each time that a window closes."""
         if counts.keys() != self._opened.keys():
             self._opened = counts
@@ -39,15 +39,15 @@ class WaitMeter:
             return None
         opened, self._opened = self._opened, counts
         return {
-            rank: (now.waits - opened[rank].waits) / (now.looks - opened[rank].looks)
+            rank: (now.waits - opened[rank].waits) / (now.polls - opened[rank].polls)
             for rank, now in counts.items()
         }
 
 
-def _spans(then: Counts, now: Counts) -> bool:
+def _spans(then: RankCounters, now: RankCounters) -> bool:
     steps = now.optimizer_steps - then.optimizer_steps
     return (
-        now.looks - then.looks >= _LOOKS
+        now.polls - then.polls >= _LOOKS
         and now.collectives - then.collectives >= _COLLECTIVES
         and (steps >= _OPTIMIZER_STEPS or not now.optimizer_steps)
     )
@@ -111,7 +111,7 @@ class ResourceMonitor:
         oom_kills = memory.oom_kills() - oom_kills
         self._emit(
             NodeDiagnostics(
-                self._node, self._attempt, resources, side_logs.telling_lines(), oom_kills
+                self._node, self._attempt, resources, side_logs.relevant_lines(), oom_kills
             )
         )
 
@@ -122,7 +122,7 @@ class ResourceMonitor:
         if mapped is None:
             return  # a rank is mapping a slot, which would look like a spike
         slots = {ranks[rank][0]: size for rank, size in mapped.items() if rank in ranks}
-        weights = self._scales.weigh(list(roles), slots)
+        weights = self._scales.measure(list(roles), slots)
         if self._snapshot_server.mapped != mapped:
             return
         for pid, size in weights.items():

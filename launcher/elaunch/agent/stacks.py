@@ -23,7 +23,7 @@ _DUMP_BYTES = 1 << 20
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
 
 
-class NoStacks(Exception):
+class StacksUnavailable(Exception):
     """The message says why."""
 
 
@@ -39,20 +39,20 @@ class _SpyThread(msgspec.Struct):
     os_thread_id: int | None = None
 
 
-def by_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
+def from_py_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     program = shutil.which("py-spy", path=search)
     if program is None:
-        raise NoStacks("py-spy is not installed")
+        raise StacksUnavailable("py-spy is not installed")
     command = [program, "dump", "--json", f"--pid={pid}", "--native" if native else "--nonblocking"]
     for _ in range(_SPY_TRIES):
         try:
             timeout = _NATIVE_TIMEOUT if native else _SPY_TIMEOUT
             done = subprocess.run(command, capture_output=True, timeout=timeout)
         except subprocess.TimeoutExpired:
-            raise NoStacks("py-spy timed out") from None
+            raise StacksUnavailable("py-spy timed out") from None
         except OSError as error:
-            raise NoStacks(f"py-spy cannot run: {error.strerror}") from None
+            raise StacksUnavailable(f"py-spy cannot run: {error.strerror}") from None
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
             threads = msgspec.json.decode(done.stdout, type=list[_SpyThread])
             # The oldest thread comes last, and the main one does not always have a name.
@@ -67,13 +67,13 @@ def by_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
     complaint = done.stderr.decode(errors="replace").strip()
     denied = "permission denied" in complaint.lower()  # which py-spy gives only as a cause, below
     reason = "permission denied" if denied else complaint.partition("\n")[0][:100]
-    raise NoStacks(f"py-spy: {reason.removeprefix('Error: ')}")
+    raise StacksUnavailable(f"py-spy: {reason.removeprefix('Error: ')}")
 
 
-def by_faulthandler(pid: int, page_file: int) -> tuple[ThreadStack, ...]:
+def from_faulthandler(pid: int, page_file: int) -> tuple[ThreadStack, ...]:
     """For a rank, or a fork of one. They share the file, so ask one at a time."""
     if not _handles(pid, STACKS_SIGNAL):  # the signal would kill it
-        raise NoStacks("it has no handler that dumps its stacks")
+        raise StacksUnavailable("it has no handler that dumps its stacks")
     os.ftruncate(page_file, mmap.PAGESIZE)
     os.lseek(page_file, mmap.PAGESIZE, os.SEEK_SET)
     with contextlib.suppress(ProcessLookupError):
@@ -89,7 +89,7 @@ def by_faulthandler(pid: int, page_file: int) -> tuple[ThreadStack, ...]:
         for text in reversed(dump.decode(errors="replace").split("\n\n"))
     ]
     if not any(thread.frames for thread in threads):
-        raise NoStacks("it did not answer a signal")
+        raise StacksUnavailable("it did not answer a signal")
     return tuple(threads)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from elaunch.agent import environment, inspection
-from elaunch.agent.devices import NodeDevices
+from elaunch.agent.health_check import NodeDevices
 from elaunch.agent.output import OutputRouter
 from elaunch.agent.resource_monitor import ResourceMonitor, WaitMeter
 from elaunch.agent.worker_handle import WorkerHandle, connect_worker
@@ -68,9 +68,9 @@ class WorkerGroup:
         show = functools.partial(self._router.write, local_rank)
         worker, theirs = connect_worker(rank, log, error_file, show, plan.diagnosis)
         self._workers[rank] = worker
-        self._loop.watch(worker.channel.fileno(), functools.partial(self._hear, rank))
+        self._loop.add_reader(worker.channel.fileno(), functools.partial(self._hear, rank))
         for pipe in worker.pipes:
-            self._loop.watch(pipe, functools.partial(worker.read_pipe, pipe))
+            self._loop.add_reader(pipe, functools.partial(worker.read_pipe, pipe))
         rank_context = RankContext(
             run=plan.run,
             attempt=start.attempt,
@@ -87,7 +87,7 @@ class WorkerGroup:
         """Every process is dead."""
         for worker in self._workers.values():
             for descriptor in (worker.channel.fileno(), *worker.pipes):
-                self._loop.ignore(descriptor)
+                self._loop.remove_reader(descriptor)
             worker.close()
         self._router.close(failed=all(worker.exit_code for worker in self._workers.values()))
         self._monitor.wait_for_survey(_SURVEY_WAIT)
@@ -98,7 +98,7 @@ class WorkerGroup:
         for worker in self._workers.values():
             worker.page.add_hold()
         time.sleep(_SETTLE)
-        step = max(worker.page.position().step for worker in self._workers.values())
+        step = max(worker.page.status().step for worker in self._workers.values())
         self.report()
         self._emit(events.HoldReport(self._node, self.attempt, hold.round, step))
 
@@ -144,7 +144,7 @@ class WorkerGroup:
             code=reply.code,
             time=reply.time,
             by_us=reply.by_us,
-            position=worker.page.position(),
+            status=worker.page.status(),
             last_lines=worker.log.last_lines(),
             log=str(worker.log.path),
             log_matches=worker.log.log_matches.fresh(),
@@ -166,7 +166,7 @@ class WorkerGroup:
         # Counted first: a report may then show more than it has counted, but never less.
         counts = {rank: worker.page.counts() for rank, worker in self._workers.items()}
         live = self._live()
-        positions = {rank: worker.position() for rank, worker in live.items()}
+        positions = {rank: worker.status() for rank, worker in live.items()}
         stepping = [rank for rank, position in positions.items() if position.stepping]
         self._router.tick(ranks_got_going=bool(stepping))
         groups: dict[RankStatus, list[int]] = {}

@@ -43,8 +43,8 @@ class WorkerHandle:
     exit_code: int | None = None
     answers: queue.SimpleQueue[ProbeAnswer] = field(default_factory=queue.SimpleQueue)
 
-    def position(self) -> RankStatus:
-        return self.page.position(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
+    def status(self) -> RankStatus:
+        return self.page.status(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
 
     def work(self) -> StepCount:
         """Outside a `job.steps` loop, the optimizer's steps are all there is to count."""

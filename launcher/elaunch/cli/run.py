@@ -63,15 +63,14 @@ def settings_of(line: CommandLine) -> str:
 
 
 def request_of(line: CommandLine) -> "Request":
-    from elaunch.cluster import ray_versions
     from elaunch.launcher.replay import replay_of
     from elaunch.launcher.request import request_for
-    from elaunch.system import processes
+    from elaunch.system import packages, processes
 
     processes.check_file_limit()
     config, flags = config_of(line, os.environ)
     request = request_for(config, [*line.overrides, *line.options], line.script, flags.runs)
-    notices = [*filter(None, [ray_versions.check_installed()]), *flags.notices, *request.notices]
+    notices = [*filter(None, [packages.check_ray()]), *flags.notices, *request.notices]
     request = dataclasses.replace(request, notices=notices)
     return request if request.replay is None else replay_of(request)
 

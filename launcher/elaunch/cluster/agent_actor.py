@@ -54,7 +54,7 @@ class AgentActor:
         # The head's agent is on the supervisor's machine, so no network can cut it off.
         self._lease = None if not plan.member or plan.member.is_head else plan.nodes.lease
         self._agent = Agent(node, self._launcher, self._emit, _RayPeers(), self._require_lease)
-        self._line.in_touch = _now()
+        self._line.last_contact = _now()
         threading.Thread(target=self._run, name="agent", daemon=True).start()
         if self._lease:
             threading.Thread(target=self._watch_lease, name="lease", daemon=True).start()
@@ -69,8 +69,8 @@ class AgentActor:
         """Wait for an event, and return all that the supervisor is not known to have."""
         self.obey(envelope)
         with self._changed:
-            self._changed.wait_for(lambda: self._line.has_mail or self._death)
-            if self._death and not self._line.has_mail:
+            self._changed.wait_for(lambda: self._line.has_unacknowledged or self._death)
+            if self._death and not self._line.has_unacknowledged:
                 raise self._death
             return self._line.envelope()
 
@@ -124,11 +124,11 @@ class AgentActor:
         assert self._lease
         while True:
             self._require_lease()
-            time.sleep(max(0.01, self._line.in_touch + self._lease - _now()))
+            time.sleep(max(0.01, self._line.last_contact + self._lease - _now()))
 
     def _require_lease(self) -> None:
         """The fork server kills the ranks of an agent that is gone, and the scribe dies with it."""
-        if self._lease and _now() - self._line.in_touch > self._lease:
+        if self._lease and _now() - self._line.last_contact > self._lease:
             try:
                 waited = format_duration(self._lease)
                 text = f"out of touch with the head for {waited}, so this node's ranks are stopped"

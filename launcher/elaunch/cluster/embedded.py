@@ -41,7 +41,7 @@ def environment(node_dir: Path, token: str, alone: bool) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     inherited = {
         name: value
-        for name, value in guest_environment().items()
+        for name, value in external_environment().items()
         if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
     }
     own = {"HOME": str(home), "TMPDIR": str(node_dir), "PYTHONUSERBASE": site.getuserbase()}
@@ -50,7 +50,7 @@ def environment(node_dir: Path, token: str, alone: bool) -> dict[str, str]:
     return inherited | _QUIET | _SETTINGS | own | {"RAY_AUTH_TOKEN": token}
 
 
-def guest_environment() -> dict[str, str]:
+def external_environment() -> dict[str, str]:
     """For the driver of somebody else's cluster, which needs the user's own settings for Ray."""
     inherited = os.environ | _QUIET
     if search_path := inherited.get("PYTHONPATH"):

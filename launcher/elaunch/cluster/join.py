@@ -10,12 +10,12 @@ import threading
 import time
 
 from elaunch.cluster import embedded, private_apis
-from elaunch.cluster.join_store import JoinStore
-from elaunch.protocol.joining import JobSpec, JoinPostponed, JoinRefused, versions
+from elaunch.cluster.join_store import JoinStore, versions
+from elaunch.protocol.joining import JobSpec, JoinPostponed, JoinRefused
 from elaunch.protocol.plan import LaunchPlan
 from elaunch.system import processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import clear_up_and_exit
+from elaunch.system.helpers import clean_up_and_exit
 
 _POSTING = 60.0  # how long a head may take from opening its port to posting its job
 
@@ -34,7 +34,7 @@ def main() -> None:
         threading.Thread(target=_apply, args=(kv_store, head, plan, launcher), daemon=True).start()
         launcher.receive()
     except EOFError:
-        clear_up_and_exit(node_dir)
+        clean_up_and_exit(node_dir)
 
 
 def _ask(head: str) -> tuple[JoinStore | None, JobSpec | JoinRefused | JoinPostponed]:

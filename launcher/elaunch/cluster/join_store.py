@@ -4,16 +4,26 @@ That is a private API of Ray's, as is what it knows of draining nodes and of its
 """
 
 import contextlib
-import importlib
+import importlib.metadata
+import sys
 from typing import Any
 
 import msgspec
 
-from elaunch.protocol.joining import JobSpec, versions
+import elaunch
+from elaunch.protocol.joining import JobSpec
 from elaunch.protocol.plan import LaunchPlan
 
 _SPACE, _VERSIONS, _CHARTER, _APPLICANT = b"elaunch", b"versions", b"charter", b"applicant/"
 _TIMEOUT = 10.0
+
+
+def versions() -> dict[str, str]:
+    return {
+        "elaunch": elaunch.__version__,
+        "Ray": importlib.metadata.version("ray"),
+        "Python": ".".join(map(str, sys.version_info[:3])),
+    }
 
 
 def client_of(address: str) -> Any:

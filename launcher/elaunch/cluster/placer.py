@@ -36,7 +36,7 @@ class AgentPlacer:
         self._owed: list[float] = []  # when to ask the cluster for another node
         self._changed = time.monotonic()  # when a node last came or went
         context, kv_store = ray.get_runtime_context(), None
-        if brief.visiting:
+        if brief.external_cluster:
             self._owed = [0.0] * brief.plan.nodes.counts[-1]
         else:
             self.own = self._place(brief.plan, context.get_node_id())
@@ -54,7 +54,7 @@ class AgentPlacer:
         ray_node, self._changed = self._ray_nodes.pop(node, ""), time.monotonic()
         if node == self.own:
             self.own = self._place(self._brief.plan, ray_node)
-        elif self._brief.visiting:
+        elif self._brief.external_cluster:
             self._owed.append(time.monotonic() + _ASK_AGAIN)
 
     def _place(self, plan: LaunchPlan, ray_node: str) -> int:
@@ -78,8 +78,8 @@ class AgentPlacer:
 
     def _ask_for_owed_nodes(self) -> None:
         brief = self._brief
-        while brief.visiting and self._owed and self._owed[0] <= time.monotonic():
-            self._cluster.add_agent(brief.plan, brief.visiting[1], **self._reserve)
+        while brief.external_cluster and self._owed and self._owed[0] <= time.monotonic():
+            self._cluster.add_agent(brief.plan, brief.external_cluster[1], **self._reserve)
             del self._owed[0]
 
     def _tell_of_drains(self) -> None:

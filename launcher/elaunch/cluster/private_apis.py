@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elaunch.cluster import ray_versions
+from elaunch.system import packages
 
 _SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
 # The raylet insists on two agents, and waits for their ports in files. Only the tested releases
@@ -31,7 +31,7 @@ def leave_out_services() -> None:
 
 @contextlib.contextmanager
 def idle_agents(version: str) -> Iterator[None]:
-    if not ray_versions.is_tested(version):
+    if not packages.is_tested_ray(version):
         yield
         return
     services: Any = sys.modules["ray._private.services"]

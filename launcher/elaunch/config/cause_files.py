@@ -7,7 +7,7 @@ import msgspec
 import yaml
 
 from elaunch.config import files, recipes
-from elaunch.protocol.causes import Cause
+from elaunch.protocol.diagnostics import Cause
 from elaunch.protocol.errors import UsageError, did_you_mean
 
 _MAX_CAUSES = 200

@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 
 import elaunch
-from elaunch.protocol.errors import UsageError, did_you_mean, install_hint
+from elaunch.protocol.errors import UsageError, did_you_mean
 from elaunch.protocol.plan import RECIPE_VARIABLE
+from elaunch.system.packages import install_hint
 
 PACKAGED = Path(elaunch.__file__).parent / "configs"
 # The ranks get the settings in one variable, and Linux starts no program with a longer NAME=value.

@@ -15,7 +15,7 @@ from elaunch.protocol.exit_codes import describe_exit
 from elaunch.protocol.text import format_duration
 from elaunch.system import processes
 from elaunch.system.channel import Channel, readable
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SWEEP_LIMIT = 10.0

@@ -11,7 +11,7 @@ from pathlib import Path
 from elaunch.agent import stacks
 from elaunch.doctor.results import Check, Result, failure, ok, warning
 from elaunch.system import processes
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 from elaunch.system.status_page import STACKS_SIGNAL
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -50,8 +50,8 @@ def _read(pid: int, page_file: int) -> Result:
             return warning("ptrace", summary, _fix(refusal))
         return ok("ptrace", "py-spy reads a rank's stacks, native frames too")
     try:
-        stacks.by_faulthandler(pid, page_file)
-    except stacks.NoStacks as error:
+        stacks.from_faulthandler(pid, page_file)
+    except stacks.StacksUnavailable as error:
         summary = f"no stacks can be read: {refusal}; and by faulthandler, {error}"
         return failure("ptrace", summary, _fix(refusal))
     summary = f"stacks come from faulthandler, which cannot read a frozen rank: {refusal}"
@@ -60,8 +60,8 @@ def _read(pid: int, page_file: int) -> Result:
 
 def _refusal(pid: int, native: bool) -> str | None:
     try:
-        threads = stacks.by_spy(pid, native)
-    except stacks.NoStacks as error:
+        threads = stacks.from_py_spy(pid, native)
+    except stacks.StacksUnavailable as error:
         return str(error)
     functions = {frame.function for thread in threads for frame in thread.frames}
     return None if _stand_in.__name__ in functions else "py-spy read the wrong frames"

@@ -18,10 +18,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import msgspec
 
-from elaunch.forkserver.program_server import ProgramServer
-from elaunch.forkserver.program_tracker import ProgramTracker
-from elaunch.forkserver.shell_scripts import with_interpreter
-from elaunch.forkserver.spawning import PROGRAM, Forked, Spawn, enter_rank
+from elaunch.forkserver.programs import ProgramServer, ProgramTracker
+from elaunch.forkserver.spawning import PROGRAM, Forked, Spawn, enter_rank, with_interpreter
 from elaunch.forkserver.template_client import TemplateClient, TemplateGone
 from elaunch.protocol.events import Message
 from elaunch.protocol.plan import JOB_VARIABLE, with_local_rank

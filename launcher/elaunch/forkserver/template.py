@@ -26,7 +26,7 @@ from elaunch.frameworks import imports
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.channel import Channel
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 from elaunch.worker import boot
 
 _QUIET = 0.5  # ranks that are still importing have more need of the processor

@@ -125,9 +125,11 @@ class _Head:
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim)
-            visiting = request.cluster, StandaloneConfig(elaunch.__version__, *facts)
+            external_cluster = request.cluster, StandaloneConfig(elaunch.__version__, *facts)
             return SupervisorConfig(
-                replace(plan, member=NodeIdentity()), request.needs_store, visiting=visiting
+                replace(plan, member=NodeIdentity()),
+                request.needs_store,
+                external_cluster=external_cluster,
             )
         if post is None:
             return SupervisorConfig(plan)
@@ -142,7 +144,7 @@ class _Head:
 
     def _ray_environment(self, plan: LaunchPlan) -> dict[str, str]:
         if self._request.cluster:
-            return embedded.guest_environment()
+            return embedded.external_environment()
         token = self._post.token if self._post else secrets.token_hex(32)
         return embedded.environment(Path(plan.node_dir), token, alone=self._post is None)
 

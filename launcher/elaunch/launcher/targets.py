@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from elaunch.config import recipes
-from elaunch.forkserver.shell_scripts import (
+from elaunch.forkserver.spawning import (
+    PROGRAM,
     has_windows_line_ends,
     is_shell_script,
     with_interpreter,
 )
-from elaunch.forkserver.spawning import PROGRAM
 from elaunch.protocol.errors import UsageError, did_you_mean
 from elaunch.protocol.plan import LOOPBACK, with_local_rank
 

@@ -104,13 +104,13 @@ class Attempt:
     def note_exit(self, exited: events.WorkerExited) -> None:
         if exited.rank not in self.exits:
             self.exits[exited.rank] = exited
-            self._exited_at.setdefault(exited.position, []).append(exited.rank)
+            self._exited_at.setdefault(exited.status, []).append(exited.rank)
             self._left_on[exited.node] -= 1
 
     def has_finished(self, node: int) -> bool:
         """Whether the script has come to a good end on each of the node's ranks."""
         exits = [self.exits.get(rank) for rank in self.ranks_of(node)]
-        return all(it and it.code == 0 and it.position.stage not in _CUT_SHORT for it in exits)
+        return all(it and it.code == 0 and it.status.stage not in _CUT_SHORT for it in exits)
 
     def live(self) -> Iterator[tuple[RankStatus, list[int]]]:
         """The ranks that have not exited, grouped by their last known position."""

@@ -216,7 +216,7 @@ class AttemptController:
         attempt = self.attempt
         attempt.note_exit(exited)
         attempt.attempt_times = exited.attempt_times or attempt.attempt_times
-        self._recovery.budget.resumes_itself |= exited.position.uses_api
+        self._recovery.budget.resumes_itself |= exited.status.uses_api
         if exit_blame.crashed_after_success(exited):
             how = describe_exit(exited.code)
             self._out.warn_once(f"rank {exited.rank} {how} after its script was done")

@@ -10,7 +10,7 @@ from elaunch.policy.devices import DeviceUse
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.incidents import incident_of
 from elaunch.protocol import entries
-from elaunch.protocol.causes import HOST_OOM
+from elaunch.protocol.diagnostics import HOST_OOM
 from elaunch.protocol.entries import Entry
 from elaunch.protocol.events import Stage
 from elaunch.protocol.exit_codes import ending

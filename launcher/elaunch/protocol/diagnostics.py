@@ -1,9 +1,31 @@
 """What can be learned about a rank or a node when something looks wrong."""
 
 import enum
-from typing import Literal
+from collections.abc import Iterable
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+Text = Annotated[str, Meta(min_length=1, max_length=2000)]
+# Plain words, not patterns: no pattern of a user's can then hold up the reading of a log.
+Words = Annotated[str, Meta(min_length=3, max_length=200)]
+
+HOST_OOM = "host-out-of-memory"
+XLA_WAITING = "xla-waiting"  # a rank that logs it waits for other ranks
+
+
+class Cause(Struct, frozen=True, forbid_unknown_fields=True):
+    name: Text
+    contains: Annotated[tuple[Words, ...], Meta(max_length=50)]
+    advice: Text
+    kind: Literal["crash", "device", "oom", "rendezvous"] = "crash"
+    fatal: bool = False  # a rank that logs it and then stands still will never go on
+    secondary: bool = False  # often the result of another rank's trouble
+    cleared_by: Annotated[tuple[Words, ...], Meta(max_length=50)] = ()
+
+
+def matching(causes: Iterable[Cause], text: str) -> list[Cause]:
+    return [cause for cause in causes if any(words in text for words in cause.contains)]
 
 
 class FrameTag(enum.Enum):
@@ -54,7 +76,7 @@ class RankInspection(Struct, frozen=True):
 
     rank: int
     processes: tuple[ProcessStacks, ...] = ()  # its own, then its descendants
-    mute: bool = False  # its probe was asked, and could not answer
+    unresponsive: bool = False  # its probe was asked, and could not answer
     waits_in: Collective | None = None
     last: Collective | None = None
     collectives: int = 0

@@ -20,13 +20,3 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {close[0]}?" if close else ""
-
-
-def install_hint(extra: str) -> str:
-    """The installed frameworks are pinned, or pip would upgrade JAX to suit the newest Flax."""
-    import importlib.metadata
-
-    installed = importlib.metadata.distributions
-    pins = [f"{name}=={it.version}" for name in ("torch", "jax") for it in installed(name=name)]
-    # With elaunch already installed, pip adds just the extra's packages.
-    return " ".join([f"Install it with: pip install 'elaunch[{extra}]'", *dict.fromkeys(pins)])

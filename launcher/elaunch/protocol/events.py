@@ -75,7 +75,7 @@ class RankStatus(Struct, frozen=True):
     active: bool = False  # the probe has seen a forward call, a jitted call or the like
     stepping: bool = False  # by what the probe has seen, the first step is over
     compiling: bool = False
-    patience: float = 0.0  # the longest timeout that the script gave one of its groups
+    group_timeout: float = 0.0  # the longest timeout that the script gave one of its groups
     stopped: bool = False
     lifted_timeout: float = 0.0  # the shortest default of the framework's that elaunch has lifted
     blind: bool = False  # the probe cannot tell whether the rank waits in a collective
@@ -277,7 +277,7 @@ class MemoryReport(Message, frozen=True):
     node: int
     attempt: int
     used: int
-    room: int  # how much more they may have
+    headroom: int  # how much more they may have
     growth: list[MemoryGrowth]  # since the first step, the largest first
     by_rank: dict[int, int] = {}  # of `used`
     work: dict[int, StepCount] = {}  # of the ranks that are past their first step
@@ -331,7 +331,7 @@ class WorkerExited(Message, frozen=True):
     code: int  # minus the signal's number if one killed it
     time: float
     by_us: bool
-    position: RankStatus
+    status: RankStatus
     last_lines: list[str]
     log: str
     log_matches: tuple[LogMatch, ...] = ()

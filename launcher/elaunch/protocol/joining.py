@@ -1,11 +1,7 @@
 """What a launcher and its Ray process tell each other, and what a head tells those who join it."""
 
-import importlib.metadata
-import sys
-
 from msgspec import Struct
 
-import elaunch
 from elaunch.protocol.entries import Ended
 from elaunch.protocol.events import Message
 from elaunch.protocol.plan import LaunchPlan, NodeConfig, RunConfig, StandaloneConfig
@@ -38,7 +34,7 @@ class SupervisorConfig(Message, frozen=True):
     plan: LaunchPlan
     needs_store: bool = False
     hosting: tuple[int, JobSpec] | None = None  # with the port
-    visiting: tuple[ExternalCluster, StandaloneConfig] | None = None
+    external_cluster: tuple[ExternalCluster, StandaloneConfig] | None = None
 
 
 class HeadEndRecord(Struct, frozen=True):
@@ -60,11 +56,3 @@ class JoinPostponed(Message, frozen=True):
     """The head cannot be joined just now."""
 
     reason: str
-
-
-def versions() -> dict[str, str]:
-    return {
-        "elaunch": elaunch.__version__,
-        "Ray": importlib.metadata.version("ray"),
-        "Python": ".".join(map(str, sys.version_info[:3])),
-    }

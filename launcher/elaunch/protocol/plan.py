@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from elaunch.protocol.causes import Cause
+from elaunch.protocol.diagnostics import Cause
 
 JOB_VARIABLE = "ELAUNCH_JOB"
 DRILL_VARIABLE = "ELAUNCH_DRILL"

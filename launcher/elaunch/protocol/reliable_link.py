@@ -20,12 +20,12 @@ class ReliableLink(Generic[Out, In]):
     """One end. It does no I/O, and reads no clock."""
 
     def __init__(self, now: float = 0.0) -> None:
-        self.in_touch = now  # the other end has had a message that was put at this time
+        self.last_contact = now  # the other end has had a message that was put at this time
         self._unacknowledged: collections.deque[tuple[Out, float]] = collections.deque()
         self._acknowledged = self._received = 0
 
     @property
-    def has_mail(self) -> bool:
+    def has_unacknowledged(self) -> bool:
         return bool(self._unacknowledged)
 
     def put(self, message: Out, now: float = 0.0) -> None:
@@ -38,7 +38,7 @@ class ReliableLink(Generic[Out, In]):
     def open(self, envelope: Envelope[In]) -> list[In]:
         """The messages that are new."""
         while self._acknowledged < envelope.received:
-            self.in_touch = self._unacknowledged.popleft()[1]
+            self.last_contact = self._unacknowledged.popleft()[1]
             self._acknowledged += 1
         new = envelope.messages[self._received - envelope.first :]
         self._received += len(new)

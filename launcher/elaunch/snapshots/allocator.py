@@ -17,7 +17,7 @@ from elaunch.snapshots.messages import Filled
 from elaunch.snapshots.slot_table import Slot, SlotState, SlotTable
 from elaunch.system import memory
 from elaunch.system.event_loop import EventLoop
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 
 MOST_SLOTS = 3  # the newest good snapshot, the next, and one that is being stored
 _LEAST_RESERVE = 64 << 20
@@ -214,10 +214,10 @@ class SlotAllocator:
         except OSError as error:
             self._slot_table.slots.remove(slot)
             self.banned = f"the system refuses the memory: {error.strerror}"
-            self._loop.soon(lambda: None)  # for another review
+            self._loop.call_soon(lambda: None)  # for another review
             return
         done = functools.partial(self._prepared, slot)
-        self._loop.aside(self._preparer, self.memory[slot].touch, done)
+        self._loop.run_in_executor(self._preparer, self.memory[slot].touch, done)
 
     def _prepared(self, slot: Slot, done: Future[None]) -> None:
         done.result()

@@ -7,7 +7,7 @@ import os
 import threading
 
 from elaunch.snapshots import image
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 
 LARGEST = 16 << 20
 _MOST_UNSETTLED = 2  # the other node has no slots for more

@@ -72,7 +72,7 @@ class SnapshotServer:
 
         if plan.snapshot_server_socket:
             listener = listen(plan.snapshot_server_socket)
-            self._loop.watch(listener.fileno(), lambda: self._accept(listener))
+            self._loop.add_reader(listener.fileno(), lambda: self._accept(listener))
         if plan.peers_socket:
             PeerReader(plan.peers_socket, peers)
         threading.Thread(target=self._run, name="keeper", daemon=True).start()
@@ -82,17 +82,17 @@ class SnapshotServer:
         return self._allocator.held
 
     def begin(self, start: commands.Start) -> None:
-        self._loop.soon(lambda: self._begin(start))
+        self._loop.call_soon(lambda: self._begin(start))
 
     def end(self, then: Callable[[], None]) -> None:
         """The ranks are dead. `then` is called once the supervisor has been told what they left."""
-        self._loop.soon(lambda: self._end(then))
+        self._loop.call_soon(lambda: self._end(then))
 
     def obey(self, command: commands.SnapshotCommand) -> None:
-        self._loop.soon(lambda: self._obey(command))
+        self._loop.call_soon(lambda: self._obey(command))
 
     def note_ranks(self, used: int) -> None:
-        self._loop.soon(lambda: self._allocator.note_ranks(used))
+        self._loop.call_soon(lambda: self._allocator.note_ranks(used))
 
     def read(self, file: str, offset: int, size: int) -> bytes | None:
         """For a peer that restores. Its ranks check every byte."""
@@ -110,7 +110,7 @@ class SnapshotServer:
     def _run(self) -> None:
         try:
             while True:
-                self._loop.turn(self._allocator.interval)
+                self._loop.run_once(self._allocator.interval)
                 self._catch_up()
         except Exception as error:
             self._death = error
@@ -190,7 +190,7 @@ class SnapshotServer:
 
     def _accept(self, listener: socket.socket) -> None:
         channel: Channel[messages.Request] = Channel(listener.accept()[0], messages.Request)
-        self._loop.watch(channel.fileno(), lambda: self._hear(channel))
+        self._loop.add_reader(channel.fileno(), lambda: self._hear(channel))
 
     def _hear(self, channel: Channel[messages.Request]) -> None:
         for request in channel.available():
@@ -204,7 +204,7 @@ class SnapshotServer:
     def _hang_up(self, channel: Channel[messages.Request]) -> None:
         self._ranks.pop(channel, None)
         if channel.fileno() >= 0:
-            self._loop.ignore(channel.fileno())
+            self._loop.remove_reader(channel.fileno())
             channel.close()
 
     def _serve(
@@ -289,7 +289,7 @@ class SnapshotServer:
             elif isinstance(error, errors.NonFinite):
                 self._spoil(Action.CHECK)
 
-        self._loop.aside(
+        self._loop.run_in_executor(
             self._sealer, functools.partial(memory.seal, filled, self._hashers), sealed
         )
 
@@ -314,7 +314,7 @@ class SnapshotServer:
                 slot.copied = done.exception() is None and done.result()
 
         work = functools.partial(self._peers.leave_copy, backup_node, attempt, step, *copy)
-        self._loop.aside(self._copier, work, left)
+        self._loop.run_in_executor(self._copier, work, left)
 
     def _spoil(self, needs: Action) -> None:
         """The ranks' own save tells a sick store from bad state, and knows what each calls for."""

@@ -92,4 +92,4 @@ class NodeUploads:
             self._emit(report(done.result()))
 
         self._tasks += 1
-        self._loop.aside(self._writer, work, finish)
+        self._loop.run_in_executor(self._writer, work, finish)

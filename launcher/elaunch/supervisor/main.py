@@ -26,7 +26,7 @@ from elaunch.protocol.joining import JoinRefused, SupervisorConfig
 from elaunch.protocol.text import count
 from elaunch.system import failures, processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import clear_up_and_exit
+from elaunch.system.helpers import clean_up_and_exit
 
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused
@@ -48,8 +48,8 @@ def main() -> None:
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
     threading.Thread(target=_follow, args=(launcher, plan.node_dir, inbox), daemon=True).start()
     try:
-        if brief.visiting:
-            reserve = external.connect(brief.visiting[0], plan)
+        if brief.external_cluster:
+            reserve = external.connect(brief.external_cluster[0], plan)
             each = f"{count(reserve['num_gpus'], 'GPU')} and {count(reserve['num_cpus'], 'core')}"
             launcher.send(entries.Notice(f"each node reserves {each} (cluster.gpus, cluster.cpus)"))
         else:
@@ -163,7 +163,7 @@ def _follow(
         while isinstance(message := launcher.receive(), Signalled | StacksRequested):
             inbox.put(message)
     finally:
-        clear_up_and_exit(node_dir)
+        clean_up_and_exit(node_dir)
 
 
 if __name__ == "__main__":

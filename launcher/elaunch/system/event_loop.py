@@ -17,30 +17,30 @@ class EventLoop:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wakeup, selectors.EVENT_READ, self._wake)
 
-    def soon(self, call: Callable[[], object]) -> None:
+    def call_soon(self, call: Callable[[], object]) -> None:
         """From any thread."""
         self._calls.put(call)
         os.eventfd_write(self._wakeup, 1)
 
-    def aside(
+    def run_in_executor(
         self, pool: Executor, work: Callable[[], T], then: Callable[[Future[T]], None]
     ) -> None:
         """`then` runs on the loop."""
-        pool.submit(work).add_done_callback(lambda done: self.soon(lambda: then(done)))
+        pool.submit(work).add_done_callback(lambda done: self.call_soon(lambda: then(done)))
 
-    def watch(self, descriptor: int, read: Callable[[], object]) -> None:
+    def add_reader(self, descriptor: int, read: Callable[[], object]) -> None:
         """Until `read` returns False."""
         self._selector.register(descriptor, selectors.EVENT_READ, read)
 
-    def ignore(self, descriptor: int) -> None:
+    def remove_reader(self, descriptor: int) -> None:
         if descriptor in self._selector.get_map():
             self._selector.unregister(descriptor)
 
-    def turn(self, timeout: float | None) -> None:
+    def run_once(self, timeout: float | None) -> None:
         for key, _ in self._selector.select(timeout):
             # An earlier one of this turn may have closed it.
             if self._selector.get_map().get(key.fd) is key and key.data() is False:
-                self.ignore(key.fd)
+                self.remove_reader(key.fd)
 
     def _wake(self) -> None:
         os.eventfd_read(self._wakeup)

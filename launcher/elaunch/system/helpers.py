@@ -27,7 +27,7 @@ def make_node_dir() -> str:
     )
 
 
-def clear_up_and_exit(node_dir: str) -> NoReturn:
+def clean_up_and_exit(node_dir: str) -> NoReturn:
     """The launcher was killed, so its clearing up falls to this helper."""
     try:
         processes.kill_children()

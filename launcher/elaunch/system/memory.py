@@ -1,20 +1,21 @@
-"""Memory that the kernel cannot take back. Page cache is never counted."""
+"""Anonymous files in memory, which processes share by passing the descriptor."""
 
 import contextlib
+import ctypes
 import functools
+import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _PROC = Path("/proc")
 _SHARE_OF_TIME = 0.002
 _FIELD = re.compile(r"^(\w+):?\s+(\d+)( kB)?$", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class MemoryHeadroom:
+class MemoryHeadroom(NamedTuple):
     free: int
     limit: int
     of: str  # whose limit is the nearest
@@ -30,7 +31,7 @@ class MemoryMeter:
         self._others_share: dict[int, int] = {}  # by pid
         self._due = 0.0
 
-    def weigh(self, pids: Sequence[int], slots: Mapping[int, int]) -> dict[int, int]:
+    def measure(self, pids: Sequence[int], slots: Mapping[int, int]) -> dict[int, int]:
         """`slots` are the bytes of snapshots that each has mapped, which are left out."""
         # A process that comes or goes changes the shares of its whole family.
         changed = self._others_share.keys() != set(pids)
@@ -113,3 +114,14 @@ def _text(file: Path) -> str:
         return file.read_text(errors="replace")
     except OSError:
         return ""
+
+
+_MFD_CLOEXEC = 1
+
+
+def memfd_create(name: str) -> int:
+    """From libc, because conda-forge's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), f"memfd:{name}")
+    return descriptor

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from elaunch.protocol.entries import AttemptTimes
 from elaunch.protocol.events import RankStatus, Stage
-from elaunch.system.memfd import memfd_create
+from elaunch.system.memory import memfd_create
 
 STACKS_SIGNAL = signal.SIGRTMIN + 9
 
@@ -26,12 +26,12 @@ _UPDATES, _LIFTED_MS, _BLIND = range(24, 27)
 _PHASE = slice(256, 320)
 
 
-class Counts(NamedTuple):
+class RankCounters(NamedTuple):
     moves: int  # steps, and changes of stage or phase
     beats: int  # optimizer steps, forward calls and jitted calls
     optimizer_steps: int
     collectives: int  # it may be a look behind
-    looks: int  # of the probe
+    polls: int  # of the probe
     waits: int  # the looks that found the rank waiting in a collective
     updates: int = 0  # the looks that found a collective, a send or a receive begun or finished
 
@@ -57,7 +57,7 @@ class StatusPage:
         self._words.release()
         self._memory.close()
 
-    def position(self, stopped: bool = False) -> RankStatus:
+    def status(self, stopped: bool = False) -> RankStatus:
         words = self._words
         return RankStatus(
             stage=Stage(words[_STAGE]),
@@ -70,15 +70,15 @@ class StatusPage:
             active=bool(words[_BEATS] or words[_COLLECTIVES]),
             stepping=bool(words[_STEPPING]),
             compiling=bool(words[_COMPILING]),
-            patience=words[_PATIENCE_MS] / 1000,
+            group_timeout=words[_PATIENCE_MS] / 1000,
             stopped=stopped,
             lifted_timeout=words[_LIFTED_MS] / 1000,
             blind=bool(words[_BLIND]),
         )
 
-    def counts(self) -> Counts:
+    def counts(self) -> RankCounters:
         places = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _LOOKS, _WAITS, _UPDATES)
-        return Counts(*(self._words[place] for place in places))
+        return RankCounters(*(self._words[place] for place in places))
 
     @property
     def holds(self) -> int:
@@ -177,7 +177,7 @@ class StatusPage:
             self._words[_BEATS] += 1
             self._words[_MOVES] += 1  # the step's deadline starts afresh
 
-    def note_patience(self, seconds: float) -> None:
+    def note_group_timeout(self, seconds: float) -> None:
         self._words[_PATIENCE_MS] = max(self._words[_PATIENCE_MS], round(seconds * 1000))
 
     def note_lifted_timeout(self, seconds: float) -> None:
@@ -187,7 +187,7 @@ class StatusPage:
     def set_blind(self) -> None:
         self._words[_BLIND] = 1
 
-    def count_look(self, waiting: bool) -> None:
+    def count_poll(self, waiting: bool) -> None:
         self._words[_LOOKS] += 1
         self._words[_WAITS] += waiting
 

@@ -84,7 +84,7 @@ def run(target: list[str], ending: ExitPlan) -> None:
 
 
 def warn_if_in_loop(link: AgentLink, rank: str) -> None:
-    if link.page.position().stage in (Stage.LOOP, Stage.LEFT_LOOP):
+    if link.page.status().stage in (Stage.LOOP, Stage.LEFT_LOOP):
         link.page.set_stage(Stage.LEFT_LOOP)
         link.say(
             f"rank {rank} ended without finishing its job.steps loop, so its last steps were not "

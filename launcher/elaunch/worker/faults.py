@@ -213,7 +213,7 @@ def follow_unchanged_script(link: AgentLink) -> None:
     count_optimizer_step, beat = page.count_optimizer_step, page.beat
 
     def finish_step() -> None:
-        at = page.position()
+        at = page.status()
         if at.uses_api or not at.stepping or threading.current_thread() != threading.main_thread():
             return
         part.finish_step(part.step + 1)

@@ -60,7 +60,7 @@ class AgentLink:
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float) -> Iterator[None]:
-        outer = self.page.position()
+        outer = self.page.status()
         self.page.set_phase(name, timeout)
         try:
             yield
@@ -70,7 +70,7 @@ class AgentLink:
     @contextlib.contextmanager
     def rendezvous(self, address: str, own_timeout: float) -> Iterator[None]:
         """Show that this rank has arrived and is waiting for the others."""
-        before = self.page.position().stage
+        before = self.page.status().stage
         self.send(RendezvousEntered(redact(encodable(address))))
         self.page.set_stage(max(before, Stage.RENDEZVOUS))
         try:

@@ -177,7 +177,7 @@ class TrainingLoop:
         return self._stopped or (self.total is not None and self.step >= self.total)
 
     def _abandon(self) -> None:
-        if self._link.page.position().stage is Stage.PAUSED:
+        if self._link.page.status().stage is Stage.PAUSED:
             return  # our own SystemExit is passing through
         if self._is_over():
             self._leave()

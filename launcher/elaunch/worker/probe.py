@@ -90,7 +90,7 @@ class ProbeThread:
         page, waiting = self._link.page, False
         for framework, sensor in self._sensors:
             waiting |= bool(self._ask(framework, sensor.look))
-        page.count_look(waiting)
+        page.count_poll(waiting)
         if not self._told_settings:
             with contextlib.suppress(Exception):
                 self._describe()
@@ -100,7 +100,7 @@ class ProbeThread:
                 self._answer()
 
     def _describe(self) -> None:
-        position, facts = self._link.page.position(), {}
+        position, facts = self._link.page.status(), {}
         if position.stage >= Stage.JOINED and not self._told_versions:
             self._told_versions, facts = True, process_facts()
             for framework, sensor in self._sensors:

@@ -15,7 +15,7 @@ from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import parsing, settings
 from elaunch.frameworks import private_apis
-from elaunch.protocol.errors import UsageError, install_hint
+from elaunch.protocol.errors import UsageError
 from elaunch.protocol.plan import (
     DRILL_VARIABLE,
     RECIPE_VARIABLE,
@@ -23,6 +23,7 @@ from elaunch.protocol.plan import (
     RunConfig,
     TimeoutConfig,
 )
+from elaunch.system.packages import install_hint
 from elaunch.worker.job import Job
 from elaunch.worker.link import AgentLink
 from elaunch.worker.program.attaching import link_for_api

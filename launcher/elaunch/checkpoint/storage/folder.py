@@ -10,7 +10,8 @@ from typing import Any, Protocol, TypeVar
 from elaunch.checkpoint.errors import DamagedCheckpoint, StorageError
 from elaunch.checkpoint.storage.local import LocalStore
 from elaunch.checkpoint.storage.remote import RemoteStore
-from elaunch.protocol.errors import UsageError, install_hint
+from elaunch.protocol.errors import UsageError
+from elaunch.system.packages import install_hint
 from elaunch.system.redaction import redact
 
 T = TypeVar("T")

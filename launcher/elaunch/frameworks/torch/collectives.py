@@ -160,7 +160,7 @@ class CollectiveTracker:
             return lifted
         if not visible:
             chosen = timeouts.chosen & {"step", "first_step", "collective"} or timeouts.warn_only
-            if not (chosen or self._page.position().uses_api):
+            if not (chosen or self._page.status().uses_api):
                 return own
             self._page.set_blind()
         self._lifted[group] = own.total_seconds()

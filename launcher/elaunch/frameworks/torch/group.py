@@ -32,14 +32,14 @@ def adapt(dist: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        link.page.note_patience(_own_timeout(given))
+        link.page.note_group_timeout(_own_timeout(given))
         with link.rendezvous(_address(given), _own_timeout(given)):
             return original(*args, **kwargs)
 
     @functools.wraps(original_new)
     def new_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original_new).bind(*args, **kwargs).arguments
-        link.page.note_patience(_own_timeout(given))
+        link.page.note_group_timeout(_own_timeout(given))
         return original_new(*args, **kwargs)
 
     replace_everywhere(original_new, new_group)

@@ -65,7 +65,7 @@ class AttemptHealth:
         forecast = self._leaks[weighed.node].add(weighed, clock, went_on)
         if forecast is None:
             over = f"the ranks on {host} use {format_size(weighed.used)}, more than memory.limit"
-            return self._once("over", over) if weighed.room < 0 else None
+            return self._once("over", over) if weighed.headroom < 0 else None
         commits = attempt.measured.step > 0
         in_loop = any(position.stage is Stage.LOOP for position in positions)
         if commits and in_loop and forecast.seconds <= 2 * time_to_stop + _REACTION:

@@ -51,7 +51,7 @@ def lifted_overrun(
     limits = [(attempt.active, wait.timeout) for wait in waits.values() if wait.timeout]
     # Their group is unknown, so it may be the one to which the script gave a longer timeout.
     limits += [
-        (since, max(at.lifted_timeout, at.patience))
+        (since, max(at.lifted_timeout, at.group_timeout))
         for rank, since in may_wait_since.items()
         if (at := live.get(rank)) and at.lifted_timeout
     ]
@@ -95,8 +95,8 @@ def _deadline(
         # It could have declared a phase, so a deadline that the user set is for the whole step.
         since = attempt.moved if chosen and in_loop else attempt.active
         return Deadline(since, seconds, source, needs_waiter=not in_loop)
-    if not chosen and at.patience > seconds:
-        seconds, source = at.patience, "the script's own timeout"
+    if not chosen and at.group_timeout > seconds:
+        seconds, source = at.group_timeout, "the script's own timeout"
     return Deadline(attempt.active, seconds, source, needs_waiter=not chosen)
 
 

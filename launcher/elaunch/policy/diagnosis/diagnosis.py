@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from elaunch.protocol.causes import Cause
+from elaunch.protocol.diagnostics import Cause
 from elaunch.protocol.events import IncidentKind
 
 UNDECIDED = "the evidence does not single out a rank"

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from elaunch.policy.attempt import Attempt, gives_signals, step_of
 from elaunch.policy.diagnosis import startup_errors
 from elaunch.policy.diagnosis.diagnosis import UNDECIDED, Diagnosis, last_logged
-from elaunch.protocol.causes import HOST_OOM, Cause, matching
-from elaunch.protocol.diagnostics import LogMatch
+from elaunch.protocol.diagnostics import HOST_OOM, Cause, LogMatch, matching
 from elaunch.protocol.events import SAVING, IncidentKind, NonFiniteState, Stage, WorkerExited
 from elaunch.protocol.exit_codes import describe_exit
 from elaunch.protocol.text import format_ranks
@@ -45,7 +44,7 @@ def left_early(exited: WorkerExited) -> bool:
     if exited.by_us:
         return False
     crashed = exited.code != 0 and not crashed_after_success(exited)
-    return crashed or exited.position.stage is Stage.LOOP
+    return crashed or exited.status.stage is Stage.LOOP
 
 
 def is_victim(attempt: Attempt, rank: int) -> bool:
@@ -95,7 +94,7 @@ def only_victims(attempt: Attempt) -> bool:
 
 def crashed_after_success(exited: WorkerExited) -> bool:
     """gloo's threads may abort a Python that is shutting down. The work is done by then."""
-    return exited.position.done and exited.code in (-signal.SIGABRT, -signal.SIGSEGV)
+    return exited.status.done and exited.code in (-signal.SIGABRT, -signal.SIGSEGV)
 
 
 def judge(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis | None:
@@ -192,7 +191,7 @@ def _failure(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Diagnosi
     return Diagnosis(
         kind,
         [rank],
-        step_of(exited.position) if exited else None,
+        step_of(exited.status) if exited else None,
         summary,
         details=tuple(details),
         excerpt=tuple(lines[-_EXCERPT_LINES:]),
@@ -218,7 +217,7 @@ def _telling_log_matches(
         log_match
         for log_match in exited.log_matches
         if not log_match.passed
-        and (gives_signals(exited.position) or log_match.line in last)
+        and (gives_signals(exited.status) or log_match.line in last)
         and not (fatal_only and (log_match.doubted or log_match.cause not in fatal))
     ]
 
@@ -262,7 +261,7 @@ def _desertion(attempt: Attempt, victims: Diagnosis) -> Diagnosis | None:
     gone = [exited for exited in gone if exited.rank not in victims.culprits]
     if not gone:
         return None
-    exited = min(gone, key=lambda each: (each.position.done, each.collectives, each.time))
+    exited = min(gone, key=lambda each: (each.status.done, each.collectives, each.time))
     rank, lines = exited.rank, exited.last_lines
     how = describe_exit(0) if exited.code == 0 else "ended with no error"
     details = [f"{format_ranks(victims.culprits)} then failed for want of it"]

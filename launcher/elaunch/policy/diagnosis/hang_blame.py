@@ -8,8 +8,7 @@ from typing import TypeAlias
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.diagnosis import stacks
 from elaunch.policy.diagnosis.rank_differences import minority
-from elaunch.protocol.causes import XLA_WAITING
-from elaunch.protocol.diagnostics import Collective, FrameTag, RankInspection
+from elaunch.protocol.diagnostics import XLA_WAITING, Collective, FrameTag, RankInspection
 from elaunch.protocol.events import RESTORING, SAVING, RankStatus, Stage
 
 Findings: TypeAlias = dict[int, RankInspection]  # by rank
@@ -36,7 +35,7 @@ def blame(attempt: Attempt, inspections: Findings) -> HangBlame:
     live = attempt.live_by_rank()
     impaired = [rank for rank in live if _state(inspections.get(rank))]
     all_saving = all(at.phase in (SAVING, RESTORING) for at in live.values())
-    all_saving &= not any(each.position.stage is Stage.LEFT_LOOP for each in attempt.exits.values())
+    all_saving &= not any(each.status.stage is Stage.LEFT_LOOP for each in attempt.exits.values())
     waits = {
         rank: wait
         for rank, at in live.items()
@@ -100,7 +99,7 @@ def may_wait_unseen(attempt: Attempt, inspections: Findings) -> list[int]:
         for rank, at in attempt.live_by_rank().items()
         if (inspection := inspections.get(rank))
         and not inspection.waits_in
-        and (at.blind or inspection.mute or _launch_of(inspection))
+        and (at.blind or inspection.unresponsive or _launch_of(inspection))
     ]
 
 

@@ -17,9 +17,8 @@ from elaunch.policy.attempt import Attempt, gives_signals
 from elaunch.policy.diagnosis import deadlines, exit_blame, hang_blame
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
-from elaunch.protocol.causes import XLA_WAITING, Cause
 from elaunch.protocol.commands import Inspect
-from elaunch.protocol.diagnostics import LogMatch
+from elaunch.protocol.diagnostics import XLA_WAITING, Cause, LogMatch
 from elaunch.protocol.events import RESTORING, SAVING, InspectionReport, Stage
 from elaunch.protocol.plan import TimeoutConfig
 from elaunch.protocol.text import format_duration

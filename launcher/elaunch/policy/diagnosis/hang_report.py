@@ -8,8 +8,7 @@ from elaunch.policy.diagnosis.deadlines import Deadline
 from elaunch.policy.diagnosis.diagnosis import UNDECIDED, Diagnosis, last_logged
 from elaunch.policy.diagnosis.hang_blame import Findings, HangBlame
 from elaunch.policy.diagnosis.rank_differences import minority
-from elaunch.protocol.causes import Cause
-from elaunch.protocol.diagnostics import Collective, LogMatch
+from elaunch.protocol.diagnostics import Cause, Collective, LogMatch
 from elaunch.protocol.events import IncidentKind, Stage
 from elaunch.protocol.exit_codes import describe_exit
 from elaunch.protocol.text import format_duration, format_ranks, shorten
@@ -190,7 +189,7 @@ class HangReport:
             if process.state and (place or process.state != "stopped"):
                 who = f"its child {process.name} (pid {process.pid})" if place else f"rank {rank}"
                 lines.append(", ".join(filter(None, [f"{who} is {process.state}", process.note])))
-        if inspection and inspection.mute and not inspection.processes[0].state:
+        if inspection and inspection.unresponsive and not inspection.processes[0].state:
             lines.append(f"no other Python thread of rank {rank} can run: it holds the GIL")
         return lines if log_matches else lines + last_logged(rank, self._last_lines(rank))
 

@@ -3,7 +3,7 @@
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.protocol import entries
-from elaunch.protocol.causes import Cause, matching
+from elaunch.protocol.diagnostics import Cause, matching
 from elaunch.protocol.events import IncidentKind
 from elaunch.protocol.exit_codes import BAD_INPUT
 from elaunch.protocol.text import shorten

@@ -63,7 +63,7 @@ class Forecast:
         weighed = self.weighed
         return (
             f"memory on {host} grows by {format_size(self.rate * 60)} a minute, and is at "
-            f"{format_size(weighed.used)} of {format_size(weighed.used + weighed.room)}"
+            f"{format_size(weighed.used)} of {format_size(weighed.used + weighed.headroom)}"
         )
 
     def growers(self) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ class LeakDetector:
 
     def add(self, weighed: MemoryReport, time: float, went_on: bool) -> Forecast | None:
         """`went_on`: the ranks have got further since the weighing before."""
-        used, limit = weighed.used, weighed.used + weighed.room
+        used, limit = weighed.used, weighed.used + weighed.headroom
         self._most = max(self._most, used)
         self._spike = max(self._spike, self._most - used)
         if went_on:

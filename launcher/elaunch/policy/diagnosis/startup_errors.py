@@ -22,7 +22,7 @@ def reason(attempt: Attempt, rank: int) -> str | None:
     """Any other failure, such as a plain exit with code 1, may pass with a restart."""
     exited, raised = attempt.exits.get(rank), attempt.raised.get(rank)
     # Once the script has been seen to start, even a missing import may be a disk's hiccup.
-    if not attempt.is_first or exited is None or exited.position.stepping or exited.position.step:
+    if not attempt.is_first or exited is None or exited.status.stepping or exited.status.step:
         return None
     if raised:
         broken = _BROKEN.match(raised.summary)

@@ -78,9 +78,9 @@ class _ClaimingPage(ProgramPage):
         self._process.claim(firm=False)
         super().set_stepping()
 
-    def count_look(self, waiting: bool) -> None:
+    def count_poll(self, waiting: bool) -> None:
         self._process.yield_if_replaced()
-        super().count_look(waiting)
+        super().count_poll(waiting)
 
 
 class _ClaimingLink(AgentLink):
@@ -218,7 +218,7 @@ class _Process:
     def _speaks_for_rank(self) -> bool:
         """Otherwise the program may go on after a failure, and its own exit code decides."""
         is_ours = os.getpid() == self._pid and self._channel.is_open
-        return is_ours and (self._is_leader or self._page.position().uses_api)
+        return is_ours and (self._is_leader or self._page.status().uses_api)
 
     def _end(self) -> None:
         if os.getpid() != self._pid:
@@ -243,7 +243,7 @@ class _Process:
             link.send(ExitCalled(time.time(), code))
         if not code:
             boot.warn_if_in_loop(self.link, str(self._rank))
-        if self._page.position().stage is Stage.PAUSED:
+        if self._page.status().stage is Stage.PAUSED:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper may pass on the one it gets
         goodbye = messages.Goodbye(self._rank, code, raised, self._channel.all_orders())
         messages.ask(self._path, goodbye)

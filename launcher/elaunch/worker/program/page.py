@@ -35,7 +35,7 @@ class ProgramPage(StatusPage):
         self.set_compiling(False)
         self.set_phase("", 0)
         # Not back to the start: the deadline for the rendezvous runs once in an attempt.
-        self.set_stage(Stage.JOINED if self.position().stage >= Stage.JOINED else Stage.STARTING)
+        self.set_stage(Stage.JOINED if self.status().stage >= Stage.JOINED else Stage.STARTING)
 
     def release(self) -> None:
         """Its Python has ended. What the program does next is like the work of an exit handler."""
@@ -45,9 +45,9 @@ class ProgramPage(StatusPage):
 
     def move_to(self, descriptor: int) -> None:
         """Write to another page from now on; with -1, to one that nobody else sees."""
-        before = self.position()
+        before = self.status()
         StatusPage.__init__(self, descriptor)
-        self.note_patience(before.patience)
+        self.note_group_timeout(before.group_timeout)
         self.set_compiling(before.compiling)
         if before.lifted_timeout:
             self.note_lifted_timeout(before.lifted_timeout)

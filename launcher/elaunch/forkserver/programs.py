@@ -1,20 +1,15 @@
-"""The fork server's record of one rank's program: which Python is the rank, and how it all ends.
-
-- A Python becomes the rank, or the *holder* of its page, when it starts to train. The next one can
-  do so once it has ended. A claim that is not firm yields to a firm one, and to an ancestor's.
-- The agent is told the pid of the holder, or else of the newest Python that has run for a while.
-- A failure of a Python that uses the API is the rank's failure. For any other, the program's exit
-  code decides, as under torchrun, and the Python's exception is the evidence.
-- The rank ends with its program, unless a Python may still be saving.
-"""
+"""The socket at which the Pythons of a node's programs reach the fork server."""
 
 import contextlib
 import os
 import signal
 import socket
+import struct
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 import elaunch
@@ -24,9 +19,16 @@ from elaunch.protocol.events import ExceptionReport, LogMessage, Stage
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.channel import Channel
+from elaunch.system.helpers import listen
 from elaunch.system.redaction import quote
 from elaunch.worker.program import messages
-from elaunch.worker.program.messages import SITE_FOLDER, ClaimAnswer, place_in
+from elaunch.worker.program.messages import (
+    PROGRAM_VARIABLE,
+    SITE_ALONE,
+    SITE_FOLDER,
+    ClaimAnswer,
+    place_in,
+)
 from elaunch.worker.program.page import ProgramPage
 
 _SEARCH_INTERVAL = 1.0
@@ -111,7 +113,7 @@ class ProgramTracker:
 
     def _is_ending(self) -> bool:
         self._notice_holders_end()
-        return bool(self._has_failed or self._died) or self._page.position().stage is Stage.PAUSED
+        return bool(self._has_failed or self._died) or self._page.status().stage is Stage.PAUSED
 
     def _grant(self, claim: messages.Claim, pid: int) -> bool:
         if not self._is_in_place(claim.place):
@@ -130,7 +132,7 @@ class ProgramTracker:
 
     def _part(self, goodbye: messages.Goodbye, pid: int) -> None:
         self._unfinished.discard(pid)
-        at, is_holder = self._page.position(), pid == self._holder
+        at, is_holder = self._page.status(), pid == self._holder
         if is_holder:
             self._orders = goodbye.orders
         if is_holder and at.stage > Stage.JOINED:
@@ -177,7 +179,7 @@ class ProgramTracker:
     def _notice_holders_end(self) -> None:
         if self._holder is None or _is_alive(self._holder):
             return
-        pid, self._holder, at = self._holder, None, self._page.position()
+        pid, self._holder, at = self._holder, None, self._page.status()
         if pid == self.leader or self._has_failed:
             return
         if pid in self._unfinished and at.stage not in (Stage.AFTER_LOOP, Stage.PAUSED):
@@ -214,7 +216,7 @@ class ProgramTracker:
         if self.code in (None, -signal.SIGKILL):
             return self.code is not None
         self._notice_holders_end()
-        at = self._page.position()
+        at = self._page.status()
         if at.uses_api and (self._holder or at.stage is Stage.PAUSED):
             return not self._holder
         if any(self.code in (-number, 128 + number) for number in self._rank_context.run.signals):
@@ -232,7 +234,7 @@ class ProgramTracker:
         """Tell the agent why the program ended with this code. Returns the rank's exit code."""
         if not by_us:
             self._notice_holders_end()
-        if self._page.position().stage is Stage.PAUSED and not by_us:
+        if self._page.status().stage is Stage.PAUSED and not by_us:
             return 0
         if code == 0 and self._own_code:
             return self._own_code
@@ -297,3 +299,45 @@ def _outermost_pythons(pid: int) -> list[int]:
         if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
             return [pid]
     return [each for child in processes.children_of(pid) for each in _outermost_pythons(child)]
+
+
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+
+
+class ProgramServer:
+    def __init__(self, path: str) -> None:
+        self._path, self._listener = path, listen(path)
+        self._clients: dict[socket.socket, bytearray] = {}  # with what each has sent so far
+
+    def variables(self, rank: int, environment: Mapping[str, str]) -> dict[str, str]:
+        """Those that make each Python of the rank's program attach."""
+        users = environment.get("PYTHONPATH")
+        path = os.pathsep.join([SITE_FOLDER, users]) if users else SITE_ALONE
+        return {PROGRAM_VARIABLE: f"{rank}:{self._path}", "PYTHONPATH": path}
+
+    def sources(self) -> list[socket.socket]:
+        return [self._listener, *self._clients]
+
+    def serve(self, ready: list[object], programs: Mapping[int, ProgramTracker]) -> None:
+        """It never waits for a client, since one may be stopped at any moment."""
+        if self._listener in ready:
+            self._clients[self._listener.accept()[0]] = bytearray()
+        for client in [client for client in self._clients if client in ready]:
+            data = b""
+            with contextlib.suppress(ConnectionError):
+                data = client.recv(1 << 16)
+            self._clients[client] += data
+            if not data or data.endswith(b"\n"):
+                with client, contextlib.suppress(msgspec.DecodeError):  # cut short by a kill
+                    request = msgspec.json.decode(self._clients.pop(client), type=messages.Request)
+                    _answer(client, request, programs)
+
+
+def _answer(
+    client: socket.socket, request: messages.Request, programs: Mapping[int, ProgramTracker]
+) -> None:
+    if program := programs.get(request.rank):
+        # The kernel's word, which is right even for a client in another pid namespace.
+        peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        with contextlib.suppress(BrokenPipeError):
+            Channel(client, None).send(*program.answer(request, _CREDENTIALS.unpack(peer)[0]))

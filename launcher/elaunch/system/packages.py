@@ -1,0 +1,45 @@
+"""The releases of Ray that elaunch runs on. pyproject.toml has the same range."""
+
+import re
+
+from elaunch.protocol.errors import UsageError
+
+OLDEST_RAY, NEWEST_RAY = (2, 55), (2, 61)
+RAY_REQUIREMENT = f"ray>={OLDEST_RAY[0]}.{OLDEST_RAY[1]},<{NEWEST_RAY[0]}.{NEWEST_RAY[1] + 1}"
+
+
+def is_tested_ray(version: str) -> bool:
+    return OLDEST_RAY <= _minor(version) <= NEWEST_RAY
+
+
+def check_ray() -> str | None:
+    """Refuses a Ray that is missing or too old, and returns a notice for one that is too new."""
+    import importlib.metadata
+
+    fix = f"pip install '{RAY_REQUIREMENT}'"
+    try:
+        version = importlib.metadata.version("ray")  # importing Ray takes a second
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(f"Ray is not installed. Install it with: {fix}") from None
+    if _minor(version) < OLDEST_RAY:
+        raise UsageError(
+            f"Ray {version} is too old: without its token authentication, anyone who can reach "
+            f"the job could run code in it. Upgrade with: {fix}"
+        )
+    if not is_tested_ray(version):
+        return f"Ray {version} is newer than elaunch was tested with; if the launch fails, {fix}"
+    return None
+
+
+def install_hint(extra: str) -> str:
+    """The installed frameworks are pinned, or pip would upgrade JAX to suit the newest Flax."""
+    import importlib.metadata
+
+    installed = importlib.metadata.distributions
+    pins = [f"{name}=={it.version}" for name in ("torch", "jax") for it in installed(name=name)]
+    # With elaunch already installed, pip adds just the extra's packages.
+    return " ".join([f"Install it with: pip install 'elaunch[{extra}]'", *dict.fromkeys(pins)])
+
+
+def _minor(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
