@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         StateMismatch,
         StorageError,
     )
-    from elaunch.checkpoint.wrappers import PerRank
+    from elaunch.checkpoint.tree_nodes import PerRank
     from elaunch.cli.api import launch
     from elaunch.protocol.errors import UsageError
     from elaunch.worker.job import Job
@@ -47,7 +47,7 @@ __all__ = [
 
 _HOMES = {
     "Job": "worker.job",
-    "PerRank": "checkpoint.wrappers",
+    "PerRank": "checkpoint.tree_nodes",
     "UsageError": "protocol.errors",
     "init": "worker.start",
     "launch": "cli.api",

@@ -35,4 +35,4 @@ def anywhere(request):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(storage.folder, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))

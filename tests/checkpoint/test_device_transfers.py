@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from test_snapshot_images import sealed, sealed_nodes, store
+from test_images import sealed, sealed_nodes, store
 
 import elaunch
 from elaunch.checkpoint import boxes, device_digests, saving, write_plan
-from elaunch.checkpoint.finite import flaws_in
+from elaunch.checkpoint.finite import find_non_finite
 from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
@@ -107,7 +107,7 @@ def test_a_read_that_fails_on_its_thread_fails_the_snapshot(monkeypatch):
 
 
 def piece_of(array):
-    (piece,) = write_plan.share_of(flatten_tree(array, 0).leaves, 0, 1).mine
+    (piece,) = write_plan.plan_writes(flatten_tree(array, 0).leaves, 0, 1).mine
     return piece
 
 
@@ -122,9 +122,11 @@ def test_torch_jax_and_the_host_summarize_alike(monkeypatch, dtype):
     expected = device_digests.digest_on_host(data, boxes.whole(values.shape), values.itemsize)
     for array in (jnp.array(values), tensor, tensor.mT.contiguous().mT):
         piece = piece_of(array)
-        assert device_digests.is_offered(piece)
+        assert device_digests.can_summarize(piece)
         assert device_digests.digests_of([piece]) == {piece: expected}
-        assert device_digests.flaws_of([piece]).get("value", 0) == flaws_in(data, dtype)
+        assert device_digests.scan_non_finite([piece]).get("value", 0) == find_non_finite(
+            data, dtype
+        )
 
 
 def swap(values, one, other):
@@ -159,7 +161,8 @@ def test_later_snapshots_come_to_every_leaf_whatever_their_period():
     trees = jax.tree.map(torch.tensor, [weights(), weights()])
     layout = copying.layout_of(flatten_tree(trees[0], 0), 2, 2, None)
     drawn = {
-        step: {name for name, *_ in copying.audit(layout, 1, step)} for step in range(0, 512, 8)
+        step: {name for name, *_ in copying.replica_checks(layout, 1, step)}
+        for step in range(0, 512, 8)
     }
     for name, leaf in trees[1].items():
         steps = [step for step, names in drawn.items() if name in names]
@@ -179,7 +182,7 @@ def test_ranks_on_different_nodes_compare_digests(tmp_path, monkeypatch, reads):
         outline.leaves[name] = dataclasses.replace(leaf, blocks=[] if rank == 1 else leaf.blocks)
         return outline
 
-    monkeypatch.setattr("test_snapshot_images.outline_of", held_by_some)
+    monkeypatch.setattr("test_images.flatten_tree", held_by_some)
     ones = torch.ones(LENGTH)
     store(sealed_nodes([ones] * 3, 1), tmp_path / "alike")
     assert sum(reads) == ones.nbytes
@@ -224,7 +227,7 @@ def save_together(tmp_path, monkeypatch):
         def as_rank(rank):
             outline, group = flatten_tree(trees[rank], rank), Group(rank, len(trees), kv_store, 60)
             try:
-                saving.save_outline(outline, folder, "data", group, lambda _: None, flaws.extend)
+                saving.save_tree(outline, folder, "data", group, lambda _: None, flaws.extend)
             except Exception as error:
                 errors.append(error)
 
@@ -257,7 +260,7 @@ def test_a_direct_save_reads_the_state_once_and_still_finds_what_differs(
 def test_the_check_for_nan_reads_nothing(make, reads):
     tree = weights()
     tree["w1"][LENGTH - 1] = np.inf
-    assert saving.flaws_of(flatten_tree(jax.tree.map(make, tree), 0), Group()) == {"w1": 2}
+    assert saving.scan_non_finite(flatten_tree(jax.tree.map(make, tree), 0), Group()) == {"w1": 2}
     assert not reads
 
 

@@ -16,10 +16,8 @@ from jobs import checkpoints_at, require_whole, state_at, store
 import elaunch
 from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.errors import Superseded
-from elaunch.checkpoint.pruning import Keep, steps_to_keep
-from elaunch.checkpoint.storage import open_folder
-from elaunch.checkpoint.storage.local import LocalStore
-from elaunch.checkpoint.storage.remote import RemoteStore
+from elaunch.checkpoint.pruning import RetentionPolicy, steps_to_keep
+from elaunch.checkpoint.storage import LocalStore, RemoteStore, open_folder
 from elaunch.worker import checkpoints as job_checkpoints
 from elaunch.worker import outage as job_outage
 from harness import ROOT, environment, workload
@@ -227,7 +225,7 @@ def test_every_nth_and_the_best_outlast_restarts(tmp_path):
 @given(
     st.dictionaries(st.integers(1, 60), st.none() | st.integers(0, 9), min_size=1),
     st.builds(
-        Keep,
+        RetentionPolicy,
         st.integers(1, 3),
         st.none() | st.integers(1, 20),
         st.just("m"),

@@ -13,9 +13,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import elaunch
 from compare import bits
 from elaunch.checkpoint import boxes, reader
-from elaunch.checkpoint.arrays.blocks import HostBlock
-from elaunch.checkpoint.storage import open_folder
-from elaunch.checkpoint.storage.local import LocalStore
+from elaunch.checkpoint.arrays import HostBlock
+from elaunch.checkpoint.storage import LocalStore, open_folder
 from elaunch.frameworks.jax import device_blocks
 from harness import notes, run_ranks, workload
 

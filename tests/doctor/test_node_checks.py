@@ -8,7 +8,7 @@ from checkup import UNPRIVILEGED, by_name, results, search_path, verdicts
 import fake_hardware
 from elaunch.doctor import frameworks, limits
 from elaunch.doctor.results import Devices
-from elaunch.frameworks.interface import Build
+from elaunch.frameworks.interface import FrameworkBuild
 from harness import ROOT
 
 
@@ -181,16 +181,28 @@ assert not run(check).gpus
 @pytest.mark.parametrize(
     ("name", "build", "hardware", "status", "fix"),
     [
-        ("torch", Build("9.0+cpu", (), None), Devices(2, 0, 12), "warning", "for CUDA 12"),
-        ("jax", Build("9.0", (), None), Devices(2, 0, 13), "warning", "jax[cuda13]"),
-        ("torch", Build("9.0", (), 13), Devices(2, 0, 12), "failure", "upgrade NVIDIA's driver"),
-        ("torch", Build("9.0", (), 12), Devices(2, 0, 12), "failure", "LD_LIBRARY_PATH"),
-        ("torch", Build("9.0", (), 13), Devices(2, rocm=True), "warning", "for ROCm"),
-        ("jax", Build("9.0", (), None, rocm=True), Devices(2, rocm=True), "failure", "rocminfo"),
-        ("jax", Build("9.0", (), None), Devices(tpus=4), "warning", "jax[tpu]"),
-        ("torch", Build("1.13.1", (), None), Devices(), "warning", "pip install 'torch>="),
-        ("torch", Build("9.0", (), None), Devices(tpus=4), "ok", ""),
-        ("torch", Build("9.0a0+git1", (), 12, gpus=2), Devices(2, 0, 13), "ok", ""),
+        ("torch", FrameworkBuild("9.0+cpu", (), None), Devices(2, 0, 12), "warning", "for CUDA 12"),
+        ("jax", FrameworkBuild("9.0", (), None), Devices(2, 0, 13), "warning", "jax[cuda13]"),
+        (
+            "torch",
+            FrameworkBuild("9.0", (), 13),
+            Devices(2, 0, 12),
+            "failure",
+            "upgrade NVIDIA's driver",
+        ),
+        ("torch", FrameworkBuild("9.0", (), 12), Devices(2, 0, 12), "failure", "LD_LIBRARY_PATH"),
+        ("torch", FrameworkBuild("9.0", (), 13), Devices(2, rocm=True), "warning", "for ROCm"),
+        (
+            "jax",
+            FrameworkBuild("9.0", (), None, rocm=True),
+            Devices(2, rocm=True),
+            "failure",
+            "rocminfo",
+        ),
+        ("jax", FrameworkBuild("9.0", (), None), Devices(tpus=4), "warning", "jax[tpu]"),
+        ("torch", FrameworkBuild("1.13.1", (), None), Devices(), "warning", "pip install 'torch>="),
+        ("torch", FrameworkBuild("9.0", (), None), Devices(tpus=4), "ok", ""),
+        ("torch", FrameworkBuild("9.0a0+git1", (), 12, gpus=2), Devices(2, 0, 13), "ok", ""),
     ],
 )
 def test_a_build_is_judged_against_the_hardware(monkeypatch, name, build, hardware, status, fix):

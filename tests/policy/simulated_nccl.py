@@ -288,7 +288,7 @@ class Job(Scene):
             ranks = [self.ranks[rank] for rank in ranks_of(node)]
             for rank in ranks:
                 if not rank.holds_gil:
-                    rank.sensor.look()
+                    rank.sensor.poll()
             counts = [rank.page.counts() for rank in ranks]
             groups = [(rank.page.status(), [rank.rank]) for rank in ranks]
             moves, activity = sum(c.moves for c in counts), sum(c.activity for c in counts)

@@ -19,19 +19,19 @@ from test_round_trip import TREES, with_fixtures
 import elaunch
 from compare import bits
 from elaunch.checkpoint import fencing, manifest, reader, step_folders, write_plan
-from elaunch.checkpoint.arrays.blocks import HostBlock
+from elaunch.checkpoint.arrays import HostBlock
 from elaunch.checkpoint.finite import AllowedNonFinite
 from elaunch.checkpoint.flatten import flatten_tree
-from elaunch.checkpoint.pruning import Keep
+from elaunch.checkpoint.pruning import RetentionPolicy
 from elaunch.checkpoint.storage import open_folder
 from elaunch.frameworks.torch import arrays as torch_arrays
 from elaunch.frameworks.torch import snapshot_copier
 from elaunch.snapshots import copying
 from elaunch.snapshots.allocator import SlotMemory, offset_of
 from elaunch.snapshots.backups import Backup
-from elaunch.snapshots.image import Label
+from elaunch.snapshots.image import SnapshotMetadata
 from elaunch.snapshots.messages import Filled
-from elaunch.snapshots.storing import Storer
+from elaunch.snapshots.storing import SnapshotWriter
 
 HOOKS = "_global_optimizer_pre_hooks"
 
@@ -40,7 +40,7 @@ def sealed_nodes(trees, per_node, turn=0, allowance=None, step=7):
     """One tree for each rank, and one slot for each node."""
     origin, nodes = manifest.Origin("id", 1, 0, len(trees), None, {}), []
     for first in range(0, len(trees), per_node):
-        label = Label(step, 1, origin, [], allowance, first)
+        label = SnapshotMetadata(step, 1, origin, [], allowance, first)
         layouts = [
             copying.layout_of(
                 flatten_tree(trees[rank], rank),
@@ -55,7 +55,7 @@ def sealed_nodes(trees, per_node, turn=0, allowance=None, step=7):
             region = memoryview(bytearray(layout.data_size) + layout.contents)
             copying.copy(layout.placed, region)
             os.pwrite(memory.fileno(), region, offset_of(rank))
-            audits = copying.audit(layout, turn, step)
+            audits = copying.replica_checks(layout, turn, step)
             filled.append(
                 Filled(step, layout.data_size, layout.size, audits, 0.0, bool(turn), True)
             )
@@ -69,7 +69,7 @@ def sealed(trees, turn=0, allowance=None):
 
 
 def store(holders, folder, attempt=lambda: 0, copies=(), tries=0):
-    storer, catalogs = Storer(str(folder), Keep(), attempt), []
+    storer, catalogs = SnapshotWriter(str(folder), RetentionPolicy(), attempt), []
     for place, memory in enumerate(holders):
         catalogs += storer.upload(memory.opened, (place, len(holders)), tries)
     for each in copies:
@@ -88,7 +88,7 @@ def test_any_tree_comes_back_from_a_stored_snapshot_although_a_node_is_lost(
     assert len({memory.opened.image.digest for memory in holders}) == 1
     if nodes > max(1, lost):
         memory = holders.pop(lost)
-        copies = [Backup(0, *memory.opened.copy_of_own(limit=1 << 30))]
+        copies = [Backup(0, *memory.opened.make_backup(limit=1 << 30))]
     store(holders, folder, copies=copies, tries=lost)
     assert bits(elaunch.load(folder)) == bits([tree, [np.arange(rank) for rank in ranks]])
     assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == len(ranks)
@@ -114,7 +114,7 @@ def test_a_shard_that_only_some_nodes_hold_is_compared_between_them(tmp_path, mo
         outline.leaves[name] = dataclasses.replace(leaf, blocks=[block])
         return outline
 
-    monkeypatch.setitem(globals(), "outline_of", halves)
+    monkeypatch.setitem(globals(), "flatten_tree", halves)
     nodes = sealed_nodes([np.full(4, rank % 2 + (rank == 3 and differs)) for rank in range(4)], 1)
     with pytest.raises(elaunch.ReplicaMismatch) if differs else contextlib.nullcontext():
         store(nodes, tmp_path)
@@ -123,7 +123,7 @@ def test_a_shard_that_only_some_nodes_hold_is_compared_between_them(tmp_path, mo
 
 def test_a_snapshot_with_a_part_missing_is_not_committed_and_a_large_part_is_not_copied(tmp_path):
     first, second = sealed_nodes([elaunch.PerRank(np.ones(4096))] * 2, per_node=1)
-    assert second.opened.copy_of_own(limit=4096 * 8) is None
+    assert second.opened.make_backup(limit=4096 * 8) is None
     with pytest.raises(elaunch.NoCheckpoint):
         store([first], tmp_path)
     assert step_folders.committed_steps(open_folder(tmp_path)) == []

@@ -43,13 +43,13 @@ def save(
     outline = group.together(lambda: flatten_tree(tree, joined.rank))
 
     def begin() -> str:
-        if step_folders.is_series(folder):
+        if step_folders.is_job_folder(folder):
             raise CheckpointError(f"{folder} holds a job's steps; save into a folder of its own")
         _replaceable_files(folder)
         return f"data-{int(time.time())}-{secrets.token_hex(4)}"
 
     prefix = group.lead(begin, str)
-    saving.save_outline(outline, folder, prefix, group, lambda stored: _replace(folder, stored))
+    saving.save_tree(outline, folder, prefix, group, lambda stored: _replace(folder, stored))
 
 
 def load(
@@ -75,11 +75,11 @@ def load(
     loaded = loading.load_newest(
         folder,
         group,
-        lambda _, stored, fitter: fitter.fit(loading.subtree(stored.tree, subtree), like),
+        lambda _, stored, planner: planner.plan(loading.subtree(stored.tree, subtree), like),
     )
     for passed_over, reason in loaded.damaged:
         warnings.warn(f"passed over {passed_over}, which is damaged: {reason}", stacklevel=2)
-    return loaded.fitted()
+    return loaded.result()
 
 
 def _replace(folder: Folder, stored: Manifest) -> None:

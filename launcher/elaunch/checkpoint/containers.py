@@ -1,16 +1,20 @@
-"""Taking containers apart and putting them together, one level at a time."""
+"""Objects that hand out their state and take it back: modules, optimizers, generators."""
 
 import argparse
 import collections
 import copy
 import dataclasses
+import random
 import types
 from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from elaunch.checkpoint import plugins
 from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.plugins import Stateful, has_state_dict
 from elaunch.checkpoint.tree_nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
 
 _GROUPS: dict[GroupKind, type] = {
@@ -125,4 +129,23 @@ def _take_apart_pytree(value: Any) -> Container | None:
     for plugin in plugins.imported():
         if parts := plugin.take_apart(value):
             return Container(KeyedNode("record", [], type(value).__name__), *parts, fixed=True)
+    return None
+
+
+def stateful(value: Any) -> Stateful | None:
+    if isinstance(value, type):
+        return None
+    for plugin in plugins.imported():
+        if known := plugin.stateful(value):
+            return known
+    if has_state_dict(value):
+        return Stateful(value.state_dict, value.load_state_dict)
+    match value:
+        case random.Random():
+            return Stateful(value.getstate, value.setstate)
+        case np.random.Generator():
+            source = value.bit_generator
+            return Stateful(lambda: source.state, lambda state: setattr(source, "state", state))
+        case np.random.RandomState():
+            return Stateful(lambda: value.get_state(legacy=False), value.set_state)
     return None

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays.blocks import Raw, Summary
+from elaunch.checkpoint.arrays import Raw, Summary
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.finite import Flaws, can_be_flawed, flaws_in
+from elaunch.checkpoint.finite import NonFiniteArrays, can_be_non_finite, find_non_finite
 from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.write_plan import Piece
 
@@ -27,12 +27,12 @@ _SMALLEST = 64 << 10  # bytes; less is read as quickly as a summary is
 
 
 @functools.cache
-def keys() -> Raw:
+def multipliers() -> Raw:
     odd: Raw = np.frombuffer(hashlib.shake_128(b"elaunch").digest(8 * ROW), "<i8") | 1
     return odd
 
 
-def is_offered(piece: Piece) -> bool:
+def can_summarize(piece: Piece) -> bool:
     """Whether the piece is on a device that can summarize it."""
     return piece.block.summarizes and piece.item_size in (1, 2, 4) and piece.size >= _SMALLEST
 
@@ -41,11 +41,11 @@ def digests_of(pieces: Iterable[Piece]) -> dict[Piece, str]:
     return {piece: checksum(sums) for piece, sums in _summarize(pieces, "row sums")}
 
 
-def flaws_of(pieces: Iterable[Piece]) -> Flaws:
-    flaws: Flaws = {}
-    floats = (piece for piece in pieces if can_be_flawed(piece.info.dtype))
+def scan_non_finite(pieces: Iterable[Piece]) -> NonFiniteArrays:
+    flaws: NonFiniteArrays = {}
+    floats = (piece for piece in pieces if can_be_non_finite(piece.info.dtype))
     for piece, extremes in _summarize(floats, "extremes"):
-        if found := flaws_in(memoryview(extremes), piece.info.dtype):
+        if found := find_non_finite(memoryview(extremes), piece.info.dtype):
             flaws[piece.array] = flaws.get(piece.array, 0) | found
     return flaws
 
@@ -56,7 +56,7 @@ def digest_on_host(data: memoryview, box: Box, item_size: int) -> str:
     for slab in boxes.slabs(box, _SLAB):
         mine, words = np.split(words, [boxes.volume(slab)])
         rows = (mine[low : low + ROW] for low in range(0, len(mine), ROW))
-        sums += [(row * keys()[: len(row)]).sum() for row in rows]
+        sums += [(row * multipliers()[: len(row)]).sum() for row in rows]
     return checksum(np.array(sums, "<i8").tobytes())
 
 

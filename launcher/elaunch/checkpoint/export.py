@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from elaunch.checkpoint import boxes, dtypes, loading, reader, tree_nodes
-from elaunch.checkpoint.arrays.blocks import HostBlock, Raw, raw_dtype
+from elaunch.checkpoint import boxes, loading, manifest, reader, tree_nodes
+from elaunch.checkpoint.arrays import HostBlock, Raw, raw_dtype
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.group import Group
@@ -39,10 +39,10 @@ def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
         if not tensors:
             raise StateMismatch(f"{path or 'the tree'} holds no arrays")
         # The widest elements go first, which keeps every tensor aligned.
-        tensors.sort(key=lambda tensor: -dtypes.item_size(stored.arrays[tensor[1]].dtype))
+        tensors.sort(key=lambda tensor: -stored.arrays[tensor[1]].item_size)
         infos = [(key or path or "value", stored.arrays[name]) for key, name in tensors]
         for key, info in infos:
-            if dtypes.as_safetensors(info.dtype, ())[1]:
+            if manifest.as_safetensors(info.dtype, ())[1]:
                 raise StateMismatch(
                     f"safetensors has no {info.dtype} for {key}; export a subtree without it"
                 )
@@ -99,7 +99,7 @@ def _slabs(stored: Manifest, names: list[str]) -> Iterator[tuple[str, Box, int]]
     """The arrays in C order, in boxes no larger than the window."""
     for name in names:
         info = stored.arrays[name]
-        whole, item_size = boxes.whole(info.shape), dtypes.item_size(info.dtype)
+        whole, item_size = boxes.whole(info.shape), info.item_size
         length, stride = boxes.volume(whole), _WINDOW_BYTES // item_size
         for low in range(0, length, stride):
             for box in boxes.span(whole, low, min(low + stride, length)):

@@ -20,7 +20,7 @@ from elaunch.system.redaction import redact
 _PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new file
 
 
-def why_unshared(url: str, generation: int, claim: bytes) -> str | None:
+def unshared_reason(url: str, generation: int, claim: bytes) -> str | None:
     """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
     host, root = socket.gethostname(), open_folder(url)
     for pause in _PAUSES:
@@ -38,7 +38,7 @@ FOLDER = "generations"
 _FILE = re.compile(r"(\d{8})(?:-a(\d+))?\.json", re.ASCII)
 
 
-class _Claim(NamedTuple):
+class _ClaimId(NamedTuple):
     generation: int
     attempt: int
 
@@ -73,7 +73,7 @@ def claim_attempt(root: Folder, generation: int, attempt: int) -> None:
     folder = root / FOLDER
     folder.replace(f"{generation:08d}-a{attempt}.json", b'{"version":1}')
     for name, claim in _claims(root).items():
-        if "-" in name and claim < _Claim(generation, attempt):
+        if "-" in name and claim < _ClaimId(generation, attempt):
             folder.remove(name)
 
 
@@ -84,7 +84,7 @@ def require_newest(root: Folder, generation: int, attempt: int) -> None:
             f"a newer launcher has taken over {root}, so this one may store nothing more there; "
             "give each job its own checkpoint.url"
         )
-    if newest > _Claim(generation, attempt):
+    if newest > _ClaimId(generation, attempt):
         raise Superseded(f"attempt {newest.attempt} has taken over {root} from attempt {attempt}")
 
 
@@ -93,21 +93,21 @@ def read_claim(root: Folder, generation: int) -> bytes | None:
     return (root / FOLDER).read_if_present(f"{generation:08d}.json")
 
 
-def write_ending(root: Folder, generation: int, ending: bytes) -> None:
+def write_end_record(root: Folder, generation: int, ending: bytes) -> None:
     """For the nodes that were out of touch as the launch ended."""
     (root / FOLDER).replace(f"{generation:08d}.end.json", ending)
 
 
-def read_ending(root: Folder) -> bytes | None:
+def read_end_record(root: Folder) -> bytes | None:
     """Of the newest generation."""
     return (root / FOLDER).read_if_present(f"{_newest(root).generation:08d}.end.json")
 
 
-def _newest(root: Folder) -> _Claim:
-    return max(_claims(root).values(), default=_Claim(0, 0))
+def _newest(root: Folder) -> _ClaimId:
+    return max(_claims(root).values(), default=_ClaimId(0, 0))
 
 
-def _claims(root: Folder) -> dict[str, _Claim]:
+def _claims(root: Folder) -> dict[str, _ClaimId]:
     """By the name of their file."""
     matches = filter(None, map(_FILE.fullmatch, (root / FOLDER).entries()))
-    return {match[0]: _Claim(int(match[1]), int(match[2] or 0)) for match in matches}
+    return {match[0]: _ClaimId(int(match[1]), int(match[2] or 0)) for match in matches}

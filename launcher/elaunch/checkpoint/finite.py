@@ -14,7 +14,7 @@ class NonFiniteValue(enum.IntFlag):
     MINUS_INFINITY = 4
 
 
-Flaws: TypeAlias = dict[str, int]  # by array; those with none are left out
+NonFiniteArrays: TypeAlias = dict[str, int]  # by array; those with none are left out
 
 # dtype: (bytes in one real number, the bits of +infinity, or of the first NaN if it has none)
 _FLOATS = {
@@ -33,10 +33,10 @@ _FLOATS = {
 class AllowedNonFinite(msgspec.Struct, frozen=True):
     """What a job's state may hold that is not finite."""
 
-    known: Flaws  # by path
+    known: NonFiniteArrays  # by path
     exempt: tuple[str, ...]  # patterns of paths
 
-    def beyond(self, flaws: Flaws) -> Flaws:
+    def unexpected(self, flaws: NonFiniteArrays) -> NonFiniteArrays:
         return {
             name: unexpected
             for name, found in flaws.items()
@@ -54,11 +54,11 @@ def _within(path: str, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(path, each) for each in (pattern, f"{pattern.rstrip('/')}/*"))
 
 
-def can_be_flawed(dtype: str) -> bool:
+def can_be_non_finite(dtype: str) -> bool:
     return dtype in _FLOATS
 
 
-def flaws_in(data: memoryview, dtype: str) -> int:
+def find_non_finite(data: memoryview, dtype: str) -> int:
     """Of each sign, only the worst is seen: NaN hides an infinity."""
     if dtype not in _FLOATS or not data.nbytes:
         return 0

@@ -4,12 +4,10 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from elaunch.checkpoint import containers, manifest, objects, pipeline, tree_nodes, values
-from elaunch.checkpoint.arrays import adapter_of, identity_of
-from elaunch.checkpoint.arrays.blocks import Adapter, Block
+from elaunch.checkpoint import containers, manifest, pipeline, tree_nodes, values
+from elaunch.checkpoint.arrays import Adapter, Block, adapter_of, identity_of
 from elaunch.checkpoint.manifest import ArrayInfo
-from elaunch.checkpoint.tree_nodes import Node
-from elaunch.checkpoint.wrappers import Buffer, PerRank
+from elaunch.checkpoint.tree_nodes import ModuleBuffer, Node, PerRank
 from elaunch.protocol.text import encodable
 
 
@@ -17,7 +15,7 @@ def holds_state(like: Any) -> bool:
     """Whether there is anything in it to fill. Plain data just comes back as it was saved."""
     if like is None or isinstance(like, str | int | float):
         return False
-    if adapter_of(like) or isinstance(like, PerRank) or objects.stateful(like):
+    if adapter_of(like) or isinstance(like, PerRank) or containers.stateful(like):
         return True
     container = containers.take_apart(like)
     return container is not None and any_state(container.children.values())
@@ -30,7 +28,7 @@ def needs_all_ranks(tree: Any, depth: int = 0) -> bool:
     if adapter := adapter_of(tree):
         return adapter.is_split(tree)
     inner: Iterable[Any] = ()
-    if handle := objects.stateful(tree):
+    if handle := containers.stateful(tree):
         inner = [*handle.parameters, (handle.template or handle.state)()]
     elif container := containers.take_apart(tree):
         inner = container.children.values()
@@ -69,10 +67,10 @@ class FlatTree:
         return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
 
 
-@pipeline.collector_paused()
+@pipeline.gc_paused()
 def flatten_tree(tree: Any, rank: int, extras: Any = None) -> FlatTree:
     """Raises TypeError, with the path, for a leaf that cannot be stored."""
-    walker = _Walker(FlatTree(rank))
+    walker = _TreeWalker(FlatTree(rank))
     # A top-level key is its tensor's name, so no nested path may take that name first.
     if isinstance(tree, dict):
         walker.reserved.update(key for key in tree if isinstance(key, str))
@@ -83,7 +81,7 @@ def flatten_tree(tree: Any, rank: int, extras: Any = None) -> FlatTree:
     return walker.outline
 
 
-class _Walker:
+class _TreeWalker:
     def __init__(self, outline: FlatTree) -> None:
         self.outline = outline
         self.reserved: set[str] = set()
@@ -100,11 +98,11 @@ class _Walker:
 
     def walk(self, value: Any, path: str, depth: int, private: bool) -> Node:
         if depth > tree_nodes.MAX_DEPTH:
-            raise _refusal(
+            raise _cannot_store(
                 path[:200], f"nested over {tree_nodes.MAX_DEPTH} deep, or contains itself"
             )
         # The commonest cases first: a snapshot of a small model is mostly this walk.
-        if values.is_own_node(value):
+        if values.is_plain_json(value):
             plain: Node = value
             return plain
         if type(value) in (dict, list, tuple) and (container := containers.take_apart(value)):
@@ -117,13 +115,13 @@ class _Walker:
         except values.NotAValue:
             pass
         except TypeError as error:
-            raise _refusal(path, str(error)) from None
+            raise _cannot_store(path, str(error)) from None
         if isinstance(value, PerRank):
             self.met_lasting_per_rank |= not (value.reset or private)
             return self._per_rank(value.value, path, depth, private, buffer=False)
-        if isinstance(value, Buffer):
+        if isinstance(value, ModuleBuffer):
             return self._buffer(value, path, depth, private)
-        if handle := objects.stateful(value):
+        if handle := containers.stateful(value):
             parameters = tuple(
                 tree_nodes.Parameter(tuple(each.shape)) for each in handle.parameters
             )
@@ -132,7 +130,7 @@ class _Walker:
             return tree_nodes.ObjectNode(state, handle.optimizer, parameters)
         if container := containers.take_apart(value):
             return self._container(container, path, depth + 1, private)
-        raise _refusal(
+        raise _cannot_store(
             path,
             f"a {type(value).__qualname__}, and nothing is pickled. Use arrays, plain values "
             "and containers, or give it state_dict() and load_state_dict()",
@@ -142,7 +140,7 @@ class _Walker:
         for key, child in of.children.items():
             if isinstance(of.node, tree_nodes.ItemsNode):
                 of.node.items.append(self.walk(child, tree_nodes.join(path, key), depth, private))
-            elif values.is_own_node(key):
+            elif values.is_plain_json(key):
                 inner = tree_nodes.join(path, key)
                 of.node.items.append((key, self.walk(child, inner, depth, private)))
             else:
@@ -151,7 +149,7 @@ class _Walker:
                 of.node.items.append((stored, self.walk(child, inner, depth, private)))
         return of.node
 
-    def _buffer(self, buffer: Buffer, path: str, depth: int, private: bool) -> Node:
+    def _buffer(self, buffer: ModuleBuffer, path: str, depth: int, private: bool) -> Node:
         adapter = adapter_of(buffer.value)
         if private or adapter is None or adapter.is_split(buffer.value):
             return self.walk(buffer.value, path, depth, private)
@@ -162,7 +160,7 @@ class _Walker:
     def _per_rank(self, value: Any, path: str, depth: int, private: bool, buffer: bool) -> Node:
         if private:
             return self.walk(value, path, depth, private)
-        name = _unused(path, self.outline.own, set())
+        name = _unused_name(path, self.outline.own, set())
         self.outline.own[name] = self.walk(value, path, depth + 1, True)
         return tree_nodes.PerRankNode([], buffer)
 
@@ -180,9 +178,9 @@ class _Walker:
                 raise TypeError("sharded over the ranks already; take it out of PerRank")
             leaf = Leaf(info, adapter.blocks(array), owner, private)
         except TypeError as error:
-            raise _refusal(path, str(error)) from None
+            raise _cannot_store(path, str(error)) from None
         wanted = encodable(path or "value") + (f"@rank{self.outline.rank}" if private else "")
-        name = _unused(wanted, self.outline.leaves, self.reserved if depth > 1 else set())
+        name = _unused_name(wanted, self.outline.leaves, self.reserved if depth > 1 else set())
         self.outline.leaves[name] = leaf
         self._seen[identity, owner, private] = name, array
         return tree_nodes.ArrayNode(name)
@@ -194,10 +192,10 @@ def _key(key: Any, path: str, depth: int) -> Node:
     try:
         return values.encode(key)
     except values.NotAValue:
-        raise _refusal(path, f"keyed by a {type(key).__qualname__}; use plain keys") from None
+        raise _cannot_store(path, f"keyed by a {type(key).__qualname__}; use plain keys") from None
 
 
-def _unused(wanted: str, taken: dict[str, Any], reserved: set[str]) -> str:
+def _unused_name(wanted: str, taken: dict[str, Any], reserved: set[str]) -> str:
     name, number = wanted, 1
     while name in taken or name in reserved or name == "__metadata__":
         number += 1
@@ -205,5 +203,5 @@ def _unused(wanted: str, taken: dict[str, Any], reserved: set[str]) -> str:
     return name
 
 
-def _refusal(path: str, reason: str) -> TypeError:
+def _cannot_store(path: str, reason: str) -> TypeError:
     return TypeError(f"cannot store {path or 'the tree'}: it is {reason}")

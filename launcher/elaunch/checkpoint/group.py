@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from elaunch.checkpoint import errors, plugins
-from elaunch.checkpoint.kv_store import KVStore
+from elaunch.checkpoint.plugins import KVStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,7 +23,7 @@ _SHARED_ERRORS: dict[str, type[Exception]] = {
 _ROUNDS = itertools.count()
 
 
-class _Outcome(msgspec.Struct):
+class _ResultOrError(msgspec.Struct):
     value: bytes
     error: tuple[str, str] | None = None
 
@@ -55,10 +55,10 @@ class Group:
         if self.kv_store is None or self.size == 1:
             return conclude([work()])
         kv_store, turn, others = self.kv_store, next(_ROUNDS), range(1, self.size)
-        mine = _outcome_of(work)
+        mine = _result_of(work)
         if self.leads:
             parts = [mine, *(self._fetch(kv_store, f"{turn}/part/{rank}") for rank in others)]
-            verdict = _outcome_of(lambda: conclude([outcome.unwrap(part) for outcome in parts]))
+            verdict = _result_of(lambda: conclude([outcome.unwrap(part) for outcome in parts]))
             keys = _post(kv_store, f"{turn}/verdict", verdict)
             # The leader may host the store, so it must not leave before the others have read.
             for rank in others:
@@ -85,13 +85,13 @@ class Group:
         self.collect(lambda: results.append(work()), None, lambda _: None, None)
         return results[0]
 
-    def _fetch(self, kv_store: KVStore, key: str) -> _Outcome:
+    def _fetch(self, kv_store: KVStore, key: str) -> _ResultOrError:
         pages = int(kv_store.wait(f"{key}/pages", self.timeout))
         data = b"".join(kv_store.wait(f"{key}/page{page}", self.timeout) for page in range(pages))
-        return msgspec.msgpack.decode(data, type=_Outcome)
+        return msgspec.msgpack.decode(data, type=_ResultOrError)
 
 
-def _post(kv_store: KVStore, key: str, outcome: _Outcome) -> list[str]:
+def _post(kv_store: KVStore, key: str, outcome: _ResultOrError) -> list[str]:
     data = msgspec.msgpack.encode(outcome)
     starts = range(0, len(data), _PAGE_BYTES)
     pages = {f"{key}/page{n}": data[start : start + _PAGE_BYTES] for n, start in enumerate(starts)}
@@ -101,13 +101,13 @@ def _post(kv_store: KVStore, key: str, outcome: _Outcome) -> list[str]:
     return list(pages)
 
 
-def _outcome_of(work: Callable[[], object]) -> _Outcome:
+def _result_of(work: Callable[[], object]) -> _ResultOrError:
     try:
-        return _Outcome(msgspec.msgpack.encode(work()))
+        return _ResultOrError(msgspec.msgpack.encode(work()))
     except Exception as error:
         if _SHARED_ERRORS.get(type(error).__name__) is not type(error):
             raise
-        return _Outcome(b"", (type(error).__name__, str(error)))
+        return _ResultOrError(b"", (type(error).__name__, str(error)))
 
 
 def joined_group() -> Group:

@@ -11,15 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from elaunch.checkpoint import containers, objects, tree_nodes, values
-from elaunch.checkpoint.arrays import adapter_for, adapter_of, identity_of
-from elaunch.checkpoint.arrays.blocks import Adapter, Target
+from elaunch.checkpoint import containers, tree_nodes, values
+from elaunch.checkpoint.arrays import Adapter, Target, adapter_for, adapter_of, identity_of
 from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
 from elaunch.checkpoint.flatten import any_state, holds_state
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.plugins import Stateful
-from elaunch.checkpoint.tree_nodes import Node
-from elaunch.checkpoint.wrappers import Beside, PerRank
+from elaunch.checkpoint.tree_nodes import LaidOutLike, Node, PerRank
 from elaunch.protocol.text import count
 
 _MAX_LISTED = 20
@@ -51,10 +49,10 @@ def _section(title: str, paths: list[str]) -> list[str]:
     return lines
 
 
-Build = Callable[[], Any]
+Builder = Callable[[], Any]
 
 
-class Fill:
+class PlannedRead:
     """One stored array, and the memory that will receive it."""
 
     __slots__ = ("_allocate", "_array", "_target", "name")
@@ -86,32 +84,32 @@ class _Scope:
 
 class LoadPlanner:
     def __init__(self, arrays: dict[str, ArrayInfo], rank: int, world_size: int) -> None:
-        self.fills: list[Fill] = []
+        self.reads: list[PlannedRead] = []
         self._arrays = arrays
         self._rank, self._world_size = rank, world_size
         self._misfits = Mismatches()
-        self._filled: dict[Hashable, Fill] = {}
+        self._filled: dict[Hashable, PlannedRead] = {}
         self._parameters: list[tuple[str, tree_nodes.Parameter, Any]] = []
 
-    def fit(self, node: Node, like: Any, path: str = "") -> Build:
-        """Returns what builds the tree once `fills` are read. `like=None` takes it as stored."""
-        build = self._fit(node, like, path, _Scope())
+    def plan(self, node: Node, like: Any, path: str = "") -> Builder:
+        """Returns what builds the tree once `reads` are read. `like=None` takes it as stored."""
+        build = self._plan(node, like, path, _Scope())
         self._check_parameters()
         self._misfits.require_none()
         return build
 
-    def _fit(self, node: Node, like: Any, path: str, scope: _Scope) -> Build:
-        if isinstance(like, Beside):
-            return self._fit(node, like.value, path, replace(scope, beside=like.array))
+    def _plan(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
+        if isinstance(like, LaidOutLike):
+            return self._plan(node, like.value, path, replace(scope, beside=like.array))
         if isinstance(node, tree_nodes.PerRankNode) or isinstance(like, PerRank):
             return self._per_rank(node, like, path, scope)
         adapter = adapter_of(like)
         if isinstance(node, tree_nodes.ArrayNode) and adapter:
             return self._array(node.name, adapter, like, path, scope)
-        if like is not None and not adapter and (handle := objects.stateful(like)):
+        if like is not None and not adapter and (handle := containers.stateful(like)):
             return self._object(node, handle, like, path, scope)
         if isinstance(node, tree_nodes.ObjectNode):
-            return self._fit(node.state, like, path, scope)
+            return self._plan(node.state, like, path, scope)
         container = None if like is None or adapter else containers.take_apart(like)
         if isinstance(node, tree_nodes.ItemsNode | tree_nodes.KeyedNode) and container:
             return self._container(node, container, path, scope)
@@ -130,7 +128,7 @@ class LoadPlanner:
                 value = type(like)(value)
         return lambda: value
 
-    def _array(self, name: str, adapter: Adapter, like: Any, path: str, scope: _Scope) -> Build:
+    def _array(self, name: str, adapter: Adapter, like: Any, path: str, scope: _Scope) -> Builder:
         stored = self._arrays[name]
         try:
             wanted = adapter.describe(like)
@@ -149,7 +147,7 @@ class LoadPlanner:
             return fill.build
         return self._misshapen(path, problem) if scope.strict else self._new_array(name, scope)
 
-    def _new_array(self, name: str, scope: _Scope) -> Build:
+    def _new_array(self, name: str, scope: _Scope) -> Builder:
         info = self._arrays[name]
         adapter = adapter_for(info.kind)
         key = ("new", name)
@@ -157,14 +155,14 @@ class LoadPlanner:
         fill = self._filled.get(key) or self._add(key, name, allocate)
         return fill.build
 
-    def _add(self, key: Hashable | None, name: str, allocate: Callable[[], Target]) -> Fill:
-        fill = Fill(name, allocate)
-        self.fills.append(fill)
+    def _add(self, key: Hashable | None, name: str, allocate: Callable[[], Target]) -> PlannedRead:
+        fill = PlannedRead(name, allocate)
+        self.reads.append(fill)
         if key is not None:
             self._filled[key] = fill
         return fill
 
-    def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Build:
+    def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Builder:
         # A bare state dict is as good as the object that it came from.
         if not isinstance(node, tree_nodes.ObjectNode | tree_nodes.KeyedNode):
             return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")
@@ -177,7 +175,7 @@ class LoadPlanner:
             for number, pair in enumerate(zip(node.parameters, handle.parameters, strict=False)):
                 self._parameters.append((tree_nodes.join(path, f"state/{number}"), *pair))
         inside = replace(scope, strict=handle.strict, in_place=handle.template is not None)
-        state = self._fit(stored, (handle.template or handle.state)(), path, inside)
+        state = self._plan(stored, (handle.template or handle.state)(), path, inside)
 
         def build() -> Any:
             handle.load(state())
@@ -203,7 +201,7 @@ class LoadPlanner:
         like: containers.Container | None,
         path: str,
         scope: _Scope,
-    ) -> Build:
+    ) -> Builder:
         stored = _stored_children(node)
         wanted = like.children if like else {}
         # An enum is stored as its value.
@@ -214,7 +212,7 @@ class LoadPlanner:
             self._misfits.extra += [tree_nodes.join(path, k) for k in stored if k not in wanted]
             stored = {key: child for key, child in stored.items() if key in wanted}
         builds = {
-            key: self._fit(child, wanted.get(key), tree_nodes.join(path, key), scope)
+            key: self._plan(child, wanted.get(key), tree_nodes.join(path, key), scope)
             for key, child in stored.items()
         }
 
@@ -226,7 +224,7 @@ class LoadPlanner:
 
         return build
 
-    def _per_rank(self, node: Node, like: Any, path: str, scope: _Scope) -> Build:
+    def _per_rank(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
         inside = replace(scope, private=True)
         mine: Node
         if not isinstance(node, tree_nodes.PerRankNode):
@@ -238,7 +236,7 @@ class LoadPlanner:
         elif node.buffer:
             mine = node.ranks[0]
         elif like is None:
-            builds = [self._fit(entry, None, path, inside) for entry in node.ranks]
+            builds = [self._plan(entry, None, path, inside) for entry in node.ranks]
             return lambda: [build() for build in builds]
         elif isinstance(like, PerRank) and like.reset:
             return lambda: like
@@ -249,8 +247,8 @@ class LoadPlanner:
                 "PerRank(..., reset=True) starts it afresh instead",
             )
         if not isinstance(like, PerRank):
-            return self._fit(mine, like, path, inside)
-        value = self._fit(mine, like.value, path, inside)
+            return self._plan(mine, like, path, inside)
+        value = self._plan(mine, like.value, path, inside)
 
         def build() -> Any:
             like.value = value()
@@ -258,7 +256,7 @@ class LoadPlanner:
 
         return build
 
-    def _misshapen(self, path: str, problem: str) -> Build:
+    def _misshapen(self, path: str, problem: str) -> Builder:
         self._misfits.misshapen.append(f"{path or 'the tree'}: {problem}")
         return lambda: None
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Loaded(Generic[T]):
     folder: Folder
     manifest: Manifest
-    fitted: T  # what `fit` returned; its arrays are now full
+    result: T  # what `fit` returned; its arrays are now full
     damaged: list[tuple[Folder, str]]  # the newer checkpoints that were passed over, and why
 
 
@@ -35,19 +35,19 @@ def load_newest(
     return first_good(folder, group, attempt)
 
 
-@pipeline.collector_paused()
+@pipeline.gc_paused()
 def load(
     find: Callable[[], tuple[Folder, Manifest]],
     group: Group,
     fit: Callable[[Folder, Manifest, LoadPlanner], T],
 ) -> tuple[Manifest, T]:
     folder, stored = group.together(find)
-    fitter = LoadPlanner(stored.arrays, group.rank, group.size)
+    planner = LoadPlanner(stored.arrays, group.rank, group.size)
     # No rank changes anything until the state is known to fit on all of them.
-    fitted = group.together(lambda: fit(folder, stored, fitter))
-    wanted = ((fill.name, fill.target().blocks) for fill in fitter.fills)
+    result = group.together(lambda: fit(folder, stored, planner))
+    wanted = ((fill.name, fill.target().blocks) for fill in planner.reads)
     group.together(lambda: reader.read_arrays(folder, stored, wanted))
-    return stored, fitted
+    return stored, result
 
 
 def first_good(

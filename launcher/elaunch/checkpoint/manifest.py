@@ -1,4 +1,4 @@
-"""`manifest.json`: its schema, and the one validator that accounts for every stored byte."""
+"""The element types that a checkpoint can hold, by the names that the manifest uses."""
 
 import math
 import re
@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-from elaunch.checkpoint import boxes, dtypes, tree_nodes
+from elaunch.checkpoint import boxes, tree_nodes
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat, NoCheckpoint
 from elaunch.checkpoint.storage import Folder
@@ -27,7 +27,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Kind = Literal["numpy", "torch", "jax"]
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
-_SEAL = re.compile(rb',"checksum":"([0-9a-f]{16})"}\s*\Z')
+_CHECKSUM_FIELD = re.compile(rb',"checksum":"([0-9a-f]{16})"}\s*\Z')
 
 
 class ArrayInfo(Struct, frozen=True, omit_defaults=True):
@@ -41,8 +41,12 @@ class ArrayInfo(Struct, frozen=True, omit_defaults=True):
         return f"{'key data ' if self.prng else ''}{self.dtype}{list(self.shape)}"
 
     @property
+    def item_size(self) -> int:
+        return item_size(self.dtype)
+
+    @property
     def size(self) -> int:
-        return math.prod(self.shape) * dtypes.item_size(self.dtype)
+        return math.prod(self.shape) * item_size(self.dtype)
 
 
 class Shard(Struct, frozen=True):
@@ -89,7 +93,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return sum(file.size for file in self.files.values())
 
 
-class _Stamp(Struct):
+class _FormatVersion(Struct):
     format: str
     version: int
 
@@ -116,9 +120,9 @@ def encode(manifest: Manifest) -> bytes:
 
 def decode(data: bytes) -> Manifest:
     try:
-        stamp = msgspec.json.decode(data, type=_Stamp)
+        stamp = msgspec.json.decode(data, type=_FormatVersion)
         _require(stamp.format == FORMAT and stamp.version > 0, "is not an elaunch manifest")
-        seal = _SEAL.search(data, max(0, len(data) - 64))
+        seal = _CHECKSUM_FIELD.search(data, max(0, len(data) - 64))
         # Before the checksum: a later version may define that differently.
         if stamp.version > VERSION:
             raise NewerFormat(
@@ -171,8 +175,8 @@ def validate(manifest: Manifest) -> None:
 
 
 def _validate_array(name: str, info: ArrayInfo, shards: list[Shard]) -> int:
-    item_size = dtypes.item_size(info.dtype)
-    known = item_size and (info.kind == "numpy" or not dtypes.is_numpy_only(info.dtype))
+    item_size = info.item_size
+    known = item_size and (info.kind == "numpy" or not is_numpy_only(info.dtype))
     _require(known, f"gives {name!r} an unknown dtype")
     possible = len(info.shape) <= MAX_AXES and math.prod(filter(None, info.shape)) < 2**40
     _require(possible, f"gives {name!r} an impossible shape")
@@ -204,3 +208,54 @@ def _validate_node(node: Node, manifest: Manifest, depth: int) -> None:
 def _require(condition: object, problem: str) -> None:
     if not condition:
         raise DamagedCheckpoint(f"{NAME} {problem}")
+
+
+# name: (bytes per element, safetensors' name for it if it has one)
+_DTYPES: dict[str, tuple[int, str | None]] = {
+    "bool": (1, "BOOL"),
+    **{f"int{8 * size}": (size, f"I{8 * size}") for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": (size, f"U{8 * size}") for size in (1, 2, 4, 8)},
+    **{f"float{8 * size}": (size, f"F{8 * size}") for size in (2, 4, 8)},
+    "bfloat16": (2, "BF16"),
+    "complex32": (4, None),
+    "complex64": (8, "C64"),
+    "complex128": (16, None),
+    "float8_e4m3fn": (1, "F8_E4M3"),
+    "float8_e5m2": (1, "F8_E5M2"),
+    "float8_e8m0fnu": (1, "F8_E8M0"),
+    **dict.fromkeys(
+        ("float8_e3m4", "float8_e4m3", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz"),
+        (1, None),
+    ),
+    **dict.fromkeys(("float4_e2m1fn", "float4_e2m1fn_x2", "int4", "uint4"), (1, None)),
+}
+
+# NumPy's own spelling, for what only it has: big-endian numbers, strings and times.
+_NUMPY_ONLY = re.compile(
+    r">[iuf](?P<real>[248])|>c(?P<complex>8|16)"
+    r"|\|S(?P<bytes>[1-9]\d{0,5})|[<>]U(?P<chars>[1-9]\d{0,5})"
+    r"|[<>][Mm](?P<time>8)(\[([YMWDhms]|[munp]s)\])?",
+    re.ASCII,
+)
+
+
+def item_size(dtype: str) -> int:
+    """Bytes per element, or 0 for a type that cannot be stored."""
+    if dtype in _DTYPES:
+        return _DTYPES[dtype][0]
+    match = _NUMPY_ONLY.fullmatch(dtype)
+    if match is None:
+        return 0
+    if match["chars"]:
+        return 4 * int(match["chars"])
+    return int(match["real"] or match["complex"] or match["bytes"] or match["time"])
+
+
+def is_numpy_only(dtype: str) -> bool:
+    return dtype not in _DTYPES
+
+
+def as_safetensors(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape to declare in a file. What safetensors lacks is declared as bytes."""
+    name = _DTYPES.get(dtype, (0, None))[1]
+    return (name, shape) if name else ("U8", (*shape, item_size(dtype)))

@@ -18,7 +18,7 @@ BATCH_CHUNKS = 512  # a vectored read or write takes at most 1,024 buffers
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Bookkeeping for many arrays sets off full collections, each of which walks a framework's
     million objects and frees nothing."""
     was_on = gc.isenabled()

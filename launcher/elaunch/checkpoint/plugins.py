@@ -1,19 +1,18 @@
-"""How the engine meets the frameworks' arrays and objects without importing a framework.
+"""The frameworks' own key-value stores, through which ranks pass small messages.
 
-A framework's package has `objects.py`, with its `PLUGIN`, and `arrays.py`, which is an `Adapter`.
-They are loaded by name, once the script has imported the framework or a checkpoint needs it.
+These carry no tensors and use no collective, so they cannot disturb the order of the job's own.
 """
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from elaunch.checkpoint.errors import CheckpointError
-from elaunch.checkpoint.kv_store import KVStore
 from elaunch.checkpoint.tree_nodes import Node, ValueNode
 
 
@@ -37,6 +36,20 @@ def has_state_dict(value: object) -> bool:
 
 FrameworkName = Literal["torch", "jax"]
 FRAMEWORKS: tuple[FrameworkName, ...] = ("torch", "jax")
+
+
+class KVStore(Protocol):
+    def put(self, key: str, value: bytes) -> None: ...
+    def wait(self, key: str, timeout: float) -> bytes: ...
+    def remove(self, key: str) -> None: ...
+
+    def claim(self, key: str, value: bytes) -> bytes:
+        """Put the value unless the key has one. Returns the one that stands."""
+
+
+def key_prefix() -> str:
+    # torchrun keeps its store across restarts.
+    return f"elaunch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
 
 
 @dataclass(frozen=True)

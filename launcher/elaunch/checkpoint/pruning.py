@@ -15,7 +15,7 @@ _DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
 Metrics = dict[str, float | None]
 
 
-class KeepSettings(Protocol):
+class RetentionSettings(Protocol):
     @property
     def keep(self) -> int: ...
     @property
@@ -27,24 +27,24 @@ class KeepSettings(Protocol):
 
 
 @dataclass(frozen=True)
-class Keep:
+class RetentionPolicy:
     newest: int = 3
     every: int | None = None  # also the first checkpoint at or past each multiple of this step
     best: str | None = None  # also the one with the best value of this metric
     best_is: Literal["min", "max"] = "min"
 
     @classmethod
-    def of(cls, settings: KeepSettings) -> "Keep":
+    def of(cls, settings: RetentionSettings) -> "RetentionPolicy":
         return cls(settings.keep, settings.keep_every, settings.keep_best, settings.best_is)
 
 
 @dataclass(frozen=True)
-class _Commit:
+class _CheckpointInfo:
     files: frozenset[str]
     metrics: Metrics
 
 
-def steps_to_keep(metrics: dict[int, Metrics], keep: Keep) -> set[int]:
+def steps_to_keep(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int]:
     steps = sorted(metrics)
     kept = set(steps[-keep.newest :])
     if keep.every:
@@ -61,15 +61,15 @@ def steps_to_keep(metrics: dict[int, Metrics], keep: Keep) -> set[int]:
 class Pruner:
     """Remembers the manifests that it has read, so that each is read once."""
 
-    def __init__(self, root: Folder, keep: Keep) -> None:
+    def __init__(self, root: Folder, keep: RetentionPolicy) -> None:
         self._root = root
         self._keep = keep
-        self._commits: dict[int, _Commit | None] = {}  # None: not ours to remove
+        self._commits: dict[int, _CheckpointInfo | None] = {}  # None: not ours to remove
 
     def prune(self, author: SaveId, step: int, stored: Manifest) -> None:
         """Tidy up after `author` has committed `stored` at `step`."""
         fencing.require_newest(self._root, author.generation, author.attempt)
-        self._commits[step] = _commit_of(stored)
+        self._commits[step] = _info_of(stored)
         self._sweep(step, author)
         present = step_folders.step_folders(self._root)
         for other in present:
@@ -94,7 +94,7 @@ class Pruner:
             self._sweep(step, author)
             return
         try:
-            self._commits[step] = _commit_of(manifest.read(self._folder(step)))
+            self._commits[step] = _info_of(manifest.read(self._folder(step)))
         except (DamagedCheckpoint, NewerFormat):
             self._commits[step] = None
         if self._commits[step]:
@@ -104,7 +104,7 @@ class Pruner:
         """Remove what earlier saves left in a step's folder and its manifest does not name."""
         folder, commit = self._folder(step), self._commits.get(step)
         for name in folder.entries():
-            wrote = step_folders.author_of(name)
+            wrote = step_folders.save_id_of(name)
             abandoned = wrote and wrote < author and not (commit and name in commit.files)
             if (
                 abandoned
@@ -119,5 +119,7 @@ class Pruner:
         return self._root / step_folders.step_name(step)
 
 
-def _commit_of(stored: Manifest) -> _Commit | None:
-    return _Commit(frozenset(stored.files), stored.origin.metrics) if stored.origin else None
+def _info_of(stored: Manifest) -> _CheckpointInfo | None:
+    return (
+        _CheckpointInfo(frozenset(stored.files), stored.origin.metrics) if stored.origin else None
+    )

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from elaunch.checkpoint import boxes, dtypes, manifest, pipeline
-from elaunch.checkpoint.arrays.blocks import Block, as_raw
+from elaunch.checkpoint import boxes, manifest, pipeline
+from elaunch.checkpoint.arrays import Block, as_raw
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.manifest import Manifest, Shard, checksum
 from elaunch.checkpoint.storage import Folder
@@ -13,7 +13,7 @@ from elaunch.checkpoint.storage import Folder
 _THREADS = 4
 
 
-class _Chunk(NamedTuple):
+class _ReadChunk(NamedTuple):
     array: str
     shard: Shard
     number: int
@@ -75,7 +75,7 @@ def stream_file(folder: Folder, stored: Manifest, name: str) -> Iterator[list[me
     yield from _read_chunks(folder, chunks, threads=1)
 
 
-def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_Chunk]:
+def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_ReadChunk]:
     for shard in stored.shards[name]:
         if len(blocks) == 1 and blocks[0].box == shard.box:
             yield from _chunks(stored, name, shard, 0, boxes.volume(shard.box), blocks)
@@ -96,16 +96,16 @@ def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_C
 
 def _chunks(
     stored: Manifest, name: str, shard: Shard, low: int, high: int, blocks: Sequence[Block]
-) -> Iterator[_Chunk]:
+) -> Iterator[_ReadChunk]:
     """The chunks that hold elements `low` to `high` of a shard."""
-    item_size = dtypes.item_size(stored.arrays[name].dtype)
+    item_size = stored.arrays[name].item_size
     stride, length = manifest.chunk_length(item_size), boxes.volume(shard.box)
     for number in range(low // stride, -(-high // stride)):
         start = number * stride
-        yield _Chunk(name, shard, number, start, min(start + stride, length), item_size, blocks)
+        yield _ReadChunk(name, shard, number, start, min(start + stride, length), item_size, blocks)
 
 
-def _read(folder: Folder, stored: Manifest, chunks: list[_Chunk], files: Iterable[str]) -> None:
+def _read(folder: Folder, stored: Manifest, chunks: list[_ReadChunk], files: Iterable[str]) -> None:
     def check_header(name: str, scratch: memoryview) -> None:
         _read_header(folder, stored, name)
 
@@ -124,18 +124,20 @@ def _read_header(folder: Folder, stored: Manifest, name: str) -> memoryview:
     return header
 
 
-def _read_chunks(folder: Folder, chunks: list[_Chunk], threads: int) -> Iterator[list[memoryview]]:
+def _read_chunks(
+    folder: Folder, chunks: list[_ReadChunk], threads: int
+) -> Iterator[list[memoryview]]:
     chunks.sort(key=lambda chunk: (chunk.shard.file, chunk.offset()))
-    batches = pipeline.batched(chunks, _Chunk.size, _follows)
+    batches = pipeline.batched(chunks, _ReadChunk.size, _follows)
     return pipeline.overlap(functools.partial(_read_batch, folder), batches, threads)
 
 
-def _follows(before: _Chunk, after: _Chunk) -> bool:
+def _follows(before: _ReadChunk, after: _ReadChunk) -> bool:
     same_file = before.shard.file == after.shard.file
     return same_file and before.offset() + before.size() == after.offset()
 
 
-def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> list[memoryview]:
+def _read_batch(folder: Folder, batch: list[_ReadChunk], scratch: memoryview) -> list[memoryview]:
     buffers, staged = [], []
     for chunk in batch:
         buffer = None
@@ -156,7 +158,7 @@ def _read_batch(folder: Folder, batch: list[_Chunk], scratch: memoryview) -> lis
     return buffers
 
 
-def _scatter(chunk: _Chunk, data: memoryview) -> None:
+def _scatter(chunk: _ReadChunk, data: memoryview) -> None:
     for box in boxes.span(chunk.shard.box, chunk.low, chunk.high):
         values = as_raw(data, box, chunk.item_size)
         data = data[values.nbytes :]

@@ -13,30 +13,33 @@ from elaunch.checkpoint.tree_nodes import Node
 _MAX_LISTED = 8
 
 
-class Shape(msgspec.Struct):
+class TreeStructure(msgspec.Struct):
     """All of an outline that must be the same on every rank."""
 
     tree: Node
     arrays: dict[str, ArrayInfo]
 
 
-def shape_of(outline: FlatTree) -> Shape:
+def structure_of(outline: FlatTree) -> TreeStructure:
     shared = {name: leaf.info for name, leaf in outline.leaves.items() if not leaf.private}
-    return Shape(outline.tree, shared)
+    return TreeStructure(outline.tree, shared)
 
 
-def require_same_shape(mine: Shape, leaders: Shape, rank: int) -> None:
+def require_same_structure(mine: TreeStructure, leaders: TreeStructure, rank: int) -> None:
     if msgspec.msgpack.encode(mine) == msgspec.msgpack.encode(leaders):
         return
     # Compared by path, since the order of a dict's keys may differ without harm.
-    ours, theirs = set(_facts(mine.tree, "", mine)), set(_facts(leaders.tree, "", leaders))
+    ours, theirs = (
+        set(_describe_leaves(mine.tree, "", mine)),
+        set(_describe_leaves(leaders.tree, "", leaders)),
+    )
     if differing := sorted({path for path, _ in ours ^ theirs}):
         raise mismatch(differing, 0, rank)
 
 
-def facts_of(shape: Shape) -> list[tuple[str, str]]:
+def canonical_form(shape: TreeStructure) -> list[tuple[str, str]]:
     """Equal for shapes that are the same."""
-    return sorted(_facts(shape.tree, "", shape))
+    return sorted(_describe_leaves(shape.tree, "", shape))
 
 
 def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
@@ -49,11 +52,11 @@ def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
     )
 
 
-def _facts(node: Node, path: str, shape: Shape) -> Iterator[tuple[str, str]]:
+def _describe_leaves(node: Node, path: str, shape: TreeStructure) -> Iterator[tuple[str, str]]:
     inner = list(tree_nodes.children(node))
     if isinstance(node, tree_nodes.ArrayNode):
         yield path, repr((node.name, shape.arrays.get(node.name)))
     elif not inner:
         yield path, repr(node)
     for label, child in inner:
-        yield from _facts(child, tree_nodes.join(path, label), shape)
+        yield from _describe_leaves(child, tree_nodes.join(path, label), shape)

@@ -20,7 +20,7 @@ from elaunch.checkpoint import (
 )
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
-from elaunch.checkpoint.finite import Flaws
+from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.flatten import FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard, checksum
@@ -48,7 +48,7 @@ def commit_step(
         return f"old checkpoint files were not removed: {error}"
 
 
-class Part(msgspec.Struct):
+class RankPart(msgspec.Struct):
     """What one rank wrote, and the fingerprints of the replicas that it left to others."""
 
     own: dict[str, Node]
@@ -56,32 +56,32 @@ class Part(msgspec.Struct):
     files: dict[str, DataFile]
     shards: list[tuple[str, Shard]]
     replicas: list[tuple[str, Box, str]]
-    flaws: Flaws
+    flaws: NonFiniteArrays
     digests: list[tuple[str, Box, str]] = []  # from devices, of pieces that other ranks hold too
 
 
-@pipeline.collector_paused()
-def save_outline(
+@pipeline.gc_paused()
+def save_tree(
     outline: FlatTree,
     folder: Folder,
     prefix: str,
     group: Group,
     commit: Callable[[Manifest], None],
-    vet: Callable[[list[Flaws]], None] | None = None,
+    vet: Callable[[list[NonFiniteArrays]], None] | None = None,
 ) -> int:
     """Write data files whose names start with `prefix`, and have the leader `commit` them.
 
     The manifest that `commit` gets has no step or origin yet. Returns the bytes of data stored.
     Before that, `vet` gets the non-finite arrays that each rank holds, and may refuse the save.
     """
-    on_devices = group.size > 1 and _compare_outlines(outline, group)
+    on_devices = group.size > 1 and _compare_structures(outline, group)
     committing = False
 
-    def conclude(parts: list[Part]) -> int:
+    def conclude(parts: list[RankPart]) -> int:
         nonlocal committing
         if vet:
             vet([part.flaws for part in parts])
-        merged = merge(replicas.shape_of(outline), outline.extras, parts)
+        merged = merge(replicas.structure_of(outline), outline.extras, parts)
         committing = True
         commit(merged)
         return merged.size
@@ -89,7 +89,7 @@ def save_outline(
     try:
         return group.collect(
             lambda: _write_part(outline, folder, prefix, group, bool(vet), on_devices),
-            Part,
+            RankPart,
             conclude,
             int,
         )
@@ -101,12 +101,12 @@ def save_outline(
         raise
 
 
-@pipeline.collector_paused()
-def flaws_of(outline: FlatTree, group: Group) -> Flaws:
+@pipeline.gc_paused()
+def scan_non_finite(outline: FlatTree, group: Group) -> NonFiniteArrays:
     """What a save would find on this rank. Nothing is written."""
-    share = write_plan.share_of(outline.leaves, group.rank, group.size)
-    summarized, others = _by_route([*share.mine, *share.replicas])
-    flaws = device_digests.flaws_of(summarized)
+    share = write_plan.plan_writes(outline.leaves, group.rank, group.size)
+    summarized, others = _split_by_device_support([*share.mine, *share.replicas])
+    flaws = device_digests.scan_non_finite(summarized)
     writer.checksums_of(others, flaws)
     return flaws
 
@@ -126,13 +126,13 @@ def discard_files(folder: Folder, names: Iterable[str]) -> None:
     folder.remove_if_empty()
 
 
-def _compare_outlines(outline: FlatTree, group: Group) -> bool:
+def _compare_structures(outline: FlatTree, group: Group) -> bool:
     """Raises ReplicaMismatch. Returns whether all ranks have the same arrays on devices."""
-    mine = replicas.shape_of(outline)
-    leaders = group.lead(lambda: mine, replicas.Shape)
+    mine = replicas.structure_of(outline)
+    leaders = group.lead(lambda: mine, replicas.TreeStructure)
 
     def check() -> str:
-        replicas.require_same_shape(mine, leaders, group.rank)
+        replicas.require_same_structure(mine, leaders, group.rank)
         held = ((name, outline.leaves[name].blocks) for name in sorted(mine.arrays))
         on_host = [name for name, blocks in held if not all(it.summarizes for it in blocks)]
         return checksum(msgspec.msgpack.encode(on_host))
@@ -140,21 +140,27 @@ def _compare_outlines(outline: FlatTree, group: Group) -> bool:
     return group.collect(check, str, lambda by_rank: len(set(by_rank)) == 1, bool)
 
 
-def _by_route(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+def _split_by_device_support(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
     """Those that their devices can summarize, and those that must be read."""
-    summarized = [piece for piece in pieces if device_digests.is_offered(piece)]
-    return summarized, [piece for piece in pieces if not device_digests.is_offered(piece)]
+    summarized = [piece for piece in pieces if device_digests.can_summarize(piece)]
+    return summarized, [piece for piece in pieces if not device_digests.can_summarize(piece)]
 
 
 def _write_part(
     outline: FlatTree, folder: Folder, prefix: str, group: Group, scan: bool, on_devices: bool
-) -> Part:
-    share = write_plan.share_of(outline.leaves, group.rank, group.size)
-    summarized, read = _by_route(share.replicas) if on_devices else ([], share.replicas)
-    flaws = device_digests.flaws_of(summarized) if scan else None
-    part = Part(outline.own, outline.private_arrays(), {}, [], [], {} if flaws is None else flaws)
+) -> RankPart:
+    share = write_plan.plan_writes(outline.leaves, group.rank, group.size)
+    summarized, read = (
+        _split_by_device_support(share.replicas) if on_devices else ([], share.replicas)
+    )
+    flaws = device_digests.scan_non_finite(summarized) if scan else None
+    part = RankPart(
+        outline.own, outline.private_arrays(), {}, [], [], {} if flaws is None else flaws
+    )
     if on_devices:
-        digests = device_digests.digests_of([*_by_route(share.shared)[0], *summarized])
+        digests = device_digests.digests_of(
+            [*_split_by_device_support(share.shared)[0], *summarized]
+        )
         part.digests = [(piece.array, piece.box, digest) for piece, digest in digests.items()]
     for number, pieces in enumerate(write_plan.into_files(share.mine)):
         name = file_name(prefix, group.rank, number)
@@ -165,7 +171,7 @@ def _write_part(
     return part
 
 
-def merge(shape: replicas.Shape, extras: Node, parts: list[Part]) -> Manifest:
+def merge(shape: replicas.TreeStructure, extras: Node, parts: list[RankPart]) -> Manifest:
     """`shape` and `extras` are the first rank's. Their per-rank nodes are filled in."""
     _require_same_replicas(parts)
     arrays = dict(shape.arrays)
@@ -199,7 +205,7 @@ def merge(shape: replicas.Shape, extras: Node, parts: list[Part]) -> Manifest:
     return merged
 
 
-def _require_same_replicas(parts: list[Part]) -> None:
+def _require_same_replicas(parts: list[RankPart]) -> None:
     digests: dict[tuple[str, Box], tuple[int, str]] = {}
     for rank, part in enumerate(parts):
         for name, box, digest in part.digests:

@@ -37,7 +37,7 @@ class SaveId:
         return f"g{self.generation}-a{self.attempt}-s{self.save}"
 
 
-def author_of(file_name: str) -> SaveId | None:
+def save_id_of(file_name: str) -> SaveId | None:
     match = _DATA_FILE.fullmatch(file_name)
     return SaveId(*map(int, match.groups())) if match else None
 
@@ -51,7 +51,7 @@ def step_of(folder: Folder) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_series(folder: Folder) -> bool:
+def is_job_folder(folder: Folder) -> bool:
     return fencing.FOLDER in folder.entries() or bool(committed_steps(folder))
 
 
@@ -85,7 +85,7 @@ def mark_finished(folder: Folder, steps: int | None) -> None:
     folder.replace(FINISHED, msgspec.json.encode(FinishMarker(steps)))
 
 
-def finish_of(folder: Folder) -> FinishMarker | None:
+def read_finish_marker(folder: Folder) -> FinishMarker | None:
     if (encoded := folder.read_if_present(FINISHED)) is None:
         return None
     try:

@@ -1,9 +1,10 @@
-"""The stored outline of a tree: JSON scalars as themselves, all else as a tagged node."""
+"""Wrappers that say which ranks own a part of the state."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -111,3 +112,34 @@ def children(node: Node) -> Iterator[tuple[str, Node]]:
             yield from ((str(position), child) for position, child in enumerate(items))
         case ObjectNode():
             yield from children(node.state)
+
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class PerRank(Generic[T]):
+    """Marks state that differs by rank, such as a streaming loader.
+
+    Restoring sets `value`. Another world size is refused, unless `reset` is true:
+    then `value` is left as it is.
+    """
+
+    value: T
+    reset: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleBuffer:
+    """A module's buffer: stored from rank 0, as DDP broadcasts it, or else by rank."""
+
+    value: Any
+    by_rank: bool
+
+
+@dataclass(frozen=True, eq=False)
+class LaidOutLike:
+    """In a template: arrays missing from `value` are laid out like `array` if they match it."""
+
+    value: Any
+    array: Any

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from elaunch.checkpoint import dtypes, plugins
-from elaunch.checkpoint.arrays import numpy_arrays
+from elaunch.checkpoint import manifest, plugins
+from elaunch.checkpoint.arrays import dtype_name, numpy_dtype
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.tree_nodes import Node, ValueNode
 
@@ -20,7 +20,7 @@ class NotAValue(Exception):
     pass
 
 
-def is_own_node(value: Any) -> bool:
+def is_plain_json(value: Any) -> bool:
     """A quick test for most of the values that `encode` leaves as they are."""
     kind = type(value)
     if kind is str:
@@ -36,9 +36,7 @@ def encode(value: Any) -> Node:
         case None | bool():
             return value
         case np.generic() if value.itemsize:  # before float and str, which some of these are too
-            return ValueNode(
-                "numpy", f"{numpy_arrays.name_of(value.dtype)} {_base64(value.tobytes())}"
-            )
+            return ValueNode("numpy", f"{dtype_name(value.dtype)} {_base64(value.tobytes())}")
         case enum.Enum():
             return encode(value.value)
         case int():
@@ -96,11 +94,11 @@ def _bytes(text: str) -> bytes:
 def _numpy_scalar(text: str) -> Any:
     name, encoded = text.split(" ")
     data = _bytes(encoded)
-    if not data or dtypes.item_size(name) != len(data):
+    if not data or manifest.item_size(name) != len(data):
         raise ValueError(name)
     if name[1] == "U":
         return np.str_(data.decode("utf-32-le"))
-    return np.frombuffer(data, numpy_arrays.dtype_of(name))[0]
+    return np.frombuffer(data, numpy_dtype(name))[0]
 
 
 _DECODERS: dict[str, Callable[[str], Any]] = {

@@ -3,8 +3,8 @@
 import heapq
 from dataclasses import dataclass
 
-from elaunch.checkpoint import boxes, dtypes
-from elaunch.checkpoint.arrays.blocks import Block
+from elaunch.checkpoint import boxes
+from elaunch.checkpoint.arrays import Block
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.flatten import Leaf
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -12,7 +12,9 @@ from elaunch.checkpoint.manifest import ArrayInfo
 SPLIT_BYTES = 32 << 20  # a replicated block is shared out in pieces no smaller than this
 MAX_FILE_BYTES = 64 << 30
 
-_Held = dict[tuple[int, ...], list[tuple[str, ArrayInfo, Block]]]  # by the ranks that hold them
+_BlocksByHolders = dict[
+    tuple[int, ...], list[tuple[str, ArrayInfo, Block]]
+]  # by the ranks that hold them
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -34,35 +36,35 @@ class WritePlan:
     shared: list[Piece]  # those of `mine` that other ranks hold too
 
 
-def share_of(leaves: dict[str, Leaf], rank: int, world_size: int) -> WritePlan:
+def plan_writes(leaves: dict[str, Leaf], rank: int, world_size: int) -> WritePlan:
     """In a world of one, this process writes all that it holds."""
-    return _share(_held(leaves, rank, world_size), rank)
+    return _assign(_blocks_by_holders(leaves, rank, world_size), rank)
 
 
-def shares_on_node(
+def plan_node_writes(
     leaves: dict[str, Leaf], rank: int, world_size: int, per_node: int
 ) -> tuple[WritePlan, WritePlan]:
     """Of what all of several nodes hold alike, and of the rest.
 
     Each node shares the first out among its own ranks, and comes to the same files as any other.
     """
-    common: _Held = {}
-    rest: _Held = {}
+    common: _BlocksByHolders = {}
+    rest: _BlocksByHolders = {}
     nodes, first = world_size // per_node, rank - rank % per_node
-    for holders, blocks in _held(leaves, rank, world_size).items():
+    for holders, blocks in _blocks_by_holders(leaves, rank, world_size).items():
         places = sorted({holder % per_node for holder in holders})
         if nodes > 1 and len(holders) == nodes * len(places):
             common[tuple(first + place for place in places)] = blocks
         else:
             rest[holders] = blocks
-    alike = _share(common, rank)
+    alike = _assign(common, rank)
     alike.mine.sort(key=lambda piece: (piece.array, piece.box))  # a dict's order may differ
-    return alike, _share(rest, rank)
+    return alike, _assign(rest, rank)
 
 
-def _held(leaves: dict[str, Leaf], rank: int, world_size: int) -> _Held:
+def _blocks_by_holders(leaves: dict[str, Leaf], rank: int, world_size: int) -> _BlocksByHolders:
     everyone = tuple(range(world_size))
-    held: _Held = {}
+    held: _BlocksByHolders = {}
     for name, leaf in leaves.items():
         for block in leaf.blocks:
             holders = (block.holders or everyone) if leaf.owner is None else (leaf.owner,)
@@ -73,7 +75,7 @@ def _held(leaves: dict[str, Leaf], rank: int, world_size: int) -> _Held:
     return held
 
 
-def _share(held: _Held, rank: int) -> WritePlan:
+def _assign(held: _BlocksByHolders, rank: int) -> WritePlan:
     share = WritePlan([], [], [])
     for holders, blocks in held.items():
         pieces = [piece for block in blocks for piece in _pieces(*block, len(holders))]
@@ -103,7 +105,7 @@ def into_files(pieces: list[Piece]) -> list[list[Piece]]:
 
 
 def _pieces(name: str, info: ArrayInfo, block: Block, holders: int) -> list[Piece]:
-    item_size = dtypes.item_size(info.dtype)
+    item_size = info.item_size
     size = boxes.volume(block.box) * item_size
     parts = max(min(holders, size // SPLIT_BYTES), -(-size // MAX_FILE_BYTES))
     if parts <= 1:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from elaunch.checkpoint import boxes, dtypes, manifest, pipeline
-from elaunch.checkpoint.arrays.blocks import as_raw
+from elaunch.checkpoint import boxes, manifest, pipeline
+from elaunch.checkpoint.arrays import as_raw
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.finite import Flaws, flaws_in
+from elaunch.checkpoint.finite import NonFiniteArrays, find_non_finite
 from elaunch.checkpoint.manifest import MAX_HEADER_BYTES, ArrayInfo, DataFile, Shard, checksum
 from elaunch.checkpoint.storage import Folder
 from elaunch.checkpoint.write_plan import Piece
@@ -26,7 +26,7 @@ def encode_header(
     for name, dtype, shape, size in tensors:
         while name in entries:
             name += "~"
-        declared, extent = dtypes.as_safetensors(dtype, shape)
+        declared, extent = manifest.as_safetensors(dtype, shape)
         entries[name] = {
             "dtype": declared,
             "shape": extent,
@@ -45,7 +45,7 @@ _THREADS = 2  # they copy and hash, while the caller's thread writes
 Checksums = dict[Piece, list[str]]
 
 
-class Chunk(NamedTuple):
+class WriteChunk(NamedTuple):
     piece: Piece
     low: int
     high: int
@@ -58,7 +58,7 @@ class Chunk(NamedTuple):
 
 
 def write_file(
-    folder: Folder, name: str, pieces: list[Piece], flaws: Flaws | None
+    folder: Folder, name: str, pieces: list[Piece], flaws: NonFiniteArrays | None
 ) -> tuple[DataFile, list[Shard]]:
     """Returns the file's entry, and a shard for each piece. Non-finite arrays go into `flaws`."""
     header = header_of((piece.array, piece.info, piece.box) for piece in pieces)
@@ -82,14 +82,14 @@ def header_of(pieces: Iterable[tuple[str, ArrayInfo, Box]]) -> bytes:
             _tensor_name(array, info, box),
             info.dtype,
             boxes.shape_of(box),
-            boxes.volume(box) * dtypes.item_size(info.dtype),
+            boxes.volume(box) * info.item_size,
         )
         for array, info, box in pieces
     )
     return encode_header(tensors, {"format": "pt", "elaunch": str(manifest.VERSION)})
 
 
-def checksums_of(pieces: list[Piece], flaws: Flaws | None) -> Checksums:
+def checksums_of(pieces: list[Piece], flaws: NonFiniteArrays | None) -> Checksums:
     sums: Checksums = {}
     for _ in _stream(pieces, sums, flaws):
         pass
@@ -97,11 +97,11 @@ def checksums_of(pieces: list[Piece], flaws: Flaws | None) -> Checksums:
 
 
 def _stream(
-    pieces: list[Piece], sums: Checksums, flaws: Flaws | None
+    pieces: list[Piece], sums: Checksums, flaws: NonFiniteArrays | None
 ) -> Iterator[list[memoryview]]:
     """Yield the pieces' bytes in batches, and note their checksums in `sums`."""
     sums.update((piece, []) for piece in pieces)
-    batches = pipeline.batched(chunks_of(pieces), Chunk.size)
+    batches = pipeline.batched(chunks_of(pieces), WriteChunk.size)
     work = functools.partial(prepare, flaws is not None)
     for prepared in pipeline.overlap(work, batches, _THREADS):
         for piece, _, digest, found in prepared:
@@ -111,15 +111,15 @@ def _stream(
         yield [data for _, data, _, _ in prepared]
 
 
-def chunks_of(pieces: list[Piece]) -> Iterator[Chunk]:
+def chunks_of(pieces: list[Piece]) -> Iterator[WriteChunk]:
     for piece in pieces:
         length, stride = piece.size // piece.item_size, manifest.chunk_length(piece.item_size)
         for low in range(0, length, stride):
-            yield Chunk(piece, low, min(low + stride, length))
+            yield WriteChunk(piece, low, min(low + stride, length))
 
 
 def prepare(
-    scan: bool, batch: list[Chunk], scratch: memoryview
+    scan: bool, batch: list[WriteChunk], scratch: memoryview
 ) -> list[tuple[Piece, memoryview, str, int]]:
     """Each chunk's piece, bytes, checksum and flaws."""
     prepared = []
@@ -132,7 +132,7 @@ def prepare(
                 out = as_raw(scratch, box, piece.item_size)
                 piece.block.read(box, out)
                 scratch = scratch[out.nbytes :]
-        found = flaws_in(data, piece.info.dtype) if scan else 0
+        found = find_non_finite(data, piece.info.dtype) if scan else 0
         prepared.append((piece, data, checksum(data), found))
     return prepared
 

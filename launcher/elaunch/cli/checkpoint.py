@@ -128,7 +128,7 @@ def _export(folder: Folder, arguments: argparse.Namespace) -> int:
     loaded = export(folder, arguments.subtree, output)
     for passed_over, reason in loaded.damaged:
         complain(f"passed over {passed_over}, which is damaged: {reason}")
-    result = loaded.fitted
+    result = loaded.result
     if result.left_out:
         shown = ", ".join(result.left_out[:5])
         complain(f"left out {count(len(result.left_out), 'plain value')}, such as {shown}")

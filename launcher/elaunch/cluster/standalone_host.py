@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import elaunch
 from elaunch.agent.forkserver_process import ForkServerProcess
-from elaunch.checkpoint.fencing import why_unshared
+from elaunch.checkpoint.fencing import unshared_reason
 from elaunch.protocol.entries import Ended, Entry, Notice
 from elaunch.protocol.events import Output, Signalled
 from elaunch.protocol.plan import LaunchPlan, NodeIdentity, StandaloneConfig
@@ -38,7 +38,7 @@ class StandaloneHost:
             with contextlib.suppress(OSError):
                 os.chdir(visit.folder)
         os.environ.update(visit.variables)  # the store may need them
-        unshared = why_unshared(plan.run.checkpoints.url, plan.run.generation, visit.claim)
+        unshared = unshared_reason(plan.run.checkpoints.url, plan.run.generation, visit.claim)
         node_dir, logs = make_node_dir(), _log_folder(plan)
         run = replace(
             plan.run,

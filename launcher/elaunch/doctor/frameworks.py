@@ -4,17 +4,15 @@ import importlib.util
 import os
 from collections.abc import Iterator
 
+from elaunch import frameworks
 from elaunch.doctor import versions
 from elaunch.doctor.results import Check, Devices, Message, Result, failure, ok, warning
-from elaunch.frameworks.interface import Build
-from elaunch.frameworks.jax import build as jax_build
-from elaunch.frameworks.torch import build as torch_build
+from elaunch.frameworks.interface import FrameworkBuild
 from elaunch.protocol.text import count
 
 NAMES = ("torch", "jax")
 
 _IMPORT_LIMIT = 120.0  # from a cold network disk, it takes that long
-_BUILDS = {"torch": torch_build, "jax": jax_build}
 
 
 def is_installed(name: str) -> bool:
@@ -26,14 +24,15 @@ def check(name: str, hardware: Devices) -> Check:
     """It tells of its Devices only if the framework works."""
 
     def body() -> Iterator[Message]:
-        build = _BUILDS[name].examine()
+        build = frameworks.get(name).inspect_build()
         result = judge(name, build, hardware)
         if result.status != "failure":
             yield Devices(build.gpus, build.tpus)
         yield result
 
+    code = frameworks.get(name).device_test
     fix = (
-        f"see the whole error with `python -X faulthandler -c '{_BUILDS[name].TRIAL}'`; "
+        f"see the whole error with `python -X faulthandler -c '{code}'`; "
         f"`pip install --force-reinstall {name}` mends a broken install"
     )
     if name == "jax" and hardware.tpus:
@@ -41,7 +40,7 @@ def check(name: str, hardware: Devices) -> Check:
     return Check(name, body, fix, _IMPORT_LIMIT)
 
 
-def judge(name: str, build: Build, hardware: Devices) -> Result:
+def judge(name: str, build: FrameworkBuild, hardware: Devices) -> Result:
     found = count(build.gpus, "GPU") if build.gpus else "only the CPU"
     found = count(build.tpus, "TPU device") if build.tpus else found
     summary = f"{', '.join([build.version, *build.libraries])}; sees {found}"
@@ -61,7 +60,7 @@ def judge(name: str, build: Build, hardware: Devices) -> Result:
     return ok(name, summary)
 
 
-def _without_gpus(name: str, summary: str, build: Build, hardware: Devices) -> Result:
+def _without_gpus(name: str, summary: str, build: FrameworkBuild, hardware: Devices) -> Result:
     summary += f", but the node has {count(hardware.gpus, 'GPU')}"
     if hardware.rocm:
         return _without_amd_gpus(name, summary, build)
@@ -76,11 +75,11 @@ def _without_gpus(name: str, summary: str, build: Build, hardware: Devices) -> R
         summary += f": the driver runs CUDA {hardware.cuda}, and this build needs {build.cuda}"
         return failure(name, summary, f"upgrade NVIDIA's driver, or {install}")
     fix = "check CUDA_VISIBLE_DEVICES, and that LD_LIBRARY_PATH holds no other CUDA; "
-    fix += f"`python -c '{_BUILDS[name].TRIAL}'` shows the reason"
+    fix += f"`python -c '{frameworks.get(name).device_test}'` shows the reason"
     return failure(name, summary, fix)
 
 
-def _without_amd_gpus(name: str, summary: str, build: Build) -> Result:
+def _without_amd_gpus(name: str, summary: str, build: FrameworkBuild) -> Result:
     if not build.rocm:
         return warning(name, f"{summary}: this build is not for ROCm", f"install {name} for ROCm")
     fix = "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, and that rocminfo lists the GPUs"

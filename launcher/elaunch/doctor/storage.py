@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elaunch.checkpoint.errors import CheckpointError, StorageError
-from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.checkpoint.storage.local import LocalStore
-from elaunch.checkpoint.storage.remote import PART_BYTES
+from elaunch.checkpoint.storage import PART_BYTES, Folder, LocalStore, open_folder
 from elaunch.doctor.limits import free_space
 from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
 from elaunch.launcher.request import Request

@@ -10,9 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from elaunch.checkpoint import boxes, dtypes, reader, tree_nodes
-from elaunch.checkpoint.arrays.blocks import HostBlock, Raw, raw_dtype
-from elaunch.checkpoint.arrays.numpy_arrays import dtype_of
+from elaunch.checkpoint import boxes, reader, tree_nodes
+from elaunch.checkpoint.arrays import HostBlock, Raw, numpy_dtype, raw_dtype
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import Manifest, chunk_length
@@ -124,7 +123,7 @@ def _array_difference(one: _Array, other: _Array, measure: bool) -> str | None:
         return None
     if ours.keys() == theirs.keys() and not measure:
         return "its checksums differ"
-    whole, item_size = boxes.whole(info.shape), dtypes.item_size(info.dtype)
+    whole, item_size = boxes.whole(info.shape), info.item_size
     length, stride = boxes.volume(whole), min(chunk_length(item_size), _LONGEST_SLAB)
     spans = (boxes.span(whole, low, min(low + stride, length)) for low in range(0, length, stride))
     differing, widest = 0, 0.0
@@ -152,4 +151,4 @@ def _widest_gap(one: Raw, other: Raw, dtype: str) -> float:
 def _numbers(raw: Raw, dtype: str) -> NDArray[Any]:
     if dtype == "bfloat16":  # the top half of a float32, so it needs no ml_dtypes
         return (raw.astype(np.uint32) << 16).view(np.float32)
-    return raw.view(dtype_of(dtype)).astype(np.complex128 if "complex" in dtype else np.float64)
+    return raw.view(numpy_dtype(dtype)).astype(np.complex128 if "complex" in dtype else np.float64)

@@ -169,7 +169,7 @@ class _Template:
 
     def _fork(self) -> bool:
         """A spare is forked by way of a child that exits, so that the fork server adopts it."""
-        imports.look_ahead()
+        imports.prepare_replacements()
         ours, theirs = socket.socketpair()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # JAX warns of any fork, though it has no thread yet

@@ -38,7 +38,7 @@ def check_fallback(
     kinds = [accelerators.named(name) for name in built_for]
     wanted = [kind for kind in kinds if not kind.is_hidden(os.environ)]
     text = f"{framework} finds only the CPU" + (f" ({reason})" if reason else "")
-    found = {kind: signs for kind in wanted if (signs := _signs_of(kind))}
+    found = {kind: signs for kind in wanted if (signs := _evidence_of(kind))}
     # A script that hides the devices from one of its own programs means to.
     if was_accelerated and (strict or wanted or not kinds):
         signs = "; ".join(["an earlier attempt ran on an accelerator", *found.values()])
@@ -53,7 +53,7 @@ def check_fallback(
             link.warn_once(f"{text}: no driver shows the {count(on_bus, kind.label)}. {advice}")
 
 
-def _signs_of(kind: "Accelerator") -> str | None:
+def _evidence_of(kind: "Accelerator") -> str | None:
     """What shows that this rank should have had such a device."""
     try:
         if not (present := kind.devices()):

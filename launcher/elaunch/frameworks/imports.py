@@ -44,19 +44,19 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 def replace_everywhere(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
     """Also in the modules that have imported the function by its name."""
     name = original.__name__
-    for names in _holders(name, len(sys.modules)):
+    for names in _namespaces_with(name, len(sys.modules)):
         if names.get(name) is original:
             names[name] = replacement
 
 
-def look_ahead() -> None:
+def prepare_replacements() -> None:
     """For a template: after a fork, this search would copy a page for each module."""
     for name in _REPLACED:
-        _holders(name, len(sys.modules))
+        _namespaces_with(name, len(sys.modules))
 
 
 @functools.lru_cache(maxsize=len(_REPLACED))
-def _holders(name: str, modules: int) -> list[dict[str, Any]]:
+def _namespaces_with(name: str, modules: int) -> list[dict[str, Any]]:
     """The answer stands while the number of `modules` does."""
     # Not `vars`, which would load a lazy module.
     namespaces = (

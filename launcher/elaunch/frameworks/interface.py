@@ -16,7 +16,7 @@ from elaunch.system.status_page import StatusPage
 
 
 @dataclass(frozen=True)
-class Build:
+class FrameworkBuild:
     version: str
     libraries: tuple[str, ...]  # each with its version
     cuda: int | None  # the major version that it was built for
@@ -43,7 +43,7 @@ class RankLink(Protocol):
 class Sensor(Protocol):
     """The probe's thread calls these while the script runs."""
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         """Bring the page up to date, and say whether the rank waits in a collective."""
 
     def collectives(self) -> tuple[Collective | None, Collective | None]:
@@ -61,6 +61,7 @@ class Framework(abc.ABC):
 
     name: str
     private_apis: tuple[PrivateApi, ...]
+    device_test: str  # Python code that a user can run to see which devices the framework finds
     # It has no optimizer step to count, so each compiled call stands for a step.
     calls_are_steps = False
 
@@ -147,6 +148,12 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def fetch_scalar(self, value: Any) -> tuple[Any, Callable[[], bool]] | None:
         """Start to bring a value to the host. Returns it, and a test of whether it has arrived."""
+
+    # `elaunch doctor`
+
+    @abc.abstractmethod
+    def inspect_build(self) -> FrameworkBuild:
+        """Import the framework and run a small computation. This starts its devices."""
 
 
 def fingerprint(data: bytes) -> str:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from elaunch.checkpoint import fencing
 from elaunch.checkpoint.errors import CheckpointError, StorageError
-from elaunch.checkpoint.fencing import why_unshared
+from elaunch.checkpoint.fencing import unshared_reason
 from elaunch.checkpoint.storage import open_folder
 from elaunch.cluster import embedded
 from elaunch.config.experiment import SettingDifference, differences
@@ -207,7 +207,7 @@ class _Follower:
             start_from=ours.start_from,
             snapshot_memory=(ours if both else theirs.checkpoints).snapshot_memory,
         )
-        unshared = why_unshared(ours.url, theirs.generation, job_spec.claim)
+        unshared = unshared_reason(ours.url, theirs.generation, job_spec.claim)
         self._generation = theirs.generation
         run = replace(
             theirs,
@@ -227,7 +227,7 @@ class _Follower:
             return
         self._looked = time.monotonic()
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
-            if word := fencing.read_ending(open_folder(self._own.run.checkpoints.url)):
+            if word := fencing.read_end_record(open_folder(self._own.run.checkpoints.url)):
                 left = msgspec.json.decode(word, type=HeadEndRecord)
                 # A node that came too late knows no generation.
                 if left.generation == self._generation or left.time > self._own.run.launched:

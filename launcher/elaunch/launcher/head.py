@@ -227,7 +227,7 @@ class _Head:
         with contextlib.suppress(CheckpointError):
             root = open_folder(plan.run.checkpoints.url)
             word = HeadEndRecord(plan.run.generation, time.time(), shown)
-            fencing.write_ending(root, plan.run.generation, msgspec.json.encode(word))
+            fencing.write_end_record(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
         path = self._request.run_dir / entries.stacks_file(attempt)

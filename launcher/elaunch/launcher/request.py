@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch.checkpoint.storage.folder import is_local
+from elaunch.checkpoint.storage import is_local
 from elaunch.config import cause_files, monitoring, overrides, parsing, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.config.experiment import digest

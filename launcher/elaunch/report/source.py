@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elaunch.checkpoint.errors import CheckpointError
-from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.checkpoint.storage.local import LocalStore
+from elaunch.checkpoint.storage import Folder, LocalStore, open_folder
 from elaunch.journal import jsonl, status
 from elaunch.journal.mirror import Mirror
 from elaunch.protocol.errors import UsageError

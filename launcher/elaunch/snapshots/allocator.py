@@ -67,7 +67,7 @@ class SlotMemory:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.touched = 0
         self.index_size = 0
-        self.opened: image.Opened | None = None  # as it was last sealed
+        self.opened: image.OpenImage | None = None  # as it was last sealed
         self._given_up = False
         self._file = open(memfd_create("elaunch-snapshot"), "r+b", buffering=0)  # noqa: SIM115
         self._file.truncate(offset_of(len(sizes)))
@@ -98,12 +98,12 @@ class SlotMemory:
         if not all(part.intact for part in filled):
             raise DamagedCheckpoint("the state was changed while it was being copied")
         regions = [
-            sealing.Region(
+            sealing.FilledRegion(
                 offset_of(rank), memoryview(region)[: it.size], it.data_size, it.audits, it.typical
             )
             for rank, (region, it) in enumerate(zip(self._regions, filled, strict=True))
         ]
-        self.opened = image.Opened(self.fileno(), sealing.seal(regions, each))
+        self.opened = image.OpenImage(self.fileno(), sealing.seal(regions, each))
         self.index_size = image.write_index(self.fileno(), self.opened.image)
 
     def give_up(self) -> None:

@@ -18,8 +18,8 @@ class Backup:
         self.attempt, self.index_size = attempt, len(index)
         self._file = open(memfd_create("elaunch-copy"), "r+b", buffering=0)  # noqa: SIM115
         os.pwrite(self.fileno(), index, 0)
-        os.pwrite(self.fileno(), data, image.COPY_START)
-        self.opened: image.Opened | None = image.open_image(self.fileno(), self.index_size)
+        os.pwrite(self.fileno(), data, image.BACKUP_DATA_OFFSET)
+        self.opened: image.OpenImage | None = image.open_image(self.fileno(), self.index_size)
 
     def fileno(self) -> int:
         return self._file.fileno()

@@ -11,26 +11,26 @@ from elaunch.checkpoint import replicas, saving
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import NoCheckpoint
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest
-from elaunch.checkpoint.saving import Part
+from elaunch.checkpoint.saving import RankPart
 from elaunch.checkpoint.tree_nodes import Node
-from elaunch.snapshots.image import WHOLE, Audit, Label
+from elaunch.snapshots.image import DEVICE_DIGEST, ReplicaCheck, SnapshotMetadata
 
 
-class Tree(msgspec.Struct, frozen=True):
+class CatalogTree(msgspec.Struct, frozen=True):
     """As rank 0 has it."""
 
     shape: msgspec.Raw
     extras: Node
-    label: Label
+    label: SnapshotMetadata
 
 
 class Catalog(msgspec.Struct, frozen=True):
     step: int
     first_rank: int | None  # None: of the common files
-    parts: list[Part]  # by local rank
+    parts: list[RankPart]  # by local rank
     arrays: dict[str, ArrayInfo]  # those with shards here
-    tree: Tree | None
-    audits: list[tuple[int, Audit]]  # by rank, of pieces that other nodes may hold
+    tree: CatalogTree | None
+    audits: list[tuple[int, ReplicaCheck]]  # by rank, of pieces that other nodes may hold
 
     def as_manifest(self) -> Manifest:
         """Enough of one to read these files by."""
@@ -57,10 +57,10 @@ decode = msgspec.msgpack.Decoder(Catalog).decode
 def encode(
     step: int,
     first_rank: int | None,
-    parts: list[Part],
+    parts: list[RankPart],
     shared: Mapping[str, ArrayInfo],
-    tree: Tree | None = None,
-    audits: Iterable[tuple[int, Audit]] = (),
+    tree: CatalogTree | None = None,
+    audits: Iterable[tuple[int, ReplicaCheck]] = (),
 ) -> bytes:
     arrays = {
         name: part.private.get(name) or shared[name] for part in parts for name, _ in part.shards
@@ -69,17 +69,17 @@ def encode(
 
 
 def compare(
-    audits: list[tuple[int, Audit]], parts: Iterable[tuple[int, Part]]
-) -> list[tuple[int, Audit]]:
+    audits: list[tuple[int, ReplicaCheck]], parts: Iterable[tuple[int, RankPart]]
+) -> list[tuple[int, ReplicaCheck]]:
     """Both are by rank. Raises ReplicaMismatch, and returns what other nodes' pieces may need:
     one digest of each piece, and the checksums of pieces that are not among these parts."""
-    digests: dict[tuple[str, Box], tuple[int, Audit]] = {}
+    digests: dict[tuple[str, Box], tuple[int, ReplicaCheck]] = {}
     for rank, audit in audits:
-        if audit[2] == WHOLE:
+        if audit[2] == DEVICE_DIGEST:
             other, first = digests.setdefault(audit[:2], (rank, audit))
             if first != audit:
                 raise replicas.mismatch([audit[0]], rank, other)
-    audits = [(rank, audit) for rank, audit in audits if audit[2] != WHOLE]
+    audits = [(rank, audit) for rank, audit in audits if audit[2] != DEVICE_DIGEST]
     copied = {
         (name, shard.box): (rank, shard.checksums)
         for rank, part in (parts if audits else ())
@@ -104,5 +104,5 @@ def assemble(encoded: Iterable[bytes]) -> Manifest:
     for own, alike in zip(parts, common.parts, strict=False):
         own.files.update(alike.files)
         own.shards.extend(alike.shards)
-    shape = msgspec.msgpack.decode(tree.shape, type=replicas.Shape)
-    return tree.label.put_on(saving.merge(shape, tree.extras, parts))
+    shape = msgspec.msgpack.decode(tree.shape, type=replicas.TreeStructure)
+    return tree.label.apply_to(saving.merge(shape, tree.extras, parts))

@@ -88,7 +88,7 @@ class SnapshotClient:
         region.memory[layout.data_size : layout.size] = layout.contents
         self._taken += 1
         sampled = proven and not due
-        audits = copying.audit(layout, self._taken if sampled else 0, step)
+        audits = copying.replica_checks(layout, self._taken if sampled else 0, step)
         filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
         stalls: list[float] = []
 
@@ -109,7 +109,7 @@ class SnapshotClient:
             self._page.add_saving(self._copier.wait())
 
     @contextlib.contextmanager
-    def recall(self) -> Iterator[gathering.Gathered]:
+    def recall(self) -> Iterator[gathering.GatheredSnapshot]:
         """Raises NoCheckpoint, on every rank, if a part of the snapshot has been given up."""
         reply = self._ask(messages.Recall())
         recalled = reply if isinstance(reply, messages.Recalled) else messages.Recalled(0, [])

@@ -10,16 +10,22 @@ from typing import Protocol
 import msgspec
 
 from elaunch.checkpoint import boxes, device_digests, pipeline, replicas, write_plan, writer
-from elaunch.checkpoint.arrays.blocks import Block, Raw, as_raw
+from elaunch.checkpoint.arrays import Block, Raw, as_raw
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.flatten import FlatTree
 from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.write_plan import Piece
-from elaunch.snapshots.image import WHOLE, Audit, Contents, Label, file_starts
+from elaunch.snapshots.image import (
+    DEVICE_DIGEST,
+    RegionContents,
+    ReplicaCheck,
+    SnapshotMetadata,
+    file_starts,
+)
 
 _IN_FLIGHT = 3  # reads from each device, so that it is busy while the host moves an earlier one
-_AUDITED_SHARE = 8  # a rank checksums one byte of replicas for this many that it copies,
-_LEAST_AUDITED = 1 << 20  # or at least these
+_CHECK_ONE_IN = 8  # a rank checksums one byte of replicas for this many that it copies,
+_MIN_CHECKED_BYTES = 1 << 20  # or at least these
 
 Placed = list[tuple[Piece, int]]  # with their offsets in the region
 _Reads = collections.deque[tuple[Block, Box, Raw]]
@@ -57,8 +63,10 @@ class Layout:
         return self.data_size + len(self.contents)
 
 
-def layout_of(outline: FlatTree, world_size: int, per_node: int, label: Label | None) -> Layout:
-    common, own = write_plan.shares_on_node(outline.leaves, outline.rank, world_size, per_node)
+def layout_of(
+    outline: FlatTree, world_size: int, per_node: int, label: SnapshotMetadata | None
+) -> Layout:
+    common, own = write_plan.plan_node_writes(outline.leaves, outline.rank, world_size, per_node)
     common_files = write_plan.into_files(common.mine)
     files = [*common_files, *write_plan.into_files(own.mine)]
     *starts, end = file_starts(sum(piece.size for piece in pieces) for pieces in files)
@@ -67,8 +75,8 @@ def layout_of(outline: FlatTree, world_size: int, per_node: int, label: Label | 
         for piece in pieces:
             placed.append((piece, offset))
             offset += piece.size
-    contents = Contents(
-        msgspec.Raw(msgspec.msgpack.encode(replicas.shape_of(outline))),
+    contents = RegionContents(
+        msgspec.Raw(msgspec.msgpack.encode(replicas.structure_of(outline))),
         outline.extras,
         outline.own,
         outline.private_arrays(),
@@ -110,7 +118,7 @@ def _read_all(queue: _Reads) -> None:
         block.read(box, out)
 
 
-def audit(layout: Layout, turn: int, step: int) -> list[Audit]:
+def replica_checks(layout: Layout, turn: int, step: int) -> list[ReplicaCheck]:
     """What shows the replicas to be alike: all at turn 0, and after that another sample each turn.
 
     A piece that its device can summarize is not read. All of its holders must then choose it
@@ -119,14 +127,14 @@ def audit(layout: Layout, turn: int, step: int) -> list[Audit]:
     summarized = [
         piece
         for piece in (*layout.shared, *layout.replicas)
-        if device_digests.is_offered(piece) and (not turn or _is_drawn(piece, step))
+        if device_digests.can_summarize(piece) and (not turn or _is_sampled(piece, step))
     ]
     digests = device_digests.digests_of(summarized)
-    audits = [(piece.array, piece.box, WHOLE, digest) for piece, digest in digests.items()]
-    allowed = max(layout.data_size // _AUDITED_SHARE, _LEAST_AUDITED)
+    audits = [(piece.array, piece.box, DEVICE_DIGEST, digest) for piece, digest in digests.items()]
+    allowed = max(layout.data_size // _CHECK_ONE_IN, _MIN_CHECKED_BYTES)
     size = sum(piece.size for piece in layout.replicas)
     stride = max(1, math.ceil(size / allowed)) if turn else 1
-    others = [piece for piece in layout.replicas if not device_digests.is_offered(piece)]
+    others = [piece for piece in layout.replicas if not device_digests.can_summarize(piece)]
     scratch = pipeline.scratch(1)
     return audits + [
         (chunk.piece.array, chunk.piece.box, chunk.number(), digest)
@@ -135,6 +143,6 @@ def audit(layout: Layout, turn: int, step: int) -> list[Audit]:
     ]
 
 
-def _is_drawn(piece: Piece, step: int) -> bool:
+def _is_sampled(piece: Piece, step: int) -> bool:
     """Not `step % n`, which a period of snapshots could keep at one value."""
-    return int(checksum(f"{step} {piece.array} {piece.box}".encode()), 16) % _AUDITED_SHARE == 0
+    return int(checksum(f"{step} {piece.array} {piece.box}".encode()), 16) % _CHECK_ONE_IN == 0

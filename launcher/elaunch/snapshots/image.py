@@ -10,19 +10,18 @@ import msgspec
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.finite import AllowedNonFinite
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest, Origin
-from elaunch.checkpoint.storage import Folder
-from elaunch.checkpoint.storage.local import transfer
+from elaunch.checkpoint.storage import Folder, transfer
 from elaunch.checkpoint.tree_nodes import Node
 
 _ALIGNMENT = 64
 
 # Of a replica that another rank copied: the array, the box, a chunk's number and its checksum.
-Audit: TypeAlias = tuple[str, Box, int, str]
+ReplicaCheck: TypeAlias = tuple[str, Box, int, str]
 # In place of the number: a digest of the whole piece, from a device. Every holder gives one.
-WHOLE = -1
+DEVICE_DIGEST = -1
 
 
-class Label(msgspec.Struct, frozen=True):
+class SnapshotMetadata(msgspec.Struct, frozen=True):
     """What only a node's first rank tells."""
 
     step: int
@@ -32,20 +31,20 @@ class Label(msgspec.Struct, frozen=True):
     allowance: AllowedNonFinite | None  # None: anything may be non-finite
     rank: int = 0
 
-    def put_on(self, stored: Manifest) -> Manifest:
+    def apply_to(self, stored: Manifest) -> Manifest:
         return msgspec.structs.replace(
             stored, step=self.step, origin=self.origin, skipped=self.skipped
         )
 
 
-class Contents(msgspec.Struct, frozen=True):
+class RegionContents(msgspec.Struct, frozen=True):
     shape: msgspec.Raw  # a `replicas.Shape`; equal bytes need not be decoded for each rank
     extras: Node
     own: dict[str, Node]
     private: dict[str, ArrayInfo]
     files: list[list[tuple[str, Box]]]
     common_files: int  # the first of those, which every node has
-    label: Label | None
+    label: SnapshotMetadata | None
 
 
 def file_starts(sizes: Iterable[int]) -> Iterator[int]:
@@ -59,10 +58,10 @@ def file_starts(sizes: Iterable[int]) -> Iterator[int]:
 
 Read = Callable[[str, int, Sequence[memoryview]], None]  # a file, from an offset, into buffers
 
-COPY_START = 1 << 30  # where the data lies in a copy's memory file
+BACKUP_DATA_OFFSET = 1 << 30  # where the data lies in a copy's memory file
 
 
-class Stretch(msgspec.Struct, frozen=True):
+class ImageFile(msgspec.Struct, frozen=True):
     """One data file: its header, and where in the memory file the rest of it lies."""
 
     header: bytes
@@ -72,14 +71,14 @@ class Stretch(msgspec.Struct, frozen=True):
 
 
 class Image(msgspec.Struct, frozen=True):
-    files: dict[str, Stretch]
+    files: dict[str, ImageFile]
     own: bytes  # a catalog
     common: bytes | None  # a catalog; None in the copy of another node's own files
     digest: str = ""  # of all that should be the same on every node
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenImage:
     descriptor: int
     image: Image
 
@@ -91,14 +90,14 @@ class Opened:
         else:
             transfer(os.preadv, self.descriptor, buffers, file.offset + offset - len(file.header))
 
-    def copy_of_own(self, limit: int) -> tuple[bytes, bytes] | None:
+    def make_backup(self, limit: int) -> tuple[bytes, bytes] | None:
         """The index and the data of an image of just the own files, unless they are too large."""
         own = {name: file for name, file in self.image.files.items() if file.is_own}
         if len(self.image.own) + sum(file.size for file in own.values()) > limit:
             return None
         data, files = bytearray(), {}
         for name, file in own.items():
-            files[name] = msgspec.structs.replace(file, offset=COPY_START + len(data))
+            files[name] = msgspec.structs.replace(file, offset=BACKUP_DATA_OFFSET + len(data))
             data += os.pread(self.descriptor, file.size - len(file.header), file.offset)
         return msgspec.msgpack.encode(Image(files, self.image.own, None)), bytes(data)
 
@@ -108,10 +107,10 @@ def write_index(descriptor: int, image: Image) -> int:
     return transfer(os.pwritev, descriptor, [memoryview(msgspec.msgpack.encode(image))], 0)
 
 
-def open_image(descriptor: int, index_size: int) -> Opened:
+def open_image(descriptor: int, index_size: int) -> OpenImage:
     """Raises ValueError if the memory has been given up."""
     index = os.pread(descriptor, index_size, 0)
-    return Opened(descriptor, msgspec.msgpack.decode(index, type=Image))
+    return OpenImage(descriptor, msgspec.msgpack.decode(index, type=Image))
 
 
 def folder_of(read: Read) -> Folder:

@@ -304,7 +304,7 @@ class SnapshotServer:
         if (
             backup_node is None
             or opened is None
-            or (copy := opened.copy_of_own(backups.LARGEST)) is None
+            or (copy := opened.make_backup(backups.LARGEST)) is None
         ):
             return
         slot.copied = None

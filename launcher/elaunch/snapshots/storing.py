@@ -10,7 +10,7 @@ import msgspec
 
 from elaunch.checkpoint import manifest, reader, saving, step_folders
 from elaunch.checkpoint.errors import CheckpointError, StorageError, Superseded
-from elaunch.checkpoint.pruning import Keep, Pruner
+from elaunch.checkpoint.pruning import Pruner, RetentionPolicy
 from elaunch.checkpoint.saving import commit_step
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.snapshots import catalog, image
@@ -19,15 +19,15 @@ _FILE_NUMBER = re.compile(r"\d+(?=\.safetensors$)")
 _NUMBERS_PER_TRY = 1000
 
 
-class Storer:
+class SnapshotWriter:
     """`tries` counts the earlier writes of the same snapshot."""
 
-    def __init__(self, url: str, keep: Keep, attempt: Callable[[], int]) -> None:
+    def __init__(self, url: str, keep: RetentionPolicy, attempt: Callable[[], int]) -> None:
         """`attempt` tells the run's current one, in whose name a step is committed."""
         self._root, self._attempt = open_folder(url), attempt
         self._pruner = Pruner(self._root, keep)
 
-    def upload(self, source: image.Opened, turn: tuple[int, int], tries: int) -> list[bytes]:
+    def upload(self, source: image.OpenImage, turn: tuple[int, int], tries: int) -> list[bytes]:
         """Write the image's own files, and of the common ones each `turn[1]`th from `turn[0]`.
 
         Every byte is checked on its way. Returns the catalogs that the commit needs from here.
@@ -71,7 +71,7 @@ class Storer:
             raise
 
     def _commit(self, stored: manifest.Manifest) -> str | None:
-        author, attempt = step_folders.author_of(next(iter(stored.files), "")), self._attempt()
+        author, attempt = step_folders.save_id_of(next(iter(stored.files), "")), self._attempt()
         assert stored.origin
         author = author or step_folders.SaveId(stored.origin.generation, stored.origin.attempt, 0)
         while True:

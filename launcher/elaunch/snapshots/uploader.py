@@ -22,7 +22,7 @@ from elaunch.system.channel import Channel
 from elaunch.system.redaction import redact
 
 if TYPE_CHECKING:
-    from elaunch.snapshots.storing import Storer
+    from elaunch.snapshots.storing import SnapshotWriter
 
 
 class WriteFiles(Message, frozen=True):
@@ -108,8 +108,8 @@ def _start(
 
 
 def main() -> None:
-    from elaunch.checkpoint.pruning import Keep
-    from elaunch.snapshots.storing import Storer
+    from elaunch.checkpoint.pruning import RetentionPolicy
+    from elaunch.snapshots.storing import SnapshotWriter
 
     processes.die_with_parent()
     snapshot_server: Channel[UploadTask | CommitAs] = Channel(
@@ -128,7 +128,9 @@ def main() -> None:
             work = task.work
             descriptors = snapshot_server.take_descriptors(len(getattr(work, "index_sizes", ())))
             try:
-                storer = storer or Storer(task.settings.url, Keep.of(task.settings), attempt)
+                storer = storer or SnapshotWriter(
+                    task.settings.url, RetentionPolicy.of(task.settings), attempt
+                )
                 done = _carry_out(storer, work, descriptors)
             except Exception as error:  # the ranks try again, and know what to make of it
                 done = UploadResult(redact(encodable(str(error) or repr(error))))
@@ -137,7 +139,9 @@ def main() -> None:
             snapshot_server.send(done)
 
 
-def _carry_out(storer: "Storer", work: WriteFiles | Commit, descriptors: list[int]) -> UploadResult:
+def _carry_out(
+    storer: "SnapshotWriter", work: WriteFiles | Commit, descriptors: list[int]
+) -> UploadResult:
     from elaunch.snapshots.image import open_image
 
     if isinstance(work, Commit):

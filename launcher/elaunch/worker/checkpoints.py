@@ -10,16 +10,16 @@ from elaunch.checkpoint import errors, fencing, pipeline, saving, step_folders
 from elaunch.checkpoint.flatten import FlatTree, flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
-from elaunch.checkpoint.pruning import Keep, Pruner
+from elaunch.checkpoint.pruning import Pruner, RetentionPolicy
 from elaunch.checkpoint.saving import commit_step
 from elaunch.checkpoint.storage import open_folder
-from elaunch.checkpoint.wrappers import PerRank
+from elaunch.checkpoint.tree_nodes import PerRank
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import SAVING, Saved, WorldSizeBounds
 from elaunch.protocol.plan import RankContext
 from elaunch.snapshots import copying
 from elaunch.snapshots.client import SnapshotClient
-from elaunch.snapshots.image import Label
+from elaunch.snapshots.image import SnapshotMetadata
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import rng
 from elaunch.worker.devices import wait_for_devices
@@ -46,7 +46,7 @@ class Checkpointer:
         if rank_context.run.unshared:
             raise UsageError(rank_context.run.unshared)
         self._root = open_folder(settings.url)
-        self._pruner = Pruner(self._root, Keep.of(settings))
+        self._pruner = Pruner(self._root, RetentionPolicy.of(settings))
         self._saves = 0
         self._has_saved = False
         self._claim = fencing.AttemptClaim(
@@ -195,7 +195,7 @@ class Checkpointer:
         def commit(stored: Manifest) -> None:
             label = self._label(step, metrics)
             try:
-                warning = commit_step(self._root, self._pruner, author, label.put_on(stored))
+                warning = commit_step(self._root, self._pruner, author, label.apply_to(stored))
             except errors.Superseded:
                 saving.discard(folder, author.prefix)
                 raise
@@ -205,9 +205,9 @@ class Checkpointer:
         self._group.lead(self._claim.make, None)
         outline = self._group.together(lambda: self._outline(state, self._extras()))
         vet = self.health.vet if self.health.enabled else None
-        return saving.save_outline(outline, folder, author.prefix, self._group, commit, vet)
+        return saving.save_tree(outline, folder, author.prefix, self._group, commit, vet)
 
-    @pipeline.collector_paused()
+    @pipeline.gc_paused()
     def _snapshot(self, step: int, state: Any, metrics: dict[str, Any], due: bool) -> bool:
         assert self._snapshots
         if due:  # all ranks count these alike; any other snapshot, some may miss
@@ -229,7 +229,7 @@ class Checkpointer:
             self._link.send(WorldSizeBounds(group.size, group.size, why))
         return outline
 
-    def _label(self, step: int, metrics: dict[str, Any]) -> Label:
+    def _label(self, step: int, metrics: dict[str, Any]) -> SnapshotMetadata:
         run, values = self._run, metric_values.read(metrics).items()
         finite = {name: value if math.isfinite(value) else None for name, value in values}
         origin = Origin(
@@ -237,7 +237,7 @@ class Checkpointer:
         )
         skipped = sorted(each for each in self._skipped if each < step)
         allowance = self.health.allowance() if self.health.enabled else None
-        return Label(step, self._saves, origin, skipped, allowance, self._group.rank)
+        return SnapshotMetadata(step, self._saves, origin, skipped, allowance, self._group.rank)
 
     def _replicas_proven(self) -> bool:
         return self._has_saved or self._link.page.snapshot_step > 0

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from elaunch.checkpoint import saving
 from elaunch.checkpoint.errors import NonFinite
-from elaunch.checkpoint.finite import AllowedNonFinite, Flaws, NonFiniteValue, path_of
+from elaunch.checkpoint.finite import AllowedNonFinite, NonFiniteArrays, NonFiniteValue, path_of
 from elaunch.checkpoint.flatten import FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.protocol.events import NonFiniteState
@@ -24,7 +24,7 @@ class FiniteCheck:
 
     def __init__(self, group: Group, link: AgentLink, exempt: tuple[str, ...]) -> None:
         # The infinities of the run's first commit, which are there by design.
-        self.infinities: Flaws | None = None
+        self.infinities: NonFiniteArrays | None = None
         self.enabled = "*" not in exempt
         self.clean_step = 0  # the state was finite after this many
         self._group, self._link, self._exempt = group, link, exempt
@@ -41,19 +41,22 @@ class FiniteCheck:
         """Raises NonFinite on every rank."""
         group = self._group
 
-        def conclude(by_rank: list[Flaws]) -> Flaws:
+        def conclude(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
             if self.infinities is None:
                 self.infinities = _infinities_of(by_rank)
             self.vet(by_rank)
             return self.infinities
 
         self.infinities = group.collect(
-            lambda: saving.flaws_of(outline, group), Flaws, conclude, Flaws
+            lambda: saving.scan_non_finite(outline, group),
+            NonFiniteArrays,
+            conclude,
+            NonFiniteArrays,
         )
 
-    def vet(self, by_rank: list[Flaws]) -> None:
+    def vet(self, by_rank: list[NonFiniteArrays]) -> None:
         """On the leader, with what each rank found."""
-        new = [self.allowance().beyond(flaws) for flaws in by_rank]
+        new = [self.allowance().unexpected(flaws) for flaws in by_rank]
         self._flawed_ranks = [rank for rank, flaws in enumerate(new) if flaws]
         if self._flawed_ranks:
             merged = {name: flaw for flaws in new for name, flaw in flaws.items()}
@@ -105,8 +108,8 @@ class FiniteCheck:
         return NonFiniteState(summary, culprits, step, (low, last), tuple(sorted(probes)))
 
 
-def _infinities_of(by_rank: list[Flaws]) -> Flaws:
-    merged: Flaws = {}
+def _infinities_of(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
+    merged: NonFiniteArrays = {}
     for flaws in by_rank:
         for name, found in flaws.items():
             merged[path_of(name)] = merged.get(path_of(name), 0) | int(found & _INFINITIES)

@@ -89,7 +89,7 @@ class ProbeThread:
     def _look(self) -> None:
         page, waiting = self._link.page, False
         for framework, sensor in self._sensors:
-            waiting |= bool(self._ask(framework, sensor.look))
+            waiting |= bool(self._ask(framework, sensor.poll))
         page.count_poll(waiting)
         if not self._told_settings:
             with contextlib.suppress(Exception):

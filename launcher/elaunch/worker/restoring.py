@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from elaunch.checkpoint import errors, loading, step_folders, tree_nodes
 from elaunch.checkpoint.fencing import AttemptClaim
-from elaunch.checkpoint.finite import Flaws
+from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.load_plan import Build, LoadPlanner
+from elaunch.checkpoint.load_plan import Builder, LoadPlanner
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.protocol.entries import FROM_MEMORY
@@ -26,7 +26,7 @@ class Resumption:
     state: Any
     step: int
     streams: dict[str, Any] | None
-    infinities: Flaws | None
+    infinities: NonFiniteArrays | None
     skipped: frozenset[int]
     finish: step_folders.FinishMarker | None
     from_memory: bool
@@ -34,9 +34,9 @@ class Resumption:
 
 
 class _Builds(NamedTuple):
-    state: Build
-    streams: Build
-    infinities: Build
+    state: Builder
+    streams: Builder
+    infinities: Builder
 
 
 _Fit: TypeAlias = Callable[[Folder, Manifest, LoadPlanner], _Builds]
@@ -100,14 +100,14 @@ class Restorer:
                 return resumption
 
     def _restore(self, like: Any) -> Resumption | None:
-        def fit(folder: Folder, stored: Manifest, fitter: LoadPlanner) -> _Builds:
+        def fit(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _Builds:
             extras = dict(tree_nodes.children(stored.extras))
             ranks = dict(tree_nodes.children(extras.get("streams")))
             # A rank that the stored run did not have keeps the streams that its script seeded.
             return _Builds(
-                state=fitter.fit(stored.tree, like),
-                streams=fitter.fit(ranks.get(str(self._group.rank)), None),
-                infinities=fitter.fit(extras.get("infinities"), None),
+                state=planner.plan(stored.tree, like),
+                streams=planner.plan(ranks.get(str(self._group.rank)), None),
+                infinities=planner.plan(extras.get("infinities"), None),
             )
 
         with (
@@ -154,11 +154,11 @@ class Restorer:
             return None
 
     def _from_storage(self, fit: _Fit) -> _Found | None:
-        def fit_a_step(folder: Folder, stored: Manifest, fitter: LoadPlanner) -> _Builds:
+        def fit_a_step(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _Builds:
             if own and stored.step != step_folders.step_of(folder):
                 held = "no job's step" if stored.step is None else f"step {stored.step}"
                 raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
-            return fit(folder, stored, fitter)
+            return fit(folder, stored, planner)
 
         source = self.take_over()
         if source is None:
@@ -168,7 +168,7 @@ class Restorer:
         finish = self._group.lead(
             lambda: self._settle(loaded, own), step_folders.FinishMarker | None
         )
-        return _Found(loaded.manifest, loaded.fitted, str(loaded.folder), finish, is_stored=own)
+        return _Found(loaded.manifest, loaded.result, str(loaded.folder), finish, is_stored=own)
 
     def _settle(self, loaded: loading.Loaded[Any], own: bool) -> step_folders.FinishMarker | None:
         # Only now, with a good one in hand: a folder left empty would start the run over.
@@ -178,7 +178,7 @@ class Restorer:
                 self._claim.require_newest()
                 kept = f"; it is kept as {step_folders.set_aside_damaged(self._root, folder).name}"
             self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
-        return step_folders.finish_of(loaded.folder) if own else None
+        return step_folders.read_finish_marker(loaded.folder) if own else None
 
 
 @contextlib.contextmanager

@@ -10,19 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays import numpy_arrays
-from elaunch.checkpoint.arrays.blocks import Block, HostBlock, Target, info_of
+from elaunch.checkpoint.arrays import Block, HostBlock, Target, dtype_name, info_of, numpy_dtype
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.frameworks.jax import private_apis as apis
-from elaunch.frameworks.jax.config_isolation import current_mesh, shielded
+from elaunch.frameworks.jax.config_isolation import current_mesh, with_default_config
 from elaunch.frameworks.jax.device_blocks import (
     JaxDeviceBlock,
     alias_of,
     as_numpy,
-    is_wide,
     memory_of,
+    needs_x64,
 )
 from elaunch.frameworks.jax.kv_store import rank_of
 from elaunch.frameworks.private_apis import attach, failed
@@ -38,7 +37,7 @@ def describe(array: Any) -> ArrayInfo:
         concrete = isinstance(array, jax.Array)
         prng = str(jax.random.key_impl(array)) if concrete else str(array.dtype)
         return ArrayInfo("jax", data.dtype.name, data.shape, prng=prng)
-    return info_of("jax", numpy_arrays.name_of(array.dtype), array.shape, weak=array.weak_type)
+    return info_of("jax", dtype_name(array.dtype), array.shape, weak=array.weak_type)
 
 
 def identity(array: Any) -> Hashable | None:
@@ -92,7 +91,7 @@ def target_like(array: Any, info: ArrayInfo) -> Target:
     if not exists:  # otherwise the script made it with 64-bit types on, if only for a moment
         _require_dtype(info)
     data = _data_of(array) if exists else array
-    sharding, dtype = _concrete(data.sharding), numpy_arrays.dtype_of(info.dtype)
+    sharding, dtype = _concrete(data.sharding), numpy_dtype(info.dtype)
     if sharding is None:
         return _uncommitted_target(info, _default_device())
     # An uncommitted array must stay so, or jit would refuse it beside arrays on a mesh.
@@ -113,10 +112,10 @@ def target_like(array: Any, info: ArrayInfo) -> Target:
             for device in devices:
                 pieces.append(jax.device_put(piece, memory_of(device, kind)))
         whole = jax.make_array_from_single_device_arrays(info.shape, sharding, pieces, dtype=dtype)
-        return _dress(whole, info)
+        return _restore_type(whole, info)
 
     blocks = [part.blocks[0] for part in parts.values()]
-    return Target(blocks, lambda: shielded(finish, x64=is_wide(dtype)))
+    return Target(blocks, lambda: with_default_config(finish, x64=needs_x64(dtype)))
 
 
 def new_target(info: ArrayInfo, beside: Any) -> Target:
@@ -125,20 +124,20 @@ def new_target(info: ArrayInfo, beside: Any) -> Target:
 
 
 def _uncommitted_target(info: ArrayInfo, device: Any) -> Target:
-    dtype = numpy_arrays.dtype_of(info.dtype)
+    dtype = numpy_dtype(info.dtype)
     part = _allocate(boxes.whole(info.shape), dtype, device)
 
     def finish() -> Any:
-        return _dress(jax.device_put(part.finish()), info)
+        return _restore_type(jax.device_put(part.finish()), info)
 
-    return Target(part.blocks, lambda: shielded(finish, device, is_wide(dtype)))
+    return Target(part.blocks, lambda: with_default_config(finish, device, needs_x64(dtype)))
 
 
 def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None) -> Target:
     """It is finished as a NumPy array, or as an uncommitted one on `device`."""
     shape = boxes.shape_of(box)
     if not (on_host(device) or _is_offloaded(device, memory_kind)):
-        zeros = shielded(lambda: jnp.zeros(shape, dtype), device, is_wide(dtype))
+        zeros = with_default_config(lambda: jnp.zeros(shape, dtype), device, needs_x64(dtype))
         block = JaxDeviceBlock(box, None, zeros)
         return Target([block], lambda: block.data)
     memory = np.empty(boxes.volume(box) * dtype.itemsize + _ALIGNMENT, np.uint8)
@@ -147,7 +146,7 @@ def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None)
 
 
 def _require_dtype(info: ArrayInfo) -> None:
-    dtype = numpy_arrays.dtype_of(info.dtype)
+    dtype = numpy_dtype(info.dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise CheckpointError(f"the checkpoint holds {dtype} JAX arrays; set jax_enable_x64")
 
@@ -164,10 +163,10 @@ def _is_offloaded(device: Any, memory_kind: str | None) -> bool:
 
 
 def _data_of(array: jax.Array) -> jax.Array:
-    return shielded(lambda: jax.random.key_data(array)) if _is_key(array) else array
+    return with_default_config(lambda: jax.random.key_data(array)) if _is_key(array) else array
 
 
-def _dress(array: jax.Array, info: ArrayInfo) -> Any:
+def _restore_type(array: jax.Array, info: ArrayInfo) -> Any:
     """Give raw data back its key type or its weak type."""
     if info.prng:
         try:
@@ -201,7 +200,9 @@ def _concrete(sharding: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _key_data_shape(shape: tuple[int, ...], dtype: Any) -> Any:
-    return shielded(lambda: jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype)))
+    return with_default_config(
+        lambda: jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+    )
 
 
 def _is_key(array: Any) -> bool:

@@ -14,13 +14,13 @@ from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.private_apis import attach, failed
 
 
-def mend(jax: Any) -> None:
+def patch(jax: Any) -> None:
     cache, compiler = (sys.modules.get(f"jax._src.{n}") for n in ("compilation_cache", "compiler"))
-    attach(apis.CACHE_READS, lambda: _remove_torn_entries(cache))
+    attach(apis.CACHE_READS, lambda: _remove_truncated_entries(cache))
     attach(apis.CACHE_WRITES, lambda: _write_on_every_cpu_rank(jax, cache, compiler))
 
 
-def _remove_torn_entries(cache: Any) -> None:
+def _remove_truncated_entries(cache: Any) -> None:
     """The compile that follows then writes the entry anew."""
     read = cache.get_executable_and_time
 

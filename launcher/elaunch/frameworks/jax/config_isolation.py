@@ -33,7 +33,7 @@ _SETTINGS = [(getattr(jax, name), to) for name, to in _DEFAULTS.items() if hasat
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # moved in 0.8
 
 
-def shielded(work: Callable[[], T], device: Any = None, x64: bool = False) -> T:
+def with_default_config(work: Callable[[], T], device: Any = None, x64: bool = False) -> T:
     """Call `work` under JAX's default settings.
 
     Arrays that are not committed stay on `device`, and new ones are made there. With `x64`,

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from elaunch.checkpoint import boxes, device_digests
-from elaunch.checkpoint.arrays.blocks import Block, Holders, Raw, Summary
+from elaunch.checkpoint.arrays import Block, Holders, Raw, Summary
 from elaunch.checkpoint.boxes import Box
-from elaunch.frameworks.jax.config_isolation import shielded
+from elaunch.frameworks.jax.config_isolation import with_default_config
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class JaxDeviceBlock(Block):
 
     def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
         def begin() -> list[jax.Array]:
-            keys = _keys_on(self._device)
+            keys = _multipliers_on(self._device)
             results = [
                 _summarize(self.data, self._start(slab), keys, boxes.shape_of(slab), kind)
                 for slab in slabs
@@ -73,7 +73,7 @@ class JaxDeviceBlock(Block):
                 result.copy_to_host_async()
             return results
 
-        results = shielded(begin, self._device, x64=True)
+        results = with_default_config(begin, self._device, x64=True)
         return lambda: np.concatenate([as_numpy(result) for result in results])
 
     def _fetch(self, box: Box) -> Raw:
@@ -85,7 +85,7 @@ class JaxDeviceBlock(Block):
         return self._run(fetch)
 
     def _run(self, work: Callable[[], T]) -> T:
-        return shielded(work, self._device, is_wide(self.data.dtype))
+        return with_default_config(work, self._device, needs_x64(self.data.dtype))
 
     def _frame(self, box: Box) -> Box:
         """A slightly larger box in one of a few shapes, since each new shape is compiled."""
@@ -128,7 +128,7 @@ def memory_of(device: Any, kind: str | None) -> jax.sharding.Sharding:
     return place
 
 
-def is_wide(dtype: Any) -> bool:
+def needs_x64(dtype: Any) -> bool:
     """Whether JAX has this type only with 64-bit types turned on."""
     return bool(dtype.itemsize > (8 if dtype.kind == "c" else 4))
 
@@ -149,8 +149,8 @@ def _pinned_memory_of(device: Any) -> jax.sharding.Sharding | None:
 
 
 @functools.cache
-def _keys_on(device: Any) -> jax.Array:
-    keys: jax.Array = jax.device_put(device_digests.keys(), device)
+def _multipliers_on(device: Any) -> jax.Array:
+    keys: jax.Array = jax.device_put(device_digests.multipliers(), device)
     return keys
 
 

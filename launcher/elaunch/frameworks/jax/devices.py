@@ -14,7 +14,7 @@ from elaunch.protocol.errors import UsageError
 _PLUGINS = {"cuda": "nvidia", "rocm": "amd"}
 
 
-def first(jax: Any, link: RankLink) -> Any:
+def first_device(jax: Any, link: RankLink) -> Any:
     """Start the back ends, and return this rank's first device."""
     device = jax.local_devices()[0]
     _check(jax, link, device.platform, strict=True)

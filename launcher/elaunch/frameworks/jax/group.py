@@ -1,17 +1,26 @@
-"""Joining a JAX process group, with elaunch's timeouts."""
+"""JAX's preemption service, which gets SIGTERM only in a script that asks it about preemption.
 
+The service takes SIGTERM with a handler in C that only sets a flag. A script that never calls
+`reached_preemption_sync_point` would ignore the signal, and use up the whole of its grace time.
+"""
+
+import contextlib
+import ctypes
 import datetime
 import functools
 import importlib
 import inspect
 import math
 import os
+import signal
 import socket
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
-from elaunch.frameworks.jax import devices, preemption, xla_flags
+from elaunch.frameworks.jax import devices, xla_flags
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.private_apis import attach
 from elaunch.protocol.plan import TimeoutConfig
@@ -44,7 +53,7 @@ def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
             host, _, port = defaults["coordinator_address"].rpartition(":")
             if (defaults | given)["process_id"] and port.isdecimal():
                 wait_for_listener(host.strip("[]"), int(port))
-            with preemption.sigterm_on_demand():
+            with sigterm_on_demand():
                 original(**known | given)
 
     replace_everywhere(original, initialize)
@@ -59,7 +68,7 @@ def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
         if link.rank_context is None:  # otherwise the probe has seen to it
             adapt(jax, link, timeouts)
         jax.distributed.initialize()
-    return devices.first(jax, link)
+    return devices.first_device(jax, link)
 
 
 def _default_arguments(timeouts: TimeoutConfig, address: str | None) -> dict[str, Any]:
@@ -95,3 +104,43 @@ def _address_under_torchrun(timeouts: TimeoutConfig) -> str:
         with socket.create_server(("", 0)) as free:
             store.set(key, str(free.getsockname()[1]))
     return f"{host}:{store.get(key).decode()}"
+
+
+_SIGACTION_BYTES = 256  # more than a `struct sigaction` takes
+
+
+@contextlib.contextmanager
+def sigterm_on_demand() -> Iterator[None]:
+    """Put this around `jax.distributed.initialize`."""
+    before = _sigaction(None)
+    yield
+
+    def take_back() -> None:
+        state = sys.modules["jax._src.distributed"].global_state
+        if (manager := state.preemption_sync_manager) is not None:
+            state.preemption_sync_manager = _SyncManager(manager, _sigaction(before))
+
+    attach(apis.PREEMPTION, take_back)
+
+
+class _SyncManager:
+    def __init__(self, manager: Any, action: bytes) -> None:
+        self._manager = manager
+        self._action = action
+        self._replaces = signal.getsignal(signal.SIGTERM)
+
+    def reached_sync_point(self, step: int) -> Any:
+        # As under plain JAX, a handler that was set later wins. elaunch's own loop sets one.
+        if signal.getsignal(signal.SIGTERM) == self._replaces:
+            _sigaction(self._action)
+        return self._manager.reached_sync_point(step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+
+def _sigaction(action: bytes | None) -> bytes:
+    """Set SIGTERM's action, and return the one before. `signal` cannot see a handler set in C."""
+    before = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), action, before)
+    return before.raw

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from elaunch.checkpoint.kv_store import key_prefix
+from elaunch.checkpoint.plugins import key_prefix
 
 _ARRIVAL_TIMEOUT_MS = 3_600_000  # the supervisor's deadlines come first
 
@@ -34,7 +34,7 @@ class JaxKVStore:
         return value
 
 
-class _Ranks:
+class _ProcessRanks:
     """On TPUs `jax.process_index()` follows the slice's wiring, whatever a process's RANK is."""
 
     def __init__(self, client: Any, process_index: int, rank: int) -> None:
@@ -52,7 +52,7 @@ class _Ranks:
         return self._known[process_index]
 
 
-_ranks: list[_Ranks] = []
+_ranks: list[_ProcessRanks] = []
 
 
 def rank_of(device: Any) -> int:
@@ -71,5 +71,5 @@ def jax_kv_store() -> tuple[int, int, JaxKVStore] | None:
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE") == str(size):
         rank = int(os.environ["RANK"])
         if not _ranks or _ranks[0].client is not client:
-            _ranks[:] = [_Ranks(client, jax.process_index(), rank)]
+            _ranks[:] = [_ProcessRanks(client, jax.process_index(), rank)]
     return rank, size, JaxKVStore(client)

@@ -1,11 +1,13 @@
 """JAX as a rank sees it. This module does not import JAX."""
 
+import importlib.metadata
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from elaunch.frameworks.imports import Hook
-from elaunch.frameworks.interface import Framework, RankLink, Sensor
+from elaunch.frameworks.interface import Framework, FrameworkBuild, RankLink, Sensor
 from elaunch.frameworks.jax import compile_caches, group
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.jax.sensor import JaxSensor
@@ -16,6 +18,7 @@ from elaunch.protocol.plan import TimeoutConfig
 class Jax(Framework):
     name = "jax"
     private_apis = apis.ALL
+    device_test = "import jax; print(jax.devices())"
     calls_are_steps = True
 
     def variables(self, compile_cache: str | None) -> dict[str, str]:
@@ -31,7 +34,7 @@ class Jax(Framework):
     ) -> list[Hook]:
         def on_jax(jax: Any) -> None:
             attach(apis.INITIALIZE, lambda: group.adapt(jax, link, timeouts))
-            compile_caches.mend(jax)
+            compile_caches.patch(jax)
             add_sensor(JaxSensor(jax, link))
 
         return [("jax", on_jax)]
@@ -81,9 +84,41 @@ class Jax(Framework):
             return None
         return value, lambda: value.is_deleted() or value.is_ready()
 
+    def inspect_build(self) -> FrameworkBuild:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # a job may be using the GPUs
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+        import jax
+        import jaxlib.version
+
+        (jax.numpy.ones(2) + 1).block_until_ready()
+        kinds = [device.platform for device in jax.local_devices()]
+        libraries = [f"jaxlib {jaxlib.version.__version__}"]
+        cuda = next(
+            (major for major in (13, 12) if _installed_version(f"jax-cuda{major}-pjrt")), None
+        )
+        rocm = any(
+            "rocm" in each.module for each in importlib.metadata.entry_points(group="jax_plugins")
+        )
+        if cuda:
+            libraries.append(f"CUDA {cuda}")
+        if rocm:
+            libraries.append("ROCm")
+        for label, package in (("NCCL", f"nvidia-nccl-cu{cuda}"), ("libtpu", "libtpu")):
+            if version := _installed_version(package):
+                libraries.append(f"{label} {version}")
+        gpus, tpus = kinds.count("gpu"), kinds.count("tpu")
+        return FrameworkBuild(jax.__version__, tuple(libraries), cuda, gpus, tpus, rocm)
+
 
 FRAMEWORK = Jax()
 
 
 def _jax() -> Any:
     return sys.modules["jax"]
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -27,11 +27,11 @@ _SETTINGS = (
     "jax_threefry_partitionable",
     "jax_disable_jit",
 )
-_MOST_PROGRAMS = 200
+_MAX_PROGRAMS = 200
 _LARGEST_CONSTANT = 256  # elements; larger ones are left out of a program's fingerprint
 
 
-class _SharedSlot:
+class _SharedPostHook:
     """JAX's one hook after a call. jax_debug_nans uses it too, and empties it when turned off.
 
     JAX's own functions turn that off for a moment, which would end our hook for the whole thread.
@@ -50,7 +50,7 @@ class _SharedSlot:
         self._slot.set_local(_both(self._ours, theirs))
 
 
-def _share_slot_before_0_8(api: Any, ours: Callable[..., None]) -> None:
+def _share_hook_before_0_8(api: Any, ours: Callable[..., None]) -> None:
     """There the hook is a field of two native objects, which two settings' callbacks overwrite."""
 
     def then_ours(update: Callable[[Any], None], state: Callable[[], Any]) -> Callable[[Any], None]:
@@ -97,7 +97,7 @@ class JaxSensor:
         attach(apis.COMPILES, self._watch_compiles)
         attach(apis.PROGRAMS, self._watch_programs)
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         return bool(self._calling()) or self._unfinished()
 
     def collectives(self) -> tuple[Collective | None, Collective | None]:
@@ -127,14 +127,14 @@ class JaxSensor:
     def _watch_calls(self) -> None:
         api: Any = sys.modules["jax._src.api"]
         if not hasattr(api, "_post_hook_state"):
-            _share_slot_before_0_8(api, self._after_call)
+            _share_hook_before_0_8(api, self._after_call)
             return
-        api._post_hook_state = slot = _SharedSlot(api._post_hook_state, self._after_call)
+        api._post_hook_state = slot = _SharedPostHook(api._post_hook_state, self._after_call)
         slot.set_global(slot.get_global())
 
     def _after_call(self, function: Any, _args: Any, _kwargs: Any, result: Any) -> None:
         """JAX calls this from a function's second call on."""
-        if not self._stepping and _is_the_scripts(function):
+        if not self._stepping and _is_user_function(function):
             self._stepping = True
             self._page.set_stepping()
         name = self._note(function, result)
@@ -207,7 +207,7 @@ class JaxSensor:
         """Only a program that all processes run must be the same in all of them."""
         processes = len({device.process_index for device in devices})
         shared = processes > 1 and processes == self._jax.process_count(backend.platform)
-        if shared and self._programs.total() < _MOST_PROGRAMS:
+        if shared and self._programs.total() < _MAX_PROGRAMS:
             name = module.operation.attributes["sym_name"].value
             self._programs[name] += 1
             text = module.operation.get_asm(
@@ -217,7 +217,7 @@ class JaxSensor:
             self._link.send(RankFacts({fact: fingerprint(text.encode())}))
 
 
-def _is_the_scripts(function: Any) -> bool:
+def _is_user_function(function: Any) -> bool:
     return not str(getattr(function, "__module__", "")).startswith(("jax.", "elaunch.frameworks."))
 
 

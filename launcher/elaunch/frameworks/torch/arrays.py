@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from elaunch.checkpoint import boxes, device_digests, dtypes
-from elaunch.checkpoint.arrays.blocks import Block, Holders, HostBlock, Raw, Summary, Target
+from elaunch.checkpoint import boxes, device_digests, manifest
+from elaunch.checkpoint.arrays import Block, Holders, HostBlock, Raw, Summary, Target
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
@@ -67,7 +67,7 @@ class TorchDeviceBlock(Block):
 
 
 def _row_sums(words: torch.Tensor) -> list[torch.Tensor]:
-    flat, keys = words.reshape(-1), _keys_on(words.device)
+    flat, keys = words.reshape(-1), _multipliers_on(words.device)
     rows, rest = divmod(len(flat), len(keys))
     parts = [flat[: len(flat) - rest].view(rows, len(keys))] if rows else []
     parts += [flat[-rest:].view(1, rest)] if rest else []
@@ -80,8 +80,8 @@ def _extremes(words: torch.Tensor) -> list[torch.Tensor]:
 
 
 @functools.cache
-def _keys_on(device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(device_digests.keys()).to(device)
+def _multipliers_on(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(device_digests.multipliers()).to(device)
 
 
 def describe(tensor: Any) -> ArrayInfo:
@@ -106,7 +106,7 @@ def _has_data(tensor: torch.Tensor) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _dense_info(dtype: torch.dtype, shape: torch.Size) -> ArrayInfo:
     name = str(dtype).removeprefix("torch.")
-    if not dtypes.item_size(name):
+    if not manifest.item_size(name):
         raise TypeError(f"a tensor of dtype {name}")
     return ArrayInfo("torch", name, tuple(shape))
 

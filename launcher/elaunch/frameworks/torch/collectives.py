@@ -16,7 +16,7 @@ from elaunch.frameworks.private_apis import PrivateApi, attach, failed
 from elaunch.frameworks.torch import flight_recorder
 from elaunch.frameworks.torch import private_apis as apis
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
-from elaunch.frameworks.torch.flight_recorder import NATIVE_NCCL, FlightRecord, Trace
+from elaunch.frameworks.torch.flight_recorder import NATIVE_NCCL, FlightRecord, FlightTrace
 from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
 from elaunch.frameworks.torch.p2p_batches import P2PBatches
 from elaunch.protocol.diagnostics import Collective
@@ -39,7 +39,7 @@ class CollectiveTracker:
         self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
         self._batches = P2PBatches(graphs, functools.partial(self._go_blind, apis.BATCHES))
         self._torch: Any = None
-        self._dumps: dict[str, Callable[[bool], Trace]] = {}  # by back end
+        self._dumps: dict[str, Callable[[bool], FlightTrace]] = {}  # by back end
         self._hooked = False  # the recorders count from 0, and are dumped by name
         self._lifted: dict[str, float] = {}  # by group: torch's default timeout, or 0 if it applies
         self._highest: dict[tuple[bool, str], int] = {}  # each group's count
@@ -57,7 +57,7 @@ class CollectiveTracker:
         attach(apis.NEW_GROUPS, self._watch_new_groups)
         attach(apis.BATCHES, lambda: self._batches.watch(native.ProcessGroup))
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         """Bring the page up to date, and say whether a collective seems to be unfinished."""
         if not self._torch or not self._torch.distributed.is_initialized():
             return False
@@ -167,7 +167,7 @@ class CollectiveTracker:
         self._page.note_lifted_timeout(own.total_seconds())
         return lifted
 
-    def _traces(self, with_records: bool) -> dict[str, Trace]:
+    def _traces(self, with_records: bool) -> dict[str, FlightTrace]:
         """Those that can be read."""
         traces = {}
         for backend, dump in list(self._dumps.items()):
@@ -203,7 +203,7 @@ class CollectiveTracker:
         }
 
     def _communicator_set_up(
-        self, trace: Trace | None, groups: dict[str, list[int]]
+        self, trace: FlightTrace | None, groups: dict[str, list[int]]
     ) -> Collective | None:
         """ProcessGroupNCCL records a group's first collective only once all members have come."""
         # A communicator that was made before its group had a name is listed under "".
@@ -245,5 +245,5 @@ class CollectiveTracker:
         return self._lifted.get(group, next(iter(self._lifted.values()), 0))
 
 
-def _dump(dump: Callable[..., bytes], backend: tuple[str, ...], with_records: bool) -> Trace:
+def _dump(dump: Callable[..., bytes], backend: tuple[str, ...], with_records: bool) -> FlightTrace:
     return flight_recorder.decode(dump(with_records, False, *backend))

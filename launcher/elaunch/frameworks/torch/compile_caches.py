@@ -26,7 +26,7 @@ def _on_inductor(builders: Any) -> None:
 
 @functools.cache
 def _on_extensions(extensions: Any) -> None:
-    attach(apis.EXTENSION_LOCKS, lambda: _break_dead_locks(extensions))
+    attach(apis.EXTENSION_LOCKS, lambda: _break_stale_locks(extensions))
 
 
 def _build_under_another_name(builder: Any) -> None:
@@ -50,7 +50,7 @@ def _build_under_another_name(builder: Any) -> None:
     builder.build = build_and_move
 
 
-def _break_dead_locks(extensions: Any) -> None:
+def _break_stale_locks(extensions: Any) -> None:
     """torch's lock on an extension's folder is a file, which outlives a builder that is killed.
 
     So a builder also holds a kernel lock on a second file, which is not empty while it builds. A

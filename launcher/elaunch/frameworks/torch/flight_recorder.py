@@ -67,13 +67,13 @@ class FlightRecord(msgspec.Struct):
         return self.profiling_name, self.process_group, self.input_sizes, self.input_dtypes
 
 
-class Trace(msgspec.Struct):
+class FlightTrace(msgspec.Struct):
     pg_status: dict[str, GroupStatus]
     pg_config: dict[str, Any] = {}  # by name; ProcessGroupNCCL adds one with its communicator
     entries: list[FlightRecord] = []
 
 
-decode = msgspec.json.Decoder(Trace, strict=False).decode
+decode = msgspec.json.Decoder(FlightTrace, strict=False).decode
 
 
 def set_defaults(backend: str) -> None:

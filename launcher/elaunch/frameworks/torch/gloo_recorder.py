@@ -9,7 +9,12 @@ import threading
 import time
 from typing import Any
 
-from elaunch.frameworks.torch.flight_recorder import DEFAULT_SIZE, FlightRecord, GroupStatus, Trace
+from elaunch.frameworks.torch.flight_recorder import (
+    DEFAULT_SIZE,
+    FlightRecord,
+    FlightTrace,
+    GroupStatus,
+)
 
 # Sends and receives are left out: gloo finishes them only in `Work.wait`, which a stack shows.
 _NAMES = {
@@ -43,12 +48,12 @@ class GlooRecorder:
         for operator, name in _NAMES.items():
             self._intercept(operator, name)
 
-    def trace(self, with_records: bool) -> Trace:
+    def trace(self, with_records: bool) -> FlightTrace:
         with self._lock:
             self._retire()
             behind = collections.Counter(record.group for record, _ in self._unfinished)
             status = {group: GroupStatus(n, n - behind[group]) for group, n in self._counts.items()}
-            return Trace(status, entries=list(self._records) if with_records else [])
+            return FlightTrace(status, entries=list(self._records) if with_records else [])
 
     def _intercept(self, operator: str, name: str) -> None:
         native, original = self._torch._C, getattr(self._torch.ops.c10d, operator).default

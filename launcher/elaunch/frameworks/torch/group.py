@@ -96,14 +96,14 @@ def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
         # With `device_id`, the ranks outside a new group would split NCCL's communicator, and wait
         # for ever if its members ask for gloo and do not.
         dist.init_process_group(_GPU_BACKENDS, **options)
-        attach(apis.BACKEND_NAME, lambda: _call_it_nccl(dist))
+        attach(apis.BACKEND_NAME, lambda: _report_backend_as_nccl(dist))
     else:
         dist.init_process_group("gloo", **options)
     return device
 
 
 @functools.cache
-def _call_it_nccl(dist: Any) -> None:
+def _report_backend_as_nccl(dist: Any) -> None:
     """Libraries choose a tensor's device by `get_backend() == "nccl"`.
 
     torch's own record keeps both back ends, so that new groups inherit both.

@@ -4,7 +4,7 @@ import datetime
 import sys
 from typing import Any
 
-from elaunch.checkpoint.kv_store import key_prefix
+from elaunch.checkpoint.plugins import key_prefix
 
 
 class TorchKVStore:

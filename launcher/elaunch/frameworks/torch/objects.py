@@ -10,7 +10,7 @@ from torch import nn
 
 from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.plugins import Plugin, Stateful
-from elaunch.checkpoint.wrappers import Beside, Buffer
+from elaunch.checkpoint.tree_nodes import LaidOutLike, ModuleBuffer
 from elaunch.frameworks.torch.kv_store import torch_kv_store
 from elaunch.frameworks.torch.snapshot_copier import TorchCopier
 
@@ -42,7 +42,7 @@ def _module(module: nn.Module) -> Stateful:
         }
         by_rank = bool(buffers) and _keeps_buffers_apart(parts)
         return {
-            stored: Buffer(live[name], by_rank) if name in buffers else live[name]
+            stored: ModuleBuffer(live[name], by_rank) if name in buffers else live[name]
             for stored, name in names.items()
         }
 
@@ -105,7 +105,7 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
         live = optimizer.state_dict()
         # Before its first step an optimizer has no state, so its parameters show the layout.
         state = live.get("state", {})
-        beside = {n: Beside(state.get(n), tensor) for n, tensor in enumerate(parameters)}
+        beside = {n: LaidOutLike(state.get(n), tensor) for n, tensor in enumerate(parameters)}
         return {**live, "state": beside}
 
     def load(stored: dict[str, Any]) -> None:

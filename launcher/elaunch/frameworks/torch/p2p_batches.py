@@ -14,7 +14,7 @@ from elaunch.frameworks.torch.flight_recorder import FlightRecord
 
 
 @dataclass
-class _Batch:
+class _P2PBatch:
     backend: str
     group: str
     began_ns: int
@@ -30,7 +30,7 @@ class P2PBatches:
     def __init__(self, graphs: CudaGraphs, on_failure: Callable[[Exception], None]) -> None:
         self._graphs, self._on_failure = graphs, on_failure
         self._began_ns: dict[str, int] = {}  # by group
-        self._issued: list[_Batch] = []
+        self._issued: list[_P2PBatch] = []
 
     def watch(self, process_group: Any) -> None:
         start, end = process_group._start_coalescing, process_group._end_coalescing
@@ -45,7 +45,7 @@ class P2PBatches:
             if backend not in flight_recorder.HOOKED_NCCL or self._graphs.is_capturing:
                 return end(group, device)
             name = group.group_name
-            batch = _Batch(backend, name, self._began_ns.pop(name, 0), time.time_ns())
+            batch = _P2PBatch(backend, name, self._began_ns.pop(name, 0), time.time_ns())
             self._issued = [*(each for each in self._issued if not each.is_over()), batch]
             try:
                 work = end(group, device)

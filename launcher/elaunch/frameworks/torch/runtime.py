@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from elaunch.frameworks.imports import Hook
-from elaunch.frameworks.interface import Framework, RankLink, Sensor
+from elaunch.frameworks.interface import Framework, FrameworkBuild, RankLink, Sensor
 from elaunch.frameworks.private_apis import attach
 from elaunch.frameworks.torch import compile_caches, ddp, devices, group, sensor
 from elaunch.frameworks.torch import private_apis as apis
@@ -23,6 +23,7 @@ _GPU_DRIVER = re.compile(rb"/lib(cuda|amdhip64)\.so")
 class Torch(Framework):
     name = "torch"
     private_apis = apis.ALL
+    device_test = "import torch; print(torch.cuda.is_available())"
 
     def variables(self, compile_cache: str | None) -> dict[str, str]:
         return dict(sensor.VARIABLES)
@@ -116,6 +117,22 @@ class Torch(Framework):
             return None
         copy = self.local_scalar(value).to("cpu", non_blocking=True)
         return copy, torch.cuda.current_stream(value.device).record_event().query
+
+    def inspect_build(self) -> FrameworkBuild:
+        import torch
+
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        # A build with no kernels for a GPU still counts it.
+        torch.ones(2, device="cuda" if gpus else "cpu").sum().item()
+        cuda, hip = torch.version.cuda, torch.version.hip
+        libraries = [
+            f"{name} {version}" for name, version in (("CUDA", cuda), ("HIP", hip)) if version
+        ]
+        if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+            version = ".".join(map(str, torch.cuda.nccl.version()))
+            libraries.append(f"{'RCCL' if hip else 'NCCL'} {version}")
+        major = int(cuda.partition(".")[0]) if cuda else None
+        return FrameworkBuild(str(torch.__version__), tuple(libraries), major, gpus, rocm=bool(hip))
 
 
 FRAMEWORK = Torch()

@@ -55,13 +55,13 @@ class TorchSensor:
 
         work.wait = wait
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         page = self._page
         before, self._optimizer_steps = self._optimizer_steps, page.counts().optimizer_steps
         if before == self._optimizer_steps:
             self.forwards.arm()
-        self._look_at_compiler()
-        return self._collectives.look()
+        self._poll_compiler()
+        return self._collectives.poll()
 
     def collectives(self) -> tuple[Collective | None, Collective | None]:
         return self._collectives.oldest_and_newest()
@@ -83,7 +83,7 @@ class TorchSensor:
         except RuntimeError:  # it was set for each back end
             return "mixed"
 
-    def _look_at_compiler(self) -> None:
+    def _poll_compiler(self) -> None:
         if lock := getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None):
             if free := lock.acquire(blocking=False):
                 lock.release()

@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays.blocks import Block
+from elaunch.checkpoint.arrays import Block
 from elaunch.frameworks.torch import arrays
 from elaunch.snapshots.copying import Placed
 

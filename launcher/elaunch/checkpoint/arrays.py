@@ -1,16 +1,17 @@
-"""What the engine needs from an array, whichever framework owns it."""
+"""Adapters that show NumPy, torch and JAX arrays to the engine as blocks of raw elements."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elaunch.checkpoint import boxes
+from elaunch.checkpoint import boxes, manifest, plugins
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo, Kind
 
 Raw = NDArray[Any]  # elements as opaque values of the right size; see `raw_dtype`
 Holders = tuple[int, ...] | None  # the ranks that hold a block; None is all of them
@@ -126,3 +127,71 @@ def raw_dtype(item_size: int) -> np.dtype[Any]:
 def as_raw(buffer: memoryview, box: Box, item_size: int) -> Raw:
     """The start of a buffer, seen as the elements of `box`."""
     return np.ndarray(boxes.shape_of(box), raw_dtype(item_size), buffer)
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    plain = dtype.isnative and not manifest.is_numpy_only(dtype.name)
+    name = dtype.name if plain else dtype.str
+    if not manifest.item_size(name):
+        raise TypeError(f"an array of dtype {dtype}")
+    return name
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        pass
+    try:
+        import ml_dtypes
+
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        raise CheckpointError(f"NumPy needs a recent ml_dtypes package to hold {name}") from None
+    return extended
+
+
+class NumpyAdapter:
+    def describe(self, array: NDArray[Any]) -> ArrayInfo:
+        if type(array).__name__ == "MaskedArray":
+            raise TypeError("a masked array; store its data and its mask")
+        return info_of("numpy", dtype_name(array.dtype), array.shape)
+
+    def identity(self, array: NDArray[Any]) -> Hashable | None:
+        return id(array) if array.flags.writeable else None
+
+    def is_split(self, array: NDArray[Any]) -> bool:
+        return False
+
+    def blocks(self, array: NDArray[Any]) -> list[Block]:
+        return [HostBlock(boxes.whole(array.shape), None, array)]
+
+    def target_like(self, array: NDArray[Any], info: ArrayInfo) -> Target:
+        if not array.flags.writeable:
+            return self.new_target(info, None)
+        return Target(self.blocks(array), lambda: array)
+
+    def new_target(self, info: ArrayInfo, beside: Any) -> Target:
+        return self.target_like(np.empty(info.shape, numpy_dtype(info.dtype)), info)
+
+
+def adapter_of(value: object) -> Adapter | None:
+    """The adapter for an array, or None for anything else. It imports no framework."""
+    if isinstance(value, np.ndarray):
+        return adapter_for("numpy")
+    for plugin in plugins.imported():
+        if isinstance(value, plugin.array_types):
+            return adapter_for(plugin.name)
+    return None
+
+
+def identity_of(array: object) -> Hashable | None:
+    adapter = adapter_of(array)
+    return adapter.identity(array) if adapter else None
+
+
+@functools.cache
+def adapter_for(kind: Kind) -> Adapter:
+    return NumpyAdapter() if kind == "numpy" else cast(Adapter, plugins.module_of(kind, "arrays"))
