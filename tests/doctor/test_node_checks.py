@@ -7,7 +7,7 @@ from checkup import UNPRIVILEGED, by_name, results, search_path, verdicts
 
 import fake_hardware
 from elaunch.doctor import frameworks, limits
-from elaunch.doctor.results import Devices
+from elaunch.doctor.results import FoundDevices
 from elaunch.frameworks.interface import FrameworkBuild
 from harness import ROOT
 
@@ -128,8 +128,8 @@ def test_a_framework_that_crashes_or_hangs_ends_only_its_own_check(tmp_path):
     code = """
 import dataclasses
 from elaunch.doctor import frameworks, versions
-assert run(frameworks.check("torch", Devices())) is None
-assert run(dataclasses.replace(frameworks.check("jax", Devices()), limit=3)) is None
+assert run(frameworks.check("torch", FoundDevices())) is None
+assert run(dataclasses.replace(frameworks.check("jax", FoundDevices()), limit=3)) is None
 assert not os.path.exists(f"/proc/{Path('child').read_text()}")
 run(versions.check())
 """
@@ -148,8 +148,8 @@ import pynvml, fake_hardware
 from elaunch.doctor import hardware
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 fake_hardware.break_nvml(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-assert run(hardware.check(Path("tpu"))) == Devices(tpus=1)
-assert run(hardware.check(Path("amd"))) == Devices(gpus=2, rocm=True)
+assert run(hardware.check(Path("tpu"))) == FoundDevices(tpus=1)
+assert run(hardware.check(Path("amd"))) == FoundDevices(gpus=2, rocm=True)
 check = hardware.check(Path("nvidia"))
 run(check)
 fake_hardware.break_nvml(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
@@ -157,7 +157,7 @@ run(check)
 cards = fake_hardware.gpus(2)
 cards[1].ecc_errors = 3
 fake_hardware.install_nvml(lambda: cards)
-assert run(check) == Devices(gpus=2, cuda=12)
+assert run(check) == FoundDevices(gpus=2, cuda=12)
 os.environ["CUDA_VISIBLE_DEVICES"] = "0,0"
 assert run(check).gpus == 1
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -181,28 +181,46 @@ assert not run(check).gpus
 @pytest.mark.parametrize(
     ("name", "build", "hardware", "status", "fix"),
     [
-        ("torch", FrameworkBuild("9.0+cpu", (), None), Devices(2, 0, 12), "warning", "for CUDA 12"),
-        ("jax", FrameworkBuild("9.0", (), None), Devices(2, 0, 13), "warning", "jax[cuda13]"),
+        (
+            "torch",
+            FrameworkBuild("9.0+cpu", (), None),
+            FoundDevices(2, 0, 12),
+            "warning",
+            "for CUDA 12",
+        ),
+        ("jax", FrameworkBuild("9.0", (), None), FoundDevices(2, 0, 13), "warning", "jax[cuda13]"),
         (
             "torch",
             FrameworkBuild("9.0", (), 13),
-            Devices(2, 0, 12),
+            FoundDevices(2, 0, 12),
             "failure",
             "upgrade NVIDIA's driver",
         ),
-        ("torch", FrameworkBuild("9.0", (), 12), Devices(2, 0, 12), "failure", "LD_LIBRARY_PATH"),
-        ("torch", FrameworkBuild("9.0", (), 13), Devices(2, rocm=True), "warning", "for ROCm"),
+        (
+            "torch",
+            FrameworkBuild("9.0", (), 12),
+            FoundDevices(2, 0, 12),
+            "failure",
+            "LD_LIBRARY_PATH",
+        ),
+        ("torch", FrameworkBuild("9.0", (), 13), FoundDevices(2, rocm=True), "warning", "for ROCm"),
         (
             "jax",
             FrameworkBuild("9.0", (), None, rocm=True),
-            Devices(2, rocm=True),
+            FoundDevices(2, rocm=True),
             "failure",
             "rocminfo",
         ),
-        ("jax", FrameworkBuild("9.0", (), None), Devices(tpus=4), "warning", "jax[tpu]"),
-        ("torch", FrameworkBuild("1.13.1", (), None), Devices(), "warning", "pip install 'torch>="),
-        ("torch", FrameworkBuild("9.0", (), None), Devices(tpus=4), "ok", ""),
-        ("torch", FrameworkBuild("9.0a0+git1", (), 12, gpus=2), Devices(2, 0, 13), "ok", ""),
+        ("jax", FrameworkBuild("9.0", (), None), FoundDevices(tpus=4), "warning", "jax[tpu]"),
+        (
+            "torch",
+            FrameworkBuild("1.13.1", (), None),
+            FoundDevices(),
+            "warning",
+            "pip install 'torch>=",
+        ),
+        ("torch", FrameworkBuild("9.0", (), None), FoundDevices(tpus=4), "ok", ""),
+        ("torch", FrameworkBuild("9.0a0+git1", (), 12, gpus=2), FoundDevices(2, 0, 13), "ok", ""),
     ],
 )
 def test_a_build_is_judged_against_the_hardware(monkeypatch, name, build, hardware, status, fix):

@@ -7,21 +7,21 @@ from pathlib import Path
 import pytest
 
 from elaunch.drill.evaluation import trial_of
+from elaunch.drill.faults import Fault, FaultFired, FirstStepDone
 from elaunch.drill.record import RunRecord
-from elaunch.drill.results import Undisturbed
+from elaunch.drill.results import UndisturbedRun
 from elaunch.drill.runner import FEWEST_STEPS, choose_fault
-from elaunch.drill.table import Table
+from elaunch.drill.table import DrillTable
 from elaunch.journal.jsonl import JournalRecord
 from elaunch.protocol import entries
-from elaunch.worker.faults import Fault, Fired, Stepped
 
-UNDISTURBED = Undisturbed(0, 100, 5.0, uses_api=True)
+UNDISTURBED = UndisturbedRun(0, 100, 5.0, uses_api=True)
 KILL = Fault("kill", rank=1, step=50, save_step=24, warm=True)
 SURVIVED = {
-    "fired": Fired(10.0, 50),
+    "fired": FaultFired(10.0, 50),
     "incident": JournalRecord(10.5, entries.Incident(0, "crash", [1], 50, "rank 1 was killed", "")),
     "resumed": JournalRecord(11.0, entries.Resumed(1, 47, "memory", 3, 0.5)),
-    "stepped": Stepped(12.5),
+    "stepped": FirstStepDone(12.5),
     "ended": JournalRecord(13.0, entries.Ended("finished", 0, "at step 100")),
 }
 
@@ -52,7 +52,7 @@ def test_a_survived_fault_is_timed():
         ),
         ({"resumed": None}, "unproven", "started over"),
         ({"undisturbed": replace(UNDISTURBED, first_step=47)}, "unproven", "started over"),
-        ({"stepped": Stepped(1.0)}, "unproven", "no step was left"),
+        ({"stepped": FirstStepDone(1.0)}, "unproven", "no step was left"),
         (
             {"ended": JournalRecord(13, entries.Ended("failed", 1, "gave up"))},
             "failed",
@@ -69,7 +69,7 @@ def test_what_falls_short_is_no_pass(changes, verdict, reason):
 
 @pytest.mark.parametrize("steps", [FEWEST_STEPS, 5, 9, 100])
 def test_a_fault_has_a_save_before_it_and_steps_after_it(steps):
-    run = Undisturbed(20, 20 + steps, 1.0, uses_api=True)
+    run = UndisturbedRun(20, 20 + steps, 1.0, uses_api=True)
     faults = [choose_fault("kill", seed, 3, run, warm=True) for seed in range(50)]
     assert all(20 <= fault.save_step < fault.step <= run.last_step - 2 for fault in faults)
     assert {fault.rank for fault in faults} == {0, 1, 2}
@@ -84,7 +84,7 @@ def test_a_runs_warnings_are_shown_once_in_a_drill():
         warning=JournalRecord(4, entries.Notice("the snapshot is of no use", warning=True)),
     )
     assert (trial.verdict, len(trial.warnings)) == ("passed", 2)
-    table = Table(stream := io.StringIO())
+    table = DrillTable(stream := io.StringIO())
     for _ in "12":
         table.trial(trial)
     assert stream.getvalue().count("memory is short") == 1
@@ -93,5 +93,5 @@ def test_a_runs_warnings_are_shown_once_in_a_drill():
 
 def test_a_scripts_words_cannot_drive_the_terminal_or_leak_a_password():
     stream = io.StringIO()
-    Table(stream).trial(replace(judged(), reason="\x1b[2J at s3://me:hunter2@bucket"))
+    DrillTable(stream).trial(replace(judged(), reason="\x1b[2J at s3://me:hunter2@bucket"))
     assert "\\x1b[2J at s3://***@bucket" in stream.getvalue()

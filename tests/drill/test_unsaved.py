@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import elaunch
-from elaunch.worker.unsaved_state import unsaved_variables
+from elaunch.drill.unsaved_state import unsaved_variables
 
 
 @pytest.mark.parametrize(

@@ -290,6 +290,8 @@ def test_only_the_infinities_of_the_first_commit_are_allowed_after_a_resume_too(
 
 def test_a_path_can_be_allowed_to_hold_nan():
     health = FiniteCheck(Group(), this_rank(), ("model/cache", "*/history"))
-    health.vet([{"model/cache/0": NonFiniteValue.NAN, "eval/history@rank0": NonFiniteValue.NAN}])
+    health.validate(
+        [{"model/cache/0": NonFiniteValue.NAN, "eval/history@rank0": NonFiniteValue.NAN}]
+    )
     with pytest.raises(elaunch.NonFinite, match="model/cached"):
-        health.vet([{"model/cached": NonFiniteValue.NAN}])
+        health.validate([{"model/cached": NonFiniteValue.NAN}])

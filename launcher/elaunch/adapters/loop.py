@@ -12,17 +12,17 @@ from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import Action, Restored, Saved, Stage, covers
 from elaunch.protocol.intervals import passes
 from elaunch.protocol.plan import DRILL_VARIABLE
+from elaunch.worker.coordination import AgentCoordinator
 from elaunch.worker.metrics import MetricSampler
-from elaunch.worker.orders import FromAgent
 from elaunch.worker.program.attaching import link_for_api
-from elaunch.worker.termination import Termination, shield_loader_workers
+from elaunch.worker.signals import PreemptionSignals, shield_loader_workers
 
 
 @functools.cache
-def _orders() -> FromAgent | None:
+def _orders() -> AgentCoordinator | None:
     """One for the process, which may train several models."""
     link = link_for_api()
-    return FromAgent(link.page, link.channel, period=0) if link.channel else None
+    return AgentCoordinator(link.page, link.channel, period=0) if link.channel else None
 
 
 class FrameworkLoop:
@@ -42,7 +42,7 @@ class FrameworkLoop:
         link.page.set_uses_api()
         if self.run:
             shield_loader_workers(self.run.signals)
-        self._meter, self._termination = MetricSampler(link), Termination()
+        self._meter, self._termination = MetricSampler(link), PreemptionSignals()
         self._leads = False
         self._step = 0
         self._total: int | None = None
@@ -112,4 +112,4 @@ class FrameworkLoop:
             self._link.page.set_stage(Stage.AFTER_LOOP if finished else Stage.LEFT_LOOP)
 
     def warn(self, text: str) -> None:
-        self._link.say(text, warning=True)
+        self._link.log(text, warning=True)

@@ -5,11 +5,11 @@ import json
 
 import msgspec
 
-from elaunch.doctor.results import Result, Status
+from elaunch.doctor.results import CheckResult, CheckStatus
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, printable
 
-_MARKS: dict[Status, str] = {"ok": "✓", "warning": "!", "failure": "✗"}
+_MARKS: dict[CheckStatus, str] = {"ok": "✓", "warning": "!", "failure": "✗"}
 _NAME_WIDTH = 16
 
 
@@ -33,12 +33,12 @@ def main(words: list[str]) -> int:
         )
 
     from elaunch.config.compose import compose
-    from elaunch.doctor.checklist import examine, list_private_apis
-    from elaunch.doctor.runner import Stopped
+    from elaunch.doctor.checklist import list_private_apis, run_checks
+    from elaunch.doctor.runner import ChecksInterrupted
 
-    results: list[Result] = []
+    results: list[CheckResult] = []
 
-    def show(result: Result) -> None:
+    def show(result: CheckResult) -> None:
         results.append(result)
         if not arguments.json:
             print(printable(_lines(result)), flush=True)
@@ -47,8 +47,8 @@ def main(words: list[str]) -> int:
         if arguments.private_apis:
             list_private_apis(show)
         else:
-            examine(compose(arguments.overrides, []), show)
-    except Stopped as stopped:
+            run_checks(compose(arguments.overrides, []), show)
+    except ChecksInterrupted as stopped:
         return 128 + stopped.number
     statuses = [result.status for result in results]
     if arguments.json:
@@ -61,6 +61,6 @@ def main(words: list[str]) -> int:
     return int("failure" in statuses)
 
 
-def _lines(result: Result) -> str:
+def _lines(result: CheckResult) -> str:
     line = f"{_MARKS[result.status]} {result.name:{_NAME_WIDTH}}  {result.summary}"
     return f"{line}\n  {'':{_NAME_WIDTH}}  fix: {result.fix}" if result.fix else line

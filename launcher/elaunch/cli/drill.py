@@ -12,16 +12,16 @@ from typing import NoReturn, get_args
 from elaunch.cli import run, torchrun
 from elaunch.cli.command_line import CommandLine, parse, take_out
 from elaunch.config.compose import compose
-from elaunch.drill.runner import FEWEST_STEPS, Drill, Options
-from elaunch.drill.table import Table
-from elaunch.drill.workspace import Command
+from elaunch.drill.faults import FaultKind
+from elaunch.drill.runner import FEWEST_STEPS, Drill, DrillOptions
+from elaunch.drill.table import DrillTable
+from elaunch.drill.workspace import DrillCommand
 from elaunch.protocol.errors import UsageError, did_you_mean
 from elaunch.protocol.text import count, encodable
 from elaunch.system.redaction import redact
-from elaunch.worker.faults import Kind
 
 _OPTIONS = {"--steps": True, "--faults": True, "--seed": True, "--json": False}
-_FAULTS: tuple[Kind, ...] = get_args(Kind)
+_FAULTS: tuple[FaultKind, ...] = get_args(FaultKind)
 _HOW_IT_RUNS = {"script": [], "module": ["--module"], "program": ["--no-python"]}
 
 
@@ -34,7 +34,7 @@ def main(words: list[str]) -> int:
     given = parser.parse_args(own)
     if given.steps < FEWEST_STEPS:
         raise UsageError(f"--steps={given.steps} is too few: a drill needs {FEWEST_STEPS} or more")
-    options = Options(given.steps, _faults(given.faults), given.seed)
+    options = DrillOptions(given.steps, _faults(given.faults), given.seed)
     command, notices = command_of(line)
     request = run.request_of(parse(command.words(Path("runs/drill"))))
     if request.timeouts.warn_only and {"freeze", "hang"} & set(options.faults):
@@ -42,9 +42,11 @@ def main(words: list[str]) -> int:
             "with timeouts.on_expiry=warn, a freeze or a hang would last for ever; leave that "
             "out, or give --faults=kill,preempt"
         )
-    table = Table(sys.stderr if given.json else sys.stdout)
+    table = DrillTable(sys.stderr if given.json else sys.stdout)
     workers = count(request.workers_per_node, "worker")
-    table.say(f"▶ drill of {request.name}: {workers}, {options.steps} steps, seed {options.seed}")
+    table.print_line(
+        f"▶ drill of {request.name}: {workers}, {options.steps} steps, seed {options.seed}"
+    )
     if line.script:
         notices.append("checkpoints go to a folder of its own; files that the script writes do not")
     for notice in notices:
@@ -74,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _faults(listed: str) -> list[Kind]:
+def _faults(listed: str) -> list[FaultKind]:
     names = [name.strip() for name in listed.split(",")]
     for name in names:
         if name not in _FAULTS:
@@ -83,7 +85,7 @@ def _faults(listed: str) -> list[Kind]:
     return [kind for kind in _FAULTS if kind in names]
 
 
-def command_of(line: CommandLine) -> tuple[Command, list[str]]:
+def command_of(line: CommandLine) -> tuple[DrillCommand, list[str]]:
     """With what the user should know of how it differs from theirs."""
     if line.sweeps:
         raise UsageError("a drill is of one run: leave out --multirun, and give one trial's values")
@@ -98,7 +100,7 @@ def command_of(line: CommandLine) -> tuple[Command, list[str]]:
     rest += ["--", *line.script] if line.script else []
     elsewhere = given.nodes.max > 1 or given.cluster.address
     notices = ["the drill runs on this node alone"] if elsewhere else []
-    return Command(overrides, rest, has_log_dir=bool(given.logs.dir)), notices
+    return DrillCommand(overrides, rest, has_log_dir=bool(given.logs.dir)), notices
 
 
 def _redacted(value: object) -> object:

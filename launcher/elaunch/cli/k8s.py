@@ -36,7 +36,7 @@ def main(words: list[str]) -> int:
     if (name := monitoring.webhook_variable(given.monitor)) in variables:
         raise UsageError(f"--env {name} would print the webhook's URL; use --env-from SECRET")
     run_dir = given.run.dir or pods.RUN_DIR
-    pods.refuse_vanishing(given.checkpoint.url or f"{run_dir}/checkpoints", options.volume)
+    pods.require_persistent(given.checkpoint.url or f"{run_dir}/checkpoints", options.volume)
     _refuse_shared_paths(options.volume)
     uid, _, gid = options.user.partition(":")
     pod = Pod(
@@ -124,7 +124,7 @@ def _volume(text: str) -> Volume:
     parts = re.fullmatch(rf"(?P<claim>{_OBJECT}):(?P<path>/[^:]*)(?P<ro>:ro)?", text)
     if not parts:
         raise invalid(text, "a claim and an absolute path, as in speech:/data or speech:/data:ro")
-    return Volume(parts["claim"], pods.normal(parts["path"]), bool(parts["ro"]))
+    return Volume(parts["claim"], pods.normalize_path(parts["path"]), bool(parts["ro"]))
 
 
 def _refuse_shared_paths(volumes: list[Volume]) -> None:

@@ -56,7 +56,7 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
     token = {"secretKeyRef": {"name": token_secret, "key": pods.TOKEN_KEY}}
     return {
         "command": ["elaunch"],
-        "args": [*place, *defaults, *map(pods.literal, workload.words)],
+        "args": [*place, *defaults, *map(pods.escape_dollars, workload.words)],
         "env": [
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": "ELAUNCH_TOKEN", "valueFrom": token},

@@ -52,7 +52,7 @@ class Pod:
 
 
 def resource(pod: Pod, api: str, kind: str, spec: Manifest) -> Manifest:
-    metadata = present({"name": pod.name, "namespace": pod.namespace, "labels": pod.labels})
+    metadata = without_empty({"name": pod.name, "namespace": pod.namespace, "labels": pod.labels})
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
@@ -68,7 +68,7 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
     uid, gid = pod.user
     claims = list(dict.fromkeys(volume.claim for volume in pod.volumes))
     mounts = [{"name": "scratch", "mountPath": SCRATCH}, {"name": "shm", "mountPath": SHM}] + [
-        present(
+        without_empty(
             {
                 "name": f"claim-{claims.index(volume.claim)}",
                 "mountPath": volume.path,
@@ -77,9 +77,9 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
         )
         for volume in pod.volumes
     ]
-    variables = [{"name": name, "value": literal(value)} for name, value in pod.env.items()]
+    variables = [{"name": name, "value": escape_dollars(value)} for name, value in pod.env.items()]
     cpus = pod.cpus and f"{pod.cpus:g}"
-    requests = present({"cpu": cpus, "memory": _quantity(pod.memory), **pod.devices})
+    requests = without_empty({"cpu": cpus, "memory": _quantity(pod.memory), **pod.devices})
     # A limit on cores would only throttle the ranks.
     limits = {name: amount for name, amount in requests.items() if name != "cpu"}
     container = {
@@ -88,7 +88,7 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
         **program,
         "env": [*program.get("env", []), *variables],
         "envFrom": [{"secretRef": {"name": name}} for name in pod.env_from],
-        "resources": present({"requests": requests, "limits": limits}),
+        "resources": without_empty({"requests": requests, "limits": limits}),
         "volumeMounts": mounts,
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -107,8 +107,8 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "nodeSelector": pod.node_selector,
-        "tolerations": [{"key": name, "operator": "Exists"} for name in present(pod.devices)],
-        "containers": [present(container)],
+        "tolerations": [{"key": name, "operator": "Exists"} for name in without_empty(pod.devices)],
+        "containers": [without_empty(container)],
         "volumes": [
             {"name": "scratch", "emptyDir": {}},
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": _quantity(pod.shm)}},
@@ -118,25 +118,28 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
             ),
         ],
     }
-    spec = present(spec) | {"automountServiceAccountToken": False, "enableServiceLinks": False}
+    spec = without_empty(spec) | {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+    }
     return {"metadata": {"labels": pod.labels}, "spec": spec}
 
 
-def literal(text: str) -> str:
+def escape_dollars(text: str) -> str:
     """The kubelet expands $(NAME) in commands and variables, and turns $$ into $."""
     return text.replace("$", "$$")
 
 
-def present(fields: Manifest) -> Manifest:
+def without_empty(fields: Manifest) -> Manifest:
     return {name: value for name, value in fields.items() if value}
 
 
-def refuse_vanishing(url: str, volumes: list[Volume]) -> None:
+def require_persistent(url: str, volumes: list[Volume]) -> None:
     # In a chain such as simplecache::s3://bucket, the last link holds the data.
     protocol, _, path = (url.rpartition("::")[2] if "://" in url else url).partition("://")
     if path and protocol not in ("file", "local", "memory"):
         return
-    place = PurePosixPath(normal(path or protocol))
+    place = PurePosixPath(normalize_path(path or protocol))
     holders = [] if protocol == "memory" else [v for v in volumes if place.is_relative_to(v.path)]
     holder = max(holders, key=lambda volume: len(volume.path), default=None)
     if holder is None:
@@ -148,7 +151,7 @@ def refuse_vanishing(url: str, volumes: list[Volume]) -> None:
         raise UsageError(f"checkpoints cannot be written to {url}: {holder.path} is read-only")
 
 
-def normal(path: str) -> str:
+def normalize_path(path: str) -> str:
     return posixpath.normpath(path).replace("//", "/")  # normpath keeps two at the start
 
 

@@ -41,7 +41,7 @@ def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Ma
         "submitterPodTemplate": pods.template(submitter, workload.grace, {}),
         "rayClusterSpec": {
             "rayVersion": importlib.metadata.version("ray"),
-            "authOptions": pods.present({"mode": "token", "secretName": token_secret}),
+            "authOptions": pods.without_empty({"mode": "token", "secretName": token_secret}),
             "headGroupSpec": {
                 "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},  # no ranks run here
                 "template": pods.template(head, workload.grace, {}),

@@ -14,8 +14,8 @@ from elaunch.doctor import (
     tracing,
     versions,
 )
-from elaunch.doctor.results import Devices, Result, ok, warning
-from elaunch.doctor.runner import Runner
+from elaunch.doctor.results import CheckResult, FoundDevices, ok, warning
+from elaunch.doctor.runner import CheckRunner
 from elaunch.launcher.request import Request, request_for
 
 
@@ -25,13 +25,13 @@ def request_of(config: Config) -> Request:
     return request_for(dataclasses.replace(config, recipe=None), [], [name], "module")
 
 
-def examine(config: Config, show: Callable[[Result], None]) -> None:
+def run_checks(config: Config, show: Callable[[CheckResult], None]) -> None:
     """Raises UsageError before the first result, or Stopped."""
-    request, runner = request_of(config), Runner(show)
+    request, runner = request_of(config), CheckRunner(show)
     runner.run(versions.check())
-    present = runner.run(hardware.check()) or Devices()
+    present = runner.run(hardware.check()) or FoundDevices()
     installed = [name for name in frameworks.NAMES if frameworks.is_installed(name)]
-    usable: dict[str, Devices] = {}
+    usable: dict[str, FoundDevices] = {}
     for name in frameworks.NAMES:
         if name in installed:
             if seen := runner.run(frameworks.check(name, present)):
@@ -51,8 +51,8 @@ def examine(config: Config, show: Callable[[Result], None]) -> None:
         runner.run(collective.check(None, 0, config.settings))
 
 
-def list_private_apis(show: Callable[[Result], None]) -> None:
+def list_private_apis(show: Callable[[CheckResult], None]) -> None:
     """Raises Stopped."""
-    runner = Runner(show)
+    runner = CheckRunner(show)
     for name in (*filter(frameworks.is_installed, frameworks.NAMES), None):
         runner.run(private_apis.check(name, in_full=True))

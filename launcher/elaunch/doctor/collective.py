@@ -12,7 +12,7 @@ from pathlib import Path
 from elaunch.config.settings import Settings
 from elaunch.doctor import ranks
 from elaunch.doctor.limits import remove_tree
-from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok
+from elaunch.doctor.results import Check, CheckMessage, CheckResult, ScratchFolder, failure, ok
 from elaunch.journal import status
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.exit_codes import describe_exit
@@ -39,9 +39,9 @@ def check(framework: str | None, gpus: int, given: Settings) -> Check:
         command = " ".join([*(kind.hide for kind in accelerators.KINDS), command])
     fix = _FIX.format(command=command) + (_FIX_NCCL if on_gpus else "")
 
-    def body() -> Iterator[Message]:
+    def body() -> Iterator[CheckMessage]:
         folder = Path(tempfile.gettempdir(), f"elaunch-doctor-{secrets.token_hex(8)}")
-        yield Scratch(os.fsencode(folder), str(folder))
+        yield ScratchFolder(os.fsencode(folder), str(folder))
         folder.mkdir(mode=0o700)
         began = time.monotonic()
         code = _launch(script, folder, on_gpus, given)
@@ -81,7 +81,7 @@ def _launch(script: str, folder: Path, on_gpus: bool, given: Settings) -> int:
         )
 
 
-def _judge(name: str, folder: Path, code: int, seconds: float, fix: str) -> Result:
+def _judge(name: str, folder: Path, code: int, seconds: float, fix: str) -> CheckResult:
     lines = (folder / "output").read_text(errors="replace").splitlines()
     if code:
         try:

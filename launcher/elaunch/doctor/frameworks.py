@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 from elaunch import frameworks
 from elaunch.doctor import versions
-from elaunch.doctor.results import Check, Devices, Message, Result, failure, ok, warning
+from elaunch.doctor.results import (
+    Check,
+    CheckMessage,
+    CheckResult,
+    FoundDevices,
+    failure,
+    ok,
+    warning,
+)
 from elaunch.frameworks.interface import FrameworkBuild
 from elaunch.protocol.text import count
 
@@ -20,14 +28,14 @@ def is_installed(name: str) -> bool:
     return bool(found and found.origin)  # an uninstall can leave an empty folder
 
 
-def check(name: str, hardware: Devices) -> Check:
-    """It tells of its Devices only if the framework works."""
+def check(name: str, hardware: FoundDevices) -> Check:
+    """It tells of its FoundDevices only if the framework works."""
 
-    def body() -> Iterator[Message]:
+    def body() -> Iterator[CheckMessage]:
         build = frameworks.get(name).inspect_build()
         result = judge(name, build, hardware)
         if result.status != "failure":
-            yield Devices(build.gpus, build.tpus)
+            yield FoundDevices(build.gpus, build.tpus)
         yield result
 
     code = frameworks.get(name).device_test
@@ -40,7 +48,7 @@ def check(name: str, hardware: Devices) -> Check:
     return Check(name, body, fix, _IMPORT_LIMIT)
 
 
-def judge(name: str, build: FrameworkBuild, hardware: Devices) -> Result:
+def judge(name: str, build: FrameworkBuild, hardware: FoundDevices) -> CheckResult:
     found = count(build.gpus, "GPU") if build.gpus else "only the CPU"
     found = count(build.tpus, "TPU device") if build.tpus else found
     summary = f"{', '.join([build.version, *build.libraries])}; sees {found}"
@@ -55,12 +63,14 @@ def judge(name: str, build: FrameworkBuild, hardware: Devices) -> Result:
     if unused:
         return warning(name, f"{summary}, but the node has a TPU", "pip install 'jax[tpu]'")
     for wanted in versions.requirements(name):
-        if wanted.name == name and (misfit := versions.misfit(wanted, build.version)):
+        if wanted.name == name and (misfit := versions.version_problem(wanted, build.version)):
             return warning(name, f"{misfit}; sees {found}", versions.pip_install(wanted))
     return ok(name, summary)
 
 
-def _without_gpus(name: str, summary: str, build: FrameworkBuild, hardware: Devices) -> Result:
+def _without_gpus(
+    name: str, summary: str, build: FrameworkBuild, hardware: FoundDevices
+) -> CheckResult:
     summary += f", but the node has {count(hardware.gpus, 'GPU')}"
     if hardware.rocm:
         return _without_amd_gpus(name, summary, build)
@@ -79,7 +89,7 @@ def _without_gpus(name: str, summary: str, build: FrameworkBuild, hardware: Devi
     return failure(name, summary, fix)
 
 
-def _without_amd_gpus(name: str, summary: str, build: FrameworkBuild) -> Result:
+def _without_amd_gpus(name: str, summary: str, build: FrameworkBuild) -> CheckResult:
     if not build.rocm:
         return warning(name, f"{summary}: this build is not for ROCm", f"install {name} for ROCm")
     fix = "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, and that rocminfo lists the GPUs"

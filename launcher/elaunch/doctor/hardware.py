@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from elaunch.doctor.results import Check, Devices, Message, failure, ok, warning
+from elaunch.doctor.results import Check, CheckMessage, FoundDevices, failure, ok, warning
 from elaunch.protocol.errors import DriverError
 from elaunch.protocol.text import count
 from elaunch.system.accelerators.amd import Amd
@@ -17,9 +17,9 @@ def check(root: Path = Path("/")) -> Check:
     return Check("gpus", lambda: _hardware(root), Nvidia.driver_advice, limit=60)
 
 
-def _hardware(root: Path) -> Iterator[Message]:
+def _hardware(root: Path) -> Iterator[CheckMessage]:
     tpus, kinds = len(Tpu(root).devices()), (Nvidia(root), Amd(root))
-    yield Devices(tpus=tpus)
+    yield FoundDevices(tpus=tpus)
     if tpus:
         yield ok("tpus", count(tpus, Tpu.label))
     for kind in kinds:
@@ -41,13 +41,15 @@ def _hardware(root: Path) -> Iterator[Message]:
     yield ok("gpus", "no NVIDIA GPU or AMD GPU")
 
 
-def _gpus(kind: Accelerator, devices: list[Device], tpus: int) -> Iterator[Message]:
+def _gpus(kind: Accelerator, devices: list[Device], tpus: int) -> Iterator[CheckMessage]:
     driver, visible = kind.driver(), kind.visible(os.environ)
     chosen = [name for name in kind.variables if name in os.environ]
     parts = [count(len(devices), kind.label), driver and driver.description]
     summary = ", ".join([*filter(None, parts), *(f"{name}={os.environ[name]}" for name in chosen)])
     # Not an entry that comes twice, as it does for ranks that share a GPU.
-    yield Devices(len(set(visible)), tpus, driver.cuda if driver else None, kind.name == Amd.name)
+    yield FoundDevices(
+        len(set(visible)), tpus, driver.cuda if driver else None, kind.name == Amd.name
+    )
     if faults := kind.faults(os.environ):
         fix = f"reboot the node, or leave such a GPU out of {kind.variables[0]}"
         yield failure("gpus", "; ".join([summary, *faults]), fix)

@@ -12,7 +12,15 @@ from pathlib import Path
 import psutil
 
 from elaunch.agent import health_check
-from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
+from elaunch.doctor.results import (
+    Check,
+    CheckMessage,
+    CheckResult,
+    ScratchFolder,
+    failure,
+    ok,
+    warning,
+)
 from elaunch.launcher.request import Request
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_size
@@ -28,7 +36,7 @@ _SHM = "/dev/shm"
 
 def checks(request: Request) -> list[Check]:
     ranks = request.workers_per_node
-    judges: dict[str, Callable[[], Result]] = {
+    judges: dict[str, Callable[[], CheckResult]] = {
         "open-files": functools.partial(open_files, ranks),
         "processes": functools.partial(threads, ranks),
         "locked-memory": locked_memory,
@@ -42,7 +50,7 @@ def checks(request: Request) -> list[Check]:
     return [*found, Check("temp-dir", lambda: _temp_dir(fix), fix, sweep=remove_tree)]
 
 
-def open_files(ranks: int) -> Result:
+def open_files(ranks: int) -> CheckResult:
     """The agent raises its own soft limit. The ranks keep the user's."""
     name, (most, hard) = "open-files", resource.getrlimit(resource.RLIMIT_NOFILE)
     least = processes.LEAST_FILES + _FILES_PER_RANK * ranks
@@ -54,7 +62,7 @@ def open_files(ranks: int) -> Result:
     return ok(name, f"the limit is {most}")
 
 
-def threads(ranks: int, proc: Path = Path("/proc")) -> Result:
+def threads(ranks: int, proc: Path = Path("/proc")) -> CheckResult:
     """Both limits on processes count each thread."""
     least = _LEAST_THREADS + ranks
     ample = _AMPLE_THREADS + 2 * ranks * len(os.sched_getaffinity(0))
@@ -83,7 +91,7 @@ def threads(ranks: int, proc: Path = Path("/proc")) -> Result:
     return ok("processes", summary)
 
 
-def locked_memory(adapters: Path = Path("/sys/class/infiniband")) -> Result:
+def locked_memory(adapters: Path = Path("/sys/class/infiniband")) -> CheckResult:
     name, most = "locked-memory", resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if most == resource.RLIM_INFINITY:
         return ok(name, "no limit")
@@ -94,7 +102,7 @@ def locked_memory(adapters: Path = Path("/sys/class/infiniband")) -> Result:
     return warning(name, f"{summary}, and NCCL locks its buffers for this node's InfiniBand", fix)
 
 
-def file_size(request: Request) -> Result:
+def file_size(request: Request) -> CheckResult:
     name, most = "file-size", resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if most == resource.RLIM_INFINITY:
         return ok(name, "no limit")
@@ -104,7 +112,7 @@ def file_size(request: Request) -> Result:
     return warning(name, summary, _raise(resource.RLIMIT_FSIZE, "f", "fsize", None))
 
 
-def shared_memory() -> Result:
+def shared_memory() -> CheckResult:
     name = "shared-memory"
     fix = f"give {_SHM} more: docker's --shm-size=8g, or `elaunch k8s --shm=8GiB`"
     try:
@@ -119,7 +127,7 @@ def shared_memory() -> Result:
     return ok(name, summary)
 
 
-def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> Result:
+def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> CheckResult:
     room = memory.headroom(proc)
     summary = f"{format_size(room.free)} of {room.of}'s {format_size(room.limit)} is free"
     fix = "end other jobs, lower workers.per_node, or ask for more (docker's --memory, Slurm's "
@@ -139,13 +147,13 @@ def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> 
     return ok("memory", summary)
 
 
-def _temp_dir(fix: str) -> Iterator[Message]:
+def _temp_dir(fix: str) -> Iterator[CheckMessage]:
     try:
         folder = helpers.make_node_dir()
     except (UsageError, OSError) as error:
         yield failure("temp-dir", str(error), fix)
         return
-    yield Scratch(os.fsencode(folder), folder)
+    yield ScratchFolder(os.fsencode(folder), folder)
     helpers.listen(f"{folder}/socket").close()  # not every file system has sockets
     remove_tree(folder)
     parent, asked = os.path.dirname(folder), os.environ.get("TMPDIR")
@@ -155,7 +163,7 @@ def _temp_dir(fix: str) -> Iterator[Message]:
     yield free_space("temp-dir", summary, parent, "set TMPDIR to a short path on another disk")
 
 
-def free_space(name: str, summary: str, folder: str, otherwise: str) -> Result:
+def free_space(name: str, summary: str, folder: str, otherwise: str) -> CheckResult:
     free = shutil.disk_usage(folder).free
     summary += f"; {format_size(free)} is free"
     if free >= _AMPLE_SPACE:
@@ -169,7 +177,7 @@ def remove_tree(folder: str) -> None:
         shutil.rmtree(folder)
 
 
-def _as_body(judge: Callable[[], Result]) -> Callable[[], Iterator[Result]]:
+def _as_body(judge: Callable[[], CheckResult]) -> Callable[[], Iterator[CheckResult]]:
     return lambda: iter([judge()])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from elaunch import frameworks
 from elaunch.config import parsing, settings
 from elaunch.doctor.limits import remove_tree
-from elaunch.doctor.results import Check, Message, Scratch, ok, warning
+from elaunch.doctor.results import Check, CheckMessage, ScratchFolder, ok, warning
 from elaunch.frameworks import private_apis
 from elaunch.frameworks.imports import after_imports
 from elaunch.frameworks.private_apis import PrivateApi
@@ -59,10 +59,10 @@ def check(framework: str | None, in_full: bool) -> Check:
     """For one framework, or with None for Ray and Hydra. What did not attach is always listed."""
     name = f"{framework or 'other'}-apis"
 
-    def body() -> Iterator[Message]:
+    def body() -> Iterator[CheckMessage]:
         # Importing a compiler makes its cache folder.
         with tempfile.TemporaryDirectory(prefix="elaunch-doctor-") as tempfile.tempdir:
-            yield Scratch(os.fsencode(tempfile.tempdir), tempfile.tempdir)
+            yield ScratchFolder(os.fsencode(tempfile.tempdir), tempfile.tempdir)
             outcomes = survey(framework)
         if not in_full:
             attached = sum(problem is None for problem in outcomes.values())

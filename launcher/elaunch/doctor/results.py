@@ -9,21 +9,21 @@ import msgspec
 from elaunch.protocol.text import encodable, shorten
 from elaunch.system.redaction import redact
 
-Status: TypeAlias = Literal["ok", "warning", "failure"]
+CheckStatus: TypeAlias = Literal["ok", "warning", "failure"]
 
 _LONGEST_TEXT = 600
 
 
-class Result(msgspec.Struct, frozen=True, tag=True):
+class CheckResult(msgspec.Struct, frozen=True, tag=True):
     """One line of the output."""
 
     name: str
-    status: Status
+    status: CheckStatus
     summary: str
     fix: str | None
 
 
-class Devices(msgspec.Struct, frozen=True, tag=True):
+class FoundDevices(msgspec.Struct, frozen=True, tag=True):
     """The accelerators that a check has found, for the checks that build on it."""
 
     gpus: int = 0
@@ -32,36 +32,36 @@ class Devices(msgspec.Struct, frozen=True, tag=True):
     rocm: bool = False  # the GPUs are AMD's
 
 
-class Scratch(msgspec.Struct, frozen=True, tag=True):
+class ScratchFolder(msgspec.Struct, frozen=True, tag=True):
     """A check is about to make this folder, which must go even if the check is cut short."""
 
     path: bytes
     shown: str
 
 
-Message: TypeAlias = Result | Devices | Scratch
+CheckMessage: TypeAlias = CheckResult | FoundDevices | ScratchFolder
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    body: Callable[[], Iterator[Message]]
+    body: Callable[[], Iterator[CheckMessage]]
     fix: str  # for when it crashes or hangs
     limit: float = 30.0  # seconds, for each of its messages
     sweep: Callable[[str], None] | None = None  # removes its Scratch
     grace: float = 0.0  # seconds for the processes that it started to clear up after themselves
 
 
-def ok(name: str, summary: str) -> Result:
-    return Result(name, "ok", _safe(summary), None)
+def ok(name: str, summary: str) -> CheckResult:
+    return CheckResult(name, "ok", _safe(summary), None)
 
 
-def warning(name: str, summary: str, fix: str) -> Result:
-    return Result(name, "warning", _safe(summary), _safe(fix))
+def warning(name: str, summary: str, fix: str) -> CheckResult:
+    return CheckResult(name, "warning", _safe(summary), _safe(fix))
 
 
-def failure(name: str, summary: str, fix: str) -> Result:
-    return Result(name, "failure", _safe(summary), _safe(fix))
+def failure(name: str, summary: str, fix: str) -> CheckResult:
+    return CheckResult(name, "failure", _safe(summary), _safe(fix))
 
 
 def _safe(text: str) -> str:

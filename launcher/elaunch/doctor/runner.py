@@ -10,7 +10,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
-from elaunch.doctor.results import Check, Devices, Message, Result, Scratch, failure, warning
+from elaunch.doctor.results import (
+    Check,
+    CheckMessage,
+    CheckResult,
+    FoundDevices,
+    ScratchFolder,
+    failure,
+    warning,
+)
 from elaunch.protocol.exit_codes import describe_exit
 from elaunch.protocol.text import format_duration
 from elaunch.system import processes
@@ -24,21 +32,21 @@ _POLL = 0.01
 _OUTPUT_BYTES = 1 << 16
 
 
-class Stopped(Exception):
+class ChecksInterrupted(Exception):
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 @dataclass
-class _Heard:
-    devices: Devices | None = None
-    scratch: Scratch | None = None
+class _CheckState:
+    devices: FoundDevices | None = None
+    scratch: ScratchFolder | None = None
 
 
-class Runner:
+class CheckRunner:
     """It takes over this process's signals and children. `show` gets each result as it comes."""
 
-    def __init__(self, show: Callable[[Result], None]) -> None:
+    def __init__(self, show: Callable[[CheckResult], None]) -> None:
         self._show = show
         # nohup ignores SIGHUP, and means it.
         self._stops = {each for each in _STOPS if signal.getsignal(each) != signal.SIG_IGN}
@@ -47,9 +55,9 @@ class Runner:
         self._spared: set[int] = set()  # those that SIGKILL did not end
         processes.adopt_orphans()
 
-    def run(self, check: Check) -> Devices | None:
+    def run(self, check: Check) -> FoundDevices | None:
         """The devices that it found, if it told of any. Raises Stopped, once all is cleared up."""
-        heard, trouble = _Heard(), "was cut short"
+        heard, trouble = _CheckState(), "was cut short"
         try:
             trouble = self._attend(check, heard, stoppable=True)
         finally:
@@ -60,21 +68,21 @@ class Runner:
             summary = f"could not remove {heard.scratch.shown}, which the check may have made"
             self._show(warning(check.name, summary, "remove it by hand"))
         if self._stopping:
-            raise Stopped(self._stopping)
+            raise ChecksInterrupted(self._stopping)
         return heard.devices
 
-    def _sweep(self, check: Check, scratch: Scratch | None) -> bool:
+    def _sweep(self, check: Check, scratch: ScratchFolder | None) -> bool:
         """In a process too: whatever made the check hang may do the same to its sweep."""
 
-        def body() -> Iterator[Message]:
+        def body() -> Iterator[CheckMessage]:
             if scratch and check.sweep:
                 check.sweep(os.fsdecode(scratch.path))
             yield from ()
 
         sweep = Check(check.name, body, check.fix, min(check.limit, _SWEEP_LIMIT))
-        return not scratch or not self._attend(sweep, _Heard(), stoppable=False)
+        return not scratch or not self._attend(sweep, _CheckState(), stoppable=False)
 
-    def _attend(self, check: Check, heard: _Heard, stoppable: bool) -> str:
+    def _attend(self, check: Check, heard: _CheckState, stoppable: bool) -> str:
         """What went wrong, if anything did."""
         with contextlib.ExitStack() as held:
             try:
@@ -85,8 +93,8 @@ class Runner:
             except OSError as error:
                 return f"could not start ({error.strerror}); see `ulimit -n` and `ulimit -u`"
             if not pid:
-                self._be_child(check, Channel(theirs, Message), output)
-            channel: Channel[Message] = Channel(ours, Message)
+                self._be_child(check, Channel(theirs, CheckMessage), output)
+            channel: Channel[CheckMessage] = Channel(ours, CheckMessage)
             code, deadline = None, time.monotonic() + check.limit
             try:
                 while code is None:
@@ -103,24 +111,24 @@ class Runner:
                 if code is None:
                     os.kill(pid, signal.SIGKILL)
                 self._end_children(check.grace)
-            return _obituary(code, output) if code else ""
+            return _describe_crash(code, output) if code else ""
 
-    def _wait(self, channel: Channel[Message], deadline: float) -> None:
+    def _wait(self, channel: Channel[CheckMessage], deadline: float) -> None:
         wait = max(0, deadline - time.monotonic())
         if self._signals in readable([self._signals, channel], wait):
             came = self._stops.intersection(self._signals.recv(4096))
             self._stopping = self._stopping or min(came, default=None)
 
-    def _hear(self, channel: Channel[Message], heard: _Heard) -> bool:
+    def _hear(self, channel: Channel[CheckMessage], heard: _CheckState) -> bool:
         messages = channel.available()
         for message in messages:
-            if isinstance(message, Devices):
+            if isinstance(message, FoundDevices):
                 heard.devices = message
-            elif isinstance(message, Scratch):
+            elif isinstance(message, ScratchFolder):
                 heard.scratch = message
         # Only now: showing fails if the reader of our output has gone.
         for message in messages:
-            if isinstance(message, Result):
+            if isinstance(message, CheckResult):
                 self._show(message)
         return bool(messages)
 
@@ -136,7 +144,7 @@ class Runner:
                 self._spared |= children
             time.sleep(_POLL)
 
-    def _be_child(self, check: Check, channel: Channel[Message], output: int) -> NoReturn:
+    def _be_child(self, check: Check, channel: Channel[CheckMessage], output: int) -> NoReturn:
         code = 1
         try:
             os.setsid()  # a Ctrl-C is for the parent to act on
@@ -159,7 +167,7 @@ class Runner:
             os._exit(code)
 
 
-def _obituary(code: int, output: int) -> str:
+def _describe_crash(code: int, output: int) -> str:
     start = max(0, os.fstat(output).st_size - _OUTPUT_BYTES)
     lines = os.pread(output, _OUTPUT_BYTES, start).decode(errors="replace").strip().splitlines()
     return ": ".join(["failed" if code == 1 else describe_exit(code), *lines[-1:]])

@@ -13,7 +13,15 @@ from pathlib import Path
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import PART_BYTES, Folder, LocalStore, open_folder
 from elaunch.doctor.limits import free_space
-from elaunch.doctor.results import Check, Message, Result, Scratch, failure, ok, warning
+from elaunch.doctor.results import (
+    Check,
+    CheckMessage,
+    CheckResult,
+    ScratchFolder,
+    failure,
+    ok,
+    warning,
+)
 from elaunch.launcher.request import Request
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import format_duration, format_size
@@ -56,11 +64,11 @@ def _fix_local(setting: str) -> str:
     return f"see that the disk is mounted, has room and lets you write, or choose another {setting}"
 
 
-def _run_dir(run_dir: str) -> Iterator[Message]:
+def _run_dir(run_dir: str) -> Iterator[CheckMessage]:
     name, root = "run.dir", open_folder(run_dir)
     try:
         scratch = _scratch_in(root, run_dir)
-        yield Scratch(os.fsencode(scratch.path), scratch.url)
+        yield ScratchFolder(os.fsencode(scratch.path), scratch.url)
         with _removing(scratch):
             _try_operations(scratch)
             _try_lock(scratch)
@@ -71,13 +79,13 @@ def _run_dir(run_dir: str) -> Iterator[Message]:
     yield free_space(name, summary, os.path.dirname(scratch.path), f"choose another {name}")
 
 
-def _checkpoints(url: str, grace: float, fix: str) -> Iterator[Message]:
+def _checkpoints(url: str, grace: float, fix: str) -> Iterator[CheckMessage]:
     name = "checkpoint.url"
     try:
         root = open_folder(url)
         root.entries()  # a dead store shows here, before there is anything to remove
         scratch = _scratch_in(root, url)
-        yield Scratch(os.fsencode(scratch.path), scratch.url)
+        yield ScratchFolder(os.fsencode(scratch.path), scratch.url)
         with _removing(scratch):
             _try_operations(scratch)
         summary, samples = f"{root} can be written, read, claimed and pruned", _MOST_SAMPLES
@@ -134,7 +142,7 @@ def _try_lock(scratch: Folder) -> None:
         raise StorageError(f"cannot lock a file in {scratch}: {error.strerror}") from None
 
 
-def _speed(scratch: Folder, most: int, grace: float) -> Result:
+def _speed(scratch: Folder, most: int, grace: float) -> CheckResult:
     sample, back = os.urandom(_SAMPLE_BYTES), bytearray(_SAMPLE_BYTES)  # it cannot be compressed
     writing = reading = 0.0
     done = 0

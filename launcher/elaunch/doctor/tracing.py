@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from elaunch.agent import stacks
-from elaunch.doctor.results import Check, Result, failure, ok, warning
+from elaunch.doctor.results import Check, CheckResult, failure, ok, warning
 from elaunch.system import processes
 from elaunch.system.memory import memfd_create
 from elaunch.system.status_page import STACKS_SIGNAL
@@ -25,7 +25,7 @@ def check() -> Check:
     return Check("ptrace", _ptrace, _ALLOW, limit=60)
 
 
-def _ptrace() -> Iterator[Result]:
+def _ptrace() -> Iterator[CheckResult]:
     page_file = memfd_create("elaunch-doctor")
     ready, tell = multiprocessing.Pipe(duplex=False)
     # The runner ends it, with all else that a check leaves.
@@ -43,7 +43,7 @@ def _stand_in(page_file: int, tell: Connection) -> None:
         signal.pause()
 
 
-def _read(pid: int, page_file: int) -> Result:
+def _read(pid: int, page_file: int) -> CheckResult:
     if not (refusal := _refusal(pid, native=False)):
         if refusal := _refusal(pid, native=True):
             summary = f"Python's stacks can be read, but `elaunch stacks --native` fails: {refusal}"

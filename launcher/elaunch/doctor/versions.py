@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 import elaunch
-from elaunch.doctor.results import Check, Result, failure, ok, warning
+from elaunch.doctor.results import Check, CheckResult, failure, ok, warning
 
 _REINSTALL = "install elaunch again with pip, in a new virtual environment"
 
@@ -35,7 +35,7 @@ def installed(name: str) -> str | None:
         return None
 
 
-def misfit(requirement: Requirement, version: str | None) -> str | None:
+def version_problem(requirement: Requirement, version: str | None) -> str | None:
     if version is None:
         return f"{requirement.name} is not installed"
     if requirement.specifier.contains(version, prereleases=True):
@@ -47,7 +47,7 @@ def pip_install(*wanted: Requirement) -> str:
     return shlex.join(["pip", "install", *(f"{each.name}{each.specifier}" for each in wanted)])
 
 
-def _versions() -> Iterator[Result]:
+def _versions() -> Iterator[CheckResult]:
     if not (core := requirements()):
         summary = f"{elaunch.__version__} is not installed, so its supported versions are unknown"
         yield warning("elaunch", summary, "pip install -e PATH_OF_THE_CLONE")
@@ -68,8 +68,10 @@ def _versions() -> Iterator[Result]:
     yield _judge("packages", others, f"the other {len(others)} are of supported versions")
 
 
-def _judge(name: str, wanted: list[Requirement], if_well: str) -> Result:
-    misfits = {each: text for each in wanted if (text := misfit(each, installed(each.name)))}
+def _judge(name: str, wanted: list[Requirement], if_well: str) -> CheckResult:
+    misfits = {
+        each: text for each in wanted if (text := version_problem(each, installed(each.name)))
+    }
     if misfits:
         return failure(name, "; ".join(misfits.values()), pip_install(*misfits))
     return ok(name, if_well)

@@ -30,7 +30,7 @@ class StateDifference:
     leaves: int  # that differ in all
 
 
-class _Array(NamedTuple):
+class _StoredArray(NamedTuple):
     folder: Folder
     manifest: Manifest
     name: str
@@ -52,7 +52,7 @@ def compare(expected: Folder, found: Folder) -> StateDifference | None:
     differing = 0
     for path, one, other in _pairs(ours.tree, theirs.tree, ""):
         if isinstance(one, tree_nodes.ArrayNode) and isinstance(other, tree_nodes.ArrayNode):
-            arrays = _Array(expected, ours, one.name), _Array(found, theirs, other.name)
+            arrays = _StoredArray(expected, ours, one.name), _StoredArray(found, theirs, other.name)
             how = _array_difference(*arrays, measure=first is None)
         else:
             texts = _spelt(one), _spelt(other)
@@ -114,7 +114,7 @@ def _spelt(node: _Side) -> str:
     return repr(node)
 
 
-def _array_difference(one: _Array, other: _Array, measure: bool) -> str | None:
+def _array_difference(one: _StoredArray, other: _StoredArray, measure: bool) -> str | None:
     info, other_info = one.manifest.arrays[one.name], other.manifest.arrays[other.name]
     if (info.dtype, info.shape) != (other_info.dtype, other_info.shape):
         return f"it is {other_info} instead of {info}"

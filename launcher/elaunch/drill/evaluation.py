@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from elaunch.drill import faults
 from elaunch.drill.comparison import StateDifference
+from elaunch.drill.faults import Fault
 from elaunch.drill.record import RunRecord
-from elaunch.drill.results import Blame, Trial, Undisturbed
+from elaunch.drill.results import Trial, TrialBlame, UndisturbedRun
 from elaunch.protocol import entries
-from elaunch.worker import faults
-from elaunch.worker.faults import Fault
 
 NO_API = "the script does not call elaunch.init, so its state cannot be judged"
 NOT_DETERMINISTIC = "the job is not deterministic, so its state cannot be judged"
@@ -15,11 +15,11 @@ NOT_DETERMINISTIC = "the job is not deterministic, so its state cannot be judged
 _INCIDENT_KINDS = {"kill": "crash", "freeze": "hang", "hang": "hang", "preempt": "preempted"}
 
 
-def trial_of(fault: Fault, record: RunRecord, undisturbed: Undisturbed) -> Trial:
+def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
     """All but the comparison of the final state, which only one that has `passed` is fit for."""
     rank = None if fault.kind == "preempt" else fault.rank
     trial = Trial(fault.kind, rank, fault.step, warnings=record.warnings())
-    fired = record.last_note(faults.Fired)
+    fired = record.last_note(faults.FaultFired)
     if fired is None:
         reason = f"the fault never fired: {_why_not_fired(record, undisturbed)}"
         return replace(trial, verdict="unproven", reason=reason)
@@ -30,10 +30,10 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: Undisturbed) -> Trial
     detected, incident = incidents[0]
     trial = replace(
         trial,
-        blamed=Blame(incident.kind, incident.ranks, incident.summary),
+        blamed=TrialBlame(incident.kind, incident.ranks, incident.summary),
         detect_seconds=round(max(0.0, detected - fired.time), 3),
     )
-    stepped = record.last_note(faults.Stepped)
+    stepped = record.last_note(faults.FirstStepDone)
     if stepped and stepped.time > fired.time:
         trial = replace(trial, recover_seconds=round(stepped.time - detected, 3))
     if resumed := next((it for _, it in record.timed(entries.Resumed) if it.attempt), None):
@@ -48,7 +48,7 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: Undisturbed) -> Trial
     return _judged(trial, record, undisturbed)
 
 
-def _judged(trial: Trial, record: RunRecord, undisturbed: Undisturbed) -> Trial:
+def _judged(trial: Trial, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
     assert trial.blamed
     culprits, ended = [] if trial.rank is None else [trial.rank], record.ended
     if (trial.blamed.kind, trial.blamed.ranks) != (_INCIDENT_KINDS[trial.fault], culprits):
@@ -82,7 +82,7 @@ def with_same_state(trial: Trial, expected_loss: float | None, loss: float | Non
     return replace(trial, matched=True, verdict="unproven", reason=reason)
 
 
-def _why_not_fired(record: RunRecord, undisturbed: Undisturbed) -> str:
+def _why_not_fired(record: RunRecord, undisturbed: UndisturbedRun) -> str:
     if incidents := record.timed(entries.Incident):
         return f"before it, {incidents[0][1].summary}"
     if undisturbed.uses_api:
@@ -105,7 +105,7 @@ def advice_on_state(unsaved: list[str]) -> list[str]:
     ]
 
 
-def advice_on_chance(difference: StateDifference) -> list[str]:
+def advice_on_nondeterminism(difference: StateDifference) -> list[str]:
     return [
         f"two undisturbed runs differ too, first in {difference.leaf}: {difference.how}",
         "fix: seed every generator, use deterministic kernels, and keep times and paths out of "

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from elaunch.checkpoint import manifest, step_folders
 from elaunch.checkpoint.storage import Folder, open_folder
+from elaunch.drill import faults
 from elaunch.drill.workspace import CHECKPOINTS, CONSOLE
 from elaunch.journal import jsonl
 from elaunch.journal.wording import snapshots_line
 from elaunch.protocol import entries
-from elaunch.worker import faults
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class RunRecord:
 
     def final_checkpoint(self) -> Folder | None:
         """None unless the last step that was committed is stored."""
-        root, ran = open_folder(self.run_dir / CHECKPOINTS), self.last_note(faults.Ran)
+        root, ran = open_folder(self.run_dir / CHECKPOINTS), self.last_note(faults.RankSummary)
         is_stored = ran and ran.step in step_folders.committed_steps(root)
         return root / step_folders.step_name(ran.step) if ran and is_stored else None
 

@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from elaunch.drill.comparison import StateDifference
-from elaunch.worker.faults import Kind
+from elaunch.drill.faults import FaultKind
 
 Verdict: TypeAlias = Literal["passed", "failed", "unproven"]
 
 
 @dataclass(frozen=True)
-class Blame:
+class TrialBlame:
     kind: str
     ranks: list[int]
     summary: str
 
 
 @dataclass(frozen=True)
-class Undisturbed:
+class UndisturbedRun:
     first_step: int
     last_step: int
     seconds: float
@@ -28,11 +28,11 @@ class Undisturbed:
 class Trial:
     """The run with one fault. What did not come about is None."""
 
-    fault: Kind
+    fault: FaultKind
     rank: int | None  # None for a preemption, which hits the launcher
     step: int
     fired: bool = False
-    blamed: Blame | None = None
+    blamed: TrialBlame | None = None
     detect_seconds: float | None = None
     recover_seconds: float | None = None
     resumed_step: int | None = None
@@ -46,12 +46,12 @@ class Trial:
 
 
 @dataclass
-class Results:
+class DrillResults:
     seed: int
     verdict: Verdict = "passed"
     reason: str = ""
     advice: list[str] = field(default_factory=list)
-    undisturbed: Undisturbed | None = None
+    undisturbed: UndisturbedRun | None = None
     deterministic: bool | None = None  # tried only after a mismatch
     trials: list[Trial] = field(default_factory=list)
     folder: str | None = None  # if it is kept

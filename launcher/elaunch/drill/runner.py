@@ -10,17 +10,16 @@ from typing import Protocol
 from elaunch.checkpoint import manifest, step_folders
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
-from elaunch.drill import evaluation, record, workspace
+from elaunch.drill import evaluation, faults, record, workspace
 from elaunch.drill.comparison import StateDifference, compare
+from elaunch.drill.faults import DrillPlan, Fault, FaultKind
 from elaunch.drill.record import RunRecord
-from elaunch.drill.results import Results, Trial, Undisturbed, Verdict
+from elaunch.drill.results import DrillResults, Trial, UndisturbedRun, Verdict
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.launcher.request import Request
 from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_duration
-from elaunch.worker import faults
-from elaunch.worker.faults import Fault, Kind, Rehearsal
 
 FEWEST_STEPS = 4  # one to save, one to hit, one that a preemption finishes, and one after that
 _SHORTEST_TIMEOUT, _STEPS_IN_TIMEOUT = 5, 5
@@ -30,18 +29,20 @@ _TIME_TO_DETECT = 120.0  # beyond timeouts.step
 class DrillDisplay(Protocol):
     def progress(self, run: str, step: int) -> None: ...
     def notice(self, text: str) -> None: ...
-    def undisturbed(self, run: Undisturbed) -> None: ...
+    def undisturbed(self, run: UndisturbedRun) -> None: ...
     def trial(self, trial: Trial) -> None: ...
 
 
 @dataclass(frozen=True)
-class Options:
+class DrillOptions:
     steps: int
-    faults: list[Kind]
+    faults: list[FaultKind]
     seed: int
 
 
-def choose_fault(kind: Kind, seed: int, ranks: int, undisturbed: Undisturbed, warm: bool) -> Fault:
+def choose_fault(
+    kind: FaultKind, seed: int, ranks: int, undisturbed: UndisturbedRun, warm: bool
+) -> Fault:
     """In the middle of the run: there is state to lose, and time for its loss to show."""
     chance, first = random.Random(f"{seed} {kind}"), undisturbed.first_step
     steps = undisturbed.last_step - first
@@ -51,15 +52,19 @@ def choose_fault(kind: Kind, seed: int, ranks: int, undisturbed: Undisturbed, wa
 
 class Drill:
     def __init__(
-        self, command: workspace.Command, request: Request, options: Options, display: DrillDisplay
+        self,
+        command: workspace.DrillCommand,
+        request: Request,
+        options: DrillOptions,
+        display: DrillDisplay,
     ) -> None:
         self._command, self._request = command, request
         self._options, self._display = options, display
         self._last_step = _starting_step(request) + options.steps
-        self._results = Results(options.seed)
+        self._results = DrillResults(options.seed)
         self._folder = workspace.make_folder()
 
-    def run(self) -> Results:
+    def run(self) -> DrillResults:
         """The folder is kept, without its checkpoints, unless all has passed."""
         results, keep = self._results, False
         try:
@@ -80,7 +85,7 @@ class Drill:
             return
         results.undisturbed = undisturbed
         self._display.undisturbed(undisturbed)
-        ran = reference.last_note(faults.Ran)
+        ran = reference.last_note(faults.RankSummary)
         assert ran
         for_hang = self._hang_settings(ran.longest_step) if "hang" in self._options.faults else []
         request = self._request
@@ -99,7 +104,7 @@ class Drill:
         self._sum_up(ran)
 
     def _launch(self, name: str, fault: Fault | None, *further: str) -> RunRecord:
-        run_dir, rehearsal = self._folder / name, Rehearsal(self._last_step, fault)
+        run_dir, rehearsal = self._folder / name, DrillPlan(self._last_step, fault)
         words = self._command.words(run_dir, *further)
 
         def go_on() -> bool:
@@ -112,13 +117,15 @@ class Drill:
 
     def _goes_unnoticed(self, run_dir: Path) -> bool:
         """A declared phase around the loop, say, would have the drill wait for hours."""
-        fired = [note.time for note in faults.read_notes(run_dir) if isinstance(note, faults.Fired)]
+        fired = [
+            note.time for note in faults.read_notes(run_dir) if isinstance(note, faults.FaultFired)
+        ]
         is_late = fired and time.time() - fired[0] > self._request.timeouts.step + _TIME_TO_DETECT
         return bool(is_late) and not record.read(run_dir).timed(entries.Incident)
 
-    def _accept(self, run: RunRecord, seconds: float) -> Undisturbed | None:
+    def _accept(self, run: RunRecord, seconds: float) -> UndisturbedRun | None:
         """None, with the verdict, if this undisturbed run is nothing to compare others with."""
-        ended, ran = run.ended, run.last_note(faults.Ran)
+        ended, ran = run.ended, run.last_note(faults.RankSummary)
         incidents = [incident for _, incident in run.timed(entries.Incident)]
         if ended and ended.exit_code == 2:
             raise UsageError(incidents[-1].summary if incidents else ended.reason)
@@ -136,7 +143,7 @@ class Drill:
             reason = "the job did not store its last step, so there is no final state to compare"
             self._conclude("unproven", reason, run.last_words())
         else:
-            return Undisturbed(first, ran.step, round(seconds, 3), ran.uses_api)
+            return UndisturbedRun(first, ran.step, round(seconds, 3), ran.uses_api)
         return None
 
     def _hang_settings(self, longest_step: float) -> list[str]:
@@ -162,13 +169,13 @@ class Drill:
             by_chance = _difference(reference, again)
             workspace.remove_bulk(again.run_dir)
             results.deterministic = by_chance is None
-            results.advice += evaluation.advice_on_chance(by_chance) if by_chance else []
+            results.advice += evaluation.advice_on_nondeterminism(by_chance) if by_chance else []
         if not results.deterministic:
             return replace(trial, verdict="unproven", reason=evaluation.NOT_DETERMINISTIC)
         reason = f"{difference.leaf} is the first leaf that differs: {difference.how}"
         return replace(trial, verdict="failed", reason=reason)
 
-    def _sum_up(self, ran: faults.Ran) -> None:
+    def _sum_up(self, ran: faults.RankSummary) -> None:
         trials = self._results.trials
         failed = [trial for trial in trials if trial.verdict == "failed"]
         if any(trial.difference for trial in failed):

@@ -6,7 +6,7 @@ import textwrap
 from typing import TextIO
 
 from elaunch.drill import evaluation
-from elaunch.drill.results import Results, Trial, Undisturbed
+from elaunch.drill.results import DrillResults, Trial, UndisturbedRun
 from elaunch.protocol.text import count, encodable, format_duration, format_ranks, printable
 from elaunch.system.redaction import redact
 
@@ -25,7 +25,7 @@ _CLEAR_LINE = "\r\x1b[K"
 _WIDTH = 100
 
 
-class Table:
+class DrillTable:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
@@ -38,7 +38,7 @@ class Table:
         }  # that need no more saying
         self._warned: set[str] = set()
 
-    def say(self, text: str, colour: str | None = None) -> None:
+    def print_line(self, text: str, colour: str | None = None) -> None:
         text = printable(redact(encodable(text)))
         if colour and self._colour:
             text = f"\x1b[{colour}m{text}\x1b[0m"
@@ -50,39 +50,41 @@ class Table:
             print(f"{_CLEAR_LINE}  {run}{at}", end="", file=self._stream, flush=True)
 
     def notice(self, text: str) -> None:
-        self.say(f"· {text}")
+        self.print_line(f"· {text}")
 
-    def undisturbed(self, run: Undisturbed) -> None:
+    def undisturbed(self, run: UndisturbedRun) -> None:
         steps = count(run.last_step - run.first_step, "step")
         start = f" from step {run.first_step}" * bool(run.first_step)
-        self.say(f"✓ undisturbed: {steps}{start} in {format_duration(run.seconds)}", "32")
+        self.print_line(f"✓ undisturbed: {steps}{start} in {format_duration(run.seconds)}", "32")
         if not run.uses_api:
             self.notice("with no elaunch.init, optimizer steps or jitted calls count as steps")
 
     def trial(self, trial: Trial) -> None:
         if not self._has_head:
             self._has_head = True
-            self.say(f"\n  {_row(list(_COLUMNS))}")
+            self.print_line(f"\n  {_row(list(_COLUMNS))}")
         mark, colour = _MARKS[trial.verdict]
-        self.say(f"{mark} {_row(_cells(trial))}", colour)
+        self.print_line(f"{mark} {_row(_cells(trial))}", colour)
         if trial.reason not in self._reasons:
-            self.say(f"  └ {trial.reason}")
+            self.print_line(f"  └ {trial.reason}")
         for warning in trial.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
-                self.say(f"  ! {warning}", "33")
+                self.print_line(f"  ! {warning}", "33")
 
-    def verdict(self, results: Results) -> None:
+    def verdict(self, results: DrillResults) -> None:
         mark, colour = _MARKS[results.verdict]
         passed = f"after {count(len(results.trials), 'fault')}, the same final state, bit for bit"
-        self.say(f"\n{mark} {results.verdict}: {results.reason or passed}", colour)
+        self.print_line(f"\n{mark} {results.verdict}: {results.reason or passed}", colour)
         for line in results.advice:
-            self.say(textwrap.fill(line, _WIDTH, initial_indent="  ", subsequent_indent="    "))
+            self.print_line(
+                textwrap.fill(line, _WIDTH, initial_indent="  ", subsequent_indent="    ")
+            )
         if not results.folder:
             return
         faults = [trial.fault for trial in results.trials if trial.verdict != "passed"]
         run_dir = shlex.quote(f"{results.folder}/{faults[0] if faults else 'undisturbed'}")
-        self.say(f"  logs and journals are in {results.folder}; try: elaunch why {run_dir}")
+        self.print_line(f"  logs and journals are in {results.folder}; try: elaunch why {run_dir}")
 
 
 def _row(cells: list[str]) -> str:

@@ -16,10 +16,12 @@ import msgspec
 
 from elaunch.config import settings
 from elaunch.config.overrides import key_of
+from elaunch.drill import injector
+from elaunch.drill.faults import DrillPlan
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.plan import DRILL_VARIABLE
 from elaunch.system import processes
-from elaunch.worker.faults import Rehearsal
+from elaunch.worker.rank_plugin import PLUGIN_VARIABLE
 from elaunch.worker.start import URL_VARIABLE
 
 CHECKPOINTS = "checkpoints"  # in a run's folder
@@ -36,7 +38,7 @@ _ON_THIS_NODE = (
 
 
 @dataclass(frozen=True)
-class Command:
+class DrillCommand:
     """The user's command line, with torchrun's flags turned into overrides."""
 
     overrides: list[str]
@@ -88,10 +90,11 @@ def remove(folder: Path) -> None:
             _RUNS.rmdir()
 
 
-def launch(words: list[str], run_dir: Path, rehearsal: Rehearsal, go_on: Callable[[], bool]) -> int:
+def launch(words: list[str], run_dir: Path, rehearsal: DrillPlan, go_on: Callable[[], bool]) -> int:
     """Run a launcher to its end, or until `go_on` says no. Nothing of it outlives this call."""
     environment = {name: value for name, value in os.environ.items() if name != URL_VARIABLE}
     environment[DRILL_VARIABLE] = msgspec.json.encode(rehearsal).decode()
+    environment[PLUGIN_VARIABLE] = injector.__name__
     run_dir.mkdir(exist_ok=True)
     with (run_dir / CONSOLE).open("ab") as console:
         launcher = subprocess.Popen(

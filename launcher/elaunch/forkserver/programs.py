@@ -27,7 +27,7 @@ from elaunch.worker.program.messages import (
     SITE_ALONE,
     SITE_FOLDER,
     ClaimAnswer,
-    place_in,
+    placement_of,
 )
 from elaunch.worker.program.page import ProgramPage
 
@@ -45,7 +45,7 @@ class ProgramTracker:
         self.leader = leader
         self.code: int | None = None  # the leader's, once it has exited
         self._rank, self._rank_context = request.rank, request.rank_context
-        self._place = place_in(request.environment)
+        self._place = placement_of(request.environment)
         self._page_file, self._page = page, ProgramPage(page)
         self._agent: Channel[None] = Channel(socket.socket(fileno=channel), None)
         self._holder: int | None = None
@@ -54,10 +54,10 @@ class ProgramTracker:
         self._greeted: set[int] = set()  # the Pythons that have said hello
         self._unfinished: set[int] = set()  # those of them that have not said goodbye
         self._has_attached = False  # any of them
-        self._lacking: messages.Lacking | None = None  # the latest
+        self._lacking: messages.ElaunchMissing | None = None  # the latest
         self._seen: dict[int, float] = {}  # when each outermost Python was first found
         self._search_due = 0.0
-        self._failure: messages.Goodbye | None = None  # that the agent has not been told of
+        self._failure: messages.ProgramExit | None = None  # that the agent has not been told of
         self._failed_at, self._failed_in_training = 0.0, False
         self._died: tuple[int, float] | None = None  # a holder with the API, without a goodbye
         self._has_failed = False  # as the agent knows
@@ -71,21 +71,21 @@ class ProgramTracker:
 
     # Requests
 
-    def answer(self, request: messages.Request, pid: int) -> tuple[ClaimAnswer, list[int]]:
+    def answer(self, request: messages.ProgramRequest, pid: int) -> tuple[ClaimAnswer, list[int]]:
         match request:
-            case messages.Lacking():
+            case messages.ElaunchMissing():
                 self._greeted.add(pid)
                 self._lacking = request
                 if request.has_framework:  # otherwise it is likely a tool, such as conda
                     self._warn_of_lack(request)
             case messages.ProgramHello() if self._greet(request, pid):
                 return ClaimAnswer(self._rank_context, pid == self.leader), []
-            case messages.Claim() if self._is_ending():
+            case messages.RankClaim() if self._is_ending():
                 return ClaimAnswer(is_ending=True), []
-            case messages.Claim() if self._grant(request, pid):
+            case messages.RankClaim() if self._grant(request, pid):
                 descriptors = [self._page_file, self._agent.fileno()]
                 return ClaimAnswer(self._rank_context, orders=self._orders), descriptors
-            case messages.Goodbye():
+            case messages.ProgramExit():
                 self._part(request, pid)
         return ClaimAnswer(), []
 
@@ -115,7 +115,7 @@ class ProgramTracker:
         self._notice_holders_end()
         return bool(self._has_failed or self._died) or self._page.status().stage is Stage.PAUSED
 
-    def _grant(self, claim: messages.Claim, pid: int) -> bool:
+    def _grant(self, claim: messages.RankClaim, pid: int) -> bool:
         if not self._is_in_place(claim.place):
             return False
         if self._holder not in (None, pid):
@@ -130,7 +130,7 @@ class ProgramTracker:
         self._holder, self._is_firm = pid, claim.firm
         return True
 
-    def _part(self, goodbye: messages.Goodbye, pid: int) -> None:
+    def _part(self, goodbye: messages.ProgramExit, pid: int) -> None:
         self._unfinished.discard(pid)
         at, is_holder = self._page.status(), pid == self._holder
         if is_holder:
@@ -186,7 +186,7 @@ class ProgramTracker:
             if at.uses_api:
                 self._died = pid, time.monotonic()
                 return
-            self._failure, self._failed_in_training = messages.Goodbye(self._rank), True
+            self._failure, self._failed_in_training = messages.ProgramExit(self._rank), True
         self._page.release()
 
     def _warn_if_unattached(self, pid: int, age: float) -> None:
@@ -280,7 +280,7 @@ class ProgramTracker:
             )
         self._failure, self._failed_in_training = None, False
 
-    def _warn_of_lack(self, lacking: messages.Lacking) -> None:
+    def _warn_of_lack(self, lacking: messages.ElaunchMissing) -> None:
         self._warn(
             f"{lacking.python} cannot import elaunch ({lacking.reason}), so if it trains, {_LOST}; "
             f"install elaunch {elaunch.__version__} for it"
@@ -329,12 +329,14 @@ class ProgramServer:
             self._clients[client] += data
             if not data or data.endswith(b"\n"):
                 with client, contextlib.suppress(msgspec.DecodeError):  # cut short by a kill
-                    request = msgspec.json.decode(self._clients.pop(client), type=messages.Request)
+                    request = msgspec.json.decode(
+                        self._clients.pop(client), type=messages.ProgramRequest
+                    )
                     _answer(client, request, programs)
 
 
 def _answer(
-    client: socket.socket, request: messages.Request, programs: Mapping[int, ProgramTracker]
+    client: socket.socket, request: messages.ProgramRequest, programs: Mapping[int, ProgramTracker]
 ) -> None:
     if program := programs.get(request.rank):
         # The kernel's word, which is right even for a client in another pid namespace.

@@ -21,8 +21,8 @@ from typing import NoReturn
 from elaunch import frameworks
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.protocol.events import ExitCalled, Stage
-from elaunch.protocol.plan import DRILL_VARIABLE, with_local_rank
-from elaunch.worker import probe
+from elaunch.protocol.plan import with_local_rank
+from elaunch.worker import probe, rank_plugin
 from elaunch.worker.link import AgentLink, exit_code_for, this_rank
 from elaunch.worker.probe import ProbeThread
 
@@ -58,10 +58,8 @@ def prepare(target: list[str]) -> ExitPlan:
 def run(target: list[str], ending: ExitPlan) -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
     ending.rank_pid, ending.probe_thread = rank_pid, probe.install(link)
-    if DRILL_VARIABLE in os.environ:
-        from elaunch.worker.faults import follow_unchanged_script
-
-        follow_unchanged_script(link)
+    if plugin := rank_plugin.load():
+        plugin.attach(link)
     sys.argv[:] = with_local_rank(sys.argv, os.environ)
     try:
         _run_as_main(target)
@@ -86,7 +84,7 @@ def run(target: list[str], ending: ExitPlan) -> None:
 def warn_if_in_loop(link: AgentLink, rank: str) -> None:
     if link.page.status().stage in (Stage.LOOP, Stage.LEFT_LOOP):
         link.page.set_stage(Stage.LEFT_LOOP)
-        link.say(
+        link.log(
             f"rank {rank} ended without finishing its job.steps loop, so its last steps were not "
             "stored; end a run early with job.stop() or break",
             warning=True,

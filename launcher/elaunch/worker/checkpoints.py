@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from elaunch import frameworks
 from elaunch.checkpoint import errors, fencing, pipeline, saving, step_folders
 from elaunch.checkpoint.flatten import FlatTree, flatten_tree
 from elaunch.checkpoint.group import Group
@@ -22,9 +23,8 @@ from elaunch.snapshots.client import SnapshotClient
 from elaunch.snapshots.image import SnapshotMetadata
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import rng
-from elaunch.worker.devices import wait_for_devices
 from elaunch.worker.finite_check import FiniteCheck
-from elaunch.worker.link import AgentLink, give_up, mark_in_save
+from elaunch.worker.link import AgentLink, mark_fatal, mark_in_save
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 from elaunch.worker.restoring import Restorer, Resumption
 
@@ -183,7 +183,7 @@ class Checkpointer:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
             refused = isinstance(error, errors.ReplicaMismatch | TypeError)
             if (refused and not self._replicas_proven()) or isinstance(error, errors.Superseded):
-                give_up(error)
+                mark_fatal(error)
             mark_in_save(error)
             raise
 
@@ -200,11 +200,11 @@ class Checkpointer:
                 saving.discard(folder, author.prefix)
                 raise
             if warning:
-                self._link.say(warning, warning=True)
+                self._link.log(warning, warning=True)
 
         self._group.lead(self._claim.make, None)
         outline = self._group.together(lambda: self._outline(state, self._extras()))
-        vet = self.health.vet if self.health.enabled else None
+        vet = self.health.validate if self.health.enabled else None
         return saving.save_tree(outline, folder, author.prefix, self._group, commit, vet)
 
     @pipeline.gc_paused()
@@ -249,7 +249,9 @@ class Checkpointer:
     def _stalling(self, state: Any) -> Iterator[None]:
         if self._snapshots:
             self._snapshots.finish_copy()
-        wait_for_devices(state)
+        # Python runs ahead of the devices. That wait belongs to the step, not to the save.
+        for framework in frameworks.imported():
+            framework.wait_for_devices(state)
         began = time.monotonic()
         try:
             yield

@@ -44,7 +44,7 @@ class FiniteCheck:
         def conclude(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
             if self.infinities is None:
                 self.infinities = _infinities_of(by_rank)
-            self.vet(by_rank)
+            self.validate(by_rank)
             return self.infinities
 
         self.infinities = group.collect(
@@ -54,7 +54,7 @@ class FiniteCheck:
             NonFiniteArrays,
         )
 
-    def vet(self, by_rank: list[NonFiniteArrays]) -> None:
+    def validate(self, by_rank: list[NonFiniteArrays]) -> None:
         """On the leader, with what each rank found."""
         new = [self.allowance().unexpected(flaws) for flaws in by_rank]
         self._flawed_ranks = [rank for rank, flaws in enumerate(new) if flaws]

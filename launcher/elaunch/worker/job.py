@@ -5,24 +5,25 @@ import itertools
 import math
 import operator
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from elaunch import frameworks
 from elaunch.checkpoint.group import Group
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import RESTORING, SAVING, Action, WorldSizeBounds
 from elaunch.protocol.plan import RankContext
 from elaunch.protocol.text import format_duration, parse_duration
 from elaunch.worker import sampler
-from elaunch.worker.batches import BatchReporter
 from elaunch.worker.checkpoints import Checkpointer
-from elaunch.worker.devices import StaleTreeWatch
+from elaunch.worker.coordination import AgentCoordinator, Coordinator, KVStoreCoordinator
 from elaunch.worker.link import AgentLink
 from elaunch.worker.loop import Steps, TrainingLoop
 from elaunch.worker.metrics import MetricSampler
-from elaunch.worker.orders import AmongRanks, FromAgent, Orders
-from elaunch.worker.termination import shield_loader_workers
+from elaunch.worker.replay import BatchReporter
+from elaunch.worker.signals import shield_loader_workers
 
 T = TypeVar("T")
 
@@ -49,16 +50,16 @@ class Job:
         checkpoints = (
             Checkpointer(rank_context, group, link) if rank_context.run.checkpoints.url else None
         )
-        self._orders: Orders = (
-            FromAgent(link.page, link.channel, rank_context.period)
+        self._orders: Coordinator = (
+            AgentCoordinator(link.page, link.channel, rank_context.period)
             if link.channel
-            else AmongRanks(group, timed=checkpoints is not None)
+            else KVStoreCoordinator(group, timed=checkpoints is not None)
         )
         self._meter = MetricSampler(link) if group.leads else None
         self._loop = TrainingLoop(
             rank_context, group, link, self._orders, checkpoints, self._batches, self._meter
         )
-        self._stale_tree: StaleTreeWatch | None = StaleTreeWatch() if group.leads else None
+        self._stale_tree: _StaleTreeDetector | None = _StaleTreeDetector() if group.leads else None
 
         self._commits = 0
         self._least_batch = math.inf  # as the supervisor has been told
@@ -96,7 +97,7 @@ class Job:
         if self._stale_tree and self._stale_tree.unchanged(state, self._commits):
             self._stale_tree = None
             text = "job.commit got the same JAX arrays twice; pass it the step's new state"
-            self._link.say(text, warning=True)
+            self._link.log(text, warning=True)
         self._commits += 1
         self._loop.commit(state, metrics)
 
@@ -177,3 +178,20 @@ class Job:
 
     def _steps_ahead(self) -> Iterator[int]:
         return (step for step in itertools.count(self.step) if step not in self._skip)
+
+
+class _StaleTreeDetector:
+    """Spots a loop that commits the JAX tree it began with, and so would never save its work."""
+
+    def __init__(self) -> None:
+        self._last: tuple[int, list[weakref.ref[Any]]] | None = None
+
+    def unchanged(self, state: Any, commit: int) -> bool:
+        """Walking a large tree takes time, so this looks at two commits in a thousand."""
+        if commit % 1000 > 1:
+            return False
+        arrays = [a for each in frameworks.imported() for a in each.immutable_arrays(state)]
+        last, self._last = self._last, (commit, [weakref.ref(array) for array in arrays])
+        if not arrays or last is None or (last[0], len(last[1])) != (commit - 1, len(arrays)):
+            return False
+        return all(ref() is array for ref, array in zip(last[1], arrays, strict=True))

@@ -44,7 +44,7 @@ class AgentLink:
         if self.channel:
             self.channel.send(message)
 
-    def say(self, text: str, warning: bool = False) -> None:
+    def log(self, text: str, warning: bool = False) -> None:
         text = redact(encodable(text))
         if self.channel:
             self.channel.send(LogMessage(text, warning))
@@ -56,7 +56,7 @@ class AgentLink:
         if self.channel:
             self.channel.send(LogMessage(redact(encodable(text)), warning=True, once=True))
         elif os.environ.get("RANK", "0") == "0":
-            self.say(text, warning=True)
+            self.log(text, warning=True)
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float) -> Iterator[None]:
@@ -100,7 +100,7 @@ class AgentLink:
         return raised
 
 
-def give_up(error: BaseException) -> None:
+def mark_fatal(error: BaseException) -> None:
     """Mark an error as one that a restart would only meet again."""
     vars(error)["elaunch_exit_code"] = 1
 

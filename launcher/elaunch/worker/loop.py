@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from elaunch import frameworks
 from elaunch.checkpoint.group import Group
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import Action, Stage, covers
 from elaunch.protocol.intervals import passes
 from elaunch.protocol.plan import RankContext
 from elaunch.worker import rng
-from elaunch.worker.batches import BatchReporter
 from elaunch.worker.checkpoints import Checkpointer
-from elaunch.worker.devices import was_donated
+from elaunch.worker.coordination import Coordinator
 from elaunch.worker.link import AgentLink
 from elaunch.worker.metrics import MetricSampler
-from elaunch.worker.orders import Orders
+from elaunch.worker.replay import BatchReporter
 from elaunch.worker.restoring import Resumption
-from elaunch.worker.termination import Termination
+from elaunch.worker.signals import PreemptionSignals
 
 
 class Steps:
@@ -55,7 +55,7 @@ class TrainingLoop:
         rank_context: RankContext,
         group: Group,
         link: AgentLink,
-        orders: Orders,
+        orders: Coordinator,
         checkpoints: Checkpointer | None,
         batches: BatchReporter | None,
         meter: MetricSampler | None,
@@ -78,7 +78,7 @@ class TrainingLoop:
         self._actions: frozenset[Action] = frozenset()  # due, and waiting for a commit
         self._stopped = False
         self._marked_finished = False
-        self._termination = Termination()
+        self._termination = PreemptionSignals()
 
     def restore(self, state: Any) -> Any:
         if self._looked_for_checkpoint:
@@ -164,14 +164,14 @@ class TrainingLoop:
 
     def _resume(self, resumed: Resumption, total: int | None) -> None:
         if resumed.streams:
-            rng.put_back(resumed.streams)
+            rng.restore(resumed.streams)
         if finish := resumed.finish:
             extended = finish.steps is not None and (total is None or total > finish.steps)
             self._stopped, self._marked_finished = not extended, True
         if self._is_over() and resumed.from_memory and self._checkpoints:
             self._checkpoints.store_restored(self.step, resumed.state)
         if self._is_over() and self._leads:
-            self._link.say(f"the loop already finished at step {self.step}; more steps extend it")
+            self._link.log(f"the loop already finished at step {self.step}; more steps extend it")
 
     def _is_over(self) -> bool:
         return self._stopped or (self.total is not None and self.step >= self.total)
@@ -184,7 +184,7 @@ class TrainingLoop:
         elif _closed_by_break():
             try:
                 last = self._last
-                if last and (last.step != self.step or was_donated(last.state)):
+                if last and (last.step != self.step or _was_donated(last.state)):
                     self._warn("the end was not stored: call job.commit just before the `break`")
                 else:
                     self._store(finished=True)
@@ -215,7 +215,7 @@ class TrainingLoop:
     def _end_if_replayed(self) -> None:
         if self._run.replay is not None and self.step > self._run.replay:
             if self._leads:
-                self._link.say(f"step {self._run.replay} passed this time")
+                self._link.log(f"step {self._run.replay} passed this time")
             self._pause()  # what follows the loop might overwrite the real run's results
 
     def _finish_step(self) -> None:
@@ -260,7 +260,7 @@ class TrainingLoop:
 
     def _warn(self, text: str) -> None:
         if self._leads:
-            self._link.say(text, warning=True)
+            self._link.log(text, warning=True)
 
 
 def _closed_by_break() -> bool:
@@ -275,3 +275,7 @@ def _closed_by_break() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _was_donated(state: Any) -> bool:
+    return any(framework.was_donated(state) for framework in frameworks.imported())

@@ -5,7 +5,7 @@ import time
 from elaunch.checkpoint.errors import StorageError
 from elaunch.checkpoint.group import Group
 from elaunch.protocol.text import format_duration
-from elaunch.worker.link import AgentLink, give_up
+from elaunch.worker.link import AgentLink, mark_fatal
 
 RETRY_PAUSE = 2.0
 _REST_FACTOR = 5  # after a failed save, train this many times as long before trying again
@@ -37,11 +37,11 @@ class StoreOutage:
                 f"the store has been failing for {format_duration(self._limit)} "
                 f"(checkpoint.max_outage): {error}"
             )
-            give_up(final)
+            mark_fatal(final)
             raise final from None
         if self._group.leads and (is_first or not retrying):
             outlook = "trying again" if retrying else "training goes on"
-            self._link.say(f"{what}: {error}; {outlook}", warning=True)
+            self._link.log(f"{what}: {error}; {outlook}", warning=True)
 
     def end(self) -> None:
         self._since = None

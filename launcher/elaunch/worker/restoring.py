@@ -17,7 +17,7 @@ from elaunch.protocol.entries import FROM_MEMORY
 from elaunch.protocol.events import RESTORING, Restored
 from elaunch.protocol.plan import RankContext
 from elaunch.snapshots.client import SnapshotClient
-from elaunch.worker.link import AgentLink, give_up
+from elaunch.worker.link import AgentLink, mark_fatal
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 
 
@@ -132,7 +132,7 @@ class Restorer:
         if self._group.leads:
             self._link.send(Restored(step, found.source, skipped, from_peers=found.from_peers))
             if self._link.rank_context is None:
-                self._link.say(f"resumed from step {step} ({found.source})")
+                self._link.log(f"resumed from step {step} ({found.source})")
         return resumption
 
     def _from_memory(self, fit: _Fit) -> _Found | None:
@@ -150,7 +150,7 @@ class Restorer:
             if isinstance(error, errors.DamagedCheckpoint):
                 raise RuntimeError(text) from None  # part of the state is overwritten by now
             if self._group.leads:
-                self._link.say(text, warning=True)
+                self._link.log(text, warning=True)
             return None
 
     def _from_storage(self, fit: _Fit) -> _Found | None:
@@ -177,7 +177,7 @@ class Restorer:
             if own:
                 self._claim.require_newest()
                 kept = f"; it is kept as {step_folders.set_aside_damaged(self._root, folder).name}"
-            self._link.say(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
+            self._link.log(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
         return step_folders.read_finish_marker(loaded.folder) if own else None
 
 
@@ -188,5 +188,5 @@ def _lasting_errors() -> Iterator[None]:
         yield
     except errors.CheckpointError as error:
         if not isinstance(error, errors.StorageError):
-            give_up(error)
+            mark_fatal(error)
         raise

@@ -19,7 +19,7 @@ def capture() -> dict[str, Any]:
     return streams
 
 
-def put_back(streams: dict[str, Any]) -> None:
+def restore(streams: dict[str, Any]) -> None:
     version, words, gauss = streams["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(streams["numpy"])

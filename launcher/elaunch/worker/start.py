@@ -17,13 +17,13 @@ from elaunch.config import parsing, settings
 from elaunch.frameworks import private_apis
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.plan import (
-    DRILL_VARIABLE,
     RECIPE_VARIABLE,
     RankContext,
     RunConfig,
     TimeoutConfig,
 )
 from elaunch.system.packages import install_hint
+from elaunch.worker import rank_plugin
 from elaunch.worker.job import Job
 from elaunch.worker.link import AgentLink
 from elaunch.worker.program.attaching import link_for_api
@@ -56,14 +56,10 @@ def init(framework: Literal["torch", "jax"]) -> Job:
     group = Group(*plugins.get(framework).kv_store() or ())
     group = replace(group, timeout=timeouts.collective)
     frameworks.get(framework).make_resumable()
-    kind = Job
-    if link.rank_context and DRILL_VARIABLE in os.environ:
-        from elaunch.worker.faults import DrilledJob
-
-        kind = DrilledJob
-    _jobs[:] = [
-        kind(link.rank_context or _own_rank_context(group, link, timeouts), group, device, link)
-    ]
+    plugin = rank_plugin.load() if link.rank_context else None
+    job_class = plugin.job_class if plugin else Job
+    context = link.rank_context or _own_rank_context(group, link, timeouts)
+    _jobs[:] = [job_class(context, group, device, link)]
     return _jobs[0]
 
 
@@ -88,11 +84,11 @@ def _own_rank_context(group: Group, link: AgentLink, timeouts: TimeoutConfig) ->
 
     def claim() -> tuple[str, int]:
         if not url:
-            link.say(f"no launcher and no {URL_VARIABLE}, so no checkpoints are stored")
+            link.log(f"no launcher and no {URL_VARIABLE}, so no checkpoints are stored")
             return secrets.token_hex(6), 0
         root = open_folder(url)
         newest = step_folders.newest_manifest(root)
-        link.say(f"no launcher; checkpoints go to {root}")
+        link.log(f"no launcher; checkpoints go to {root}")
         run_id = newest.origin.run_id if newest and newest.origin else secrets.token_hex(6)
         return run_id, fencing.claim_generation(root)
 

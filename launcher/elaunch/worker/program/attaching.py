@@ -21,32 +21,32 @@ from typing import Any
 import elaunch
 from elaunch.protocol.commands import StepOrder
 from elaunch.protocol.events import ExitCalled, Stage
-from elaunch.protocol.plan import DRILL_VARIABLE, RankContext
+from elaunch.protocol.plan import RankContext
 from elaunch.system import processes
 from elaunch.system.channel import Channel
 from elaunch.system.status_page import STACKS_SIGNAL, StatusPage
-from elaunch.worker import boot, probe
+from elaunch.worker import boot, probe, rank_plugin
 from elaunch.worker.link import AgentLink, this_rank
 from elaunch.worker.program import messages
-from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_ALONE, SITE_FOLDER, place_in
+from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_ALONE, SITE_FOLDER, placement_of
 from elaunch.worker.program.page import ProgramPage
 
 _MOST_HELD = 100
 
 
 @functools.cache
-def attach() -> "_Process | None":
+def attach() -> "_AttachedProcess | None":
     """None unless this Python may become a rank of a program."""
     address = os.environ.get(PROGRAM_VARIABLE)
     if not address or _is_helper():
         return None
     rank, _, path = address.partition(":")
     hello = messages.ProgramHello(
-        int(rank), elaunch.__version__, sys.executable, place_in(os.environ)
+        int(rank), elaunch.__version__, sys.executable, placement_of(os.environ)
     )
     answer, _ = messages.ask(path, hello)
     return (
-        _Process(int(rank), path, answer.rank_context, answer.is_leader)
+        _AttachedProcess(int(rank), path, answer.rank_context, answer.is_leader)
         if answer.rank_context
         else None
     )
@@ -66,7 +66,7 @@ def link_for_api() -> AgentLink:
 
 
 class _ClaimingPage(ProgramPage):
-    def __init__(self, process: "_Process") -> None:
+    def __init__(self, process: "_AttachedProcess") -> None:
         super().__init__()
         self._process = process
 
@@ -127,7 +127,7 @@ class _LateChannel(Channel[StepOrder]):
         return [*self._orders, *self.available()] if self.is_open else []
 
 
-class _Process:
+class _AttachedProcess:
     def __init__(self, rank: int, path: str, rank_context: RankContext, is_leader: bool) -> None:
         self._rank, self._path, self._pid, self._is_leader = rank, path, os.getpid(), is_leader
         self._page, self._channel = _ClaimingPage(self), _LateChannel()
@@ -144,10 +144,8 @@ class _Process:
         self._show_error, sys.excepthook = sys.excepthook, self._on_error
         self._note_exits()
         self._probe_thread = probe.install(self.link)
-        if DRILL_VARIABLE in os.environ:
-            from elaunch.worker.faults import follow_unchanged_script
-
-            follow_unchanged_script(self.link)
+        if plugin := rank_plugin.load():
+            plugin.attach(self.link)
 
     # Being the rank
 
@@ -162,7 +160,7 @@ class _Process:
 
     def _ask_for_rank(self, firm: bool) -> None:
         self.yield_if_replaced()
-        claim = messages.Claim(self._rank, firm, place_in(os.environ))
+        claim = messages.RankClaim(self._rank, firm, placement_of(os.environ))
         answer, descriptors = messages.ask(self._path, claim, descriptors=2)
         if answer.is_ending:
             os.write(2, b"elaunch: this training is not started, since the attempt is ending\n")
@@ -245,7 +243,7 @@ class _Process:
             boot.warn_if_in_loop(self.link, str(self._rank))
         if self._page.status().stage is Stage.PAUSED:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper may pass on the one it gets
-        goodbye = messages.Goodbye(self._rank, code, raised, self._channel.all_orders())
+        goodbye = messages.ProgramExit(self._rank, code, raised, self._channel.all_orders())
         messages.ask(self._path, goodbye)
 
     def _finish(self) -> None:

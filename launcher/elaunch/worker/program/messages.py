@@ -20,17 +20,17 @@ SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 SITE_ALONE = SITE_FOLDER + os.sep  # its spelling where it takes the place of an empty PYTHONPATH
 
 
-class _Request(msgspec.Struct, frozen=True, tag=True):
+class _ProgramRequest(msgspec.Struct, frozen=True, tag=True):
     rank: int
 
 
-class ProgramHello(_Request, frozen=True):
+class ProgramHello(_ProgramRequest, frozen=True, tag="Hello"):
     version: str
     python: str
-    place: str  # see `place_in`
+    place: str  # see `placement_of`
 
 
-class Lacking(_Request, frozen=True):
+class ElaunchMissing(_ProgramRequest, frozen=True):
     """This Python cannot import elaunch."""
 
     python: str
@@ -38,14 +38,14 @@ class Lacking(_Request, frozen=True):
     has_framework: bool
 
 
-class Claim(_Request, frozen=True):
+class RankClaim(_ProgramRequest, frozen=True):
     """This Python trains. It is `firm` if it uses the API or joins a group, and not only steps."""
 
     firm: bool
     place: str
 
 
-class Goodbye(_Request, frozen=True):
+class ProgramExit(_ProgramRequest, frozen=True):
     code: int = 0  # it is also 0 if it is not known
     raised: ExceptionReport | None = None
     orders: list[StepOrder] = []  # all that the rank has been sent
@@ -60,15 +60,15 @@ class ClaimAnswer(msgspec.Struct, frozen=True):
     is_ending: bool = False  # an earlier one has failed or paused, so no other may train
 
 
-Request: TypeAlias = ProgramHello | Lacking | Claim | Goodbye
+ProgramRequest: TypeAlias = ProgramHello | ElaunchMissing | RankClaim | ProgramExit
 
 
-def place_in(environment: Mapping[str, str]) -> str:
+def placement_of(environment: Mapping[str, str]) -> str:
     """It changes if the program runs another launcher, whose ranks are not ours."""
     return f"RANK={environment.get('RANK')} and WORLD_SIZE={environment.get('WORLD_SIZE')}"
 
 
-def ask(path: str, request: Request, descriptors: int = 0) -> tuple[ClaimAnswer, list[int]]:
+def ask(path: str, request: ProgramRequest, descriptors: int = 0) -> tuple[ClaimAnswer, list[int]]:
     """A fork server that cannot be reached counts as a refusal."""
     with socket.socket(socket.AF_UNIX) as connection:
         channel: Channel[ClaimAnswer] = Channel(connection, ClaimAnswer)

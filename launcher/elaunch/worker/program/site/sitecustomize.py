@@ -47,7 +47,8 @@ def _tell_of_missing_elaunch(address, reason):
     import socket
 
     rank, path = address.split(":", 1)
-    request = {"type": "Lacking", "rank": int(rank), "python": sys.executable, "reason": reason}
+    request = {"type": "ElaunchMissing", "rank": int(rank), "python": sys.executable}
+    request["reason"] = reason
     packages = [os.path.join(folder, name) for folder in sys.path for name in ("torch", "jax")]
     request["has_framework"] = any(map(os.path.isdir, packages))
     connection = socket.socket(socket.AF_UNIX)

@@ -13,7 +13,7 @@ from elaunch.system.status_page import StatusPage
 _NOTHING: frozenset[Action] = frozenset()
 
 
-class Orders(Protocol):
+class Coordinator(Protocol):
     period: int  # of snapshots, as of the last call of `due`; 0 for none
 
     def ask(self, action: Action, step: int) -> None:
@@ -25,7 +25,7 @@ class Orders(Protocol):
     def saved(self, seconds: float) -> None: ...
 
 
-class FromAgent:
+class AgentCoordinator:
     """The supervisor holds the ranks, reads their steps, and orders the highest plus one.
 
     A rank shows its step and then looks for a hold; the agent sets the hold and then reads the
@@ -70,7 +70,7 @@ class FromAgent:
         self._read += 1
 
 
-class AmongRanks:
+class KVStoreCoordinator:
     """With no agent: the first rank to claim a step on the board decides what happens there."""
 
     _PLAIN = b"-"

@@ -12,86 +12,36 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from elaunch import frameworks
 from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
+from elaunch.drill import faults
+from elaunch.drill.faults import DrillPlan, Fault, FaultFired, FirstStepDone, RankSummary
+from elaunch.drill.unsaved_state import unsaved_variables
 from elaunch.protocol.events import Action
 from elaunch.protocol.plan import DRILL_VARIABLE, RankContext
 from elaunch.system import processes
+from elaunch.worker.coordination import AgentCoordinator
 from elaunch.worker.job import Job
 from elaunch.worker.link import AgentLink
 from elaunch.worker.loop import Steps
-from elaunch.worker.orders import FromAgent
-from elaunch.worker.unsaved_state import unsaved_variables
 
-Kind: TypeAlias = Literal["kill", "freeze", "hang", "preempt"]
-
-_NOTES = "drill.jsonl"  # in the run folder
 _POLL = 0.02
 _LONGEST_WARMING = 30.0
 _SIGNAL_TRAVELS = 5.0  # at most, by way of the launcher to a script that has no loop to pause in
 
 
-class Fault(Struct, frozen=True):
-    """It fires as `rank` begins `step`, in the first attempt."""
-
-    kind: Kind
-    rank: int
-    step: int
-    save_step: int  # an earlier one, whose state is saved by then
-    warm: bool  # the next attempt's ranks are forked ahead of time
-
-
-class Rehearsal(Struct, frozen=True):
-    """The value of DRILL_VARIABLE."""
-
-    last_step: int  # the run ends once this many are done
-    fault: Fault | None = None
-
-
-class Fired(Struct, frozen=True, tag=True):
-    time: float
-    step: int
-
-
-class Stepped(Struct, frozen=True, tag=True):
-    """Rank 0 has done an attempt's first step."""
-
-    time: float
-
-
-class Ran(Struct, frozen=True, tag=True):
-    """What rank 0 knows as it exits."""
-
-    step: int
-    uses_api: bool
-    longest_step: float  # in seconds, leaving out the first step and saves
-    unsaved: list[str]
-
-
-Note: TypeAlias = Fired | Stepped | Ran
-
-
-def read_notes(run_dir: Path) -> list[Note]:
-    try:
-        whole_lines = (run_dir / _NOTES).read_bytes().split(b"\n")[:-1]
-    except FileNotFoundError:
-        return []
-    return [msgspec.json.decode(line, type=Note) for line in whole_lines]
-
-
-class _Part:
+class _Injector:
     """What is the same with the worker API and without."""
 
     def __init__(self, link: AgentLink, uses_api: bool) -> None:
         assert link.rank_context
-        rehearsal = msgspec.json.decode(os.environ[DRILL_VARIABLE], type=Rehearsal)
+        rehearsal = msgspec.json.decode(os.environ[DRILL_VARIABLE], type=DrillPlan)
         self.last_step = rehearsal.last_step
         self.fault = rehearsal.fault if link.rank_context.attempt == 0 else None
         self.rank = int(os.environ["RANK"])
@@ -106,12 +56,12 @@ class _Part:
         self.step = step
         if self.rank == 0:
             if self._mark is None:
-                self._note(Stepped(time.time()))
+                self._note(FirstStepDone(time.time()))
                 atexit.register(self._sum_up)
             self._lap()
 
     def fire(self, fault: Fault, step: int) -> None:
-        self._note(Fired(time.time(), step))
+        self._note(FaultFired(time.time(), step))
         match fault.kind:
             case "kill":
                 os.kill(self._pid, signal.SIGKILL)
@@ -132,11 +82,10 @@ class _Part:
     def _sum_up(self) -> None:
         if os.getpid() == self._pid:
             self._lap()  # timeouts.step also holds for what follows the loop
-            self._note(Ran(self.step, self._uses_api, self._longest, self.unsaved))
+            self._note(RankSummary(self.step, self._uses_api, self._longest, self.unsaved))
 
-    def _note(self, note: Note) -> None:
-        with Path(self._run.dir, _NOTES).open("ab") as file:
-            file.write(msgspec.json.encode(note) + b"\n")
+    def _note(self, note: faults.Note) -> None:
+        faults.append_note(Path(self._run.dir), note)
 
 
 class DrilledJob(Job):
@@ -146,7 +95,7 @@ class DrilledJob(Job):
         self, rank_context: RankContext, group: Group, device: Any, link: AgentLink
     ) -> None:
         super().__init__(rank_context, group, device, link)
-        self._part = _Part(link, uses_api=True)
+        self._part = _Injector(link, uses_api=True)
 
     def steps(self, total: int | None) -> Steps:
         steps = super().steps(total)
@@ -183,7 +132,7 @@ class DrilledJob(Job):
             self._part.fire(fault, step)
         if fault.kind == "preempt":
             # Or quick steps would reach the end while the signal is on its way.
-            assert isinstance(self._orders, FromAgent)
+            assert isinstance(self._orders, AgentCoordinator)
             self._orders.wait_for(Action.PAUSE)
 
     def _settle_in(self, fault: Fault) -> None:
@@ -207,9 +156,12 @@ class DrilledJob(Job):
         yield from ()
 
 
-def follow_unchanged_script(link: AgentLink) -> None:
+job_class: type[Job] = DrilledJob
+
+
+def attach(link: AgentLink) -> None:
     """Its steps are those of its optimizers, or in JAX its jitted calls, as the probe sees them."""
-    page, part = link.page, _Part(link, uses_api=False)
+    page, part = link.page, _Injector(link, uses_api=False)
     count_optimizer_step, beat = page.count_optimizer_step, page.beat
 
     def finish_step() -> None:

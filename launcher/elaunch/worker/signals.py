@@ -16,7 +16,7 @@ def warnings_among(signals: Iterable[int]) -> set[int]:
     return {number for number in signals if number in _WARNINGS}
 
 
-class Termination:
+class PreemptionSignals:
     def __init__(self) -> None:
         self._came = False
         self._before: dict[int, Any] = {}
