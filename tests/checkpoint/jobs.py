@@ -29,7 +29,7 @@ def state_at(step, size=8):
 
 def store(checkpoints, *steps, size=8, **metrics):
     for step in steps:
-        checkpoints.store(step, state_at(step, size), metrics, insist=False)
+        checkpoints.store(step, state_at(step, size), metrics, required=False)
 
 
 def require_whole(state):

@@ -115,7 +115,7 @@ def test_a_full_disk_costs_a_warning_and_no_checkpoint(tmp_path):
         "writer = jobs.checkpoints_at('disk')\n"
         "jobs.store(writer, 1)\n"
         "jobs.store(writer, 2, size=1 << 20)\n"
-        "writer.store(3, jobs.state_at(3), {}, insist=True)\n"
+        "writer.store(3, jobs.state_at(3), {}, required=True)\n"
         "print(elaunch.load('disk')['step'], elaunch.load('disk/step-00000001')['step'])\n"
     )
     small_disk = 'mkdir disk && mount -t tmpfs -o size=1m none disk || exit 77; exec "$@"'
@@ -175,10 +175,10 @@ def test_neither_an_old_launcher_nor_a_stale_attempt_can_overwrite_a_commit(tmp_
     before = {path: path.read_bytes() for path in tmp_path.glob("step-*/*")}
     for step in (5, 6):
         with pytest.raises(Superseded):
-            old.store(step, state_at(-1), {}, insist=False)
+            old.store(step, state_at(-1), {}, required=False)
     with pytest.raises(Superseded, match="attempt 1 has taken over"):
-        checkpoints_at(tmp_path, generation=2, attempt=0).store(6, state_at(-1), {}, insist=False)
-    checkpoints_at(tmp_path, generation=2, attempt=2).store(5, state_at(-1), {}, insist=False)
+        checkpoints_at(tmp_path, generation=2, attempt=0).store(6, state_at(-1), {}, required=False)
+    checkpoints_at(tmp_path, generation=2, attempt=2).store(5, state_at(-1), {}, required=False)
     with pytest.raises(elaunch.CheckpointError, match="a job's steps"):
         elaunch.save(state_at(-1), tmp_path)
     with pytest.raises(elaunch.CheckpointError, match="never replaced"):

@@ -19,7 +19,7 @@ class Agent:
         self.job, self.place, self.start = None, 0, None
         self.ranks, self.holds, self.orders = set(), 0, []
         self.slot_table, self.answer, self.written = SlotTable(1), None, None
-        self.slot_table.allowed = 3
+        self.slot_table.max_slots = 3
         self.parts = {}  # by slot: the attempt, step and place of what it holds
         self.copies = set()  # the same, of the node before it
         self.told = None
@@ -124,7 +124,7 @@ class Agent:
         self.slot_table.end_attempt()
         for slot in self.slot_table.slots:
             self._seal(slot, self.job)
-            slot.copied = bool(slot.copied)
+            slot.backed_up = bool(slot.backed_up)
         self._keep()
         self.emit(events.WorkersStopped(self.node, self.job.attempt))
         self.job = None
@@ -134,28 +134,28 @@ class Agent:
 
     def ask_for_slot(self, due):
         self.answer = None
-        self.slot_table.ask(
+        self.slot_table.request(
             0, Reserve(self.job.step, int(due or not self.world.happens("skip")), due)
         )
         self._keep()
 
     def has(self, attempt, step):
         """The places whose part of that snapshot is here."""
-        slot = self.slot_table.good(step)
+        slot = self.slot_table.find_good(step)
         found = [*self.copies, *([self.parts[slot]] if slot else [])]
         return {place for *which, place in found if which == [attempt, step]}
 
     def _keep(self):
         slot_table, job = self.slot_table, self.job
-        if new := slot_table.lacking():
+        if new := slot_table.add_slot_if_needed():
             new.state = SlotState.FREE
-        for _, slot in slot_table.answers():
+        for _, slot in slot_table.answer_requests():
             self.answer = bool(slot)
             if slot:
                 self.parts[slot], slot.attempt = (job.attempt, job.step, self.place), job.attempt
-                slot_table.fill(0, Filled(job.step, 0, 0, [], 0, True, True))
+                slot_table.mark_filled(0, Filled(job.step, 0, 0, [], 0, True, True))
                 self._chore(lambda slot=slot: self._seal(slot, job))
-        if self.start and (news := (slot_table.held, slot_table.passed)) != self.told:
+        if self.start and (news := (slot_table.held, slot_table.passed_step)) != self.told:
             self.told = news
             self.emit(events.SnapshotsHeld(self.node, self.start.attempt, *news, cost=0.01))
 
@@ -167,24 +167,24 @@ class Agent:
         )
         if flaw and flaw[0] == "nan":
             needs = Action.SAVE if slot.due else Action.CHECK
-            self.slot_table.empty(slot)
+            self.slot_table.free(slot)
             self.emit(events.SnapshotFailed(self.node, job.attempt, needs))
             return
-        slot.state, slot.digest, slot.copied = SlotState.GOOD, "odd" if flaw else "", False
+        slot.state, slot.digest, slot.backed_up = SlotState.GOOD, "odd" if flaw else "", False
         backup_node, part = self.world.agents.get(self.start.backup_node), self.parts[slot]
         if backup_node and not (self.world.is_cut_off(self) or self.world.is_cut_off(backup_node)):
-            slot.copied = None
+            slot.backed_up = None
 
             def leave_copy():
                 is_kept = backup_node.is_alive and backup_node.start.attempt == job.attempt
                 backup_node.copies |= {part} if is_kept else set()
-                if slot.copied is None and self.parts[slot] == part:
-                    slot.copied = is_kept
+                if slot.backed_up is None and self.parts[slot] == part:
+                    slot.backed_up = is_kept
 
             self._chore(leave_copy)
 
     def _upload(self, upload):
-        slot = self.slot_table.claim(upload.step) if upload.turn else None
+        slot = self.slot_table.hold_for_upload(upload.step) if upload.turn else None
         parts = [self.parts[slot]] if slot else []
         parts += [copy for copy in self.copies if upload.copy and copy[1] == upload.step]
 

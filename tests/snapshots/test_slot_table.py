@@ -5,11 +5,9 @@ import random
 
 import pytest
 
-from elaunch.protocol.commands import ReleaseSnapshot
 from elaunch.snapshots.allocator import MemoryBudget
 from elaunch.snapshots.messages import Filled, Reserve
-from elaunch.snapshots.slot_table import SlotState, SlotTable
-from elaunch.snapshots.uploads import NodeUploads
+from elaunch.snapshots.slot_table import SlotState, SlotTable, UploadBreaker
 
 GIB = 1 << 30
 STEPS, STORE_EVERY = 60, 13
@@ -21,7 +19,7 @@ class Node:
     def __init__(self, chance):
         self.chance, self.ranks = chance, range(chance.randint(1, 3))
         self.slot_table = SlotTable(len(self.ranks))
-        self.slot_table.allowed = chance.randint(1, 3)
+        self.slot_table.max_slots = chance.randint(1, 3)
         self.steps = dict.fromkeys(self.ranks, 0)
         self.waiting, self.copying = set(), {}
         self.bytes = {}  # the step that each region holds, or None while it is torn
@@ -32,13 +30,13 @@ class Node:
         slot_table, chance = self.slot_table, self.chance
         if slot := self.copying.pop(rank, None):
             self.bytes[slot, rank] = self.steps[rank]
-            if slot_table.fill(rank, Filled(self.steps[rank], 0, 0, [], 0, True, True)):
+            if slot_table.mark_filled(rank, Filled(self.steps[rank], 0, 0, [], 0, True, True)):
                 self.chores.append(self.seal)
         elif rank not in self.waiting and self.steps[rank] < STEPS:
             self.steps[rank] = step = self.steps[rank] + 1
             due = step % STORE_EVERY == 0
             if due or step % chance.choice([2, 2, 2, 2, 3]) == 0:
-                slot_table.ask(rank, Reserve(step, 1 + (step > 30) * rank * GIB, due))
+                slot_table.request(rank, Reserve(step, 1 + (step > 30) * rank * GIB, due))
                 self.waiting.add(rank)
 
     def seal(self):
@@ -61,11 +59,11 @@ class Node:
 
     def keep(self):
         slot_table = self.slot_table
-        slot_table.make_way()
-        self.seen["outgrown"] += len(slot_table.surplus(pressed=False))
-        if new := slot_table.lacking():
+        slot_table.evict_for_due_request()
+        self.seen["outgrown"] += len(slot_table.remove_surplus(under_pressure=False))
+        if new := slot_table.add_slot_if_needed():
             self.chores.append(lambda: setattr(new, "state", SlotState.FREE))
-        for rank, slot in slot_table.answers():
+        for rank, slot in slot_table.answer_requests():
             self.waiting.remove(rank)
             self.seen["granted" if slot else "refused"] += 1
             if slot:
@@ -75,10 +73,10 @@ class Node:
     def check(self):
         """A kill may come at any moment."""
         slot_table = self.slot_table
-        assert len(slot_table.slots) <= slot_table.allowed
+        assert len(slot_table.slots) <= slot_table.max_slots
         steps = [kept.step for kept in slot_table.held]
         for step in steps:
-            assert {self.bytes[slot_table.good(step), rank] for rank in self.ranks} == {step}
+            assert {self.bytes[slot_table.find_good(step), rank] for rank in self.ranks} == {step}
         assert max([0, *steps, *self.stored]) >= self.settled
 
     def is_busy(self):
@@ -120,13 +118,10 @@ def test_what_could_just_be_afforded_is_not_given_up_at_once():
 
 
 def test_one_outage_does_not_end_background_writes_however_many_it_fails():
-    slot_table = SlotTable(2)
-    uploads = NodeUploads(
-        0, uploader=None, slot_table=slot_table, allocator=None, copies=None, loop=None, emit=None
-    )
-    for failed_steps, goes_on in [((40, 80), True), ((), True), ((120,), False)]:
-        for step in failed_steps:
-            uploads.release(ReleaseSnapshot(step, False))
-            assert not slot_table.stores
-        uploads.note_direct_save()
-        assert slot_table.stores == goes_on
+    breaker = UploadBreaker()
+    for failed_uploads, stays_tripped in [(2, False), (0, False), (1, True)]:
+        for _ in range(failed_uploads):
+            breaker.record_upload(stored=False)
+            assert breaker.is_tripped
+        breaker.record_direct_save()
+        assert breaker.is_tripped == stays_tripped

@@ -83,7 +83,7 @@ class Agent:
                 | commands.Commit()
                 | commands.ReleaseSnapshot()
             ):
-                self.snapshot_server.obey(command)
+                self.snapshot_server.handle_command(command)
             case _ if self._worker_group and command.attempt == self._worker_group.attempt:
                 self._obey_in_attempt(self._worker_group, command)
 
@@ -101,7 +101,7 @@ class Agent:
                 self._forks.send(server.KillAll())
                 worker_group.begin_survey()
             case commands.SnapshotGood():
-                self.snapshot_server.obey(command)
+                self.snapshot_server.handle_command(command)
                 worker_group.settle(command.step)
 
     def _hear_launcher(self, signals: Channel[events.Signalled]) -> bool:
@@ -115,7 +115,7 @@ class Agent:
         self._emit(events.HealthReport(self._node, problem))
 
     def _start(self, start: commands.Start) -> None:
-        self.snapshot_server.begin(start)
+        self.snapshot_server.begin_attempt(start)
         self._worker_group = worker_group = WorkerGroup(
             self._node,
             self._plan,
@@ -161,7 +161,7 @@ class Agent:
                 self._emit(event)
 
         # A snapshot that the ranks finished may still be on its way to being good.
-        self.snapshot_server.end(then=tell)
+        self.snapshot_server.end_attempt(then=tell)
 
     def _renew_ports(self) -> tuple[int, int]:
         """The new ones are taken before the old are let go, so that they differ."""

@@ -118,12 +118,12 @@ class ResourceMonitor:
     def _weigh(self) -> None:
         ranks, sizes = self.ranks, collections.Counter[tuple[int, str]]()
         roles = {pid: (rank, "") for rank, (pid, _) in ranks.items()} | self._children()
-        mapped = self._snapshot_server.mapped
+        mapped = self._snapshot_server.mapped_bytes
         if mapped is None:
             return  # a rank is mapping a slot, which would look like a spike
         slots = {ranks[rank][0]: size for rank, size in mapped.items() if rank in ranks}
         weights = self._scales.measure(list(roles), slots)
-        if self._snapshot_server.mapped != mapped:
+        if self._snapshot_server.mapped_bytes != mapped:
             return
         for pid, size in weights.items():
             sizes[roles[pid]] += size
@@ -136,8 +136,8 @@ class ResourceMonitor:
         if self._sizes or any(position.stepping for _, position in ranks.values()):
             self._sizes = dict(sizes)
         # The snapshots are given up before memory runs out.
-        used, room = sizes.total(), memory.headroom().free + self._snapshot_server.held
-        self._snapshot_server.note_ranks(used)
+        used, room = sizes.total(), memory.headroom().free + self._snapshot_server.held_bytes
+        self._snapshot_server.set_rank_memory(used)
         if self._settings.memory_limit is not None:
             room = min(room, self._settings.memory_limit - used)
         growers = self._growth.most_common(_MOST_GROWERS)

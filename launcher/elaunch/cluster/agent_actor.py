@@ -86,8 +86,8 @@ class AgentActor:
     def read(self, file: str, offset: int, size: int) -> bytes | None:
         return self._agent.snapshot_server.read(file, offset, size)
 
-    def leave_copy(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        return self._agent.snapshot_server.copies.add(attempt, step, index, data)
+    def store_backup(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+        return self._agent.snapshot_server.backups.add(attempt, step, index, data)
 
     def _emit(self, event: FromAgent) -> None:
         with self._changed:
@@ -148,8 +148,8 @@ class _RayPeers:
         data: bytes | None = self._call(node, "read", _READ, file, offset, size)
         return data
 
-    def leave_copy(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        return bool(self._call(node, "leave_copy", _COPY, attempt, step, index, data))
+    def store_backup(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+        return bool(self._call(node, "store_backup", _COPY, attempt, step, index, data))
 
     def _call(self, node: int, method: str, timeout: float, *arguments: object) -> Any:
         import ray

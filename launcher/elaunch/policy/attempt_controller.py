@@ -33,7 +33,7 @@ def start_attempt(
     attempt = Attempt(rules.first_attempt + earlier, hosts, rules.workers_per_node, now, now, now)
     attempt.is_first = not earlier
     attempt.shares_store = not any(ready.member.unshared for ready in nodes)
-    retry_plan, snapshot = recovery.retry_plan(), save_scheduler.begin(attempt, now)
+    retry_plan, snapshot = recovery.retry_plan(), save_scheduler.begin_attempt(attempt, now)
     out.add(entries.AttemptStarted(attempt.number, attempt.world_size, recovery.reason))
     for place, node in enumerate(hosts):
         start = commands.Start(
@@ -49,7 +49,7 @@ def start_attempt(
             period=save_scheduler.period,
             after_oom=recovery.after_oom,
             taken_in=snapshot.attempt if snapshot else 0,
-            storing=save_scheduler.writes.pending,
+            storing=save_scheduler.uploads.pending,
             backup_node=backup_node_of(attempt.nodes, place),
             accelerated=recovery.devices.frameworks,
         )
@@ -146,7 +146,7 @@ class AttemptController:
             self._out.send_to_all(self.attempt, self.attempt.agreement.ask(action, orders_read))
 
     def stored(self, stored: entries.CheckpointStored, now: float) -> None:
-        if self._save_scheduler.stored(stored, now):
+        if self._save_scheduler.on_checkpoint_stored(stored, now):
             self._recovery.budget.reward(self.attempt, now)
 
     def want_stacks(self, native: bool) -> None:
@@ -158,7 +158,7 @@ class AttemptController:
 
     def may_be_resized(self) -> bool:
         """With the store failing, the ranks might stand still until it is back."""
-        return self._recovery.budget.may_restart and not self._save_scheduler.store_fails
+        return self._recovery.budget.may_restart and not self._save_scheduler.store_is_failing
 
     def end_to_grow(self, nodes: int, now: float) -> None:
         """Unless this is a bad moment; it will be asked again."""
@@ -250,7 +250,7 @@ class AttemptController:
                     self._save_scheduler.schedule_save(now)
         if report.attempt_times:
             attempt.attempt_times = report.attempt_times
-            self._save_scheduler.paced(attempt, now)
+            self._save_scheduler.on_attempt_times(attempt, now)
             if report.attempt_times.steps > 1 and not attempt.first_step and self._stored_before:
                 self._out.warn_once(
                     f"the script has started over, although step {self._stored_before} was saved; "
@@ -299,8 +299,7 @@ class AttemptController:
             case events.Restored():
                 self._restored(message, now)
             case events.Saved(size=None):
-                self._save_scheduler.store_fails = True
-                self._save_scheduler.schedule_save(now)
+                self._save_scheduler.on_save_failed(now)
             case events.Saved(size=int(size)):
                 stored = entries.CheckpointStored(
                     attempt.number, message.step, message.seconds, size, place=message.place
@@ -363,7 +362,10 @@ class AttemptController:
             if rank not in attempt.exits:
                 self.kill_by(since + EXIT_GRACE)
         # The ranks would wait until the step is stored, but the next attempt has it from memory.
-        if attempt.resize and self._save_scheduler.newest_of(attempt) >= attempt.agreement.pause_at:
+        if (
+            attempt.resize
+            and self._save_scheduler.newest_snapshot_of(attempt) >= attempt.agreement.pause_at
+        ):
             self.kill_by(now)
         if (attempt.leak or attempt.resize) and attempt.paused():
             self.kill_by(now + self._rules.timeouts.shutdown)

@@ -74,7 +74,7 @@ class Closing:
         ended, stored, storing = (
             self._ended,
             self._save_scheduler.stored_step,
-            self._save_scheduler.writes.pending,
+            self._save_scheduler.uploads.pending,
         )
         if storing and now < self.deadline:
             return None

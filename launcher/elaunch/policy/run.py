@@ -113,7 +113,7 @@ class Policy:
         elapsed, self._ticked, self._may_start = now - self._ticked, now, True
         self._node_pool.tick(now)
         self._replace_unfit(now)
-        self._save_scheduler.writes.begin_next(now)
+        self._save_scheduler.uploads.begin_next(now)
         if controller := self._controller:
             attempt, since = controller.attempt, now - _UNHEARD * nodes.report_interval
             if any(self._heard.get(node, now) < since for node in attempt.hosts):
@@ -161,18 +161,18 @@ class Policy:
     def _hear_of_snapshot(self, event: events.SnapshotEvent, now: float) -> None:
         save_scheduler, controller, latest = self._save_scheduler, self._controller, self._latest
         if isinstance(event, events.UploadEvent):
-            if outcome := save_scheduler.writes.hear(event, now):
+            if outcome := save_scheduler.uploads.on_event(event, now):
                 self._write_ended(outcome, now)
         elif latest is None or event.node not in latest.hosts:
             return
         elif isinstance(event, events.SnapshotBudget):
-            save_scheduler.budgeted(event, latest, now)
+            save_scheduler.on_snapshot_budget(event, latest, now)
         elif isinstance(event, events.SnapshotFailed) and event.needs is Action.SAVE:
             save_scheduler.save_due = now
         elif event.attempt != latest.number:
             return
         elif isinstance(event, events.SnapshotsHeld):
-            save_scheduler.shelved(event, latest, now)
+            save_scheduler.on_snapshots_held(event, latest, now)
         elif controller:
             controller.ask(event.needs)
         if controller and save_scheduler.save_due == now:
@@ -185,7 +185,7 @@ class Policy:
         elif self._controller:
             self._controller.stored(outcome, now)
         else:
-            self._save_scheduler.stored(outcome, now)
+            self._save_scheduler.on_checkpoint_stored(outcome, now)
 
     def _lose(self, node: int, reason: str, now: float) -> None:
         if node in self._out.lost:
@@ -212,7 +212,7 @@ class Policy:
         self._heard.pop(node, None)
         self._going.discard(node)
         self._node_pool.remove(node, now)
-        self._save_scheduler.forget(node)
+        self._save_scheduler.remove_node(node)
 
     def _dismiss(self, node: int, ended: entries.Ended, now: float) -> None:
         self._remove(node, now)
@@ -223,7 +223,7 @@ class Policy:
         for node in () if self._closing else self._node_pool.given_up(now):
             if not node.ready.member.is_head:
                 if (
-                    not self._save_scheduler.writes.pending
+                    not self._save_scheduler.uploads.pending
                 ):  # it may hold a part of what is being stored
                     self._dismiss(node.ready.node, endings.unfit(node, has_run=True), now)
             elif not self._controller and self._node_pool.choose(self._latest, now) is None:
@@ -288,7 +288,7 @@ class Policy:
         if self._going:
             save_scheduler.flush(now)
             for node in list(self._going):
-                if not save_scheduler.writes.pending or now >= (
+                if not save_scheduler.uploads.pending or now >= (
                     node_pool.nodes[node].going_by or now
                 ):
                     self._dismiss(node, endings.GONE, now)
@@ -306,7 +306,7 @@ class Policy:
         # What these nodes cannot put together may yet come to them by way of the store.
         if save_scheduler.snapshot_step(set(chosen)) is None:
             save_scheduler.flush(now)
-            if save_scheduler.writes.pending:
+            if save_scheduler.uploads.pending:
                 return
         self._start(node_pool.start(chosen), now)
 

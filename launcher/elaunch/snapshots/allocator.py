@@ -99,7 +99,7 @@ class SlotMemory:
             raise DamagedCheckpoint("the state was changed while it was being copied")
         regions = [
             sealing.FilledRegion(
-                offset_of(rank), memoryview(region)[: it.size], it.data_size, it.audits, it.typical
+                offset_of(rank), memoryview(region)[: it.size], it.data_size, it.audits, it.sampled
             )
             for rank, (region, it) in enumerate(zip(self._regions, filled, strict=True))
         ]
@@ -176,22 +176,22 @@ class SlotAllocator:
         self._planned_size, pressed = size, self._now.is_pressed(self.held)
         budget = MemoryBudget(self._setting, int(min(self._lows)), self._now.limit)
         allowed = budget.slots(size)
-        if not slot_table.in_use and slot_table.allowed is not None:
-            allowed = min(allowed, slot_table.allowed)  # ranks that are starting have yet to grow
+        if not slot_table.in_use and slot_table.max_slots is not None:
+            allowed = min(allowed, slot_table.max_slots)  # ranks that are starting have yet to grow
         if not pressed:
-            allowed = max(allowed, slot_table.fitting)
-        slot_table.allowed = 0 if self.banned else allowed
-        if (mode := mode_of(slot_table.allowed)) != self._mode:
+            allowed = max(allowed, slot_table.usable_slots)
+        slot_table.max_slots = 0 if self.banned else allowed
+        if (mode := mode_of(slot_table.max_slots)) != self._mode:
             self._mode, why = mode, budget.explain(size)
             why = f"memory is running short: {why}" if pressed else why
             self._announce(mode, self.banned or why)
-        slot_table.make_way()
-        gone = slot_table.surplus(pressed)
+        slot_table.evict_for_due_request()
+        gone = slot_table.remove_surplus(pressed)
         for slot in gone:
             # Banned, it may be the one that ranks are restoring from. It goes as they close it.
             if (given_up := self.memory.pop(slot)) and (pressed or not self.banned):
                 given_up.give_up()
-        if new := slot_table.lacking():
+        if new := slot_table.add_slot_if_needed():
             self._prepare(new)
         return gone
 

@@ -76,7 +76,7 @@ class SnapshotClient:
         reply = self._ask(messages.Reserve(step, layout.size, due), None if due else _PATIENCE)
         if not isinstance(reply, messages.Granted | messages.Refused):
             return False
-        self._unmap(but=reply.kept)
+        self._unmap(but=reply.live_slots)
         if isinstance(reply, messages.Refused):
             return False
         began = time.monotonic() - spent
@@ -111,8 +111,10 @@ class SnapshotClient:
     @contextlib.contextmanager
     def recall(self) -> Iterator[gathering.GatheredSnapshot]:
         """Raises NoCheckpoint, on every rank, if a part of the snapshot has been given up."""
-        reply = self._ask(messages.Recall())
-        recalled = reply if isinstance(reply, messages.Recalled) else messages.Recalled(0, [])
+        reply = self._ask(messages.OpenSnapshot())
+        recalled = (
+            reply if isinstance(reply, messages.SnapshotImages) else messages.SnapshotImages(0, [])
+        )
         with contextlib.ExitStack() as closing:
             images = []
             for index_size in recalled.index_sizes:
@@ -126,19 +128,19 @@ class SnapshotClient:
     def drain(self, step: int | None = None, forget: bool = False) -> bool:
         """Wait for the background writes, and say whether the last of them stored `step`."""
         reply = self._ask(messages.Forget() if forget else messages.Drain())
-        written = reply.written if isinstance(reply, messages.Drained) else None
+        written = reply.stored_step if isinstance(reply, messages.Drained) else None
         return self._on_every_node(written is not None and written == step)
 
     def note_direct_save(self) -> None:
         if self.is_first:
-            self._snapshot_server.send(messages.StoreWorks())
+            self._snapshot_server.send(messages.DirectSaveSucceeded())
 
     def let_go(self, step: int) -> None:
         """Of the slots that are gone: pinned memory is free only once its rank has unpinned it."""
         self.finish_copy()
         reply = self._ask(messages.Reserve(step, 0, due=False), _PATIENCE)
         if isinstance(reply, messages.Refused):
-            self._unmap(but=reply.kept)
+            self._unmap(but=reply.live_slots)
 
     def _on_every_node(self, holds: bool) -> bool:
         """The ranks of one node have the same answer from its keeper."""

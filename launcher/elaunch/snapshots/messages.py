@@ -31,11 +31,11 @@ class Filled(Message, frozen=True):
     size: int
     audits: list[tuple[str, tuple[tuple[int, int], ...], int, str]]
     stall: float
-    typical: bool  # an ordinary snapshot, for which only a sample of the replicas was compared
+    sampled: bool  # an ordinary snapshot, for which only a sample of the replicas was compared
     intact: bool
 
 
-class Recall(Message, frozen=True):
+class OpenSnapshot(Message, frozen=True):
     """Asks for the snapshot that the attempt was started with."""
 
 
@@ -47,12 +47,19 @@ class Forget(Message, frozen=True):
     """No attempt is to start from what is held now. It is answered like `Drain`."""
 
 
-class StoreWorks(Message, frozen=True):
+class DirectSaveSucceeded(Message, frozen=True):
     """The ranks have stored a step by themselves."""
 
 
 Request: TypeAlias = (
-    RankHello | RankEnvironment | Reserve | Filled | Recall | Drain | Forget | StoreWorks
+    RankHello
+    | RankEnvironment
+    | Reserve
+    | Filled
+    | OpenSnapshot
+    | Drain
+    | Forget
+    | DirectSaveSucceeded
 )
 
 
@@ -62,14 +69,14 @@ class Granted(Message, frozen=True):
     slot: int
     offset: int  # of the rank's region
     size: int
-    kept: list[int]  # the slots that still exist
+    live_slots: list[int]  # the slots that still exist
 
 
 class Refused(Message, frozen=True):
-    kept: list[int]
+    live_slots: list[int]
 
 
-class Recalled(Message, frozen=True):
+class SnapshotImages(Message, frozen=True):
     """Comes with a descriptor for each image that the node has: its own, and a copy."""
 
     node: int
@@ -77,10 +84,10 @@ class Recalled(Message, frozen=True):
 
 
 class Drained(Message, frozen=True):
-    written: int | None  # the last step that the keeper stored
+    stored_step: int | None  # the last step that the keeper stored
 
 
-Reply: TypeAlias = Granted | Refused | Recalled | Drained
+Reply: TypeAlias = Granted | Refused | SnapshotImages | Drained
 
 
 class Fetch(Message, frozen=True):

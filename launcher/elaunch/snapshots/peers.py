@@ -23,7 +23,7 @@ class Peers(Protocol):
     def read(self, node: int, file: str, offset: int, size: int) -> bytes | None:
         """Of a snapshot. None if the node does not have the file."""
 
-    def leave_copy(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+    def store_backup(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
         """Whether it is kept."""
 
 

@@ -39,9 +39,9 @@ class SnapshotServer:
         require_lease: Callable[[], None],
     ) -> None:
         # The bytes of slots that each rank has mapped. None while one of them is at it.
-        self.mapped: dict[int, int] | None = {}
-        self.given_up = 0  # slots
-        self.copies = backups.Backups()
+        self.mapped_bytes: dict[int, int] | None = {}
+        self.evicted_slots = 0  # slots
+        self.backups = backups.Backups()
         self._node, self._emit, self._peers, self._require_lease = node, emit, peers, require_lease
         self._loop, self._slot_table = EventLoop(), SlotTable(plan.workers_per_node)
         self._allocator = SlotAllocator(
@@ -52,7 +52,7 @@ class SnapshotServer:
             lambda mode, reason: emit(events.SnapshotBudget(node, mode, reason)),
         )
         self._uploader = Uploader(plan.run, self._committing_attempt)
-        parts = (self._uploader, self._slot_table, self._allocator, self.copies, self._loop)
+        parts = (self._uploader, self._slot_table, self._allocator, self.backups, self._loop)
         self._uploads = NodeUploads(node, *parts, emit)
         self._sealer, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         hashers = len(os.sched_getaffinity(0)) // _CORES_FOR_ONE_HASHER
@@ -78,20 +78,20 @@ class SnapshotServer:
         threading.Thread(target=self._run, name="keeper", daemon=True).start()
 
     @property
-    def held(self) -> int:
+    def held_bytes(self) -> int:
         return self._allocator.held
 
-    def begin(self, start: commands.Start) -> None:
+    def begin_attempt(self, start: commands.Start) -> None:
         self._loop.call_soon(lambda: self._begin(start))
 
-    def end(self, then: Callable[[], None]) -> None:
+    def end_attempt(self, then: Callable[[], None]) -> None:
         """The ranks are dead. `then` is called once the supervisor has been told what they left."""
         self._loop.call_soon(lambda: self._end(then))
 
-    def obey(self, command: commands.SnapshotCommand) -> None:
+    def handle_command(self, command: commands.SnapshotCommand) -> None:
         self._loop.call_soon(lambda: self._obey(command))
 
-    def note_ranks(self, used: int) -> None:
+    def set_rank_memory(self, used: int) -> None:
         self._loop.call_soon(lambda: self._allocator.note_ranks(used))
 
     def read(self, file: str, offset: int, size: int) -> bytes | None:
@@ -119,13 +119,13 @@ class SnapshotServer:
         """Do whatever the last turn has made possible."""
         slot_table = self._slot_table
         for slot in self._allocator.review():
-            self.given_up += 1
+            self.evicted_slots += 1
             if slot.due:
                 self._spoil(Action.SAVE)
-        for rank, granted in slot_table.answers():
+        for rank, granted in slot_table.answer_requests():
             self._answer(rank, granted)
-        mapped = {rank: slot_table.mapped_by(rank) for rank in self._ranks.values()}
-        self.mapped = None if self._mapping else mapped
+        mapped = {rank: slot_table.mapped_bytes(rank) for rank in self._ranks.values()}
+        self.mapped_bytes = None if self._mapping else mapped
         self._tell_held()
         if not self._uploads.is_busy:
             _call_each(self._after_writes)
@@ -135,8 +135,8 @@ class SnapshotServer:
     def _tell_held(self, forgot: bool = False) -> None:
         slot_table = self._slot_table
         # Only other nodes can be waiting for word of a snapshot that this one has passed by.
-        held, passed = slot_table.held, 0 if self._backup_node is None else slot_table.passed
-        told = tuple(kept for kept in self._told[0] if kept.step >= slot_table.settled)
+        held, passed = slot_table.held, 0 if self._backup_node is None else slot_table.passed_step
+        told = tuple(kept for kept in self._told[0] if kept.step >= slot_table.settled_step)
         if (held != told or passed > self._told[1] or forgot) and self._attempt >= 0:
             self._emit(
                 events.SnapshotsHeld(self._node, self._attempt, held, passed, self._cost, forgot)
@@ -155,10 +155,11 @@ class SnapshotServer:
                 pass
             case commands.SnapshotGood():
                 self._slot_table.settle(command.step)
-                self.copies.settle(command.step)
+                self.backups.settle(command.step)
             case commands.DropSnapshot():
                 self._slot_table.drop(command.step)
-                self._slot_table.stores &= not command.differs
+                if command.differs:
+                    self._slot_table.breaker.trip()
 
     # Attempts and their ranks
 
@@ -167,9 +168,9 @@ class SnapshotServer:
         self._backup_node, self._uploads.written = start.backup_node, None
         self._allocator.begin_attempt(start.after_oom)
         self._slot_table.begin_attempt(start.snapshot, start.taken_in, start.storing)
-        self.copies.begin(start.attempt, start.snapshot, start.taken_in)
+        self.backups.begin(start.attempt, start.snapshot, start.taken_in)
         self._told = self._slot_table.held, 0
-        if self._allocator.banned and (slot := self._slot_table.good(start.snapshot)):
+        if self._allocator.banned and (slot := self._slot_table.find_good(start.snapshot)):
             slot.due = True
 
     def _end(self, then: Callable[[], None]) -> None:
@@ -182,7 +183,7 @@ class SnapshotServer:
         def tell() -> None:
             # A buddy that does not answer may be why the attempt ends.
             for slot in self._slot_table.slots:
-                slot.copied = bool(slot.copied)
+                slot.backed_up = bool(slot.backed_up)
             self._tell_held()
             then()
 
@@ -214,8 +215,8 @@ class SnapshotServer:
             if channel not in self._ranks:
                 return  # the rank died while it waited, and the next attempt may start from these
             self._slot_table.forget()
-            self._slot_table.settled = 0
-            self.copies.settle(0)
+            self._slot_table.settled_step = 0
+            self.backups.settle(0)
             self._tell_held(forgot=True)
             _tell(channel, messages.Drained(self._uploads.written))
 
@@ -224,11 +225,11 @@ class SnapshotServer:
             case messages.RankEnvironment():
                 self._uploader.surroundings = request
             case messages.Reserve():
-                self._slot_table.ask(rank, request)
+                self._slot_table.request(rank, request)
             case messages.Filled():
-                if slot := self._slot_table.fill(rank, request):
+                if slot := self._slot_table.mark_filled(rank, request):
                     self._seal(slot)
-            case messages.Recall():
+            case messages.OpenSnapshot():
                 self._recall(channel)
             case messages.Drain():
                 self._after_writes.append(
@@ -236,17 +237,17 @@ class SnapshotServer:
                 )
             case messages.Forget():
                 self._after_writes.append(lambda: self._after_sealing.append(forget))
-            case messages.StoreWorks():
-                self._uploads.note_direct_save()
+            case messages.DirectSaveSucceeded():
+                self._slot_table.breaker.record_direct_save()
 
     def _answer(self, rank: int, slot: Slot | None) -> None:
         channel = next((each for each, its in self._ranks.items() if its == rank), None)
         kept = [each.number for each in self._slot_table.slots]
         if channel and slot:
-            if rank not in slot.mappers:
-                slot.mappers.add(rank)
+            if rank not in slot.mapped_by:
+                slot.mapped_by.add(rank)
                 self._mapping.add(rank)
-                self.mapped = None
+                self.mapped_bytes = None
             granted = messages.Granted(slot.number, offset_of(rank), slot.sizes[rank], kept)
             channel.send(granted, [self._allocator.memory[slot].fileno()])
         elif channel:
@@ -254,12 +255,12 @@ class SnapshotServer:
 
     def _restored(self) -> list[SlotMemory | backups.Backup]:
         """What is here of the snapshot that the attempt starts from."""
-        slot, copy = self._slot_table.good(self._restores), self.copies.get(self._restores)
+        slot, copy = self._slot_table.find_good(self._restores), self.backups.get(self._restores)
         return [each for each in (slot and self._allocator.memory.get(slot), copy) if each]
 
     def _recall(self, channel: Channel[messages.Request]) -> None:
         found = self._restored()
-        recalled = messages.Recalled(self._node, [each.index_size for each in found])
+        recalled = messages.SnapshotImages(self._node, [each.index_size for each in found])
         channel.send(recalled, [each.fileno() for each in found])
         self._recalls += 1
         if self._allocator.banned and self._recalls == self._slot_table.ranks:
@@ -276,10 +277,10 @@ class SnapshotServer:
             due, error = slot.due, done.exception()
             if error is None and memory.opened:
                 slot.state, slot.digest = SlotState.GOOD, memory.opened.image.digest
-                self._cost = slot.stall if all(each.typical for each in filled) else None
-                self._leave_copy(slot, memory)
+                self._cost = slot.stall if all(each.sampled for each in filled) else None
+                self._store_backup(slot, memory)
                 return
-            self._slot_table.empty(slot)
+            self._slot_table.free(slot)
             if not isinstance(error, errors.CheckpointError):
                 self._allocator.banned = encodable(f"one could not be sealed: {error!r}")
             if differ := isinstance(error, errors.ReplicaMismatch):
@@ -293,32 +294,33 @@ class SnapshotServer:
             self._sealer, functools.partial(memory.seal, filled, self._hashers), sealed
         )
 
-    def _leave_copy(self, slot: Slot, memory: SlotMemory) -> None:
+    def _store_backup(self, slot: Slot, memory: SlotMemory) -> None:
         backup_node, attempt, step, opened = (
             self._backup_node,
             self._attempt,
             slot.step,
             memory.opened,
         )
-        slot.copied = False
+        slot.backed_up = False
         if (
             backup_node is None
             or opened is None
             or (copy := opened.make_backup(backups.LARGEST)) is None
         ):
             return
-        slot.copied = None
+        slot.backed_up = None
 
         def left(done: Future[bool]) -> None:
-            if (slot.attempt, slot.step, slot.copied) == (attempt, step, None):
-                slot.copied = done.exception() is None and done.result()
+            if (slot.attempt, slot.step, slot.backed_up) == (attempt, step, None):
+                slot.backed_up = done.exception() is None and done.result()
 
-        work = functools.partial(self._peers.leave_copy, backup_node, attempt, step, *copy)
+        work = functools.partial(self._peers.store_backup, backup_node, attempt, step, *copy)
         self._loop.run_in_executor(self._copier, work, left)
 
     def _spoil(self, needs: Action) -> None:
         """The ranks' own save tells a sick store from bad state, and knows what each calls for."""
-        self._slot_table.stores &= needs is not Action.SAVE
+        if needs is Action.SAVE:
+            self._slot_table.breaker.trip()
         self._emit(events.SnapshotFailed(self._node, self._attempt, needs))
 
     def _committing_attempt(self) -> int:

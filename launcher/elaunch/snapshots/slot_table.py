@@ -1,12 +1,14 @@
-"""Which slot holds what. There is no I/O here.
+"""The rules for a node's snapshot slots: which slot holds which step. This module does no I/O.
 
-- A snapshot is good once every rank has filled its region and it has been sealed.
-- A slot is used again only when a newer snapshot is settled, which is good on every node, or its
-  own is dropped, and nothing is to store it. A request that finds no such slot is refused, unless
-  it is due for storing.
-- The first rank to ask for a step decides for all. A rank that passes a step by makes it void.
-- Requests that are due wait for each other and for a slot, and get one answer.
-- With room for one slot only, it is used for storing alone, and is overwritten once that is done.
+- A slot has one region for each rank. Its snapshot is *good* once every rank has filled its region
+  and the server has sealed (checked and indexed) it. It is *settled* once it is good on every node.
+- A snapshot is *due* if it still has to be written to storage.
+- A slot is reused only when a newer snapshot is settled or its own is dropped, and it is not due.
+- An ordinary request that finds no free slot is refused. The first rank to ask for a step decides
+  for all ranks, and a rank that skips a step cancels that snapshot.
+- Due requests wait for each other and for a slot, and all of them get the same answer.
+- If there is memory for only one slot, that slot serves due requests alone. It is overwritten once
+  its snapshot is stored.
 """
 
 import enum
@@ -19,66 +21,104 @@ from dataclasses import dataclass, field
 from elaunch.protocol.events import HeldSnapshot
 from elaunch.snapshots.messages import Filled, Reserve
 
-_SLACK = 64 << 10  # plain values change in length
+_SLACK = 64 << 10  # extra bytes in each region, because plain values change in length
+_MAX_UPLOAD_FAILURES = 2
 
 
 class SlotState(enum.Enum):
-    PREPARING = enum.auto()
+    PREPARING = enum.auto()  # its pages are being allocated
     FREE = enum.auto()
     FILLING = enum.auto()
     SEALING = enum.auto()
     GOOD = enum.auto()
-    STALE = enum.auto()  # of no use for a restart, but still being stored
+    STALE = enum.auto()  # a restart cannot use it, but it is still being stored
 
 
 @dataclass(eq=False)
 class Slot:
     number: int
-    sizes: tuple[int, ...]  # by rank
+    sizes: tuple[int, ...]  # of the regions, by rank
     state: SlotState = SlotState.PREPARING
     step: int = 0
-    due: bool = False  # it is yet to be stored
+    due: bool = False
     digest: str = ""
-    copied: bool | None = False  # to the buddy. None: that is under way
+    backed_up: bool | None = False  # on the backup node; None while the backup is being sent
     attempt: int = 0
-    stall: float = 0.0
-    filled: dict[int, Filled] = field(default_factory=dict)
-    mappers: set[int] = field(default_factory=set)  # the ranks that it has been handed to
+    stall: float = 0.0  # the longest time for which a rank paused to fill its region
+    filled: dict[int, Filled] = field(default_factory=dict)  # by rank
+    mapped_by: set[int] = field(default_factory=set)  # the ranks that have received its memory
+
+
+class UploadBreaker:
+    """A circuit breaker that decides whether this node stores checkpoints in the background.
+
+    While it is tripped, due requests are refused and the ranks write to the store directly. Only
+    that direct save can tell a store outage (see `worker.outage`) from bad state or from a fault
+    of the uploader.
+    """
+
+    def __init__(self) -> None:
+        self._tripped = False
+        self._upload_failed = False  # since the last successful save
+        self._failures = 0  # in a row; one outage counts once, however many uploads it fails
+
+    @property
+    def is_tripped(self) -> bool:
+        return self._tripped
+
+    def trip(self) -> None:
+        """Have the ranks make the next save directly, because a snapshot was unusable."""
+        self._tripped = True
+
+    def record_upload(self, stored: bool) -> None:
+        if stored:
+            self._upload_failed, self._failures = False, 0
+        else:
+            self._upload_failed = self._tripped = True
+
+    def record_direct_save(self) -> None:
+        """The store works, so allow uploads again unless they keep failing in spite of that."""
+        self._failures += self._upload_failed
+        self._upload_failed = False
+        self._tripped = self._failures >= _MAX_UPLOAD_FAILURES
 
 
 class SlotTable:
+    """Ranks are numbered within the node."""
+
     def __init__(self, ranks: int) -> None:
-        self.slots: list[Slot] = []
-        self.allowed: int | None = None  # until the budget has been asked
-        self.stores = True  # False: requests that are due are refused
         self.ranks = ranks
-        self.settled = 0
+        self.slots: list[Slot] = []
+        self.max_slots: int | None = None  # None until the allocator has worked out its budget
+        self.settled_step = 0
+        self.breaker = UploadBreaker()
         self._numbers = itertools.count()
-        self._sizes: dict[int, int] = {}
-        self._asked: dict[int, int] = {}  # each rank's latest step
-        self._waiting: dict[int, Reserve] = {}
-        self._decided = 0
+        self._region_sizes: dict[int, int] = {}  # by rank
+        self._latest_steps: dict[int, int] = {}  # that each rank has asked for
+        self._waiting: dict[int, Reserve] = {}  # by rank
+        self._decided_step = 0  # the newest step that was granted or refused
 
     @property
     def slot_size(self) -> int | None:
-        """None until every rank has asked."""
-        return sum(self._sizes.values()) if len(self._sizes) == self.ranks else None
+        """The bytes that a slot needs, or None until every rank has asked for one."""
+        sizes = self._region_sizes
+        return sum(sizes.values()) if len(sizes) == self.ranks else None
 
     @property
     def held(self) -> tuple[HeldSnapshot, ...]:
-        """What the supervisor can count on. It must hear of the steps in their order."""
-        first_to_come = min(self._coming(), default=math.inf)
+        """The good snapshots to report to the supervisor, which must learn of steps in order."""
+        first_pending = min(self._pending_steps(), default=math.inf)
         return tuple(
-            HeldSnapshot(slot.step, slot.digest, bool(slot.copied), slot.due)
+            HeldSnapshot(slot.step, slot.digest, bool(slot.backed_up), slot.due)
             for slot in sorted(self._in(SlotState.GOOD), key=lambda slot: slot.step)
-            if slot.step < first_to_come
+            if slot.step < first_pending
         )
 
     @property
-    def passed(self) -> int:
-        """No step up to this one is still to come into `held`."""
-        coming = [*self._coming(), *(request.step for request in self._waiting.values())]
-        return min([max(self._asked.values(), default=0), *(step - 1 for step in coming)])
+    def passed_step(self) -> int:
+        """No step up to this one will be added to `held` any more."""
+        pending = [*self._pending_steps(), *(request.step for request in self._waiting.values())]
+        return min([max(self._latest_steps.values(), default=0), *(step - 1 for step in pending)])
 
     @property
     def has_due(self) -> bool:
@@ -91,29 +131,33 @@ class SlotTable:
     @property
     def in_use(self) -> bool:
         """Whether a rank of this attempt has asked for a slot."""
-        return bool(self._asked)
+        return bool(self._latest_steps)
 
     @property
-    def fitting(self) -> int:
-        return sum(map(self._fits, self.slots))
+    def usable_slots(self) -> int:
+        """The number of slots that are large enough for the ranks' state."""
+        return sum(map(self._is_large_enough, self.slots))
 
-    def mapped_by(self, rank: int) -> int:
-        return sum(slot.sizes[rank] for slot in self.slots if rank in slot.mappers)
+    def mapped_bytes(self, rank: int) -> int:
+        return sum(slot.sizes[rank] for slot in self.slots if rank in slot.mapped_by)
 
-    def good(self, step: int | None) -> Slot | None:
+    def find_good(self, step: int | None) -> Slot | None:
         return next((slot for slot in self._in(SlotState.GOOD) if slot.step == step), None)
 
-    def ask(self, rank: int, request: Reserve) -> None:
-        self._asked[rank], self._waiting[rank] = request.step, request
-        if request.size > self._sizes.get(rank, 0):
+    # Requests from the ranks
+
+    def request(self, rank: int, request: Reserve) -> None:
+        """Queue a request for `answer_requests`."""
+        self._latest_steps[rank], self._waiting[rank] = request.step, request
+        if request.size > self._region_sizes.get(rank, 0):
             size = request.size + request.size // 256 + _SLACK
-            self._sizes[rank] = size + -size % mmap.PAGESIZE
+            self._region_sizes[rank] = size + -size % mmap.PAGESIZE
         for slot in self._in(SlotState.FILLING):
             if slot.step < request.step and rank not in slot.filled:
-                self.empty(slot)
+                self.free(slot)
 
-    def answers(self) -> list[tuple[int, Slot | None]]:
-        """For the ranks that need wait no longer."""
+    def answer_requests(self) -> list[tuple[int, Slot | None]]:
+        """Return each rank that can be answered now, with its slot or None for a refusal."""
         answers = [
             (rank, self._grant(rank, request))
             for rank, request in self._waiting.items()
@@ -122,15 +166,15 @@ class SlotTable:
         self._waiting = {rank: each for rank, each in self._waiting.items() if each.due}
         if len(self._waiting) == self.ranks:
             steps = {request.step for request in self._waiting.values()}
-            possible = self.stores and self.allowed != 0 and len(steps) == 1
-            slot = self._open(max(steps), due=True) if possible else None
+            possible = not self.breaker.is_tripped and self.max_slots != 0 and len(steps) == 1
+            slot = self._start_filling(max(steps), due=True) if possible else None
             if slot or not possible:
                 answers += [(rank, slot) for rank in self._waiting]
                 self._waiting = {}
         return answers
 
-    def fill(self, rank: int, filled: Filled) -> Slot | None:
-        """Returns the slot if it is now to be sealed."""
+    def mark_filled(self, rank: int, filled: Filled) -> Slot | None:
+        """Return the slot if this was its last region, so that the caller seals it."""
         for slot in self._in(SlotState.FILLING):
             if slot.step == filled.step:
                 slot.filled[rank] = filled
@@ -139,41 +183,47 @@ class SlotTable:
                     return slot
         return None
 
-    def empty(self, slot: Slot) -> None:
+    # How long a snapshot is kept
+
+    def free(self, slot: Slot) -> None:
         slot.state, slot.due, slot.filled = SlotState.FREE, False, {}
 
     def settle(self, step: int) -> None:
-        self.settled = step
+        """The snapshot of `step` is good on every node, so the older ones can go."""
+        self.settled_step = step
         self._retire([slot for slot in self._in(SlotState.GOOD) if slot.step < step])
 
     def drop(self, step: int) -> None:
         for slot in self._in(SlotState.GOOD, SlotState.STALE):
             if slot.step == step:
-                self.empty(slot)
+                self.free(slot)
 
     def forget(self) -> None:
-        """No attempt is to start from what is held now."""
-        # One that is due stays, since the supervisor may not have heard of it yet.
+        """Free the good snapshots, so that no attempt starts from them."""
+        # A due snapshot stays, because the supervisor may not know of it yet.
         self._retire([slot for slot in self._in(SlotState.GOOD) if not slot.due])
 
-    def claim(self, step: int) -> Slot | None:
-        """Keep a snapshot until it is released."""
+    def hold_for_upload(self, step: int) -> Slot | None:
+        """Keep the snapshot of `step` until `release` is called."""
         slot = next((s for s in self._in(SlotState.GOOD, SlotState.STALE) if s.step == step), None)
         if slot:
             slot.due = True
         return slot
 
     def release(self, step: int) -> None:
-        if slot := self.claim(step):
+        if slot := self.hold_for_upload(step):
             slot.due = False
             if slot.state is SlotState.STALE:
-                self.empty(slot)
+                self.free(slot)
 
     def begin_attempt(
         self, step: int | None, taken_in: int, storing: Collection[tuple[int, int]]
     ) -> None:
-        """Only the snapshot that it starts from stays, and those that are being stored."""
-        self.settled = step or 0
+        """Keep only the snapshot that the attempt starts from and those that are being stored.
+
+        The former is of `step` in attempt `taken_in`. `storing` holds pairs of attempt and step.
+        """
+        self.settled_step = step or 0
         for slot in self._in(SlotState.GOOD, SlotState.STALE):
             slot.due &= (slot.attempt, slot.step) in storing
             if (slot.step, slot.attempt) != (step, taken_in) or slot.state is SlotState.STALE:
@@ -181,62 +231,69 @@ class SlotTable:
 
     def end_attempt(self) -> None:
         for slot in self._in(SlotState.FILLING):
-            self.empty(slot)
+            self.free(slot)
         for slot in self.slots:
-            slot.mappers.clear()
-        self._asked, self._waiting, self._decided = {}, {}, 0
+            slot.mapped_by.clear()
+        self._latest_steps, self._waiting, self._decided_step = {}, {}, 0
 
-    def surplus(self, pressed: bool) -> list[Slot]:
-        """Take the slots out that are too small or too many. Only pressure takes one in use."""
-        gone = [
-            slot for slot in self._in(SlotState.FREE, SlotState.PREPARING) if not self._fits(slot)
-        ]
-        rest = sorted((slot for slot in self.slots if slot not in gone), key=_worth)
-        excess = 0 if self.allowed is None else max(0, len(rest) - self.allowed)
-        # Sealing would touch the pages again, and is soon over.
-        movable = set(SlotState) - {SlotState.SEALING} if pressed else {SlotState.FREE}
-        gone += [slot for slot in rest[:excess] if slot.state in movable]
-        self.slots = [slot for slot in self.slots if slot not in gone]
-        return gone
+    # How many slots there are. The allocator calls these in this order.
 
-    def lacking(self) -> Slot | None:
-        """A new slot, for the caller to prepare."""
+    def evict_for_due_request(self) -> None:
+        """If only one slot is allowed, free it for a due request that all ranks are waiting on."""
+        wanted = len(self._waiting) == self.ranks and not self.breaker.is_tripped
+        if wanted and self.max_slots == 1 and not self.has_due:
+            self.forget()
+
+    def remove_surplus(self, under_pressure: bool) -> list[Slot]:
+        """Remove and return the slots that are too small or exceed `max_slots`.
+
+        A slot that is in use is removed only under memory pressure.
+        """
+        unused = self._in(SlotState.FREE, SlotState.PREPARING)
+        removed = [slot for slot in unused if not self._is_large_enough(slot)]
+        rest = sorted((slot for slot in self.slots if slot not in removed), key=_priority)
+        excess = 0 if self.max_slots is None else max(0, len(rest) - self.max_slots)
+        # A slot that is being sealed stays: sealing would touch its pages again, and ends soon.
+        removable = set(SlotState) - {SlotState.SEALING} if under_pressure else {SlotState.FREE}
+        removed += [slot for slot in rest[:excess] if slot.state in removable]
+        self.slots = [slot for slot in self.slots if slot not in removed]
+        return removed
+
+    def add_slot_if_needed(self) -> Slot | None:
+        """Return the new slot. The caller allocates its memory and then marks it FREE."""
         if (
-            self.allowed is None
+            self.max_slots is None
             or self.slot_size is None
             or self._in(SlotState.FREE, SlotState.PREPARING)
         ):
             return None
         wanted = 3 if self.has_due else 2  # the newest good one, the next, and one being stored
-        if len(self.slots) >= min(self.allowed, wanted):
+        if len(self.slots) >= min(self.max_slots, wanted):
             return None
-        sizes = tuple(self._sizes[rank] for rank in range(self.ranks))
+        sizes = tuple(self._region_sizes[rank] for rank in range(self.ranks))
         self.slots.append(Slot(next(self._numbers), sizes))
         return self.slots[-1]
 
-    def make_way(self) -> None:
-        """Where no further slot can be had, a request that is due outranks the snapshot held."""
-        wanted = len(self._waiting) == self.ranks and self.stores
-        if wanted and self.allowed == 1 and not self.has_due:
-            self.forget()
-
     def _grant(self, rank: int, request: Reserve) -> Slot | None:
+        """Answer a request that is not due."""
         step = request.step
         if not request.size:
             return None
         slot = next((slot for slot in self._in(SlotState.FILLING) if slot.step == step), None)
         if slot and (slot.due or request.size > slot.sizes[rank]):
-            self.empty(slot)
+            self.free(slot)
             return None
-        is_new = step > self._decided and step == max(self._asked.values())
-        self._decided = max(self._decided, step)
-        return slot or (self._open(step, due=False) if is_new and (self.allowed or 0) > 1 else None)
+        is_new = step > self._decided_step and step == max(self._latest_steps.values())
+        self._decided_step = max(self._decided_step, step)
+        if slot is None and is_new and (self.max_slots or 0) > 1:
+            return self._start_filling(step, due=False)
+        return slot
 
-    def _open(self, step: int, due: bool) -> Slot | None:
-        slot = next(filter(self._fits, self._in(SlotState.FREE)), None)
+    def _start_filling(self, step: int, due: bool) -> Slot | None:
+        slot = next(filter(self._is_large_enough, self._in(SlotState.FREE)), None)
         if slot:
             slot.state, slot.step, slot.due = SlotState.FILLING, step, due
-            self._decided = max(self._decided, step)
+            self._decided_step = max(self._decided_step, step)
         return slot
 
     def _retire(self, slots: list[Slot]) -> None:
@@ -244,18 +301,20 @@ class SlotTable:
             if slot.due:
                 slot.state = SlotState.STALE
             else:
-                self.empty(slot)
+                self.free(slot)
 
-    def _coming(self) -> list[int]:
-        uncopied = [slot for slot in self._in(SlotState.GOOD) if slot.copied is None]
-        return [slot.step for slot in (*self._in(SlotState.FILLING, SlotState.SEALING), *uncopied)]
+    def _pending_steps(self) -> list[int]:
+        """The steps that are being filled, sealed or backed up."""
+        sending = [slot for slot in self._in(SlotState.GOOD) if slot.backed_up is None]
+        return [slot.step for slot in (*self._in(SlotState.FILLING, SlotState.SEALING), *sending)]
 
-    def _fits(self, slot: Slot) -> bool:
-        return all(slot.sizes[rank] >= size for rank, size in self._sizes.items())
+    def _is_large_enough(self, slot: Slot) -> bool:
+        return all(slot.sizes[rank] >= size for rank, size in self._region_sizes.items())
 
     def _in(self, *states: SlotState) -> list[Slot]:
         return [slot for slot in self.slots if slot.state in states]
 
 
-def _worth(slot: Slot) -> tuple[bool, bool, bool, int]:
+def _priority(slot: Slot) -> tuple[bool, bool, bool, int]:
+    """The slot with the lowest priority is removed first."""
     return slot.due, slot.state is SlotState.GOOD, slot.state is not SlotState.FREE, slot.step

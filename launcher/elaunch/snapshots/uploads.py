@@ -11,8 +11,6 @@ from elaunch.snapshots.slot_table import SlotTable
 from elaunch.snapshots.uploader import Uploader, UploadResult, WriteFiles
 from elaunch.system.event_loop import EventLoop
 
-_FAILURES_BORNE = 2
-
 
 class NodeUploads:
     def __init__(
@@ -31,8 +29,6 @@ class NodeUploads:
         self._writer = ThreadPoolExecutor(1)
         self._tasks = 0  # of the scribe's, under way or waiting
         self._newest = 0  # write
-        self._failures = 0  # in a row, where the ranks then succeeded
-        self._has_failed = False  # since their last save: one outage fails every write that waits
 
     @property
     def is_busy(self) -> bool:
@@ -40,7 +36,7 @@ class NodeUploads:
 
     def upload(self, upload: commands.Upload) -> None:
         self._newest = upload.write
-        slot = self._slot_table.claim(upload.step) if upload.turn else None
+        slot = self._slot_table.hold_for_upload(upload.step) if upload.turn else None
         copy = self._copies.get(upload.step) if upload.copy else None
         images = [each for each in (slot and self._allocator.memory[slot], copy) if each]
         if len(images) < bool(upload.turn) + upload.copy:
@@ -74,15 +70,10 @@ class NodeUploads:
 
     def release(self, release: commands.ReleaseSnapshot) -> None:
         self._slot_table.release(release.step)
+        if release.stored is not None:
+            self._slot_table.breaker.record_upload(release.stored)
         if release.stored:
-            self.written, self._failures, self._has_failed = release.step, 0, False
-        elif release.stored is False:
-            self._has_failed, self._slot_table.stores = True, False
-
-    def note_direct_save(self) -> None:
-        """The store works. If our writes keep failing all the same, the ranks keep that job."""
-        self._failures, self._has_failed = self._failures + self._has_failed, False
-        self._slot_table.stores = self._failures < _FAILURES_BORNE
+            self.written = release.step
 
     def _have_done(
         self, work: Callable[[], UploadResult], report: Callable[[UploadResult], events.UploadEvent]

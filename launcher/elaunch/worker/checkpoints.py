@@ -35,7 +35,7 @@ class Checkpointer:
     def __init__(self, rank_context: RankContext, group: Group, link: AgentLink) -> None:
         self.stored_step: int | None = None
         self._skipped = rank_context.retry_plan.skip
-        self.health = FiniteCheck(group, link, rank_context.run.checkpoints.allow_non_finite)
+        self.finite_check = FiniteCheck(group, link, rank_context.run.checkpoints.allow_non_finite)
         self._run, self._attempt, self._group, self._link = (
             rank_context.run,
             rank_context.attempt,
@@ -70,19 +70,22 @@ class Checkpointer:
 
     def restore(self, like: Any) -> Resumption | None:
         if resumed := self._restorer.restore(like):
-            self.health.infinities, self.health.clean_step = resumed.infinities, resumed.step
+            self.finite_check.infinities, self.finite_check.clean_step = (
+                resumed.infinities,
+                resumed.step,
+            )
             self._skipped = resumed.skipped
             self.stored_step = resumed.step if resumed.is_stored else None
         return resumed
 
     def check(self, step: int, state: Any) -> None:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
-        if self.health.enabled:
+        if self.finite_check.enabled:
             with self._stalling(state), self._refusals(step), self._saving():
-                self.health.check(self._group.together(lambda: self._outline(state, None)))
-            self.health.clean_step = step
+                self.finite_check.check(self._group.together(lambda: self._outline(state, None)))
+            self.finite_check.clean_step = step
 
-    def offer(self, step: int, state: Any, metrics: dict[str, Any], wanted: bool) -> None:
+    def offer_snapshot(self, step: int, state: Any, metrics: dict[str, Any], wanted: bool) -> None:
         """For a commit that is not stored. A snapshot that is `wanted` is taken if it can be."""
         if wanted:
             with self._stalling(state), self._refusals(step):
@@ -92,14 +95,14 @@ class Checkpointer:
             self._snapshots.let_go(step)
 
     def store(
-        self, step: int, state: Any, metrics: dict[str, Any], insist: bool, fresh: bool = True
+        self, step: int, state: Any, metrics: dict[str, Any], required: bool, fresh: bool = True
     ) -> float:
         """Store a step and return the seconds that training waited for it.
 
-        A `fresh` commit goes by way of a snapshot, if there is room. Only with `insist` is it
+        A `fresh` commit goes by way of a snapshot, if there is room. Only with `required` is it
         stored by the time this returns.
 
-        If the store fails, the save is dropped with a warning, or with `insist` tried again, until
+        If the store fails, the save is dropped with a warning, or if `required` tried again, until
         the outage has outlasted `checkpoint.max_outage`.
         """
         started, size = time.monotonic(), None
@@ -107,16 +110,16 @@ class Checkpointer:
             if self._snapshots:
                 with self._refusals(step), self._saving():
                     wanted = fresh and not self._outage.is_on
-                    if wanted and self._snapshot(step, state, metrics, due=True) and not insist:
+                    if wanted and self._snapshot(step, state, metrics, due=True) and not required:
                         return time.monotonic() - started
                     if self._snapshots.drain(step):
                         self.stored_step = step
                         return time.monotonic() - started
-            if step != self.stored_step and (insist or not self._outage.is_resting()):
-                size = self._try_to_store(step, state, metrics, insist)
-                while insist and size is None:
+            if step != self.stored_step and (required or not self._outage.is_resting()):
+                size = self._try_to_store(step, state, metrics, required)
+                while required and size is None:
                     time.sleep(RETRY_PAUSE)
-                    size = self._try_to_store(step, state, metrics, insist)
+                    size = self._try_to_store(step, state, metrics, required)
         seconds = time.monotonic() - started
         if self._group.leads:
             self._link.send(Saved(step, seconds, size))
@@ -135,7 +138,7 @@ class Checkpointer:
             self._snapshots.drain()
             stored = self._group.lead(is_stored, bool)
         if not stored:
-            self.store(step, state, {}, insist=True, fresh=False)
+            self.store(step, state, {}, required=True, fresh=False)
 
     def forget_snapshots(self, state: Any) -> None:
         """They do not show that the run was finished, so a restart from one would train on."""
@@ -157,18 +160,18 @@ class Checkpointer:
             self._group.lead(lambda: folder.remove(step_folders.FINISHED), None)
 
     def _try_to_store(
-        self, step: int, state: Any, metrics: dict[str, Any], insist: bool
+        self, step: int, state: Any, metrics: dict[str, Any], required: bool
     ) -> int | None:
         started = time.monotonic()
         try:
             with self._refusals(step), self._saving():
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
-            self._outage.note_failure(f"step {step} was not stored", error, started, insist)
+            self._outage.note_failure(f"step {step} was not stored", error, started, required)
             return None
         self.stored_step, self._has_saved = step, True
         self._outage.end()
-        self.health.clean_step = step
+        self.finite_check.clean_step = step
         if self._snapshots:
             self._snapshots.note_direct_save()
         return size
@@ -178,7 +181,7 @@ class Checkpointer:
         try:
             yield
         except errors.NonFinite as error:
-            self.health.report(error, step)
+            self.finite_check.report(error, step)
         except Exception as error:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
             refused = isinstance(error, errors.ReplicaMismatch | TypeError)
@@ -204,7 +207,7 @@ class Checkpointer:
 
         self._group.lead(self._claim.make, None)
         outline = self._group.together(lambda: self._outline(state, self._extras()))
-        vet = self.health.validate if self.health.enabled else None
+        vet = self.finite_check.validate if self.finite_check.enabled else None
         return saving.save_tree(outline, folder, author.prefix, self._group, commit, vet)
 
     @pipeline.gc_paused()
@@ -220,7 +223,7 @@ class Checkpointer:
         return self._snapshots.take(step, layout, due=due, proven=proven, spent=spent)
 
     def _extras(self) -> dict[str, Any]:
-        return {"streams": PerRank(rng.capture()), "infinities": self.health.infinities}
+        return {"streams": PerRank(rng.capture()), "infinities": self.finite_check.infinities}
 
     def _outline(self, state: Any, extras: dict[str, Any] | None) -> FlatTree:
         outline, group = flatten_tree(state, self._group.rank, extras), self._group
@@ -236,7 +239,7 @@ class Checkpointer:
             run.id, run.generation, self._attempt, self._group.size, run.experiment, finite
         )
         skipped = sorted(each for each in self._skipped if each < step)
-        allowance = self.health.allowance() if self.health.enabled else None
+        allowance = self.finite_check.allowance() if self.finite_check.enabled else None
         return SnapshotMetadata(step, self._saves, origin, skipped, allowance, self._group.rank)
 
     def _replicas_proven(self) -> bool:

@@ -121,7 +121,7 @@ class TrainingLoop:
 
     def commit(self, state: Any, metrics: dict[str, Any]) -> None:
         if self._checkpoints and "loss" in metrics:
-            self._checkpoints.health.note_loss(self.step, metrics["loss"])
+            self._checkpoints.finite_check.note_loss(self.step, metrics["loss"])
         previous = self._last.step if self._last else self._first_step
         self._last = _PendingCommit(self.step + 1, state, metrics)
         self._finish_step()
@@ -132,11 +132,15 @@ class TrainingLoop:
             suspect = retry_plan.check and any(
                 previous <= step < self.step for step in retry_plan.check
             )
-            if suspect or checkpoints.health.infinities is None or Action.CHECK in self._actions:
+            if (
+                suspect
+                or checkpoints.finite_check.infinities is None
+                or Action.CHECK in self._actions
+            ):
                 checkpoints.check(self.step, state)
         if checkpoints and not (save or covers(self._actions, Action.SAVE)):
             wanted = passes(previous, self.step, self._orders.period)
-            checkpoints.offer(self.step, state, metrics, wanted)
+            checkpoints.offer_snapshot(self.step, state, metrics, wanted)
         if save or self._actions:
             self._act(save)
 

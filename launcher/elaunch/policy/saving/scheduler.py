@@ -29,8 +29,8 @@ class SaveScheduler:
         self.save_due: float | None = None  # it outlasts attempts, as their steps do
         self.save_seconds = 0.0  # until the last checkpoint was stored
         self.period = 0  # of snapshots, in steps
-        self.store_fails = False
-        self.writes = UploadCoordinator(out)
+        self.store_is_failing = False
+        self.uploads = UploadCoordinator(out)
         self._rules, self._out = rules, out
         self._snapshot_index = SnapshotIndex(out)
         self._short: set[int] = set()  # the nodes that have no room for snapshots
@@ -51,7 +51,7 @@ class SaveScheduler:
             return None
         return found.step
 
-    def newest_of(self, attempt: Attempt) -> int:
+    def newest_snapshot_of(self, attempt: Attempt) -> int:
         """The step of the newest good snapshot that it has taken itself, or 0."""
         found = self._snapshot_index.settled
         return found.step if found and found.attempt == attempt.number else 0
@@ -65,10 +65,10 @@ class SaveScheduler:
         if not found or (found.flushed and not again) or self.good_step() <= self.stored_step:
             return None
         found.flushed = True
-        self.writes.add(found, now)
+        self.uploads.add(found, now)
         return found.step
 
-    def begin(self, attempt: Attempt, now: float) -> IndexedSnapshot | None:
+    def begin_attempt(self, attempt: Attempt, now: float) -> IndexedSnapshot | None:
         """Returns the snapshot that the attempt is to start from."""
         found = self._snapshot_index.begin(attempt, self.snapshot_step(attempt.hosts) is not None)
         if self._began is None:
@@ -85,14 +85,16 @@ class SaveScheduler:
         attempt.agreement.period = self.period
         return found
 
-    def forget(self, node: int) -> None:
-        self._snapshot_index.forget(node, self.writes.snapshots)
+    def remove_node(self, node: int) -> None:
+        self._snapshot_index.forget(node, self.uploads.snapshots)
         self._short.discard(node)
-        self.writes.forget(node)
+        self.uploads.forget(node)
 
     # Snapshots
 
-    def budgeted(self, budgeted: events.SnapshotBudget, attempt: Attempt, now: float) -> None:
+    def on_snapshot_budget(
+        self, budgeted: events.SnapshotBudget, attempt: Attempt, now: float
+    ) -> None:
         for short in (self._short, self._short_now):
             if budgeted.mode == "memory":
                 short.discard(budgeted.node)
@@ -105,18 +107,20 @@ class SaveScheduler:
             self._out.add(entries.SnapshotModeChanged(host, budgeted.mode, budgeted.reason))
         self._announce(attempt, now)
 
-    def shelved(self, shelved: events.SnapshotsHeld, attempt: Attempt, now: float) -> None:
+    def on_snapshots_held(
+        self, shelved: events.SnapshotsHeld, attempt: Attempt, now: float
+    ) -> None:
         if shelved.cost is not None:
             self._costs.append(shelved.cost)
         news = self._snapshot_index.hear(shelved, attempt)
         if news.differ:
             self.save_due = now  # the ranks' own save names what differs
         for found in news.due:
-            self.writes.add(found, now)
+            self.uploads.add(found, now)
         if news.settled:
             self._announce(attempt, now)
 
-    def paced(self, attempt: Attempt, now: float) -> None:
+    def on_attempt_times(self, attempt: Attempt, now: float) -> None:
         """The attempt's stint has grown."""
         attempt_times, mark = attempt.attempt_times, self._mark
         if attempt_times is None or attempt_times.steps < 2:
@@ -149,10 +153,10 @@ class SaveScheduler:
 
     # Checkpoints
 
-    def stored(self, stored: entries.CheckpointStored, now: float) -> bool:
+    def on_checkpoint_stored(self, stored: entries.CheckpointStored, now: float) -> bool:
         """Whether the run had never stored that step."""
         self._out.add(stored)
-        self.store_fails = False
+        self.store_is_failing = False
         if stored.seconds > self._rules.timeouts.shutdown >= self.save_seconds:
             text = (
                 f"a save took {format_duration(stored.seconds)}, longer than timeouts.shutdown: "
@@ -165,6 +169,11 @@ class SaveScheduler:
         self.schedule_save(now)
         before, self.stored_step = self.stored_step, max(self.stored_step, stored.step)
         return stored.step > before
+
+    def on_save_failed(self, now: float) -> None:
+        """The ranks report a store outage. They decide how long to tolerate it."""
+        self.store_is_failing = True
+        self.schedule_save(now)
 
     def schedule_save(self, now: float) -> None:
         settings, self.save_due = self._rules.checkpoints, None

@@ -52,7 +52,7 @@ class UploadCoordinator:
             self._queue.append(snapshot)
             self.begin_next(now)
 
-    def hear(self, event: events.UploadEvent, now: float) -> Outcome | None:
+    def on_event(self, event: events.UploadEvent, now: float) -> Outcome | None:
         """None unless this ends the write."""
         write = self._current
         if write is None or event.write != write.number:
