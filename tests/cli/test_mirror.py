@@ -11,7 +11,7 @@ import pytest
 from elaunch.checkpoint.storage import open_folder
 from elaunch.cli import watching
 from elaunch.journal import jsonl, mirror, status
-from elaunch.journal.mirror_writer import MirrorWriter, adopt, is_wanted
+from elaunch.journal.mirror_writer import MirrorWriter, fetch_missed_launches, is_needed
 from elaunch.protocol import entries
 from elaunch.report import source
 from harness import ELAUNCH, elaunch, wait_for, workload
@@ -81,7 +81,7 @@ def test_a_head_that_returns_takes_in_only_its_runs_launches_that_it_missed(tmp_
         head.fail(generation)
         assert head.mirroring.close(60)
     for _ in "12":
-        adopt(tmp_path / "a", open_folder(url), "id")
+        fetch_missed_launches(tmp_path / "a", open_folder(url), "id")
     assert [each.attempt for _, each in status.read(tmp_path / "a").incidents] == [1, 2]
 
 
@@ -93,11 +93,11 @@ def test_a_launch_that_was_fetched_by_half_is_completed_by_the_next(tmp_path):
     run_dir.mkdir()
     piece = tmp_path / "store/journal" / mirror.piece_name(1, "events", 1)
     aside = piece.rename(tmp_path / "aside")
-    adopt(run_dir, root, "id")
+    fetch_missed_launches(run_dir, root, "id")
     assert status.read(run_dir).incidents == []
     aside.rename(piece)
     assert Head(run_dir, url, 2).mirroring.close(60)
-    adopt(run_dir, root, "id")
+    fetch_missed_launches(run_dir, root, "id")
     assert (jsonl.segments(run_dir), len(status.read(run_dir).incidents)) == ([1, 2], 1)
 
 
@@ -106,7 +106,7 @@ def test_a_store_that_was_copied_elsewhere_doubles_no_launch(tmp_path):
     head.fail(0)
     assert head.mirroring.close(60)
     shutil.copytree(tmp_path / "old", tmp_path / "new")
-    adopt(tmp_path / "run", open_folder(tmp_path / "new"), "id")
+    fetch_missed_launches(tmp_path / "run", open_folder(tmp_path / "new"), "id")
     assert jsonl.segments(tmp_path / "run") == [1]
 
 
@@ -145,15 +145,15 @@ def test_a_launch_of_a_newer_version_is_not_taken_in(tmp_path):
     piece = tmp_path / "store/journal" / mirror.piece_name(1, "events", 0)
     piece.write_bytes(piece.read_bytes().replace(b'"version":1', b'"version":2'))
     (tmp_path / "b").mkdir()
-    adopt(tmp_path / "b", open_folder(tmp_path / "store"), "id")
+    fetch_missed_launches(tmp_path / "b", open_folder(tmp_path / "store"), "id")
     assert jsonl.segments(tmp_path / "b") == []
 
 
 def test_the_run_folder_gets_no_copy_under_another_name(tmp_path):
     (tmp_path / "link").symlink_to("run")
     for url in (f"file://{tmp_path}/run", f"{tmp_path}/link", f"{tmp_path}/link/checkpoints"):
-        assert not is_wanted(tmp_path / "run", url)
-    assert is_wanted(tmp_path / "run", "s3://bucket/run")
+        assert not is_needed(tmp_path / "run", url)
+    assert is_needed(tmp_path / "run", "s3://bucket/run")
 
 
 def test_a_watch_outlasts_a_store_that_fails_for_a_while(tmp_path, monkeypatch, capsys):

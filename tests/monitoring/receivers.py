@@ -19,11 +19,11 @@ LAUNCHED = entries.Launched("id0", "demo", "host", 1, 1, {}, "url", 0)
 
 def tell(monitoring, *told):
     for entry in told:
-        monitoring.hear(jsonl.record_of(entry))
+        monitoring.observe(jsonl.record_of(entry))
 
 
 def warnings_of(monitoring):
-    return [notice.text for notice in monitoring.attend() if notice.warning]
+    return [notice.text for notice in monitoring.poll() if notice.warning]
 
 
 @contextlib.contextmanager

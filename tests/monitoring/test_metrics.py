@@ -33,9 +33,9 @@ def progress(step, attempt=0):
 def serving(folder, launched=LAUNCHED):
     wanted = MonitoringConfig(listen=network.Endpoint("127.0.0.1", 0))
     with contextlib.closing(Monitoring(wanted, folder, 3600)) as monitoring:
-        monitoring.recall()
+        monitoring.load_journal()
         tell(monitoring, launched)
-        (notice,) = monitoring.attend()
+        (notice,) = monitoring.poll()
         yield monitoring, int(re.search(r":(\d+)/metrics", notice.text)[1])
 
 
@@ -147,7 +147,7 @@ def test_a_launcher_that_waits_to_take_over_is_healthy_and_counts_nothing_yet(tm
             writer.append(jsonl.record_of(entry))
     wanted = MonitoringConfig(listen=network.Endpoint("127.0.0.1", port := free_port()))
     with contextlib.closing(Monitoring(wanted, tmp_path, 3600)) as monitoring:
-        monitoring.recall()
+        monitoring.load_journal()
         assert (get(port, "/health")[0], get(port, "/metrics")[0]) == (200, 503)
 
 

@@ -5,7 +5,7 @@ import math
 from scene import Scene, looping
 
 from elaunch.journal.jsonl import JournalRecord
-from elaunch.launcher.recorder import Thinning
+from elaunch.launcher.recorder import MetricThinner
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.history import HistoryRecorder
 from elaunch.protocol import entries, events
@@ -51,7 +51,7 @@ def test_a_day_of_flickering_phases_leaves_few_entries_and_ends_on_the_true_one(
 
 
 def test_thinning_spares_rare_metrics_and_the_first_nan():
-    thinning, kept = Thinning(), []
+    thinning, kept = MetricThinner(), []
     for step in range(100_000):
         metrics = {"loss": None if step == 77_777 else 1.0} | (
             {"wer": 0.1} if step % 1000 == 0 else {}

@@ -19,7 +19,7 @@ from elaunch.protocol.events import AgentEvent
 from elaunch.protocol.plan import NodeIdentity
 from elaunch.snapshots.peers import Peers
 from elaunch.snapshots.server import SnapshotServer
-from elaunch.system.background_queue import Backlog
+from elaunch.system.background_queue import console_queue
 from elaunch.system.channel import Channel
 from elaunch.system.event_loop import EventLoop
 
@@ -36,7 +36,7 @@ class Agent:
         require_lease: Callable[[], None],
     ) -> None:
         plan = launcher.plan
-        self.console = Backlog(launcher.show, _BACKLOG_BYTES)
+        self.console = console_queue(launcher.show, _BACKLOG_BYTES)
         self.snapshot_server = SnapshotServer(node, plan, emit, peers, require_lease)
         self._node, self._plan, self._launcher = node, plan, launcher
         self._emit, self._peers = emit, peers

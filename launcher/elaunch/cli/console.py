@@ -23,12 +23,12 @@ from elaunch.protocol.events import Output
 from elaunch.protocol.plan import CheckpointConfig
 from elaunch.protocol.text import count, encodable, format_duration, printable
 from elaunch.report.incident import short_form
-from elaunch.system.background_queue import Backlog
+from elaunch.system.background_queue import console_queue
 from elaunch.system.redaction import redact
 
 _PLAIN_INTERVAL = 10.0
 _RATE_WINDOW = 60
-_BACKLOG_BYTES = 64 << 20
+_QUEUE_BYTES = 64 << 20
 _BAR_WIDTH = 24
 _RED, _GREEN, _YELLOW = "31", "32", "33"
 _CLEAR_LINE = b"\r\x1b[K"
@@ -39,7 +39,7 @@ class Console:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._backlog = Backlog(_write, _BACKLOG_BYTES)
+        self._queue = console_queue(_write, _QUEUE_BYTES)
         self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
         self._shared = {2, 1} if _same_file(1, 2) else {2}  # the streams that the bar lies in
@@ -113,7 +113,7 @@ class Console:
         if output.stream in self._shared:
             self._erase_bar()
             self._mid_line = not output.data.endswith(b"\n")
-        self._backlog.put(output)
+        self._queue.put(output)
 
     def redraw(self) -> None:
         # A script's own bar or prompt keeps the line.
@@ -125,11 +125,11 @@ class Console:
             return
         bar = self._progress_line(columns - 1)
         if bar != self._bar:
-            self._backlog.put(Output(2, _CLEAR_LINE + bar.encode()))
+            self._queue.put(Output(2, _CLEAR_LINE + bar.encode()))
             self._bar = bar
 
     def flush(self, timeout: float | None) -> None:
-        self._backlog.flush(timeout)
+        self._queue.flush(timeout)
 
     def _note_progress(self, progress: entries.Progress) -> None:
         now = time.monotonic()
@@ -174,12 +174,12 @@ class Console:
         head, newline, rest = printable(redact(encodable(text))).partition("\n")
         if colour and self._colour:
             head = f"\x1b[{colour}m{head}\x1b[0m"
-        self._backlog.put(Output(2, f"{chr(10) * self._mid_line}{head}{newline}{rest}\n".encode()))
+        self._queue.put(Output(2, f"{chr(10) * self._mid_line}{head}{newline}{rest}\n".encode()))
         self._mid_line = False
 
     def _erase_bar(self) -> None:
         if self._bar:
-            self._backlog.put(Output(2, _CLEAR_LINE))
+            self._queue.put(Output(2, _CLEAR_LINE))
             self._bar = ""
 
 

@@ -29,7 +29,7 @@ class _Piece(NamedTuple):
     length: int
 
 
-def is_wanted(run_dir: Path, url: str) -> bool:
+def is_needed(run_dir: Path, url: str) -> bool:
     """Checkpoints in the run folder have the journal itself beside them."""
     path = url.removeprefix("file://").rstrip("/")
     places = (path, path.removesuffix(f"/{run_folder.CHECKPOINTS}"))
@@ -47,7 +47,7 @@ def unfinished_launch(root: Folder) -> Launched | None:
         return None if status.read(Path(folder)).state == "finished" else launch
 
 
-def adopt(run_dir: Path, root: Folder, run_id: str) -> None:
+def fetch_missed_launches(run_dir: Path, root: Folder, run_id: str) -> None:
     """Add the launches of this run that other heads have led since this folder's last."""
     # Not by their URL, which may have been spelt otherwise, or copied to this one.
     copy, launches, missed = Mirror(root), _launches(run_dir), []

@@ -21,7 +21,7 @@ from elaunch.launcher import resume
 from elaunch.launcher.children import Children
 from elaunch.launcher.context import LauncherContext, LaunchOver
 from elaunch.launcher.control import Control
-from elaunch.launcher.recorder import Recorder
+from elaunch.launcher.recorder import JournalRecorder
 from elaunch.launcher.roles import HeadLock
 from elaunch.monitoring.dispatcher import Monitoring
 from elaunch.protocol import entries
@@ -50,7 +50,7 @@ def lead(context: LauncherContext, post: HeadLock | None) -> Ended:
         monitoring = Monitoring(request.monitoring, request.run_dir, request.timeouts.collective)
         holding.callback(monitoring.close)
         takeover = _take_over_when_possible(context)
-        monitoring.recall()
+        monitoring.load_journal()
         head = _Head(context, takeover, post, monitoring)
         holding.callback(head.close)
         return head.run()
@@ -85,7 +85,7 @@ class _Head:
         self._monitoring, self._log = monitoring, context.open_log()
         try:
             (request.run_dir / run_folder.CONFIG).write_text(request.config_yaml, "utf-8")
-            self._recorder = Recorder(request, self._warn)
+            self._recorder = JournalRecorder(request, self._warn)
         except OSError as error:
             raise resume.unwritable(request.run_dir, error) from None
         self._has_attempt = False
@@ -240,10 +240,10 @@ class _Head:
         self._display.show(entry)
         line = jsonl.record_of(entry)
         self._recorder.record(line)
-        self._monitoring.hear(line)
+        self._monitoring.observe(line)
 
     def _attend_outlets(self) -> None:
-        for notice in self._monitoring.attend():
+        for notice in self._monitoring.poll():
             self._record(notice)
 
     def _warn(self, text: str) -> None:

@@ -13,13 +13,13 @@ _MOST_SHAPES = 1000
 _URGENT = entries.Incident | entries.HangSuspected | entries.Resumed | entries.RanksStarted
 
 
-class Recorder:
+class JournalRecorder:
     def __init__(self, request: Request, warn: Callable[[str], None]) -> None:
         """Raises OSError if the run folder cannot be written."""
         self._request, self._warn = request, warn
         self._journal = jsonl.SegmentWriter(request.run_dir)
         self._mirroring: mirror_writer.MirrorWriter | None = None
-        self._thinning = Thinning()
+        self._thinning = MetricThinner()
         self._failed = False
 
     def record(self, line: JournalRecord) -> None:
@@ -31,7 +31,7 @@ class Recorder:
                 self._warn(f"the journal cannot be written: {error.strerror}; training goes on")
             self._failed = True
         run_dir, url = self._request.run_dir, self._request.checkpoints.url
-        if isinstance(line.entry, entries.Launched) and mirror_writer.is_wanted(run_dir, url):
+        if isinstance(line.entry, entries.Launched) and mirror_writer.is_needed(run_dir, url):
             self._mirroring = mirror_writer.MirrorWriter(run_dir, open_folder(url), redact(url))
         elif self._mirroring and isinstance(line.entry, _URGENT):
             self._mirroring.hurry()
@@ -42,7 +42,7 @@ class Recorder:
             self._warn("the end of the journal could not be copied to checkpoint.url")
 
 
-class Thinning:
+class MetricThinner:
     """Leaves out more and more of the metrics as a launch ages, but never a change of their shape.
 
     So a rare metric is kept whenever it comes, and so is the first NaN.

@@ -106,7 +106,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         same = not _changes(before.launch.experiment, request)
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
-    if request.resume != "never" and mirror_writer.is_wanted(
+    if request.resume != "never" and mirror_writer.is_needed(
         request.run_dir, request.checkpoints.url
     ):
         known = jsonl.segments(request.run_dir)
@@ -126,7 +126,7 @@ def _adopt_mirror(
         if newest and not _changes(newest.experiment, request):
             run_id = newest.run_id
         if run_id:
-            mirror_writer.adopt(request.run_dir, root, run_id)
+            mirror_writer.fetch_missed_launches(request.run_dir, root, run_id)
     except CheckpointError as error:
         notices.append(f"the journal of earlier launches was not read: {error}")
     return run_id

@@ -39,23 +39,23 @@ class Monitoring:
         self._webhook = Webhook(wanted.webhook, self._warner()) if wanted.webhook else None
         self._scalars: Scalars | None = None
 
-    def recall(self) -> None:
+    def load_journal(self) -> None:
         """Take in the earlier launches' journal, before this one writes to it."""
         if self._server or self._webhook:
             self._live_status = live_status.of_earlier_launches(self._run_dir)
 
-    def hear(self, line: JournalRecord) -> None:
+    def observe(self, line: JournalRecord) -> None:
         if self._server or self._webhook:
             with self._live_status_lock:
                 self._live_status.apply(line)
         if isinstance(line.entry, entries.Launched):
             self._begin(line.entry)
         if self._scalars:
-            self._scalars.hear(line)
+            self._scalars.observe(line)
         if self._webhook and (message := message_of(line, self._live_status.status)):
             self._webhook.send(message)
 
-    def attend(self) -> Iterator[entries.Notice]:
+    def poll(self) -> Iterator[entries.Notice]:
         """What monitoring have to say. The loop asks at each turn, which shows that it turns."""
         self._live_status.attended = time.time()
         while self._notices:

@@ -11,7 +11,7 @@ from elaunch.journal.jsonl import JournalRecord
 from elaunch.monitoring import tfevents
 from elaunch.monitoring.live_status import LONGEST_NAME
 from elaunch.protocol import entries
-from elaunch.system.background_queue import Courier
+from elaunch.system.background_queue import BackgroundQueue
 
 TAGS_FILE = "tags.jsonl"  # a purge must name the tags of earlier launches too
 MOST_TAGS, MOST_WAITING = 1000, 3000
@@ -35,23 +35,27 @@ class Scalars:
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = folder, warn
         self._writer = _Writer(folder)
-        self._courier = Courier[_Points | _Purge]("tensorboard", self._write, MOST_WAITING)
+        self._queue = BackgroundQueue[_Points | _Purge](
+            "tensorboard",
+            self._write,
+            MOST_WAITING,
+            lambda: self._complain("the disk is too far behind"),
+        )
         self._attempt: int | None = None  # the last one whose start has been purged for
 
-    def hear(self, line: JournalRecord) -> None:
+    def observe(self, line: JournalRecord) -> None:
         match entry := line.entry:
             case entries.Resumed():
                 self._attempt = entry.attempt
-                self._courier.put(_Purge(line.time, entry.step + 1))
+                self._queue.force_put(_Purge(line.time, entry.step + 1))
             case entries.StepMetrics():
                 if entry.attempt != self._attempt:  # it restored nothing
                     self._attempt = entry.attempt
-                    self._courier.put(_Purge(line.time, 0))
-                if not self._courier.offer(_Points(line.time, entry.step, entry.metrics)):
-                    self._complain("the disk is too far behind")
+                    self._queue.force_put(_Purge(line.time, 0))
+                self._queue.put(_Points(line.time, entry.step, entry.metrics))
 
     def close(self, patience: float) -> None:
-        if self._courier.close(patience):
+        if self._queue.close(patience):
             self._writer.close()
         else:
             self._complain("the disk does not answer")

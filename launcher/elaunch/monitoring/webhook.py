@@ -17,7 +17,7 @@ from elaunch.journal.status import Status
 from elaunch.journal.wording import goodput_line, incident_line
 from elaunch.protocol import entries
 from elaunch.protocol.text import count, printable, shorten
-from elaunch.system.background_queue import Courier
+from elaunch.system.background_queue import BackgroundQueue
 
 VERSION = 1
 
@@ -101,18 +101,20 @@ class Webhook:
         self._headers["User-Agent"] = f"elaunch/{elaunch.__version__}"
         self._warn = warn
         self._closing = threading.Event()
-        self._courier = Courier[bytes]("webhook", self._deliver, MOST_WAITING)
+        self._queue = BackgroundQueue[bytes](
+            "webhook", self._deliver, MOST_WAITING, lambda: self._complain("it is too far behind")
+        )
 
     def send(self, message: dict[str, Any]) -> None:
         body = json.dumps(message).encode()
         if message["event"] == "end":
-            self._courier.put(body)
-        elif not self._courier.offer(body):
-            self._complain("it is too far behind")
+            self._queue.force_put(body)
+        else:
+            self._queue.put(body)
 
     def close(self, patience: float) -> None:
         self._closing.set()
-        if not self._courier.close(patience):
+        if not self._queue.close(patience):
             self._complain("it does not answer")
 
     def _deliver(self, body: bytes) -> None:
