@@ -1,4 +1,4 @@
-"""What the supervisor asks of an agent."""
+"""The commands that the supervisor sends to an agent. The replies are in `events`."""
 
 from typing import TypeAlias
 
@@ -8,6 +8,8 @@ from elaunch.protocol.plan import RetryPlan
 
 
 class Start(Message, frozen=True):
+    """Start the node's workers for a new attempt. The agent replies with `WorkersStarted`."""
+
     attempt: int
     node_rank: int
     nodes: int
@@ -16,96 +18,119 @@ class Start(Message, frozen=True):
     restarts: int
     max_restarts: int
     retry_plan: RetryPlan
-    snapshot: int | None = None  # the step to restore from memory; all others are dropped
-    period: int = 0  # as in `StepOrder`
+    snapshot: int | None = None  # the step to restore from memory; other snapshots are dropped
+    period: int = 0  # steps between snapshots, as in `StepOrder`
     after_oom: bool = False
     taken_in: int = 0  # the attempt that took that snapshot
-    storing: tuple[tuple[int, int], ...] = ()  # the snapshots yet to be stored: attempt and step
-    backup_node: int | None = None  # the node that keeps copies of this one's own part
+    storing: tuple[tuple[int, int], ...] = ()  # snapshots still to be stored, as (attempt, step)
+    backup_node: int | None = None  # the node that backs up the state that only this node has
     accelerated: tuple[str, ...] = ()  # the frameworks that must not fall back to the CPU
 
 
 class CheckHealth(Message, frozen=True):
-    """Is the node fit to train on, and can it reach these?"""
+    """Check that the node can train and can reach `peers`. The reply is a `HealthReport`."""
 
     peers: tuple[int, ...]
-    devices: int = 0  # that the job is known to need
-    again: bool = False  # after a failure on the node
-    start_runtime: bool = False  # also see whether CUDA starts, which takes seconds
+    devices: int = 0  # how many accelerators the job is known to need
+    again: bool = False  # this is a repeated check, after a failure on the node
+    start_runtime: bool = False  # also check that CUDA starts, which takes seconds
 
 
 class Hold(Message, frozen=True):
+    """Make each rank wait for a `StepOrder` before its next step. The reply is a `HoldReport`.
+
+    This is the first half of agreeing on a step at which all ranks save, check or stop.
+    """
+
     attempt: int
     round: int
 
 
 class StepOrder(Message, frozen=True):
-    """Answers a hold. The agent passes it on to its ranks."""
+    """Have every rank carry out `actions` at `step`. The agent forwards this to its ranks.
+
+    The supervisor sends it when every node has answered the `Hold`.
+    """
 
     attempt: int
     step: int
     actions: frozenset[Action]
-    period: int = 0  # from then on, a snapshot at or just past each multiple of this step; 0: none
+    period: int = 0  # from `step` on, snapshot at or just past each multiple of this; 0 is never
 
 
 class Inspect(Message, frozen=True):
+    """Collect the ranks' stacks and current collectives. The reply is an `InspectionReport`."""
+
     attempt: int
     round: int
-    native: bool  # native frames too, for which a process is paused
+    native: bool  # also read native frames, which pauses each process briefly
 
 
 class ForwardSignal(Message, frozen=True):
+    """Send this signal to every worker of the attempt."""
+
     attempt: int
     signal: int
 
 
 class Kill(Message, frozen=True):
+    """Kill every process of the attempt. The agent sends `WorkersStopped` when all are dead."""
+
     attempt: int
 
 
 class SnapshotGood(Message, frozen=True):
-    """The snapshot of this step is good on every node, so older ones can go."""
+    """The snapshot of this step is good on every node, so the agent may free older ones."""
 
     attempt: int
     step: int
 
 
 class DropSnapshot(Message, frozen=True):
-    """The snapshot of this step will never be good on every node."""
+    """Free the snapshot of this step, because it will never be good on every node."""
 
     attempt: int
     step: int
-    differs: bool = False  # between the nodes. The ranks' own save will name the leaves.
+    differs: bool = False  # the nodes' replicas differ; the ranks' own save will name the leaves
 
 
 class Upload(Message, frozen=True):
-    """Write the node's share of a snapshot's files to the store."""
+    """Write the node's share of a snapshot to storage.
 
-    write: int
+    The reply is `Uploaded` or `UploadFailed`.
+    """
+
+    write: int  # the id of this write, which the replies repeat
     step: int
-    tries: int  # earlier writes of this snapshot
-    turn: tuple[int, int] | None  # its place among so many holders; None if it is none
-    copy: bool  # also the files that it keeps for another node
+    tries: int  # the number of earlier writes of this snapshot
+    # (index, count) among the snapshot's holders; None if the node is not one.
+    turn: tuple[int, int] | None
+    copy: bool  # also write the backup that this node holds for another node
 
 
 class Commit(Message, frozen=True):
+    """Turn the uploaded files into a checkpoint. The reply is `Committed` or `UploadFailed`.
+
+    The supervisor sends it to one node, with the catalogs from every node's `Uploaded`.
+    """
+
     write: int
     tries: int
     catalogs: tuple[bytes, ...]
 
 
 class ReleaseSnapshot(Message, frozen=True):
-    """The snapshot of this step is no longer to be stored."""
+    """The snapshot of this step no longer has to be kept for an upload."""
 
     step: int
-    stored: bool | None  # None: for no fault of the writers'
+    stored: bool | None  # whether it was stored; None if it was not, but no upload failed
 
 
 SnapshotCommand: TypeAlias = SnapshotGood | DropSnapshot | Upload | Commit | ReleaseSnapshot
 
 
 class ShowEntry(Message, frozen=True):
-    """For the console of a launcher that is not the head's."""
+    """Show this journal entry on the console of a follower's launcher."""
 
     entry: Entry
 

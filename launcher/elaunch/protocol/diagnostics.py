@@ -1,4 +1,4 @@
-"""What can be learned about a rank or a node when something looks wrong."""
+"""The evidence that agents collect about a rank or a node, and the known causes of failure."""
 
 import enum
 from collections.abc import Iterable
@@ -7,20 +7,26 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Text = Annotated[str, Meta(min_length=1, max_length=2000)]
-# Plain words, not patterns: no pattern of a user's can then hold up the reading of a log.
+# A cause is matched by plain text, because a user's regular expression could stall log reading.
 Words = Annotated[str, Meta(min_length=3, max_length=200)]
 
 HOST_OOM = "host-out-of-memory"
-XLA_WAITING = "xla-waiting"  # a rank that logs it waits for other ranks
+XLA_WAITING = "xla-waiting"  # a rank that logs this cause is waiting for other ranks
 
 
 class Cause(Struct, frozen=True, forbid_unknown_fields=True):
+    """A known cause of failure from `configs/causes.yaml` or the user's own file.
+
+    A log line matches it if the line has any text in `contains`. A later line with any text in
+    `cleared_by` cancels the match.
+    """
+
     name: Text
     contains: Annotated[tuple[Words, ...], Meta(max_length=50)]
     advice: Text
     kind: Literal["crash", "device", "oom", "rendezvous"] = "crash"
-    fatal: bool = False  # a rank that logs it and then stands still will never go on
-    secondary: bool = False  # often the result of another rank's trouble
+    fatal: bool = False  # a rank that logs it and then stalls will never recover
+    secondary: bool = False  # it is often the result of another rank's failure
     cleared_by: Annotated[tuple[Words, ...], Meta(max_length=50)] = ()
 
 
@@ -29,7 +35,7 @@ def matching(causes: Iterable[Cause], text: str) -> list[Cause]:
 
 
 class FrameTag(enum.Enum):
-    """What a stack frame is to elaunch. The agent sets it, so the policy knows no file of ours."""
+    """The role of a stack frame. The agent sets it, so the policy needs no module names."""
 
     NONE = "none"  # the script, a recipe or a library
     ELAUNCH = "elaunch"
@@ -46,37 +52,42 @@ class Frame(Struct, frozen=True, array_like=True):
 
 class ThreadStack(Struct, frozen=True):
     name: str
-    frames: tuple[Frame, ...]  # the innermost first
+    frames: tuple[Frame, ...]  # innermost first
 
 
 class ProcessStacks(Struct, frozen=True):
+    """The stacks of one process's threads."""
+
     pid: int
     name: str
     state: Literal["", "stopped", "in disk wait"]
-    threads: tuple[ThreadStack, ...]  # the main one first
-    note: str = ""  # where the kernel has it waiting, or why there are no threads
+    threads: tuple[ThreadStack, ...]  # main thread first
+    note: str = ""  # the kernel function that it waits in, or why there are no stacks
 
 
 class Collective(Struct, frozen=True):
-    """`group` and `number` are its place: every member must have the same operation there."""
+    """One collective operation of a rank.
+
+    Every member of the group must run the same operation at the same `group` and `number`.
+    """
 
     name: str
     group: str
     number: int
     shapes: str = ""
     members: tuple[int, ...] | None = None  # None: all ranks, or not known
-    usual: bool = True  # this rank has been through the like of it before
-    size: str = ""  # types and counts of elements, where they must agree between ranks
-    queued: bool = False  # the rank has issued it, and its GPU has not come to it
-    timeout: float = 0.0  # the framework's default for it, if elaunch has lifted that
+    usual: bool = True  # this rank has completed a similar collective before
+    size: str = ""  # element types and counts, if they must agree between ranks
+    queued: bool = False  # the rank has issued it, but its GPU has not started it
+    timeout: float = 0.0  # the framework's default timeout, if elaunch has lifted that
 
 
 class RankInspection(Struct, frozen=True):
-    """One rank, as an inspection found it."""
+    """The state of one rank when its agent inspected it."""
 
     rank: int
-    processes: tuple[ProcessStacks, ...] = ()  # its own, then its descendants
-    unresponsive: bool = False  # its probe was asked, and could not answer
+    processes: tuple[ProcessStacks, ...] = ()  # the rank's own process, then its descendants
+    unresponsive: bool = False  # the rank's probe was asked and did not answer
     waits_in: Collective | None = None
     last: Collective | None = None
     collectives: int = 0
@@ -85,17 +96,19 @@ class RankInspection(Struct, frozen=True):
 
 
 class LogMatch(Struct, frozen=True):
-    """A log line that matches a known cause, from a rank that has hardly gone on since."""
+    """A log line that matches a known cause, from a rank that has made little progress since."""
 
     rank: int
     cause: str
     line: str
     time: float
-    doubted: bool = False  # the rank has logged the like before, and trained on
-    passed: bool = False  # it has made a few more calls, as Python may after its device has failed
+    doubted: bool = False  # the rank logged this cause before and kept training
+    passed: bool = False  # the rank has made a few more calls, as Python can after a device fails
 
 
 class MemoryGrowth(Struct, frozen=True):
+    """How many bytes one kind of process of a rank has gained during one phase."""
+
     rank: int
     process: str
     phase: str

@@ -1,5 +1,8 @@
 """The journal's entries.
 
+The launcher writes the journal. It makes `Launched` itself, and receives the other entries from the
+supervisor unless their docstring says otherwise.
+
 Tags and field names are stored. Add a field with a default, and never change a stored name.
 """
 
@@ -14,7 +17,7 @@ INCIDENTS = "incidents"  # in the run folder
 
 
 def stacks_file(attempt: int) -> str:
-    """What an incident names as its `stacks`."""
+    """The path that an incident gives as its `stacks`, relative to the run folder."""
     return f"{INCIDENTS}/{attempt}/stacks.txt"
 
 
@@ -23,6 +26,8 @@ class _Entry(Struct, frozen=True, tag_field="type"):
 
 
 class Launched(_Entry, frozen=True, tag="Launched"):
+    """A launch of the run has begun. It is the first entry of each launch."""
+
     run_id: str
     name: str
     host: str
@@ -30,43 +35,51 @@ class Launched(_Entry, frozen=True, tag="Launched"):
     generation: int
     experiment: dict[str, str]
     checkpoint_url: str
-    step: int  # of the newest checkpoint there, or 0
+    step: int  # the step of the newest checkpoint at that URL, or 0
     control: str | None = None  # the socket at which the launcher takes requests
 
 
 class AttemptStarted(_Entry, frozen=True, tag="AttemptStarted"):
+    """The policy has told the nodes to start an attempt, for this `reason`."""
+
     attempt: int
     world_size: int
     reason: str
 
 
 class RanksStarted(_Entry, frozen=True, tag="RanksStarted"):
+    """One node's workers are running. `pids` is keyed by rank."""
+
     attempt: int
     host: str
     pids: dict[int, int]
 
 
 class Resumed(_Entry, frozen=True, tag="Resumed"):
+    """The ranks have restored their state from `source`: a checkpoint, or `FROM_MEMORY`."""
+
     attempt: int
     step: int
     source: str
-    steps_lost: int | None  # None if no attempt of this launch came before
-    seconds: float | None  # since the incident
-    by_framework: bool = False  # `source` is a checkpoint of an adapter's framework
-    from_peers: bool = False  # some node got the snapshot from the others
+    steps_lost: int | None  # None if this is the launch's first attempt
+    seconds: float | None  # the time since the incident
+    by_framework: bool = False  # `source` is a checkpoint that an adapter's framework wrote
+    from_peers: bool = False  # some node read the snapshot from other nodes
 
 
 class CheckpointStored(_Entry, frozen=True, tag="Stored"):
+    """The checkpoint of this step is committed in storage."""
+
     attempt: int
     step: int
     seconds: float
     size: int
     stall: float | None = None  # how long training waited, if it was written in the background
-    place: str | None = None  # if it is a checkpoint of an adapter's framework
+    place: str | None = None  # the path, if an adapter's framework wrote the checkpoint
 
 
 class SnapshotModeChanged(_Entry, frozen=True, tag="Snapshotting"):
-    """What a node keeps in memory from now on."""
+    """A node has changed what it keeps in memory. `mode` is a `SnapshotMode`."""
 
     host: str
     mode: str
@@ -74,39 +87,43 @@ class SnapshotModeChanged(_Entry, frozen=True, tag="Snapshotting"):
 
 
 class IdleNode(Struct, frozen=True):
+    """A node that has joined but does not train, and why."""
+
     host: str
     reason: str
 
 
 class Membership(_Entry, frozen=True, tag="Membership"):
-    """The nodes of a run that may have several."""
+    """How many nodes train and how many are idle, in a run that may have several."""
 
     used: int
     idle: int
-    reasons: tuple[IdleNode, ...]  # for the first of those
-    waiting: str | None = None  # for what, if there are too few
+    reasons: tuple[IdleNode, ...]  # for the first few idle nodes
+    waiting: str | None = None  # what the run is waiting for, if it has too few nodes
 
 
 class AttemptTimes(Struct, frozen=True):
-    """How rank 0 has spent an attempt, in seconds. The first three follow each other."""
+    """How rank 0 has spent an attempt, in seconds. The first three spans follow each other."""
 
-    before: float  # from its start to its loop
-    first: float  # its first step, compiles and all
-    rest: float  # its later steps, and whatever the script did between them
-    saving: float  # left out of those
-    steps: int  # that it ran to their end
-    step: int  # that it came to
+    before: float  # from the rank's start to the start of its loop
+    first: float  # the first step, including compilation
+    rest: float  # the later steps, and whatever the script did between them
+    saving: float  # time spent saving, which the spans above exclude
+    steps: int  # how many steps the rank finished
+    step: int  # the step that the rank reached
 
 
 class AttemptTimed(_Entry, frozen=True, tag="Worked"):
-    """An attempt that reached its loop is over."""
+    """An attempt that reached its training loop has ended, and spent its time this way."""
 
     attempt: int
     attempt_times: AttemptTimes = field(name="stint")
-    seconds: float  # from its start until it was ended
+    seconds: float  # from the attempt's start until it was ended
 
 
 class Incident(_Entry, frozen=True, tag="Incident"):
+    """Why an attempt ended early, which ranks caused it, and the evidence."""
+
     attempt: int
     kind: str
     ranks: list[int]  # the culprits
@@ -114,61 +131,71 @@ class Incident(_Entry, frozen=True, tag="Incident"):
     summary: str
     evidence: str
     log: str | None = None
-    details: tuple[str, ...] = ()  # the short form's lines below the summary
-    excerpt: tuple[str, ...] = ()  # what of the evidence fits on one screen
+    details: tuple[str, ...] = ()  # the lines that the console shows below the summary
+    excerpt: tuple[str, ...] = ()  # the part of the evidence that fits on one screen
     advice: tuple[str, ...] = ()
-    causes: tuple[str, ...] = ()  # the names of the known ones that match
-    stacks: str | None = None  # the file with all of them, within the run folder
-    rows: str | None = None  # of the step's batch, once the failure has repeated
-    replay: str | None = None  # a command
+    causes: tuple[str, ...] = ()  # the names of the known causes that match
+    stacks: str | None = None  # the file with all stacks, relative to the run folder
+    rows: str | None = None  # the rows of the step's batch, once the failure has repeated
+    replay: str | None = None  # a command that replays the failing step
 
 
 class HangSuspected(_Entry, frozen=True, tag="Suspected"):
-    """The attempt stands still. Nothing is killed for it."""
+    """The attempt makes no progress. This is a warning only: nothing is killed."""
 
-    incident: Incident  # what it would be
+    incident: Incident  # the incident that the hang would become
 
 
 class HangResolved(_Entry, frozen=True, tag="Moved"):
-    """The attempt that was suspected goes on."""
+    """The attempt that was suspected of hanging makes progress again."""
 
-    seconds: float  # for which it stood still
+    seconds: float  # how long it made no progress
 
 
 class StepSkipped(_Entry, frozen=True, tag="Skipped"):
+    """The ranks will skip this step, because it failed repeatedly."""
+
     step: int
 
 
 class Restarting(_Entry, frozen=True, tag="Restarting"):
+    """A new attempt starts after `delay` seconds. `failures` of the `allowed` are used up."""
+
     failures: int
     allowed: int
     delay: float
-    planned: bool = False  # and so not counted
+    planned: bool = False  # a planned restart does not count as a failure
 
 
 class Notice(_Entry, frozen=True, tag="Notice"):
+    """A line for the user. The supervisor, an agent or the launcher can send one."""
+
     text: str
     warning: bool = False
 
 
 class RankGroup(Struct, frozen=True):
+    """Ranks that are at the same step and in the same phase."""
+
     ranks: list[int]
     step: int
     phase: str
 
 
 class Progress(_Entry, frozen=True, tag="Progress"):
+    """A periodic summary of the attempt: its step, its latest metrics and where the ranks are."""
+
     attempt: int
     step: int
     total: int | None
     metrics: dict[str, float | None]  # None stands for a value that is not finite
     groups: list[RankGroup]
     attempt_times: AttemptTimes | None = field(default=None, name="stint")
-    snapshot: int | None = None  # the step of the newest good one
+    snapshot: int | None = None  # the step of the newest good snapshot
 
 
 class StepMetrics(_Entry, frozen=True, tag="Measured"):
-    """The metrics that the commit of this step was given."""
+    """The metrics that the script passed to this step's commit."""
 
     attempt: int
     step: int
@@ -176,7 +203,7 @@ class StepMetrics(_Entry, frozen=True, tag="Measured"):
 
 
 class PhaseChanged(_Entry, frozen=True, tag="Phased"):
-    """Most ranks are now in this phase."""
+    """Most ranks have entered this phase."""
 
     attempt: int
     step: int
@@ -184,15 +211,17 @@ class PhaseChanged(_Entry, frozen=True, tag="Phased"):
 
 
 class RankSamples(_Entry, frozen=True, tag="Sampled"):
-    """Each list is by rank, with None for what is not known."""
+    """A periodic sample of every rank. Each list is indexed by rank, and None means unknown."""
 
     attempt: int
-    memory: list[int | None]  # MiB on the host, with the rank's children
-    step_seconds: list[float | None]  # on average, since the sample before
+    memory: list[int | None]  # MiB of host memory, including the rank's children
+    step_seconds: list[float | None]  # the average since the previous sample
     waiting: list[float | None]  # the share of the time spent in collectives
 
 
 class Ended(_Entry, frozen=True, tag="Ended"):
+    """The launch has ended. The launcher makes this entry itself if the supervisor cannot."""
+
     state: EndState
     exit_code: int
     reason: str

@@ -1,4 +1,4 @@
-"""The errors that elaunch itself raises outside checkpoints, and parts of their messages."""
+"""The errors that elaunch raises outside checkpoints, and spelling suggestions for them."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,11 +9,11 @@ class UsageError(Exception):
 
 
 class DeviceError(RuntimeError):
-    """A rank cannot use the accelerator that it should have. Another node might."""
+    """A rank cannot use the accelerator that it should have. Another node might work."""
 
 
 class DriverError(Exception):
-    """An accelerator's driver is installed, and does not work."""
+    """An accelerator's driver is installed but does not work."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

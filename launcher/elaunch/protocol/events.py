@@ -1,4 +1,7 @@
-"""What ranks, agents and launchers report. What the supervisor asks of agents is in `commands`."""
+"""The events that ranks, agents and launchers report, in sections by sender and receiver.
+
+The supervisor passes each `Event` to the policy, which answers with `commands` and `entries`.
+"""
 
 import enum
 import signal
@@ -29,11 +32,11 @@ Stream: TypeAlias = Literal[1, 2]
 
 
 class Message(Struct, frozen=True, tag=True):
-    pass
+    """The base of all messages between processes. The class name is the tag on the wire."""
 
 
 class Stage(enum.IntEnum):
-    """How far a rank has come."""
+    """How far a rank is through its script."""
 
     STARTING = 0
     RENDEZVOUS = 1
@@ -41,43 +44,45 @@ class Stage(enum.IntEnum):
     LOOP = 3
     AFTER_LOOP = 4
     PAUSED = 5
-    LEFT_LOOP = 6  # by an exception or at the end of its data; it may come back for more steps
+    LEFT_LOOP = 6  # by an exception or at the end of its data; it may enter the loop again
 
 
 class Action(enum.StrEnum):
     """What all ranks do at an agreed step. All but CHECK store a checkpoint."""
 
-    CHECK = "check"  # that the state is finite
+    CHECK = "check"  # check that the state is finite
     SAVE = "save"
     FINISH = "finish"
-    PAUSE = "pause"  # then exit, to be resumed by a later attempt or launch
+    PAUSE = "pause"  # save and exit, so that a later attempt or launch resumes
 
 
 def covers(actions: frozenset[Action], wanted: Action) -> bool:
+    """Whether carrying out `actions` also does `wanted`. Storing includes a save and a check."""
     stores = bool(actions - {Action.CHECK})
     return wanted in actions or (stores and wanted in (Action.SAVE, Action.CHECK))
 
 
-# The phases that all ranks go through together, so that none leaves before all have entered.
+# All ranks go through these phases together: no rank leaves one before all have entered it.
 SAVING, RESTORING = "checkpoint", "restore"
 
 
 class RankStatus(Struct, frozen=True):
-    """What a rank's page says, and whether the rank is stopped."""
+    """A reading of a rank's status page, and whether a signal has stopped the rank."""
 
     stage: Stage = Stage.STARTING
-    step: int = 0  # finished steps
+    step: int = 0  # the number of finished steps
     uses_api: bool = False
     phase: str = ""
-    timeout: float = 0.0  # of the phase, or the script's own for its rendezvous
+    timeout: float = 0.0  # the phase's timeout, or the script's own rendezvous timeout
     done: bool = False  # the script has succeeded and its exit handlers have run
-    returned: bool = False  # the script and its threads have ended well; exit handlers may go on
-    active: bool = False  # the probe has seen a forward call, a jitted call or the like
-    stepping: bool = False  # by what the probe has seen, the first step is over
+    # The script and its threads have ended well; exit handlers may be running.
+    returned: bool = False
+    active: bool = False  # the probe has seen work, such as a forward call or a jitted call
+    stepping: bool = False  # the first step is over, as far as the probe can tell
     compiling: bool = False
-    group_timeout: float = 0.0  # the longest timeout that the script gave one of its groups
+    group_timeout: float = 0.0  # the longest timeout that the script gave a process group
     stopped: bool = False
-    lifted_timeout: float = 0.0  # the shortest default of the framework's that elaunch has lifted
+    lifted_timeout: float = 0.0  # the shortest framework default timeout that elaunch has lifted
     blind: bool = False  # the probe cannot tell whether the rank waits in a collective
 
     def phase_name(self) -> str:
@@ -93,26 +98,32 @@ class RankStatus(Struct, frozen=True):
         return self.phase or names[self.stage]
 
 
-# What a node keeps in memory: snapshots to restart from, only one being stored, or nothing.
+# What a node keeps in memory: snapshots to restart from, only a snapshot that is being stored, or
+# nothing.
 SnapshotMode: TypeAlias = Literal["memory", "background", "off"]
 
 
-# From a rank to its agent
+# From a rank to its agent, which forwards them to the supervisor in a `RankReport`
 
 
 class MetricsReport(Message, frozen=True):
+    """The rank's latest metrics, and the total number of steps if it is known."""
+
     step: int
     total: int | None
     metrics: dict[str, float]
-    taken_at: dict[str, int] = {}  # the steps of those that are older than `step`
+    taken_at: dict[str, int] = {}  # the step of each metric that is older than `step`
 
     def followed_by(self, later: "MetricsReport") -> "MetricsReport":
+        """Merge two reports, keeping the newest value of each metric."""
         older = self.metrics.keys() - later.metrics.keys()
         taken_at = {name: self.taken_at.get(name, self.step) for name in older} | later.taken_at
         return MetricsReport(later.step, later.total, self.metrics | later.metrics, taken_at)
 
 
 class Restored(Message, frozen=True):
+    """The rank has restored the state of this step from `source`."""
+
     step: int
     source: str
     skipped: frozenset[int] = frozenset()
@@ -121,55 +132,65 @@ class Restored(Message, frozen=True):
 
 
 class Saved(Message, frozen=True):
+    """The ranks have stored a checkpoint themselves, and not through the agent's uploader."""
+
     step: int
     seconds: float
     size: int | None  # None: the save was dropped
-    place: str | None = None  # of a framework's own checkpoint
+    place: str | None = None  # the path, if an adapter's framework wrote the checkpoint
 
 
 class LogMessage(Message, frozen=True):
+    """A line that the rank wants on the console and in the journal."""
+
     text: str
     warning: bool
-    once: bool = False  # a warning that all ranks and attempts may give
+    once: bool = False  # show it only once, although every rank and attempt may send it
 
 
 class ActionRequest(Message, frozen=True):
+    """The rank asks that all ranks carry out this action at an agreed step."""
+
     action: Action
-    orders_read: int
+    orders_read: int  # a `StepOrder` that the rank has not read yet may cover the action
 
 
 class ExceptionReport(Message, frozen=True):
+    """The script has raised an exception."""
+
     time: float
     summary: str
     traceback: str
     kind: IncidentKind = "crash"
-    exit_code: int | None = None  # the run's, if no restart could help
+    exit_code: int | None = None  # the run's exit code, if no restart could help
     in_save: bool = False
 
 
 class ExitCalled(Message, frozen=True):
-    """The script has called `sys.exit` with a failure's code."""
+    """The script has called `sys.exit` with a non-zero code."""
 
     time: float
     code: int
 
 
 class NonFiniteState(Message, frozen=True):
-    """The state has turned non-finite, in `step` as far as is known."""
+    """The state has a NaN or an infinity. `step` is the best estimate of when that happened."""
 
     summary: str
     culprits: list[int]
     step: int
     suspects: tuple[int, int]  # the first and the last step in which it may have happened
-    probes: tuple[int, ...] = ()  # checks after these steps would narrow that down
+    probes: tuple[int, ...] = ()  # checks after these steps would narrow down the range
 
 
 class RendezvousEntered(Message, frozen=True):
+    """The rank has begun to wait for the other ranks at this address."""
+
     address: str
 
 
 class RankFacts(Message, frozen=True):
-    """Things that should be the same on every rank."""
+    """Versions and settings that should be the same on every rank, for the policy to compare."""
 
     facts: dict[str, str]
 
@@ -181,13 +202,15 @@ class AcceleratorStarted(Message, frozen=True):
 
 
 class BatchRows(Message, frozen=True):
+    """The dataset rows in the rank's batch of this step, as evidence for a repeated failure."""
+
     step: int
-    size: int  # of the set
+    size: int  # the size of the dataset
     rows: list[int]
 
 
 class WorldSizeBounds(Message, frozen=True):
-    """The script would fail with fewer or more ranks than these."""
+    """The script would fail with fewer than `least` or more than `most` ranks."""
 
     least: int
     most: int
@@ -195,7 +218,7 @@ class WorldSizeBounds(Message, frozen=True):
 
 
 class ProbeAnswer(Message, frozen=True):
-    """The probe's, to its agent's question."""
+    """The probe's answer to an inspection. The agent uses it and does not forward it."""
 
     question: int
     waits_in: Collective | None
@@ -224,7 +247,7 @@ RankMessage: TypeAlias = (
 
 
 class NodeReady(Message, frozen=True):
-    """The node has no ranks, and holds these ports for an attempt."""
+    """The node has no workers, and has reserved these ports for the next attempt."""
 
     node: int
     host: str
@@ -234,26 +257,33 @@ class NodeReady(Message, frozen=True):
 
 
 class HealthReport(Message, frozen=True):
+    """The reply to `CheckHealth`. `problem` is None if the node is healthy."""
+
     node: int
     problem: str | None
 
 
 class NodeDraining(Message, frozen=True):
-    """The node is about to be taken away."""
+    """The node is about to be taken away. The agent or the `AgentPlacer` sends this."""
 
     node: int
     signal: int = signal.SIGTERM.value
-    drained: bool = False  # by Ray, and with no signal
+    drained: bool = False  # Ray is draining the node, and there was no signal
 
 
 class WorkersStarted(Message, frozen=True):
+    """All of the node's workers have a process. `pids` is keyed by rank."""
+
     node: int
     attempt: int
     pids: dict[int, int]
 
 
 class Heartbeat(Message, frozen=True):
-    """The node's live ranks, grouped by position. It is also the node's heartbeat."""
+    """The agent's periodic report of its live ranks, grouped by status.
+
+    It is sent when idle too.
+    """
 
     node: int
     attempt: int | None
@@ -261,30 +291,30 @@ class Heartbeat(Message, frozen=True):
     moves: int  # grows whenever a rank finishes a step or enters or leaves a phase
     activity: int = 0  # grows with every collective, forward call and jitted call that is seen
     log_matches: tuple[LogMatch, ...] = ()
-    attempt_times: AttemptTimes | None = None  # rank 0's
+    attempt_times: AttemptTimes | None = None  # only from rank 0
 
 
 class StepCount(Struct, frozen=True, array_like=True):
-    """A rank's count of steps at a time on a clock of its own. Only differences mean anything."""
+    """A rank's step count and a time on the rank's own clock. Only differences are meaningful."""
 
     steps: int
     seconds: float
 
 
 class MemoryReport(Message, frozen=True):
-    """The memory of the node's ranks and their descendants."""
+    """The host memory that the node's ranks and their descendants use, in bytes."""
 
     node: int
     attempt: int
     used: int
-    headroom: int  # how much more they may have
-    growth: list[MemoryGrowth]  # since the first step, the largest first
-    by_rank: dict[int, int] = {}  # of `used`
-    work: dict[int, StepCount] = {}  # of the ranks that are past their first step
+    headroom: int  # how much more they may use
+    growth: list[MemoryGrowth]  # growth since the first step, largest first
+    by_rank: dict[int, int] = {}  # each rank's part of `used`
+    work: dict[int, StepCount] = {}  # for the ranks that are past their first step
 
 
 class WaitReport(Message, frozen=True):
-    """The share of the time that each rank has lately spent waiting in collectives."""
+    """The share of recent time that each rank has spent waiting in collectives."""
 
     node: int
     attempt: int
@@ -292,6 +322,8 @@ class WaitReport(Message, frozen=True):
 
 
 class InspectionReport(Message, frozen=True):
+    """The reply to `Inspect`."""
+
     node: int
     attempt: int
     round: int
@@ -299,7 +331,10 @@ class InspectionReport(Message, frozen=True):
 
 
 class NodeDiagnostics(Message, frozen=True):
-    """The node as the attempt ended. It comes before `WorkersStopped`, or not at all."""
+    """The node's resources and side logs at the end of an attempt.
+
+    It arrives before `WorkersStopped`, or not at all.
+    """
 
     node: int
     attempt: int
@@ -309,6 +344,8 @@ class NodeDiagnostics(Message, frozen=True):
 
 
 class RankReport(Message, frozen=True):
+    """A message from one rank, which its agent forwards."""
+
     node: int
     attempt: int
     rank: int
@@ -316,7 +353,7 @@ class RankReport(Message, frozen=True):
 
 
 class HoldReport(Message, frozen=True):
-    """No rank of the node will finish a step past `step` + 1 before it has its order."""
+    """The reply to `Hold`: no rank of the node finishes a step past `step` + 1 before its order."""
 
     node: int
     attempt: int
@@ -325,18 +362,20 @@ class HoldReport(Message, frozen=True):
 
 
 class WorkerExited(Message, frozen=True):
+    """A worker has exited, with this last status and these last lines of output."""
+
     node: int
     attempt: int
     rank: int
-    code: int  # minus the signal's number if one killed it
+    code: int  # -N if signal N killed the worker
     time: float
-    by_us: bool
+    by_us: bool  # elaunch killed the worker
     status: RankStatus
     last_lines: list[str]
     log: str
     log_matches: tuple[LogMatch, ...] = ()
     collectives: int = 0
-    attempt_times: AttemptTimes | None = None  # rank 0's
+    attempt_times: AttemptTimes | None = None  # only from rank 0
 
 
 class WorkersStopped(Message, frozen=True):
@@ -346,37 +385,42 @@ class WorkersStopped(Message, frozen=True):
     attempt: int
 
 
-# About snapshots, which outlast the attempt that took them
+# From an agent's snapshot server to the supervisor. Snapshots outlive the attempt that took them.
 
 
 class SnapshotBudget(Message, frozen=True):
+    """What the node has enough memory to keep, and why."""
+
     node: int
     mode: SnapshotMode
     reason: str
 
 
 class HeldSnapshot(Struct, frozen=True):
-    """A node's part of a snapshot, sealed and sound."""
+    """A node's part of a snapshot, which is sealed and has passed its checks."""
 
     step: int
-    digest: str = ""  # of what should be the same on every node
-    copied: bool = False  # its buddy has what only this node had
-    due: bool = False  # it is to be stored
+    digest: str = ""  # a digest of the state that should be the same on every node
+    copied: bool = False  # the backup node has the state that only this node had
+    due: bool = False  # the snapshot is to be stored as a checkpoint
 
 
 class SnapshotsHeld(Message, frozen=True):
-    """The node holds just these, from the settled step on."""
+    """All snapshots that the node holds, from the newest good step on."""
 
     node: int
     attempt: int
     held: tuple[HeldSnapshot, ...]
-    passed: int = 0  # it will come to hold no further step up to this one
-    cost: float | None = None  # how long the newest stalled training, if that is typical
-    forgot: bool = False  # the ranks want no restart from what was held before
+    passed: int = 0  # the node will gain no further snapshot of this step or an earlier one
+    cost: float | None = None  # how long the newest snapshot stalled training, if that is typical
+    forgot: bool = False  # the ranks must not restart from the snapshots that were held before
 
 
 class SnapshotFailed(Message, frozen=True):
-    """A snapshot came to nothing. Only the ranks can find out more, or store in its place."""
+    """A snapshot is unusable.
+
+    The ranks must do `needs`, to find the cause or store in its place.
+    """
 
     node: int
     attempt: int
@@ -384,13 +428,17 @@ class SnapshotFailed(Message, frozen=True):
 
 
 class Uploaded(Message, frozen=True):
+    """The reply to `Upload`: the node's files are in storage."""
+
     node: int
     write: int
-    catalogs: tuple[bytes, ...]  # of its files, for the commit
+    catalogs: tuple[bytes, ...]  # the catalogs of those files, for the `Commit`
     stall: float = 0.0
 
 
 class Committed(Message, frozen=True):
+    """The reply to `Commit`: the checkpoint is complete, and has this size in bytes."""
+
     node: int
     write: int
     size: int
@@ -398,11 +446,11 @@ class Committed(Message, frozen=True):
 
 
 class UploadFailed(Message, frozen=True):
-    """An upload or a commit has failed."""
+    """The reply to an `Upload` or a `Commit` that failed."""
 
     node: int
     write: int
-    reason: str | None  # None: the snapshot was given up for want of memory
+    reason: str | None  # None: the snapshot was freed because memory ran short
 
 
 UploadEvent: TypeAlias = Uploaded | Committed | UploadFailed
@@ -424,48 +472,60 @@ AttemptEvent: TypeAlias = (
 AgentEvent: TypeAlias = NodeReady | HealthReport | NodeDraining | AttemptEvent | SnapshotEvent
 
 
-# From the launcher and the supervisor's own loop
+# To the policy, from the launcher and from the supervisor itself
 
 
 class NodeLost(Message, frozen=True):
+    """The supervisor has found that the node's agent is dead."""
+
     node: int
     reason: str
 
 
 class Signalled(Message, frozen=True):
-    number: int = signal.SIGTERM.value  # any but SIGINT is a preemption
+    """A launcher has received a signal. It tells its supervisor, or on a follower its agent."""
+
+    number: int = signal.SIGTERM.value  # any signal except SIGINT is a preemption
 
 
 class RayDied(Message, frozen=True):
-    """One of the head's own servers. Calls to the agents that there are still work for a while."""
+    """One of Ray's servers on the head has died.
+
+    Calls to existing agents still work for a while.
+    """
 
     server: str
 
 
 class StacksRequested(Message, frozen=True):
+    """The launcher forwards a request from `elaunch stacks`. The reply is `Stacks`."""
+
     native: bool
 
 
 class Tick(Message, frozen=True):
-    pass
+    """The supervisor's loop sends this periodically, so that the policy can check its deadlines."""
 
 
 Event: TypeAlias = AgentEvent | NodeLost | RayDied | Signalled | StacksRequested | Tick
 
 
-# From the supervisor to the launcher, beside the journal's entries
+# From the supervisor to the launcher, in addition to the journal's entries
 
 
 class Stacks(Message, frozen=True):
+    """The stacks of all ranks, formatted as text."""
+
     text: str
-    attempt: int | None  # whose evidence it is; None if it answers `StacksRequested`
+    # The attempt whose incident they belong to; None in a reply to `StacksRequested`.
+    attempt: int | None
 
 
 # From an agent to its launcher
 
 
 class Output(Message, frozen=True):
-    """Whole lines that a rank wrote."""
+    """Whole lines that a rank wrote, for the console."""
 
     stream: Stream
     data: bytes

@@ -1,4 +1,4 @@
-"""Exit codes: elaunch's own, and another process's in words."""
+"""elaunch's exit codes, and the description of another process's exit code."""
 
 import signal
 
@@ -21,7 +21,7 @@ def ending(state: EndState, reason: str = "") -> Ended:
 
 
 def stopped_by(number: int) -> EndState:
-    """Any signal but Ctrl-C's is a preemption."""
+    """The end state after this signal. Any signal except SIGINT is a preemption."""
     return "interrupted" if number == signal.SIGINT else "preempted"
 
 

@@ -1,4 +1,4 @@
-"""What a launcher and its Ray process tell each other, and what a head tells those who join it."""
+"""The messages between a launcher and its Ray process, and from the head to joining nodes."""
 
 from msgspec import Struct
 
@@ -8,37 +8,40 @@ from elaunch.protocol.plan import LaunchPlan, NodeConfig, RunConfig, StandaloneC
 
 
 class JobSpec(Message, frozen=True):
-    """The head's job. It is read only by a node of the same `versions`."""
+    """The job, as the head publishes it for followers.
 
-    fixed: dict[str, str]  # a node must have the same
-    experiment: dict[str, str]  # and these too, with nodes.strict
+    A follower reads it only if it has the head's versions of elaunch, Ray and Python.
+    """
+
+    fixed: dict[str, str]  # settings that must be the same on every node
+    experiment: dict[str, str]  # settings that must also be the same, if nodes.strict is set
     run: RunConfig
     nodes: NodeConfig
-    claim: bytes  # the head's on checkpoint.url
+    claim: bytes  # the head's claim on checkpoint.url
 
 
 class ExternalCluster(Struct, frozen=True):
-    """An existing Ray cluster."""
+    """An existing Ray cluster, and what to reserve on it for each node."""
 
     address: str
-    gpus: int | None  # for each node. None: one for each worker, if the cluster has any
+    gpus: int | None  # None: one for each worker, if the cluster has any
     cpus: int
-    code: str | None  # the folder to send
-    left_out: tuple[str, ...]  # of that
-    tpus: int = 0  # chips, for each node
+    code: str | None  # the folder to send to the nodes
+    left_out: tuple[str, ...]  # the parts of that folder not to send
+    tpus: int = 0  # the number of chips
 
 
 class SupervisorConfig(Message, frozen=True):
-    """For the supervisor."""
+    """The head's launcher sends this to its supervisor as the first message."""
 
     plan: LaunchPlan
     needs_store: bool = False
-    hosting: tuple[int, JobSpec] | None = None  # with the port
+    hosting: tuple[int, JobSpec] | None = None  # the port and the job, if followers may join
     external_cluster: tuple[ExternalCluster, StandaloneConfig] | None = None
 
 
 class HeadEndRecord(Struct, frozen=True):
-    """What a head leaves at checkpoint.url."""
+    """The record that a head writes at checkpoint.url, so that followers learn how it ended."""
 
     generation: int
     time: float
@@ -47,12 +50,12 @@ class HeadEndRecord(Struct, frozen=True):
 
 
 class JoinRefused(Message, frozen=True):
-    """Bad input, found by way of Ray."""
+    """A Ray process tells its launcher that it cannot connect or join because of bad input."""
 
     text: str
 
 
 class JoinPostponed(Message, frozen=True):
-    """The head cannot be joined just now."""
+    """A follower's Ray process tells its launcher that the head cannot be joined yet."""
 
     reason: str

@@ -1,6 +1,6 @@
-"""Messages in order and once each, over calls that may fail, overtake each other or be repeated.
+"""Delivers messages in order and exactly once, over calls that may fail, repeat or reorder.
 
-Each call carries all that has not been acknowledged, so none can arrive before an earlier one.
+Each call carries every unacknowledged message, so no message can arrive before an earlier one.
 """
 
 import collections
@@ -11,16 +11,18 @@ In = TypeVar("In")
 
 
 class Envelope(NamedTuple, Generic[Out]):
-    first: int  # the number of its first message
+    """What one call carries: messages, and an acknowledgement."""
+
+    first: int  # the sequence number of the first message
     messages: list[Out]
-    received: int  # how many its sender has had from the other end
+    received: int  # how many messages the sender has received from the other end
 
 
 class ReliableLink(Generic[Out, In]):
-    """One end. It does no I/O, and reads no clock."""
+    """One end of the link. It does no I/O and reads no clock."""
 
     def __init__(self, now: float = 0.0) -> None:
-        self.last_contact = now  # the other end has had a message that was put at this time
+        self.last_contact = now  # when the newest acknowledged message was put
         self._unacknowledged: collections.deque[tuple[Out, float]] = collections.deque()
         self._acknowledged = self._received = 0
 
@@ -36,7 +38,7 @@ class ReliableLink(Generic[Out, In]):
         return Envelope(self._acknowledged, messages, self._received)
 
     def open(self, envelope: Envelope[In]) -> list[In]:
-        """The messages that are new."""
+        """Apply the envelope's acknowledgement, and return the messages that are new."""
         while self._acknowledged < envelope.received:
             self.last_contact = self._unacknowledged.popleft()[1]
             self._acknowledged += 1

@@ -1,10 +1,10 @@
-"""Durations, sizes and rank lists as people type and read them, and text made safe to show."""
+"""Parses and formats durations, sizes and lists of ranks, and makes text safe to show."""
 
 import math
 import re
 from collections.abc import Iterable
 
-STREAMS_PATTERN = r"[0-3]|\d+:[0-3](,\d+:[0-3])*"  # torchrun's, for --tee
+STREAMS_PATTERN = r"[0-3]|\d+:[0-3](,\d+:[0-3])*"  # torchrun's syntax for --tee
 
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
@@ -21,7 +21,7 @@ def parse_duration(value: float | str) -> float:
     seconds = math.nan
     if isinstance(value, str):
         parts = _QUANTITY.findall(value.lower())
-        # In 1h30 the 30 is no number of seconds.
+        # Every part needs a unit if there are several: the 30 in 1h30 does not mean seconds.
         known = all(unit in _SECONDS and (unit or len(parts) == 1) for _, unit in parts)
         if known and not _QUANTITY.sub("", value.lower()):
             seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)

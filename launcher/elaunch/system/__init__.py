@@ -1,1 +1,1 @@
-"""The operating system and the hardware of one node."""
+"""Access to one node's operating system and hardware."""

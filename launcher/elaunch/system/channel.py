@@ -1,4 +1,4 @@
-"""Typed messages, and file descriptors with them, between two processes of one node."""
+"""Sends typed messages and file descriptors between two processes of one node."""
 
 import collections
 import errno
@@ -18,7 +18,7 @@ _MAX_DESCRIPTORS = 64
 
 
 def readable(sources: Sequence[Any], timeout: float | None = None) -> list[Any]:
-    """Those that have data or were closed. Unlike `select`, it takes descriptors above 1023."""
+    """The sources that have data or are closed. Unlike `select`, it allows descriptors > 1023."""
     waiting = select.poll()
     for source in sources:
         waiting.register(source, select.POLLIN)
@@ -30,14 +30,14 @@ class Channel(Generic[T]):
     """One end of a Unix stream socket that receives messages of the type `incoming`."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        self.closed = False  # by the other end; messages may still be waiting
+        self.closed = False  # the other end has closed; messages may still be waiting
         self._socket = connection
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._buffer = bytearray()
         self._descriptors: collections.deque[int] = collections.deque()
         self._sending = threading.Lock()
         connection.set_inheritable(False)
-        connection.settimeout(None)  # a script may have set a default
+        connection.settimeout(None)  # the script may have set a default timeout
 
     @classmethod
     def connect(cls, path: str, incoming: Any) -> "Channel[T]":
@@ -49,7 +49,7 @@ class Channel(Generic[T]):
         return self._socket.fileno()
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        """A message to a process that is gone is dropped: the reading side learns of its end."""
+        """A message to a dead process is dropped. The caller notices the death when it reads."""
         body = msgspec.msgpack.encode(message)
         data = len(body).to_bytes(_LENGTH_BYTES) + body
         try:
@@ -68,7 +68,7 @@ class Channel(Generic[T]):
         return message
 
     def available(self) -> list[T]:
-        """The messages that have arrived, without waiting."""
+        """Return the messages that have arrived, without waiting."""
         messages = []
         # Bounded, so that a chatty peer cannot starve the caller's other work.
         for _ in range(64):
@@ -80,7 +80,7 @@ class Channel(Generic[T]):
         return messages
 
     def is_readable(self, timeout: float | None) -> bool:
-        """Whether bytes, or the other end's closing, arrive within that many seconds."""
+        """Whether data arrives or the other end closes within `timeout` seconds."""
         return bool(readable([self._socket], timeout))
 
     def take_descriptors(self, count: int) -> list[int]:
@@ -99,7 +99,7 @@ class Channel(Generic[T]):
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self._descriptors.extend(descriptors)
-        if flags & socket.MSG_CTRUNC:  # the kernel drops those that there is no room for
+        if flags & socket.MSG_CTRUNC:  # the kernel drops descriptors above the limit on open files
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._buffer += data
         self.closed = not data

@@ -1,4 +1,4 @@
-"""A thread's event loop: descriptors to read, and calls that other threads hand to it."""
+"""A minimal event loop for one thread. Its methods are named as in asyncio."""
 
 import os
 import queue
@@ -18,18 +18,18 @@ class EventLoop:
         self._selector.register(self._wakeup, selectors.EVENT_READ, self._wake)
 
     def call_soon(self, call: Callable[[], object]) -> None:
-        """From any thread."""
+        """Run `call` on the loop. Any thread may call this."""
         self._calls.put(call)
         os.eventfd_write(self._wakeup, 1)
 
     def run_in_executor(
         self, pool: Executor, work: Callable[[], T], then: Callable[[Future[T]], None]
     ) -> None:
-        """`then` runs on the loop."""
+        """Run `work` in the pool, and afterwards `then` on the loop."""
         pool.submit(work).add_done_callback(lambda done: self.call_soon(lambda: then(done)))
 
     def add_reader(self, descriptor: int, read: Callable[[], object]) -> None:
-        """Until `read` returns False."""
+        """Call `read` whenever the descriptor is readable, until `read` returns False."""
         self._selector.register(descriptor, selectors.EVENT_READ, read)
 
     def remove_reader(self, descriptor: int) -> None:
@@ -38,7 +38,7 @@ class EventLoop:
 
     def run_once(self, timeout: float | None) -> None:
         for key, _ in self._selector.select(timeout):
-            # An earlier one of this turn may have closed it.
+            # An earlier reader in this iteration may have closed the descriptor.
             if self._selector.get_map().get(key.fd) is key and key.data() is False:
                 self.remove_reader(key.fd)
 

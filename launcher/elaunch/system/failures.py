@@ -1,4 +1,4 @@
-"""Putting a failure of one of elaunch's own processes into words for the console."""
+"""Describes a failure of one of elaunch's own processes, or of Ray's, for the console."""
 
 import contextlib
 import errno
@@ -14,14 +14,14 @@ from elaunch.protocol.text import encodable
 from elaunch.system.redaction import quote
 
 _TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 1 << 16, 8, 500
-# Ray's log format gives the level as a letter, and C is fatal. The rest is how C++ and Python die.
+# Ray logs the level as a letter, and C means fatal. The other patterns are C++ and Python crashes.
 _RAY_FATAL = re.compile(
     r"^\[[\d :,-]+ C \d+ \d+\]|what\(\):|\*\*\* SIG[A-Z]+ received|Fatal Python error|^\w+Error: "
 )
 
 
 def describe_error(error: BaseException) -> str:
-    """Its message, where it was raised, and the fix if one is known."""
+    """The error's message, where it was raised, and the fix if one is known."""
     lines = ["".join(traceback.format_exception_only(error)).strip()]
     for frame in traceback.extract_tb(error.__traceback__)[-1:]:
         lines.append(f"in {frame.name} ({frame.filename}:{frame.lineno})")
@@ -32,7 +32,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def report_failed_threads(process: str, warn: Callable[[str], None]) -> None:
-    """Python only prints a thread's exception, and a helper's output is not on the console."""
+    """Pass threads' uncaught exceptions to `warn`, since a helper's output goes only to a log."""
 
     def hook(failed: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failed)
@@ -44,12 +44,12 @@ def report_failed_threads(process: str, warn: Callable[[str], None]) -> None:
 
 
 def last_lines(log: Path, start: int = 0) -> list[str]:
-    """Of what was written from that offset on."""
+    """The last lines of the log after the offset `start`."""
     return _lines(log, start)[-_TAIL_LINES:]
 
 
 def ray_errors(node_dir: str) -> list[str]:
-    """What Ray's processes on this node logged as they died. Its logs go with the launch."""
+    """The fatal lines in Ray's logs on this node, which are deleted when the launch ends."""
     folder = Path(node_dir, "ray/session_latest/logs")
     logs = [*folder.glob("*.err"), *folder.glob("*.out")]
     found = {line: log.name for log in logs for line in _lines(log, 0) if _RAY_FATAL.search(line)}

@@ -1,4 +1,4 @@
-"""Starting elaunch's helper processes, and the private folder in which they meet."""
+"""Starts elaunch's helper processes, and makes the private folder for their sockets."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from elaunch.protocol.errors import UsageError
 from elaunch.system import processes
 
-# Ray puts sockets about 70 bytes deep in this folder, and a socket's path may have 107.
+# Ray's socket paths add about 70 bytes to this folder, and a socket's path may have only 107.
 _LONGEST_TEMP_DIR = 16
 
 
@@ -28,7 +28,7 @@ def make_node_dir() -> str:
 
 
 def clean_up_and_exit(node_dir: str) -> NoReturn:
-    """The launcher was killed, so its clearing up falls to this helper."""
+    """Kill all descendants and delete the node's folder, because the launcher was killed."""
     try:
         processes.kill_children()
         shutil.rmtree(node_dir, ignore_errors=True)
@@ -38,7 +38,7 @@ def clean_up_and_exit(node_dir: str) -> NoReturn:
 
 def listen(path: str) -> socket.socket:
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)  # a lost agent's
+        os.unlink(path)  # left by a lost agent
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)
     listener.listen(socket.SOMAXCONN)
@@ -53,10 +53,10 @@ def start_helper(
     log: Path,
     **options: Any,
 ) -> subprocess.Popen[bytes]:
-    """Its arguments are the sockets' descriptors, and then `words`."""
+    """Run `module` with the sockets' descriptors and then `words` as its arguments."""
     descriptors = [each.fileno() for each in sockets]
-    # A scheduler may signal every process of a job at once.
-    # The mask is inherited, down to Ray's own processes, and no handler can undo it.
+    # A scheduler may signal every process of a job at once, so helpers block those signals. Even
+    # Ray's own processes inherit the mask, and no handler can undo it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         with log.open("ab") as file:

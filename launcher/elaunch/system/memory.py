@@ -1,4 +1,7 @@
-"""Anonymous files in memory, which processes share by passing the descriptor."""
+"""Measures host memory, and creates shared memory.
+
+Only memory that the kernel cannot reclaim is counted, so the page cache never is.
+"""
 
 import contextlib
 import ctypes
@@ -14,17 +17,22 @@ _PROC = Path("/proc")
 _SHARE_OF_TIME = 0.002
 _FIELD = re.compile(r"^(\w+):?\s+(\d+)( kB)?$", re.MULTILINE)
 
+_MFD_CLOEXEC = 1
+
 
 class MemoryHeadroom(NamedTuple):
+    """The bytes that are free under the tightest memory limit."""
+
     free: int
     limit: int
-    of: str  # whose limit is the nearest
+    of: str  # whose limit that is: "the host" or "the cgroup"
 
 
 class MemoryMeter:
-    """Weighs processes by their share of anonymous and shared memory.
+    """Measures each process's proportional share of anonymous and shared memory.
 
-    Finding what they share walks their page tables, so that is done only as often as it is cheap.
+    Finding what processes share walks their page tables, so that part is limited to a small share
+    of the time.
     """
 
     def __init__(self) -> None:
@@ -32,8 +40,8 @@ class MemoryMeter:
         self._due = 0.0
 
     def measure(self, pids: Sequence[int], slots: Mapping[int, int]) -> dict[int, int]:
-        """`slots` are the bytes of snapshots that each has mapped, which are left out."""
-        # A process that comes or goes changes the shares of its whole family.
+        """Bytes by pid, without the snapshot slots that each process has mapped (`slots`)."""
+        # A process that starts or exits changes the shares of all its relatives.
         changed = self._others_share.keys() != set(pids)
         if changed or time.monotonic() >= self._due:
             began = time.thread_time()
@@ -51,7 +59,10 @@ def _resident(pid: int) -> int:
 
 
 def _others_share(pid: int, slots: int) -> int:
-    """Slots are shared with the agent alone."""
+    """The part of the resident memory that counts for other processes.
+
+    A rank shares its slots only with the agent, so half of their size is in its own share.
+    """
     shares = _numbers(_PROC / f"{pid}/smaps_rollup")
     own = sum(shares.get(name, 0) for name in ("Pss_Anon", "Pss_Shmem", "SwapPss"))
     return max(0, _resident(pid) - own - slots // 2) if "Pss_Anon" in shares else 0
@@ -59,21 +70,21 @@ def _others_share(pid: int, slots: int) -> int:
 
 def headroom(proc: Path = _PROC) -> MemoryHeadroom:
     host = _numbers(proc / "meminfo")
-    rooms = [MemoryHeadroom(host["MemAvailable"], host["MemTotal"], "the host")]
+    headrooms = [MemoryHeadroom(host["MemAvailable"], host["MemTotal"], "the host")]
     for folder in cgroups(proc):
         with contextlib.suppress(OSError, ValueError):  # no limit, or the word "max"
-            old = (folder / "memory.limit_in_bytes").exists()
-            names = ("limit_in_bytes", "usage_in_bytes") if old else ("max", "current")
+            is_v1 = (folder / "memory.limit_in_bytes").exists()
+            names = ("limit_in_bytes", "usage_in_bytes") if is_v1 else ("max", "current")
             limit, usage = (int((folder / f"memory.{name}").read_text()) for name in names)
-            stat, prefix = _numbers(folder / "memory.stat"), "total_" if old else ""
+            stat, prefix = _numbers(folder / "memory.stat"), "total_" if is_v1 else ""
             kinds = ("active_file", "inactive_file", "slab_reclaimable")
             cache = sum(stat.get(prefix + kind, 0) for kind in kinds)
-            rooms.append(MemoryHeadroom(max(0, limit - usage + cache), limit, "the cgroup"))
-    return min(rooms, key=lambda each: each.free)
+            headrooms.append(MemoryHeadroom(max(0, limit - usage + cache), limit, "the cgroup"))
+    return min(headrooms, key=lambda each: each.free)
 
 
 def oom_kills(proc: Path = _PROC) -> int:
-    """In our cgroup, or if that cannot be told, on the host."""
+    """The number of OOM kills in this process's cgroup, or on the host if that is unknown."""
     own = next(iter(cgroups(proc)), proc)
     for file in (own / "memory.events", own / "memory.oom_control", proc / "vmstat"):
         if (kills := _numbers(file).get("oom_kill")) is not None:
@@ -83,7 +94,7 @@ def oom_kills(proc: Path = _PROC) -> int:
 
 @functools.cache
 def cgroups(proc: Path = _PROC, controller: str = "memory") -> list[Path]:
-    """This process's cgroup and its ancestors, in version 1 or else 2."""
+    """The folders of this process's cgroup and its ancestors, preferring version 1 to version 2."""
     paths = {}
     for line in _text(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -98,7 +109,7 @@ def cgroups(proc: Path = _PROC, controller: str = "memory") -> list[Path]:
         if wanted in paths and kind == wanted and (kind == "cgroup2" or controller in options):
             root, top = map(Path, mount.split()[3:5])
             own = Path(paths[wanted])
-            # A container may be shown only its own part of the tree.
+            # A container may see only its own part of the tree.
             folder = top / own.relative_to(root) if own.is_relative_to(root) else top
             return [each for each in (folder, *folder.parents) if each.is_relative_to(top)]
     return []
@@ -116,11 +127,11 @@ def _text(file: Path) -> str:
         return ""
 
 
-_MFD_CLOEXEC = 1
-
-
 def memfd_create(name: str) -> int:
-    """From libc, because conda-forge's Python is built without `os.memfd_create`."""
+    """Create an anonymous file in memory, which processes share by passing the descriptor.
+
+    This calls libc, because conda-forge's Python is built without `os.memfd_create`.
+    """
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), f"memfd:{name}")

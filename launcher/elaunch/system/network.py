@@ -1,4 +1,4 @@
-"""Hosts' names and addresses."""
+"""Resolves host names, finds this host's addresses, and checks that other hosts answer."""
 
 import contextlib
 import ipaddress
@@ -7,25 +7,25 @@ import socket
 import time
 from typing import NamedTuple
 
-_PATIENCE = 3.0  # past this, a back-off adds little
+_LISTENER_TIMEOUT = 3.0  # after this long, the framework's own back-off adds little delay
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
+
+_ENDPOINT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
+_CONNECT_TIMEOUT = 3.0
 
 
 def wait_for_listener(host: str, port: int) -> None:
-    deadline, pause = time.monotonic() + _PATIENCE, _FIRST_PAUSE
+    """Poll briefly until the port accepts connections, which avoids a client's slow back-off."""
+    deadline, pause = time.monotonic() + _LISTENER_TIMEOUT, _FIRST_PAUSE
     while time.monotonic() < deadline:
         try:
-            socket.create_connection((host, port), _PATIENCE).close()
+            socket.create_connection((host, port), _LISTENER_TIMEOUT).close()
             return
         except ConnectionRefusedError:
             time.sleep(pause)
             pause = min(pause * 1.3, _LONGEST_PAUSE)
         except (OSError, OverflowError, UnicodeError):
-            return  # the framework says what is wrong
-
-
-_ENDPOINT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
-_CONNECT_TIMEOUT = 3.0
+            return  # the framework will report the error
 
 
 class Endpoint(NamedTuple):
@@ -37,11 +37,11 @@ class Endpoint(NamedTuple):
 
 
 class HostUnreachable(OSError):
-    """Its text says why."""
+    """A host cannot be reached. The message says why."""
 
 
 def parse_endpoint(text: str, default_port: int) -> Endpoint:
-    """Raises ValueError."""
+    """Parse `host`, `host:port` or `[IPv6]:port`. Raises ValueError."""
     match = _ENDPOINT.fullmatch(text.strip())
     if not match or int(match[3] or 0) > 65535:
         raise ValueError(text)
@@ -57,7 +57,7 @@ def is_loopback(address: str) -> bool:
 
 
 def resolve(host: str) -> str:
-    """IPv4 if it has such an address, since gloo and NCCL then have the least trouble."""
+    """The host's address. IPv4 is preferred, since gloo and NCCL have the least trouble with it."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -73,7 +73,7 @@ def is_own(address: str) -> bool:
 
 
 def route_to(address: str) -> str | None:
-    """This host's address on the way there. No packet is sent."""
+    """This host's address on the route to `address`. No packet is sent."""
     with (
         contextlib.suppress(OSError),
         socket.socket(family_of(address), socket.SOCK_DGRAM) as probe,
@@ -84,7 +84,7 @@ def route_to(address: str) -> str | None:
 
 
 def reach(endpoint: Endpoint) -> tuple[Endpoint, str]:
-    """Where it listens, by number, and this host's address as it sees it. Raises Unreachable."""
+    """Connect, and return the resolved endpoint and the local address. Raises HostUnreachable."""
     target = Endpoint(resolve(endpoint.host), endpoint.port)
     try:
         with socket.create_connection(target, _CONNECT_TIMEOUT) as connection:
@@ -92,7 +92,7 @@ def reach(endpoint: Endpoint) -> tuple[Endpoint, str]:
     except ConnectionRefusedError:
         raise HostUnreachable("nothing listens on that port") from None
     except TimeoutError:
-        raise HostUnreachable("no answer comes; is it down, or behind a firewall?") from None
+        raise HostUnreachable("it does not answer; is it down, or behind a firewall?") from None
     except OSError as error:
         raise HostUnreachable(str(error.strerror).lower()) from None
 
@@ -102,7 +102,7 @@ def interface_of(address: str) -> str | None:
 
 
 def outward_address() -> str | None:
-    """Of the default route's interface, or else of any but loopback."""
+    """The address of the default route's interface, or else any address except loopback."""
     default = None
     with contextlib.suppress(OSError), open("/proc/net/route") as routes:
         default = next((f[0] for f in map(str.split, routes) if f[1] == "00000000"), None)

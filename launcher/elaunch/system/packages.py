@@ -1,10 +1,13 @@
-"""The releases of Ray that elaunch runs on. pyproject.toml has the same range."""
+"""Checks the installed version of Ray, and says how to install a missing package.
+
+`importlib.metadata` is slow to import, and ranks import this module, so functions import it.
+"""
 
 import re
 
 from elaunch.protocol.errors import UsageError
 
-OLDEST_RAY, NEWEST_RAY = (2, 55), (2, 61)
+OLDEST_RAY, NEWEST_RAY = (2, 55), (2, 61)  # pyproject.toml has the same range
 RAY_REQUIREMENT = f"ray>={OLDEST_RAY[0]}.{OLDEST_RAY[1]},<{NEWEST_RAY[0]}.{NEWEST_RAY[1] + 1}"
 
 
@@ -13,7 +16,7 @@ def is_tested_ray(version: str) -> bool:
 
 
 def check_ray() -> str | None:
-    """Refuses a Ray that is missing or too old, and returns a notice for one that is too new."""
+    """Raise if Ray is missing or too old. Return a notice if it is newer than was tested."""
     import importlib.metadata
 
     fix = f"pip install '{RAY_REQUIREMENT}'"
@@ -32,7 +35,7 @@ def check_ray() -> str | None:
 
 
 def install_hint(extra: str) -> str:
-    """The installed frameworks are pinned, or pip would upgrade JAX to suit the newest Flax."""
+    """The pip command for an extra. It pins the frameworks, or pip would upgrade JAX for Flax."""
     import importlib.metadata
 
     installed = importlib.metadata.distributions

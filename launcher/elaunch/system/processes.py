@@ -1,4 +1,4 @@
-"""Making sure that no process outlives the one that started it."""
+"""Inspects and kills processes, and makes sure that none outlives the one that started it."""
 
 import contextlib
 import ctypes
@@ -12,21 +12,21 @@ from pathlib import Path
 
 from elaunch.protocol.errors import UsageError
 
-LEAST_FILES = 56  # about what a launch with no rank uses
+LEAST_FILES = 56  # about how many files a launch opens before it has any rank
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _PF_EXITING = 0x4
-_AMPLE_FILES = 1 << 16  # a hard limit may be a billion, and some programs loop over all of those
+_AMPLE_FILES = 1 << 16  # the hard limit may be a billion, and some programs loop up to the limit
 
 
 def python_command(module: str) -> list[str]:
-    """Run one of elaunch's modules. -P keeps the user's files from shadowing what it imports."""
+    """The command for one of elaunch's modules. -P keeps the user's files off `sys.path`."""
     return [sys.executable, "-P", "-u", "-m", module]
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parent dies become our children, so none can slip away."""
+    """Become the parent of any descendant whose own parent dies, so that none escapes."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -35,18 +35,18 @@ def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
 
 
 def wake_when_orphaned() -> None:
-    """A process that a signal has stopped could not clear up after its parent."""
+    """Get SIGCONT when the parent dies, since a stopped process could not clean up after it."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def allow_tracing_from(pid: int) -> None:
-    """Under Yama only an ancestor may read a process, and an agent is not its ranks' ancestor."""
-    with contextlib.suppress(OSError):  # there is no Yama
+    """Let `pid` read this process. Yama allows only ancestors, and an agent is not one."""
+    with contextlib.suppress(OSError):  # the kernel has no Yama
         _prctl(_PR_SET_PTRACER, pid)
 
 
 def check_file_limit() -> None:
-    """With fewer, Ray may hang as it starts, with no error to show."""
+    """Refuse a limit on open files that is so low that Ray may hang silently as it starts."""
     if (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < LEAST_FILES:
         raise UsageError(
             f"the limit is {hard} open files, and a launch needs at least {LEAST_FILES}; raise it "
@@ -55,14 +55,14 @@ def check_file_limit() -> None:
 
 
 def raise_file_limit() -> tuple[int, int]:
-    """For a process that holds descriptors for each rank or node. Returns the limits of before."""
+    """Allow enough open files for many ranks or nodes. Returns the previous limits."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _AMPLE_FILES)), hard))
     return soft, hard
 
 
 def state_of(pid: int) -> str:
-    """The kernel's letter: T is stopped, D is in disk wait. Empty if the process is gone."""
+    """The kernel's state letter: T is stopped, D is in disk wait. Empty if the process is gone."""
     fields = _stat(pid)
     return fields[0].decode() if fields else ""
 
@@ -74,13 +74,13 @@ def is_exiting(pid: int) -> bool:
 
 
 def ancestors_of(pid: int) -> list[int]:
-    """The parent first."""
+    """The pids of the process's ancestors, the parent first."""
     fields = _stat(pid)
     return [int(fields[1]), *ancestors_of(int(fields[1]))] if fields and int(fields[1]) else []
 
 
 def children_of(pid: int) -> list[int]:
-    """psutil's way reads every process of the host, so it is only the fallback."""
+    """The pids of the direct children. psutil reads every process, so it is only the fallback."""
     children: list[int] = []
     if not os.path.exists("/proc/thread-self/children"):
         import psutil
@@ -96,7 +96,10 @@ def children_of(pid: int) -> list[int]:
 
 
 def kill_children(spare: Callable[[int], bool] = lambda pid: False) -> None:
-    """Kill and reap all descendants of a process that adopts orphans, bar `spare` and theirs."""
+    """Kill and reap all descendants, except the children that `spare` accepts and their own.
+
+    The caller must have called `adopt_orphans`.
+    """
     while children := [pid for pid in children_of(os.getpid()) if not spare(pid)]:
         for pid in children:
             with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""Keeping secrets out of what is stored, sent and shown: those in URLs, and the environment's."""
+"""Masks secrets from URLs and the environment in text that is stored, sent or shown."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ from elaunch.protocol.text import encodable, shorten
 
 MASK = "***"
 
-# A password may hold an @, and a slash or a quote. Over HTTP, a name alone is usually a token.
+# A password may contain an @, a slash or a quote. In HTTP, a lone user name is usually a token.
 _URL_USER = re.compile(
     r"(?<=://)[^\s/@:]*:(?:[^\s\"']*|[^\s/]*)@|(?:(?<=http://)|(?<=https://))[^\s/]*@"
 )
@@ -26,30 +26,31 @@ _SECRET_NAME = re.compile(
 _PERHAPS_SECRET_NAME = re.compile(r"(^|_)(KEY|AUTH|PASS|PAT|DSN|COOKIE)(_|$)")
 _POINTER_NAME = re.compile(r"_(FILE|PATH|DIR|NAME|MODE|TYPE)$")
 _PLAIN_WORD = re.compile(r"[a-z_-]{1,15}|[\d.]+")
-_SHORTEST_SECRET = 8  # shorter values would turn up by chance all over a log
-_MARGIN = 2000  # beyond a cut, so that a secret that lies across it is still known
-# Fields that hold only our own words, on which readers rely. WEBHOOK_ON=finished must not mask one.
+_SHORTEST_SECRET = 8  # shorter values would appear by chance all over a log
+_MARGIN = 2000  # characters read past a cut, so that a secret that spans it is recognised
+# Readers rely on these fields, which hold only elaunch's own words. They are never masked, even if
+# a secret such as WEBHOOK_ON=finished has the same value.
 _OWN_FIELDS = ("state", "kind", "run_id")
 
 _hidden: set[str] = set()
 
 
 def hide(secret: str) -> None:
-    """From now on, this process's `redact` masks this too."""
+    """Make `redact` mask this secret too, in this process."""
     _hidden.add(secret)
     _secrets.cache_clear()
 
 
 def redact(text: str) -> str:
-    """Mask URLs' logins and queries, and the values of variables that are named as secrets."""
-    # A script may add to its environment. Listing that decodes each entry, unlike its own dict.
+    """Mask the logins and queries of URLs, and the values of variables with secret-like names."""
+    # A script may add variables, so the environment is the cache key. `_data` avoids decoding it.
     for secret in _secrets(tuple(getattr(os.environ, "_data", os.environ).items())):
         text = text.replace(secret, MASK)
     return _URL_QUERY.sub(rf"\1{MASK}", without_logins(text)) if "://" in text else text
 
 
 def scrubbed(value: Any) -> Any:
-    """With each string in it redacted and encodable, before a format quotes or folds it."""
+    """A copy with every string redacted and encodable. Call it before JSON or YAML escapes them."""
     if isinstance(value, str):
         return redact(encodable(value))
     if isinstance(value, dict):
@@ -63,12 +64,12 @@ def scrubbed(value: Any) -> Any:
 
 
 def quote(line: str, most: int) -> str:
-    """A log's line as evidence. It is cut only after redacting, and from a bounded part."""
+    """Redact a log line and then shorten it, for evidence. Only a bounded part of it is read."""
     return shorten(redact(line[: most + _MARGIN]), most)
 
 
 def quote_end(text: str, most: int) -> str:
-    """As `quote`, but it keeps the end."""
+    """Like `quote`, but keep the end of the text."""
     start = len(text) - most - _MARGIN
     return (redact(text[start:])[_MARGIN:] if start > 0 else redact(text))[-most:]
 
@@ -79,7 +80,7 @@ def without_logins(text: str) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _secrets(_environment: object) -> list[str]:
-    """The longest first."""
+    """Every spelling of every secret, longest first. The argument is only the cache key."""
     environment = os.environ.copy()
     values = _hidden | {value for name, value in environment.items() if _is_secret(name, value)}
     # A client's error may quote a URL's password by itself.
@@ -87,12 +88,12 @@ def _secrets(_environment: object) -> list[str]:
         values |= {password, urllib.parse.unquote(password)}
     # A key of several lines is logged a line at a time.
     lines = {line.strip() for value in values for line in value.splitlines()}
-    spelt = {each for it in lines if len(it) >= _SHORTEST_SECRET for each in _spellings(it)}
-    return sorted(spelt, key=lambda it: (-len(it), it))
+    spellings = {each for it in lines if len(it) >= _SHORTEST_SECRET for each in _spellings(it)}
+    return sorted(spellings, key=lambda it: (-len(it), it))
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, and as a URL, JSON, a repr and a shell command have it."""
+    """The secret as it is, and as it is escaped in a URL, JSON, a repr and a shell command."""
     raw = os.fsencode(secret)
     return {
         secret,

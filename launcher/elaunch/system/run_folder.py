@@ -1,4 +1,4 @@
-"""What lies where in a run folder, beside the journal, and the lock that shows it to be alive."""
+"""The paths in a run folder other than the journal's, and the lock that a live launch holds."""
 
 import fcntl
 import os
@@ -23,7 +23,7 @@ def log_of(run_dir: Path, attempt: int, rank: int) -> Path:
 
 
 def lock(run_dir: Path) -> int | None:
-    """A descriptor that holds the run folder until it is closed, or None if another does."""
+    """Lock the run folder until the returned descriptor is closed. None if it is already locked."""
     descriptor = os.open(run_dir / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
     try:
         # Unlike flock, this kind of lock can be tested without being taken.

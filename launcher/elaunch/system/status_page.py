@@ -1,8 +1,8 @@
-"""The page of memory that a rank shares with its agent.
+"""The status page: one page of memory in which a rank publishes its progress to its agent.
 
-The agent reads it from outside, so a held GIL or a frozen process hides nothing, and a write costs
-the rank no system call. Each word is written by one side only. The same file, past the page, takes
-the stacks that faulthandler writes.
+The agent reads it from outside, so it works while the rank holds the GIL or is frozen, and a write
+costs the rank no system call. Only one side writes each word. faulthandler writes stacks to the
+same file, after the page.
 """
 
 import mmap
@@ -17,9 +17,10 @@ from elaunch.system.memory import memfd_create
 
 STACKS_SIGNAL = signal.SIGRTMIN + 9
 
+# The indices of the 64-bit words in the page
 _STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _RETURNED, _MOVES = range(7)
-_BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _PATIENCE_MS = range(7, 13)
-_LOOKS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
+_BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _GROUP_TIMEOUT_MS = range(7, 13)
+_POLLS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
 _GIVEN_UP, _SNAPSHOT_STEP = range(17, 19)
 _LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
 _UPDATES, _LIFTED_MS, _BLIND = range(24, 27)
@@ -27,13 +28,15 @@ _PHASE = slice(256, 320)
 
 
 class RankCounters(NamedTuple):
+    """The page's counters, which only ever grow."""
+
     moves: int  # steps, and changes of stage or phase
     beats: int  # optimizer steps, forward calls and jitted calls
     optimizer_steps: int
-    collectives: int  # it may be a look behind
-    polls: int  # of the probe
-    waits: int  # the looks that found the rank waiting in a collective
-    updates: int = 0  # the looks that found a collective, a send or a receive begun or finished
+    collectives: int  # may lag by one poll
+    polls: int  # how often the probe's thread has polled the framework
+    waits: int  # the polls that found the rank waiting in a collective
+    updates: int = 0  # the polls that found a collective, send or receive begun or finished
 
     @property
     def activity(self) -> int:
@@ -42,7 +45,7 @@ class RankCounters(NamedTuple):
 
 class StatusPage:
     def __init__(self, descriptor: int = -1) -> None:
-        """With no descriptor, a page that nobody else sees."""
+        """Without a descriptor, the page is private to this process."""
         self._memory = mmap.mmap(descriptor, mmap.PAGESIZE)
         self._words = memoryview(self._memory).cast("q")
 
@@ -70,15 +73,15 @@ class StatusPage:
             active=bool(words[_BEATS] or words[_COLLECTIVES]),
             stepping=bool(words[_STEPPING]),
             compiling=bool(words[_COMPILING]),
-            group_timeout=words[_PATIENCE_MS] / 1000,
+            group_timeout=words[_GROUP_TIMEOUT_MS] / 1000,
             stopped=stopped,
             lifted_timeout=words[_LIFTED_MS] / 1000,
             blind=bool(words[_BLIND]),
         )
 
     def counts(self) -> RankCounters:
-        places = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _LOOKS, _WAITS, _UPDATES)
-        return RankCounters(*(self._words[place] for place in places))
+        indices = (_MOVES, _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _POLLS, _WAITS, _UPDATES)
+        return RankCounters(*(self._words[index] for index in indices))
 
     @property
     def holds(self) -> int:
@@ -87,16 +90,17 @@ class StatusPage:
 
     @property
     def questions(self) -> int:
+        """How many times the agent has asked the probe for a `ProbeAnswer`."""
         return self._words[_QUESTIONS]
 
     @property
     def given_up(self) -> int:
-        """How many slots the node's keeper has given up."""
+        """How many slots the node's snapshot server has freed because memory ran short."""
         return self._words[_GIVEN_UP]
 
     @property
     def snapshot_step(self) -> int:
-        """That of the attempt's newest good snapshot, or 0."""
+        """The step of the attempt's newest good snapshot, or 0."""
         return self._words[_SNAPSHOT_STEP]
 
     def attempt_times(self, started_ns: int) -> AttemptTimes | None:
@@ -108,7 +112,7 @@ class StatusPage:
         before, first_step, rest, saving = (round(span / 1e9, 4) for span in spans)
         return AttemptTimes(before, first_step, rest, saving, words[_STEPS_RUN], words[_STEP])
 
-    # The rank's side
+    # Written by the rank's training loop
 
     def begin_loop(self) -> None:
         self._words[_LOOP_NS] = self._words[_LOOP_NS] or time.monotonic_ns()
@@ -150,7 +154,7 @@ class StatusPage:
         self._words[_TIMEOUT_MS] = round(timeout * 1000)
         self._words[_MOVES] += 1
 
-    # The probe's side
+    # Written by the rank's probe
 
     def beat(self) -> None:
         self._words[_BEATS] += 1
@@ -162,7 +166,7 @@ class StatusPage:
         words[_STEPPING] = 1
 
     def set_collectives(self, count: int) -> None:
-        """It never goes down, or the supervisor would take the agent's report for an old one."""
+        """The count never goes down, or the supervisor would take a heartbeat for an old one."""
         self._words[_COLLECTIVES] = max(count, self._words[_COLLECTIVES])
 
     def count_update(self) -> None:
@@ -175,10 +179,10 @@ class StatusPage:
         if self._words[_COMPILING] != compiling:
             self._words[_COMPILING] = compiling
             self._words[_BEATS] += 1
-            self._words[_MOVES] += 1  # the step's deadline starts afresh
+            self._words[_MOVES] += 1  # this restarts the step's deadline
 
     def note_group_timeout(self, seconds: float) -> None:
-        self._words[_PATIENCE_MS] = max(self._words[_PATIENCE_MS], round(seconds * 1000))
+        self._words[_GROUP_TIMEOUT_MS] = max(self._words[_GROUP_TIMEOUT_MS], round(seconds * 1000))
 
     def note_lifted_timeout(self, seconds: float) -> None:
         new = round(seconds * 1000)
@@ -188,10 +192,10 @@ class StatusPage:
         self._words[_BLIND] = 1
 
     def count_poll(self, waiting: bool) -> None:
-        self._words[_LOOKS] += 1
+        self._words[_POLLS] += 1
         self._words[_WAITS] += waiting
 
-    # The agent's side
+    # Written by the agent
 
     def set_given_up(self, slots: int) -> None:
         self._words[_GIVEN_UP] = slots

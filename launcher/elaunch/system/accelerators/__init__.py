@@ -1,4 +1,4 @@
-"""A node's accelerators: NVIDIA's and AMD's GPUs, TPUs, or none. Start at `interface.py`."""
+"""Finds a node's accelerators: NVIDIA GPUs, AMD GPUs, TPUs or none. Start at `interface.py`."""
 
 import contextlib
 import queue
@@ -11,7 +11,7 @@ from elaunch.system.accelerators.interface import Accelerator, Cpu, Environment
 from elaunch.system.accelerators.nvidia import Nvidia
 from elaunch.system.accelerators.tpu import Tpu
 
-# In the order of preference: a host with NVIDIA's cards may have AMD's graphics in its CPU.
+# In order of preference: a host with NVIDIA cards may also have integrated AMD graphics.
 KINDS: tuple[type[Accelerator], ...] = (Nvidia, Tpu, Amd)
 HIDE_ALL = dict(kind.hide.split("=") for kind in KINDS)
 
@@ -24,12 +24,12 @@ def named(name: str) -> Accelerator:
 
 
 def survey(env: Environment) -> Hardware:
-    """What ranks with these variables would find. A driver that hangs is given up on."""
+    """The hardware that ranks with this environment would find. A hanging driver times out."""
     found: queue.SimpleQueue[Hardware] = queue.SimpleQueue()
     threading.Thread(target=lambda: found.put(_survey(env)), daemon=True).start()
     with contextlib.suppress(queue.Empty):
         return found.get(timeout=_SURVEY_TIMEOUT)
-    return Hardware(faults=(f"a driver gave no answer in {_SURVEY_TIMEOUT:g} s",))
+    return Hardware(faults=(f"a driver did not answer within {_SURVEY_TIMEOUT:g} s",))
 
 
 def _survey(env: Environment) -> Hardware:

@@ -1,4 +1,4 @@
-"""AMD's GPUs, from the KFD topology that ROCm itself reads, and from amdgpu's files in sysfs."""
+"""Reads AMD GPUs from the KFD topology, as ROCm does, and from amdgpu's files in sysfs."""
 
 import contextlib
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 from elaunch.protocol.text import count
 from elaunch.system.accelerators.interface import Accelerator, Device, Environment, select
 
-_VENDOR, _ACCELERATOR_CLASSES = "0x1002", ("0x0380", "0x12")  # not those that drive a display
-# ROCR's list is applied first. HIP then numbers what is left, and obeys CUDA's if it has none.
+_VENDOR, _ACCELERATOR_CLASSES = "0x1002", ("0x0380", "0x12")  # excludes display adapters
+# ROCR's list applies first. HIP numbers the remaining GPUs, and uses CUDA's list if it has none.
 _ROCR, _HIP, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
 
@@ -51,7 +51,7 @@ class Amd(Accelerator):
             try:
                 node = _numbers(folder / "properties")
             except OSError:
-                continue  # a container may not read those of other GPUs than its own
+                continue  # a container may be denied the nodes of GPUs that are not its own
             # The CPUs are nodes too.
             if node.get("simd_count") and self._may_open(f"dri/{_render_node(node)}"):
                 yield node
@@ -70,7 +70,7 @@ class Amd(Accelerator):
             return Device(name, uuid, f"does not answer: {error.strerror}", lost=True)
         errors = 0
         for block in folder.glob("ras/*_err_count"):
-            with contextlib.suppress(OSError):  # some sites let only root read these
+            with contextlib.suppress(OSError):  # some sites let only root read these files
                 errors += _numbers(block).get("ue", 0)
         fault = count(errors, "uncorrected ECC error") if errors else None
         return Device(name, uuid, fault, (used, total))

@@ -1,4 +1,4 @@
-"""What elaunch asks of a kind of accelerator. Nothing here makes a context on a device."""
+"""The interface to a kind of accelerator. No method creates a context on a device."""
 
 import abc
 import contextlib
@@ -21,7 +21,8 @@ class Device:
     uuid: str | None = None
     fault: str | None = None
     memory: tuple[int, int] | None = None  # used and total, in bytes
-    lost: bool = False  # by that fault. After an ECC error, a new process may still use it.
+    # The fault makes it unusable; after an ECC error, a new process may still use it.
+    lost: bool = False
 
     def describe(self) -> str:
         used = " of ".join(map(format_size, self.memory)) + " used" if self.memory else None
@@ -30,44 +31,44 @@ class Device:
 
 class Driver(NamedTuple):
     description: str
-    cuda: int | None = None  # the newest major version that it runs
+    cuda: int | None = None  # the newest major CUDA version that the driver runs
 
 
 class PciFunction(NamedTuple):
     address: str
     vendor: str
     device: str
-    kind: str  # its class
+    kind: str  # the PCI class
 
 
 class Accelerator(abc.ABC):
-    """A method that is not abstract has the default that suits a kind without the feature."""
+    """One kind of accelerator. The methods' defaults suit a kind that lacks the feature."""
 
     name: str
     label: str  # for messages
-    variables: tuple[str, ...] = ()  # those that choose among a node's devices
+    variables: tuple[str, ...] = ()  # the environment variables that select devices
     hide = ""  # the assignment that keeps a job off these devices
     ray_resource = ""
     kubernetes_resource = ""
     driver_advice = ""
 
     def __init__(self, root: Path = Path("/")) -> None:
-        self._root = root  # holds sys/ and dev/
+        self._root = root  # the folder that holds sys/ and dev/
 
     @abc.abstractmethod
     def devices(self) -> list[Device]:
-        """All that this process could use, whatever its variables. Raises DriverError."""
+        """Every device that this process could use, ignoring `variables`. Raises DriverError."""
 
     def visible(self, env: Environment) -> list[Device]:
-        """Those that the variables choose, in their order. Raises DriverError."""
+        """The devices that the environment selects, in its order. Raises DriverError."""
         return self.devices()
 
     def faults(self, env: Environment, lost_only: bool = False) -> list[str]:
-        """Of the visible devices. Raises DriverError."""
+        """The faults of the visible devices. Raises DriverError."""
         return faults_of(self.visible(env), lost_only)
 
     def is_hidden(self, env: Environment) -> bool:
-        """Whether the user has asked for none of them, as with "", -1 or Slurm's NoDevFiles."""
+        """Whether the environment hides all devices, as with "", -1 or Slurm's NoDevFiles."""
         return not all(_NAMES_A_DEVICE.match(env.get(name, "0")) for name in self.variables)
 
     def start_problem(self, env: Environment) -> str | None:
@@ -75,36 +76,36 @@ class Accelerator(abc.ABC):
         return None
 
     def new_errors(self) -> list[str]:
-        """What the driver has reported since the last call on this object."""
+        """The errors that the driver has reported since the last call on this object."""
         return []
 
     def driver(self) -> Driver | None:
         return None
 
     def on_bus(self) -> int:
-        """The devices that the host has, with a driver or without."""
+        """The number of devices on the PCI bus, with or without a driver."""
         return 0
 
     def processes(self, devices: int) -> int:
-        """How many ranks a node with so many devices usually runs."""
+        """How many ranks a node with this many devices usually runs."""
         return devices
 
     def slice_hosts(self, env: Environment) -> int | None:
-        """The nodes that work only all together: 0 if any number will do, None if unknown."""
+        """How many nodes must all run together: 0 if any number works, None if unknown."""
         return 0
 
     def host_index(self, env: Environment) -> int | None:
-        """This node's place among those."""
+        """This node's index among the `slice_hosts`."""
         return None
 
     def selection(self, env: Environment) -> tuple[str, str] | None:
-        """The variable from which a rank's own device is taken, and its value."""
+        """The variable that lists the devices to share out among the ranks, and its value."""
         listed = env.get("CUDA_VISIBLE_DEVICES")
         return None if listed is None else ("CUDA_VISIBLE_DEVICES", listed)
 
     def only(self, device: str) -> dict[str, str]:
-        """The variables that show a rank just this entry of the `selection`."""
-        return {"CUDA_VISIBLE_DEVICES": device}  # as torchrun does, whatever the node has
+        """The variables that make only this entry of the `selection` visible to a rank."""
+        return {"CUDA_VISIBLE_DEVICES": device}  # torchrun does this on any hardware
 
     def _pci(self) -> Iterator[PciFunction]:
         for folder in sorted((self._root / "sys/bus/pci/devices").glob("*")):
@@ -128,9 +129,9 @@ def faults_of(devices: Sequence[Device], lost_only: bool) -> list[str]:
 def select(
     devices: Sequence[Device], listed: str | None, by_uuid: Sequence[Device] = ()
 ) -> list[Device]:
-    """As CUDA and ROCm read a list: numbers or the starts of UUIDs, up to one that names nothing.
+    """Select devices as CUDA and ROCm do: by index or UUID prefix, up to the first bad entry.
 
-    An entry may come twice, since ranks that each see only their own may share a device.
+    An entry may appear twice, since ranks that each see only their own entry may share a device.
     """
     if listed is None:
         return list(devices)
@@ -141,7 +142,7 @@ def select(
         elif entry.startswith(("GPU-", "MIG-")):
             start, known = entry.lower(), (*devices, *by_uuid)
             found = [each for each in known if (each.uuid or "").lower().startswith(start)]
-            # A device that is lost no longer tells its UUID.
+            # A lost device no longer reports its UUID.
             found = found or [each for each in devices if each.lost and not each.uuid][:1]
         else:
             break

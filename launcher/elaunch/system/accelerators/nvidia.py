@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, through NVML."""
+"""Reads NVIDIA GPUs through NVML."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ from elaunch.system.accelerators.interface import (
 _VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _VISIBLE, _ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-# Under MIG, or with memory that it shares with the host, a sound GPU may refuse to say.
+# A healthy GPU may refuse to report its memory under MIG, or if it shares memory with the host.
 _HARMLESS = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION)
 _MOST_EVENTS = 20
 _START_TIMEOUT = 60
@@ -63,7 +63,7 @@ class Nvidia(Accelerator):
     def faults(self, env: Environment, lost_only: bool = False) -> list[str]:
         with _gpus() as gpus:
             visible = _visible(gpus, env)
-            # NVML numbers by the bus. CUDA puts the fastest first, and only CUDA knows which it is.
+            # NVML numbers GPUs in bus order. CUDA puts the fastest first, an order that NVML lacks.
             mixed = len({gpu.model for gpu in gpus} - {None}) > 1
             numbered = env.get(_VISIBLE, "").strip()[:1].isdecimal()
             if visible and numbered and mixed and env.get(_ORDER) != "PCI_BUS_ID":
@@ -71,9 +71,9 @@ class Nvidia(Accelerator):
             return faults_of(visible, lost_only)
 
     def start_problem(self, env: Environment) -> str | None:
-        """NVML can be content while CUDA is not, as when nvidia-uvm has failed."""
+        """CUDA can fail to start although NVML works, as when nvidia-uvm has failed."""
         variables = {name: value for name, value in os.environ.items() if name != _VISIBLE}
-        if _VISIBLE in env:  # CUDA refuses a list with an entry twice
+        if _VISIBLE in env:  # CUDA refuses a list with a repeated entry
             variables[_VISIBLE] = ",".join(dict.fromkeys(env[_VISIBLE].split(",")))
         command = [sys.executable, "-I", "-S", "-c", _START_CUDA]
         try:
@@ -86,12 +86,12 @@ class Nvidia(Accelerator):
 
     def new_errors(self) -> list[str]:
         errors: list[str] = []
-        with contextlib.suppress(pynvml.NVMLError, DriverError):  # at last the wait times out
+        with contextlib.suppress(pynvml.NVMLError, DriverError):  # the last wait times out
             if self._events is None:
-                self._events = _listen()
+                self._events = _subscribe_to_xids()
             while len(errors) < _MOST_EVENTS:
                 event = pynvml.nvmlEventSetWait(self._events, 0)
-                index = _ask(pynvml.nvmlDeviceGetIndex, event.device)
+                index = _query(pynvml.nvmlDeviceGetIndex, event.device)
                 name = "a GPU" if index is None else f"GPU {index}"
                 errors.append(f"{name} reported Xid {event.eventData}")
         return errors
@@ -110,7 +110,7 @@ class Nvidia(Accelerator):
 
 @contextlib.contextmanager
 def _gpus() -> Iterator[list[_Gpu]]:
-    """NVML counts its users. It is shut down again, so that a launcher holds no GPU open."""
+    """NVML is reference-counted. It is shut down again, so that a launcher holds no GPU open."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -122,7 +122,7 @@ def _gpus() -> Iterator[list[_Gpu]]:
         except pynvml.NVMLError as error:
             raise DriverError(f"NVIDIA's driver does not work: {error}") from None
         finally:
-            _ask(pynvml.nvmlShutdown)
+            _query(pynvml.nvmlShutdown)
         return
     yield []
 
@@ -133,7 +133,7 @@ def _gpu(index: int) -> _Gpu | None:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
-            return None  # another job's, which CUDA does not number
+            return None  # it belongs to another job, and CUDA does not number it
         return _Gpu(Device(name, fault=f"cannot be reached: {error}", lost=True))
     fault = memory = None
     try:
@@ -143,10 +143,10 @@ def _gpu(index: int) -> _Gpu | None:
         fault = None if error.value in _HARMLESS else str(error)
     lost = fault is not None
     uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
-    if not fault and (errors := _ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected)):
+    if not fault and (errors := _query(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected)):
         fault = count(errors, "uncorrected ECC error")
-    device = Device(name, _ask(pynvml.nvmlDeviceGetUUID, handle), fault, memory, lost)
-    return _Gpu(device, _ask(pynvml.nvmlDeviceGetName, handle), handle)
+    device = Device(name, _query(pynvml.nvmlDeviceGetUUID, handle), fault, memory, lost)
+    return _Gpu(device, _query(pynvml.nvmlDeviceGetName, handle), handle)
 
 
 def _visible(gpus: list[_Gpu], env: Environment) -> list[Device]:
@@ -156,31 +156,31 @@ def _visible(gpus: list[_Gpu], env: Environment) -> list[Device]:
 
 
 def _mig_devices(gpu: _Gpu) -> Iterator[Device]:
-    """Each under both of its names. They share their GPU's faults."""
+    """Each MIG device, under both forms of its UUID. They share their GPU's faults."""
     if gpu.handle is None:
         return
-    for index in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu.handle) or 0):
-        handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu.handle, index)
+    for index in range(_query(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu.handle) or 0):
+        handle = _query(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu.handle, index)
         if handle is not None:
-            instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
-            compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            instance = _query(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute = _query(pynvml.nvmlDeviceGetComputeInstanceId, handle)
             older = f"MIG-{gpu.device.uuid}/{instance}/{compute}"
-            for uuid in {_ask(pynvml.nvmlDeviceGetUUID, handle), older}:
+            for uuid in {_query(pynvml.nvmlDeviceGetUUID, handle), older}:
                 yield replace(gpu.device, uuid=uuid)
 
 
-def _listen() -> Any:
-    pynvml.nvmlInit()  # for as long as this process lives
+def _subscribe_to_xids() -> Any:
+    pynvml.nvmlInit()  # never shut down, so that events keep arriving
     events = pynvml.nvmlEventSetCreate()
     with _gpus() as gpus:
         for handle in (gpu.handle for gpu in gpus if gpu.handle is not None):
             kind = pynvml.nvmlEventTypeXidCriticalError
-            _ask(pynvml.nvmlDeviceRegisterEvents, handle, kind, events)
+            _query(pynvml.nvmlDeviceRegisterEvents, handle, kind, events)
     return events
 
 
-def _ask(query: Callable[..., Any], *args: Any) -> Any:
-    """None if this GPU lacks the feature, or is lost."""
+def _query(query: Callable[..., Any], *args: Any) -> Any:
+    """The query's result, or None if this GPU lacks the feature or is lost."""
     try:
         return query(*args)
     except pynvml.NVMLError:

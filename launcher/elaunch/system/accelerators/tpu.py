@@ -1,4 +1,4 @@
-"""Google's TPUs, from the PCI bus and libtpu's variables. No metadata server is asked."""
+"""Reads Google TPUs from the PCI bus and libtpu's variables, without the metadata server."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", 
 _VISIBLE, _PLATFORMS = "TPU_VISIBLE_CHIPS", "JAX_PLATFORMS"
 
 WORKER_ID, WORKER_HOSTNAMES = "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES"
-# The labels of GKE's nodes, and of Ray's.
+# The node labels that GKE and Ray set.
 GKE_TYPE, GKE_TOPOLOGY = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
 RAY_SLICE, RAY_TOPOLOGY = "ray.io/tpu-slice-name", "ray.io/tpu-topology"
 
@@ -34,13 +34,14 @@ class Tpu(Accelerator):
 
     def on_bus(self) -> int:
         chips = (each for each in self._pci() if each.vendor == _VENDOR and each.device in _CHIPS)
-        return sum(chip.address.endswith(".0") for chip in chips)  # a chip may have more functions
+        # A chip may have several functions.
+        return sum(chip.address.endswith(".0") for chip in chips)
 
     def processes(self, devices: int) -> int:
         return 1  # libtpu takes all of a host's chips
 
     def slice_hosts(self, env: Environment) -> int | None:
-        """Of all slices together, in a job on several."""
+        """In a job on several slices, this counts the hosts of all slices."""
         hosts = size_of(env.get("TPU_PROCESS_BOUNDS") or env.get("TPU_HOST_BOUNDS", ""))
         if not hosts and (names := env.get("TPU_PROCESS_ADDRESSES") or env.get(WORKER_HOSTNAMES)):
             hosts = len(names.split(","))
