@@ -15,7 +15,7 @@ from elaunch.policy.run import Policy
 from elaunch.policy.settings import PolicySettings
 from elaunch.protocol import entries, events
 from elaunch.protocol.events import RankStatus, Stage
-from elaunch.protocol.plan import DiagnosisConfig, NodeConfig, NodeIdentity
+from elaunch.protocol.plan import LogConfig, NodeConfig, NodeIdentity, WorkerConfig
 
 PER_NODE, REPEATS = 8, 5
 PEER = "RuntimeError: NCCL error: remote process exited or there was a network error"
@@ -25,11 +25,19 @@ class Cluster:
     def __init__(self, nodes: int) -> None:
         given = settings.Settings()
         given.restart.max = 100
-        diagnosis = DiagnosisConfig(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", ""))
-        facts = (parsing.timeouts(given), parsing.checkpoints(given, "url"), diagnosis, PER_NODE)
-        limits = NodeConfig((nodes,), silence=8)
+        parsed = parsing.parse(given)
         self.policy = Policy(
-            PolicySettings(parsing.restarts(given), *facts, nodes=limits, clustered=True)
+            PolicySettings(
+                parsed.restart,
+                parsed.timeouts,
+                parsed.checkpoint,
+                parsed.snapshot,
+                LogConfig(causes=cause_files.load(None)),
+                WorkerConfig(PER_NODE),
+                ("elaunch", ""),
+                nodes=NodeConfig((nodes,), silence=8),
+                clustered=True,
+            )
         )
         self.nodes, self.now, self.attempt, self.step = range(nodes), 0.0, -1, 0
         self.joining = self.timed(

@@ -53,7 +53,7 @@ def request(*words):
 
 def recipe_workers(*words):
     config = compose(["+recipe=librispeech", f"recipe.cache={os.getcwd()}", *words], [])
-    return request_for(config, [], [], "script").workers_per_node
+    return request_for(config, [], [], "script").workers.per_node
 
 
 def node(member=None, **env):
@@ -147,8 +147,8 @@ def own_variables(asked, local_rank):
     plan = types.SimpleNamespace(
         workers=asked.workers,
         hardware=asked.hardware,
-        workers_per_node=asked.workers_per_node,
-        run=types.SimpleNamespace(id="run"),
+        nodes=asked.nodes,
+        run=types.SimpleNamespace(id="run", signals=asked.run.signals),
     )
     start = Start(0, 0, 1, "127.0.0.1", (1, 2), 0, 0, RetryPlan())
     return environment.variables(plan, start, local_rank, "error.json")
@@ -158,7 +158,7 @@ def test_two_ranks_may_share_one_gpu(cards, monkeypatch):
     del cards[1:]
     monkeypatch.setenv(CUDA, "0,0")
     asked = request("workers.per_node=gpu", "workers.virtual_local_rank=true")
-    assert (asked.workers_per_node, asked.notices) == (2, [])
+    assert (asked.workers.per_node, asked.notices) == (2, [])
     assert own_variables(asked, 1).items() >= {CUDA: "0", "LOCAL_RANK": "0"}.items()
     # The trial must not pass the entry on twice, which CUDA refuses.
     trial = f"import os; print(end=os.environ['{CUDA}'].removeprefix('0'))"
@@ -228,7 +228,7 @@ def test_a_tpu_host_serves_one_process(tmp_path, monkeypatch):
 
 def nodes_between(least, most):
     words = (f"nodes.min={least}", f"nodes.max={most}", "nodes.endpoint=127.0.0.1:29400")
-    return request(*words, "checkpoint.url=store").nodes.counts
+    return request(*words, "checkpoint.url=store").nodes.allowed
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from elaunch.worker.link import AgentLink
 def checkpoints_at(url, generation=None, attempt=0, **given):
     chosen = settings.Settings(checkpoint=settings.CheckpointSettings(**given))
     generation = generation or fencing.claim_generation(open_folder(url))
-    limits = parsing.timeouts(chosen), parsing.checkpoints(chosen, str(url))
+    limits = parsing.timeouts(chosen), parsing.checkpoint(chosen, str(url))
     return Checkpointer(
         RankContext(RunConfig("id", "", generation, None, *limits), attempt),
         Group(),

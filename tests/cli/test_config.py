@@ -9,7 +9,7 @@ import yaml
 
 import elaunch as package
 from elaunch.cli.command_line import parse
-from elaunch.config import parsing, settings
+from elaunch.config import settings
 from elaunch.config.compose import compose
 from elaunch.launcher.request import request_for
 from elaunch.protocol.errors import UsageError
@@ -137,5 +137,5 @@ def test_only_steps_may_change_within_an_experiment(tmp_path):
 def test_durations_and_cadences():
     assert [parse_duration(d) for d in (90, "90", "90s", "1m30s", "2H")] == [90, 90, 90, 90, 7200]
     for word, expected in {"5": (5, None), "5s": (None, 5), "auto": (None, None)}.items():
-        cadence = parsing.checkpoints(compose([f"checkpoint.every={word}"], []).settings, "x")
-        assert (cadence.every_steps, cadence.every_seconds) == expected
+        cadence = compose([f"checkpoint.every={word}"], []).parsed.checkpoint
+        assert (cadence.every.steps, cadence.every.seconds) == expected

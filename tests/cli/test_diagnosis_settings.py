@@ -2,7 +2,7 @@
 
 import pytest
 
-from elaunch.config import cause_files, parsing
+from elaunch.config import cause_files
 from elaunch.config.compose import compose
 from elaunch.protocol.errors import UsageError
 
@@ -24,12 +24,12 @@ def test_a_list_needs_no_quotes_and_no_brackets(typed, listed):
 
 @pytest.mark.parametrize("typed", ["2GiB", "2Gi", "2048 MiB", "2147483648", "2.0gib"])
 def test_a_size(typed):
-    assert parsing.memory_limit(compose([f"memory.limit={typed}"], []).settings) == 2 << 30
+    assert compose([f"memory.limit={typed}"], []).parsed.memory.limit == 2 << 30
 
 
 def test_a_deadline_typed_at_its_default_is_still_the_users():
     config = compose(["timeouts.step=10m"], [])
-    assert parsing.timeouts(config.settings, config.overridden).chosen == {"step"}
+    assert config.parsed.timeouts.chosen == {"step"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

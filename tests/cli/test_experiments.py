@@ -46,7 +46,7 @@ def request_of(tmp_path, monkeypatch):
 def old_run(request_of):
     """Has stored step 4, from before the recipe had `dropout`."""
     request = request_of("Before", "rate: 0.1\n")
-    folder = open_folder(request.checkpoints.url) / step_folders.step_name(4)
+    folder = open_folder(request.checkpoint.url) / step_folders.step_name(4)
     elaunch.save({"count": 4}, folder.path)
     origin = manifest.Origin("old", 1, 0, 1, request.experiment, {})
     stored = msgspec.structs.replace(manifest.read(folder), step=4, origin=origin)

@@ -52,8 +52,8 @@ def test_a_sweep_goes_on_past_a_failure_and_later_runs_only_what_is_left(tmp_pat
 def test_each_trial_has_places_of_its_own(conf, words, folder, url):
     line = parse(["--multirun", "-cd", str(conf), "+recipe=mine", "recipe.rate=1,2", *words])
     first, second = sweep.requests_of(sweep.trials_of(line), run.request_of).values()
-    assert (str(first.run_dir), first.checkpoints.url) == (folder, url)
-    assert second.checkpoints.url != url
+    assert (str(first.run.dir), first.checkpoint.url) == (folder, url)
+    assert second.checkpoint.url != url
 
 
 def test_values_that_are_no_file_names_get_distinct_folders():

@@ -46,9 +46,9 @@ def test_no_flag_variable_or_recipe_leads_a_run_elsewhere(tmp_path, monkeypatch)
     command, notices = drill.command_of(parse(words))
     request = run.request_of(parse(command.words(tmp_path / "own")))
 
-    assert (request.run_dir, request.resume) == (tmp_path / "own", "auto")
-    assert Path(request.checkpoints.url).parent == Path(request.logs.dir).parent == request.run_dir
-    assert (request.meeting, request.cluster, request.checkpoints.keep_every) == (None, None, None)
+    assert (request.run.dir, request.run.resume) == (tmp_path / "own", "auto")
+    assert Path(request.checkpoint.url).parent == Path(request.logs.dir).parent == request.run.dir
+    assert (request.meeting, request.cluster, request.checkpoint.keep_every) == (None, None, None)
     assert not any(yaml.safe_load(request.config_yaml)["monitor"].values())
-    assert (request.target, request.workers_per_node) == (["-m", "train", "--lr=1"], 3)
+    assert (request.target, request.workers.per_node) == (["-m", "train", "--lr=1"], 3)
     assert notices == ["the drill runs on this node alone"]

@@ -16,7 +16,7 @@ SCRIPT = workload("plain")
 
 
 def monitoring_of(*words):
-    return request_for(compose(list(words), []), [], [SCRIPT], "script").monitoring
+    return request_for(compose(list(words), []), [], [SCRIPT], "script").monitor
 
 
 def test_all_is_off_by_default_and_a_bare_port_is_on_loopback():
@@ -51,9 +51,9 @@ def test_the_url_is_in_nothing_that_is_shown_or_stored(monkeypatch, given):
     monkeypatch.setenv("HOOK", url)
     line = parse([f"monitor.webhook={given.format(url=url)}", "restart.max=1", SCRIPT])
     request = request_of(line)
-    assert request.monitoring.webhook == url
+    assert request.monitor.webhook == url
     assert "hunter2" not in repr(request) + settings_of(line) + redact(f"cannot reach {url}")
-    assert request.diagnosis.command[0] == "elaunch restart.max=1"
+    assert request.command[0] == "elaunch restart.max=1"
     assert yaml.safe_load(request.config_yaml)["monitor"]["webhook"] in ("***", "env:HOOK")
 
 

@@ -7,20 +7,27 @@ from elaunch.policy.settings import PolicySettings
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.diagnostics import RankInspection
 from elaunch.protocol.events import RankStatus, Stage
-from elaunch.protocol.plan import DiagnosisConfig, NodeConfig, RestartConfig
+from elaunch.protocol.plan import LogConfig, NodeConfig, RestartConfig, SnapshotConfig, WorkerConfig
 
 PEER = "RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
 WORKERS = 2
-DIAGNOSIS = DiagnosisConfig(cause_files.load(None), (), 1 << 20, None, (), ("elaunch", "train.py"))
+LOGS = LogConfig(causes=cause_files.load(None))
 
 
 def rules(nodes=1, max_restarts=None, every="auto", max_skips=None, **timeouts):
     given = settings.Settings(timeouts=settings.TimeoutSettings(**timeouts))
     given.checkpoint.every = every
-    checkpoints = parsing.checkpoints(given, "url")
-    restarts = RestartConfig(max_restarts, reset_after=3600, max_skips=max_skips)
-    facts = (restarts, parsing.timeouts(given), checkpoints, DIAGNOSIS, WORKERS)
-    return PolicySettings(*facts, nodes=NodeConfig((nodes,), silence=600 if nodes == 1 else 30))
+    on_repeat = "stop" if max_skips is None else "skip"
+    return PolicySettings(
+        RestartConfig(max_restarts, 3600, on_repeat, max_skips or 0),
+        parsing.timeouts(given),
+        parsing.checkpoint(given, "url"),
+        SnapshotConfig(),
+        LOGS,
+        WorkerConfig(WORKERS),
+        ("elaunch", "train.py"),
+        nodes=NodeConfig((nodes,), silence=600 if nodes == 1 else 30),
+    )
 
 
 def ready(node):

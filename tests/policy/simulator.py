@@ -115,7 +115,7 @@ class Simulator:
         self.journal.append(entry)
         if isinstance(entry, entries.AttemptStarted):
             assert not any(agent.ranks for agent in self.agents.values()), "two live attempts"
-            assert entry.world_size // WORKERS in self.rules.nodes.counts
+            assert entry.world_size // WORKERS in self.rules.nodes.allowed
             self.jobs[entry.attempt] = Job(self, entry.attempt, entry.world_size // WORKERS)
         elif isinstance(entry, entries.CheckpointStored):
             assert entry.step in self.store, "said to be stored, and is not"

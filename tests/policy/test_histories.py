@@ -62,7 +62,7 @@ def require_true_account(world):
     elif "times running" in ended.reason:
         assert len({(each.kind, each.step) for each in failures[-3:]}) == 1
     elif ended.state == "failed":
-        assert len(failures) == world.rules.restarts.max + 1, "a planned restart was counted"
+        assert len(failures) == world.rules.restart.max + 1, "a planned restart was counted"
     else:
         assert world.seen["signal"]
     for incident in incidents:

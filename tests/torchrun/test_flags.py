@@ -40,7 +40,7 @@ def test_every_flag_of_the_installed_torchrun_is_known_and_in_the_manual(action)
 )
 def test_flags_and_overrides_mix(line):
     request = request_of(line)
-    assert (request.workers_per_node, request.restarts.max) == (3, 2)
+    assert (request.workers.per_node, request.restart.max) == (3, 2)
 
 
 def test_a_variable_yields_to_a_flag_and_to_an_override(monkeypatch):
@@ -48,7 +48,7 @@ def test_a_variable_yields_to_a_flag_and_to_an_override(monkeypatch):
         monkeypatch.setenv(f"PET_{name}", value)
     monkeypatch.setenv("PET_NO_PYTHON", "0")
     request = request_of("--nproc-per-node=2 restart.max=1")
-    assert (request.workers_per_node, request.restarts.max, request.logs.tee.of_all) == (2, 1, 3)
+    assert (request.workers.per_node, request.restart.max, request.logs.tee.of_all) == (2, 1, 3)
     assert request.target == [workload("plain")]
 
 
@@ -85,7 +85,7 @@ def test_the_flags_say_where_nodes_meet(line, endpoint, rank):
 
 def test_each_task_of_a_job_array_is_a_run_of_its_own(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
-    assert [str(request_of(line).run_dir) for line in ("", "run.name=x")] == [
+    assert [str(request_of(line).run.dir) for line in ("", "run.name=x")] == [
         "runs/plain/3",
         "runs/x",
     ]
@@ -94,7 +94,7 @@ def test_each_task_of_a_job_array_is_a_run_of_its_own(monkeypatch):
 def test_cpu_counts_the_cores_that_may_be_used(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {1, 5, 7})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    counts = [request_of(f"--nproc-per-node={word}").workers_per_node for word in ("cpu", "auto")]
+    counts = [request_of(f"--nproc-per-node={word}").workers.per_node for word in ("cpu", "auto")]
     assert counts == [3, 3]
 
 

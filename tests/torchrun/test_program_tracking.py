@@ -38,7 +38,7 @@ def run(tmp_path, tmp_path_factory):
     """Runs a shell script, in which `py CODE` is a Python that has `init` and `step`."""
     given = settings.Settings()
     given.timeouts.shutdown = 10 * PATIENCE
-    timeouts, checkpoints = parsing.timeouts(given), parsing.checkpoints(given, "")
+    timeouts, checkpoints = parsing.timeouts(given), parsing.checkpoint(given, "")
     facts = RunConfig("id", "", 0, None, timeouts, checkpoints, signals=(signal.SIGTERM,))
     place = {"RANK": "0", "WORLD_SIZE": "1"}
     server = ProgramServer(f"{tmp_path_factory.mktemp('s')}/s")

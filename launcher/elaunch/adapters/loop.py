@@ -72,11 +72,11 @@ class FrameworkLoop:
         for finished in range(previous + 1, step + 1):
             self._step = finished
             self._link.page.finish_step(finished)
-        actions, settings = orders.due(step), self.run.checkpoints
+        actions, settings = orders.due(step), self.run.checkpoint
         self.pausing |= Action.PAUSE in actions
         # Unless the user has asked, how often to save and what to keep is the framework's matter.
-        timed = settings.every_seconds is not None and covers(actions, Action.SAVE)
-        return self.pausing or timed or passes(previous, step, settings.every_steps)
+        timed = settings.every.seconds is not None and covers(actions, Action.SAVE)
+        return self.pausing or timed or passes(previous, step, settings.every.steps)
 
     def measure(self, metrics: Mapping[str, Any]) -> None:
         if self._leads:

@@ -126,7 +126,7 @@ class Agent:
             self._emit,
             self.console.put,
         )
-        for local_rank in range(self._plan.workers_per_node):
+        for local_rank in range(self._plan.workers.per_node):
             spawn, descriptors = worker_group.add_worker(local_rank)
             self._forks.send(spawn, descriptors)
             for descriptor in descriptors:

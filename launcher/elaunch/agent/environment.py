@@ -19,8 +19,8 @@ def reserve_port(address: str) -> socket.socket:
 
 
 def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path) -> dict[str, str]:
-    rank = start.node_rank * plan.workers_per_node + local_rank
-    world_size = start.nodes * plan.workers_per_node
+    rank = start.node_rank * plan.workers.per_node + local_rank
+    world_size = start.nodes * plan.workers.per_node
     values = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
@@ -28,7 +28,7 @@ def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path)
         "ROLE_RANK": rank,
         "ROLE_NAME": plan.workers.role,
         "WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": plan.workers_per_node,
+        "LOCAL_WORLD_SIZE": plan.workers.per_node,
         "GROUP_WORLD_SIZE": start.nodes,
         "ROLE_WORLD_SIZE": world_size,
         "MASTER_ADDR": start.address,
@@ -36,12 +36,12 @@ def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path)
         "JAX_COORDINATOR_ADDRESS": network.Endpoint(start.address, start.ports[1]),
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
-        "TORCHELASTIC_RUN_ID": plan.workers.id or plan.run.id,
+        "TORCHELASTIC_RUN_ID": plan.nodes.id or plan.run.id,
         "TORCHELASTIC_ERROR_FILE": error_file,
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(Signals(n).name for n in plan.workers.signals),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(Signals(n).name for n in plan.run.signals),
         "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts a new store in each attempt
     }
-    if plan.workers.devices:
+    if plan.workers.virtual_local_rank:
         accelerator = accelerators.named(plan.hardware.accelerator)
         values |= {"LOCAL_RANK": 0, **accelerator.only(plan.workers.devices[local_rank])}
     if start.accelerated:
@@ -51,8 +51,8 @@ def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path)
 
 def lasting_defaults(plan: LaunchPlan) -> dict[str, str]:
     """Those that are the same in every attempt. Libraries read them as they are imported."""
-    values = {"OMP_NUM_THREADS": "1"} if plan.workers_per_node > 1 else {}
-    compile_cache = f"{plan.run.dir}/compiled" if plan.restarts.compile_cache else None
+    values = {"OMP_NUM_THREADS": "1"} if plan.workers.per_node > 1 else {}
+    compile_cache = f"{plan.run.dir}/compiled" if plan.restart.compile_cache else None
     for framework in frameworks.every():
         values |= framework.variables(compile_cache)
     return values

@@ -28,13 +28,13 @@ class ForkServerProcess:
 
     def _start(self) -> subprocess.Popen[bytes]:
         plan, sockets = self._plan, [self._listener, self._their_lifeline]
-        mode = "warm" if plan.restarts.warm and self._target[0] != PROGRAM else "cold"
+        mode = "warm" if plan.restart.warm and self._target[0] != PROGRAM else "cold"
         words = [mode, json.dumps(lasting_defaults(plan)), *self._target]
         return start_helper(
             "elaunch.forkserver.server",
             sockets,
             words,
-            plan.workers.signals,
+            plan.run.signals,
             self._log,
             env=self._environment,
         )

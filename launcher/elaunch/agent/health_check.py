@@ -71,7 +71,7 @@ def _problems(
                 yield f"only {format_size(free)} is free on the disk of {folder}"
         except OSError as error:
             yield f"cannot write to {folder}: {error.strerror}"
-    room, ranks = memory.headroom(), plan.workers_per_node
+    room, ranks = memory.headroom(), plan.workers.per_node
     if room.free < ranks * LEAST_MEMORY:
         yield f"only {format_size(room.free)} of memory is free, for {count(ranks, 'rank')}"
     yield from gpus.faults(check)

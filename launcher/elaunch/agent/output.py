@@ -156,12 +156,12 @@ class OutputRouter:
     """
 
     def __init__(self, plan: LaunchPlan, start: Start, show: Callable[[Output], None]) -> None:
-        self._settings, self._size, self._show = plan.logs, plan.diagnosis.log_size, show
-        self._role, self._first_rank = plan.workers.role, start.node_rank * plan.workers_per_node
+        self._settings, self._size, self._show = plan.logs, plan.logs.max_size, show
+        self._role, self._first_rank = plan.workers.role, start.node_rank * plan.workers.per_node
         self._own_folder = run_folder.logs_of(Path(plan.run.dir), start.attempt)
         self._folder = self._own_folder
         if plan.logs.dir:
-            launch = f"{plan.workers.id or plan.run.id}_{plan.run.id}-{plan.run.generation}"
+            launch = f"{plan.nodes.id or plan.run.id}_{plan.run.id}-{plan.run.generation}"
             self._folder = Path(plan.logs.dir, launch, f"attempt_{start.restarts}")
         self._files: dict[Path, LogFile] = {}
         self._mid_line: set[tuple[int, Stream]] = set()
@@ -231,7 +231,12 @@ class OutputRouter:
     def _pass_on(self, local_rank: int, stream: Stream, data: bytes) -> None:
         if self._settings.tee.has(local_rank, stream):
             lines = self._prefixed(local_rank, stream, data)
-            texts = [text.encode() for text in self._settings.duplicates[stream - 1]]
+            texts = [
+                text.encode()
+                for text in (self._settings.duplicate_stdout, self._settings.duplicate_stderr)[
+                    stream - 1
+                ]
+            ]
             if wanted := [line for line in lines if any(text in line for text in texts)]:
                 self._file(f"filtered_{_NAMES[stream]}.log").write(b"".join(wanted))
             data = b"".join(lines)

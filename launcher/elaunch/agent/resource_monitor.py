@@ -16,7 +16,7 @@ from elaunch.agent.health_check import NodeDevices
 from elaunch.agent.log_matching import ExternalLogs
 from elaunch.protocol.diagnostics import MemoryGrowth
 from elaunch.protocol.events import MemoryReport, NodeDiagnostics, RankStatus
-from elaunch.protocol.plan import DiagnosisConfig
+from elaunch.protocol.plan import LaunchPlan
 from elaunch.protocol.text import encodable, format_size
 from elaunch.snapshots.server import SnapshotServer
 from elaunch.system import memory
@@ -64,13 +64,13 @@ class ResourceMonitor:
         self,
         node: int,
         attempt: int,
-        settings: DiagnosisConfig,
+        plan: LaunchPlan,
         gpus: NodeDevices,
         snapshot_server: SnapshotServer,
         emit: Callable[[MemoryReport | NodeDiagnostics], None],
     ) -> None:
         self.ranks: dict[int, tuple[int, RankStatus]] = {}  # with pid; the loop replaces it whole
-        self._node, self._attempt, self._settings, self._emit = node, attempt, settings, emit
+        self._node, self._attempt, self._plan, self._emit = node, attempt, plan, emit
         self._gpus, self._snapshot_server = gpus, snapshot_server
         self._scales = memory.MemoryMeter()
         self._family: dict[int, tuple[int, str]] = {}
@@ -96,7 +96,7 @@ class ResourceMonitor:
             self._surveyed.set()
 
     def _follow(self) -> None:
-        side_logs = ExternalLogs(self._settings.side_logs, self._settings.causes)
+        side_logs = ExternalLogs(self._plan.logs.extra, self._plan.logs.causes)
         oom_kills, gpus = memory.oom_kills(), self._gpus
         gpus.new_errors()  # those of earlier times
         # A rank's GPU memory is gone with the rank, so it is noted as we go.
@@ -138,8 +138,8 @@ class ResourceMonitor:
         # The snapshots are given up before memory runs out.
         used, room = sizes.total(), memory.headroom().free + self._snapshot_server.held_bytes
         self._snapshot_server.set_rank_memory(used)
-        if self._settings.memory_limit is not None:
-            room = min(room, self._settings.memory_limit - used)
+        if self._plan.memory.limit is not None:
+            room = min(room, self._plan.memory.limit - used)
         growers = self._growth.most_common(_MOST_GROWERS)
         growth = [
             MemoryGrowth(*where, size) for where, size in growers if size * 20 > growers[0][1] > 0
@@ -164,7 +164,7 @@ class ResourceMonitor:
         room = memory.headroom()
         parts = [f"{format_size(room.free)} of {room.of}'s {format_size(room.limit)} of memory"]
         disks: dict[int, str] = {}
-        for folder in self._settings.folders:
+        for folder in self._plan.watched_folders:
             with contextlib.suppress(OSError):
                 free = format_size(shutil.disk_usage(folder).free)
                 disks.setdefault(os.stat(folder).st_dev, f"{free} on {_mount_of(folder)}")

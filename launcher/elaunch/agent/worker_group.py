@@ -55,7 +55,7 @@ class WorkerGroup:
         self._measured: tuple[int, events.MetricsReport] | None = None  # with its rank
         self._weighed: events.MemoryReport | None = None
         self._monitor = ResourceMonitor(
-            node, self.attempt, plan.diagnosis, gpus, snapshot_server, self._monitored
+            node, self.attempt, plan, gpus, snapshot_server, self._monitored
         )
 
     def add_worker(self, local_rank: int) -> tuple[Spawn, list[int]]:
@@ -66,7 +66,7 @@ class WorkerGroup:
         rank = int(variables["RANK"])
         log = run_folder.log_of(Path(plan.run.dir), start.attempt, rank)
         show = functools.partial(self._router.write, local_rank)
-        worker, theirs = connect_worker(rank, log, error_file, show, plan.diagnosis)
+        worker, theirs = connect_worker(rank, log, error_file, show, plan.logs)
         self._workers[rank] = worker
         self._loop.add_reader(worker.channel.fileno(), functools.partial(self._hear, rank))
         for pipe in worker.pipes:
@@ -79,7 +79,7 @@ class WorkerGroup:
             peers=plan.peers_socket,
             snapshot=start.snapshot,
             period=start.period,
-            per_node=plan.workers_per_node,
+            per_node=plan.workers.per_node,
         )
         return Spawn(rank, rank_context, variables, self._defaults), theirs
 
@@ -124,7 +124,7 @@ class WorkerGroup:
         for text in reply.news:
             self._relay(reply.rank, events.LogMessage(text, warning=False))
         pids = {rank: worker.pid for rank, worker in self._workers.items() if worker.pid}
-        if len(pids) == self._plan.workers_per_node:
+        if len(pids) == self._plan.workers.per_node:
             self._emit(events.WorkersStarted(self._node, self.attempt, pids))
 
     def reaped(self, reply: server.Reaped) -> None:

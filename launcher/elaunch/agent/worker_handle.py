@@ -19,7 +19,7 @@ from elaunch.protocol.events import (
     StepCount,
     Stream,
 )
-from elaunch.protocol.plan import DiagnosisConfig
+from elaunch.protocol.plan import LogConfig
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.channel import Channel
@@ -91,7 +91,7 @@ def connect_worker(
     log_path: Path,
     error_file: Path,
     show: Callable[[Stream, bytes], None],
-    settings: DiagnosisConfig,
+    logs: LogConfig,
 ) -> tuple[WorkerHandle, list[int]]:
     """A worker, and the other ends for its process, in the order that `Spawn` takes them."""
     (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
@@ -105,8 +105,8 @@ def connect_worker(
         counts = page.counts()
         return counts.moves + counts.beats
 
-    log_matches = LogMatcher(rank, settings.causes, progress)
-    log = RankLog(LogFile(log_path, settings.log_size), show, log_matches)
+    log_matches = LogMatcher(rank, logs.causes, progress)
+    log = RankLog(LogFile(log_path, logs.max_size), show, log_matches)
     ours, theirs = socket.socketpair()
     worker = WorkerHandle(
         page, page_file, Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log, error_file

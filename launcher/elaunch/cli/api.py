@@ -149,10 +149,10 @@ def main() -> int:
 
     try:
         request = run.request_of(parse(sys.argv[2:]))
-        tell(run_dir=os.path.abspath(request.run_dir))
+        tell(run_dir=os.path.abspath(request.run.dir))
         outcome = run.carry_out(request)
         if not outcome.has_journal:
-            tell(run_dir=os.path.abspath(request.run_dir), **msgspec.structs.asdict(outcome.ended))
+            tell(run_dir=os.path.abspath(request.run.dir), **msgspec.structs.asdict(outcome.ended))
         return outcome.ended.exit_code
     except UsageError as error:
         tell(error=str(error))

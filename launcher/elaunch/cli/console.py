@@ -84,9 +84,9 @@ class Console:
                     self._say(f"· {incident_line(entry)}")
             case entries.Incident():
                 self._had_incident = True
-                self._say(short_form(entry, self._request.run_dir), _RED)
+                self._say(short_form(entry, self._request.run.dir), _RED)
             case entries.HangSuspected():
-                self._say(short_form(entry.incident, self._request.run_dir, "!"), _YELLOW)
+                self._say(short_form(entry.incident, self._request.run.dir, "!"), _YELLOW)
             case entries.HangResolved():
                 self._say(f"· making progress again, after {format_duration(entry.seconds)}")
             case entries.StepSkipped():
@@ -103,7 +103,7 @@ class Console:
                 if entry.state == "finished":
                     self._say(f"✓ finished {entry.reason}".rstrip(), _GREEN)
                 elif entry.state == "failed":
-                    why = f"\n  more: elaunch why {shlex.quote(str(self._request.run_dir))}"
+                    why = f"\n  more: elaunch why {shlex.quote(str(self._request.run.dir))}"
                     explained = self._is_head and self._had_incident and entry.exit_code == 1
                     self._say(f"✗ failed: {entry.reason}{why * explained}", _RED)
                 else:
@@ -184,16 +184,16 @@ class Console:
 
 
 def _opening(request: Request, launched: entries.Launched) -> str:
-    if request.replay is not None:
-        return f"▶ {launched.name}: a replay of step {request.replay}, in {request.run_dir}"
-    workers, counts = count(request.workers_per_node, "worker"), request.nodes.counts
+    if request.run.replay is not None:
+        return f"▶ {launched.name}: a replay of step {request.run.replay}, in {request.run.dir}"
+    workers, counts = count(request.workers.per_node, "worker"), request.nodes.allowed
     if counts[-1] > 1:
         workers += f" on each of {' to '.join(map(str, sorted({counts[0], counts[-1]})))} nodes"
     return (
         f"▶ {launched.name}: {workers}, run folder "
-        f"{request.run_dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "
-        f"{_cadence(request.checkpoints)}"
-        + "; no snapshots (snapshot.memory=0)" * (request.checkpoints.snapshot_memory == 0)
+        f"{request.run.dir}\n  checkpoints: {short_path(launched.checkpoint_url)}, "
+        f"{_cadence(request.checkpoint)}"
+        + "; no snapshots (snapshot.memory=0)" * (request.snapshot.memory == 0)
         + _about_program(request)
     )
 
@@ -208,10 +208,10 @@ def _about_program(request: Request) -> str:
 
 
 def _cadence(checkpoints: CheckpointConfig) -> str:
-    if checkpoints.every_steps:
-        return f"every {count(checkpoints.every_steps, 'step')}"
-    if checkpoints.every_seconds:
-        return f"every {format_duration(checkpoints.every_seconds)} of training"
+    if checkpoints.every.steps:
+        return f"every {count(checkpoints.every.steps, 'step')}"
+    if checkpoints.every.seconds:
+        return f"every {format_duration(checkpoints.every.seconds)} of training"
     return "as often as their cost allows"
 
 

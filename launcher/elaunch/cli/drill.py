@@ -37,15 +37,15 @@ def main(words: list[str]) -> int:
     options = DrillOptions(given.steps, _faults(given.faults), given.seed)
     command, notices = command_of(line)
     request = run.request_of(parse(command.words(Path("runs/drill"))))
-    if request.timeouts.warn_only and {"freeze", "hang"} & set(options.faults):
+    if request.timeouts.on_expiry == "warn" and {"freeze", "hang"} & set(options.faults):
         raise UsageError(
             "with timeouts.on_expiry=warn, a freeze or a hang would last for ever; leave that "
             "out, or give --faults=kill,preempt"
         )
     table = DrillTable(sys.stderr if given.json else sys.stdout)
-    workers = count(request.workers_per_node, "worker")
+    workers = count(request.workers.per_node, "worker")
     table.print_line(
-        f"▶ drill of {request.name}: {workers}, {options.steps} steps, seed {options.seed}"
+        f"▶ drill of {request.run.name}: {workers}, {options.steps} steps, seed {options.seed}"
     )
     if line.script:
         notices.append("checkpoints go to a folder of its own; files that the script writes do not")

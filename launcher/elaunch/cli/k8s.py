@@ -7,7 +7,6 @@ import sys
 import yaml
 
 from elaunch.cli.deploying import Parser, invalid, matching, size, workload_of
-from elaunch.config import monitoring
 from elaunch.deploy import indexed_job, pods, ray_job
 from elaunch.deploy.pods import Pod, Volume
 from elaunch.deploy.workload import TpuSlice, refuse_password
@@ -33,7 +32,7 @@ def main(words: list[str]) -> int:
     workload = workload_of(rest, int(options.gpus), variables, tpus)
     accelerator = accelerators.named("tpu" if tpus else options.gpu_vendor)
     given = workload.config.settings
-    if (name := monitoring.webhook_variable(given.monitor)) in variables:
+    if (name := workload.config.parsed.monitor.webhook_variable) in variables:
         raise UsageError(f"--env {name} would print the webhook's URL; use --env-from SECRET")
     run_dir = given.run.dir or pods.RUN_DIR
     pods.require_persistent(given.checkpoint.url or f"{run_dir}/checkpoints", options.volume)

@@ -72,7 +72,7 @@ def request_of(line: CommandLine) -> "Request":
     request = request_for(config, [*line.overrides, *line.options], line.script, flags.runs)
     notices = [*filter(None, [packages.check_ray()]), *flags.notices, *request.notices]
     request = dataclasses.replace(request, notices=notices)
-    return request if request.replay is None else replay_of(request)
+    return request if request.run.replay is None else replay_of(request)
 
 
 def carry_out(request: "Request") -> "Outcome":

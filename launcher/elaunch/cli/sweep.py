@@ -97,8 +97,8 @@ def requests_of(
     """All are checked before the first is run. A place that names its own trial is left alone."""
     requests = {label: request_of(trial) for label, trial in trials.items()}
     places: dict[str, Callable[[Request], str]] = {
-        "run.dir": lambda request: str(request.run_dir),
-        "checkpoint.url": lambda request: request.checkpoints.url,
+        "run.dir": lambda request: str(request.run.dir),
+        "checkpoint.url": lambda request: request.checkpoint.url,
     }
     for key, place_of in places.items():
         if len(trials) > 1 and len(set(map(place_of, requests.values()))) == len(trials):
@@ -109,15 +109,17 @@ def requests_of(
                 trial.overrides.append(f"{key}={base.rstrip('/')}/{label}{mark}{query}")
                 requests[label] = request_of(trial)
     return {
-        label: dataclasses.replace(request, name=f"{request.name}/{label}")
+        label: dataclasses.replace(
+            request, run=dataclasses.replace(request.run, name=f"{request.run.name}/{label}")
+        )
         for label, request in requests.items()
     }
 
 
 def _is_finished(request: Request) -> bool:
-    if request.resume == "never":
+    if request.run.resume == "never":
         return False
-    before, config = status.read(request.run_dir), request.run_dir / run_folder.CONFIG
+    before, config = status.read(request.run.dir), request.run.dir / run_folder.CONFIG
     same = before.launch is not None and before.launch.experiment == request.experiment
     same &= config.is_file() and config.read_text("utf-8", "replace") == request.config_yaml
     return before.state == "finished" and same

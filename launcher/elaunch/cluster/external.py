@@ -47,12 +47,12 @@ def connect(cluster: ExternalCluster, plan: LaunchPlan) -> dict[str, Any]:
     options: dict[str, Any] = {"num_cpus": cluster.cpus, "num_gpus": cluster.gpus}
     if cluster.tpus:
         options |= {"num_gpus": 0, "resources": {tpu.Tpu.ray_resource: cluster.tpus}}
-        hosts = plan.nodes.counts[-1]
+        hosts = plan.nodes.allowed[-1]
         if name := choose_slice(ray.nodes(), free_resources(), cluster.tpus, hosts):
             options["label_selector"] = {tpu.RAY_SLICE: name}
     elif cluster.gpus is None:
         has_gpus = ray.cluster_resources().get("GPU") or can_scale_to_gpus()
-        options["num_gpus"] = plan.workers_per_node if has_gpus else 0
+        options["num_gpus"] = plan.workers.per_node if has_gpus else 0
     return options | {"scheduling_strategy": "SPREAD"}
 
 

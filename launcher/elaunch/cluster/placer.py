@@ -37,7 +37,7 @@ class AgentPlacer:
         self._changed = time.monotonic()  # when a node last came or went
         context, kv_store = ray.get_runtime_context(), None
         if brief.external_cluster:
-            self._owed = [0.0] * brief.plan.nodes.counts[-1]
+            self._owed = [0.0] * brief.plan.nodes.allowed[-1]
         else:
             self.own = self._place(brief.plan, context.get_node_id())
         if brief.hosting:

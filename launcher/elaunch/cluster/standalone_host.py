@@ -38,7 +38,7 @@ class StandaloneHost:
             with contextlib.suppress(OSError):
                 os.chdir(visit.folder)
         os.environ.update(visit.variables)  # the store may need them
-        unshared = unshared_reason(plan.run.checkpoints.url, plan.run.generation, visit.claim)
+        unshared = unshared_reason(plan.checkpoint.url, plan.run.generation, visit.claim)
         node_dir, logs = make_node_dir(), _log_folder(plan)
         run = replace(
             plan.run,

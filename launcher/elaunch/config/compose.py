@@ -45,7 +45,8 @@ _LONGEST_KEY = 60
 
 @dataclass(frozen=True)
 class Config:
-    settings: Settings
+    settings: Settings  # as they were given
+    parsed: parsing.ParsedSettings
     recipe: Recipe | None
     overridden: frozenset[str]  # the keys on the command line
 
@@ -94,9 +95,9 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
             config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
     overridden = frozenset(map(overrides.key_of, words))
     composed = _resolve(config, file, overridden)
-    parsing.check(composed)
+    parsed = parsing.parse(composed, overridden)
     recipe = _recipe(file, composed.recipe, defaults) if file else None
-    return Config(composed, recipe, overridden)
+    return Config(composed, parsed, recipe, overridden)
 
 
 def to_yaml(composed: Settings) -> str:

@@ -13,17 +13,25 @@ from elaunch.system import network
 from elaunch.system.redaction import MASK, hide, redact
 
 
-def check(given: MonitorSettings) -> None:
-    """From here on, this process masks the webhook's URL."""
-    listen_address(given)
-    tensorboard_folder(given)
-    name = webhook_variable(given)
+@dataclasses.dataclass(frozen=True)
+class ParsedMonitor:
+    listen: network.Endpoint | None
+    tensorboard: bool | str  # a folder, or True for one in the run folder
+    webhook: str | None = dataclasses.field(repr=False)  # as it was typed
+    webhook_variable: str | None  # NAME, if the webhook is env:NAME
+
+
+def parse(given: MonitorSettings) -> ParsedMonitor:
+    """Also makes this process mask the webhook's URL from here on."""
+    listen, tensorboard = _listen_address(given), _tensorboard_folder(given)
+    name = _webhook_variable(given)
     hide(os.environ.get(name, "") if name else given.webhook or "")
     if given.webhook and not name and not _is_web_url(given.webhook):
         raise invalid("monitor.webhook", MASK)
+    return ParsedMonitor(listen, tensorboard, given.webhook, name)
 
 
-def listen_address(given: MonitorSettings) -> network.Endpoint | None:
+def _listen_address(given: MonitorSettings) -> network.Endpoint | None:
     if given.listen is None:
         return None
     text = str(given.listen)
@@ -36,8 +44,7 @@ def listen_address(given: MonitorSettings) -> network.Endpoint | None:
     raise invalid("monitor.listen", text)
 
 
-def tensorboard_folder(given: MonitorSettings) -> bool | str:
-    """True stands for the run folder's own."""
+def _tensorboard_folder(given: MonitorSettings) -> bool | str:
     if not given.tensorboard or given.tensorboard is True:
         return bool(given.tensorboard)
     if "://" in given.tensorboard:
@@ -45,15 +52,15 @@ def tensorboard_folder(given: MonitorSettings) -> bool | str:
     return os.path.abspath(os.path.expanduser(given.tensorboard))
 
 
-def webhook_variable(given: MonitorSettings) -> str | None:
+def _webhook_variable(given: MonitorSettings) -> str | None:
     named = re.fullmatch(r"env:([A-Za-z_]\w*)", given.webhook or "", re.ASCII)
     return named[1] if named else None
 
 
-def webhook_url(given: MonitorSettings) -> str | None:
+def webhook_url(monitor: ParsedMonitor) -> str | None:
     """Only for a launch: the variable need not be set where a job is merely printed."""
-    if not (name := webhook_variable(given)):
-        return given.webhook or None
+    if not (name := monitor.webhook_variable):
+        return monitor.webhook or None
     if not (url := os.environ.get(name, "").strip()):
         raise UsageError(f"monitor.webhook names the variable {name}, which is not set; export it")
     if not _is_web_url(url):
@@ -63,7 +70,7 @@ def webhook_url(given: MonitorSettings) -> str | None:
 
 def to_show(given: MonitorSettings) -> MonitorSettings:
     """Masked before it is quoted for YAML, which might put it past recognition."""
-    is_secret = given.webhook and not webhook_variable(given)
+    is_secret = given.webhook and not _webhook_variable(given)
     return dataclasses.replace(given, webhook=MASK) if is_secret else given
 
 

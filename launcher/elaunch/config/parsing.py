@@ -1,17 +1,18 @@
-"""The settings' values as the rest of elaunch takes them. One with no meaning is refused."""
+"""Parses the settings' values, and refuses a value that has the right type but no meaning."""
 
 import contextlib
 import os
 import re
 import signal
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 from elaunch.config import monitoring
 from elaunch.config.settings import (
     MAX_NODES,
     MAX_WORKERS,
     Duration,
-    NodeSettings,
     Settings,
     TimeoutSettings,
     invalid,
@@ -20,29 +21,56 @@ from elaunch.protocol import plan
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import STREAMS_PATTERN, format_duration, parse_duration, parse_size
 
+Choice = TypeVar("Choice", bound=str)
+
 _LEAST_SILENCE = 2.0
 _UNCATCHABLE = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LEAST_SIZE = 1 << 20
 
 
-def check(settings: Settings) -> None:
-    """Refuse values that have the right type and no meaning."""
-    for read in (resume_mode, workers_per_node, restarts, timeouts, memory_limit, log_size):
-        read(settings)
-    checkpoints(settings, "")
-    logs(settings, "")
-    stop_signals(settings)
-    nodes(settings)
-    monitoring.check(settings.monitor)
+@dataclass(frozen=True)
+class ParsedSettings:
+    """What follows from the settings alone. A launch adds what depends on its script and host."""
+
+    run_signals: tuple[int, ...]
+    workers_per_node: int | str | None  # gpu, cpu and auto are counted on the host
+    nodes: plan.NodeConfig
+    restart: plan.RestartConfig
+    timeouts: plan.TimeoutConfig
+    checkpoint: plan.CheckpointConfig  # with `url` and `start_from` as they were typed
+    snapshot: plan.SnapshotConfig
+    memory: plan.MemoryConfig
+    logs: plan.LogConfig  # without `causes` and `prefix`, and with `extra` as it was typed
+    monitor: monitoring.ParsedMonitor
+
+
+def parse(settings: Settings, overridden: Collection[str] = ()) -> ParsedSettings:
+    """`overridden` holds the keys that were given on the command line."""
+    _one_of("run.resume", settings.run.resume, ("auto", "always", "never"))
+    parsed = ParsedSettings(
+        workers_per_node=_workers_per_node(settings),
+        restart=_restart(settings),
+        timeouts=timeouts(settings, overridden),
+        memory=_memory(settings),
+        checkpoint=checkpoint(settings, settings.checkpoint.url or ""),
+        snapshot=plan.SnapshotConfig(_snapshot_memory(settings.snapshot.memory)),
+        logs=_logs(settings),
+        run_signals=_run_signals(settings),
+        nodes=_nodes(settings),
+        monitor=monitoring.parse(settings.monitor),
+    )
     _at_least("cluster.gpus", settings.cluster.gpus, 0)
     _at_least("cluster.tpus", settings.cluster.tpus, 0)
     _at_least("cluster.cpus", settings.cluster.cpus, 1)
     _at_least("run.replay", settings.run.replay, 0)
+    return parsed
 
 
 def timeouts(settings: Settings, overridden: Collection[str] = ()) -> plan.TimeoutConfig:
     given = dict(vars(settings.timeouts))
-    on_expiry = _one_of("timeouts.on_expiry", given.pop("on_expiry"), "kill", "warn")
+    on_expiry: Literal["kill", "warn"] = _one_of(
+        "timeouts.on_expiry", given.pop("on_expiry"), ("kill", "warn")
+    )
     seconds = {name: _seconds(f"timeouts.{name}", value) for name, value in given.items()}
     chosen = frozenset(
         name
@@ -59,53 +87,47 @@ def timeouts(settings: Settings, overridden: Collection[str] = ()) -> plan.Timeo
                 f"first, after {format_duration(backstop)}; raise timeouts.collective"
             )
         seconds[name] = backstop  # a default follows a backstop that the user lowered
-    return plan.TimeoutConfig(**seconds, chosen=chosen, warn_only=on_expiry == "warn")
+    return plan.TimeoutConfig(**seconds, on_expiry=on_expiry, chosen=chosen)
 
 
-def restarts(settings: Settings) -> plan.RestartConfig:
-    restart = settings.restart
-    _at_least("restart.max", restart.max, 0)
-    _at_least("restart.max_skips", restart.max_skips, 0)
-    skips = _one_of("restart.on_repeat", restart.on_repeat, "stop", "skip") == "skip"
-    reset_after = _seconds("restart.reset_after", restart.reset_after)
-    max_skips = restart.max_skips if skips else None
+def _restart(settings: Settings) -> plan.RestartConfig:
+    given = settings.restart
+    _at_least("restart.max", given.max, 0)
+    _at_least("restart.max_skips", given.max_skips, 0)
     return plan.RestartConfig(
-        restart.max, reset_after, max_skips, warm=restart.warm, compile_cache=restart.compile_cache
+        max=given.max,
+        on_repeat=_one_of("restart.on_repeat", given.on_repeat, ("stop", "skip")),
+        reset_after=_seconds("restart.reset_after", given.reset_after),
+        max_skips=given.max_skips,
+        warm=given.warm,
+        compile_cache=given.compile_cache,
     )
 
 
-def memory_limit(settings: Settings) -> int | None:
-    limit = settings.memory.limit
-    return None if limit is None else _size("memory.limit", limit)
+def _memory(settings: Settings) -> plan.MemoryConfig:
+    given = settings.memory
+    limit = None if given.limit is None else _size("memory.limit", given.limit)
+    return plan.MemoryConfig(limit, given.allocator)
 
 
-def log_size(settings: Settings) -> int:
-    return _size("logs.max_size", settings.logs.max_size)
-
-
-def checkpoints(
-    settings: Settings, url: str, start_from: str | None = None
-) -> plan.CheckpointConfig:
-    given = settings.checkpoint
-    steps = seconds = None
+def checkpoint(settings: Settings, url: str) -> plan.CheckpointConfig:
+    given, every = settings.checkpoint, plan.CheckpointInterval()
     if isinstance(given.every, int) or given.every.isdecimal():
-        steps = _at_least("checkpoint.every", int(given.every), 1)
+        every = plan.CheckpointInterval(steps=_at_least("checkpoint.every", int(given.every), 1))
     elif given.every != "auto":
-        seconds = _seconds("checkpoint.every", given.every)
+        every = plan.CheckpointInterval(seconds=_seconds("checkpoint.every", given.every))
     _at_least("checkpoint.keep", given.keep, 1)
-    best_is = _one_of("checkpoint.best_is", given.best_is, "min", "max")
     return plan.CheckpointConfig(
         url=url,
-        every_steps=steps,
-        every_seconds=seconds,
+        every=every,
         keep=given.keep,
+        best_is=_one_of("checkpoint.best_is", given.best_is, ("min", "max")),
         keep_every=_at_least("checkpoint.keep_every", given.keep_every, 1),
         keep_best=given.keep_best,
-        best_is="min" if best_is == "min" else "max",
         max_outage=_seconds("checkpoint.max_outage", given.max_outage),
-        start_from=start_from,
+        start_from=given.start_from,
         allow_non_finite=tuple(given.allow_non_finite),
-        snapshot_memory=_snapshot_memory(settings.snapshot.memory),
+        wait_at_launch=given.wait_at_launch,
     )
 
 
@@ -118,18 +140,21 @@ def _snapshot_memory(value: int | str) -> int | None:
     return _size("snapshot.memory", value)
 
 
-def logs(settings: Settings, prefix: str) -> plan.LogConfig:
+def _logs(settings: Settings) -> plan.LogConfig:
     given = settings.logs
+    max_size = _size("logs.max_size", given.max_size)
     if not all(rank.strip().isdecimal() for rank in given.ranks):
         raise invalid("logs.ranks", ",".join(given.ranks))
     has_dir = given.dir not in (None, "", os.devnull)
     return plan.LogConfig(
-        os.path.abspath(os.path.expanduser(given.dir or "")) if has_dir else None,
-        _streams("logs.redirects", given.redirects),
-        _streams("logs.tee", given.tee),
-        frozenset(map(int, given.ranks)),
-        (tuple(given.duplicate_stdout), tuple(given.duplicate_stderr)),
-        prefix,
+        extra=tuple(given.extra),
+        max_size=max_size,
+        dir=os.path.abspath(os.path.expanduser(given.dir or "")) if has_dir else None,
+        redirects=_streams("logs.redirects", given.redirects),
+        tee=_streams("logs.tee", given.tee),
+        ranks=frozenset(map(int, given.ranks)),
+        duplicate_stdout=tuple(given.duplicate_stdout),
+        duplicate_stderr=tuple(given.duplicate_stderr),
     )
 
 
@@ -142,14 +167,14 @@ def _streams(key: str, value: str) -> plan.StreamSelection:
     return plan.StreamSelection(by_rank={int(rank): int(streams) for rank, streams in pairs})
 
 
-def stop_signals(settings: Settings) -> tuple[int, ...]:
+def _run_signals(settings: Settings) -> tuple[int, ...]:
     names = {name.strip().upper() for name in settings.run.signals} | {"SIGTERM", "SIGINT"}
     if unknown := sorted(names - signal.Signals.__members__.keys() | names & _UNCATCHABLE):
         raise invalid("run.signals", unknown[0])
     return tuple(sorted(signal.Signals[name].value for name in names))
 
 
-def nodes(settings: Settings) -> plan.NodeConfig:
+def _nodes(settings: Settings) -> plan.NodeConfig:
     given = settings.nodes
     if not 1 <= given.min <= given.max:
         raise UsageError(
@@ -168,21 +193,11 @@ def nodes(settings: Settings) -> plan.NodeConfig:
         0.0 if given.gather in (0, "0s") else _seconds("nodes.gather", given.gather),
         _seconds("nodes.wait", given.wait),
         silence,
+        given.id,
     )
 
 
-def lone_node(settings: Settings, overridden: Collection[str]) -> plan.NodeConfig:
-    """No network can cut it off, and its snapshots would go with it, so by default it gets long."""
-    if "nodes.silence" in overridden or settings.nodes.silence != NodeSettings.silence:
-        return plan.NodeConfig(silence=nodes(settings).silence)
-    return plan.NodeConfig()
-
-
-def resume_mode(settings: Settings) -> str:
-    return _one_of("run.resume", settings.run.resume, "auto", "always", "never")
-
-
-def workers_per_node(settings: Settings) -> int | str | None:
+def _workers_per_node(settings: Settings) -> int | str | None:
     value = settings.workers.per_node
     if value in (None, "gpu", "cpu", "auto"):
         return value
@@ -205,10 +220,11 @@ def _size(key: str, value: int | str) -> int:
     raise invalid(key, value)
 
 
-def _one_of(key: str, value: str, *choices: str) -> str:
-    if value not in choices:
-        raise invalid(key, value)
-    return value
+def _one_of(key: str, value: str, choices: tuple[Choice, ...]) -> Choice:
+    for choice in choices:
+        if value == choice:
+            return choice
+    raise invalid(key, value)
 
 
 def _at_least(key: str, value: int | None, least: int) -> int | None:

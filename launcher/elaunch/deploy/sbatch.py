@@ -7,7 +7,6 @@ import shlex
 import signal
 from dataclasses import dataclass
 
-from elaunch.config import parsing
 from elaunch.config.slurm_variables import WARNING_SIGNAL
 from elaunch.deploy.workload import Workload
 from elaunch.protocol.errors import UsageError
@@ -82,7 +81,7 @@ def script(workload: Workload, allocation: Allocation) -> str:
 
 
 def _check(workload: Workload, allocation: Allocation) -> None:
-    signals = parsing.stop_signals(workload.config.settings)
+    signals = workload.config.parsed.run_signals
     if workload.sets("run.signals") and signal.Signals[WARNING_SIGNAL] not in signals:
         raise UsageError(
             f"Slurm warns of the time limit with {WARNING_SIGNAL}; add it to run.signals"

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from elaunch.config import parsing, settings
+from elaunch.config import settings
 from elaunch.config.compose import Config
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count
@@ -43,7 +43,7 @@ class Workload:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return parsing.nodes(self.config.settings).counts
+        return self.config.parsed.nodes.allowed
 
     @property
     def grace(self) -> int:
@@ -94,7 +94,7 @@ class Workload:
 
     @property
     def _shutdown(self) -> float:
-        timeouts = parsing.timeouts(self.config.settings, self.config.overridden)
+        timeouts = self.config.parsed.timeouts
         chosen = "shutdown" in timeouts.chosen
         return timeouts.shutdown if chosen else min(_SHUTDOWN, timeouts.collective)
 

@@ -35,14 +35,14 @@ _SHM = "/dev/shm"
 
 
 def checks(request: Request) -> list[Check]:
-    ranks = request.workers_per_node
+    ranks = request.workers.per_node
     judges: dict[str, Callable[[], CheckResult]] = {
         "open-files": functools.partial(open_files, ranks),
         "processes": functools.partial(threads, ranks),
         "locked-memory": locked_memory,
         "file-size": functools.partial(file_size, request),
         "shared-memory": shared_memory,
-        "memory": functools.partial(free_memory, ranks, request.diagnosis.memory_limit),
+        "memory": functools.partial(free_memory, ranks, request.memory.limit),
     }
     fix = "check that /proc, /sys and /dev/shm are mounted and can be read"
     found = [Check(name, _as_body(judge), fix) for name, judge in judges.items()]
@@ -107,7 +107,7 @@ def file_size(request: Request) -> CheckResult:
     if most == resource.RLIM_INFINITY:
         return ok(name, "no limit")
     summary = f"the limit is {format_size(most)}, which a checkpoint's files may pass"
-    if request.checkpoints.snapshot_memory != 0:
+    if request.snapshot.memory != 0:
         summary += "; a snapshot is a sparse file of several TiB"
     return warning(name, summary, _raise(resource.RLIMIT_FSIZE, "f", "fsize", None))
 

@@ -39,8 +39,8 @@ _FIX_REMOTE = (
 
 
 def checks(request: Request) -> list[Check]:
-    limit, url = min(_LIMIT, request.timeouts.checkpoint), request.checkpoints.url
-    run_dir = os.path.abspath(request.run_dir)
+    limit, url = min(_LIMIT, request.timeouts.checkpoint), request.checkpoint.url
+    run_dir = os.path.abspath(request.run.dir)
     fix = _FIX_REMOTE if "://" in url else _fix_local("checkpoint.url")
     return [
         Check(

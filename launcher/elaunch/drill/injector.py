@@ -137,7 +137,7 @@ class DrilledJob(Job):
 
     def _settle_in(self, fault: Fault) -> None:
         """Until the run is as ready as a real one, which is seldom hit in its first seconds."""
-        root, page = open_folder(self._run.checkpoints.url), self._link.page
+        root, page = open_folder(self._run.checkpoint.url), self._link.page
 
         def is_saved() -> bool:
             return max([page.snapshot_step, *step_folders.committed_steps(root)]) > fault.save_step

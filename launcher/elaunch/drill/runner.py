@@ -89,10 +89,10 @@ class Drill:
         assert ran
         for_hang = self._hang_settings(ran.longest_step) if "hang" in self._options.faults else []
         request = self._request
-        warm = request.restarts.warm and request.target[0] != PROGRAM
+        warm = request.restart.warm and request.target[0] != PROGRAM
         for kind in self._options.faults:
             fault = choose_fault(
-                kind, self._options.seed, request.workers_per_node, undisturbed, warm
+                kind, self._options.seed, request.workers.per_node, undisturbed, warm
             )
             found = self._launch(kind, fault, *for_hang * (kind == "hang"))
             trial = evaluation.trial_of(fault, found, undisturbed)
@@ -203,9 +203,9 @@ def _difference(reference: RunRecord, other: RunRecord) -> StateDifference | Non
 
 
 def _starting_step(request: Request) -> int:
-    if not request.checkpoints.start_from:
+    if not request.checkpoint.start_from:
         return 0
-    source = open_folder(request.checkpoints.start_from)
+    source = open_folder(request.checkpoint.start_from)
     try:
         newest = step_folders.newest_manifest(source) or manifest.read(source)
     except CheckpointError as error:

@@ -84,7 +84,7 @@ class Children:
                 module,
                 [theirs],
                 words,
-                self._plan.workers.signals,
+                self._plan.run.signals,
                 self._log,
                 env=environment,
                 cwd=self._plan.node_dir,

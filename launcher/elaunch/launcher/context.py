@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ from elaunch.protocol.entries import Ended, Entry, Notice
 from elaunch.protocol.events import Output
 from elaunch.protocol.exit_codes import ending, stopped_by
 from elaunch.protocol.plan import LaunchPlan, RunConfig
+from elaunch.protocol.text import encodable
 from elaunch.system import processes, run_folder
 from elaunch.system.channel import readable
 from elaunch.system.helpers import make_node_dir
@@ -46,7 +48,7 @@ class LauncherContext:
     def __init__(self, request: Request, display: Display) -> None:
         self.request, self.display = request, display
         self.stopping: int | None = None  # by this signal
-        self._wanted = set(request.workers.signals)
+        self._wanted = set(request.run.signals)
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup ignores it, and means it
             self._wanted.discard(signal.SIGHUP)
         self._signals: socket.socket | None = None
@@ -96,37 +98,40 @@ class LauncherContext:
         return Notice("stopping")
 
     def open_log(self) -> Path:
-        log = self.request.run_dir / run_folder.LAUNCHER_LOG
+        log = self.request.run.dir / run_folder.LAUNCHER_LOG
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.touch()
         except OSError as error:
-            raise resume.unwritable(self.request.run_dir, error) from None
+            raise resume.unwritable(self.request.run.dir, error) from None
         return log
 
     def plan(self, run_id: str, generation: int, first_attempt: int) -> LaunchPlan:
         request = self.request
         run = RunConfig(
             run_id,
-            os.path.abspath(request.run_dir),
+            os.path.abspath(request.run.dir),
             generation,
             request.experiment,
             request.timeouts,
-            request.checkpoints,
-            request.replay,
+            request.checkpoint,
+            request.snapshot,
+            request.run.replay,
             os.getpid(),
-            request.resume,
+            request.run.resume,
             time.time(),
-            signals=request.workers.signals,
+            signals=request.run.signals,
             defaults=request.defaults,
         )
+        watched_folders = (run.dir, os.getcwd(), tempfile.gettempdir(), "/dev/shm")
         return LaunchPlan(
             run,
-            request.restarts,
-            request.diagnosis,
-            request.workers_per_node,
             request.workers,
+            request.restart,
+            request.memory,
             request.logs,
+            request.command,
+            tuple(map(encodable, watched_folders)),
             first_attempt,
             make_node_dir(),
             request.nodes,

@@ -198,15 +198,10 @@ class _Follower:
             hint = ", or set nodes.strict=false if they differ on purpose"
             found = differences(job_spec.experiment, request.experiment, request.defaults)
             _require_same("experiment", found, hint)
-        ours = own.run.checkpoints
-        # Snapshots are taken on all nodes or on none, but each may have its own budget.
-        both = 0 not in (ours.snapshot_memory, theirs.checkpoints.snapshot_memory)
-        checkpoints = replace(
-            theirs.checkpoints,
-            url=ours.url,
-            start_from=ours.start_from,
-            snapshot_memory=(ours if both else theirs.checkpoints).snapshot_memory,
-        )
+        ours = own.checkpoint
+        checkpoint = replace(theirs.checkpoint, url=ours.url, start_from=ours.start_from)
+        # Snapshots are taken on all nodes or on none, but each node may have its own budget.
+        both_take_snapshots = 0 not in (own.snapshot.memory, theirs.snapshot.memory)
         unshared = unshared_reason(ours.url, theirs.generation, job_spec.claim)
         self._generation = theirs.generation
         run = replace(
@@ -215,7 +210,8 @@ class _Follower:
             head_dir=theirs.dir,
             launcher_pid=own.run.launcher_pid,
             signals=own.run.signals,
-            checkpoints=checkpoints,
+            checkpoint=checkpoint,
+            snapshot=own.snapshot if both_take_snapshots else theirs.snapshot,
             unshared=unshared,
         )
         name = f"{socket.gethostname()} {self._meeting.rank}"
@@ -227,7 +223,7 @@ class _Follower:
             return
         self._looked = time.monotonic()
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
-            if word := fencing.read_end_record(open_folder(self._own.run.checkpoints.url)):
+            if word := fencing.read_end_record(open_folder(self._own.run.checkpoint.url)):
                 left = msgspec.json.decode(word, type=HeadEndRecord)
                 # A node that came too late knows no generation.
                 if left.generation == self._generation or left.time > self._own.run.launched:

@@ -45,9 +45,9 @@ def lead(context: LauncherContext, post: HeadLock | None) -> Ended:
     """`post` is where other nodes may join. The end has been shown by the time this returns."""
     request = context.request
     with contextlib.ExitStack() as holding:
-        holding.callback(os.close, resume.lock_run_dir(request.run_dir))
+        holding.callback(os.close, resume.lock_run_dir(request.run.dir))
         # Before the takeover, so that a busy port changes nothing.
-        monitoring = Monitoring(request.monitoring, request.run_dir, request.timeouts.collective)
+        monitoring = Monitoring(request.monitor, request.run.dir, request.timeouts.collective)
         holding.callback(monitoring.close)
         takeover = _take_over_when_possible(context)
         monitoring.load_journal()
@@ -66,7 +66,7 @@ def _take_over_when_possible(context: LauncherContext) -> resume.Takeover:
             if since is None:
                 since, text = time.monotonic(), f"waiting for the store: {down}"
                 context.display.show(entries.Notice(text, warning=True))
-            if time.monotonic() - since > context.request.checkpoints.max_outage:
+            if time.monotonic() - since > context.request.checkpoint.max_outage:
                 raise
         if came := context.wait([])[1]:
             raise context.stopped_at_once(came[0])
@@ -84,10 +84,10 @@ class _Head:
         self._request, self._display, request = context.request, context.display, context.request
         self._monitoring, self._log = monitoring, context.open_log()
         try:
-            (request.run_dir / run_folder.CONFIG).write_text(request.config_yaml, "utf-8")
+            (request.run.dir / run_folder.CONFIG).write_text(request.config_yaml, "utf-8")
             self._recorder = JournalRecorder(request, self._warn)
         except OSError as error:
-            raise resume.unwritable(request.run_dir, error) from None
+            raise resume.unwritable(request.run.dir, error) from None
         self._has_attempt = False
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ class _Head:
         self._record(ended)
         if self._post and ended.exit_code != PREEMPTED:
             self._leave_word(plan, ended)
-        if self._request.resume == "never" and ended.state != "finished":
+        if self._request.run.resume == "never" and ended.state != "finished":
             self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
         return ended
 
@@ -136,8 +136,8 @@ class _Head:
         assert request.meeting
         member = NodeIdentity(f"{socket.gethostname()} 0", request.meeting.rank)
         # The other nodes have URLs of their own, and this one may hold a password.
-        shown = replace(plan.run.checkpoints, url=redact(plan.run.checkpoints.url), start_from=None)
-        run = replace(plan.run, checkpoints=shown)
+        shown = replace(plan.checkpoint, url=redact(plan.checkpoint.url), start_from=None)
+        run = replace(plan.run, checkpoint=shown)
         job_spec = JobSpec(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
         plan = replace(plan, member=member, address=post.address)
         return SupervisorConfig(plan, request.needs_store, hosting=(post.port, job_spec))
@@ -153,12 +153,12 @@ class _Head:
         self._record(
             entries.Launched(
                 run.id,
-                self._request.name,
+                self._request.run.name,
                 socket.gethostname(),
                 os.getpid(),
                 run.generation,
                 self._request.experiment,
-                redact(run.checkpoints.url),
+                redact(run.checkpoint.url),
                 self._takeover.step,
                 plan.control_socket,
             )
@@ -225,12 +225,12 @@ class _Head:
         """A node that is cut off would otherwise wait for a head that will not come."""
         shown = replace(ended, reason=redact(encodable(ended.reason)))
         with contextlib.suppress(CheckpointError):
-            root = open_folder(plan.run.checkpoints.url)
+            root = open_folder(plan.checkpoint.url)
             word = HeadEndRecord(plan.run.generation, time.time(), shown)
             fencing.write_end_record(root, plan.run.generation, msgspec.json.encode(word))
 
     def _keep_stacks(self, attempt: int, text: str) -> None:
-        path = self._request.run_dir / entries.stacks_file(attempt)
+        path = self._request.run.dir / entries.stacks_file(attempt)
         with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(redact(encodable(text)) + "\n", "utf-8")

@@ -17,7 +17,7 @@ class JournalRecorder:
     def __init__(self, request: Request, warn: Callable[[str], None]) -> None:
         """Raises OSError if the run folder cannot be written."""
         self._request, self._warn = request, warn
-        self._journal = jsonl.SegmentWriter(request.run_dir)
+        self._journal = jsonl.SegmentWriter(request.run.dir)
         self._mirroring: mirror_writer.MirrorWriter | None = None
         self._thinning = MetricThinner()
         self._failed = False
@@ -30,7 +30,7 @@ class JournalRecorder:
             if not self._failed:
                 self._warn(f"the journal cannot be written: {error.strerror}; training goes on")
             self._failed = True
-        run_dir, url = self._request.run_dir, self._request.checkpoints.url
+        run_dir, url = self._request.run.dir, self._request.checkpoint.url
         if isinstance(line.entry, entries.Launched) and mirror_writer.is_needed(run_dir, url):
             self._mirroring = mirror_writer.MirrorWriter(run_dir, open_folder(url), redact(url))
         elif self._mirroring and isinstance(line.entry, _URGENT):

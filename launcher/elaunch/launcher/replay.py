@@ -16,18 +16,18 @@ from elaunch.system import run_folder
 
 
 def replay_of(request: Request) -> Request:
-    step, settings = request.replay, request.checkpoints
+    step, settings = request.run.replay, request.checkpoint
     assert step is not None
     try:
         stored = step_folders.committed_steps(open_folder(settings.url))
     except CheckpointError as error:
         raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
-    before = status.read(request.run_dir)
+    before = status.read(request.run.dir)
     failed_at = [incident.step for _, incident in before.incidents if incident.kind != "preempted"]
     # Otherwise the loop might end first, and what follows it would overwrite the run's results.
     if step not in failed_at and step >= max([before.step, *stored]):
         raise UsageError(
-            f"run.replay={step}, but the run in {request.run_dir} never ran that step. Give the "
+            f"run.replay={step}, but the run in {request.run.dir} never ran that step. Give the "
             "run's own command and one of its steps; only a job.steps loop can be replayed"
         )
     earlier = [each for each in stored if each <= step]
@@ -39,16 +39,14 @@ def replay_of(request: Request) -> Request:
     source = settings.start_from
     if earlier:
         source = f"{settings.url.rstrip('/')}/{step_folders.step_name(earlier[-1])}"
-    run_dir = request.run_dir / "replays" / str(step)
+    run_dir = request.run.dir / "replays" / str(step)
     url = os.path.abspath(run_dir / run_folder.CHECKPOINTS)
     return dataclasses.replace(
         request,
-        run_dir=run_dir,
-        resume="always",
-        restarts=plan.RestartConfig(
-            0, request.restarts.reset_after, skipped=frozenset(before.skipped)
+        run=dataclasses.replace(request.run, dir=run_dir, resume="always"),
+        restart=plan.RestartConfig(
+            0, request.restart.reset_after, skipped=frozenset(before.skipped)
         ),
-        checkpoints=msgspec.structs.replace(
-            settings, url=url, start_from=source, snapshot_memory=0
-        ),
+        checkpoint=msgspec.structs.replace(settings, url=url, start_from=source),
+        snapshot=plan.SnapshotConfig(memory=0),
     )

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from elaunch.checkpoint.storage import is_local
-from elaunch.config import cause_files, monitoring, overrides, parsing, recipes, settings
+from elaunch.config import cause_files, monitoring, overrides, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.config.experiment import digest
 from elaunch.forkserver.spawning import PROGRAM
@@ -31,104 +30,103 @@ _LINE_PREFIX = "[${role_name}${local_rank}]:"
 
 
 @dataclass(frozen=True)
-class Request:
+class RunOptions:
+    """The `run` settings."""
+
     name: str
-    run_dir: Path  # as the user gave it
+    dir: Path  # as the user gave it
     resume: str
-    target: list[str]  # see `targets`
-    variables: dict[str, str]  # for the ranks
-    experiment: dict[str, str]
-    workers_per_node: int
-    workers: plan.WorkerConfig
-    logs: plan.LogConfig
-    restarts: plan.RestartConfig
-    timeouts: plan.TimeoutConfig
-    checkpoints: plan.CheckpointConfig
-    diagnosis: plan.DiagnosisConfig
     replay: int | None
-    config_yaml: str
-    notices: list[str]
+    signals: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A launch that has been checked but not started. Each group of settings keeps its name."""
+
+    run: RunOptions
+    workers: plan.WorkerConfig
     nodes: plan.NodeConfig
-    hardware: plan.Hardware
     meeting: placement.JoinSettings | None
     cluster: ExternalCluster | None
-    fixed: dict[str, str]  # what all nodes must have alike, beside the experiment
+    restart: plan.RestartConfig
+    timeouts: plan.TimeoutConfig
+    checkpoint: plan.CheckpointConfig
+    snapshot: plan.SnapshotConfig
+    memory: plan.MemoryConfig
+    logs: plan.LogConfig
+    monitor: MonitoringConfig
+    target: list[str]  # see `targets`
+    variables: dict[str, str]  # for the ranks' environment
+    command: tuple[str, str]  # see `LaunchPlan.command`
+    experiment: dict[str, str]
+    config_yaml: str
+    notices: list[str]
+    hardware: plan.Hardware
+    fixed: dict[str, str]  # what must be equal on all nodes, besides the experiment
     needs_store: bool  # it is known that the ranks will use checkpoint.url
-    waits_for_store: bool  # even for one that this run folder has never used
-    monitoring: MonitoringConfig
     defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
     """`script` is the script's path and its arguments, or empty. `options` came before it.
 
-    It `runs` as a script, a module or a program.
+    `runs` says what kind of thing the script is: "script", "module" or "program".
     """
-    given, recipe = config.settings, config.recipe
+    given, parsed, recipe = config.settings, config.parsed, config.recipe
     target = target_of(recipe, script, runs)
     name = given.run.name or _of_task(recipe.name if recipe else _name(script[0], runs))
     hardware = plan.Hardware() if given.cluster.address else accelerators.survey(os.environ)
-    workers = resources.workers_per_node(given, hardware, recipe is not None)
-    prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
+    per_node = resources.workers_per_node(config, hardware)
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
     if not is_local(given.run.dir or name):
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
-    url = _absolute(given.checkpoint.url or str(run_dir / run_folder.CHECKPOINTS))
-    start_from = _absolute(given.checkpoint.start_from) if given.checkpoint.start_from else None
-    logs = parsing.logs(given, prefix)
-    texts = [name, os.path.abspath(run_dir), url, start_from, given.workers.role, given.nodes.id]
-    for text in (*texts, prefix, logs.dir, *logs.duplicates[0], *logs.duplicates[1]):
-        if text and encodable(text) != text:
-            raise UsageError(f"{encodable(text)} is not valid UTF-8; choose another name")
-    variables = preload_variables(given.memory.allocator)
+    run = RunOptions(name, run_dir, given.run.resume, given.run.replay, parsed.run_signals)
+    checkpoint = _checkpoint(parsed.checkpoint, run_dir)
+    prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
+    _require_utf8(name, os.path.abspath(run_dir), checkpoint.url, checkpoint.start_from)
+    _require_utf8(given.workers.role, given.nodes.id, prefix, parsed.logs.dir)
+    _require_utf8(*parsed.logs.duplicate_stdout, *parsed.logs.duplicate_stderr)
+    variables = preload_variables(parsed.memory.allocator)
     if recipe:
         variables[plan.RECIPE_VARIABLE] = json.dumps(recipe.settings, default=str)
     meeting = placement.meeting_of(given)
     if meeting and meeting.is_on_one_host and "OMP_NUM_THREADS" not in os.environ:
         variables["OMP_NUM_THREADS"] = "1"  # as for several workers of one node
-    if cluster := placement.cluster_of(given, workers, run_dir, url):
+    if cluster := placement.cluster_of(given, per_node, run_dir, checkpoint.url):
         target = placement.target_on(cluster, target)
         variables = placement.variables_to_send(given) | variables
     alone = not (meeting or cluster)
-    nodes = parsing.lone_node(given, config.overridden) if alone else parsing.nodes(given)
+    nodes = _single_node(config) if alone else parsed.nodes
     nodes, device_notices = resources.fit_nodes(given, hardware, nodes)
+    devices = resources.own_devices(given, hardware, per_node)
     has_gpus = resources.has_gpus(hardware)
-    fixed = {
-        "workers.per_node": workers,
-        "nodes.id": given.nodes.id,
-        "run.replay": given.run.replay,
-    }
+    fixed = {"workers.per_node": per_node, "nodes.id": nodes.id, "run.replay": run.replay}
     fixed["recipe.steps"] = recipe.settings.get("steps") if recipe else None
     request = Request(
-        name=name,
-        run_dir=run_dir,
-        resume=parsing.resume_mode(given),
-        target=target,
-        variables=variables,
-        experiment=_experiment(recipe, script, runs),
-        workers_per_node=workers,
+        run=run,
         workers=plan.WorkerConfig(
-            given.workers.role,
-            given.nodes.id,
-            resources.own_devices(given, hardware, workers),
-            parsing.stop_signals(given),
+            per_node, given.workers.role, given.workers.virtual_local_rank, devices
         ),
-        logs=logs,
-        restarts=_restarts(given, bool(cluster or (meeting and has_gpus))),
-        timeouts=parsing.timeouts(given, config.overridden),
-        checkpoints=parsing.checkpoints(given, url, start_from),
-        diagnosis=_diagnosis(given, run_dir, options, script),
-        replay=given.run.replay,
-        config_yaml=redact(to_yaml(given)),
-        notices=[*_notices(given, target, runs, alone), *device_notices],
         nodes=nodes,
-        hardware=hardware,
         meeting=meeting,
         cluster=cluster,
+        restart=_restart(parsed.restart, bool(cluster or (meeting and has_gpus))),
+        timeouts=parsed.timeouts,
+        checkpoint=checkpoint,
+        snapshot=parsed.snapshot,
+        memory=parsed.memory,
+        logs=_logs(config, prefix),
+        monitor=_monitor(config, meeting),
+        target=target,
+        variables=variables,
+        command=_command(options, script),
+        experiment=_experiment(recipe, script, runs),
+        config_yaml=redact(to_yaml(given)),
+        notices=[*_notices(given, target, runs, alone), *device_notices],
+        hardware=hardware,
         fixed={key: _fact(value) for key, value in fixed.items() if value is not None},
         needs_store=bool(given.checkpoint.url or recipe),
-        waits_for_store=given.checkpoint.wait_at_launch,
-        monitoring=_monitoring(given, meeting),
     )
     if recipe:
         recipes.check(recipe)
@@ -137,45 +135,56 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     return request
 
 
-def _diagnosis(
-    given: settings.Settings, run_dir: Path, options: list[str], script: list[str]
-) -> plan.DiagnosisConfig:
-    causes = Path(os.path.expanduser(given.logs.causes)) if given.logs.causes else None
-    folders = (os.path.abspath(run_dir), os.getcwd(), tempfile.gettempdir(), "/dev/shm")
-    # A replay has no monitoring, and its command must not give the webhook away.
+def _require_utf8(*texts: str | None) -> None:
+    for text in texts:
+        if text and encodable(text) != text:
+            raise UsageError(f"{encodable(text)} is not valid UTF-8; choose another name")
+
+
+def _checkpoint(checkpoint: plan.CheckpointConfig, run_dir: Path) -> plan.CheckpointConfig:
+    url = _absolute(checkpoint.url or str(run_dir / run_folder.CHECKPOINTS))
+    start_from = _absolute(checkpoint.start_from) if checkpoint.start_from else None
+    return msgspec.structs.replace(checkpoint, url=url, start_from=start_from)
+
+
+def _single_node(config: Config) -> plan.NodeConfig:
+    """nodes.silence is long by default: no network can cut off the only node, and giving that
+    node up would lose its snapshots.
+    """
+    nodes = config.parsed.nodes
+    is_default = config.settings.nodes.silence == settings.NodeSettings.silence
+    if is_default and "nodes.silence" not in config.overridden:
+        return plan.NodeConfig(id=nodes.id)
+    return plan.NodeConfig(silence=nodes.silence, id=nodes.id)
+
+
+def _logs(config: Config, prefix: str) -> plan.LogConfig:
+    logs, file = config.parsed.logs, config.settings.logs.causes
+    causes = cause_files.load(Path(os.path.expanduser(file)) if file else None)
+    extra = tuple(encodable(os.path.abspath(os.path.expanduser(path))) for path in logs.extra)
+    return msgspec.structs.replace(logs, extra=extra, causes=causes, prefix=prefix)
+
+
+def _command(options: list[str], script: list[str]) -> tuple[str, str]:
+    # A replay has no monitoring, and its command must not reveal the webhook's URL.
     kept = (word for word in options if not overrides.key_of(word).startswith("monitor."))
     before = ["elaunch", *(word for word in kept if word != "--")]
     after = ["--"] * ("--" in options) + script
-    return plan.DiagnosisConfig(
-        causes=cause_files.load(causes),
-        side_logs=tuple(
-            encodable(os.path.abspath(os.path.expanduser(p))) for p in given.logs.extra
-        ),
-        log_size=parsing.log_size(given),
-        memory_limit=parsing.memory_limit(given),
-        folders=tuple(map(encodable, folders)),
-        command=(encodable(shlex.join(before)), encodable(shlex.join(after))),
-    )
+    return encodable(shlex.join(before)), encodable(shlex.join(after))
 
 
-def _monitoring(
-    given: settings.Settings, meeting: placement.JoinSettings | None
-) -> MonitoringConfig:
-    """None for a replay, which would pass for its run, or for a node that cannot be the head."""
-    if given.run.replay is not None or (meeting and meeting.rank):
+def _monitor(config: Config, meeting: placement.JoinSettings | None) -> MonitoringConfig:
+    """Off for a replay, which would be mistaken for its run, and for a node that is never head."""
+    if config.settings.run.replay is not None or (meeting and meeting.rank):
         return MonitoringConfig()
-    return MonitoringConfig(
-        monitoring.listen_address(given.monitor),
-        monitoring.tensorboard_folder(given.monitor),
-        monitoring.webhook_url(given.monitor),
-    )
+    monitor = config.parsed.monitor
+    return MonitoringConfig(monitor.listen, monitor.tensorboard, monitoring.webhook_url(monitor))
 
 
-def _restarts(given: settings.Settings, gpus_afar: bool) -> plan.RestartConfig:
-    """XLA tunes its GPU kernels on all nodes together, so none may have a program cached alone."""
-    restarts = parsing.restarts(given)
-    no_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ or gpus_afar
-    return msgspec.structs.replace(restarts, compile_cache=False) if no_cache else restarts
+def _restart(restart: plan.RestartConfig, has_remote_gpus: bool) -> plan.RestartConfig:
+    """XLA tunes GPU kernels on all nodes together, so no node may use a cache of its own."""
+    no_cache = "JAX_COMPILATION_CACHE_DIR" in os.environ or has_remote_gpus
+    return msgspec.structs.replace(restart, compile_cache=False) if no_cache else restart
 
 
 def _name(script: str, runs: str) -> str:

@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from elaunch.config import parsing
+from elaunch.config.compose import Config
 from elaunch.config.settings import Settings
 from elaunch.protocol import plan
 from elaunch.protocol.errors import UsageError
@@ -17,11 +17,11 @@ def has_gpus(hardware: plan.Hardware) -> bool:
     return hardware.devices > 0 and accelerators.named(hardware.accelerator).ray_resource == "GPU"
 
 
-def workers_per_node(given: Settings, hardware: plan.Hardware, is_recipe: bool) -> int:
-    wanted = parsing.workers_per_node(given)
+def workers_per_node(config: Config, hardware: plan.Hardware) -> int:
+    given, wanted = config.settings, config.parsed.workers_per_node
     if isinstance(wanted, int):
         return wanted
-    if wanted is None and not is_recipe:
+    if wanted is None and not config.recipe:
         return 1
     if given.cluster.address:
         return _workers_on_cluster(given, wanted)
@@ -49,10 +49,10 @@ def _workers_on_cluster(given: Settings, wanted: str | None) -> int:
     return 2
 
 
-def own_devices(given: Settings, hardware: plan.Hardware, workers: int) -> tuple[str, ...] | None:
+def own_devices(given: Settings, hardware: plan.Hardware, workers: int) -> tuple[str, ...]:
     """Of each local rank, if it is to see no other."""
     if not given.workers.virtual_local_rank:
-        return None
+        return ()
     selection = accelerators.named(hardware.accelerator).selection(hardware.variables)
     if selection is None:
         return tuple(map(str, range(workers)))
@@ -73,17 +73,17 @@ def fit_nodes(
     if given.cluster.address and given.cluster.tpus:
         hosts = None
         notices.append(f"each node reserves {count(given.cluster.tpus, 'TPU chip')} (cluster.tpus)")
-    if hosts is None and len(nodes.counts) > 1:
+    if hosts is None and len(nodes.allowed) > 1:
         raise UsageError(
             "a TPU slice needs all of its hosts, so the number of nodes cannot vary; give the "
             f"slice's number of hosts in --nnodes, or set {Tpu.hide} to leave the TPUs alone"
         )
-    if not hosts or nodes.counts == (hosts,):
+    if not hosts or nodes.allowed == (hosts,):
         return nodes, notices
     whole = f"this TPU slice has {count(hosts, 'host')}, and needs all of them"
-    if hosts in nodes.counts:
-        return replace(nodes, counts=(hosts,)), [*notices, f"{whole}, so the job runs on {hosts}"]
+    if hosts in nodes.allowed:
+        return replace(nodes, allowed=(hosts,)), [*notices, f"{whole}, so the job runs on {hosts}"]
     advice = f"{whole}; launch on each with --nnodes={hosts}, or set {accelerator.hide}"
-    if nodes.counts != (1,):
+    if nodes.allowed != (1,):
         raise UsageError(advice)
     return nodes, [*notices, advice]  # one node's script may well have no use for the TPU

@@ -59,42 +59,42 @@ def unwritable(run_dir: Path, error: OSError) -> UsageError:
 def take_over(request: Request) -> Takeover:
     """Refuses before it changes anything. The caller holds the lock."""
     try:
-        return _take_over(request, open_folder(request.checkpoints.url))
+        return _take_over(request, open_folder(request.checkpoint.url))
     except CheckpointError as error:
         kind = StoreDown if isinstance(error, StorageError) and _trusts_url(request) else UsageError
         raise kind(f"{error}. Check checkpoint.url, and your access to it") from None
     except OSError as error:
-        raise unwritable(request.run_dir, error) from None
+        raise unwritable(request.run.dir, error) from None
 
 
 def _trusts_url(request: Request) -> bool:
-    if request.waits_for_store:
+    if request.checkpoint.wait_at_launch:
         return True
-    launch = status.read(request.run_dir).launch
-    return launch is not None and launch.checkpoint_url == redact(request.checkpoints.url)
+    launch = status.read(request.run.dir).launch
+    return launch is not None and launch.checkpoint_url == redact(request.checkpoint.url)
 
 
 def refuse_another_experiment(request: Request) -> None:
     """As `take_over` would, for a node that only reads the store."""
     with contextlib.suppress(CheckpointError):
-        if request.resume == "auto":
-            _resumed_run(request, open_folder(request.checkpoints.url), [])
+        if request.run.resume == "auto":
+            _resumed_run(request, open_folder(request.checkpoint.url), [])
 
 
 def _take_over(request: Request, root: Folder) -> Takeover:
     notices: list[str] = []
-    before = status.read(request.run_dir)
-    steps = step_folders.committed_steps(root) if request.resume != "never" else []
+    before = status.read(request.run.dir)
+    steps = step_folders.committed_steps(root) if request.run.resume != "never" else []
     run_id = _resumed_run(request, root, notices) if steps else None
-    if start_from := request.checkpoints.start_from:
+    if start_from := request.checkpoint.start_from:
         if steps:
             notices.append("checkpoint.start_from is not used: checkpoint.url has checkpoints")
         else:
             _check_start_from(open_folder(start_from), root)
 
     generation = fencing.claim_generation(root)
-    if request.resume == "never":
-        notices += _set_aside(request.run_dir, root, generation)
+    if request.run.resume == "never":
+        notices += _set_aside(request.run.dir, root, generation)
         before = status.Status()
     if before.launch:
         if before.state in ("starting", "running", "dead"):
@@ -106,13 +106,13 @@ def _take_over(request: Request, root: Folder) -> Takeover:
         same = not _changes(before.launch.experiment, request)
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
-    if request.resume != "never" and mirror_writer.is_needed(
-        request.run_dir, request.checkpoints.url
+    if request.run.resume != "never" and mirror_writer.is_needed(
+        request.run.dir, request.checkpoint.url
     ):
-        known = jsonl.segments(request.run_dir)
+        known = jsonl.segments(request.run.dir)
         run_id = _adopt_mirror(request, root, run_id, notices)
-        if jsonl.segments(request.run_dir) != known:
-            before = status.read(request.run_dir)
+        if jsonl.segments(request.run.dir) != known:
+            before = status.read(request.run.dir)
     run_id, claim = run_id or secrets.token_hex(6), fencing.read_claim(root, generation) or b""
     return Takeover(run_id, generation, before.next_attempt, max(steps, default=0), notices, claim)
 
@@ -126,26 +126,26 @@ def _adopt_mirror(
         if newest and not _changes(newest.experiment, request):
             run_id = newest.run_id
         if run_id:
-            mirror_writer.fetch_missed_launches(request.run_dir, root, run_id)
+            mirror_writer.fetch_missed_launches(request.run.dir, root, run_id)
     except CheckpointError as error:
         notices.append(f"the journal of earlier launches was not read: {error}")
     return run_id
 
 
 def _require_consent_to_start_over(request: Request, before: status.Status, root: Folder) -> None:
-    if request.resume == "auto" and not request.checkpoints.start_from:
+    if request.run.resume == "auto" and not request.checkpoint.start_from:
         assert before.launch
         raise UsageError(
-            f"the run in {request.run_dir} stored step {before.good_step} in "
+            f"the run in {request.run.dir} stored step {before.good_step} in "
             f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url "
             "to resume it, or start over with run.resume=never or another run.name"
         )
 
 
 def _require_same_experiment(request: Request, then: dict[str, str], checkpoint: str) -> None:
-    if request.resume == "auto" and (changes := _changes(then, request)):
+    if request.run.resume == "auto" and (changes := _changes(then, request)):
         raise UsageError(
-            f"the run in {request.run_dir} is another experiment, and has saved {checkpoint}:\n"
+            f"the run in {request.run.dir} is another experiment, and has saved {checkpoint}:\n"
             f"  {changes}\nGive this one its own run.name and its own folder for checkpoints, or "
             "resume that one anyway with run.resume=always."
         )
@@ -158,7 +158,7 @@ def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | No
     then = newest.origin.experiment
     # Under torchrun nobody records the experiment.
     if then is not None and (changes := _changes(then, request)):
-        if request.resume == "auto":
+        if request.run.resume == "auto":
             raise UsageError(
                 f"{root} holds step {newest.step} of another experiment:\n  {changes}\n"
                 "Give this one its own run.name (or run.dir and checkpoint.url), resume that one "

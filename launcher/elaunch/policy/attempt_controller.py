@@ -30,7 +30,7 @@ def start_attempt(
 ) -> Attempt:
     """`earlier` counts the launch's attempts so far."""
     hosts = {ready.node: ready.host for ready in nodes}
-    attempt = Attempt(rules.first_attempt + earlier, hosts, rules.workers_per_node, now, now, now)
+    attempt = Attempt(rules.first_attempt + earlier, hosts, rules.workers.per_node, now, now, now)
     attempt.is_first = not earlier
     attempt.shares_store = not any(ready.member.unshared for ready in nodes)
     retry_plan, snapshot = recovery.retry_plan(), save_scheduler.begin_attempt(attempt, now)
@@ -82,7 +82,7 @@ class AttemptController:
             save_scheduler,
             out,
         )
-        self._watch = HangDetector(attempt, rules.timeouts, rules.diagnosis.causes)
+        self._watch = HangDetector(attempt, rules.timeouts, rules.logs.causes)
         self._attempt_health, self._history = AttemptHealth(attempt), HistoryRecorder(attempt)
         self._stored_before = save_scheduler.stored_step
         self._stacks_wanted = False
@@ -270,7 +270,7 @@ class AttemptController:
             self.kill(now)
         elif ruling.warning:
             attempt.suspected_since = attempt.active
-            incident = incident_of(attempt, ruling.warning, self._rules.diagnosis.causes)
+            incident = incident_of(attempt, ruling.warning, self._rules.logs.causes)
             stacks = events.Stacks(ruling.warning.stacks, attempt.number)
             self._out.add(stacks, entries.HangSuspected(incident))
 

@@ -69,7 +69,7 @@ class NodePool:
         self.awaited: set[int] = set()  # culprits' nodes that have not answered their check
         self.fit = 0
         self._devices = devices
-        self._counts, self._clustered, self._out = rules.nodes.counts, rules.clustered, out
+        self._counts, self._clustered, self._out = rules.nodes.allowed, rules.clustered, out
         self._past: dict[str, _Past] = collections.defaultdict(_Past)
         self._told: entries.Membership | None = None
         self._witnesses: collections.deque[int] = collections.deque(maxlen=_WITNESSES)

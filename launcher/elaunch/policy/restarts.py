@@ -14,7 +14,7 @@ from elaunch.protocol.diagnostics import HOST_OOM
 from elaunch.protocol.entries import Entry
 from elaunch.protocol.events import Stage
 from elaunch.protocol.exit_codes import ending
-from elaunch.protocol.plan import DiagnosisConfig, RestartConfig, RetryPlan
+from elaunch.protocol.plan import LogConfig, RestartConfig, RetryPlan
 from elaunch.protocol.text import count, format_ranks
 
 API_RESTARTS = 10
@@ -87,7 +87,7 @@ class RepeatTracker:
     def __init__(self, settings: RestartConfig) -> None:
         self.count = 0
         self.skipped = settings.skipped
-        self._max_skips = settings.max_skips
+        self._max_skips = settings.max_skips if settings.on_repeat == "skip" else None
         self._last: tuple[Diagnosis, int] | None = None  # with the steps that were finished
 
     def note(self, case: Diagnosis, attempt: Attempt, got_going: bool) -> bool:
@@ -161,7 +161,8 @@ class RestartPolicy:
     def __init__(
         self,
         restarts: RestartConfig,
-        diagnosis: DiagnosisConfig,
+        logs: LogConfig,
+        command: tuple[str, str],
         replay: int | None,
         devices: DeviceUse,
     ) -> None:
@@ -172,7 +173,7 @@ class RestartPolicy:
         self.reason = "the launch"  # for the next attempt
         self.setback: LastFailure | None = None
         self.after_oom = False  # the last failure was the host's memory running out
-        self._diagnosis, self._replay = diagnosis, replay
+        self._logs, self._command, self._replay = logs, command, replay
 
     def retry_plan(self) -> RetryPlan:
         if self._replay is None:
@@ -181,7 +182,7 @@ class RestartPolicy:
 
     def after(self, attempt: Attempt, case: Diagnosis, good_step: int, now: float) -> list[Entry]:
         """The last entry is `Ended` if there is to be no next attempt."""
-        incident = incident_of(attempt, case, self._diagnosis.causes)
+        incident = incident_of(attempt, case, self._logs.causes)
         self.reason, self.setback = case.summary, LastFailure(attempt.step(), attempt.ending_since)
         self.after_oom = HOST_OOM in incident.causes
         if case.exit_code is not None:
@@ -216,7 +217,7 @@ class RestartPolicy:
         step, failures = case.step, self.repeats.count
         if step is None or not case.in_step:
             return [incident, ending("failed", self.repeats.refusal(None))]
-        before, after = self._diagnosis.command
+        before, after = self._command
         replay = f"{before} run.replay={step} {after}".rstrip()
         rows = rows_of(attempt, case)
         evidence = "\n\n".join(filter(None, [incident.evidence, rows]))

@@ -55,8 +55,10 @@ class Policy:
     def __init__(self, rules: PolicySettings) -> None:
         self.ended = False
         self._rules, self._out = rules, Outbox()
-        self._devices = devices = DeviceUse(rules.workers_per_node)
-        self._recovery = RestartPolicy(rules.restarts, rules.diagnosis, rules.replay, devices)
+        self._devices = devices = DeviceUse(rules.workers.per_node)
+        self._recovery = RestartPolicy(
+            rules.restart, rules.logs, rules.command, rules.replay, devices
+        )
         self._save_scheduler, self._node_pool = (
             SaveScheduler(rules, self._out),
             NodePool(rules, self._out, devices),
@@ -141,7 +143,7 @@ class Policy:
         elif isinstance(event, events.HealthReport):
             self._may_start |= event.node in node_pool.awaited
             node_pool.hear_checked(event, now)
-            self._may_start |= node_pool.fit == self._rules.nodes.counts[-1]
+            self._may_start |= node_pool.fit == self._rules.nodes.allowed[-1]
         elif isinstance(event, events.SnapshotEvent):
             self._hear_of_snapshot(event, now)
         elif (
@@ -153,7 +155,7 @@ class Policy:
                 case events.RankReport(message=events.ActionRequest(action=Action.PAUSE)):
                     self._let_go(events.NodeDraining(event.node), now)
                 case events.RankReport(message=events.WorldSizeBounds() as bounded):
-                    self._out.warn_once(node_pool.bound(bounded, self._rules.workers_per_node))
+                    self._out.warn_once(node_pool.bound(bounded, self._rules.workers.per_node))
                 case events.RankReport(message=events.AcceleratorStarted(framework=framework)):
                     self._devices.hear_accelerated(controller.attempt, event.rank, framework)
             controller.hear(event, now)
@@ -240,7 +242,7 @@ class Policy:
         ):
             refusal = entries.Ended("failed", BAD_INPUT, why)
             if latest is None and (
-                self._rules.nodes.counts[0] > 1 or len(self._node_pool.nodes) == 1
+                self._rules.nodes.allowed[0] > 1 or len(self._node_pool.nodes) == 1
             ):
                 self._end(refusal, now)
             else:
@@ -301,7 +303,7 @@ class Policy:
         if self._enough_since is None:
             self._enough_since = now
         gathering = self._latest is None and now < self._enough_since + self._rules.nodes.gather
-        if gathering and len(chosen) < self._rules.nodes.counts[-1]:
+        if gathering and len(chosen) < self._rules.nodes.allowed[-1]:
             return
         # What these nodes cannot put together may yet come to them by way of the store.
         if save_scheduler.snapshot_step(set(chosen)) is None:
@@ -359,7 +361,7 @@ class Policy:
     def _conclude(self, controller: AttemptController, now: float) -> None:
         self._controller, self._may_start = None, True
         attempt, budget = controller.attempt, self._recovery.budget
-        causes = self._rules.diagnosis.causes
+        causes = self._rules.logs.causes
         controller.record_progress(now)
         if attempt.attempt_times:
             lasted = round(attempt.ending_since - attempt.started, 4)

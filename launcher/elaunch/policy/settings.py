@@ -1,25 +1,29 @@
-"""The settings that the policy goes by."""
+"""The settings that the policy reads, under the names that they have on the command line."""
 
 from dataclasses import dataclass
 
 from elaunch.protocol.plan import (
     CheckpointConfig,
-    DiagnosisConfig,
+    LogConfig,
     NodeConfig,
     RestartConfig,
+    SnapshotConfig,
     TimeoutConfig,
+    WorkerConfig,
 )
 
 
 @dataclass(frozen=True)
 class PolicySettings:
-    restarts: RestartConfig
+    restart: RestartConfig
     timeouts: TimeoutConfig
-    checkpoints: CheckpointConfig
-    diagnosis: DiagnosisConfig
-    workers_per_node: int
+    checkpoint: CheckpointConfig
+    snapshot: SnapshotConfig
+    logs: LogConfig
+    workers: WorkerConfig
+    command: tuple[str, str]  # see `LaunchPlan.command`
     first_attempt: int = 0
-    replay: int | None = None
+    replay: int | None = None  # run.replay
     nodes: NodeConfig = NodeConfig()  # noqa: RUF009 (it is frozen)
     clustered: bool = False  # nodes may come and go
     needs_store: bool = False  # it is known from the start that the ranks use checkpoint.url

@@ -1,4 +1,8 @@
-"""A launch with every setting resolved, as it is handed to the supervisor, agents and ranks."""
+"""The resolved settings of a launch, as the supervisor, the agents and the ranks receive them.
+
+Each `...Config` is one group of settings and keeps the keys' names: the setting `memory.limit` is
+`plan.memory.limit`. Durations are in seconds, and sizes in bytes.
+"""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -15,8 +19,6 @@ LOOPBACK = "127.0.0.1"
 
 
 class TimeoutConfig(Struct, frozen=True):
-    """In seconds."""
-
     rendezvous: float
     first_step: float
     step: float
@@ -24,14 +26,20 @@ class TimeoutConfig(Struct, frozen=True):
     shutdown: float
     stuck: float
     collective: float
-    chosen: frozenset[str]  # the names of those that the user set
-    warn_only: bool
+    on_expiry: Literal["kill", "warn"]
+    chosen: frozenset[str]  # the names of the timeouts that the user set
+
+
+class CheckpointInterval(Struct, frozen=True):
+    """At most one field is set. With neither (`auto`), the interval follows the cost of a save."""
+
+    steps: int | None = None
+    seconds: float | None = None
 
 
 class CheckpointConfig(Struct, frozen=True):
     url: str
-    every_steps: int | None
-    every_seconds: float | None  # with neither, the cadence follows the cost
+    every: CheckpointInterval
     keep: int
     keep_every: int | None
     keep_best: str | None
@@ -39,25 +47,26 @@ class CheckpointConfig(Struct, frozen=True):
     max_outage: float
     start_from: str | None
     allow_non_finite: tuple[str, ...]
-    snapshot_memory: int | None = 0  # a node's budget; None: by the memory that is free
+    wait_at_launch: bool = False
+
+
+class SnapshotConfig(Struct, frozen=True):
+    memory: int | None = None  # a node's budget; None (`auto`) follows the free memory
+
+
+class MemoryConfig(Struct, frozen=True):
+    limit: int | None = None
+    allocator: str = "system"
 
 
 class RestartConfig(Struct, frozen=True):
-    max: int | None  # None: it depends on whether the script resumes itself
+    max: int | None  # None: it depends on whether the script calls `elaunch.init`
     reset_after: float
-    max_skips: int | None = None  # None: a repeated failure stops the run
-    skipped: frozenset[int] = frozenset()  # to begin with
+    on_repeat: Literal["stop", "skip"] = "stop"
+    max_skips: int = 0  # applies only with on_repeat=skip
     warm: bool = False
     compile_cache: bool = False
-
-
-class DiagnosisConfig(Struct, frozen=True):
-    causes: tuple[Cause, ...]
-    side_logs: tuple[str, ...]
-    log_size: int
-    memory_limit: int | None
-    folders: tuple[str, ...]  # whose free space is evidence
-    command: tuple[str, str]  # the launch for a shell, split where a further setting would go
+    skipped: frozenset[int] = frozenset()  # the steps that a replay skips from the start
 
 
 class StreamSelection(Struct, frozen=True):
@@ -71,30 +80,33 @@ class StreamSelection(Struct, frozen=True):
 
 
 class LogConfig(Struct, frozen=True):
-    """torchrun's ways with output."""
-
-    dir: str | None
-    redirects: StreamSelection
-    tee: StreamSelection
-    ranks: frozenset[int]  # the local ones that the console shows; if empty, all
-    duplicates: tuple[tuple[str, ...], tuple[str, ...]]  # what to look for in either stream
-    prefix: str  # a template
+    extra: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()  # the user's, then the packaged ones
+    max_size: int = 1 << 20
+    dir: str | None = None
+    redirects: StreamSelection = StreamSelection()
+    tee: StreamSelection = StreamSelection()
+    ranks: frozenset[int] = frozenset()  # the local ranks that the console shows; if empty, all
+    duplicate_stdout: tuple[str, ...] = ()
+    duplicate_stderr: tuple[str, ...] = ()
+    prefix: str = ""  # the template for the prefix of each line of a tee
 
 
 class WorkerConfig(Struct, frozen=True):
-    role: str
-    id: str | None
-    devices: tuple[str, ...] | None  # if each local rank is to see only its own
-    signals: tuple[int, ...]  # that stop the run
+    per_node: int
+    role: str = "default"
+    virtual_local_rank: bool = False
+    devices: tuple[str, ...] = ()  # with virtual_local_rank, the device of each local rank
 
 
 class NodeConfig(Struct, frozen=True):
-    """The times are in seconds."""
+    """The `nodes` settings that all nodes share. The others are in `JoinSettings`."""
 
-    counts: tuple[int, ...] = (1,)  # that the job can run on, the lowest first
+    allowed: tuple[int, ...] = (1,)  # the node counts from nodes.min to nodes.max, lowest first
     gather: float = 0.0
     wait: float = 1800.0
     silence: float = 600.0
+    id: str | None = None
 
     @property
     def lease(self) -> float:
@@ -104,7 +116,7 @@ class NodeConfig(Struct, frozen=True):
     @property
     def report_interval(self) -> float:
         """Each report costs the supervisor a call through Ray."""
-        return max(0.25, min(self.counts[-1] / 1000, self.silence / 4))
+        return max(0.25, min(self.allowed[-1] / 1000, self.silence / 4))
 
 
 class Hardware(Struct, frozen=True):
@@ -144,7 +156,8 @@ class RunConfig(Struct, frozen=True):
     generation: int
     experiment: dict[str, str] | None
     timeouts: TimeoutConfig
-    checkpoints: CheckpointConfig
+    checkpoint: CheckpointConfig
+    snapshot: SnapshotConfig = SnapshotConfig()
     replay: int | None = None
     launcher_pid: int = 0
     resume: str = "auto"
@@ -182,17 +195,31 @@ class StandaloneConfig(Struct, frozen=True):
 
 class LaunchPlan(Struct, frozen=True):
     run: RunConfig
-    restarts: RestartConfig
-    diagnosis: DiagnosisConfig
-    workers_per_node: int
     workers: WorkerConfig
+    restart: RestartConfig
+    memory: MemoryConfig
     logs: LogConfig
+    command: tuple[str, str]  # the launch as shell text, split where a further setting would go
+    watched_folders: tuple[str, ...]  # a lack of free space in one of these is evidence
     first_attempt: int
     node_dir: str  # private to this launcher: its sockets, and Ray's files
     nodes: NodeConfig = NodeConfig()
     member: NodeIdentity | None = None  # None: the run has this one node and no other
     address: str = LOOPBACK  # at which the others reach it
     hardware: Hardware = Hardware()
+
+    # The ranks need these three groups too, so `run` carries them.
+    @property
+    def timeouts(self) -> TimeoutConfig:
+        return self.run.timeouts
+
+    @property
+    def checkpoint(self) -> CheckpointConfig:
+        return self.run.checkpoint
+
+    @property
+    def snapshot(self) -> SnapshotConfig:
+        return self.run.snapshot
 
     @property
     def forks_socket(self) -> str:
@@ -204,7 +231,7 @@ class LaunchPlan(Struct, frozen=True):
 
     @property
     def snapshot_server_socket(self) -> str | None:
-        return f"{self.node_dir}/keeper" if self.run.checkpoints.snapshot_memory != 0 else None
+        return f"{self.node_dir}/keeper" if self.snapshot.memory != 0 else None
 
     @property
     def peers_socket(self) -> str | None:

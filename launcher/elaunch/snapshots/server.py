@@ -43,12 +43,12 @@ class SnapshotServer:
         self.evicted_slots = 0  # slots
         self.backups = backups.Backups()
         self._node, self._emit, self._peers, self._require_lease = node, emit, peers, require_lease
-        self._loop, self._slot_table = EventLoop(), SlotTable(plan.workers_per_node)
+        self._loop, self._slot_table = EventLoop(), SlotTable(plan.workers.per_node)
         self._allocator = SlotAllocator(
             self._slot_table,
             self._loop,
-            plan.run.checkpoints.snapshot_memory,
-            plan.diagnosis.memory_limit,
+            plan.snapshot.memory,
+            plan.memory.limit,
             lambda mode, reason: emit(events.SnapshotBudget(node, mode, reason)),
         )
         self._uploader = Uploader(plan.run, self._committing_attempt)

@@ -67,7 +67,7 @@ class Uploader:
 
     def do(self, work: WriteFiles | Commit, descriptors: Sequence[int] = ()) -> UploadResult:
         try:
-            done = self._converse(UploadTask(self._run.checkpoints, work), descriptors)
+            done = self._converse(UploadTask(self._run.checkpoint, work), descriptors)
         except OSError as error:
             done = UploadResult(f"the writer cannot start: {error}")
         except EOFError:

@@ -119,11 +119,13 @@ def _supervise(
 def _rules_of(brief: SupervisorConfig) -> PolicySettings:
     plan = brief.plan
     return PolicySettings(
-        plan.restarts,
-        plan.run.timeouts,
-        plan.run.checkpoints,
-        plan.diagnosis,
-        plan.workers_per_node,
+        plan.restart,
+        plan.timeouts,
+        plan.checkpoint,
+        plan.snapshot,
+        plan.logs,
+        plan.workers,
+        plan.command,
         plan.first_attempt,
         plan.run.replay,
         plan.nodes,

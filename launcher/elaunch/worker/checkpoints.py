@@ -35,14 +35,14 @@ class Checkpointer:
     def __init__(self, rank_context: RankContext, group: Group, link: AgentLink) -> None:
         self.stored_step: int | None = None
         self._skipped = rank_context.retry_plan.skip
-        self.finite_check = FiniteCheck(group, link, rank_context.run.checkpoints.allow_non_finite)
+        self.finite_check = FiniteCheck(group, link, rank_context.run.checkpoint.allow_non_finite)
         self._run, self._attempt, self._group, self._link = (
             rank_context.run,
             rank_context.attempt,
             group,
             link,
         )
-        settings = rank_context.run.checkpoints
+        settings = rank_context.run.checkpoint
         if rank_context.run.unshared:
             raise UsageError(rank_context.run.unshared)
         self._root = open_folder(settings.url)

@@ -48,7 +48,7 @@ class Job:
             else BatchReporter(link, rank_context.retry_plan.step)
         )
         checkpoints = (
-            Checkpointer(rank_context, group, link) if rank_context.run.checkpoints.url else None
+            Checkpointer(rank_context, group, link) if rank_context.run.checkpoint.url else None
         )
         self._orders: Coordinator = (
             AgentCoordinator(link.page, link.channel, rank_context.period)

@@ -125,7 +125,7 @@ class TrainingLoop:
         previous = self._last.step if self._last else self._first_step
         self._last = _PendingCommit(self.step + 1, state, metrics)
         self._finish_step()
-        retry_plan, every = self._retry_plan, self._run.checkpoints.every_steps
+        retry_plan, every = self._retry_plan, self._run.checkpoint.every.steps
         save = passes(previous, self.step, every) or self.step == self.total
         save |= retry_plan.save_first and self.step == retry_plan.step
         if checkpoints := self._checkpoints:

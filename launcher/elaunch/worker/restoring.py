@@ -66,7 +66,7 @@ class Restorer:
     ) -> None:
         self._rank_context, self._group, self._link = rank_context, group, link
         self._claim, self._outage, self._snapshots = claim, outage, snapshots
-        self._root, self._settings = claim.root, rank_context.run.checkpoints
+        self._root, self._settings = claim.root, rank_context.run.checkpoint
         self._snapshot_step = rank_context.snapshot  # until it has been restored
 
     def take_over(self) -> str | None:

@@ -93,7 +93,7 @@ def _own_rank_context(group: Group, link: AgentLink, timeouts: TimeoutConfig) ->
         return run_id, fencing.claim_generation(root)
 
     run_id, generation = group.lead(claim, tuple[str, int])
-    checkpoints = parsing.checkpoints(settings.Settings(), url)
+    checkpoints = parsing.checkpoint(settings.Settings(), url)
     return RankContext(
         RunConfig(run_id, os.getcwd(), generation, None, timeouts, checkpoints), attempt=0
     )

@@ -159,7 +159,10 @@ class CollectiveTracker:
         if own >= lifted:
             return lifted
         if not visible:
-            chosen = timeouts.chosen & {"step", "first_step", "collective"} or timeouts.warn_only
+            chosen = (
+                timeouts.chosen & {"step", "first_step", "collective"}
+                or timeouts.on_expiry == "warn"
+            )
             if not (chosen or self._page.status().uses_api):
                 return own
             self._page.set_blind()

@@ -138,7 +138,7 @@ class HangDetector:
         if idle >= self._patience() and (proven := self._proof(stall)):
             return HangDecision(proven, overview=overview)
         if slow := self._slowness(stall, clock, still=idle > 0):
-            if not self._timeouts.warn_only:
+            if self._timeouts.on_expiry == "kill":
                 return HangDecision(slow, overview=overview)
             return HangDecision(warning=slow if inquiry.triggers else None, overview=overview)
         return HangDecision(warning=self._suspicion(stall, idle), overview=overview)

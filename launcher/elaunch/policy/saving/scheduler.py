@@ -134,7 +134,7 @@ class SaveScheduler:
             self._announce(attempt, now)
 
     def _takes_snapshots(self) -> bool:
-        return not self._short_now and self._rules.checkpoints.snapshot_memory != 0
+        return not self._short_now and self._rules.snapshot.memory != 0
 
     def _announce(self, attempt: Attempt, now: float) -> None:
         nodes = len(attempt.hosts)
@@ -176,11 +176,11 @@ class SaveScheduler:
         self.schedule_save(now)
 
     def schedule_save(self, now: float) -> None:
-        settings, self.save_due = self._rules.checkpoints, None
-        if settings.every_steps is None:  # otherwise the ranks count for themselves
+        settings, self.save_due = self._rules.checkpoint, None
+        if settings.every.steps is None:  # otherwise the ranks count for themselves
             # A failure that a snapshot made good is no reason to store more often.
             interval = intervals.auto_interval(self._save_cost, self._age(now), self._cold_restarts)
-            self.save_due = now + (settings.every_seconds or interval)
+            self.save_due = now + (settings.every.seconds or interval)
 
     def _age(self, now: float) -> float:
         return 0.0 if self._began is None else now - self._began
