@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from test_images import sealed, sealed_nodes, store
+from test_snapshot_images import sealed, sealed_nodes, store
 
 import elaunch
 from elaunch.checkpoint import boxes, device_digests, saving, write_plan
@@ -176,13 +176,13 @@ def test_later_snapshots_come_to_every_leaf_whatever_their_period():
 def test_ranks_on_different_nodes_compare_digests(tmp_path, monkeypatch, reads):
     def held_by_some(tree, rank):
         """Ranks 0 and 2 hold the array, and rank 1 holds nothing."""
-        outline = flatten_tree(tree, rank)
-        ((name, leaf),) = outline.leaves.items()
+        flat = flatten_tree(tree, rank)
+        ((name, leaf),) = flat.leaves.items()
         leaf.blocks[0].holders = (0, 2)
-        outline.leaves[name] = dataclasses.replace(leaf, blocks=[] if rank == 1 else leaf.blocks)
-        return outline
+        flat.leaves[name] = dataclasses.replace(leaf, blocks=[] if rank == 1 else leaf.blocks)
+        return flat
 
-    monkeypatch.setattr("test_images.flatten_tree", held_by_some)
+    monkeypatch.setattr("test_snapshot_images.flatten_tree", held_by_some)
     ones = torch.ones(LENGTH)
     store(sealed_nodes([ones] * 3, 1), tmp_path / "alike")
     assert sum(reads) == ones.nbytes
@@ -222,12 +222,12 @@ def save_together(tmp_path, monkeypatch):
     monkeypatch.setattr("elaunch.checkpoint.group._ROUNDS", RoundsOfEachThread())
 
     def save(trees):
-        kv_store, folder, flaws, errors = ThreadBoard(), open_folder(tmp_path), [], []
+        kv_store, folder, non_finite, errors = ThreadBoard(), open_folder(tmp_path), [], []
 
         def as_rank(rank):
-            outline, group = flatten_tree(trees[rank], rank), Group(rank, len(trees), kv_store, 60)
+            flat, group = flatten_tree(trees[rank], rank), Group(rank, len(trees), kv_store, 60)
             try:
-                saving.save_tree(outline, folder, "data", group, lambda _: None, flaws.extend)
+                saving.save_tree(flat, folder, "data", group, lambda _: None, non_finite.extend)
             except Exception as error:
                 errors.append(error)
 
@@ -237,7 +237,7 @@ def save_together(tmp_path, monkeypatch):
         saving.discard(folder, "data")
         if errors:
             raise errors[0]
-        return flaws
+        return non_finite
 
     return save
 

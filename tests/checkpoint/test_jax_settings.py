@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from test_images import sealed, store
 from test_sharding import set_mesh
+from test_snapshot_images import sealed, store
 
 import elaunch
 from compare import bits
@@ -86,10 +86,10 @@ def check_under(setting, state, folder):
         store(sealed([state, state]), folder / "snapshot")
         restored = [elaunch.load(folder / name, state) for name in ("saved", "snapshot")]
         unplaced = elaunch.load(folder / "saved", subtree="sharded")
-        flaws = saving.scan_non_finite(flatten_tree(state, 0), Group())
+        non_finite = saving.scan_non_finite(flatten_tree(state, 0), Group())
         assert metrics.read({"loss": loss}) == {"loss": 2.0}
         assert metrics.value_of(metrics.keep(loss)) == 2.0
-    assert flaws == {"flawed": NonFiniteValue.NAN | NonFiniteValue.MINUS_INFINITY}
+    assert non_finite == {"flawed": NonFiniteValue.NAN | NonFiniteValue.MINUS_INFINITY}
     assert bits(unplaced) == bits(state["sharded"])
     assert not unplaced.committed
     with enable_x64(True):

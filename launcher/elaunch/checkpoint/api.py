@@ -36,11 +36,11 @@ def save(
     and compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
     """
     folder, joined = open_folder(url, storage_options), joined_group()
-    spread = joined.size > 1 and flatten.needs_all_ranks(tree)
-    if spread and collective is False:
+    is_sharded = joined.size > 1 and flatten.needs_all_ranks(tree)
+    if is_sharded and collective is False:
         raise ValueError("this tree is spread over the ranks, so it needs collective=True")
-    group = joined if collective or spread else Group(joined.rank)
-    outline = group.together(lambda: flatten_tree(tree, joined.rank))
+    group = joined if collective or is_sharded else Group(joined.rank)
+    flat = group.together(lambda: flatten_tree(tree, joined.rank))
 
     def begin() -> str:
         if step_folders.is_job_folder(folder):
@@ -49,7 +49,7 @@ def save(
         return f"data-{int(time.time())}-{secrets.token_hex(4)}"
 
     prefix = group.lead(begin, str)
-    saving.save_tree(outline, folder, prefix, group, lambda stored: _replace(folder, stored))
+    saving.save_tree(flat, folder, prefix, group, lambda stored: _replace(folder, stored))
 
 
 def load(
@@ -77,18 +77,18 @@ def load(
         group,
         lambda _, stored, planner: planner.plan(loading.subtree(stored.tree, subtree), like),
     )
-    for passed_over, reason in loaded.damaged:
-        warnings.warn(f"passed over {passed_over}, which is damaged: {reason}", stacklevel=2)
+    for skipped, reason in loaded.damaged:
+        warnings.warn(f"passed over {skipped}, which is damaged: {reason}", stacklevel=2)
     return loaded.result()
 
 
 def _replace(folder: Folder, stored: Manifest) -> None:
-    needless, encoded = _replaceable_files(folder), manifest.encode(stored)
+    obsolete, encoded = _replaceable_files(folder), manifest.encode(stored)
     folder.replace(manifest.NAME, encoded)
     with contextlib.suppress(CheckpointError):  # the save stands, even if old files linger
         # Several ranks may each be saving alone here, and the last one wins.
         if folder.read(manifest.NAME) != encoded:
-            needless += stored.files
+            obsolete += stored.files
         for name in folder.entries():
             begun = _DATA_FILE.fullmatch(name)
             if (
@@ -96,8 +96,8 @@ def _replace(folder: Folder, stored: Manifest) -> None:
                 and int(begun[1]) < stored.created - _ABANDONED_AFTER
                 and name not in stored.files
             ):
-                needless.append(name)
-        for name in needless:
+                obsolete.append(name)
+        for name in obsolete:
             folder.remove(name)
 
 

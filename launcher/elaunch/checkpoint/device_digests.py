@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from elaunch.checkpoint import boxes
+from elaunch.checkpoint import boxes, finite
 from elaunch.checkpoint.arrays import Raw, Summary
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.finite import NonFiniteArrays, can_be_non_finite, find_non_finite
@@ -42,12 +42,13 @@ def digests_of(pieces: Iterable[Piece]) -> dict[Piece, str]:
 
 
 def scan_non_finite(pieces: Iterable[Piece]) -> NonFiniteArrays:
-    flaws: NonFiniteArrays = {}
+    non_finite: NonFiniteArrays = {}
     floats = (piece for piece in pieces if can_be_non_finite(piece.info.dtype))
     for piece, extremes in _summarize(floats, "extremes"):
-        if found := find_non_finite(memoryview(extremes), piece.info.dtype):
-            flaws[piece.array] = flaws.get(piece.array, 0) | found
-    return flaws
+        finite.record(
+            non_finite, piece.array, find_non_finite(memoryview(extremes), piece.info.dtype)
+        )
+    return non_finite
 
 
 def digest_on_host(data: memoryview, box: Box, item_size: int) -> str:

@@ -17,25 +17,10 @@ from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.protocol.text import encodable
 from elaunch.system.redaction import redact
 
-_PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new file
-
-
-def unshared_reason(url: str, generation: int, claim: bytes) -> str | None:
-    """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
-    host, root = socket.gethostname(), open_folder(url)
-    for pause in _PAUSES:
-        if read_claim(root, generation) == claim:
-            return None
-        time.sleep(pause)
-    return encodable(
-        f"checkpoint.url is not shared: in {redact(url)}, {host} does not see what the head has "
-        "just written there. Name a folder that all nodes mount, or a bucket"
-    )
-
-
 FOLDER = "generations"
 
 _FILE = re.compile(r"(\d{8})(?:-a(\d+))?\.json", re.ASCII)
+_PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new file
 
 
 class _ClaimId(NamedTuple):
@@ -93,9 +78,22 @@ def read_claim(root: Folder, generation: int) -> bytes | None:
     return (root / FOLDER).read_if_present(f"{generation:08d}.json")
 
 
-def write_end_record(root: Folder, generation: int, ending: bytes) -> None:
+def unshared_reason(url: str, generation: int, claim: bytes) -> str | None:
+    """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
+    host, root = socket.gethostname(), open_folder(url)
+    for pause in _PAUSES:
+        if read_claim(root, generation) == claim:
+            return None
+        time.sleep(pause)
+    return encodable(
+        f"checkpoint.url is not shared: in {redact(url)}, {host} does not see what the head has "
+        "just written there. Name a folder that all nodes mount, or a bucket"
+    )
+
+
+def write_end_record(root: Folder, generation: int, record: bytes) -> None:
     """For the nodes that were out of touch as the launch ended."""
-    (root / FOLDER).replace(f"{generation:08d}.end.json", ending)
+    (root / FOLDER).replace(f"{generation:08d}.end.json", record)
 
 
 def read_end_record(root: Folder) -> bytes | None:

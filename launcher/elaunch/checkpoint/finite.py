@@ -36,10 +36,10 @@ class AllowedNonFinite(msgspec.Struct, frozen=True):
     known: NonFiniteArrays  # by path
     exempt: tuple[str, ...]  # patterns of paths
 
-    def unexpected(self, flaws: NonFiniteArrays) -> NonFiniteArrays:
+    def unexpected(self, non_finite: NonFiniteArrays) -> NonFiniteArrays:
         return {
             name: unexpected
-            for name, found in flaws.items()
+            for name, found in non_finite.items()
             if (unexpected := found & ~self.known.get(path_of(name), 0))
             and not any(_within(path_of(name), pattern) for pattern in self.exempt)
         }
@@ -56,6 +56,12 @@ def _within(path: str, pattern: str) -> bool:
 
 def can_be_non_finite(dtype: str) -> bool:
     return dtype in _FLOATS
+
+
+def record(non_finite: NonFiniteArrays, array: str, found: int) -> None:
+    """Add what was found in one part of an array to what is known about the array."""
+    if found:
+        non_finite[array] = non_finite.get(array, 0) | found
 
 
 def find_non_finite(data: memoryview, dtype: str) -> int:

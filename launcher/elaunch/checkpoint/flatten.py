@@ -10,6 +10,8 @@ from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.tree_nodes import ModuleBuffer, Node, PerRank
 from elaunch.protocol.text import encodable
 
+_EXTRAS = "__extras__"
+
 
 def holds_state(like: Any) -> bool:
     """Whether there is anything in it to fill. Plain data just comes back as it was saved."""
@@ -41,9 +43,6 @@ def any_state(children: Iterable[Any]) -> bool:
     return any(map(holds_state, children))
 
 
-_EXTRAS = "__extras__"
-
-
 @dataclass(frozen=True, slots=True)
 class Leaf:
     info: ArrayInfo
@@ -60,7 +59,9 @@ class FlatTree:
     tree: Node = None
     extras: Node = None
     leaves: dict[str, Leaf] = field(default_factory=dict)
-    own: dict[str, Node] = field(default_factory=dict)  # this rank's entries for those, in order
+    per_rank: dict[str, Node] = field(
+        default_factory=dict
+    )  # this rank's entries for those, in order
     is_tied: bool = False  # the tree can be restored at this world size only
 
     def private_arrays(self) -> dict[str, ArrayInfo]:
@@ -74,18 +75,18 @@ def flatten_tree(tree: Any, rank: int, extras: Any = None) -> FlatTree:
     # A top-level key is its tensor's name, so no nested path may take that name first.
     if isinstance(tree, dict):
         walker.reserved.update(key for key in tree if isinstance(key, str))
-    walker.outline.tree = walker.walk(tree, "", 0, False)
-    walker.outline.is_tied = walker.met_lasting_per_rank
-    walker.outline.extras = walker.walk(extras, _EXTRAS, 0, False)
+    walker.flat.tree = walker.walk(tree, "", 0, False)
+    walker.flat.is_tied = walker.needs_same_world_size
+    walker.flat.extras = walker.walk(extras, _EXTRAS, 0, False)
     walker.name_parameters()
-    return walker.outline
+    return walker.flat
 
 
 class _TreeWalker:
-    def __init__(self, outline: FlatTree) -> None:
-        self.outline = outline
+    def __init__(self, flat: FlatTree) -> None:
+        self.flat = flat
         self.reserved: set[str] = set()
-        self.met_lasting_per_rank = False
+        self.needs_same_world_size = False
         # The arrays are kept here, so that a freed temporary cannot pass its identity on.
         self._seen: dict[Hashable, tuple[str, Any]] = {}
         self._parameters: list[tuple[tree_nodes.Parameter, Any]] = []
@@ -108,7 +109,7 @@ class _TreeWalker:
         if type(value) in (dict, list, tuple) and (container := containers.take_apart(value)):
             return self._container(container, path, depth + 1, private)
         if adapter := adapter_of(value):
-            owner = self.outline.rank if private else None
+            owner = self.flat.rank if private else None
             return self._array(adapter, value, path, depth, owner, private)
         try:
             return values.encode(value)
@@ -117,7 +118,7 @@ class _TreeWalker:
         except TypeError as error:
             raise _cannot_store(path, str(error)) from None
         if isinstance(value, PerRank):
-            self.met_lasting_per_rank |= not (value.reset or private)
+            self.needs_same_world_size |= not (value.reset or private)
             return self._per_rank(value.value, path, depth, private, buffer=False)
         if isinstance(value, ModuleBuffer):
             return self._buffer(value, path, depth, private)
@@ -160,8 +161,8 @@ class _TreeWalker:
     def _per_rank(self, value: Any, path: str, depth: int, private: bool, buffer: bool) -> Node:
         if private:
             return self.walk(value, path, depth, private)
-        name = _unused_name(path, self.outline.own, set())
-        self.outline.own[name] = self.walk(value, path, depth + 1, True)
+        name = _unused_name(path, self.flat.per_rank, set())
+        self.flat.per_rank[name] = self.walk(value, path, depth + 1, True)
         return tree_nodes.PerRankNode([], buffer)
 
     def _array(
@@ -179,9 +180,9 @@ class _TreeWalker:
             leaf = Leaf(info, adapter.blocks(array), owner, private)
         except TypeError as error:
             raise _cannot_store(path, str(error)) from None
-        wanted = encodable(path or "value") + (f"@rank{self.outline.rank}" if private else "")
-        name = _unused_name(wanted, self.outline.leaves, self.reserved if depth > 1 else set())
-        self.outline.leaves[name] = leaf
+        wanted = encodable(path or "value") + (f"@rank{self.flat.rank}" if private else "")
+        name = _unused_name(wanted, self.flat.leaves, self.reserved if depth > 1 else set())
+        self.flat.leaves[name] = leaf
         self._seen[identity, owner, private] = name, array
         return tree_nodes.ArrayNode(name)
 

@@ -54,25 +54,28 @@ class Group:
         """
         if self.kv_store is None or self.size == 1:
             return conclude([work()])
-        kv_store, turn, others = self.kv_store, next(_ROUNDS), range(1, self.size)
+        kv_store, round_number, others = self.kv_store, next(_ROUNDS), range(1, self.size)
         mine = _result_of(work)
         if self.leads:
-            parts = [mine, *(self._fetch(kv_store, f"{turn}/part/{rank}") for rank in others)]
-            verdict = _result_of(lambda: conclude([outcome.unwrap(part) for outcome in parts]))
-            keys = _post(kv_store, f"{turn}/verdict", verdict)
+            parts = [
+                mine,
+                *(self._fetch(kv_store, f"{round_number}/part/{rank}") for rank in others),
+            ]
+            decision = _result_of(lambda: conclude([received.unwrap(part) for received in parts]))
+            keys = _publish(kv_store, f"{round_number}/result", decision)
             # The leader may host the store, so it must not leave before the others have read.
             for rank in others:
-                kv_store.wait(f"{turn}/heard/{rank}", self.timeout)
-                kv_store.remove(f"{turn}/heard/{rank}")
+                kv_store.wait(f"{round_number}/ack/{rank}", self.timeout)
+                kv_store.remove(f"{round_number}/ack/{rank}")
             for key in keys:
                 kv_store.remove(key)
         else:
-            keys = _post(kv_store, f"{turn}/part/{self.rank}", mine)
-            verdict = self._fetch(kv_store, f"{turn}/verdict")
+            keys = _publish(kv_store, f"{round_number}/part/{self.rank}", mine)
+            decision = self._fetch(kv_store, f"{round_number}/result")
             for key in keys:
                 kv_store.remove(key)
-            kv_store.put(f"{turn}/heard/{self.rank}", b"1")
-        conclusion: R = verdict.unwrap(result)
+            kv_store.put(f"{round_number}/ack/{self.rank}", b"1")
+        conclusion: R = decision.unwrap(result)
         return conclusion
 
     def lead(self, decide: Callable[[], R], result: Any) -> R:
@@ -91,8 +94,8 @@ class Group:
         return msgspec.msgpack.decode(data, type=_ResultOrError)
 
 
-def _post(kv_store: KVStore, key: str, outcome: _ResultOrError) -> list[str]:
-    data = msgspec.msgpack.encode(outcome)
+def _publish(kv_store: KVStore, key: str, received: _ResultOrError) -> list[str]:
+    data = msgspec.msgpack.encode(received)
     starts = range(0, len(data), _PAGE_BYTES)
     pages = {f"{key}/page{n}": data[start : start + _PAGE_BYTES] for n, start in enumerate(starts)}
     pages[f"{key}/pages"] = b"%d" % len(starts)

@@ -20,6 +20,7 @@ from elaunch.checkpoint.plugins import Stateful
 from elaunch.checkpoint.tree_nodes import LaidOutLike, Node, PerRank
 from elaunch.protocol.text import count
 
+Builder = Callable[[], Any]
 _MAX_LISTED = 20
 
 
@@ -27,13 +28,13 @@ _MAX_LISTED = 20
 class Mismatches:
     missing: list[str] = field(default_factory=list)
     extra: list[str] = field(default_factory=list)
-    misshapen: list[str] = field(default_factory=list)  # each with its problem
+    wrong_shape: list[str] = field(default_factory=list)  # each with its problem
 
     def require_none(self) -> None:
         lines = [
             *_section("missing from the checkpoint", self.missing),
             *_section("extra in the checkpoint", self.extra),
-            *_section("misshapen", self.misshapen),
+            *_section("misshapen", self.wrong_shape),
         ]
         if lines:
             title = "the stored state does not fit; nothing was changed"
@@ -47,9 +48,6 @@ def _section(title: str, paths: list[str]) -> list[str]:
     if len(paths) > _MAX_LISTED:
         lines.append(f"    and {len(paths) - _MAX_LISTED} more")
     return lines
-
-
-Builder = Callable[[], Any]
 
 
 class PlannedRead:
@@ -87,15 +85,15 @@ class LoadPlanner:
         self.reads: list[PlannedRead] = []
         self._arrays = arrays
         self._rank, self._world_size = rank, world_size
-        self._misfits = Mismatches()
-        self._filled: dict[Hashable, PlannedRead] = {}
+        self._mismatches = Mismatches()
+        self._reads_by_identity: dict[Hashable, PlannedRead] = {}
         self._parameters: list[tuple[str, tree_nodes.Parameter, Any]] = []
 
     def plan(self, node: Node, like: Any, path: str = "") -> Builder:
         """Returns what builds the tree once `reads` are read. `like=None` takes it as stored."""
         build = self._plan(node, like, path, _Scope())
         self._check_parameters()
-        self._misfits.require_none()
+        self._mismatches.require_none()
         return build
 
     def _plan(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
@@ -116,7 +114,9 @@ class LoadPlanner:
         # A count that begins as a Python number is an array once it has been through jit.
         is_count = isinstance(node, int | float) and adapter and identity_of(like) is None
         if scope.strict and holds_state(like) and not (is_count and like.shape == ()):
-            return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")
+            return self._wrong_shape(
+                path, f"stored {self._describe(node)}, wanted {_describe_live(like)}"
+            )
         match node:
             case tree_nodes.ItemsNode() | tree_nodes.KeyedNode():
                 return self._container(node, None, path, scope)
@@ -133,9 +133,9 @@ class LoadPlanner:
         try:
             wanted = adapter.describe(like)
         except TypeError as error:
-            return self._misshapen(path, f"cannot fill {error}")
+            return self._wrong_shape(path, f"cannot fill {error}")
         identity = adapter.identity(like)
-        earlier = self._filled.get(identity)
+        earlier = self._reads_by_identity.get(identity)
         if stored != wanted and str(stored) != str(wanted):  # the kinds of array may differ
             problem = f"stored {stored}, wanted {wanted}"
         elif not scope.in_place and identity is not None:
@@ -143,35 +143,43 @@ class LoadPlanner:
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
-            fill = earlier or self._add(identity, name, partial(adapter.target_like, like, stored))
-            return fill.build
-        return self._misshapen(path, problem) if scope.strict else self._new_array(name, scope)
+            read = earlier or self._add_read(
+                identity, name, partial(adapter.target_like, like, stored)
+            )
+            return read.build
+        return self._wrong_shape(path, problem) if scope.strict else self._new_array(name, scope)
 
     def _new_array(self, name: str, scope: _Scope) -> Builder:
         info = self._arrays[name]
         adapter = adapter_for(info.kind)
         key = ("new", name)
         allocate = partial(adapter.new_target, info, scope.beside)
-        fill = self._filled.get(key) or self._add(key, name, allocate)
-        return fill.build
+        read = self._reads_by_identity.get(key) or self._add_read(key, name, allocate)
+        return read.build
 
-    def _add(self, key: Hashable | None, name: str, allocate: Callable[[], Target]) -> PlannedRead:
-        fill = PlannedRead(name, allocate)
-        self.reads.append(fill)
+    def _add_read(
+        self, key: Hashable | None, name: str, allocate: Callable[[], Target]
+    ) -> PlannedRead:
+        read = PlannedRead(name, allocate)
+        self.reads.append(read)
         if key is not None:
-            self._filled[key] = fill
-        return fill
+            self._reads_by_identity[key] = read
+        return read
 
     def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Builder:
         # A bare state dict is as good as the object that it came from.
         if not isinstance(node, tree_nodes.ObjectNode | tree_nodes.KeyedNode):
-            return self._misshapen(path, f"stored {self._describe(node)}, wanted {_kind(like)}")
+            return self._wrong_shape(
+                path, f"stored {self._describe(node)}, wanted {_describe_live(like)}"
+            )
         stored = node.state if isinstance(node, tree_nodes.ObjectNode) else node
-        if problem := handle.misfit(stored):
-            return self._misshapen(path, problem)
+        if problem := handle.find_mismatch(stored):
+            return self._wrong_shape(path, problem)
         if isinstance(node, tree_nodes.ObjectNode) and node.optimizer and handle.optimizer:
             if node.optimizer != handle.optimizer:
-                return self._misshapen(path, f"stored {node.optimizer}, wanted {handle.optimizer}")
+                return self._wrong_shape(
+                    path, f"stored {node.optimizer}, wanted {handle.optimizer}"
+                )
             for number, pair in enumerate(zip(node.parameters, handle.parameters, strict=False)):
                 self._parameters.append((tree_nodes.join(path, f"state/{number}"), *pair))
         inside = replace(scope, strict=handle.strict, in_place=handle.template is not None)
@@ -186,14 +194,14 @@ class LoadPlanner:
     def _check_parameters(self) -> None:
         """Last, since a model may come after its optimizer."""
         for path, stored, tensor in self._parameters:
-            fill = self._filled.get(identity_of(tensor))
+            read = self._reads_by_identity.get(identity_of(tensor))
             if stored.shape != tuple(tensor.shape):
                 theirs, ours = f"shape {list(stored.shape)}", f"shape {list(tensor.shape)}"
-            elif fill and stored.array and fill.name != stored.array and "@rank" not in fill.name:
-                theirs, ours = stored.array, fill.name
+            elif read and stored.array and read.name != stored.array and "@rank" not in read.name:
+                theirs, ours = stored.array, read.name
             else:
                 continue
-            self._misshapen(path, f"stored for the parameter of {theirs}, wanted for {ours}")
+            self._wrong_shape(path, f"stored for the parameter of {theirs}, wanted for {ours}")
 
     def _container(
         self,
@@ -208,8 +216,10 @@ class LoadPlanner:
         if members := {key.value: key for key in wanted if isinstance(key, enum.Enum)}:
             stored = {members.get(key, key): child for key, child in stored.items()}
         if like and stored.keys() != wanted.keys() and _needs_its_keys(like, scope):
-            self._misfits.missing += [tree_nodes.join(path, k) for k in wanted if k not in stored]
-            self._misfits.extra += [tree_nodes.join(path, k) for k in stored if k not in wanted]
+            self._mismatches.missing += [
+                tree_nodes.join(path, k) for k in wanted if k not in stored
+            ]
+            self._mismatches.extra += [tree_nodes.join(path, k) for k in stored if k not in wanted]
             stored = {key: child for key, child in stored.items() if key in wanted}
         builds = {
             key: self._plan(child, wanted.get(key), tree_nodes.join(path, key), scope)
@@ -229,7 +239,7 @@ class LoadPlanner:
         mine: Node
         if not isinstance(node, tree_nodes.PerRankNode):
             if not scope.private:
-                return self._misshapen(path, "stored once for all ranks, wanted PerRank")
+                return self._wrong_shape(path, "stored once for all ranks, wanted PerRank")
             mine = node
         elif len(node.ranks) == self._world_size and like is not None:
             mine = node.ranks[self._rank]
@@ -241,7 +251,7 @@ class LoadPlanner:
         elif isinstance(like, PerRank) and like.reset:
             return lambda: like
         else:
-            return self._misshapen(
+            return self._wrong_shape(
                 path,
                 f"stored by {count(len(node.ranks), 'rank')}, wanted by {self._world_size}; "
                 "PerRank(..., reset=True) starts it afresh instead",
@@ -256,8 +266,8 @@ class LoadPlanner:
 
         return build
 
-    def _misshapen(self, path: str, problem: str) -> Builder:
-        self._misfits.misshapen.append(f"{path or 'the tree'}: {problem}")
+    def _wrong_shape(self, path: str, problem: str) -> Builder:
+        self._mismatches.wrong_shape.append(f"{path or 'the tree'}: {problem}")
         return lambda: None
 
     def _describe(self, node: Node) -> str:
@@ -274,7 +284,7 @@ def _needs_its_keys(like: containers.Container, scope: _Scope) -> bool:
     return like.fixed or (scope.strict and any_state(like.children.values()))
 
 
-def _kind(like: Any) -> str:
+def _describe_live(like: Any) -> str:
     return "an array" if adapter_of(like) else f"a {type(like).__name__}"
 
 

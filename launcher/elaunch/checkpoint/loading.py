@@ -25,12 +25,12 @@ class Loaded(Generic[T]):
 
 
 def load_newest(
-    folder: Folder, group: Group, fit: Callable[[Folder, Manifest, LoadPlanner], T]
+    folder: Folder, group: Group, plan: Callable[[Folder, Manifest, LoadPlanner], T]
 ) -> Loaded[T]:
     """Read the checkpoint in `folder`, or else the newest good one of its steps."""
 
     def attempt(candidate: Folder) -> tuple[Manifest, T]:
-        return load(lambda: (candidate, reader.open_checkpoint(candidate)), group, fit)
+        return load(lambda: (candidate, reader.open_checkpoint(candidate)), group, plan)
 
     return first_good(folder, group, attempt)
 
@@ -39,12 +39,12 @@ def load_newest(
 def load(
     find: Callable[[], tuple[Folder, Manifest]],
     group: Group,
-    fit: Callable[[Folder, Manifest, LoadPlanner], T],
+    plan: Callable[[Folder, Manifest, LoadPlanner], T],
 ) -> tuple[Manifest, T]:
     folder, stored = group.together(find)
     planner = LoadPlanner(stored.arrays, group.rank, group.size)
     # No rank changes anything until the state is known to fit on all of them.
-    result = group.together(lambda: fit(folder, stored, planner))
+    result = group.together(lambda: plan(folder, stored, planner))
     wanted = ((fill.name, fill.target().blocks) for fill in planner.reads)
     group.together(lambda: reader.read_arrays(folder, stored, wanted))
     return stored, result

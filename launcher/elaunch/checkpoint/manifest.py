@@ -28,6 +28,33 @@ Kind = Literal["numpy", "torch", "jax"]
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
 _CHECKSUM_FIELD = re.compile(rb',"checksum":"([0-9a-f]{16})"}\s*\Z')
+# name: (bytes per element, safetensors' name for it if it has one)
+_DTYPES: dict[str, tuple[int, str | None]] = {
+    "bool": (1, "BOOL"),
+    **{f"int{8 * size}": (size, f"I{8 * size}") for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": (size, f"U{8 * size}") for size in (1, 2, 4, 8)},
+    **{f"float{8 * size}": (size, f"F{8 * size}") for size in (2, 4, 8)},
+    "bfloat16": (2, "BF16"),
+    "complex32": (4, None),
+    "complex64": (8, "C64"),
+    "complex128": (16, None),
+    "float8_e4m3fn": (1, "F8_E4M3"),
+    "float8_e5m2": (1, "F8_E5M2"),
+    "float8_e8m0fnu": (1, "F8_E8M0"),
+    **dict.fromkeys(
+        ("float8_e3m4", "float8_e4m3", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz"),
+        (1, None),
+    ),
+    **dict.fromkeys(("float4_e2m1fn", "float4_e2m1fn_x2", "int4", "uint4"), (1, None)),
+}
+
+# NumPy's own spelling, for what only it has: big-endian numbers, strings and times.
+_NUMPY_ONLY = re.compile(
+    r">[iuf](?P<real>[248])|>c(?P<complex>8|16)"
+    r"|\|S(?P<bytes>[1-9]\d{0,5})|[<>]U(?P<chars>[1-9]\d{0,5})"
+    r"|[<>][Mm](?P<time>8)(\[([YMWDhms]|[munp]s)\])?",
+    re.ASCII,
+)
 
 
 class ArrayInfo(Struct, frozen=True, omit_defaults=True):
@@ -120,16 +147,16 @@ def encode(manifest: Manifest) -> bytes:
 
 def decode(data: bytes) -> Manifest:
     try:
-        stamp = msgspec.json.decode(data, type=_FormatVersion)
-        _require(stamp.format == FORMAT and stamp.version > 0, "is not an elaunch manifest")
-        seal = _CHECKSUM_FIELD.search(data, max(0, len(data) - 64))
+        found = msgspec.json.decode(data, type=_FormatVersion)
+        _require(found.format == FORMAT and found.version > 0, "is not an elaunch manifest")
+        field = _CHECKSUM_FIELD.search(data, max(0, len(data) - 64))
         # Before the checksum: a later version may define that differently.
-        if stamp.version > VERSION:
+        if found.version > VERSION:
             raise NewerFormat(
-                f"format version {stamp.version} is newer than {VERSION}, the latest that this "
+                f"format version {found.version} is newer than {VERSION}, the latest that this "
                 "elaunch reads; upgrade elaunch"
             )
-        intact = seal and seal[1].decode() == checksum(memoryview(data)[: seal.start()])
+        intact = field and field[1].decode() == checksum(memoryview(data)[: field.start()])
         _require(intact, "fails its checksum: it was edited or damaged")
         manifest = msgspec.json.decode(data, type=Manifest)
     except RecursionError:
@@ -155,18 +182,18 @@ def validate(manifest: Manifest) -> None:
     for name in manifest.files:
         _require(_FILE_NAME.fullmatch(name), f"names {name[:80]!r}, not a data file in its folder")
     _require(manifest.shards.keys() == manifest.arrays.keys(), "lists arrays with no shards")
-    stretches: dict[str, list[tuple[int, int]]] = {name: [] for name in manifest.files}
+    extents: dict[str, list[tuple[int, int]]] = {name: [] for name in manifest.files}
     for name, info in manifest.arrays.items():
         item_size = _validate_array(name, info, manifest.shards[name])
         for shard in manifest.shards[name]:
             length = boxes.volume(shard.box)
-            _require(shard.file in stretches, f"puts {name!r} in a file that it does not list")
+            _require(shard.file in extents, f"puts {name!r} in a file that it does not list")
             chunks = -(-length // chunk_length(item_size))
             _require(len(shard.checksums) == chunks, f"lacks checksums for {name!r}")
-            stretches[shard.file].append((shard.offset, length * item_size))
+            extents[shard.file].append((shard.offset, length * item_size))
     for name, file in manifest.files.items():
         end = file.header_size
-        for offset, size in sorted(stretches[name]):
+        for offset, size in sorted(extents[name]):
             _require(offset == end, f"leaves a gap or an overlap in {name}")
             end += size
         _require(end == file.size, f"does not account for the size of {name}")
@@ -208,35 +235,6 @@ def _validate_node(node: Node, manifest: Manifest, depth: int) -> None:
 def _require(condition: object, problem: str) -> None:
     if not condition:
         raise DamagedCheckpoint(f"{NAME} {problem}")
-
-
-# name: (bytes per element, safetensors' name for it if it has one)
-_DTYPES: dict[str, tuple[int, str | None]] = {
-    "bool": (1, "BOOL"),
-    **{f"int{8 * size}": (size, f"I{8 * size}") for size in (1, 2, 4, 8)},
-    **{f"uint{8 * size}": (size, f"U{8 * size}") for size in (1, 2, 4, 8)},
-    **{f"float{8 * size}": (size, f"F{8 * size}") for size in (2, 4, 8)},
-    "bfloat16": (2, "BF16"),
-    "complex32": (4, None),
-    "complex64": (8, "C64"),
-    "complex128": (16, None),
-    "float8_e4m3fn": (1, "F8_E4M3"),
-    "float8_e5m2": (1, "F8_E5M2"),
-    "float8_e8m0fnu": (1, "F8_E8M0"),
-    **dict.fromkeys(
-        ("float8_e3m4", "float8_e4m3", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz"),
-        (1, None),
-    ),
-    **dict.fromkeys(("float4_e2m1fn", "float4_e2m1fn_x2", "int4", "uint4"), (1, None)),
-}
-
-# NumPy's own spelling, for what only it has: big-endian numbers, strings and times.
-_NUMPY_ONLY = re.compile(
-    r">[iuf](?P<real>[248])|>c(?P<complex>8|16)"
-    r"|\|S(?P<bytes>[1-9]\d{0,5})|[<>]U(?P<chars>[1-9]\d{0,5})"
-    r"|[<>][Mm](?P<time>8)(\[([YMWDhms]|[munp]s)\])?",
-    re.ASCII,
-)
 
 
 def item_size(dtype: str) -> int:

@@ -15,6 +15,9 @@ from typing import Any, Literal, Protocol
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.tree_nodes import Node, ValueNode
 
+FrameworkName = Literal["torch", "jax"]
+FRAMEWORKS: tuple[FrameworkName, ...] = ("torch", "jax")
+
 
 @dataclass(frozen=True)
 class Stateful:
@@ -25,17 +28,13 @@ class Stateful:
     # What to fill in place. With none, `load` gets new arrays: it may well clear its own first.
     template: Callable[[], Any] | None = None
     strict: bool = False  # the stored state must have just the template's arrays
-    misfit: Callable[[Node], str | None] = lambda stored: None
+    find_mismatch: Callable[[Node], str | None] = lambda stored: None
     optimizer: str = ""
     parameters: Sequence[Any] = ()
 
 
 def has_state_dict(value: object) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
-
-
-FrameworkName = Literal["torch", "jax"]
-FRAMEWORKS: tuple[FrameworkName, ...] = ("torch", "jax")
 
 
 class KVStore(Protocol):

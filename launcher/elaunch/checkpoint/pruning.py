@@ -64,55 +64,51 @@ class Pruner:
     def __init__(self, root: Folder, keep: RetentionPolicy) -> None:
         self._root = root
         self._keep = keep
-        self._commits: dict[int, _CheckpointInfo | None] = {}  # None: not ours to remove
+        self._checkpoints: dict[int, _CheckpointInfo | None] = {}  # None: not ours to remove
 
-    def prune(self, author: SaveId, step: int, stored: Manifest) -> None:
+    def prune(self, save_id: SaveId, step: int, stored: Manifest) -> None:
         """Tidy up after `author` has committed `stored` at `step`."""
-        fencing.require_newest(self._root, author.generation, author.attempt)
-        self._commits[step] = _info_of(stored)
-        self._sweep(step, author)
+        fencing.require_newest(self._root, save_id.generation, save_id.attempt)
+        self._checkpoints[step] = _info_of(stored)
+        self._remove_leftovers(step, save_id)
         present = step_folders.step_folders(self._root)
         for other in present:
-            if other not in self._commits:
-                self._look_at(other, author)
+            if other not in self._checkpoints:
+                self._inspect(other, save_id)
         ours = {
-            s: commit.metrics for s in present if s <= step and (commit := self._commits.get(s))
+            s: info.metrics for s in present if s <= step and (info := self._checkpoints.get(s))
         }
         for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
             # The manifest goes first: what is left after a crash is then a partial save.
             self._folder(old).remove(manifest.NAME)
-            if commit := self._commits.pop(old):
-                for name in commit.files:
+            if info := self._checkpoints.pop(old):
+                for name in info.files:
                     self._folder(old).remove(name)
-            self._sweep(old, author)
+            self._remove_leftovers(old, save_id)
 
-    def _look_at(self, step: int, author: SaveId) -> None:
+    def _inspect(self, step: int, save_id: SaveId) -> None:
         if self._folder(step).is_link():  # to another run's checkpoint
-            self._commits[step] = None
+            self._checkpoints[step] = None
             return
         if self._folder(step).size(manifest.NAME) is None:
-            self._sweep(step, author)
+            self._remove_leftovers(step, save_id)
             return
         try:
-            self._commits[step] = _info_of(manifest.read(self._folder(step)))
+            self._checkpoints[step] = _info_of(manifest.read(self._folder(step)))
         except (DamagedCheckpoint, NewerFormat):
-            self._commits[step] = None
-        if self._commits[step]:
-            self._sweep(step, author)
+            self._checkpoints[step] = None
+        if self._checkpoints[step]:
+            self._remove_leftovers(step, save_id)
 
-    def _sweep(self, step: int, author: SaveId) -> None:
+    def _remove_leftovers(self, step: int, save_id: SaveId) -> None:
         """Remove what earlier saves left in a step's folder and its manifest does not name."""
-        folder, commit = self._folder(step), self._commits.get(step)
+        folder, info = self._folder(step), self._checkpoints.get(step)
         for name in folder.entries():
-            wrote = step_folders.save_id_of(name)
-            abandoned = wrote and wrote < author and not (commit and name in commit.files)
-            if (
-                abandoned
-                or _DRAFT.fullmatch(name)
-                or (name == step_folders.FINISHED and not commit)
-            ):
+            written_by = step_folders.save_id_of(name)
+            abandoned = written_by and written_by < save_id and not (info and name in info.files)
+            if abandoned or _DRAFT.fullmatch(name) or (name == step_folders.FINISHED and not info):
                 folder.remove(name)
-        if not commit:
+        if not info:
             folder.remove_if_empty()
 
     def _folder(self, step: int) -> Folder:

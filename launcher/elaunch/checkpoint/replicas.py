@@ -1,14 +1,25 @@
 """Checking that what the ranks should hold alike is alike."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import msgspec
 
 from elaunch.checkpoint import tree_nodes
+from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import ReplicaMismatch
 from elaunch.checkpoint.flatten import FlatTree
-from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.manifest import ArrayInfo, Shard, checksum
 from elaunch.checkpoint.tree_nodes import Node
+
+# A rank's proof of what it holds in one piece: the array, the box, a chunk number and a checksum.
+ReplicaCheck: TypeAlias = tuple[str, Box, int, str]
+# These two values take the place of the chunk number in a check that covers the whole piece.
+DEVICE_DIGEST = -1  # The checksum is a device digest. Every rank that holds the piece gives one.
+ALL_CHUNKS = -2  # The checksum is the `combined_checksum` of all chunks.
+
+# For each piece, the rank that wrote or copied it, and the checksums of its chunks.
+WrittenPieces: TypeAlias = dict[tuple[str, Box], tuple[int, list[str]]]
 
 _MAX_LISTED = 8
 
@@ -20,9 +31,9 @@ class TreeStructure(msgspec.Struct):
     arrays: dict[str, ArrayInfo]
 
 
-def structure_of(outline: FlatTree) -> TreeStructure:
-    shared = {name: leaf.info for name, leaf in outline.leaves.items() if not leaf.private}
-    return TreeStructure(outline.tree, shared)
+def structure_of(flat: FlatTree) -> TreeStructure:
+    shared = {name: leaf.info for name, leaf in flat.leaves.items() if not leaf.private}
+    return TreeStructure(flat.tree, shared)
 
 
 def require_same_structure(mine: TreeStructure, leaders: TreeStructure, rank: int) -> None:
@@ -37,9 +48,43 @@ def require_same_structure(mine: TreeStructure, leaders: TreeStructure, rank: in
         raise mismatch(differing, 0, rank)
 
 
-def canonical_form(shape: TreeStructure) -> list[tuple[str, str]]:
+def canonical_form(structure: TreeStructure) -> list[tuple[str, str]]:
     """Equal for shapes that are the same."""
-    return sorted(_describe_leaves(shape.tree, "", shape))
+    return sorted(_describe_leaves(structure.tree, "", structure))
+
+
+def written_pieces(shards: Iterable[tuple[int, list[tuple[str, Shard]]]]) -> WrittenPieces:
+    """`shards` holds, for each rank, the shards that it wrote and the names of their arrays."""
+    return {
+        (array, shard.box): (rank, shard.checksums) for rank, own in shards for array, shard in own
+    }
+
+
+def find_differences(
+    checks: Iterable[tuple[int, ReplicaCheck]], written: WrittenPieces
+) -> Iterator[tuple[int, int, str]]:
+    """For each check that fails, yield its rank, the rank that it differs from, and the array.
+
+    A device digest is compared with the first digest of the same piece. A checksum is compared with
+    the written piece, and is skipped if that piece is not in `written`.
+    """
+    expected: dict[tuple[str, Box, int], tuple[int, str]] = {}
+    for rank, (array, box, chunk, actual) in checks:
+        if (reference := expected.get((array, box, chunk))) is None:
+            if chunk == DEVICE_DIGEST:
+                reference = rank, actual
+            elif source := written.get((array, box)):
+                writer, sums = source
+                reference = writer, combined_checksum(sums) if chunk == ALL_CHUNKS else sums[chunk]
+            else:
+                continue
+            expected[array, box, chunk] = reference
+        if reference[1] != actual:
+            yield rank, reference[0], array
+
+
+def combined_checksum(checksums: list[str]) -> str:
+    return checksum("".join(checksums).encode())
 
 
 def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
@@ -52,11 +97,11 @@ def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
     )
 
 
-def _describe_leaves(node: Node, path: str, shape: TreeStructure) -> Iterator[tuple[str, str]]:
+def _describe_leaves(node: Node, path: str, structure: TreeStructure) -> Iterator[tuple[str, str]]:
     inner = list(tree_nodes.children(node))
     if isinstance(node, tree_nodes.ArrayNode):
-        yield path, repr((node.name, shape.arrays.get(node.name)))
+        yield path, repr((node.name, structure.arrays.get(node.name)))
     elif not inner:
         yield path, repr(node)
     for label, child in inner:
-        yield from _describe_leaves(child, tree_nodes.join(path, label), shape)
+        yield from _describe_leaves(child, tree_nodes.join(path, label), structure)

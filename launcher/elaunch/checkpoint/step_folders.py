@@ -75,9 +75,9 @@ def newest_manifest(root: Folder) -> Manifest | None:
     return None
 
 
-def commit(root: Folder, author: SaveId, step: int, stored: Manifest) -> bool:
+def commit(root: Folder, save_id: SaveId, step: int, stored: Manifest) -> bool:
     """Make a step's files a checkpoint. False if the step has one already; that one stays."""
-    fencing.require_newest(root, author.generation, author.attempt)
+    fencing.require_newest(root, save_id.generation, save_id.attempt)
     return (root / step_name(step)).create(manifest.NAME, manifest.encode(stored))
 
 

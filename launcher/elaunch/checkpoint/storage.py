@@ -19,6 +19,8 @@ from elaunch.system.redaction import redact
 T = TypeVar("T")
 Batch = Sequence[memoryview]
 
+# S3 takes 10,000 parts, so a file can reach 156 GiB; the writer keeps files well below that.
+PART_BYTES = 16 << 20
 RETRY_PAUSES = (0.1, 0.5, 2.0)
 _PERMANENT_ERRORS = {
     errno.ENOSPC,
@@ -28,6 +30,7 @@ _PERMANENT_ERRORS = {
     errno.EISDIR,
     errno.EFBIG,
 }
+_NO_SUPPORT = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 
 
 class Store(Protocol):
@@ -143,8 +146,8 @@ class Folder:
 
 
 def _is_permanent(error: Exception) -> bool:
-    lasting = isinstance(error, PermissionError | FileNotFoundError | FileExistsError)
-    return lasting or getattr(error, "errno", None) in _PERMANENT_ERRORS
+    permanent = isinstance(error, PermissionError | FileNotFoundError | FileExistsError)
+    return permanent or getattr(error, "errno", None) in _PERMANENT_ERRORS
 
 
 def is_local(url: str) -> bool:
@@ -169,9 +172,6 @@ def open_folder(url: str | os.PathLike[str], options: Mapping[str, Any] | None =
         raise StorageError(redact(f"cannot open {url}: {error}")) from None
     local = isinstance(filesystem, LocalFileSystem)
     return Folder(LocalStore() if local else RemoteStore(filesystem), path.rstrip("/"), redact(url))
-
-
-_NO_SUPPORT = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 
 
 class LocalStore:
@@ -290,10 +290,6 @@ def _sync_folder(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-# S3 takes 10,000 parts, so a file can reach 156 GiB; the writer keeps files well below that.
-PART_BYTES = 16 << 20
 
 
 class RemoteStore:

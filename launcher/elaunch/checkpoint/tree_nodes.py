@@ -10,6 +10,7 @@ from msgspec import Struct
 
 MAX_DEPTH = 100
 
+T = TypeVar("T")
 GroupKind: TypeAlias = Literal["list", "tuple", "set", "frozenset", "deque"]
 KeyedKind: TypeAlias = Literal["dict", "ordered", "counter", "namedtuple", "record"]
 
@@ -112,9 +113,6 @@ def children(node: Node) -> Iterator[tuple[str, Node]]:
             yield from ((str(position), child) for position, child in enumerate(items))
         case ObjectNode():
             yield from children(node.state)
-
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)

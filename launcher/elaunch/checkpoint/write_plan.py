@@ -57,9 +57,9 @@ def plan_node_writes(
             common[tuple(first + place for place in places)] = blocks
         else:
             rest[holders] = blocks
-    alike = _assign(common, rank)
-    alike.mine.sort(key=lambda piece: (piece.array, piece.box))  # a dict's order may differ
-    return alike, _assign(rest, rank)
+    common_plan = _assign(common, rank)
+    common_plan.mine.sort(key=lambda piece: (piece.array, piece.box))  # a dict's order may differ
+    return common_plan, _assign(rest, rank)
 
 
 def _blocks_by_holders(leaves: dict[str, Leaf], rank: int, world_size: int) -> _BlocksByHolders:
@@ -76,31 +76,31 @@ def _blocks_by_holders(leaves: dict[str, Leaf], rank: int, world_size: int) -> _
 
 
 def _assign(held: _BlocksByHolders, rank: int) -> WritePlan:
-    share = WritePlan([], [], [])
+    plan = WritePlan([], [], [])
     for holders, blocks in held.items():
         pieces = [piece for block in blocks for piece in _pieces(*block, len(holders))]
         if len(holders) == 1:
-            share.mine.extend(pieces)
+            plan.mine.extend(pieces)
             continue
         loads = [(0, holder) for holder in holders]
         for piece in sorted(pieces, key=lambda piece: (-piece.size, piece.array, piece.box)):
             load, writer = loads[0]
             heapq.heapreplace(loads, (load + piece.size, writer))
-            for listed in (share.mine, share.shared) if writer == rank else (share.replicas,):
+            for listed in (plan.mine, plan.shared) if writer == rank else (plan.replicas,):
                 listed.append(piece)
-    return share
+    return plan
 
 
 def into_files(pieces: list[Piece]) -> list[list[Piece]]:
     files: list[list[Piece]] = []
-    room = 0
+    space_left = 0
     # The widest elements go first: safetensors allows no padding, and this keeps all aligned.
     for piece in sorted(pieces, key=lambda piece: -(piece.item_size & -piece.item_size)):
-        if not files or piece.size > room:
+        if not files or piece.size > space_left:
             files.append([])
-            room = MAX_FILE_BYTES
+            space_left = MAX_FILE_BYTES
         files[-1].append(piece)
-        room -= piece.size
+        space_left -= piece.size
     return files
 
 

@@ -38,11 +38,11 @@ def check_fallback(
     kinds = [accelerators.named(name) for name in built_for]
     wanted = [kind for kind in kinds if not kind.is_hidden(os.environ)]
     text = f"{framework} finds only the CPU" + (f" ({reason})" if reason else "")
-    found = {kind: signs for kind in wanted if (signs := _evidence_of(kind))}
+    found = {kind: evidence for kind in wanted if (evidence := _evidence_of(kind))}
     # A script that hides the devices from one of its own programs means to.
     if was_accelerated and (strict or wanted or not kinds):
-        signs = "; ".join(["an earlier attempt ran on an accelerator", *found.values()])
-        raise DeviceError(f"{text}, but {signs}")
+        evidence = "; ".join(["an earlier attempt ran on an accelerator", *found.values()])
+        raise DeviceError(f"{text}, but {evidence}")
     for kind in wanted:
         advice = f"Run `elaunch doctor`, or set {kind.hide} to train on the CPU"
         if kind in found and strict:

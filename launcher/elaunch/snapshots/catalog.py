@@ -11,17 +11,18 @@ from elaunch.checkpoint import replicas, saving
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import NoCheckpoint
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest
+from elaunch.checkpoint.replicas import DEVICE_DIGEST, ReplicaCheck
 from elaunch.checkpoint.saving import RankPart
 from elaunch.checkpoint.tree_nodes import Node
-from elaunch.snapshots.image import DEVICE_DIGEST, ReplicaCheck, SnapshotMetadata
+from elaunch.snapshots.image import SnapshotMetadata
 
 
 class CatalogTree(msgspec.Struct, frozen=True):
     """As rank 0 has it."""
 
-    shape: msgspec.Raw
+    structure: msgspec.Raw
     extras: Node
-    label: SnapshotMetadata
+    metadata: SnapshotMetadata
 
 
 class Catalog(msgspec.Struct, frozen=True):
@@ -30,7 +31,7 @@ class Catalog(msgspec.Struct, frozen=True):
     parts: list[RankPart]  # by local rank
     arrays: dict[str, ArrayInfo]  # those with shards here
     tree: CatalogTree | None
-    audits: list[tuple[int, ReplicaCheck]]  # by rank, of pieces that other nodes may hold
+    checks: list[tuple[int, ReplicaCheck]]  # by rank, of pieces that other nodes may hold
 
     def as_manifest(self) -> Manifest:
         """Enough of one to read these files by."""
@@ -60,35 +61,31 @@ def encode(
     parts: list[RankPart],
     shared: Mapping[str, ArrayInfo],
     tree: CatalogTree | None = None,
-    audits: Iterable[tuple[int, ReplicaCheck]] = (),
+    checks: Iterable[tuple[int, ReplicaCheck]] = (),
 ) -> bytes:
     arrays = {
         name: part.private.get(name) or shared[name] for part in parts for name, _ in part.shards
     }
-    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree, list(audits)))
+    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree, list(checks)))
 
 
-def compare(
-    audits: list[tuple[int, ReplicaCheck]], parts: Iterable[tuple[int, RankPart]]
+def check_replicas(
+    checks: list[tuple[int, ReplicaCheck]], parts: Iterable[tuple[int, RankPart]]
 ) -> list[tuple[int, ReplicaCheck]]:
-    """Both are by rank. Raises ReplicaMismatch, and returns what other nodes' pieces may need:
-    one digest of each piece, and the checksums of pieces that are not among these parts."""
-    digests: dict[tuple[str, Box], tuple[int, ReplicaCheck]] = {}
-    for rank, audit in audits:
-        if audit[2] == DEVICE_DIGEST:
-            other, first = digests.setdefault(audit[:2], (rank, audit))
-            if first != audit:
-                raise replicas.mismatch([audit[0]], rank, other)
-    audits = [(rank, audit) for rank, audit in audits if audit[2] != DEVICE_DIGEST]
-    copied = {
-        (name, shard.box): (rank, shard.checksums)
-        for rank, part in (parts if audits else ())
-        for name, shard in part.shards
-    }
-    for rank, (name, box, number, digest) in audits:
-        if (theirs := copied.get((name, box))) and theirs[1][number] != digest:
-            raise replicas.mismatch([name], rank, theirs[0])
-    return [*digests.values(), *(each for each in audits if each[1][:2] not in copied)]
+    """Raise ReplicaMismatch if a check fails. Each check and each part comes with its rank.
+
+    Returns the checks that must still be compared with other nodes: one device digest of each
+    piece, and the checksums of the pieces that are not in `parts`.
+    """
+    digests = [(rank, check) for rank, check in checks if check[2] == DEVICE_DIGEST]
+    checksums = [(rank, check) for rank, check in checks if check[2] != DEVICE_DIGEST]
+    copied = replicas.written_pieces((rank, part.shards) for rank, part in parts if checksums)
+    for rank, other, array in replicas.find_differences([*digests, *checksums], copied):
+        raise replicas.mismatch([array], rank, other)
+    first_digests: dict[tuple[str, Box], tuple[int, ReplicaCheck]] = {}
+    for rank, check in digests:
+        first_digests.setdefault(check[:2], (rank, check))
+    return [*first_digests.values(), *(each for each in checksums if each[1][:2] not in copied)]
 
 
 def assemble(encoded: Iterable[bytes]) -> Manifest:
@@ -98,11 +95,11 @@ def assemble(encoded: Iterable[bytes]) -> Manifest:
     catalogs = {rank: each for rank, each in by_rank.items() if rank is not None}
     tree = catalogs[0].tree if 0 in catalogs else None
     parts = [part for rank in sorted(catalogs) for part in catalogs[rank].parts]
-    if common is None or tree is None or len(parts) != tree.label.origin.world_size:
+    if common is None or tree is None or len(parts) != tree.metadata.origin.world_size:
         raise NoCheckpoint("a part of it is on no node any more")
-    compare([audit for each in catalogs.values() for audit in each.audits], enumerate(parts))
+    check_replicas([check for each in catalogs.values() for check in each.checks], enumerate(parts))
     for own, alike in zip(parts, common.parts, strict=False):
         own.files.update(alike.files)
         own.shards.extend(alike.shards)
-    shape = msgspec.msgpack.decode(tree.shape, type=replicas.TreeStructure)
-    return tree.label.apply_to(saving.merge(shape, tree.extras, parts))
+    structure = msgspec.msgpack.decode(tree.structure, type=replicas.TreeStructure)
+    return tree.metadata.apply_to(saving.merge(structure, tree.extras, parts))

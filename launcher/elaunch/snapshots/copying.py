@@ -14,11 +14,10 @@ from elaunch.checkpoint.arrays import Block, Raw, as_raw
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.flatten import FlatTree
 from elaunch.checkpoint.manifest import checksum
+from elaunch.checkpoint.replicas import DEVICE_DIGEST, ReplicaCheck
 from elaunch.checkpoint.write_plan import Piece
 from elaunch.snapshots.image import (
-    DEVICE_DIGEST,
     RegionContents,
-    ReplicaCheck,
     SnapshotMetadata,
     file_starts,
 )
@@ -64,9 +63,9 @@ class Layout:
 
 
 def layout_of(
-    outline: FlatTree, world_size: int, per_node: int, label: SnapshotMetadata | None
+    flat: FlatTree, world_size: int, per_node: int, metadata: SnapshotMetadata | None
 ) -> Layout:
-    common, own = write_plan.plan_node_writes(outline.leaves, outline.rank, world_size, per_node)
+    common, own = write_plan.plan_node_writes(flat.leaves, flat.rank, world_size, per_node)
     common_files = write_plan.into_files(common.mine)
     files = [*common_files, *write_plan.into_files(own.mine)]
     *starts, end = file_starts(sum(piece.size for piece in pieces) for pieces in files)
@@ -76,13 +75,13 @@ def layout_of(
             placed.append((piece, offset))
             offset += piece.size
     contents = RegionContents(
-        msgspec.Raw(msgspec.msgpack.encode(replicas.structure_of(outline))),
-        outline.extras,
-        outline.own,
-        outline.private_arrays(),
+        msgspec.Raw(msgspec.msgpack.encode(replicas.structure_of(flat))),
+        flat.extras,
+        flat.per_rank,
+        flat.private_arrays(),
         [[(piece.array, piece.box) for piece in pieces] for pieces in files],
         len(common_files),
-        label,
+        metadata,
     )
     held, shared = [*common.replicas, *own.replicas], [*common.shared, *own.shared]
     return Layout(placed, held, shared, end, msgspec.msgpack.encode(contents))
@@ -130,16 +129,16 @@ def replica_checks(layout: Layout, turn: int, step: int) -> list[ReplicaCheck]:
         if device_digests.can_summarize(piece) and (not turn or _is_sampled(piece, step))
     ]
     digests = device_digests.digests_of(summarized)
-    audits = [(piece.array, piece.box, DEVICE_DIGEST, digest) for piece, digest in digests.items()]
+    checks = [(piece.array, piece.box, DEVICE_DIGEST, digest) for piece, digest in digests.items()]
     allowed = max(layout.data_size // _CHECK_ONE_IN, _MIN_CHECKED_BYTES)
     size = sum(piece.size for piece in layout.replicas)
     stride = max(1, math.ceil(size / allowed)) if turn else 1
     others = [piece for piece in layout.replicas if not device_digests.can_summarize(piece)]
     scratch = pipeline.scratch(1)
-    return audits + [
-        (chunk.piece.array, chunk.piece.box, chunk.number(), digest)
+    return checks + [
+        (piece.array, piece.box, chunk.number(), checksum(data))
         for chunk in list(writer.chunks_of(others))[turn % stride :: stride]
-        for _, _, digest, _ in writer.prepare(False, [chunk], scratch)
+        for piece, data in writer.read_chunks([chunk], scratch)
     ]
 
 

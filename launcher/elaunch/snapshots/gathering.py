@@ -38,28 +38,28 @@ class GatheredSnapshot:
 
 
 def gather(
-    group: Group, node: int, speaks: bool, images: Sequence[image.OpenImage], fetch: Fetch
+    group: Group, node: int, is_first_rank: bool, images: Sequence[image.OpenImage], fetch: Fetch
 ) -> GatheredSnapshot:
     """Every rank calls this, and one of each node `speaks`. Raises NoCheckpoint on all."""
     common = next((each.image.common for each in images if each.image.common), None)
     own: list[bytes] = []  # on the leader
 
-    def offer() -> _NodeContents | None:
-        if not speaks:
+    def describe_node() -> _NodeContents | None:
+        if not is_first_rank:
             return None
         files = [n for each in images for n, file in each.image.files.items() if file.is_own]
         return _NodeContents(
             node, group.rank, [each.image.own for each in images], files, bool(common)
         )
 
-    def locate(offers: list[_NodeContents | None]) -> _FileLocations:
-        made = [each for each in offers if each]
-        own.extend(dict.fromkeys(encoded for each in made for encoded in each.catalogs))
-        holders = [(each.node, each.rank) for each in made if each.has_common]
+    def locate(by_rank: list[_NodeContents | None]) -> _FileLocations:
+        described = [each for each in by_rank if each]
+        own.extend(dict.fromkeys(encoded for each in described for encoded in each.catalogs))
+        holders = [(each.node, each.rank) for each in described if each.has_common]
         if not holders:
             raise NoCheckpoint("it was given up for want of memory")
-        nodes = {name: each.node for each in made for name in each.files}
-        return _FileLocations(nodes, holders, len(holders) == len(made))
+        nodes = {name: each.node for each in described for name in each.files}
+        return _FileLocations(nodes, holders, len(holders) == len(described))
 
     def assemble(commons: list[bytes | None]) -> bytes:
         try:
@@ -67,20 +67,20 @@ def gather(
         except ReplicaMismatch as error:
             raise NoCheckpoint(str(error)) from None
 
-    where = group.collect(offer, _NodeContents | None, locate, _FileLocations)
-    tells = group.rank == where.holders[0][1]
-    encoded = group.collect(lambda: common if tells else None, bytes | None, assemble, bytes)
+    locations = group.collect(describe_node, _NodeContents | None, locate, _FileLocations)
+    sends_common = group.rank == locations.holders[0][1]
+    encoded = group.collect(lambda: common if sends_common else None, bytes | None, assemble, bytes)
     # Nodes that lack the common files each turn to another peer.
-    source = where.holders[node % len(where.holders)][0]
+    source = locations.holders[node % len(locations.holders)][0]
 
     def read(name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         for each in images:
             if name in each.image.files:
                 return each.read(name, offset, buffers)
         size = sum(buffer.nbytes for buffer in buffers)
-        data = memoryview(fetch(where.nodes.get(name, source), name, offset, size))
+        data = memoryview(fetch(locations.nodes.get(name, source), name, offset, size))
         for buffer in buffers:
             buffer[:], data = data[: buffer.nbytes], data[buffer.nbytes :]
         return None
 
-    return GatheredSnapshot(image.folder_of(read), manifest.decode(encoded), not where.complete)
+    return GatheredSnapshot(image.folder_of(read), manifest.decode(encoded), not locations.complete)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -13,12 +13,10 @@ from elaunch.checkpoint.manifest import ArrayInfo, Manifest, Origin
 from elaunch.checkpoint.storage import Folder, transfer
 from elaunch.checkpoint.tree_nodes import Node
 
-_ALIGNMENT = 64
+Read = Callable[[str, int, Sequence[memoryview]], None]  # a file, from an offset, into buffers
 
-# Of a replica that another rank copied: the array, the box, a chunk's number and its checksum.
-ReplicaCheck: TypeAlias = tuple[str, Box, int, str]
-# In place of the number: a digest of the whole piece, from a device. Every holder gives one.
-DEVICE_DIGEST = -1
+BACKUP_DATA_OFFSET = 1 << 30  # where the data lies in a copy's memory file
+_ALIGNMENT = 64
 
 
 class SnapshotMetadata(msgspec.Struct, frozen=True):
@@ -28,7 +26,7 @@ class SnapshotMetadata(msgspec.Struct, frozen=True):
     save: int  # its number among the attempt's saves
     origin: Origin
     skipped: list[int]
-    allowance: AllowedNonFinite | None  # None: anything may be non-finite
+    allowed_non_finite: AllowedNonFinite | None  # None: anything may be non-finite
     rank: int = 0
 
     def apply_to(self, stored: Manifest) -> Manifest:
@@ -38,13 +36,13 @@ class SnapshotMetadata(msgspec.Struct, frozen=True):
 
 
 class RegionContents(msgspec.Struct, frozen=True):
-    shape: msgspec.Raw  # a `replicas.Shape`; equal bytes need not be decoded for each rank
+    structure: msgspec.Raw  # a `replicas.Shape`; equal bytes need not be decoded for each rank
     extras: Node
-    own: dict[str, Node]
+    per_rank: dict[str, Node]
     private: dict[str, ArrayInfo]
     files: list[list[tuple[str, Box]]]
     common_files: int  # the first of those, which every node has
-    label: SnapshotMetadata | None
+    metadata: SnapshotMetadata | None
 
 
 def file_starts(sizes: Iterable[int]) -> Iterator[int]:
@@ -54,11 +52,6 @@ def file_starts(sizes: Iterable[int]) -> Iterator[int]:
         yield offset
         offset += size + -size % _ALIGNMENT
     yield offset
-
-
-Read = Callable[[str, int, Sequence[memoryview]], None]  # a file, from an offset, into buffers
-
-BACKUP_DATA_OFFSET = 1 << 30  # where the data lies in a copy's memory file
 
 
 class ImageFile(msgspec.Struct, frozen=True):

@@ -33,25 +33,25 @@ class SnapshotWriter:
         Every byte is checked on its way. Returns the catalogs that the commit needs from here.
         """
         first, stride = turn
-        shares = [(source.image.own, slice(None))]
+        selections = [(source.image.own, slice(None))]
         if source.image.common:
-            shares.append((source.image.common, slice(first, None, stride)))
-        files, begun = image.folder_of(source.read), []
-        for encoded, share in shares:
+            selections.append((source.image.common, slice(first, None, stride)))
+        files, started = image.folder_of(source.read), []
+        for encoded, selection in selections:
             found = catalog.decode(encoded)
             folder, stored = self._folder(found.step), found.as_manifest()
-            for name in list(stored.files)[share]:
-                begun.append(_stored_name(name, tries))
+            for name in list(stored.files)[selection]:
+                started.append(_stored_name(name, tries))
                 try:
                     folder.write(
-                        begun[-1], functools.partial(reader.stream_file, files, stored, name)
+                        started[-1], functools.partial(reader.stream_file, files, stored, name)
                     )
                 except CheckpointError:
                     with contextlib.suppress(CheckpointError):
-                        saving.discard_files(folder, begun)
+                        saving.discard_files(folder, started)
                     raise
         # The common catalog is the same on every node, so only the first sends it.
-        return [encoded for encoded, _ in shares] if first == 0 else [source.image.own]
+        return [encoded for encoded, _ in selections] if first == 0 else [source.image.own]
 
     def commit(self, catalogs: Sequence[bytes], tries: int) -> tuple[int, str | None]:
         """Returns the checkpoint's size, and perhaps a warning."""
@@ -66,21 +66,21 @@ class SnapshotWriter:
         except Superseded:
             # After any other failure the commit may still have landed, so then its data stays.
             with contextlib.suppress(CheckpointError):
-                if not _holds(folder, stored):
+                if not _is_committed(folder, stored):
                     saving.discard_files(folder, stored.files)
             raise
 
     def _commit(self, stored: manifest.Manifest) -> str | None:
-        author, attempt = step_folders.save_id_of(next(iter(stored.files), "")), self._attempt()
+        save_id, attempt = step_folders.save_id_of(next(iter(stored.files), "")), self._attempt()
         assert stored.origin
-        author = author or step_folders.SaveId(stored.origin.generation, stored.origin.attempt, 0)
+        save_id = save_id or step_folders.SaveId(stored.origin.generation, stored.origin.attempt, 0)
         while True:
-            as_now = author
-            if attempt != author.attempt:
+            current = save_id
+            if attempt != save_id.attempt:
                 # A later attempt's saves are all later than this one, whatever their numbers.
-                as_now = replace(author, attempt=attempt, save=0)
+                current = replace(save_id, attempt=attempt, save=0)
             try:
-                return commit_step(self._root, self._pruner, as_now, stored)
+                return commit_step(self._root, self._pruner, current, stored)
             except Superseded:
                 attempt, before = self._attempt(), attempt
                 if attempt == before:
@@ -107,7 +107,7 @@ def _renamed(stored: manifest.Manifest, tries: int) -> manifest.Manifest:
     return msgspec.structs.replace(stored, files=files, shards=shards)
 
 
-def _holds(folder: Folder, stored: manifest.Manifest) -> bool:
+def _is_committed(folder: Folder, stored: manifest.Manifest) -> bool:
     """Whether the folder's checkpoint is made of these very files."""
     committed = folder.size(manifest.NAME) is not None
     return committed and not stored.files.keys().isdisjoint(manifest.read(folder).files)

@@ -64,9 +64,9 @@ class JaxDeviceBlock(Block):
 
     def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
         def begin() -> list[jax.Array]:
-            keys = _multipliers_on(self._device)
+            multipliers = _multipliers_on(self._device)
             results = [
-                _summarize(self.data, self._start(slab), keys, boxes.shape_of(slab), kind)
+                _summarize(self.data, self._start(slab), multipliers, boxes.shape_of(slab), kind)
                 for slab in slabs
             ]
             for result in results:
@@ -150,13 +150,13 @@ def _pinned_memory_of(device: Any) -> jax.sharding.Sharding | None:
 
 @functools.cache
 def _multipliers_on(device: Any) -> jax.Array:
-    keys: jax.Array = jax.device_put(device_digests.multipliers(), device)
-    return keys
+    multipliers: jax.Array = jax.device_put(device_digests.multipliers(), device)
+    return multipliers
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _summarize(
-    data: jax.Array, start: list[int], keys: jax.Array, shape: tuple[int, ...], kind: Summary
+    data: jax.Array, start: list[int], multipliers: jax.Array, shape: tuple[int, ...], kind: Summary
 ) -> jax.Array:
     integer = np.dtype(f"i{data.dtype.itemsize}")
     slab = jax.lax.dynamic_slice(data, start, shape)
@@ -164,5 +164,5 @@ def _summarize(
     if kind == "extremes":
         sign = integer.type(np.iinfo(integer).min)
         return jnp.stack([words.max(), (words ^ sign).max() ^ sign])
-    rows = jnp.pad(words.ravel(), (0, -words.size % len(keys))).reshape(-1, len(keys))
-    return (rows.astype(keys.dtype) * keys).sum(axis=1)
+    rows = jnp.pad(words.ravel(), (0, -words.size % len(multipliers))).reshape(-1, len(multipliers))
+    return (rows.astype(multipliers.dtype) * multipliers).sum(axis=1)

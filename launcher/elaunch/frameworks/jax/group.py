@@ -28,6 +28,7 @@ from elaunch.system.network import wait_for_listener
 
 # The supervisor's deadline comes first, because it can name the rank that never arrived.
 _RENDEZVOUS_MARGIN = 30
+_SIGACTION_BYTES = 256  # more than a `struct sigaction` takes
 
 
 def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
@@ -104,9 +105,6 @@ def _address_under_torchrun(timeouts: TimeoutConfig) -> str:
         with socket.create_server(("", 0)) as free:
             store.set(key, str(free.getsockname()[1]))
     return f"{host}:{store.get(key).decode()}"
-
-
-_SIGACTION_BYTES = 256  # more than a `struct sigaction` takes
 
 
 @contextlib.contextmanager

@@ -137,13 +137,13 @@ class JaxSensor:
         if not self._stepping and _is_user_function(function):
             self._stepping = True
             self._page.set_stepping()
-        name = self._note(function, result)
+        name = self._record_call(function, result)
         if self._calls and (caller := sys._getframe().f_back):
             site = id(caller.f_code), caller.f_lasti
             if self._sites.get(site, name) or not name:
                 self._sites[site] = name
 
-    def _note(self, function: Any, result: Any) -> str:
+    def _record_call(self, function: Any, result: Any) -> str:
         """Returns the program's name if it spans processes."""
         self._page.beat()
         last = _end_leaf(result, -1)
@@ -161,16 +161,16 @@ class JaxSensor:
         execute = executor.__call__
 
         @functools.wraps(execute)
-        def execute_and_note(program: Any, *args: Any) -> Any:
+        def execute_and_record(program: Any, *args: Any) -> Any:
             self._first_call = program
             try:
                 result = execute(program, *args)
             finally:
                 self._first_call = None
-            self._note(program, result)
+            self._record_call(program, result)
             return result
 
-        executor.__call__ = execute_and_note
+        executor.__call__ = execute_and_record
 
     def _watch_compiles(self) -> None:
         def listener(change: int) -> Callable[..., None]:

@@ -67,11 +67,11 @@ class TorchDeviceBlock(Block):
 
 
 def _row_sums(words: torch.Tensor) -> list[torch.Tensor]:
-    flat, keys = words.reshape(-1), _multipliers_on(words.device)
-    rows, rest = divmod(len(flat), len(keys))
-    parts = [flat[: len(flat) - rest].view(rows, len(keys))] if rows else []
+    flat, multipliers = words.reshape(-1), _multipliers_on(words.device)
+    rows, rest = divmod(len(flat), len(multipliers))
+    parts = [flat[: len(flat) - rest].view(rows, len(multipliers))] if rows else []
     parts += [flat[-rest:].view(1, rest)] if rest else []
-    return [(part * keys[: part.shape[1]]).sum(dim=1) for part in parts]
+    return [(part * multipliers[: part.shape[1]]).sum(dim=1) for part in parts]
 
 
 def _extremes(words: torch.Tensor) -> list[torch.Tensor]:

@@ -37,11 +37,13 @@ _NO_STARTS = (
 class CollectiveTracker:
     def __init__(self, link: RankLink, timeouts: TimeoutConfig, graphs: CudaGraphs) -> None:
         self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
-        self._batches = P2PBatches(graphs, functools.partial(self._go_blind, apis.BATCHES))
+        self._batches = P2PBatches(graphs, functools.partial(self._mark_unobservable, apis.BATCHES))
         self._torch: Any = None
         self._dumps: dict[str, Callable[[bool], FlightTrace]] = {}  # by back end
         self._hooked = False  # the recorders count from 0, and are dumped by name
-        self._lifted: dict[str, float] = {}  # by group: torch's default timeout, or 0 if it applies
+        self._default_timeouts: dict[
+            str, float
+        ] = {}  # by group: torch's default timeout, or 0 if it applies
         self._highest: dict[tuple[bool, str], int] = {}  # each group's count
         self._seen: tuple[Any, ...] = ([], {})  # at the last look
 
@@ -114,7 +116,7 @@ class CollectiveTracker:
             given = call.arguments
             backend, name = str(given["backend"]), given["group_name"]
             visible = self._start_recording(backend)
-            self._lifted[name] = 0
+            self._default_timeouts[name] = 0
             if any(given.get("timeout") is getattr(c10d, each) for each in _DEFAULTS):
                 given["timeout"] = self._timeout_of(name, backend, given["timeout"], visible)
             made = original(*call.args, **call.kwargs)
@@ -166,7 +168,7 @@ class CollectiveTracker:
             if not (chosen or self._page.status().uses_api):
                 return own
             self._page.set_blind()
-        self._lifted[group] = own.total_seconds()
+        self._default_timeouts[group] = own.total_seconds()
         self._page.note_lifted_timeout(own.total_seconds())
         return lifted
 
@@ -179,10 +181,10 @@ class CollectiveTracker:
                 traces[backend] = dump(with_records and not queries_events)
             except Exception as error:
                 api = {"gloo": apis.GLOO_RECORDER, NATIVE_NCCL: apis.NCCL_RECORDER}
-                self._go_blind(api.get(backend, apis.NCCL2_RECORDER), error)
+                self._mark_unobservable(api.get(backend, apis.NCCL2_RECORDER), error)
         return traces
 
-    def _go_blind(self, api: PrivateApi, error: Exception) -> None:
+    def _mark_unobservable(self, api: PrivateApi, error: Exception) -> None:
         failed(api, error)
         self._page.set_blind()
 
@@ -214,7 +216,7 @@ class CollectiveTracker:
             return None
         for name, calls in self._nccl_calls().items():
             if calls and name in groups and name not in trace.pg_config:
-                members, timeout = self._members(groups[name]), self._lifted_timeout(name)
+                members, timeout = self._members(groups[name]), self._replaced_timeout(name)
                 return Collective("NCCL's set-up", "", 0, members=members, timeout=timeout)
         return None
 
@@ -234,18 +236,18 @@ class CollectiveTracker:
             shapes=" ".join(f"{dtype}{shape}" for dtype, shape in inputs),
             size=" ".join(f"{dtype}*{math.prod(shape)}" for dtype, shape in inputs),
             members=self._members([r for n, r in enumerate(ranks) if n in peers] or ranks),
-            usual=any(earlier.likeness() == record.likeness() for earlier in finished),
+            usual=any(earlier.signature_key() == record.signature_key() for earlier in finished),
             queued=flight_recorder.is_queued(record),
-            timeout=self._lifted_timeout(record.group) if lifted else 0,
+            timeout=self._replaced_timeout(record.group) if lifted else 0,
         )
 
     def _members(self, ranks: list[int]) -> tuple[int, ...] | None:
         everyone = len(ranks) == self._torch.distributed.get_world_size()
         return None if everyone else tuple(sorted(ranks))
 
-    def _lifted_timeout(self, group: str) -> float:
+    def _replaced_timeout(self, group: str) -> float:
         """A group that was split from another has the default group's timeout."""
-        return self._lifted.get(group, next(iter(self._lifted.values()), 0))
+        return self._default_timeouts.get(group, next(iter(self._default_timeouts.values()), 0))
 
 
 def _dump(dump: Callable[..., bytes], backend: tuple[str, ...], with_records: bool) -> FlightTrace:

@@ -63,7 +63,7 @@ class FlightRecord(msgspec.Struct):
         ends = self.profiling_name.partition(" ")[2]
         return set() if "?" in ends else set(map(int, re.findall(r"\d+", ends)))
 
-    def likeness(self) -> tuple[Any, ...]:
+    def signature_key(self) -> tuple[Any, ...]:
         return self.profiling_name, self.process_group, self.input_sizes, self.input_dtypes
 
 

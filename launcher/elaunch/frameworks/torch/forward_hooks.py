@@ -26,7 +26,7 @@ class ForwardHooks:
         self._outermost_calls = 0
         self._safe = True  # the compiler is absent, or tells us before it runs
         self._compiled_calls: weakref.WeakSet[Any] = weakref.WeakSet()  # those under way
-        os.register_at_fork(after_in_child=self._forget)
+        os.register_at_fork(after_in_child=self._after_fork)
 
     def attach_compiler(self, eval_frame: ModuleType) -> None:
         """Both of these are called on the way into compiled code, and are never traced."""
@@ -48,7 +48,8 @@ class ForwardHooks:
             hooks = modules._global_forward_pre_hooks
             others = [v for k, v in vars(modules).items() if _is_other_table(k, v, hooks)]
             vars(modules)["_has_any_global_hook"] = lambda: (
-                has_hooks() and (any(others) or any(h != self._trip for h in [*hooks.values()]))
+                has_hooks()
+                and (any(others) or any(h != self._on_forward for h in [*hooks.values()]))
             )
         self._disarm()
 
@@ -56,9 +57,9 @@ class ForwardHooks:
         with self._lock:
             if self._handle is None and self._safe and not self._compiled_calls:
                 modules = sys.modules["torch.nn.modules.module"]
-                self._handle = modules.register_module_forward_pre_hook(self._trip)
+                self._handle = modules.register_module_forward_pre_hook(self._on_forward)
 
-    def _trip(self, *_: Any) -> None:
+    def _on_forward(self, *_: Any) -> None:
         self._disarm()
         self._page.beat()
         if self._outermost_calls < 2 and _module_calls() == 1:
@@ -85,7 +86,7 @@ class ForwardHooks:
             if handle:
                 handle.remove()
 
-    def _forget(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()  # the lookout may have held it
         self._disarm()
 

@@ -122,7 +122,7 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
         for tensor, key, value in wider:
             optimizer.state[tensor][key] = value.to(tensor.device)
 
-    def misfit(stored: tree_nodes.Node) -> str | None:
+    def find_mismatch(stored: tree_nodes.Node) -> str | None:
         groups = tree_nodes.children(dict(tree_nodes.children(stored)).get("param_groups"))
         lists = (dict(tree_nodes.children(group)).get("params") for _, group in groups)
         theirs = [len(list(tree_nodes.children(params))) for params in lists]
@@ -134,7 +134,12 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
     # A wrapper, such as Accelerate's, keeps the real one here.
     kind = type(getattr(optimizer, "optimizer", optimizer)).__name__
     return Stateful(
-        optimizer.state_dict, load, template, misfit=misfit, optimizer=kind, parameters=parameters
+        optimizer.state_dict,
+        load,
+        template,
+        find_mismatch=find_mismatch,
+        optimizer=kind,
+        parameters=parameters,
     )
 
 

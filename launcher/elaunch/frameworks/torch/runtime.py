@@ -150,7 +150,7 @@ def _shield_loader_workers(signals: frozenset[int]) -> None:
     handling: Any = sys.modules[apis.LOADER_SIGNALS.module]
     original = handling._set_worker_signal_handlers
 
-    def obey_only_the_rank(rank_pid: int) -> None:
+    def exit_on_signal_from_rank(rank_pid: int) -> None:
         while signal.sigwaitinfo(signals).si_pid != rank_pid:
             pass
         os._exit(0)
@@ -159,7 +159,7 @@ def _shield_loader_workers(signals: frozenset[int]) -> None:
     def in_a_worker() -> None:
         original()
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-        threading.Thread(target=obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=exit_on_signal_from_rank, args=(os.getppid(),), daemon=True).start()
 
     handling._set_worker_signal_handlers = in_a_worker
 

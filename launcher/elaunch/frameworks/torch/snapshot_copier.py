@@ -52,8 +52,11 @@ class TorchCopier:
 
     def copy(self, placed: Placed, region: memoryview, done: Callable[[bool, float], None]) -> None:
         self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
-        guarded, memory = self._guarded(), torch.frombuffer(region, dtype=torch.uint8)
-        addresses = {arrays.local_part(each).data_ptr() for each in guarded}
+        optimizer_state, memory = (
+            self._optimizer_state(),
+            torch.frombuffer(region, dtype=torch.uint8),
+        )
+        addresses = {arrays.local_part(each).data_ptr() for each in optimizer_state}
         now: list[_Copy] = []
         later: list[_Copy] = []
         for piece, offset in placed:
@@ -67,12 +70,12 @@ class TorchCopier:
         if not later:
             done(True, 0.0)
             return
-        versions, events = [each._version for each in guarded], self._begin(later)
+        versions, events = [each._version for each in optimizer_state], self._begin(later)
 
         def finish() -> None:
             for event in events:
                 event.synchronize()
-            self._overlaps = versions == [each._version for each in guarded]
+            self._overlaps = versions == [each._version for each in optimizer_state]
             since = self._waiting_since
             done(self._overlaps, 0.0 if since is None else time.monotonic() - since)
 
@@ -100,7 +103,7 @@ class TorchCopier:
             if waited := self.wait():
                 self._on_wait(waited)
 
-    def _guarded(self) -> list[torch.Tensor]:
+    def _optimizer_state(self) -> list[torch.Tensor]:
         """A step that is compiled, or replayed as a CUDA graph, does not come through the hook."""
         optimizers, self._stepped = list(self._stepped), weakref.WeakSet()
         return [

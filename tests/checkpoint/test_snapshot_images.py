@@ -36,11 +36,11 @@ from elaunch.snapshots.storing import SnapshotWriter
 HOOKS = "_global_optimizer_pre_hooks"
 
 
-def sealed_nodes(trees, per_node, turn=0, allowance=None, step=7):
+def sealed_nodes(trees, per_node, turn=0, allowed_non_finite=None, step=7):
     """One tree for each rank, and one slot for each node."""
     origin, nodes = manifest.Origin("id", 1, 0, len(trees), None, {}), []
     for first in range(0, len(trees), per_node):
-        label = SnapshotMetadata(step, 1, origin, [], allowance, first)
+        label = SnapshotMetadata(step, 1, origin, [], allowed_non_finite, first)
         layouts = [
             copying.layout_of(
                 flatten_tree(trees[rank], rank),
@@ -55,17 +55,17 @@ def sealed_nodes(trees, per_node, turn=0, allowance=None, step=7):
             region = memoryview(bytearray(layout.data_size) + layout.contents)
             copying.copy(layout.placed, region)
             os.pwrite(memory.fileno(), region, offset_of(rank))
-            audits = copying.replica_checks(layout, turn, step)
+            checks = copying.replica_checks(layout, turn, step)
             filled.append(
-                Filled(step, layout.data_size, layout.size, audits, 0.0, bool(turn), True)
+                Filled(step, layout.data_size, layout.size, checks, 0.0, bool(turn), True)
             )
         memory.seal(filled, map)
         nodes.append(memory)
     return nodes
 
 
-def sealed(trees, turn=0, allowance=None):
-    return sealed_nodes(trees, len(trees), turn, allowance)
+def sealed(trees, turn=0, allowed_non_finite=None):
+    return sealed_nodes(trees, len(trees), turn, allowed_non_finite)
 
 
 def store(holders, folder, attempt=lambda: 0, copies=(), tries=0):
@@ -108,11 +108,11 @@ def test_nodes_have_the_same_digest_just_if_they_have_the_same_replicas():
 def test_a_shard_that_only_some_nodes_hold_is_compared_between_them(tmp_path, monkeypatch, differs):
     def halves(tree, rank, plain=flatten_tree):
         """Ranks 0 and 2 hold the first half, and 1 and 3 the second."""
-        outline = plain(tree, rank)
-        (name, leaf), half = *outline.leaves.items(), rank % 2
+        flat = plain(tree, rank)
+        (name, leaf), half = *flat.leaves.items(), rank % 2
         block = HostBlock(((2 * half, 2 * half + 2),), (half, half + 2), tree[:2].view("V8"))
-        outline.leaves[name] = dataclasses.replace(leaf, blocks=[block])
-        return outline
+        flat.leaves[name] = dataclasses.replace(leaf, blocks=[block])
+        return flat
 
     monkeypatch.setitem(globals(), "flatten_tree", halves)
     nodes = sealed_nodes([np.full(4, rank % 2 + (rank == 3 and differs)) for rank in range(4)], 1)
@@ -138,7 +138,7 @@ def test_a_second_try_leaves_the_files_of_a_first_that_did_commit(tmp_path):
 
 
 def test_the_first_audit_finds_any_difference_and_later_ones_do_in_turn(monkeypatch, small_chunks):
-    monkeypatch.setattr(copying, "_LEAST_AUDITED", 48)
+    monkeypatch.setattr(copying, "_MIN_CHECKED_BYTES", 48)
     ours = [np.zeros(48, np.float32), np.zeros(48, np.float32)]
     theirs = copy.deepcopy(ours)
     theirs[0][30] = 1
@@ -157,10 +157,10 @@ def test_the_first_audit_finds_any_difference_and_later_ones_do_in_turn(monkeypa
 
 def test_only_the_allowed_infinities_pass():
     state = {"mask": np.array([-np.inf]), "history": np.array([np.nan])}
-    sealed([state], allowance=AllowedNonFinite({"mask": 4}, ("hist*",)))
-    for allowance in (AllowedNonFinite({}, ("hist*",)), AllowedNonFinite({"mask": 4}, ())):
+    sealed([state], allowed_non_finite=AllowedNonFinite({"mask": 4}, ("hist*",)))
+    for allowed_non_finite in (AllowedNonFinite({}, ("hist*",)), AllowedNonFinite({"mask": 4}, ())):
         with pytest.raises(elaunch.NonFinite):
-            sealed([state], allowance=allowance)
+            sealed([state], allowed_non_finite=allowed_non_finite)
 
 
 @pytest.mark.parametrize("harm", ["a stray write", "given up"])
