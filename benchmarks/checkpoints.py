@@ -22,8 +22,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from contenders import CONTENDERS
+from sizes import sized
 
 GIB = 1 << 30
+STATE_BYTES = sized(GIB, tiny=1 << 20)
 
 
 def peak_mib() -> float:
@@ -56,7 +58,7 @@ def one_turn(name: str, arrays: int, size: int, folder: Path) -> dict[str, float
 
     save_seconds, save_mib, _ = measure(save)
     each_file(folder, lambda file: os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED))
-    contender.spoil(state)
+    contender.overwrite_markers(state)
     load_seconds, load_mib, loaded = measure(lambda: contender.load(state, folder / "state"))
     if not contender.is_whole(loaded, arrays):
         raise SystemExit(f"{name} did not load what it saved")
@@ -99,13 +101,15 @@ def main() -> None:
         return
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--arrays", type=int, nargs="*", default=[16, 20_000])
+    parser.add_argument("--rounds", type=int, default=sized(5, tiny=1))
+    parser.add_argument("--arrays", type=int, nargs="*", default=sized([16, 20_000], tiny=[16]))
     parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
-    parser.add_argument("--large-gib", type=int, default=10, help="for elaunch alone; 0 skips it")
+    parser.add_argument(
+        "--large-gib", type=int, default=sized(10, tiny=0), help="for elaunch alone; 0 skips it"
+    )
     given = parser.parse_args()
     for arrays in given.arrays:
-        compare(given.only, arrays, GIB, given.rounds, given.folder)
+        compare(given.only, arrays, STATE_BYTES, given.rounds, given.folder)
     if given.large_gib:
         compare(["elaunch, torch"], 16, given.large_gib * GIB, min(given.rounds, 3), given.folder)
 

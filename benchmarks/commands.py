@@ -8,8 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from sizes import sized
+
 ELAUNCH = Path(sys.executable).with_name("elaunch")
-ROUNDS = 9
+ROUNDS = sized(9, tiny=1)
 
 
 def main(run_dir: str) -> None:

@@ -1,5 +1,6 @@
 """Each serializer, with its default settings, on the arrays of its own framework."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +22,8 @@ class Contender:
 
     def make(self, arrays: int, length: int) -> State:
         """Random numbers, since Orbax compresses. Each array ends with its own number."""
-        if self.framework == "torch":
-            from torch import from_numpy as convert
-        else:
-            from jax import device_put as convert
+        module = importlib.import_module(self.framework)
+        convert = module.from_numpy if self.framework == "torch" else module.device_put
         random, state = np.random.default_rng(0), {}
         for number in range(arrays):
             values = random.random(length, np.float32)
@@ -34,7 +33,7 @@ class Contender:
             _ready(state)
         return state
 
-    def spoil(self, state: State) -> None:
+    def overwrite_markers(self, state: State) -> None:
         if self.in_place:
             for tensor in state.values():
                 tensor[-1] = -1

@@ -12,6 +12,7 @@ import gzip
 import json
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from pathlib import Path
 import psutil
 from checkpoints import measure
 from launches import PROGRAMS
+from sizes import sized
 
 import elaunch
 from elaunch.recipes.criteo.files import inspect_file
@@ -29,10 +31,11 @@ from elaunch.recipes.criteo.parsing import parse
 from elaunch.recipes.criteo.stream import Position, TrainingStream
 from elaunch.recipes.criteo.synthetic import day_of_clicks
 
-ROWS, BATCH, SAVED_AT, STEPS = 1_000_000, 512, 20, 40
+MODEL, ROWS = sized(("reference", 1_000_000), tiny=("tiny", 50_000))
+BATCH, SAVED_AT, STEPS = 512, 20, 40
 ELAUNCH = str(PROGRAMS / "elaunch")
 RECIPE = (
-    *("+recipe=criteo", "recipe.size=reference", "recipe.data=day.gz", "recipe.held_out=held-out"),
+    *("+recipe=criteo", f"recipe.size={MODEL}", "recipe.data=day.gz", "recipe.held_out=held-out"),
     *(f"recipe.batch_size={BATCH}", "recipe.warmup_steps=10", f"recipe.eval_sample={BATCH}"),
 )
 
@@ -65,7 +68,9 @@ def report_reading(folder: Path) -> None:
             began = time.perf_counter()
             batch = TrainingStream(files, 1000, position).batch(position.step)
             resumes.append(time.perf_counter() - began)
-        times = " | ".join(f"{each:.3f} s" for each in (reading, sorted(resumes)[7], max(resumes)))
+        times = " | ".join(
+            f"{each:.3f} s" for each in (reading, statistics.median(resumes), max(resumes))
+        )
         print(f"| {name} | {files[0].path.stat().st_size >> 20} | {times} |")
     seconds, _, _ = measure(lambda: [parse(batch) for _ in range(100)])
     print(f"\nparsing: {100 * 1000 / seconds:,.0f} rows a second", flush=True)
@@ -89,7 +94,8 @@ def train(folder: Path, name: str, *words: str, kill_when: Callable[[], bool] = 
                 peaks[pid] = peak_mib(pid)
     if killing:
         family = psutil.Process(launcher.pid).children(recursive=True)
-        for process in (launcher, *(each for each in family if each.pid in peaks)):
+        launcher.kill()
+        for process in (each for each in family if each.pid in peaks):
             with contextlib.suppress(psutil.Error):
                 process.kill()
         launcher.wait()
@@ -129,7 +135,7 @@ def report_training(folder: Path) -> None:
 
     print("\n| the same state, in one process | peak MiB | added by the save | seconds |")
     print("| --- | --- | --- | --- |", flush=True)
-    command = [sys.executable, __file__, "--save", stored("run", STEPS), folder]
+    command = [sys.executable, __file__, "--save", str(stored("run", STEPS)), str(folder)]
     subprocess.run(command, check=True)
 
 

@@ -4,6 +4,7 @@ Usage: detection.py [crash] [stalls] [cost]
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -14,6 +15,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from sizes import sized
 
 from elaunch.system.processes import is_exiting
 
@@ -23,8 +27,10 @@ LAUNCHERS = {
     "elaunch": [str(PROGRAMS / "elaunch"), "run.dir=run", "workers.per_node=2"],
     "torchrun": [str(PROGRAMS / "torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"],
 }
-CRASHES, STALLS, COST_ROUNDS = 9, 3, 3
-PATIENCE = 30.0
+CRASHES, STALLS, COST_ROUNDS = sized((9, 3, 3), tiny=(1, 1, 1))
+FAULTS = sized(["frozen", "desync", "device"], tiny=["desync"])
+FRAMEWORKS = sized(["torch", "jax"], tiny=["jax"])
+TIMEOUT = sized(30.0, tiny=2.0)
 
 
 @contextlib.contextmanager
@@ -45,10 +51,10 @@ def launched(launcher: str, *words: str) -> Iterator[tuple[Path, subprocess.Pope
             process.wait(120)
 
 
-def seconds_until(condition: Callable[[], object], patience: float, poll: float) -> float | None:
+def seconds_until(condition: Callable[[], object], timeout: float, poll: float) -> float | None:
     began = time.monotonic()
     while not condition():
-        if time.monotonic() - began > patience:
+        if time.monotonic() - began > timeout:
             return None
         time.sleep(poll)
     return time.monotonic() - began
@@ -62,11 +68,9 @@ def pids(folder: Path) -> list[int]:
     return [int(file.read_text()) for file in files]
 
 
-def incident(folder: Path) -> dict[str, object]:
+def incident(folder: Path) -> dict[str, Any]:
     command = [str(PROGRAMS / "elaunch"), "status", "run", "--json"]
-    found: dict[str, object] = json.loads(subprocess.check_output(command, cwd=folder))[
-        "incidents"
-    ][0]
+    found: dict[str, Any] = json.loads(subprocess.check_output(command, cwd=folder))["incidents"][0]
     return found
 
 
@@ -80,8 +84,8 @@ def crash() -> None:
                 time.sleep(1)  # until the start has died down
                 killed = time.time()
                 os.kill(victim, signal.SIGKILL)
-                seconds = seconds_until(lambda pid=survivor: is_exiting(pid), PATIENCE, 0.0005)
-                times.setdefault(f"{launcher} ending the other", []).append(seconds or PATIENCE)
+                seconds = seconds_until(functools.partial(is_exiting, survivor), TIMEOUT, 0.0005)
+                times.setdefault(f"{launcher} ending the other", []).append(seconds or TIMEOUT)
                 if launcher == "elaunch":
                     process.wait()
                     verdict = incident(folder)["time"] - killed
@@ -92,22 +96,22 @@ def crash() -> None:
 
 def stalls() -> None:
     print("| fault | elaunch, slowest | incident | torchrun |\n| --- | --- | --- | --- |")
-    for fault in ("frozen", "desync", "device"):
+    for fault in FAULTS:
         results = []
         for launcher in ["torchrun"] + ["elaunch"] * STALLS:
             with launched(launcher, fault) as (folder, process):
                 other = pids(folder)[0]
-                results.append(seconds_until(lambda pid=other: is_exiting(pid), PATIENCE, 0.01))
+                results.append(seconds_until(functools.partial(is_exiting, other), TIMEOUT, 0.01))
                 if launcher == "elaunch":
                     process.wait(120)
                     found = incident(folder)
-        peer, *ours = (f"{s:.1f} s" if s else f"not in {PATIENCE:.0f} s" for s in results)
+        peer, *ours = (f"{s:.1f} s" if s else f"not in {TIMEOUT:.0f} s" for s in results)
         print(f"| {fault} | {max(ours)} | {found['kind']}, ranks {found['ranks']} | {peer} |")
 
 
 def cost() -> None:
     print("| a step of | torchrun | elaunch | with `commit` |\n| --- | --- | --- | --- |")
-    for framework in ("torch", "jax"):
+    for framework in FRAMEWORKS:
         contenders = [("torchrun", "plain"), ("elaunch", "plain"), ("elaunch", "api")]
         best = dict.fromkeys(contenders, float("inf"))
         for launcher, style in contenders * COST_ROUNDS:

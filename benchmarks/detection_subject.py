@@ -9,8 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sizes import sized
+
 RANK = int(os.environ["RANK"])
-BLOCKS, BLOCK_STEPS = 5, 20_000  # a block lasts long enough to hold the probe's looks too
+# A block lasts long enough to include the probe's periodic work.
+BLOCKS, BLOCK_STEPS = sized((5, 20_000), tiny=(1, 100))
 
 
 def fault(kind: str) -> None:

@@ -8,10 +8,11 @@ import sys
 import time
 
 from launches import launched
+from sizes import sized
 
-PERIOD, PERIODS = 10.0, 4
+PERIOD, PERIODS = sized((10.0, 4), tiny=(1.0, 1))
 # The extra state in MiB, and the intervals that the peers may choose from.
-MODELS = {"small": (0, (1, 5, 20)), "large": (1024, (15, 40, 100))}
+MODELS = sized({"small": (0, [1, 5, 20]), "large": (1024, [15, 40, 100])}, tiny={"small": (0, [5])})
 STYLES = {"elaunch": "api", "torchrun": "own", "Ray Train": "ray"}
 
 
@@ -35,7 +36,7 @@ def main(words: list[str]) -> None:
         extra, intervals = MODELS[model]
         print(f"| {model} | saves | goodput | steps kept | a step | kills |\n|" + " --- |" * 6)
         for launcher in [name for name in STYLES if name in words] or STYLES:
-            for every in intervals if launcher != "elaunch" else (0,):
+            for every in intervals if launcher != "elaunch" else [0]:
                 saves = f"every {every}" if every else "default"
                 print(f"| {launcher} | {saves} | {measure(launcher, every, extra)} |", flush=True)
 

@@ -27,7 +27,7 @@ COMMANDS = {
 # With its default shared store, torchrun sometimes never comes back from a restart. Without
 # --standalone, older versions share it whatever this variable says.
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-_PATIENCE = 180.0
+_TIMEOUT = 180.0
 
 
 def share_gpu(rank: int) -> None:
@@ -49,7 +49,7 @@ class Launch:
         return []
 
     def wait_for(self, condition: Callable[[], Any]) -> Any:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not (result := condition()):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit((self.folder / "output").read_text()[-4000:])

@@ -1,4 +1,4 @@
-"""What monitoring cost a run when every receiver hangs: python benchmarks/monitoring.py [ROUNDS]
+"""The cost of monitoring to a run when every receiver hangs. Usage: monitoring.py [ROUNDS]
 
 One rank sleeps 10 ms a step, commits ten metrics, and crashes once. It prints the time now and
 then, and how late that reaches the console shows whether the launcher's loop is held up.
@@ -15,10 +15,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from sizes import sized
+
 from elaunch.journal import status
 from elaunch.monitoring.tensorboard import TAGS_FILE
 
-STEPS = 800
+STEPS = sized(800, tiny=200)
 JOB = f"""
 import os, statistics, time
 import elaunch
@@ -43,11 +45,19 @@ def measure(hanging: bool) -> str:
         (folder / "job.py").write_text(JOB)
         command = [sys.executable, "-m", "elaunch", "run.dir=run"]
         if hanging:
-            deaf = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             command += ["monitor.listen=0", "monitor.tensorboard=true"]
-            command.append(f"monitor.webhook=http://127.0.0.1:{deaf.getsockname()[1]}/hook")
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        run = stack.enter_context(subprocess.Popen([*command, "job.py"], cwd=folder, **pipes))
+            command.append(f"monitor.webhook=http://127.0.0.1:{silent.getsockname()[1]}/hook")
+        run = stack.enter_context(
+            subprocess.Popen(
+                [*command, "job.py"],
+                cwd=folder,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        assert run.stdout
         lags, warnings = [], 0
         for line in run.stdout:
             if served := re.search(r"serving http://(.+):(\d+)/metrics", line):
@@ -55,10 +65,10 @@ def measure(hanging: bool) -> str:
                 for _ in range(8):
                     stack.enter_context(socket.create_connection(address)).sendall(b"GET /met")
                 _hang_the_disk(folder / "run")
-            elif told := re.fullmatch(r"now ([\d.]+)\n", line):
-                lags.append(time.time() - float(told[1]))
-            elif told := re.fullmatch(r"step ([\d.]+)\n", line):
-                step, trained = float(told[1]), time.monotonic()
+            elif match := re.fullmatch(r"now ([\d.]+)\n", line):
+                lags.append(time.time() - float(match[1]))
+            elif match := re.fullmatch(r"step ([\d.]+)\n", line):
+                step, trained = float(match[1]), time.monotonic()
             warnings += "does not answer" in line
         assert (run.wait(), warnings) == (0, 2 * hanging)
     return (
@@ -68,12 +78,14 @@ def measure(hanging: bool) -> str:
 
 
 def _hang_the_disk(run_dir: Path) -> None:
-    board = run_dir / "tensorboard" / status.read(run_dir).launch.run_id
-    board.mkdir(parents=True)
-    os.mkfifo(board / TAGS_FILE)  # opening it waits for good
+    launch = status.read(run_dir).launch
+    assert launch
+    folder = run_dir / "tensorboard" / launch.run_id
+    folder.mkdir(parents=True)
+    os.mkfifo(folder / TAGS_FILE)  # opening it blocks for ever
 
 
 if __name__ == "__main__":
-    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 3):
+    for _ in range(int(sys.argv[1]) if sys.argv[1:] else sized(3, tiny=1)):
         for hanging in (False, True):
             print(f"{'hanging' if hanging else 'off':8}{measure(hanging)}", flush=True)

@@ -7,9 +7,10 @@ import statistics
 import sys
 
 from launches import Launch, launched
+from sizes import sized
 
-KILLS, ROUNDS, EVERY = 5, 3, 10
-SETTLED, TIMED = 100, 300  # steps
+KILLS, ROUNDS, EVERY = *sized((5, 3), tiny=(1, 1)), 10
+SETTLED, TIMED = sized((100, 300), tiny=(5, 5))  # steps
 
 
 def after_kill(launch: Launch, settled: int = SETTLED) -> float:
@@ -36,7 +37,7 @@ def main(framework: str, device: str) -> None:
             paces[launcher].append(pace(launch))
     print(f"| {framework} | kill to next step | first step | a step |\n| --- | --- | --- | --- |")
     styles = {"torchrun": "own", "elaunch, cold": "own", "elaunch": "own"}
-    if (framework, device) == ("torch", "cpu"):
+    if (framework, device) == ("torch", "cpu") and sized(True, tiny=False):
         styles["Ray Train"] = "ray"  # it runs no script unchanged
     for launcher, style in styles.items():
         with launched(launcher, framework, style, EVERY, "asleep", 0, device=device) as launch:

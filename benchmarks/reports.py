@@ -13,11 +13,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from sizes import sized
+
 from elaunch.journal import jsonl
 from elaunch.protocol import entries
 from elaunch.protocol.text import format_size
 
 ELAUNCH = Path(sys.executable).with_name("elaunch")
+STEPS, RANKS, INCIDENTS = sized((1_000_000, 1024, 1000), tiny=(1000, 16, 3))
 RANKS_PER_HOST, STEP_SECONDS, SAMPLES = 8, 1.0, 1500
 STORE_EVERY, EVALUATE_EVERY = 500, 5000
 FAULTY_HOST, SLOW_RANK, LEAKING_RANK = 17, 613, 200
@@ -34,19 +37,19 @@ FAULTS = [
 CAUSES = {"device": ("device-hardware",), "oom": ("device-out-of-memory",)}
 
 
-class Story:
+class SyntheticRun:
     """Writes a made-up run's journal, with a clock of its own."""
 
     def __init__(self, folder: Path, steps: int, ranks: int) -> None:
         (folder / jsonl.FOLDER).mkdir(parents=True)
-        parts = ("events", "history", "progress")
+        parts: tuple[jsonl.Part, ...] = ("events", "history", "progress")
         self.files = {part: jsonl.path_of(folder, 1, part).open("wb") for part in parts}
         for file in self.files.values():
             file.write(jsonl.HEADER)
         self.steps, self.ranks = steps, ranks
         self.now, self.random = 1_790_000_000.0, random.Random(0)
 
-    def add(self, entry: entries.Entry, part: str = "events") -> None:
+    def add(self, entry: entries.Entry, part: jsonl.Part = "events") -> None:
         self.files[part].write(jsonl.encode(jsonl.JournalRecord(round(self.now, 3), entry)))
 
     def run(self, incidents: int) -> None:
@@ -55,12 +58,10 @@ class Story:
         start = 0
         for attempt, end in enumerate(sorted(self.random.sample(range(self.steps), incidents))):
             start = self.fail(attempt, self.attempt(attempt, start, end))
-        attempt_times = self.attempt(incidents, start, self.steps)
-        self.add(entries.AttemptTimed(incidents, attempt_times, lasted(attempt_times)))
+        times = self.attempt(incidents, start, self.steps)
+        self.add(entries.AttemptTimed(incidents, times, lasted(times)))
         groups = [entries.RankGroup(list(range(self.ranks)), self.steps, "finishing")]
-        last = entries.Progress(
-            incidents, self.steps, self.steps, {"loss": 0.9}, groups, attempt_times
-        )
+        last = entries.Progress(incidents, self.steps, self.steps, {"loss": 0.9}, groups, times)
         self.add(last, "progress")
         self.add(entries.Ended("finished", 0, f"at step {self.steps}"))
         for file in self.files.values():
@@ -121,23 +122,23 @@ class Story:
         waiting = [round((0.02 if r == SLOW_RANK else 0.25) + 0.05 * draw(), 3) for r in ranks]
         self.add(entries.RankSamples(attempt, [*memory], [*seconds], [*waiting]), "history")
 
-    def fail(self, attempt: int, attempt_times: entries.AttemptTimes) -> int:
+    def fail(self, attempt: int, times: entries.AttemptTimes) -> int:
         """Returns the step from which the run goes on."""
-        [(_, kind, deed, seconds, advice)] = self.random.choices(FAULTS, [it[0] for it in FAULTS])
+        [(_, kind, action, seconds, advice)] = self.random.choices(FAULTS, [it[0] for it in FAULTS])
         faulty = FAULTY_HOST * RANKS_PER_HOST if kind == "device" else None
         rank = (faulty or self.random.randrange(self.ranks)) % self.ranks
         self.now += seconds
         if kind == "non-finite":
-            self.add(entries.StepMetrics(attempt, attempt_times.step, {"loss": None}), "history")
-        self.add(entries.AttemptTimed(attempt, attempt_times, lasted(attempt_times) + seconds))
+            self.add(entries.StepMetrics(attempt, times.step, {"loss": None}), "history")
+        self.add(entries.AttemptTimed(attempt, times, lasted(times) + seconds))
         evidence = self.evidence(rank)
         incident = entries.Incident(
             *(
                 attempt,
                 kind,
                 [rank],
-                attempt_times.step,
-                f"rank {rank} on {host_of(rank)} {deed}",
+                times.step,
+                f"rank {rank} on {host_of(rank)} {action}",
                 evidence,
             ),
             log=f"/runs/conformer/logs/attempt-{attempt}/rank-{rank}.log",
@@ -149,10 +150,8 @@ class Story:
         )
         self.add(incident)
         self.add(entries.Restarting(1, 10, 0.0))
-        lost = (
-            attempt_times.step % STORE_EVERY if kind == "node-lost" else self.random.randrange(20)
-        )
-        return attempt_times.step - min(lost, attempt_times.steps)
+        lost = times.step % STORE_EVERY if kind == "node-lost" else self.random.randrange(20)
+        return times.step - min(lost, times.steps)
 
     def evidence(self, culprit: int) -> str:
         """About 30 kB of stacks and log lines."""
@@ -170,8 +169,8 @@ def host_of(rank: int) -> str:
     return f"gpu-{rank // RANKS_PER_HOST:03d}"
 
 
-def lasted(attempt_times: entries.AttemptTimes) -> float:
-    return attempt_times.before + attempt_times.first + attempt_times.rest
+def lasted(times: entries.AttemptTimes) -> float:
+    return times.before + times.first + times.rest
 
 
 def seconds_of(*words: object, rounds: int) -> str:
@@ -185,11 +184,11 @@ def seconds_of(*words: object, rounds: int) -> str:
 
 def main(folder: Path) -> None:
     if not jsonl.segments(folder):
-        Story(folder, steps=1_000_000, ranks=1024).run(incidents=1000)
+        SyntheticRun(folder, STEPS, RANKS).run(INCIDENTS)
     for file in sorted((folder / jsonl.FOLDER).glob("*.jsonl")):
         print(f"{file.name}: {format_size(file.stat().st_size)}")
-    print(f"status: {seconds_of('status', folder, rounds=5)}", flush=True)
-    print(f"report: {seconds_of('report', folder, rounds=3)}")
+    print(f"status: {seconds_of('status', folder, rounds=sized(5, tiny=1))}", flush=True)
+    print(f"report: {seconds_of('report', folder, rounds=sized(3, tiny=1))}")
     print(f"page: {(folder / 'report.html').stat().st_size / 1e6:.2f} MB")
 
 

@@ -19,9 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from launches import ELAUNCH, share_gpu
+from sizes import sized
 
-WARM_UPS = 3
-CASES = [(1, 16), (2, 16), (2, 1024)]  # ranks, which all hold the state, and arrays
+WARM_UPS, ROUNDS, STATE_MIB = sized((3, 7, 1024), tiny=(1, 1, 8))
+# The numbers of ranks, which all hold the state, and of arrays.
+CASES = sized([(1, 16), (2, 16), (2, 1024)], tiny=[(1, 16)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Trial:
     device: str
     ranks: int  # on a GPU, they share it
     arrays: int
-    mib: int = 1024
-    rounds: int = 7
+    mib: int = STATE_MIB
+    rounds: int = ROUNDS
 
     @property
     def length(self) -> int:

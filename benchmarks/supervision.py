@@ -10,6 +10,8 @@ import statistics
 import time
 from collections.abc import Iterable
 
+from sizes import sized
+
 from elaunch.config import cause_files, parsing, settings
 from elaunch.policy.run import Policy
 from elaunch.policy.settings import PolicySettings
@@ -17,7 +19,8 @@ from elaunch.protocol import entries, events
 from elaunch.protocol.events import RankStatus, Stage
 from elaunch.protocol.plan import LogConfig, NodeConfig, NodeIdentity, WorkerConfig
 
-PER_NODE, REPEATS = 8, 5
+PER_NODE, REPEATS = 8, sized(5, tiny=1)
+NODES = sized([256, 512, 1024, 2048, 4096], tiny=[8])
 PEER = "RuntimeError: NCCL error: remote process exited or there was a network error"
 
 
@@ -44,12 +47,12 @@ class Cluster:
             [*self._ready(), *(events.HealthReport(n, None) for n in self.nodes)]
         )
 
-    def timed(self, told: Iterable[events.Event]) -> float:
+    def timed(self, inputs: Iterable[events.Event]) -> float:
         """In milliseconds."""
-        told, outputs = list(told), []
+        inputs, outputs = list(inputs), []
         gc.collect()
         began = time.perf_counter()
-        for event in told:
+        for event in inputs:
             outputs += self.policy.handle(event, self.now)
         took = time.perf_counter() - began
         self.attempt += sum(isinstance(each, entries.AttemptStarted) for each in outputs)
@@ -70,7 +73,7 @@ class Cluster:
         )
 
     def restart(self, culprit: int) -> tuple[float, float]:
-        """One rank dies, and one of each node fails for want of it. The rest are killed."""
+        """One rank dies, and one of each node fails because of that. The rest are killed."""
         attempt, exits = self.attempt, []
         for node in self.nodes:
             for rank in self._ranks(node):
@@ -79,11 +82,11 @@ class Cluster:
                 facts = (*how, not is_victim and rank != culprit, self._at(), [PEER] * is_victim)
                 exits.append(events.WorkerExited(node, attempt, rank, *facts, "log"))
         kill = self.timed([exits.pop(culprit)])
-        hearing = self.timed(exits)
+        exit_time = self.timed(exits)
         cleared = [events.WorkersStopped(node, attempt) for node in self.nodes]
-        deciding = kill + self.timed([*cleared, *self._ready()])
+        decision_time = kill + self.timed([*cleared, *self._ready()])
         assert self.attempt == attempt + 1
-        return hearing, deciding
+        return exit_time, decision_time
 
     def _ready(self) -> list[events.NodeReady]:
         members = (NodeIdentity(f"host{n}", n, is_head=not n) for n in self.nodes)
@@ -101,7 +104,7 @@ class Cluster:
 def main() -> None:
     print(f"milliseconds, the median of {REPEATS}; {PER_NODE} ranks on each node")
     print("nodes   joining   reports  snapshot     exits   restart")
-    for nodes in (256, 512, 1024, 2048, 4096):
+    for nodes in NODES:
         cluster, rounds = Cluster(nodes), []
         for turn in range(REPEATS):
             cluster.reports()

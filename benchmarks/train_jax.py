@@ -16,7 +16,8 @@ def main() -> None:
     rank = int(env["RANK"])
     jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate")
     mesh = Mesh(np.array(jax.devices()), "data")
-    saved = np.load(file) if file.exists() else {"weights": np.eye(32, dtype="f4") / 2, "step": 0}
+    fresh = {"weights": np.eye(32, dtype="f4") / 2, "step": 0}
+    saved: Any = np.load(file) if file.exists() else fresh
 
     def spread(local: Any, *axes: str) -> Any:
         sharding = NamedSharding(mesh, PartitionSpec(*axes))

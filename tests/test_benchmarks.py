@@ -1,0 +1,38 @@
+"""Each benchmark runs once at a tiny size, so that none rots. No figure is judged here."""
+
+import re
+import sys
+
+import pytest
+
+from harness import ROOT
+
+# The arguments of each, and the last row that it prints. Ray Train is left out: it needs more
+# packages than the tests have.
+BENCHMARKS = {
+    "checkpoints": ([], r"Flax msgpack \| [\d.]+ s"),
+    "commands": ([ROOT / "tests/stored/run-v1"], r"an unwritable folder \| [\d.]+ s"),
+    "criteo": ([], r"parsing: [\d,]+ rows"),
+    "detection": ([], r"jax \| [\d.]+ µs"),
+    "goodput": (["elaunch", "torchrun"], r"torchrun \| every 5 \| [\d.]+%"),
+    "monitoring": ([], r"hanging median step [\d.]+ ms"),
+    "recovery": (["torch"], r"elaunch \| [\d.]+ s"),
+    "reports": ([], r"page: [\d.]+ MB"),
+    "stalls": ([], r"torch \| 1 \| 16 \| \d+ ms"),
+    "supervision": ([], r"8( +[\d.]+){5}"),
+}
+SUPPORT = {"contenders", "detection_subject", "launches", "sizes", "training"}
+SUPPORT |= {"train_jax", "train_torch"}
+
+
+def test_every_benchmark_is_listed():
+    assert {file.stem for file in (ROOT / "benchmarks").glob("*.py")} == {*BENCHMARKS, *SUPPORT}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_benchmark_prints_its_figures(launcher, name):
+    words, last_row = BENCHMARKS[name]
+    command = [sys.executable, ROOT / f"benchmarks/{name}.py", *words]
+    run = launcher.run(command, BENCHMARK_SIZE="tiny").finish()
+    assert re.search(last_row, run.output), run.output
