@@ -84,7 +84,8 @@ class Cluster:
         kill = self.timed([exits.pop(culprit)])
         exit_time = self.timed(exits)
         cleared = [events.WorkersStopped(node, attempt) for node in self.nodes]
-        decision_time = kill + self.timed([*cleared, *self._ready()])
+        checked = events.HealthReport(culprit // PER_NODE, None)
+        decision_time = kill + self.timed([*cleared, *self._ready(), checked])
         assert self.attempt == attempt + 1
         return exit_time, decision_time
 
