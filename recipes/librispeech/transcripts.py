@@ -1,6 +1,6 @@
 """Read a *.trans.txt file: on each line, an utterance's name and then its words."""
 
-import codecs
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,12 +43,10 @@ def read_transcript(path: Path) -> list[Line]:
 
 def _read_text(path: Path) -> str:
     content = path.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         text = None
-    # Zero bytes are valid UTF-8, but mean UTF-32, or UTF-16 without its byte-order mark.
-    if text is None or "\0" in text:
+    if text is None or "\0" in text:  # zero bytes decode, but only a binary file holds them
         raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
     return text

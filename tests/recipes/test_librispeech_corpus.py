@@ -50,6 +50,7 @@ UNTIDY = {
     "bom-on-every-line": b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(True)),
     "utf-16-le": ("\ufeff" + CLEAN).encode("utf-16-le"),
     "utf-16-be": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-16-without-bom": CLEAN.encode("utf-16-le"),
     "lower-case": CLEAN.lower().encode(),
     "tabs": CLEAN.replace(" ", "\t").encode(),
     "blank-lines": ("\n" + CLEAN.replace("\n", " \n \n")).encode(),
@@ -74,7 +75,7 @@ def test_an_untidy_transcript_reads_like_a_clean_one(chapter, content):
         (b"7-1-0000 A\n7-1-0000 B\n", "line 2: 7-1-0000 is already on line 1"),
         (b"7-1-0000 ROOM 101\n", "line 1: '1' is not in the alphabet"),
         ("7-1-0000 CAFÉ\n".encode("cp1252"), "7-1.trans.txt is not UTF-8"),
-        (CLEAN.encode("utf-16-le"), "7-1.trans.txt is not UTF-8"),
+        (bytes(64), "7-1.trans.txt is not UTF-8"),
         (b"\n", "7/1 has audio, but .* empty"),
     ],
 )

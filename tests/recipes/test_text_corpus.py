@@ -90,12 +90,9 @@ def test_gzip_reads_like_plain_text_unless_it_is_cut_short(read):
         read({"one.txt.gz": packed[:-20]})
 
 
-@pytest.mark.parametrize(
-    ("encoding", "line", "guess"),
-    [("cp1252", 2, "WINDOWS-1252"), ("utf-16", 1, "UTF-16"), ("utf-16-be", 1, "UTF-16")],
-)
-def test_another_encoding_is_named_with_its_file_and_line(read, tmp_path, encoding, line, guess):
-    message = rf"b\.txt, line {line} is not UTF-8 .* another encoding.* -f {guess} -t UTF-8"
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-be", 1)])
+def test_another_encoding_is_named_with_its_file_and_line(read, tmp_path, encoding, line):
+    message = rf"b\.txt, line {line} is not UTF-8 .* another encoding.* -t UTF-8"
     with pytest.raises(UsageError, match=message):
         read({"a.txt": CLEAN, "b.txt": "Plain.\nThe café.\n".encode(encoding)})
     assert not [path for path in (tmp_path / "cache/text").iterdir() if path.is_dir()]

@@ -1,6 +1,6 @@
 """Reading the YAML files that people type, as their editors save them."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,7 @@ def read_yaml_text(file: Path) -> str:
             data = opened.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise UsageError(f"{file} is over 1 MiB, the limit for a config file")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -4,8 +4,8 @@
 So `status` reads little however long the run, and a long run's files stay small.
 """
 
-import codecs
 import contextlib
+import json
 import os
 import re
 import time
@@ -183,7 +183,7 @@ def version_of(header: bytes) -> int:
 
 
 def _check_header(line: bytes, path: Path) -> None:
-    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\r{" in line:
+    if json.detect_encoding(line) in ("utf-16", "utf-32") or b"\r{" in line:
         raise UsageError(
             f"{path} was saved as UTF-16 or with CR between its lines; convert it to UTF-8 with LF"
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import secrets
 import tempfile
@@ -33,9 +34,8 @@ def _from_file(create: bool) -> str:
         raise UsageError(f"cannot keep a token in {path}: {error.strerror}. {fix}") from None
     if mode & 0o077:
         raise UsageError(f"other users can read or change {path}; run: chmod 600 {path}")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     with contextlib.suppress(UnicodeError):
-        secret = data.decode(encoding).strip()
+        secret = data.decode(json.detect_encoding(data)).strip()
         if secret and len(data) <= _LONGEST and secret.isprintable():
             return secret
     raise UsageError(f"{path} must hold one line of text, the same on every node")

@@ -40,7 +40,7 @@ def _lines(file: Path) -> Iterator[str]:
         with _open(file) as stream:
             while part := stream.readline(LONGEST_LINE):
                 if found := _NOT_UTF8.search(part):
-                    raise _another_encoding(file, number, part, found[0])
+                    raise _another_encoding(file, number, found[0])
                 line, rest = rest + part, ""
                 if part.endswith("\n"):
                     number += 1
@@ -60,10 +60,9 @@ def _open(file: Path) -> TextIO:
     return file.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _another_encoding(file: Path, number: int, line: str, character: str) -> UsageError:
-    likely = "UTF-16" if "\0" in line or line.startswith("\udcff\udcfe") else "WINDOWS-1252"
+def _another_encoding(file: Path, number: int, character: str) -> UsageError:
     return UsageError(
         f"{file}, line {number} is not UTF-8 (byte 0x{ord(character) & 0xFF:02x}): the file is in "
-        f"another encoding, perhaps {likely}, or is not plain text. Save it as UTF-8, or convert "
-        f"it with `iconv -f {likely} -t UTF-8`."
+        "another encoding, such as WINDOWS-1252 or UTF-16, or is not plain text. Save it as "
+        "UTF-8, or convert it with `iconv -f ENCODING -t UTF-8`."
     )
