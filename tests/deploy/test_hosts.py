@@ -1,4 +1,4 @@
-"""The drills prove nothing unless their hosts really are apart."""
+"""The simulated hosts are isolated from each other, which the multi-host drills rely on."""
 
 import sys
 
@@ -20,7 +20,7 @@ def call(host, name):
     return host.run(sys.executable, "-S", "-c", CALL, name).strip()
 
 
-def test_hosts_have_their_own_names_disks_and_cables(launcher):
+def test_hosts_have_their_own_names_disks_and_networks(launcher):
     with Network(launcher.folder) as net:
         a, b, c = map(net.host, "abc")
         a.run("sh", "-c", "hostname > name", cwd=net.disk)

@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from checkup import by_name, results, search_path
+from check_harness import by_name, results, search_path
 
 from harness import ELAUNCH, elaunch
 

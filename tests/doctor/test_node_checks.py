@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from checkup import UNPRIVILEGED, by_name, results, search_path, verdicts
+from check_harness import UNPRIVILEGED, by_name, results, search_path, verdicts
 
 import fake_hardware
 from elaunch.doctor import frameworks, limits
@@ -93,7 +93,7 @@ run(check)
     assert "memlock=-1" in with_one["fix"]
 
 
-def test_stacks_are_really_read_and_a_denial_is_told(tmp_path):
+def test_stacks_are_really_read_and_a_denial_is_reported(tmp_path):
     code = """
 import ctypes
 from elaunch.doctor import tracing

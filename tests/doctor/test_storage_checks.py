@@ -1,11 +1,11 @@
-"""The doctor on real stores: sound, unwritable, dead and interrupted."""
+"""The doctor on real stores: working, unwritable, dead and interrupted."""
 
 import signal
 import socket
 import sys
 
 import pytest
-from checkup import UNPRIVILEGED, by_name, command, results, tree, verdicts
+from check_harness import UNPRIVILEGED, by_name, command, results, tree, verdicts
 
 import elaunch
 from harness import PATIENCE
@@ -29,7 +29,7 @@ def test_checkpoints_stay_as_they_are_and_no_folder_is_left(tmp_path):
     assert f"{tmp_path}/runs/librispeech/checkpoints " in found[4]["summary"]
 
 
-def test_folders_that_cannot_be_written_and_a_scheme_that_nobody_knows(tmp_path):
+def test_folders_that_cannot_be_written_and_an_unknown_scheme(tmp_path):
     (tmp_path / "locked").mkdir(mode=0o555)
     (tmp_path / "file").write_text("mine")
     before = tree(tmp_path)

@@ -26,7 +26,7 @@ def files_in(folder):
 
 
 @pytest.mark.slow
-def test_a_sound_job_passes_and_a_real_run_is_left_alone(launcher):
+def test_a_correct_job_passes_and_a_real_run_is_left_alone(launcher):
     real = launcher.folder / "real"
     (real / "checkpoints/step-00000005").mkdir(parents=True)
     (real / "checkpoints/step-00000005/manifest.json").write_text("the real run's")
@@ -72,7 +72,7 @@ def test_ctrl_c_leaves_nothing_behind(launcher):
 
 
 @pytest.mark.drill
-def test_a_killed_drill_takes_its_run_along(launcher):
+def test_a_killed_drill_ends_its_run(launcher):
     running = launcher.run([ELAUNCH, "drill", "--steps=1000000000", JOB])
     running.until(lambda: running.notes("start"))
     assert running.look_around()
@@ -113,7 +113,7 @@ def test_a_state_that_leaves_out_all_that_is_trained_does_not_pass(launcher):
 
 
 @pytest.mark.drill
-def test_chance_is_not_taken_for_forgotten_state(launcher):
+def test_nondeterminism_is_not_mistaken_for_forgotten_state(launcher):
     results, printed = drill(launcher, "--faults=kill", JOB, "unseeded", code=1)
     assert (results["verdict"], results["deterministic"]) == ("unproven", False)
     assert "two undisturbed runs differ too" in printed
@@ -128,7 +128,7 @@ def test_a_job_that_fails_undisturbed_gets_no_faults(launcher):
 
 
 @pytest.mark.drill
-def test_a_loop_that_commits_seldom_goes_on_from_a_start_that_is_only_read(launcher):
+def test_a_loop_that_commits_rarely_starts_from_a_read_only_checkpoint(launcher):
     start = launcher.folder / "start"
     start.mkdir()
     counter = (workload("counter_job"), "1000")
@@ -153,7 +153,7 @@ def test_an_unchanged_script_is_hit_and_blamed_but_its_state_is_not_judged(launc
 
 
 @pytest.mark.drill
-def test_a_loop_of_lightnings_is_refused_before_it_saves(launcher):
+def test_a_lightning_loop_is_refused_before_it_saves(launcher):
     script = launcher.folder / "train.py"
     script.write_text(
         "import lightning\nfrom elaunch.adapters.lightning import ElaunchCallback\n"

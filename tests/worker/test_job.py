@@ -130,7 +130,7 @@ def test_save_and_stop_act_at_the_next_commit(new_job, tmp_path):
     assert (job.step, stored(tmp_path)) == (6, [3, 6])
 
 
-def test_the_random_streams_come_back_just_before_the_first_step(new_job):
+def test_the_rng_state_is_restored_just_before_the_first_step(new_job):
     def draws():
         return random.random(), np.random.rand(), torch.rand(1).item()
 
@@ -153,7 +153,7 @@ def test_a_save_asked_for_before_the_first_commit_waits_for_it(new_job, tmp_path
 
 
 @pytest.mark.parametrize("stored_at", [4, 5])
-def test_a_loop_for_each_epoch_resumes_its_random_streams(new_job, stored_at):
+def test_a_loop_for_each_epoch_resumes_its_rng_state(new_job, stored_at):
     def train(last_step):
         (job, state), draws = new_job(), {}
         random.seed(0)
@@ -289,9 +289,9 @@ def test_only_the_infinities_of_the_first_commit_are_allowed_after_a_resume_too(
 
 
 def test_a_path_can_be_allowed_to_hold_nan():
-    health = FiniteCheck(Group(), this_rank(), ("model/cache", "*/history"))
-    health.validate(
+    check = FiniteCheck(Group(), this_rank(), ("model/cache", "*/history"))
+    check.validate(
         [{"model/cache/0": NonFiniteValue.NAN, "eval/history@rank0": NonFiniteValue.NAN}]
     )
     with pytest.raises(elaunch.NonFinite, match="model/cached"):
-        health.validate([{"model/cached": NonFiniteValue.NAN}])
+        check.validate([{"model/cached": NonFiniteValue.NAN}])

@@ -1,4 +1,4 @@
-"""The callback for Lightning, under whichever of its two names the script has imported."""
+"""The callback for Lightning, whether it is imported as `lightning` or `pytorch_lightning`."""
 
 import contextlib
 import functools
@@ -16,18 +16,25 @@ from elaunch.adapters import ownership
 from elaunch.adapters.loop import FrameworkLoop
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_OURS = "elaunch-step-"
-_FITS = itertools.count(1)
+_PREFIX = "elaunch-step-"
+_FIT_NUMBERS = itertools.count(1)
 
 
 class ElaunchCallback:
-    """Reports steps and phases, and saves on preemption.
+    """Makes a Lightning `Trainer` resume after a failure and save on preemption.
 
-    With it, `trainer.fit()` resumes from the newest whole checkpoint of its `ModelCheckpoint`s.
+    Example::
+
+        trainer = Trainer(callbacks=[ElaunchCallback(), ModelCheckpoint(every_n_train_steps=500)])
+        trainer.fit(model)
+
+    `trainer.fit()` resumes from the newest complete checkpoint that a `ModelCheckpoint` or a
+    preemption saved. A `ckpt_path` that you pass is used only if there is no such checkpoint.
+    The callback also reports steps, the loss, validation and saves to the launcher.
     """
 
     def __new__(cls: Any) -> "ElaunchCallback":
-        """Only now is it known which package's `Callback` this has to be."""
+        """Subclass the `Callback` of whichever Lightning package the script has imported."""
         loaded = tuple(name for name in _PACKAGES if sys.modules.get(name)) or _PACKAGES[:1]
         made: ElaunchCallback = object.__new__(_as_callback_of(cls, loaded))
         return made
@@ -40,20 +47,20 @@ class ElaunchCallback:
         return type(self).__bases__[0], ()
 
     def checkpoint_to_resume(self, trainer: Any, given: Any) -> Any:
-        """A path that the script names is where the run begins, until it has a newer one."""
+        """Return the run's newest complete checkpoint, or else the script's `given` path."""
         run, depths = self._loop.run, {}
         if run:
-            self._folder = f"{run.head_dir or run.dir}/lightning/fit-{next(_FITS)}"
+            self._folder = f"{run.head_dir or run.dir}/lightning/fit-{next(_FIT_NUMBERS)}"
             depths[self._folder] = 1
         for saver in trainer.checkpoint_callbacks:
-            # Lightning's own choice is a new version's folder for each attempt.
+            # By default Lightning would use a new `version_N` folder in each attempt.
             if folder := getattr(saver, "dirpath", None) or self._folder:
                 saver.dirpath, name = folder, getattr(saver, "filename", None) or ""
                 depths[str(folder)] = max(depths.get(str(folder), 1), 1 + name.count("/"))
         found = []
         for folder, depth in depths.items():
-            whole = (it for it in _checkpoints(folder, depth) if _can_be_resumed(it[1]))
-            newest = next(whole, None)
+            complete = (it for it in _checkpoints(folder, depth) if _can_be_resumed(it[1]))
+            newest = next(complete, None)
             ownership.claim(run, folder, newest[0] if newest else None)
             found += [newest] if newest else []
         return max(found)[1] if found else given
@@ -61,9 +68,9 @@ class ElaunchCallback:
     def on_train_start(self, trainer: Any, module: Any) -> None:
         total = trainer.max_steps if trainer.max_steps > 0 else None
         source = str(trainer.ckpt_path) if trainer.ckpt_path else None
-        self._loop.begin(trainer.global_step, total, source, own_sigterm=True)
+        self._loop.begin(trainer.global_step, total, source, replace_sigterm=True)
         if self._loop.run:
-            self._watch_saves(trainer)
+            self._wrap_save_checkpoint(trainer)
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         self._loop.enter_phase("")
@@ -71,9 +78,9 @@ class ElaunchCallback:
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         save = self._loop.finish_step(trainer.global_step)
         loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
-        self._loop.measure({} if loss is None else {"loss": loss})
+        self._loop.report_metrics({} if loss is None else {"loss": loss})
         if save:
-            trainer.save_checkpoint(f"{self._folder}/{_OURS}{trainer.global_step}.ckpt")
+            trainer.save_checkpoint(f"{self._folder}/{_PREFIX}{trainer.global_step}.ckpt")
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._loop.enter_phase("eval")
@@ -89,11 +96,11 @@ class ElaunchCallback:
         vars(trainer).pop("save_checkpoint", None)
         self._loop.end(finished=False)
 
-    def _watch_saves(self, trainer: Any) -> None:
-        """No callback is told when a checkpoint has been written."""
+    def _wrap_save_checkpoint(self, trainer: Any) -> None:
+        """Lightning calls no callback after it has written a checkpoint."""
         save = trainer.save_checkpoint
 
-        def save_and_tell(filepath: Any, *args: Any, **kwargs: Any) -> None:
+        def save_and_report(filepath: Any, *args: Any, **kwargs: Any) -> None:
             began, url = time.monotonic(), str(filepath)
             self._loop.enter_phase("save")
             save(filepath, *args, **kwargs)
@@ -101,17 +108,17 @@ class ElaunchCallback:
             with contextlib.suppress(OSError):  # a plug-in may still be writing it
                 files, path = fsspec.url_to_fs(url)
                 size, resumable = files.du(path), trainer.is_global_zero and _can_be_resumed(url)
-                if resumable and f"/{_OURS}" in url:
+                if resumable and f"/{_PREFIX}" in url:
                     for _, old in _checkpoints(self._folder, 1):
-                        if f"/{_OURS}" in old and old != path:
+                        if f"/{_PREFIX}" in old and old != path:
                             files.rm(old, recursive=True)
             self._loop.saved(url if resumable else None, size, began)
 
-        trainer.save_checkpoint = save_and_tell
+        trainer.save_checkpoint = save_and_report
 
 
 def _checkpoints(folder: str, depth: int) -> list[tuple[float, str]]:
-    """Each with the time at which it was written, the newest first."""
+    """List the checkpoints as (time written, URL), the newest first."""
     files, path = fsspec.url_to_fs(folder)
     found = [each for each in files.find(path, depth, withdirs=True) if each.endswith(".ckpt")]
     named = files.unstrip_protocol if "://" in folder else str
@@ -119,14 +126,14 @@ def _checkpoints(folder: str, depth: int) -> list[tuple[float, str]]:
 
 
 def _can_be_resumed(url: str) -> bool:
-    """It is whole, and holds more than weights. Nothing is unpickled."""
+    """Whether the checkpoint is complete and holds more than weights. Nothing is unpickled."""
     files, path = fsspec.url_to_fs(url)
-    if files.isdir(path):  # sharded: these are FSDP's and DeepSpeed's last files
+    if files.isdir(path):  # a sharded checkpoint; FSDP and DeepSpeed write these files last
         return any(files.exists(f"{path}/{name}") for name in ("meta.pt", "latest"))
     try:
         with files.open(path) as file, zipfile.ZipFile(file) as archive:
-            outline = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-            return b"optimizer_states" in archive.read(outline)
+            pickled = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+            return b"optimizer_states" in archive.read(pickled)
     except (zipfile.BadZipFile, StopIteration):
         return False
 
@@ -135,13 +142,13 @@ def _can_be_resumed(url: str) -> bool:
 def _as_callback_of(cls: type, names: tuple[str, ...]) -> Any:
     packages = [importlib.import_module(name) for name in names]
     for package in packages:
-        _resume_unasked(package.Trainer)
+        _patch_fit_to_resume(package.Trainer)
     return type(cls.__name__, (cls, *(package.Callback for package in packages)), {})
 
 
 @functools.cache
-def _resume_unasked(trainer: Any) -> None:
-    """No callback is called before the trainer has decided where to begin."""
+def _patch_fit_to_resume(trainer: Any) -> None:
+    """Patch `fit`, since no callback runs before the trainer has chosen its checkpoint."""
     fit = trainer.fit
 
     @functools.wraps(fit)

@@ -1,4 +1,4 @@
-"""A framework's loop as the launcher sees it. With no launcher, all of this does nothing."""
+"""Reports a Trainer or Lightning loop to the launcher. Without a launcher, it does nothing."""
 
 import contextlib
 import functools
@@ -19,21 +19,22 @@ from elaunch.worker.signals import PreemptionSignals, shield_loader_workers
 
 
 @functools.cache
-def _orders() -> AgentCoordinator | None:
-    """One for the process, which may train several models."""
+def _coordinator() -> AgentCoordinator | None:
+    """The process has one coordinator, even if it trains several models."""
     link = link_for_api()
     return AgentCoordinator(link.page, link.channel, period=0) if link.channel else None
 
 
 class FrameworkLoop:
+    """The part that the callbacks share: steps, phases, metrics, saves and preemption."""
+
     def __init__(self) -> None:
         self._link = link = link_for_api()
         self.run = link.rank_context.run if link.rank_context else None
-        if link.rank_context and (
-            link.rank_context.run.replay is not None or link.rank_context.retry_plan.skip
-        ):
+        context = link.rank_context
+        if context and (context.run.replay is not None or context.retry_plan.skip):
             raise UsageError("only a job.steps loop can replay or skip a step")
-        if link.rank_context and DRILL_VARIABLE in os.environ:
+        if context and DRILL_VARIABLE in os.environ:
             raise UsageError(
                 "only a job.steps loop can be drilled: Trainer and Lightning keep checkpoints in "
                 "the script's own folder, where a drill would resume from a real run's, or "
@@ -42,57 +43,59 @@ class FrameworkLoop:
         link.page.set_uses_api()
         if self.run:
             shield_loader_workers(self.run.signals)
-        self._meter, self._termination = MetricSampler(link), PreemptionSignals()
+        self._metrics, self._signals = MetricSampler(link), PreemptionSignals()
         self._leads = False
         self._step = 0
         self._total: int | None = None
         self.pausing = False
 
     def __reduce__(self) -> tuple[type["FrameworkLoop"], tuple[()]]:
-        """Callbacks get copied and pickled, which the link to the agent cannot be."""
+        """Callbacks get copied and pickled, but the link to the agent cannot be."""
         return FrameworkLoop, ()
 
-    def begin(self, step: int, total: int | None, source: str | None, own_sigterm: bool) -> None:
-        """`own_sigterm`: the framework has a handler for that signal, which does not save."""
+    def begin(
+        self, step: int, total: int | None, source: str | None, replace_sigterm: bool
+    ) -> None:
+        """Set `replace_sigterm` if the framework has a SIGTERM handler that does not save."""
         self._leads, self._step, self._total = joined_group().leads, step, total
         if source and self._leads:
             self._link.send(Restored(step, source, by_framework=True))
         self._link.page.set_step(step)
         self._link.page.begin_loop()
         if self.run:
-            self._termination.catch(self.run.signals, over_a_handler=own_sigterm)
+            self._signals.catch(self.run.signals, replace_sigterm)
 
     def finish_step(self, step: int) -> bool:
-        """Whether to save now. Every rank gets the same answer."""
-        orders, previous = _orders(), self._step
-        if orders is None or self.run is None or step == previous:
+        """Record the step, and return whether to save now. Every rank gets the same answer."""
+        coordinator, previous = _coordinator(), self._step
+        if coordinator is None or self.run is None or step == previous:
             return False
-        if self._termination.take():
-            orders.ask(Action.PAUSE, previous)
+        if self._signals.consume():
+            coordinator.request(Action.PAUSE, previous)
         for finished in range(previous + 1, step + 1):
             self._step = finished
             self._link.page.finish_step(finished)
-        actions, settings = orders.due(step), self.run.checkpoint
+        actions, settings = coordinator.due(step), self.run.checkpoint
         self.pausing |= Action.PAUSE in actions
-        # Unless the user has asked, how often to save and what to keep is the framework's matter.
+        # The framework decides when to save, unless the user has set an interval.
         timed = settings.every.seconds is not None and covers(actions, Action.SAVE)
         return self.pausing or timed or passes(previous, step, settings.every.steps)
 
-    def measure(self, metrics: Mapping[str, Any]) -> None:
+    def report_metrics(self, metrics: Mapping[str, Any]) -> None:
         if self._leads:
-            with contextlib.suppress(UsageError):  # a logged value need be no scalar
-                self._meter.offer(self._step, self._total, dict(metrics))
+            with contextlib.suppress(UsageError):  # a logged value may not be a scalar
+                self._metrics.offer(self._step, self._total, dict(metrics))
 
     def enter_phase(self, name: str) -> None:
-        """Until the next. The empty name is an ordinary step."""
+        """Enter a phase, which lasts until the next call. The empty name means ordinary steps."""
         if self.run and (name or self._link.page.status().phase):
             limits = {"": 0.0, "save": self.run.timeouts.checkpoint}
             self._link.page.set_phase(name, limits.get(name, self.run.timeouts.collective))
 
     def saved(self, path: str | None, size: int, began: float) -> None:
-        """Once all ranks have; `path` is None if it cannot be resumed from.
+        """Report a save that all ranks have finished. `path` is None if it is not resumable.
 
-        After a preemption's save this ends the process.
+        If the save was for a preemption, this ends the process.
         """
         if self.run is None:
             return
@@ -106,7 +109,7 @@ class FrameworkLoop:
             raise SystemExit(0)
 
     def end(self, finished: bool = True) -> None:
-        self._termination.release()
+        self._signals.release()
         if self._link.page.status().stage is not Stage.PAUSED:
             self.enter_phase("")
             self._link.page.set_stage(Stage.AFTER_LOOP if finished else Stage.LEFT_LOOP)

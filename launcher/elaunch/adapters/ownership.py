@@ -1,4 +1,4 @@
-"""Whose checkpoints a framework's folder holds, so that no other training resumes from them."""
+"""Marks a framework's checkpoint folder with its run, so that no other run resumes from it."""
 
 import contextlib
 import os
@@ -11,20 +11,23 @@ from elaunch.protocol.errors import UsageError
 from elaunch.protocol.plan import RunConfig
 
 _FILE = ".elaunch-owner.json"
-_used: set[str] = set()  # by earlier loops of this process
+_used: set[str] = set()  # the folders that this process has claimed
 
 
-class _Owner(msgspec.Struct):
+class _FolderOwner(msgspec.Struct):
     run_dir: str
     experiment: dict[str, str] | None
     version: int = 1
 
 
 def claim(run: RunConfig | None, url: str, newest: float | None) -> None:
-    """`newest` is when the checkpoint to resume from was written. Every rank calls this."""
+    """Claim the folder for this run, or raise UsageError. Every rank calls this.
+
+    `newest` is the time at which the checkpoint to resume from was written.
+    """
     if run is None:
         return
-    folder, ours = open_folder(url), _Owner(_home(run), run.experiment)
+    folder, ours = open_folder(url), _FolderOwner(_head_run_dir(run), run.experiment)
     if folder.path in _used:
         raise UsageError(
             f"the script trains twice with checkpoints in {folder}, and a restart could not tell "
@@ -34,7 +37,7 @@ def claim(run: RunConfig | None, url: str, newest: float | None) -> None:
     owner = None
     if (encoded := folder.read_if_present(_FILE)) is not None:
         with contextlib.suppress(msgspec.DecodeError):
-            owner = msgspec.json.decode(encoded, type=_Owner)
+            owner = msgspec.json.decode(encoded, type=_FolderOwner)
     if newest is not None and run.resume == "never" and newest < run.launched:
         raise UsageError(
             f"run.resume=never, but {folder} holds checkpoints of the framework's own, which "
@@ -49,10 +52,10 @@ def claim(run: RunConfig | None, url: str, newest: float | None) -> None:
         folder.replace(_FILE, msgspec.json.encode(ours))
 
 
-def _owns(run: RunConfig, owner: _Owner) -> bool:
+def _owns(run: RunConfig, owner: _FolderOwner) -> bool:
     changes = differences(owner.experiment or {}, run.experiment or {}, run.defaults)
-    return owner.run_dir == _home(run) and not changes
+    return owner.run_dir == _head_run_dir(run) and not changes
 
 
-def _home(run: RunConfig) -> str:
+def _head_run_dir(run: RunConfig) -> str:
     return run.head_dir or run.dir

@@ -20,48 +20,57 @@ _STATE = "trainer_state.json"
 
 
 class ElaunchCallback(transformers.TrainerCallback):
-    """Reports steps and phases, and saves on preemption.
+    """Makes a Hugging Face `Trainer` resume after a failure and save on preemption.
 
-    With it, `trainer.train()` resumes from the newest whole checkpoint in `output_dir`.
+    Example::
+
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[ElaunchCallback()])
+        trainer.train()
+
+    `trainer.train()` resumes from the newest complete checkpoint in `output_dir`. A path in
+    `resume_from_checkpoint` is used only if there is no such checkpoint, and False turns resuming
+    off. The callback also reports steps, logged metrics, evaluations and saves to the launcher.
     """
 
     def __init__(self) -> None:
         self._loop = FrameworkLoop()
         self._source: str | None = None
         self._save_began = 0.0
-        _resume_unasked()
+        _patch_train_to_resume()
 
     def checkpoint_to_resume(self, args: Any, given: Any) -> Any:
-        """A path that the script names is where the run begins, until it has a newer one."""
+        """Return the run's newest complete checkpoint, or else the script's `given` path."""
         folder = Path(args.output_dir).absolute()
         found = joined_group().lead(lambda: self._newest(folder), str | None)
         written = Path(found, _STATE).stat().st_mtime if found else None
         ownership.claim(self._loop.run, str(folder), written)
-        # One of the folder's own was not fit to resume from, or it would have been found.
+        # If a given path inside the folder were resumable, `_newest` would have found it.
         elsewhere = not isinstance(given, bool | None) and Path(given).absolute().parent != folder
         self._source = found or (str(given) if elsewhere else None)
         return self._source
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.begin(state.global_step, state.max_steps, self._source, own_sigterm=False)
+        self._loop.begin(state.global_step, state.max_steps, self._source, replace_sigterm=False)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.enter_phase("")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_save |= self._loop.finish_step(state.global_step)
-        control.should_evaluate &= not self._loop.pausing  # there may be no time for it
-        self._loop.measure({})
-        self._expect(control)
+        control.should_evaluate &= not self._loop.pausing  # a preemption leaves no time for it
+        self._loop.report_metrics({})
+        self._enter_next_phase(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._expect(control)
+        self._enter_next_phase(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        self._loop.measure({k: v for k, v in (logs or {}).items() if isinstance(v, int | float)})
+        self._loop.report_metrics(
+            {k: v for k, v in (logs or {}).items() if isinstance(v, int | float)}
+        )
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._expect(control)
+        self._enter_next_phase(control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
@@ -73,8 +82,8 @@ class ElaunchCallback(transformers.TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.end()
 
-    def _expect(self, control: Any) -> None:
-        """The trainer tells of neither until it is over."""
+    def _enter_next_phase(self, control: Any) -> None:
+        """The trainer reports an evaluation or a save only afterwards, so predict it."""
         self._save_began = time.monotonic()
         if control.should_evaluate:
             self._loop.enter_phase("eval")
@@ -85,7 +94,7 @@ class ElaunchCallback(transformers.TrainerCallback):
         paths = folder.iterdir() if folder.is_dir() else ()
         steps = {int(m[1]): path for path in paths if (m := _CHECKPOINT.fullmatch(path.name))}
         for _, path in sorted(steps.items(), reverse=True):
-            if not _is_whole(path):
+            if not _is_complete(path):
                 # Its files would otherwise mix with those of that step's next save.
                 aside = path.rename(path.with_name(f"unfinished-{path.name}-{time.time_ns()}"))
                 self._loop.warn(f"passed over {path}, which is half written; see {aside.name}")
@@ -96,10 +105,10 @@ class ElaunchCallback(transformers.TrainerCallback):
         return None
 
 
-def _is_whole(folder: Path) -> bool:
-    """The state is the first rank's last file, and sharded files are written by all together."""
+def _is_complete(folder: Path) -> bool:
+    """Rank 0 writes the trainer's state last, and all ranks write sharded files together."""
     try:
-        return (folder / _STATE).is_file() and all(map(_ends_properly, folder.rglob("*")))
+        return (folder / _STATE).is_file() and all(map(_is_complete_file, folder.rglob("*")))
     except ValueError:
         return False
 
@@ -108,7 +117,7 @@ def _has_optimizer(folder: Path) -> bool:
     return any(file.name.startswith(("optimizer", "global_step")) for file in folder.iterdir())
 
 
-def _ends_properly(file: Path) -> bool:
+def _is_complete_file(file: Path) -> bool:
     if file.name == _STATE:
         return bool(json.loads(file.read_bytes()))
     if _ARCHIVE.fullmatch(file.name):
@@ -123,8 +132,8 @@ def _ends_properly(file: Path) -> bool:
 
 
 @functools.cache
-def _resume_unasked() -> None:
-    """No callback is called before the trainer has decided where to begin."""
+def _patch_train_to_resume() -> None:
+    """Patch `train`, since no callback runs before the trainer has chosen its checkpoint."""
     trainer: Any = transformers.Trainer
     train = trainer.train
 

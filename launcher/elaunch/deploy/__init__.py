@@ -1,1 +1,1 @@
-"""What a scheduler is given to run a job: Kubernetes manifests and sbatch scripts."""
+"""Generates Kubernetes manifests and sbatch scripts for a job."""

@@ -1,4 +1,4 @@
-"""Arguments for a command line that passes through shells which are not ours to quote for."""
+"""Percent-encodes arguments that pass through shells whose quoting we do not control."""
 
 import os
 from urllib.parse import quote, unquote_to_bytes
@@ -8,7 +8,7 @@ _EMPTY = "%00"  # no argument can hold a NUL
 
 
 def encode(words: list[str]) -> list[str]:
-    """Percent-encoded, and only if need be."""
+    """Return the arguments unchanged if they are safe, or else encoded after OPTION."""
     encoded = [quote(os.fsencode(word), "/=+:,").replace("~", "%7E") or _EMPTY for word in words]
     return words if encoded == words else [OPTION, *encoded]
 

@@ -1,4 +1,4 @@
-"""A job on Kubernetes with no operator: each pod is a node, and pod 0 is the head."""
+"""A Kubernetes Indexed Job, which needs no operator. Each pod is a node, and pod 0 the head."""
 
 from elaunch.deploy import pods
 from elaunch.deploy.pods import Manifest, Pod
@@ -20,7 +20,7 @@ def manifests(workload: Workload, pod: Pod, token_secret: str) -> list[Manifest]
         "ports": [{"name": "head", "port": _PORT}],
     }
     nodes = workload.config.settings.nodes.max
-    template = pods.template(pod, workload.grace, _program(workload, pod, token_secret))
+    template = pods.template(pod, workload.grace, _container_fields(workload, pod, token_secret))
     template["spec"] = {"subdomain": pod.name} | template["spec"]
     disrupted = [{"type": "DisruptionTarget", "status": "True"}]
     job = {
@@ -46,8 +46,8 @@ def manifests(workload: Workload, pod: Pod, token_secret: str) -> list[Manifest]
     ]
 
 
-def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
-    place = [
+def _container_fields(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
+    placement = [
         f"nodes.endpoint={pod.name}-0.{pod.name}:{_PORT}",
         "nodes.rank=$(JOB_COMPLETION_INDEX)",
         "nodes.address=$(POD_IP)",
@@ -56,7 +56,7 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
     token = {"secretKeyRef": {"name": token_secret, "key": pods.TOKEN_KEY}}
     return {
         "command": ["elaunch"],
-        "args": [*place, *defaults, *map(pods.escape_dollars, workload.words)],
+        "args": [*placement, *defaults, *map(pods.escape_dollars, workload.words)],
         "env": [
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": "ELAUNCH_TOKEN", "valueFrom": token},
@@ -66,7 +66,7 @@ def _program(workload: Workload, pod: Pod, token_secret: str) -> Manifest:
 
 
 def _tpu_variables(pod: Pod, hosts: int) -> list[Manifest]:
-    """By these, libtpu finds the slice's other hosts."""
+    """libtpu uses these variables to find the slice's other hosts."""
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
     names = ",".join(f"{pod.name}-{number}.{pod.name}" for number in range(hosts))
     return [

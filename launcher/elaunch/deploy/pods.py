@@ -1,4 +1,4 @@
-"""The pod that a Job and a RayJob have in common, and what outlasts it."""
+"""The parts that a Job and a RayJob share: the pod, its volumes and the network policy."""
 
 import math
 import posixpath
@@ -16,7 +16,8 @@ RUN_DIR = f"{SCRATCH}/run"
 TOKEN_KEY = "auth_token"  # KubeRay's choice, so that one Secret serves both kinds of job
 SETTINGS = {
     "nodes.wait": "24h",  # a replacement pod may be Pending for as long as the cluster is full
-    "checkpoint.wait_at_launch": "true",  # its run folder is new, and a refusal fails the job
+    # A new pod has a new run folder, and would fail the job if it refused to start.
+    "checkpoint.wait_at_launch": "true",
     "run.dir": RUN_DIR,
 }
 
@@ -30,12 +31,12 @@ class Volume:
 
 @dataclass(frozen=True)
 class Pod:
-    """Sizes are in bytes."""
+    """The user's choices for a pod. Sizes are in bytes."""
 
     name: str
     namespace: str | None
     image: str
-    devices: dict[str, int]  # by the name of their resource
+    devices: dict[str, int]  # keyed by resource name
     node_selector: dict[str, str]
     cpus: float | None
     memory: int | None
@@ -57,14 +58,14 @@ def resource(pod: Pod, api: str, kind: str, spec: Manifest) -> Manifest:
 
 
 def network_policy(pod: Pod, *also: Manifest) -> Manifest:
-    """Ray and the ranks listen on ephemeral ports, and the ranks' have no token."""
+    """Admit only the job's pods. The ports are ephemeral, and the ranks' ports need no token."""
     own = {"podSelector": {"matchLabels": pod.labels}}
     spec = own | {"policyTypes": ["Ingress"], "ingress": [{"from": [own]}, *also]}
     return resource(pod, "networking.k8s.io/v1", "NetworkPolicy", spec)
 
 
 def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
-    """`program` holds the container's command, arguments and own variables, if any."""
+    """Return the pod template. `program` holds the container's command, args and env, if any."""
     uid, gid = pod.user
     claims = list(dict.fromkeys(volume.claim for volume in pod.volumes))
     mounts = [{"name": "scratch", "mountPath": SCRATCH}, {"name": "shm", "mountPath": SHM}] + [
@@ -80,7 +81,7 @@ def template(pod: Pod, grace: int, program: Manifest) -> Manifest:
     variables = [{"name": name, "value": escape_dollars(value)} for name, value in pod.env.items()]
     cpus = pod.cpus and f"{pod.cpus:g}"
     requests = without_empty({"cpu": cpus, "memory": _quantity(pod.memory), **pod.devices})
-    # A limit on cores would only throttle the ranks.
+    # A CPU limit would only throttle the ranks.
     limits = {name: amount for name, amount in requests.items() if name != "cpu"}
     container = {
         "name": "elaunch",
@@ -135,24 +136,25 @@ def without_empty(fields: Manifest) -> Manifest:
 
 
 def require_persistent(url: str, volumes: list[Volume]) -> None:
+    """Raise UsageError unless the checkpoints go to a remote store or a writable volume."""
     # In a chain such as simplecache::s3://bucket, the last link holds the data.
     protocol, _, path = (url.rpartition("::")[2] if "://" in url else url).partition("://")
     if path and protocol not in ("file", "local", "memory"):
         return
     place = PurePosixPath(normalize_path(path or protocol))
-    holders = [] if protocol == "memory" else [v for v in volumes if place.is_relative_to(v.path)]
-    holder = max(holders, key=lambda volume: len(volume.path), default=None)
-    if holder is None:
+    mounts = [] if protocol == "memory" else [v for v in volumes if place.is_relative_to(v.path)]
+    mount = max(mounts, key=lambda volume: len(volume.path), default=None)
+    if mount is None:
         raise UsageError(
             f"checkpoints in {redact(url)} would vanish with the pod. Give "
             "checkpoint.url=s3://BUCKET/RUN, or --volume CLAIM:/shared checkpoint.url=/shared/RUN"
         )
-    if holder.read_only:
-        raise UsageError(f"checkpoints cannot be written to {url}: {holder.path} is read-only")
+    if mount.read_only:
+        raise UsageError(f"checkpoints cannot be written to {url}: {mount.path} is read-only")
 
 
 def normalize_path(path: str) -> str:
-    return posixpath.normpath(path).replace("//", "/")  # normpath keeps two at the start
+    return posixpath.normpath(path).replace("//", "/")  # normpath keeps a leading //
 
 
 def _quantity(size: int | None) -> str | None:

@@ -1,4 +1,4 @@
-"""A job for KubeRay: the launcher runs on a Ray head of its own, and each worker pod is a node."""
+"""A KubeRay RayJob. The launcher runs on the Ray head, and each worker pod is a node."""
 
 import dataclasses
 import importlib.metadata
@@ -9,12 +9,12 @@ from elaunch.deploy.pods import Manifest, Pod
 from elaunch.deploy.workload import Workload
 
 _DASHBOARD_PORT = 8265  # the operator calls it, with the token
-_RETRIES = 3  # KubeRay cannot tell a lost head from giving up
+_RETRIES = 3  # KubeRay cannot tell a lost head from a run that gave up
 
 
 def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Manifest]:
     """Without a `token_secret`, KubeRay makes one."""
-    # A node reserves all that its pod offers, so that no pod gets two.
+    # A node reserves all of its pod's resources, so that no pod gets two nodes.
     cores = str(workload.config.settings.cluster.cpus or math.ceil(pod.cpus or 1))
     defaults = {"cluster.code": "none", "cluster.gpus": str(workload.gpus), "cluster.cpus": cores}
     if workload.tpus:

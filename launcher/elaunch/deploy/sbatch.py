@@ -1,4 +1,4 @@
-"""A job for Slurm: one launcher on each node, warned ahead of the time limit, then requeued."""
+"""An sbatch script with one launcher per node. It saves before the time limit, and requeues."""
 
 import math
 import os
@@ -12,9 +12,9 @@ from elaunch.deploy.workload import Workload
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import format_duration
 
-_WAIT = "10m"  # an allocation gets no new nodes, so a requeue does more than a wait
+_WAIT = "10m"  # an allocation gets no new nodes, so a requeue is better than a long wait
 _EARLY = 60  # Slurm may send its warning this much sooner
-_LONGEST_WARNING = 65535
+_MAX_WARNING = 65535
 
 _SCRIPT = """\
 #!/usr/bin/env bash
@@ -39,7 +39,7 @@ exit "$code"
 
 @dataclass(frozen=True)
 class Allocation:
-    """The texts are single words. Cores and memory, in bytes, are for each node."""
+    """What to ask Slurm for. Each string is one word. `cpus` and `memory` (bytes) are per node."""
 
     name: str
     seconds: float | None
@@ -51,14 +51,14 @@ class Allocation:
 
 def script(workload: Workload, allocation: Allocation) -> str:
     _check(workload, allocation)
-    least, most = workload.counts[0], workload.counts[-1]
+    min_nodes, max_nodes = workload.counts[0], workload.counts[-1]
     memory = f"{math.ceil(allocation.memory / (1 << 20))}M" if allocation.memory else None
     options = {
         "job-name": allocation.name,
         "partition": allocation.partition,
         "account": allocation.account,
         "time": math.ceil(allocation.seconds / 60) if allocation.seconds else None,
-        "nodes": least if least == most else f"{least}-{most}",
+        "nodes": min_nodes if min_nodes == max_nodes else f"{min_nodes}-{max_nodes}",
         "ntasks-per-node": 1,
         "gpus-per-node": workload.gpus,
         "cpus-per-task": allocation.cpus,
@@ -66,7 +66,7 @@ def script(workload: Workload, allocation: Allocation) -> str:
         "signal": f"{WARNING_SIGNAL.removeprefix('SIG')}@{workload.grace}",
         "open-mode": "append",
     }
-    elastic = ["--no-kill"] if least < most else []
+    elastic = ["--no-kill"] if min_nodes < max_nodes else []
     directives = [f"--{name}={value}" for name, value in options.items() if value]
     whole_nodes = [] if allocation.cpus else ["--exclusive"]
     directives += ["--requeue", *whole_nodes, *elastic]
@@ -87,7 +87,7 @@ def _check(workload: Workload, allocation: Allocation) -> None:
             f"Slurm warns of the time limit with {WARNING_SIGNAL}; add it to run.signals"
         )
     warning = format_duration(workload.grace + _EARLY)
-    if workload.grace > _LONGEST_WARNING:
+    if workload.grace > _MAX_WARNING:
         raise UsageError(f"Slurm cannot warn {warning} ahead; lower timeouts.shutdown")
     if allocation.seconds and allocation.seconds <= workload.grace + _EARLY:
         raise UsageError(
@@ -97,7 +97,7 @@ def _check(workload: Workload, allocation: Allocation) -> None:
 
 
 def _quoted(word: str) -> str:
-    """Always on one line: sbatch reads lines that start with # even inside quotes."""
+    """Quote onto one line, since sbatch reads a line that starts with # even inside quotes."""
     if word.isprintable():
         return shlex.quote(word)
     escaped = re.sub(rb"[^ -~]|['\\]", lambda match: b"\\x%02x" % match[0][0], os.fsencode(word))

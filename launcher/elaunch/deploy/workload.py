@@ -1,4 +1,4 @@
-"""An elaunch command that is checked here and run elsewhere."""
+"""An elaunch command that is checked on this machine and then run by a scheduler."""
 
 import math
 import re
@@ -12,9 +12,9 @@ from elaunch.protocol.text import count
 from elaunch.system.accelerators.tpu import Tpu
 from elaunch.system.redaction import redact, without_logins
 
-_PLACED = ("nodes.endpoint", "nodes.rank", "nodes.address", "cluster.address")
+_PLACEMENT_SETTINGS = ("nodes.endpoint", "nodes.rank", "nodes.address", "cluster.address")
 _SHUTDOWN = 120
-_MARGIN = 30  # for the signal to arrive, and for the launcher to clear up
+_MARGIN = 30  # seconds for the signal to arrive and for the launcher to clean up
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Workload:
 
     @property
     def name(self) -> str:
-        """The run's, as far as schedulers allow: they want a DNS label, and add to it."""
+        """The run's name as a DNS label, short enough for the scheduler to add a suffix."""
         recipe = self.config.recipe
         own = recipe.name if recipe else PurePath(self.script[0]).name.removesuffix(".py")
         label = re.sub(r"[^a-z0-9]+", "-", (self.config.settings.run.name or own).lower())
@@ -47,7 +47,7 @@ class Workload:
 
     @property
     def grace(self) -> int:
-        """Seconds from the signal to stop until the processes may be killed."""
+        """Seconds between the signal to stop and the scheduler's SIGKILL."""
         return math.ceil(self._shutdown) + _MARGIN
 
     def sets(self, key: str) -> bool:
@@ -60,7 +60,7 @@ class Workload:
         return key in self.config.overridden or value != default
 
     def overrides(self, defaults: dict[str, str]) -> list[str]:
-        """For those of these settings, and of any scheduler's, that the user left open."""
+        """Return overrides for these defaults and the common ones, except those the user set."""
         defaults = defaults | {"timeouts.shutdown": f"{self._shutdown:g}s"}
         if self.gpus:
             defaults["workers.per_node"] = str(self.gpus)
@@ -77,7 +77,7 @@ class Workload:
             )
         for word in self.words:
             refuse_password(word)
-        if key := next(filter(self.sets, _PLACED), None):
+        if key := next(filter(self.sets, _PLACEMENT_SETTINGS), None):
             raise UsageError(f"{key} depends on where the job is placed; leave it and its flag out")
         if given.run.resume == "never":
             raise UsageError(

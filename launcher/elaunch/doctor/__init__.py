@@ -1,1 +1,1 @@
-"""Checks on whether this node can run a job, each with the fix for what it finds."""
+"""`elaunch doctor`, which checks whether this node can run a job and suggests fixes."""

@@ -1,4 +1,4 @@
-"""All of the checks, in their order: the quick ones first, and each before those that need it."""
+"""Runs the checks in order: quick ones first, and each before those that depend on it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,13 +20,13 @@ from elaunch.launcher.request import Request, request_for
 
 
 def request_of(config: Config) -> Request:
-    """A run's folders and ranks with these settings. A recipe lends its name, and is not loaded."""
+    """Return the request that a run would have. A recipe gives its name, but is not loaded."""
     name = config.recipe.name if config.recipe else "<name>"
     return request_for(dataclasses.replace(config, recipe=None), [], [name], "module")
 
 
 def run_checks(config: Config, show: Callable[[CheckResult], None]) -> None:
-    """Raises UsageError before the first result, or Stopped."""
+    """Run all checks. Raises UsageError before the first result, or ChecksInterrupted."""
     request, runner = request_of(config), CheckRunner(show)
     runner.run(versions.check())
     present = runner.run(hardware.check()) or FoundDevices()
@@ -52,7 +52,7 @@ def run_checks(config: Config, show: Callable[[CheckResult], None]) -> None:
 
 
 def list_private_apis(show: Callable[[CheckResult], None]) -> None:
-    """Raises Stopped."""
+    """Show a result for every private API. Raises ChecksInterrupted."""
     runner = CheckRunner(show)
     for name in (*filter(frameworks.is_installed, frameworks.NAMES), None):
         runner.run(private_apis.check(name, in_full=True))

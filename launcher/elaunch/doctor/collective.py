@@ -1,4 +1,4 @@
-"""A real launch of two ranks that add up their numbers, in a temporary folder."""
+"""Checks a real launch in a temporary folder: two ranks all-reduce a vector."""
 
 import os
 import secrets
@@ -20,17 +20,17 @@ from elaunch.protocol.text import format_duration
 from elaunch.system import accelerators, processes
 
 _LIMIT, _GRACE = 180.0, 15.0
-# They come before _LIMIT, so that the launcher names the rank that hangs.
+# These expire before _LIMIT, so that the launcher names the rank that hangs.
 _DEADLINES = {"rendezvous": 60, "first_step": 60, "step": 60, "shutdown": 1}
 _LAST_LINES = 3
-_FIX = "mend the lines above first; to see all of the output, run `{command}`"
+_FIX = "fix the problems above first; to see all of the output, run `{command}`"
 _FIX_NCCL = (
     ", with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures a hang, turn off the IOMMU or PCIe's ACS"
 )
 
 
 def check(framework: str | None, gpus: int, given: Settings) -> Check:
-    """With no framework, it still tries Ray, the agent and the ranks."""
+    """Without a framework, the check still tests Ray, the agent and the ranks."""
     name = f"{framework}-collective" if framework else "launch"
     script = str(Path(ranks.__file__).with_name(f"with_{framework or 'nothing'}.py"))
     on_gpus = gpus >= ranks.WORLD_SIZE
@@ -53,7 +53,7 @@ def check(framework: str | None, gpus: int, given: Settings) -> Check:
 
 
 def _launch(script: str, folder: Path, on_gpus: bool, given: Settings) -> int:
-    """Of the user's settings it takes only those that change how a rank starts."""
+    """Launch the script, with only those of the user's settings that change how a rank starts."""
     settings = {
         "run.dir": folder / "run",
         "workers.per_node": ranks.WORLD_SIZE,
@@ -63,9 +63,9 @@ def _launch(script: str, folder: Path, on_gpus: bool, given: Settings) -> int:
         **{f"timeouts.{name}": seconds for name, seconds in _DEADLINES.items()},
     }
     words = [f"{key}={value}" for key, value in settings.items()]
-    # These would have it look for other nodes, or write outside the folder.
-    astray = ("PET_", "SLURM_", "JAX_COMPILATION_CACHE_DIR")
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(astray)}
+    # These would make the launcher look for other nodes, or write outside the folder.
+    excluded = ("PET_", "SLURM_", "JAX_COMPILATION_CACHE_DIR")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(excluded)}
     variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if not on_gpus:  # two ranks cannot share one GPU, or a host's TPU
@@ -76,7 +76,7 @@ def _launch(script: str, folder: Path, on_gpus: bool, given: Settings) -> int:
             env=variables,
             stdout=output,
             stderr=output,
-            # If the check is ended, the launcher stops as for a preemption, and clears up.
+            # If the check is killed, the launcher stops as for a preemption, and cleans up.
             preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
         )
 
@@ -86,7 +86,7 @@ def _judge(name: str, folder: Path, code: int, seconds: float, fix: str) -> Chec
     if code:
         try:
             incidents = status.read(folder / "run").incidents
-        except UsageError:  # it never began
+        except UsageError:  # the run never began
             incidents = []
         if not incidents:
             summary = " ".join(lines[-_LAST_LINES:])

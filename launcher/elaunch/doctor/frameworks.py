@@ -1,4 +1,4 @@
-"""Importing torch and JAX, and comparing the devices that each sees with the node's."""
+"""Checks that torch and JAX can be imported, and that each sees the node's devices."""
 
 import importlib.util
 import os
@@ -20,7 +20,7 @@ from elaunch.protocol.text import count
 
 NAMES = ("torch", "jax")
 
-_IMPORT_LIMIT = 120.0  # from a cold network disk, it takes that long
+_IMPORT_LIMIT = 120.0  # an import from a cold network disk can take this long
 
 
 def is_installed(name: str) -> bool:
@@ -29,7 +29,7 @@ def is_installed(name: str) -> bool:
 
 
 def check(name: str, hardware: FoundDevices) -> Check:
-    """It tells of its FoundDevices only if the framework works."""
+    """The check reports its FoundDevices only if the framework works."""
 
     def body() -> Iterator[CheckMessage]:
         build = frameworks.get(name).inspect_build()
@@ -41,7 +41,7 @@ def check(name: str, hardware: FoundDevices) -> Check:
     code = frameworks.get(name).device_test
     fix = (
         f"see the whole error with `python -X faulthandler -c '{code}'`; "
-        f"`pip install --force-reinstall {name}` mends a broken install"
+        f"`pip install --force-reinstall {name}` fixes a broken install"
     )
     if name == "jax" and hardware.tpus:
         fix += ". A TPU serves one process at a time, and a slice starts only on all of its hosts"
@@ -63,8 +63,8 @@ def judge(name: str, build: FrameworkBuild, hardware: FoundDevices) -> CheckResu
     if unused:
         return warning(name, f"{summary}, but the node has a TPU", "pip install 'jax[tpu]'")
     for wanted in versions.requirements(name):
-        if wanted.name == name and (misfit := versions.version_problem(wanted, build.version)):
-            return warning(name, f"{misfit}; sees {found}", versions.pip_install(wanted))
+        if wanted.name == name and (problem := versions.version_problem(wanted, build.version)):
+            return warning(name, f"{problem}; sees {found}", versions.pip_install(wanted))
     return ok(name, summary)
 
 
@@ -78,7 +78,7 @@ def _without_gpus(
     if name == "torch":
         install = f"install torch's build for CUDA {hardware.cuda}, as pytorch.org/get-started says"
     if build.cuda is None:
-        # No failure: a CPU build of one framework often loads the data for the other.
+        # This is only a warning, since a CPU build of one framework often loads data for the other.
         made_for = "ROCm" if build.rocm else "the CPU only"
         return warning(name, f"{summary}: this build is for {made_for}", install)
     if hardware.cuda and build.cuda > hardware.cuda:

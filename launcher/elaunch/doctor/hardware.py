@@ -1,4 +1,4 @@
-"""The accelerators that this node has, whatever the frameworks make of them."""
+"""Checks the node's accelerators through their drivers, without a framework."""
 
 import os
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ def _gpus(kind: Accelerator, devices: list[Device], tpus: int) -> Iterator[Check
     chosen = [name for name in kind.variables if name in os.environ]
     parts = [count(len(devices), kind.label), driver and driver.description]
     summary = ", ".join([*filter(None, parts), *(f"{name}={os.environ[name]}" for name in chosen)])
-    # Not an entry that comes twice, as it does for ranks that share a GPU.
+    # Count a GPU once even if it is listed twice, as it is for ranks that share it.
     yield FoundDevices(
         len(set(visible)), tpus, driver.cuda if driver else None, kind.name == Amd.name
     )

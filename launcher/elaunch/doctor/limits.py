@@ -1,4 +1,4 @@
-"""The kernel's limits and the free memory, as far as a run depends on them."""
+"""Checks the kernel's resource limits, the free memory and the temporary folder."""
 
 import contextlib
 import functools
@@ -26,7 +26,8 @@ from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_size
 from elaunch.system import helpers, memory, processes
 
-# The least are about what a launch with no framework uses. The ample leave room for training.
+# A LEAST value is about what a launch with no framework uses. An AMPLE value leaves room for
+# training.
 _FILES_PER_RANK, _AMPLE_FILES = 6, 4096
 _LEAST_THREADS, _AMPLE_THREADS = 128, 512
 _AMPLE_MEMORY = 1 << 30  # for Ray and the launcher, and again for each rank
@@ -47,14 +48,14 @@ def checks(request: Request) -> list[Check]:
     fix = "check that /proc, /sys and /dev/shm are mounted and can be read"
     found = [Check(name, _as_body(judge), fix) for name, judge in judges.items()]
     fix = "set TMPDIR to a local folder with a short path, like /tmp"
-    return [*found, Check("temp-dir", lambda: _temp_dir(fix), fix, sweep=remove_tree)]
+    return [*found, Check("temp-dir", lambda: _temp_dir(fix), fix, cleanup=remove_tree)]
 
 
 def open_files(ranks: int) -> CheckResult:
     """The agent raises its own soft limit. The ranks keep the user's."""
     name, (most, hard) = "open-files", resource.getrlimit(resource.RLIMIT_NOFILE)
     least = processes.LEAST_FILES + _FILES_PER_RANK * ranks
-    fix = _raise(resource.RLIMIT_NOFILE, "n", "nofile", max(_AMPLE_FILES, 2 * least))
+    fix = _advice_to_raise(resource.RLIMIT_NOFILE, "n", "nofile", max(_AMPLE_FILES, 2 * least))
     if hard < least:
         return failure(name, f"the limit is {hard}, and the agent needs about {least}", fix)
     if most < _AMPLE_FILES:
@@ -63,10 +64,10 @@ def open_files(ranks: int) -> CheckResult:
 
 
 def threads(ranks: int, proc: Path = Path("/proc")) -> CheckResult:
-    """Both limits on processes count each thread."""
+    """Check the cgroup's and the user's limits on processes. Both count threads."""
     least = _LEAST_THREADS + ranks
     ample = _AMPLE_THREADS + 2 * ranks * len(os.sched_getaffinity(0))
-    rooms = []
+    limits = []
     for folder in memory.cgroups(proc, "pids"):
         with contextlib.suppress(OSError, ValueError):  # no limit, or the word "max"
             most, used = (int((folder / f"pids.{it}").read_text()) for it in ("max", "current"))
@@ -74,15 +75,15 @@ def threads(ranks: int, proc: Path = Path("/proc")) -> CheckResult:
                 f"raise the cgroup's pids.max to {used + 2 * ample} or more: docker's "
                 "--pids-limit, the kubelet's podPidsLimit, or systemd's TasksMax"
             )
-            rooms.append((most - used, f"the cgroup's limit of {most}", fix))
+            limits.append((most - used, f"the cgroup's limit of {most}", fix))
     most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     if most != resource.RLIM_INFINITY and not _is_real_root(proc):
         used = _threads_of_user()
-        fix = _raise(resource.RLIMIT_NPROC, "u", "nproc", used + 2 * ample)
-        rooms.append((most - used, f"the user's limit of {most}", fix))
-    if not rooms:
+        fix = _advice_to_raise(resource.RLIMIT_NPROC, "u", "nproc", used + 2 * ample)
+        limits.append((most - used, f"the user's limit of {most}", fix))
+    if not limits:
         return ok("processes", "no limit")
-    free, whose, fix = min(rooms)
+    free, whose, fix = min(limits)
     summary = f"{whose} leaves {max(0, free)} processes and threads"
     if free < least:
         return failure("processes", f"{summary}, and Ray needs about {least}", fix)
@@ -98,7 +99,7 @@ def locked_memory(adapters: Path = Path("/sys/class/infiniband")) -> CheckResult
     summary = f"the limit is {format_size(most)}"
     if not any(adapters.glob("*")):
         return ok(name, f"{summary}, which matters only with InfiniBand or RoCE")
-    fix = _raise(resource.RLIMIT_MEMLOCK, "l", "memlock", None)
+    fix = _advice_to_raise(resource.RLIMIT_MEMLOCK, "l", "memlock", None)
     return warning(name, f"{summary}, and NCCL locks its buffers for this node's InfiniBand", fix)
 
 
@@ -109,7 +110,7 @@ def file_size(request: Request) -> CheckResult:
     summary = f"the limit is {format_size(most)}, which a checkpoint's files may pass"
     if request.snapshot.memory != 0:
         summary += "; a snapshot is a sparse file of several TiB"
-    return warning(name, summary, _raise(resource.RLIMIT_FSIZE, "f", "fsize", None))
+    return warning(name, summary, _advice_to_raise(resource.RLIMIT_FSIZE, "f", "fsize", None))
 
 
 def shared_memory() -> CheckResult:
@@ -143,7 +144,7 @@ def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> 
     if most != resource.RLIM_INFINITY:
         summary += f", but a process may map only {format_size(most)}, and CUDA and XLA map far "
         summary += "more than they use"
-        return warning("memory", summary, _raise(resource.RLIMIT_AS, "v", "as", None))
+        return warning("memory", summary, _advice_to_raise(resource.RLIMIT_AS, "v", "as", None))
     return ok("memory", summary)
 
 
@@ -181,8 +182,8 @@ def _as_body(judge: Callable[[], CheckResult]) -> Callable[[], Iterator[CheckRes
     return lambda: iter([judge()])
 
 
-def _raise(which: int, flag: str, item: str, wanted: int | None) -> str:
-    """`wanted` is None for no limit."""
+def _advice_to_raise(which: int, flag: str, item: str, wanted: int | None) -> str:
+    """Say how to raise a resource limit. `wanted` is None for no limit."""
     hard, value = resource.getrlimit(which)[1], wanted or "unlimited"
     if hard == resource.RLIM_INFINITY or (wanted and wanted <= hard):
         return f"run `ulimit -S{flag} {value}` before elaunch"
@@ -193,7 +194,7 @@ def _raise(which: int, flag: str, item: str, wanted: int | None) -> str:
 
 
 def _is_real_root(proc: Path) -> bool:
-    """The user's limit does not bind root, unless it is root only in a namespace."""
+    """RLIMIT_NPROC does not apply to root, unless it is root only in a user namespace."""
     mapping = proc / "self/uid_map"
     outside = mapping.read_text().split()[:2] if mapping.exists() else ["0", "0"]
     return os.getuid() == 0 and outside == ["0", "0"]

@@ -1,4 +1,4 @@
-"""Attaching every private API as a rank would, and listing the outcome."""
+"""Checks the private APIs that elaunch uses, by attaching each one as a rank would."""
 
 import contextlib
 import importlib
@@ -56,7 +56,7 @@ _DEPENDENCIES = (
 
 
 def check(framework: str | None, in_full: bool) -> Check:
-    """For one framework, or with None for Ray and Hydra. What did not attach is always listed."""
+    """Check a framework's APIs, or with None those of Ray and Hydra. Failures are always listed."""
     name = f"{framework or 'other'}-apis"
 
     def body() -> Iterator[CheckMessage]:
@@ -79,7 +79,7 @@ def check(framework: str | None, in_full: bool) -> Check:
 
 
 def survey(name: str | None) -> dict[PrivateApi, str | None]:
-    """Why each API did not attach, or None if it did. This patches the process for good."""
+    """Map each API to why it did not attach, or to None. This patches the process permanently."""
     framework = frameworks.get(name) if name else None
     apis = framework.private_apis if framework else _DEPENDENCIES
     hooks = private_apis.checks(apis)

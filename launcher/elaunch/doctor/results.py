@@ -1,4 +1,4 @@
-"""What a check is, and what it reports."""
+"""The definition of a check, and the messages that a check sends."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class CheckResult(msgspec.Struct, frozen=True, tag=True):
 
 
 class FoundDevices(msgspec.Struct, frozen=True, tag=True):
-    """The accelerators that a check has found, for the checks that build on it."""
+    """The accelerators that a check has found, for the checks that depend on it."""
 
     gpus: int = 0
     tpus: int = 0
@@ -33,7 +33,7 @@ class FoundDevices(msgspec.Struct, frozen=True, tag=True):
 
 
 class ScratchFolder(msgspec.Struct, frozen=True, tag=True):
-    """A check is about to make this folder, which must go even if the check is cut short."""
+    """A check is about to create this folder, which must be removed even if the check is killed."""
 
     path: bytes
     shown: str
@@ -46,10 +46,10 @@ CheckMessage: TypeAlias = CheckResult | FoundDevices | ScratchFolder
 class Check:
     name: str
     body: Callable[[], Iterator[CheckMessage]]
-    fix: str  # for when it crashes or hangs
-    limit: float = 30.0  # seconds, for each of its messages
-    sweep: Callable[[str], None] | None = None  # removes its Scratch
-    grace: float = 0.0  # seconds for the processes that it started to clear up after themselves
+    fix: str  # shown if the check crashes or hangs
+    limit: float = 30.0  # the timeout for each message, in seconds
+    cleanup: Callable[[str], None] | None = None  # removes the check's ScratchFolder
+    grace: float = 0.0  # seconds that the check's child processes get to clean up
 
 
 def ok(name: str, summary: str) -> CheckResult:
@@ -65,5 +65,5 @@ def failure(name: str, summary: str, fix: str) -> CheckResult:
 
 
 def _safe(text: str) -> str:
-    # In this order: a secret that has been cut or respaced would not be recognised.
+    # Redact first: a secret would not be recognised after it is shortened or its spaces change.
     return shorten(" ".join(redact(encodable(text)).split()), _LONGEST_TEXT)

@@ -1,4 +1,4 @@
-"""Running each check in a process of its own, which may crash or hang, and clearing up after it."""
+"""Runs each check in a process of its own, which may crash or hang, and cleans up after it."""
 
 import contextlib
 import os
@@ -26,13 +26,15 @@ from elaunch.system.channel import Channel, readable
 from elaunch.system.memory import memfd_create
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_SWEEP_LIMIT = 10.0
+_CLEANUP_LIMIT = 10.0
 _KILL_LIMIT = 5.0  # a process that is stuck in a driver may never die
 _POLL = 0.01
 _OUTPUT_BYTES = 1 << 16
 
 
 class ChecksInterrupted(Exception):
+    """The doctor received signal `number`, and has cleaned up."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -44,46 +46,46 @@ class _CheckState:
 
 
 class CheckRunner:
-    """It takes over this process's signals and children. `show` gets each result as it comes."""
+    """Takes over this process's signals and children. `show` gets each result as it arrives."""
 
     def __init__(self, show: Callable[[CheckResult], None]) -> None:
         self._show = show
-        # nohup ignores SIGHUP, and means it.
+        # Leave ignored signals ignored, such as SIGHUP under nohup.
         self._stops = {each for each in _STOPS if signal.getsignal(each) != signal.SIG_IGN}
         self._signals = processes.signal_socket({*self._stops, signal.SIGCHLD})
         self._stopping: int | None = None
-        self._spared: set[int] = set()  # those that SIGKILL did not end
+        self._unkillable: set[int] = set()  # children that SIGKILL did not end
         processes.adopt_orphans()
 
     def run(self, check: Check) -> FoundDevices | None:
-        """The devices that it found, if it told of any. Raises Stopped, once all is cleared up."""
-        heard, trouble = _CheckState(), "was cut short"
+        """Run a check, and return the devices that it reported. Raises ChecksInterrupted."""
+        state, problem = _CheckState(), "was cut short"
         try:
-            trouble = self._attend(check, heard, stoppable=True)
+            problem = self._run_in_child(check, state, stoppable=True)
         finally:
-            left = trouble and not self._sweep(check, heard.scratch)
-        if trouble and not self._stopping:
-            self._show(failure(check.name, f"the check {trouble}", check.fix))
-        if left and heard.scratch:
-            summary = f"could not remove {heard.scratch.shown}, which the check may have made"
+            left = problem and not self._clean_up(check, state.scratch)
+        if problem and not self._stopping:
+            self._show(failure(check.name, f"the check {problem}", check.fix))
+        if left and state.scratch:
+            summary = f"could not remove {state.scratch.shown}, which the check may have made"
             self._show(warning(check.name, summary, "remove it by hand"))
         if self._stopping:
             raise ChecksInterrupted(self._stopping)
-        return heard.devices
+        return state.devices
 
-    def _sweep(self, check: Check, scratch: ScratchFolder | None) -> bool:
-        """In a process too: whatever made the check hang may do the same to its sweep."""
+    def _clean_up(self, check: Check, scratch: ScratchFolder | None) -> bool:
+        """Remove the folder in a child process, since what hung the check may hang this too."""
 
         def body() -> Iterator[CheckMessage]:
-            if scratch and check.sweep:
-                check.sweep(os.fsdecode(scratch.path))
+            if scratch and check.cleanup:
+                check.cleanup(os.fsdecode(scratch.path))
             yield from ()
 
-        sweep = Check(check.name, body, check.fix, min(check.limit, _SWEEP_LIMIT))
-        return not scratch or not self._attend(sweep, _CheckState(), stoppable=False)
+        cleanup = Check(check.name, body, check.fix, min(check.limit, _CLEANUP_LIMIT))
+        return not scratch or not self._run_in_child(cleanup, _CheckState(), stoppable=False)
 
-    def _attend(self, check: Check, heard: _CheckState, stoppable: bool) -> str:
-        """What went wrong, if anything did."""
+    def _run_in_child(self, check: Check, state: _CheckState, stoppable: bool) -> str:
+        """Return what went wrong, or the empty string."""
         with contextlib.ExitStack() as held:
             try:
                 ours, theirs = map(held.enter_context, socket.socketpair())
@@ -93,7 +95,7 @@ class CheckRunner:
             except OSError as error:
                 return f"could not start ({error.strerror}); see `ulimit -n` and `ulimit -u`"
             if not pid:
-                self._be_child(check, Channel(theirs, CheckMessage), output)
+                self._child_main(check, Channel(theirs, CheckMessage), output)
             channel: Channel[CheckMessage] = Channel(ours, CheckMessage)
             code, deadline = None, time.monotonic() + check.limit
             try:
@@ -101,7 +103,7 @@ class CheckRunner:
                     self._wait(channel, deadline)
                     ended, status = os.waitpid(pid, os.WNOHANG)
                     code = os.waitstatus_to_exitcode(status) if ended else None
-                    if self._hear(channel, heard):
+                    if self._receive(channel, state):
                         deadline = time.monotonic() + check.limit
                     if code is None and self._stopping and stoppable:
                         return "was cut short"
@@ -116,38 +118,38 @@ class CheckRunner:
     def _wait(self, channel: Channel[CheckMessage], deadline: float) -> None:
         wait = max(0, deadline - time.monotonic())
         if self._signals in readable([self._signals, channel], wait):
-            came = self._stops.intersection(self._signals.recv(4096))
-            self._stopping = self._stopping or min(came, default=None)
+            received = self._stops.intersection(self._signals.recv(4096))
+            self._stopping = self._stopping or min(received, default=None)
 
-    def _hear(self, channel: Channel[CheckMessage], heard: _CheckState) -> bool:
+    def _receive(self, channel: Channel[CheckMessage], state: _CheckState) -> bool:
         messages = channel.available()
         for message in messages:
             if isinstance(message, FoundDevices):
-                heard.devices = message
+                state.devices = message
             elif isinstance(message, ScratchFolder):
-                heard.scratch = message
-        # Only now: showing fails if the reader of our output has gone.
+                state.scratch = message
+        # Show results last, since that fails if the reader of our output has gone.
         for message in messages:
             if isinstance(message, CheckResult):
                 self._show(message)
         return bool(messages)
 
     def _end_children(self, grace: float) -> None:
-        """Unlike `processes.kill_children`, it never waits for ever."""
+        """Kill the children after `grace`. Unlike `processes.kill_children`, this has a timeout."""
         began = time.monotonic()
-        while children := set(processes.children_of(os.getpid())) - self._spared:
+        while children := set(processes.children_of(os.getpid())) - self._unkillable:
             waited = time.monotonic() - began
             for pid in children:
                 if not os.waitpid(pid, os.WNOHANG)[0] and waited >= grace:
                     os.kill(pid, signal.SIGKILL)
             if waited > grace + _KILL_LIMIT:
-                self._spared |= children
+                self._unkillable |= children
             time.sleep(_POLL)
 
-    def _be_child(self, check: Check, channel: Channel[CheckMessage], output: int) -> NoReturn:
+    def _child_main(self, check: Check, channel: Channel[CheckMessage], output: int) -> NoReturn:
         code = 1
         try:
-            os.setsid()  # a Ctrl-C is for the parent to act on
+            os.setsid()  # only the parent handles Ctrl-C
             processes.die_with_parent()
             signal.set_wakeup_fd(-1)
             for number in (*self._stops, signal.SIGCHLD):
@@ -161,8 +163,8 @@ class CheckRunner:
             code = 0
         except BaseException as error:
             # The parent quotes the last line.
-            said = failure(check.name, f"{type(error).__name__}: {error}", "").summary
-            os.write(output, f"\n{said}".encode())
+            summary = failure(check.name, f"{type(error).__name__}: {error}", "").summary
+            os.write(output, f"\n{summary}".encode())
         finally:
             os._exit(code)
 

@@ -1,4 +1,4 @@
-"""Trying run.dir and checkpoint.url with the operations of a run, in a scratch folder."""
+"""Checks run.dir and checkpoint.url by trying a run's operations in a scratch folder."""
 
 import contextlib
 import dataclasses
@@ -28,9 +28,9 @@ from elaunch.protocol.text import format_duration, format_size
 from elaunch.system import run_folder
 
 _LIMIT = 30.0
-# Less than a part: a killed upload of several would stay behind, unseen and billed.
+# Stay below one part: a killed multipart upload would be left behind, invisible but billed.
 _SAMPLE_BYTES = PART_BYTES - (1 << 20)
-_MOST_SAMPLES, _SAMPLING_SECONDS = 6, 2.0
+_MAX_SAMPLES, _SAMPLING_SECONDS = 6, 2.0
 _SMALL_CHECKPOINT = 256 << 20
 _FIX_REMOTE = (
     "check that the bucket exists, the endpoint (AWS_ENDPOINT_URL for S3), and credentials that "
@@ -61,7 +61,7 @@ def checks(request: Request) -> list[Check]:
 
 
 def _fix_local(setting: str) -> str:
-    return f"see that the disk is mounted, has room and lets you write, or choose another {setting}"
+    return f"check that the disk is mounted, has room and is writable, or choose another {setting}"
 
 
 def _run_dir(run_dir: str) -> Iterator[CheckMessage]:
@@ -83,12 +83,12 @@ def _checkpoints(url: str, grace: float, fix: str) -> Iterator[CheckMessage]:
     name = "checkpoint.url"
     try:
         root = open_folder(url)
-        root.entries()  # a dead store shows here, before there is anything to remove
+        root.entries()  # an unreachable store fails here, before there is anything to remove
         scratch = _scratch_in(root, url)
         yield ScratchFolder(os.fsencode(scratch.path), scratch.url)
         with _removing(scratch):
             _try_operations(scratch)
-        summary, samples = f"{root} can be written, read, claimed and pruned", _MOST_SAMPLES
+        summary, samples = f"{root} can be written, read, claimed and pruned", _MAX_SAMPLES
         if isinstance(root.store, LocalStore):
             disk = os.path.dirname(scratch.path)
             yield free_space(name, summary, disk, f"choose another {name}")
@@ -108,7 +108,7 @@ def _checkpoints(url: str, grace: float, fix: str) -> Iterator[CheckMessage]:
 
 
 def _scratch_in(root: Folder, url: str) -> Folder:
-    """In the nearest folder that exists, so that no other is made, or removed from under a run."""
+    """Pick a name in the nearest existing folder, so that no parent is created or removed."""
     path, name = root.path, f".elaunch-doctor-{secrets.token_hex(4)}"
     exists = os.path.lexists
     if not isinstance(root.store, LocalStore):
@@ -143,7 +143,7 @@ def _try_lock(scratch: Folder) -> None:
 
 
 def _speed(scratch: Folder, most: int, grace: float) -> CheckResult:
-    sample, back = os.urandom(_SAMPLE_BYTES), bytearray(_SAMPLE_BYTES)  # it cannot be compressed
+    sample, back = os.urandom(_SAMPLE_BYTES), bytearray(_SAMPLE_BYTES)  # incompressible
     writing = reading = 0.0
     done = 0
     while done < most and writing + reading < _SAMPLING_SECONDS:
@@ -151,7 +151,7 @@ def _speed(scratch: Folder, most: int, grace: float) -> CheckResult:
         scratch.write(name, lambda: [[memoryview(sample)]])
         writing += time.monotonic() - began
         if isinstance(scratch.store, LocalStore):
-            with open(f"{scratch.path}/{name}", "rb") as file:  # or the cache would be measured
+            with open(f"{scratch.path}/{name}", "rb") as file:  # do not measure the page cache
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began = time.monotonic()
         scratch.read_into(name, 0, [memoryview(back)])

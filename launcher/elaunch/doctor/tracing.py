@@ -1,4 +1,4 @@
-"""Reading the stacks of a process that stands where a rank does: beside the reader, not below."""
+"""Checks that stacks can be read from a process that, like a rank, is not the reader's child."""
 
 import faulthandler
 import multiprocessing
@@ -27,25 +27,25 @@ def check() -> Check:
 
 def _ptrace() -> Iterator[CheckResult]:
     page_file = memfd_create("elaunch-doctor")
-    ready, tell = multiprocessing.Pipe(duplex=False)
-    # The runner ends it, with all else that a check leaves.
-    rank = multiprocessing.get_context("fork").Process(target=_stand_in, args=(page_file, tell))
+    ready, sender = multiprocessing.Pipe(duplex=False)
+    # The runner kills this process, like every process that a check leaves behind.
+    rank = multiprocessing.get_context("fork").Process(target=_fake_rank, args=(page_file, sender))
     rank.start()
     yield _read(ready.recv(), page_file)
 
 
-def _stand_in(page_file: int, tell: Connection) -> None:
+def _fake_rank(page_file: int, sender: Connection) -> None:
     processes.die_with_parent()
     faulthandler.register(STACKS_SIGNAL, page_file, all_threads=True)
     processes.allow_tracing_from(os.getppid())
-    tell.send(os.getpid())
+    sender.send(os.getpid())
     while True:
         signal.pause()
 
 
 def _read(pid: int, page_file: int) -> CheckResult:
-    if not (refusal := _refusal(pid, native=False)):
-        if refusal := _refusal(pid, native=True):
+    if not (refusal := _py_spy_error(pid, native=False)):
+        if refusal := _py_spy_error(pid, native=True):
             summary = f"Python's stacks can be read, but `elaunch stacks --native` fails: {refusal}"
             return warning("ptrace", summary, _fix(refusal))
         return ok("ptrace", "py-spy reads a rank's stacks, native frames too")
@@ -58,13 +58,13 @@ def _read(pid: int, page_file: int) -> CheckResult:
     return warning("ptrace", summary, _fix(refusal))
 
 
-def _refusal(pid: int, native: bool) -> str | None:
+def _py_spy_error(pid: int, native: bool) -> str | None:
     try:
         threads = stacks.from_py_spy(pid, native)
     except stacks.StacksUnavailable as error:
         return str(error)
     functions = {frame.function for thread in threads for frame in thread.frames}
-    return None if _stand_in.__name__ in functions else "py-spy read the wrong frames"
+    return None if _fake_rank.__name__ in functions else "py-spy read the wrong frames"
 
 
 def _fix(refusal: str) -> str:
@@ -73,5 +73,5 @@ def _fix(refusal: str) -> str:
     scope = int(_YAMA.read_text()) if _YAMA.exists() else 0
     if scope > 1:
         return f"sysctl kernel.yama.ptrace_scope=1 (it is {scope}; to leave 3 takes a reboot)"
-    # py-spy words a denial in many ways, and a Python that it does not know in the same ones.
+    # py-spy's messages do not distinguish a denial from a Python version that it does not know.
     return f"{_ALLOW}; if it is allowed, pip install --upgrade py-spy"

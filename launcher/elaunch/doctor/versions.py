@@ -1,4 +1,4 @@
-"""What is installed, against the ranges in elaunch's own metadata."""
+"""Checks the installed versions against the ranges in elaunch's package metadata."""
 
 import importlib.metadata
 import platform
@@ -20,7 +20,7 @@ def check() -> Check:
 
 
 def requirements(extra: str = "") -> list[Requirement]:
-    """Those of the core, and of that extra. None, for a copy that was never installed."""
+    """Return the core's and the extra's requirements, or [] if elaunch is not installed."""
     try:
         listed = map(Requirement, importlib.metadata.requires("elaunch") or [])
     except importlib.metadata.PackageNotFoundError:
@@ -68,10 +68,10 @@ def _versions() -> Iterator[CheckResult]:
     yield _judge("packages", others, f"the other {len(others)} are of supported versions")
 
 
-def _judge(name: str, wanted: list[Requirement], if_well: str) -> CheckResult:
-    misfits = {
+def _judge(name: str, wanted: list[Requirement], if_ok: str) -> CheckResult:
+    problems = {
         each: text for each in wanted if (text := version_problem(each, installed(each.name)))
     }
-    if misfits:
-        return failure(name, "; ".join(misfits.values()), pip_install(*misfits))
-    return ok(name, if_well)
+    if problems:
+        return failure(name, "; ".join(problems.values()), pip_install(*problems))
+    return ok(name, if_ok)

@@ -1,1 +1,1 @@
-"""`elaunch drill`: the user's own job, run undisturbed and then once for each fault."""
+"""`elaunch drill`, which runs the user's job undisturbed and then once for each fault."""

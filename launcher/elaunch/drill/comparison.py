@@ -1,4 +1,4 @@
-"""Whether two checkpoints hold the same tree, bit for bit, however their files are laid out."""
+"""Compares the trees of two checkpoints bit for bit, however their files are laid out."""
 
 import itertools
 import math
@@ -19,15 +19,15 @@ from elaunch.checkpoint.storage import Folder
 from elaunch.checkpoint.tree_nodes import Node
 from elaunch.protocol.text import shorten
 
-_LONGEST_SLAB = 1 << 20  # elements: they are widened to be subtracted
-_LONGEST_VALUE = 60
+_MAX_SLAB = 1 << 20  # in elements, which are converted to 64 bits to be subtracted
+_MAX_VALUE_LENGTH = 60
 
 
 @dataclass(frozen=True)
 class StateDifference:
-    leaf: str  # the path of the first that differs
+    leaf: str  # the path of the first leaf that differs
     how: str
-    leaves: int  # that differ in all
+    leaves: int  # how many leaves differ
 
 
 class _StoredArray(NamedTuple):
@@ -46,7 +46,7 @@ class _StoredArray(NamedTuple):
 
 
 def compare(expected: Folder, found: Folder) -> StateDifference | None:
-    """Only the script's own tree counts: the global random streams need not have been seeded."""
+    """Compare the script's state. The global RNG state is ignored, since it may be unseeded."""
     ours, theirs = reader.open_checkpoint(expected), reader.open_checkpoint(found)
     first: tuple[str, str] | None = None
     differing = 0
@@ -55,8 +55,8 @@ def compare(expected: Folder, found: Folder) -> StateDifference | None:
             arrays = _StoredArray(expected, ours, one.name), _StoredArray(found, theirs, other.name)
             how = _array_difference(*arrays, measure=first is None)
         else:
-            texts = _spelt(one), _spelt(other)
-            shown = [shorten(text, _LONGEST_VALUE) for text in texts]
+            texts = _describe(one), _describe(other)
+            shown = [shorten(text, _MAX_VALUE_LENGTH) for text in texts]
             how = None if texts[0] == texts[1] else f"it is {shown[1]} instead of {shown[0]}"
         if how:
             first, differing = first or (path or "the state", how), differing + 1
@@ -71,11 +71,11 @@ _Side = Node | _Absent
 
 
 def _pairs(one: _Side, other: _Side, path: str) -> Iterator[tuple[str, _Side, _Side]]:
-    """The leaves side by side, in the order of the tree."""
+    """Yield the two trees' leaves in pairs, in tree order."""
     while isinstance(one, tree_nodes.ObjectNode) and isinstance(other, tree_nodes.ObjectNode):
         one, other = one.state, other.state
     ours, theirs = _children(one), _children(other)
-    if ours is None or theirs is None or _spelt(one) != _spelt(other):
+    if ours is None or theirs is None or _describe(one) != _describe(other):
         yield path, one, other
         return
     for key in ours | theirs:
@@ -84,7 +84,7 @@ def _pairs(one: _Side, other: _Side, path: str) -> Iterator[tuple[str, _Side, _S
 
 
 def _children(node: _Side) -> dict[tuple[str, bytes], Node] | None:
-    """By label, and by key too, since 1 and "1" have the same label. None for a leaf."""
+    """Return the children by label and key (1 and "1" share a label), or None for a leaf."""
     match node:
         case tree_nodes.KeyedNode():
             return {(tree_nodes.label(key), msgspec.json.encode(key)): it for key, it in node.items}
@@ -97,7 +97,7 @@ def _children(node: _Side) -> dict[tuple[str, bytes], Node] | None:
     return None
 
 
-def _spelt(node: _Side) -> str:
+def _describe(node: _Side) -> str:
     match node:
         case _Absent():
             return "absent"
@@ -124,22 +124,22 @@ def _array_difference(one: _StoredArray, other: _StoredArray, measure: bool) -> 
     if ours.keys() == theirs.keys() and not measure:
         return "its checksums differ"
     whole, item_size = boxes.whole(info.shape), info.item_size
-    length, stride = boxes.volume(whole), min(chunk_length(item_size), _LONGEST_SLAB)
+    length, stride = boxes.volume(whole), min(chunk_length(item_size), _MAX_SLAB)
     spans = (boxes.span(whole, low, min(low + stride, length)) for low in range(0, length, stride))
-    differing, widest = 0, 0.0
+    differing, largest = 0, 0.0
     for box in itertools.chain.from_iterable(spans):
         left, right = one.read(box, item_size), other.read(box, item_size)
         if (unequal := left != right).any():
             differing += int(unequal.sum())
-            widest = max(widest, _widest_gap(left[unequal], right[unequal], info.dtype))
+            largest = max(largest, _max_difference(left[unequal], right[unequal], info.dtype))
     if not differing:
         return None
-    gap = f", by up to {widest:.3g}" if widest else ""
+    gap = f", by up to {largest:.3g}" if largest else ""
     return f"{differing:,} of {length:,} values differ{'s' * (differing == 1)}{gap}"
 
 
-def _widest_gap(one: Raw, other: Raw, dtype: str) -> float:
-    """0 where they are no numbers that can be subtracted here."""
+def _max_difference(one: Raw, other: Raw, dtype: str) -> float:
+    """Return the largest absolute difference, or 0 if this dtype cannot be subtracted."""
     try:
         with np.errstate(all="ignore"):
             gap = float(np.abs(_numbers(one, dtype) - _numbers(other, dtype)).max())

@@ -1,4 +1,4 @@
-"""From what a run recorded to what it proves."""
+"""Judges a run with a fault from its record, and words the advice."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ _INCIDENT_KINDS = {"kill": "crash", "freeze": "hang", "hang": "hang", "preempt":
 
 
 def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
-    """All but the comparison of the final state, which only one that has `passed` is fit for."""
+    """Judge everything but the final state, which is compared only if this trial passes."""
     rank = None if fault.kind == "preempt" else fault.rank
     trial = Trial(fault.kind, rank, fault.step, warnings=record.warnings())
     fired = record.last_note(faults.FaultFired)
@@ -37,7 +37,7 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Tr
     if stepped and stepped.time > fired.time:
         trial = replace(trial, recover_seconds=round(stepped.time - detected, 3))
     if resumed := next((it for _, it in record.timed(entries.Resumed) if it.attempt), None):
-        # A preempted rank goes on to the end of its step, and a new launch counts no losses.
+        # A preempted rank finishes its step, and the new launch does not count lost steps.
         reached = incident.step if fault.kind == "preempt" else fired.step
         trial = replace(
             trial,
@@ -45,10 +45,10 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Tr
             resumed_from="memory" if resumed.source == entries.FROM_MEMORY else "storage",
             steps_lost=max(0, (reached or 0) - resumed.step),
         )
-    return _judged(trial, record, undisturbed)
+    return _with_verdict(trial, record, undisturbed)
 
 
-def _judged(trial: Trial, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
+def _with_verdict(trial: Trial, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
     assert trial.blamed
     culprits, ended = [] if trial.rank is None else [trial.rank], record.ended
     if (trial.blamed.kind, trial.blamed.ranks) != (_INCIDENT_KINDS[trial.fault], culprits):
@@ -72,7 +72,7 @@ def _judged(trial: Trial, record: RunRecord, undisturbed: UndisturbedRun) -> Tri
 
 
 def with_same_state(trial: Trial, expected_loss: float | None, loss: float | None) -> Trial:
-    """A state that leaves out the model, or that training never changes, always matches."""
+    """Check the loss too, since a state that omits the model or never changes always matches."""
     if loss == expected_loss:
         return replace(trial, matched=True)
     reason = (

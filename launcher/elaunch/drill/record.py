@@ -1,4 +1,4 @@
-"""What one of the drill's runs left in its folder."""
+"""Reads what one of the drill's runs left in its folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +34,7 @@ class RunRecord:
         return next((ended for _, ended in reversed(self.timed(entries.Ended))), None)
 
     def warnings(self) -> list[str]:
-        """Each once. They say why a restart came from storage, for one."""
+        """Return the distinct warnings. They explain, for example, why a restart used storage."""
         found = []
         for line in self.lines:
             match line.entry:
@@ -45,7 +45,7 @@ class RunRecord:
         return list(dict.fromkeys(found))
 
     def final_checkpoint(self) -> Folder | None:
-        """None unless the last step that was committed is stored."""
+        """Return the checkpoint of the last committed step, or None if it was not stored."""
         root, ran = open_folder(self.run_dir / CHECKPOINTS), self.last_note(faults.RankSummary)
         is_stored = ran and ran.step in step_folders.committed_steps(root)
         return root / step_folders.step_name(ran.step) if ran and is_stored else None
@@ -55,7 +55,7 @@ class RunRecord:
         origin = manifest.read(stored).origin if stored else None
         return origin.metrics.get("loss") if origin else None
 
-    def last_words(self) -> list[str]:
+    def console_tail(self) -> list[str]:
         with (self.run_dir / CONSOLE).open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - _TAIL_BYTES))
             return file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]

@@ -1,4 +1,4 @@
-"""What a drill found. These fields are also those of `--json`, so none may change."""
+"""The results of a drill. `--json` prints these fields, so their names must not change."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -26,7 +26,7 @@ class UndisturbedRun:
 
 @dataclass(frozen=True)
 class Trial:
-    """The run with one fault. What did not come about is None."""
+    """The result of the run with one fault. A field is None if its event did not happen."""
 
     fault: FaultKind
     rank: int | None  # None for a preemption, which hits the launcher
@@ -41,8 +41,8 @@ class Trial:
     matched: bool | None = None
     difference: StateDifference | None = None
     verdict: Verdict = "passed"
-    reason: str = ""  # for any other verdict
-    warnings: list[str] = field(default_factory=list)  # that its run gave
+    reason: str = ""  # set unless the verdict is "passed"
+    warnings: list[str] = field(default_factory=list)  # from this trial's run
 
 
 @dataclass
@@ -52,6 +52,6 @@ class DrillResults:
     reason: str = ""
     advice: list[str] = field(default_factory=list)
     undisturbed: UndisturbedRun | None = None
-    deterministic: bool | None = None  # tried only after a mismatch
+    deterministic: bool | None = None  # tested only after a mismatch
     trials: list[Trial] = field(default_factory=list)
-    folder: str | None = None  # if it is kept
+    folder: str | None = None  # None if the folder was removed

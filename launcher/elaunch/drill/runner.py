@@ -1,4 +1,4 @@
-"""The course of a drill: an undisturbed run, then a run for each fault."""
+"""Runs a drill: an undisturbed run, and then a run for each fault."""
 
 import math
 import random
@@ -21,9 +21,10 @@ from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_duration
 
-FEWEST_STEPS = 4  # one to save, one to hit, one that a preemption finishes, and one after that
-_SHORTEST_TIMEOUT, _STEPS_IN_TIMEOUT = 5, 5
-_TIME_TO_DETECT = 120.0  # beyond timeouts.step
+# A step to save, one for the fault, one that a preemption finishes, and one after that.
+FEWEST_STEPS = 4
+_MIN_TIMEOUT, _STEPS_IN_TIMEOUT = 5, 5
+_TIME_TO_DETECT = 120.0  # in addition to timeouts.step
 
 
 class DrillDisplay(Protocol):
@@ -43,11 +44,11 @@ class DrillOptions:
 def choose_fault(
     kind: FaultKind, seed: int, ranks: int, undisturbed: UndisturbedRun, warm: bool
 ) -> Fault:
-    """In the middle of the run: there is state to lose, and time for its loss to show."""
-    chance, first = random.Random(f"{seed} {kind}"), undisturbed.first_step
+    """Pick a step in the middle of the run, so there is state to lose and time to see the loss."""
+    rng, first = random.Random(f"{seed} {kind}"), undisturbed.first_step
     steps = undisturbed.last_step - first
-    hit = chance.randint(max(1, steps * 2 // 5), min(steps - 2, steps * 3 // 4))
-    return Fault(kind, chance.randrange(ranks), first + hit, first + (hit - 1) // 2, warm)
+    hit = rng.randint(max(1, steps * 2 // 5), min(steps - 2, steps * 3 // 4))
+    return Fault(kind, rng.randrange(ranks), first + hit, first + (hit - 1) // 2, warm)
 
 
 class Drill:
@@ -65,10 +66,10 @@ class Drill:
         self._folder = workspace.make_folder()
 
     def run(self) -> DrillResults:
-        """The folder is kept, without its checkpoints, unless all has passed."""
+        """Run the drill. Unless it passes, its folder is kept, without the checkpoints."""
         results, keep = self._results, False
         try:
-            self._rehearse()
+            self._run_trials()
             keep = results.verdict != "passed"
         finally:
             for run_dir in self._folder.iterdir():
@@ -78,16 +79,18 @@ class Drill:
         results.folder = str(self._folder) if keep else None
         return results
 
-    def _rehearse(self) -> None:
+    def _run_trials(self) -> None:
         began, results = time.monotonic(), self._results
         reference = self._launch("undisturbed", None, "restart.max=0")
-        if not (undisturbed := self._accept(reference, time.monotonic() - began)):
+        if not (undisturbed := self._check_reference(reference, time.monotonic() - began)):
             return
         results.undisturbed = undisturbed
         self._display.undisturbed(undisturbed)
-        ran = reference.last_note(faults.RankSummary)
-        assert ran
-        for_hang = self._hang_settings(ran.longest_step) if "hang" in self._options.faults else []
+        summary = reference.last_note(faults.RankSummary)
+        assert summary
+        for_hang = (
+            self._hang_settings(summary.longest_step) if "hang" in self._options.faults else []
+        )
         request = self._request
         warm = request.restart.warm and request.target[0] != PROGRAM
         for kind in self._options.faults:
@@ -97,58 +100,58 @@ class Drill:
             found = self._launch(kind, fault, *for_hang * (kind == "hang"))
             trial = evaluation.trial_of(fault, found, undisturbed)
             if trial.verdict == "passed":
-                trial = self._compared(trial, reference, found)
+                trial = self._compare_state(trial, reference, found)
             workspace.remove_bulk(found.run_dir)
             results.trials.append(trial)
             self._display.trial(trial)
-        self._sum_up(ran)
+        self._judge_trials(summary)
 
-    def _launch(self, name: str, fault: Fault | None, *further: str) -> RunRecord:
-        run_dir, rehearsal = self._folder / name, DrillPlan(self._last_step, fault)
-        words = self._command.words(run_dir, *further)
+    def _launch(self, name: str, fault: Fault | None, *overrides: str) -> RunRecord:
+        run_dir, plan = self._folder / name, DrillPlan(self._last_step, fault)
+        words = self._command.words(run_dir, *overrides)
 
-        def go_on() -> bool:
+        def keep_waiting() -> bool:
             self._display.progress(name, record.step_reached(run_dir))
-            return fault is None or not self._goes_unnoticed(run_dir)
+            return fault is None or not self._is_undetected(run_dir)
 
-        if workspace.launch(words, run_dir, rehearsal, go_on) == 75 and name == "preempt":
-            workspace.launch(words, run_dir, rehearsal, go_on)
+        if workspace.launch(words, run_dir, plan, keep_waiting) == 75 and name == "preempt":
+            workspace.launch(words, run_dir, plan, keep_waiting)
         return record.read(run_dir)
 
-    def _goes_unnoticed(self, run_dir: Path) -> bool:
-        """A declared phase around the loop, say, would have the drill wait for hours."""
+    def _is_undetected(self, run_dir: Path) -> bool:
+        """Whether to stop waiting for detection, which a phase around the loop delays for hours."""
         fired = [
             note.time for note in faults.read_notes(run_dir) if isinstance(note, faults.FaultFired)
         ]
         is_late = fired and time.time() - fired[0] > self._request.timeouts.step + _TIME_TO_DETECT
         return bool(is_late) and not record.read(run_dir).timed(entries.Incident)
 
-    def _accept(self, run: RunRecord, seconds: float) -> UndisturbedRun | None:
-        """None, with the verdict, if this undisturbed run is nothing to compare others with."""
-        ended, ran = run.ended, run.last_note(faults.RankSummary)
+    def _check_reference(self, run: RunRecord, seconds: float) -> UndisturbedRun | None:
+        """Describe the undisturbed run. If it is unusable, set the verdict and return None."""
+        ended, summary = run.ended, run.last_note(faults.RankSummary)
         incidents = [incident for _, incident in run.timed(entries.Incident)]
         if ended and ended.exit_code == 2:
             raise UsageError(incidents[-1].summary if incidents else ended.reason)
         if ended is None or ended.state != "finished":
-            self._conclude("failed", "the job fails even undisturbed", run.last_words())
+            self._conclude("failed", "the job fails even undisturbed", run.console_tail())
             return None
         first = next((resumed.step for _, resumed in run.timed(entries.Resumed)), 0)
-        if ran is None:
+        if summary is None:
             reason = "the job made no job.commit, optimizer step or jitted call to aim a fault at"
             self._conclude("unproven", reason)
-        elif (steps := ran.step - first) < FEWEST_STEPS:
+        elif (steps := summary.step - first) < FEWEST_STEPS:
             reason = f"the job ran {count(steps, 'step')}, and a drill needs {FEWEST_STEPS}"
             self._conclude("unproven", reason)
-        elif ran.uses_api and run.final_checkpoint() is None:
+        elif summary.uses_api and run.final_checkpoint() is None:
             reason = "the job did not store its last step, so there is no final state to compare"
-            self._conclude("unproven", reason, run.last_words())
+            self._conclude("unproven", reason, run.console_tail())
         else:
-            return UndisturbedRun(first, ran.step, round(seconds, 3), ran.uses_api)
+            return UndisturbedRun(first, summary.step, round(seconds, 3), summary.uses_api)
         return None
 
     def _hang_settings(self, longest_step: float) -> list[str]:
         timeouts = self._request.timeouts
-        seconds = max(_SHORTEST_TIMEOUT, math.ceil(_STEPS_IN_TIMEOUT * longest_step))
+        seconds = max(_MIN_TIMEOUT, math.ceil(_STEPS_IN_TIMEOUT * longest_step))
         if "step" in timeouts.chosen:
             return []
         seconds = min(seconds, int(timeouts.step))
@@ -158,7 +161,7 @@ class Drill:
         )
         return [f"timeouts.step={seconds}s"]
 
-    def _compared(self, trial: Trial, reference: RunRecord, found: RunRecord) -> Trial:
+    def _compare_state(self, trial: Trial, reference: RunRecord, found: RunRecord) -> Trial:
         results = self._results
         if not (difference := _difference(reference, found)):
             return evaluation.with_same_state(trial, reference.final_loss(), found.final_loss())
@@ -166,21 +169,23 @@ class Drill:
         workspace.remove_bulk(found.run_dir)
         if results.deterministic is None:
             again = self._launch("undisturbed-again", None, "restart.max=0")
-            by_chance = _difference(reference, again)
+            between_runs = _difference(reference, again)
             workspace.remove_bulk(again.run_dir)
-            results.deterministic = by_chance is None
-            results.advice += evaluation.advice_on_nondeterminism(by_chance) if by_chance else []
+            results.deterministic = between_runs is None
+            results.advice += (
+                evaluation.advice_on_nondeterminism(between_runs) if between_runs else []
+            )
         if not results.deterministic:
             return replace(trial, verdict="unproven", reason=evaluation.NOT_DETERMINISTIC)
         reason = f"{difference.leaf} is the first leaf that differs: {difference.how}"
         return replace(trial, verdict="failed", reason=reason)
 
-    def _sum_up(self, ran: faults.RankSummary) -> None:
+    def _judge_trials(self, summary: faults.RankSummary) -> None:
         trials = self._results.trials
         failed = [trial for trial in trials if trial.verdict == "failed"]
         if any(trial.difference for trial in failed):
             reason = "a restart changes the result, although two undisturbed runs agree"
-            self._conclude("failed", reason, evaluation.advice_on_state(ran.unsaved))
+            self._conclude("failed", reason, evaluation.advice_on_state(summary.unsaved))
         elif failed:
             self._conclude("failed", f"{len(failed)} of {count(len(trials), 'fault')} went wrong")
         elif unproven := [trial for trial in trials if trial.verdict == "unproven"]:

@@ -1,4 +1,4 @@
-"""What a drill prints: a row for each fault as it is done, and the verdict."""
+"""Prints a drill's output: a row for each fault as it finishes, and then the verdict."""
 
 import os
 import shlex
@@ -21,6 +21,8 @@ _COLUMNS = {
     "final state": 0,
 }
 _MARKS = {"passed": ("✓", "32"), "failed": ("✗", "31"), "unproven": ("?", "33")}
+# These apply to the whole drill, so the verdict gives them and the rows do not.
+_REASONS_IN_VERDICT = {"", evaluation.NO_API, evaluation.NOT_DETERMINISTIC}
 _CLEAR_LINE = "\r\x1b[K"
 _WIDTH = 100
 
@@ -30,12 +32,7 @@ class DrillTable:
         self._stream = stream
         self._terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
-        self._has_head = False
-        self._reasons = {
-            "",
-            evaluation.NO_API,
-            evaluation.NOT_DETERMINISTIC,
-        }  # that need no more saying
+        self._has_header = False
         self._warned: set[str] = set()
 
     def print_line(self, text: str, colour: str | None = None) -> None:
@@ -60,12 +57,12 @@ class DrillTable:
             self.notice("with no elaunch.init, optimizer steps or jitted calls count as steps")
 
     def trial(self, trial: Trial) -> None:
-        if not self._has_head:
-            self._has_head = True
+        if not self._has_header:
+            self._has_header = True
             self.print_line(f"\n  {_row(list(_COLUMNS))}")
         mark, colour = _MARKS[trial.verdict]
         self.print_line(f"{mark} {_row(_cells(trial))}", colour)
-        if trial.reason not in self._reasons:
+        if trial.reason not in _REASONS_IN_VERDICT:
             self.print_line(f"  └ {trial.reason}")
         for warning in trial.warnings:
             if warning not in self._warned:

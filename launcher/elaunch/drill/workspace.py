@@ -1,4 +1,4 @@
-"""The drill's own folder, and launches that can write nowhere else."""
+"""Creates the drill's folder, and launches runs that write only there."""
 
 import contextlib
 import functools
@@ -45,8 +45,8 @@ class DrillCommand:
     rest: list[str]  # options, and the script with its arguments
     has_log_dir: bool
 
-    def words(self, run_dir: Path, *further: str) -> list[str]:
-        """Overrides outrank a recipe's file, and torchrun's and Slurm's variables."""
+    def words(self, run_dir: Path, *extra: str) -> list[str]:
+        """Return the arguments. Overrides outrank a recipe and torchrun's and Slurm's variables."""
         own = [
             f"run.dir={run_dir}",
             "run.resume=auto",
@@ -59,14 +59,14 @@ class DrillCommand:
                 for key, field in settings.fields()
                 if key.startswith("monitor.")
             ),
-            *further,
+            *extra,
         ]
         replaced = set(map(key_of, own))
         return [*(w for w in self.overrides if key_of(w) not in replaced), *own, *self.rest]
 
 
 def make_folder() -> Path:
-    """Beside the real runs if possible, since the temporary folder may lie in memory."""
+    """Create the folder beside the real runs if possible, since /tmp may be in memory."""
     try:
         _RUNS.mkdir(exist_ok=True)
         return _RUNS / Path(tempfile.mkdtemp(prefix="drill-", dir=_RUNS)).name
@@ -90,10 +90,12 @@ def remove(folder: Path) -> None:
             _RUNS.rmdir()
 
 
-def launch(words: list[str], run_dir: Path, rehearsal: DrillPlan, go_on: Callable[[], bool]) -> int:
-    """Run a launcher to its end, or until `go_on` says no. Nothing of it outlives this call."""
+def launch(
+    words: list[str], run_dir: Path, plan: DrillPlan, keep_waiting: Callable[[], bool]
+) -> int:
+    """Run a launcher until it exits or `keep_waiting` is false. No process outlives the call."""
     environment = {name: value for name, value in os.environ.items() if name != URL_VARIABLE}
-    environment[DRILL_VARIABLE] = msgspec.json.encode(rehearsal).decode()
+    environment[DRILL_VARIABLE] = msgspec.json.encode(plan).decode()
     environment[PLUGIN_VARIABLE] = injector.__name__
     run_dir.mkdir(exist_ok=True)
     with (run_dir / CONSOLE).open("ab") as console:
@@ -107,7 +109,7 @@ def launch(words: list[str], run_dir: Path, rehearsal: DrillPlan, go_on: Callabl
             preexec_fn=functools.partial(processes.die_with_parent, signal.SIGTERM),
         )
     try:
-        while not _has_ended(launcher) and go_on():
+        while not _has_ended(launcher) and keep_waiting():
             pass
     finally:
         _stop(launcher)
@@ -121,7 +123,7 @@ def _has_ended(launcher: subprocess.Popen[bytes]) -> bool:
 
 
 def _stop(launcher: subprocess.Popen[bytes]) -> None:
-    """At its second Ctrl-C a launcher clears up at once. If it is killed, its children do."""
+    """A launcher cleans up at once on its second SIGINT. If it is killed, its children do."""
     deadline = time.monotonic() + _TIME_TO_STOP
     try:
         while launcher.poll() is None and time.monotonic() < deadline:

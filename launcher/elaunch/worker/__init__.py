@@ -1,1 +1,1 @@
-"""All that runs in a rank, and the fork server that starts ranks. Nothing here imports Ray."""
+"""The code that runs in a rank: `Job`, the training loop, the sampler and the probe."""

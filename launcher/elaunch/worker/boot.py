@@ -29,7 +29,7 @@ from elaunch.worker.probe import ProbeThread
 
 @dataclass
 class ExitPlan:
-    """What the last exit handler is to do, once the process has become a rank."""
+    """The state of the last exit handler. It is filled in when the process becomes a rank."""
 
     rank_pid: int = 0
     probe_thread: ProbeThread | None = None
@@ -40,24 +40,25 @@ class ExitPlan:
             self.probe_thread.stop()
             if self.succeeded:
                 this_rank().page.set_done()
-        # A warm rank's imports are frozen. Left so, Triton's bindings would report them as leaks.
+        # A warm rank's imports are frozen with `gc.freeze`. If they stayed frozen, Triton's
+        # bindings would report them as leaks.
         if "triton" in sys.modules:
             gc.unfreeze()
 
 
 def prepare(target: list[str]) -> ExitPlan:
-    """What must come before the script's first import."""
+    """Set up what must be in place before the script's first import."""
     as_module = target[0] == "-m"
     sys.argv[:] = target[1:] if as_module else target
     sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target[0])))
-    ending = ExitPlan()
-    atexit.register(ending.finish)  # the first to be registered is the last to run
-    return ending
+    exit_plan = ExitPlan()
+    atexit.register(exit_plan.finish)  # the first handler registered runs last
+    return exit_plan
 
 
-def run(target: list[str], ending: ExitPlan) -> None:
+def run(target: list[str], exit_plan: ExitPlan) -> None:
     link, rank, rank_pid = this_rank(), os.environ["RANK"], os.getpid()
-    ending.rank_pid, ending.probe_thread = rank_pid, probe.install(link)
+    exit_plan.rank_pid, exit_plan.probe_thread = rank_pid, probe.install(link)
     if plugin := rank_plugin.load():
         plugin.attach(link)
     sys.argv[:] = with_local_rank(sys.argv, os.environ)
@@ -74,7 +75,7 @@ def run(target: list[str], ending: ExitPlan) -> None:
         if os.getpid() != rank_pid:
             raise  # in a child that the script forked
         _fail(link, error)
-    ending.succeeded = True
+    exit_plan.succeeded = True
     if os.getpid() != rank_pid:
         return
     atexit.register(link.page.set_returned)  # it runs once the script's threads have ended
@@ -92,9 +93,9 @@ def warn_if_in_loop(link: AgentLink, rank: str) -> None:
 
 
 def _run_as_main(target: list[str]) -> None:
-    # Not runpy's public functions, which take `__main__` away again before threads are done.
+    # runpy's public functions would remove `__main__` before the script's threads have ended.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    if "__mp_main__" in sys.modules:  # multiprocessing's name for it, set as that is imported
+    if "__mp_main__" in sys.modules:  # an alias that multiprocessing sets on import
         sys.modules["__mp_main__"] = module
     vars(module).update(__builtins__=builtins)
     if target[0] == "-m":
@@ -114,28 +115,28 @@ def _fail(link: AgentLink, error: BaseException) -> NoReturn:
     raised = link.report(error)
     if not is_shown_by_launcher(error):
         sys.excepthook(type(error), error, frames)
-    _leave(raised.exit_code or 1)
+    _exit(raised.exit_code or 1)
 
 
 def is_shown_by_launcher(error: BaseException) -> bool:
-    """It shows the message once, and no rank prints a traceback."""
+    """Whether the launcher shows this error's message, so that no rank prints a traceback."""
     return exit_code_for(error) is not None or isinstance(error, NonFinite)
 
 
 def _exit_with(link: AgentLink, code: int, rank_pid: int) -> NoReturn:
     if os.getpid() == rank_pid and code % 256:
-        link.send(ExitCalled(time.time(), code % 256))  # a thread may yet keep the process alive
-    _leave(code)
+        link.send(ExitCalled(time.time(), code % 256))  # a thread may still delay the exit
+    _exit(code)
 
 
-def _leave(code: int) -> NoReturn:
-    leave_if_exit_would_wait(code)
+def _exit(code: int) -> NoReturn:
+    exit_now_if_exit_would_block(code)
     sys.exit(code)
 
 
-def leave_if_exit_would_wait(code: int) -> None:
+def exit_now_if_exit_would_block(code: int) -> None:
     if any(framework.waits_at_exit() for framework in frameworks.imported()):
-        # It would wait for all ranks, and the others are waiting for this one in a collective.
+        # A normal exit would wait for all ranks, which wait for this one in a collective.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

@@ -1,4 +1,4 @@
-"""Agreeing on the step at which all ranks save or stop, with no collective."""
+"""Choosing the step at which all ranks save or stop, without a collective."""
 
 import time
 from typing import Protocol
@@ -14,66 +14,68 @@ _NOTHING: frozenset[Action] = frozenset()
 
 
 class Coordinator(Protocol):
-    period: int  # of snapshots, as of the last call of `due`; 0 for none
+    period: int  # steps between snapshots, as of the last call of `due`; 0 for no snapshots
 
-    def ask(self, action: Action, step: int) -> None:
-        """Have all ranks act at one step after `step`, which this rank has finished."""
+    def request(self, action: Action, step: int) -> None:
+        """Make all ranks take the action at one step after `step`, which this rank has finished."""
 
     def due(self, step: int) -> frozenset[Action]:
-        """What to do now that `step` steps are finished. Every rank gets the same answer."""
+        """Return the actions to take after `step` steps. Every rank gets the same answer."""
 
-    def saved(self, seconds: float) -> None: ...
+    def saved(self, seconds: float) -> None:
+        """Record that a save has stalled training for this long."""
 
 
 class AgentCoordinator:
-    """The supervisor holds the ranks, reads their steps, and orders the highest plus one.
+    """The supervisor holds the ranks, reads their steps, and picks the highest step plus one.
 
-    A rank shows its step and then looks for a hold; the agent sets the hold and then reads the
-    step. So a rank that missed the hold was seen at its latest step, and meets it at the next.
+    A rank publishes its step and then checks for a hold. The agent sets the hold and then reads the
+    step. So if a rank misses the hold, the agent has seen its latest step, and the rank meets the
+    hold at its next step.
     """
 
     def __init__(self, page: StatusPage, channel: Channel[StepOrder], period: int) -> None:
         self.period = period
         self._page = page
         self._channel = channel
-        self._read = 0
-        self._waiting: list[StepOrder] = []
+        self._received = 0
+        self._pending: list[StepOrder] = []
 
-    def ask(self, action: Action, step: int) -> None:
-        if not self._ordered(action):
-            self._channel.send(ActionRequest(action, self._read))
+    def request(self, action: Action, step: int) -> None:
+        if not self._is_scheduled(action):
+            self._channel.send(ActionRequest(action, self._received))
         # Waiting for the answer makes the step predictable when all ranks ask at once.
         self.wait_for(action)
 
     def wait_for(self, action: Action) -> None:
-        while not self._ordered(action):
+        while not self._is_scheduled(action):
             self._receive()
 
     def due(self, step: int) -> frozenset[Action]:
-        while self._read < self._page.holds:
+        while self._received < self._page.holds:
             self._receive()
-        if not self._waiting:
+        if not self._pending:
             return _NOTHING
-        reached = [order for order in self._waiting if order.step <= step]
+        reached = [order for order in self._pending if order.step <= step]
         self.period = reached[-1].period if reached else self.period
-        self._waiting = [order for order in self._waiting if order.step > step]
+        self._pending = [order for order in self._pending if order.step > step]
         return _NOTHING.union(*(order.actions for order in reached))
 
     def saved(self, seconds: float) -> None:
-        pass  # the supervisor keeps the cadence
+        pass  # the supervisor schedules the saves
 
-    def _ordered(self, action: Action) -> bool:
-        return any(covers(order.actions, action) for order in self._waiting)
+    def _is_scheduled(self, action: Action) -> bool:
+        return any(covers(order.actions, action) for order in self._pending)
 
     def _receive(self) -> None:
-        self._waiting.append(self._channel.receive())
-        self._read += 1
+        self._pending.append(self._channel.receive())
+        self._received += 1
 
 
 class KVStoreCoordinator:
-    """With no agent: the first rank to claim a step on the board decides what happens there."""
+    """Without an agent, the first rank to claim a step in the KV store decides its action."""
 
-    _PLAIN = b"-"
+    _NO_ACTION = b"-"
 
     def __init__(self, group: Group, timed: bool) -> None:
         self.period = 0
@@ -83,7 +85,7 @@ class KVStoreCoordinator:
         self._started = time.monotonic()
         self._next_save = self._started + intervals.SHORTEST
 
-    def ask(self, action: Action, step: int) -> None:
+    def request(self, action: Action, step: int) -> None:
         wanted = action.value.encode()
         step += 1
         while self._claim(step, wanted) != wanted:
@@ -92,10 +94,10 @@ class KVStoreCoordinator:
     def due(self, step: int) -> frozenset[Action]:
         if self._timed and time.monotonic() >= self._next_save:
             self._next_save = float("inf")
-            self.ask(Action.SAVE, step - 1)
-        decided = self._claim(step, self._PLAIN)
+            self.request(Action.SAVE, step - 1)
+        decided = self._claim(step, self._NO_ACTION)
         self._claims.pop(step, None)
-        return _NOTHING if decided == self._PLAIN else frozenset({Action(decided.decode())})
+        return _NOTHING if decided == self._NO_ACTION else frozenset({Action(decided.decode())})
 
     def saved(self, seconds: float) -> None:
         now = time.monotonic()

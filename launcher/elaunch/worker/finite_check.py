@@ -1,4 +1,4 @@
-"""Keeping non-finite state out of the checkpoints, and working out where it came from."""
+"""Keeping NaN and infinities out of checkpoints, and finding their first step and rank."""
 
 import collections
 import math
@@ -14,22 +14,22 @@ from elaunch.protocol.text import format_ranks
 from elaunch.worker import metrics as metric_values
 from elaunch.worker.link import AgentLink
 
-_LOSSES = 512
-_PROBES = 20  # so each further attempt leaves a twentieth of the steps under suspicion
+_LOSSES_KEPT = 512
+_CHECKS_PER_ATTEMPT = 20  # so each attempt narrows the suspect steps to a twentieth
 _INFINITIES = NonFiniteValue.PLUS_INFINITY | NonFiniteValue.MINUS_INFINITY
 
 
 class FiniteCheck:
-    """Only the state decides. A loss can be non-finite in a step that a loss scaler skips."""
+    """Checks the state, not the loss, which may be non-finite in a step that a scaler skips."""
 
     def __init__(self, group: Group, link: AgentLink, exempt: tuple[str, ...]) -> None:
-        # The infinities of the run's first commit, which are there by design.
+        # Infinities in the run's first commit are taken to be intentional, and stay allowed.
         self.infinities: NonFiniteArrays | None = None
         self.enabled = "*" not in exempt
-        self.clean_step = 0  # the state was finite after this many
+        self.clean_step = 0  # the state was finite after this many steps
         self._group, self._link, self._exempt = group, link, exempt
-        self._losses: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_LOSSES)
-        self._flawed_ranks: list[int] = []  # only the leader knows
+        self._losses: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_LOSSES_KEPT)
+        self._non_finite_ranks: list[int] = []  # only the leader knows
 
     def allowance(self) -> AllowedNonFinite:
         return AllowedNonFinite(self.infinities or {}, self._exempt)
@@ -37,8 +37,8 @@ class FiniteCheck:
     def note_loss(self, step: int, loss: Any) -> None:
         self._losses.append((step, metric_values.keep(loss)))
 
-    def check(self, outline: FlatTree) -> None:
-        """Raises NonFinite on every rank."""
+    def check(self, tree: FlatTree) -> None:
+        """Scan the tree, and raise NonFinite on every rank if any rank finds such a value."""
         group = self._group
 
         def conclude(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
@@ -48,37 +48,37 @@ class FiniteCheck:
             return self.infinities
 
         self.infinities = group.collect(
-            lambda: saving.scan_non_finite(outline, group),
+            lambda: saving.scan_non_finite(tree, group),
             NonFiniteArrays,
             conclude,
             NonFiniteArrays,
         )
 
     def validate(self, by_rank: list[NonFiniteArrays]) -> None:
-        """On the leader, with what each rank found."""
-        new = [self.allowance().unexpected(flaws) for flaws in by_rank]
-        self._flawed_ranks = [rank for rank, flaws in enumerate(new) if flaws]
-        if self._flawed_ranks:
-            merged = {name: flaw for flaws in new for name, flaw in flaws.items()}
+        """On the leader, raise NonFinite if any rank found a value that is not allowed."""
+        new = [self.allowance().unexpected(arrays) for arrays in by_rank]
+        self._non_finite_ranks = [rank for rank, arrays in enumerate(new) if arrays]
+        if self._non_finite_ranks:
+            merged = {name: kinds for arrays in new for name, kinds in arrays.items()}
             name, others = min(merged), len(merged) - 1
             what = "NaN" if merged[name] & NonFiniteValue.NAN else "an infinity"
             more = f" and {others} more" if others else ""
             raise NonFinite(f"the state holds {what} in {name}{more}")
 
     def report(self, error: NonFinite, finished: int) -> NoReturn:
-        """Every rank calls this with the error, which was found after `finished` steps."""
-        verdict = self._group.collect(
+        """Report and raise an error that was found after `finished` steps. All ranks call this."""
+        report = self._group.collect(
             self._onset,
             int | None,
             lambda onsets: self._blame(error, finished, onsets),
             NonFiniteState,
         )
-        # Sent before it is raised, so that a script that catches it is rolled back all the same.
-        self._link.send(verdict)
-        raise NonFinite(verdict.summary) from None
+        # Send it before raising, so that the run rolls back even if the script catches the error.
+        self._link.send(report)
+        raise NonFinite(report.summary) from None
 
     def _onset(self) -> int | None:
-        """The step since which this rank's loss has not been finite."""
+        """Return the step since which this rank's loss has been non-finite, if it is."""
         onset = None
         for step, kept in reversed(self._losses):
             loss = metric_values.value_of(kept)
@@ -94,23 +94,23 @@ class FiniteCheck:
         summary, culprits = str(error), [0] if size == 1 else []
         if 0 < len(earliest) < size:
             culprits = earliest
-            summary += f"; the loss went first on {format_ranks(earliest)}"
-        elif len(self._flawed_ranks) < size:
-            culprits = self._flawed_ranks
+            summary += f"; the loss became non-finite first on {format_ranks(earliest)}"
+        elif len(self._non_finite_ranks) < size:
+            culprits = self._non_finite_ranks
             summary += f", on {format_ranks(culprits)} only"
         low = min(max(self.clean_step, self._link.page.snapshot_step), last)
-        probes = {*range(last, low - 1, -math.ceil((finished - low) / _PROBES))}
+        to_check = {*range(last, low - 1, -math.ceil((finished - low) / _CHECKS_PER_ATTEMPT))}
         if first is not None:
-            probes |= {first - 2, first - 1, first}  # a bad gradient shows in the next step's loss
+            to_check |= {first - 2, first - 1, first}  # a bad gradient shows in the next loss
         elif low < last:
-            summary += f"; that came about in one of steps {low}-{last}"
+            summary += f"; it appeared in one of steps {low}-{last}"
         step = last if first is None else max(first, low)
-        return NonFiniteState(summary, culprits, step, (low, last), tuple(sorted(probes)))
+        return NonFiniteState(summary, culprits, step, (low, last), tuple(sorted(to_check)))
 
 
 def _infinities_of(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
     merged: NonFiniteArrays = {}
-    for flaws in by_rank:
-        for name, found in flaws.items():
+    for arrays in by_rank:
+        for name, found in arrays.items():
             merged[path_of(name)] = merged.get(path_of(name), 0) | int(found & _INFINITIES)
     return merged

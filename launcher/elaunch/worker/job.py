@@ -1,4 +1,4 @@
-"""`Job`: what a training loop sees of elaunch."""
+"""`Job`, the API that a training script calls."""
 
 import contextlib
 import itertools
@@ -22,14 +22,31 @@ from elaunch.worker.coordination import AgentCoordinator, Coordinator, KVStoreCo
 from elaunch.worker.link import AgentLink
 from elaunch.worker.loop import Steps, TrainingLoop
 from elaunch.worker.metrics import MetricSampler
-from elaunch.worker.replay import BatchReporter
+from elaunch.worker.replay import BatchReporter, ReplayLoop
 from elaunch.worker.signals import shield_loader_workers
 
 T = TypeVar("T")
 
 
 class Job:
-    """One rank's handle on the run. `elaunch.init` makes it."""
+    """One rank's handle on the run, returned by `elaunch.init`.
+
+    Example::
+
+        job = elaunch.init("torch")
+        state = job.restore({"model": model, "optimizer": optimizer})
+        for step in job.steps(10_000):
+            loss = train_step(dataset[job.indices(step, len(dataset), global_batch=256)])
+            job.commit(state, loss=loss)
+
+    Attributes:
+        rank: This worker's number, from 0 to `world_size - 1`.
+        world_size: The number of workers in this attempt.
+        local_rank: This worker's number on its node.
+        device: The torch or JAX device that this worker should use.
+        run_id: An id that stays the same across restarts and resumes.
+        run_dir: The run's folder.
+    """
 
     def __init__(
         self, rank_context: RankContext, group: Group, device: Any, link: AgentLink
@@ -41,47 +58,52 @@ class Job:
         self.run_id = rank_context.run.id
         self.run_dir = Path(rank_context.run.dir)
 
-        self._run, self._skip, self._link = rank_context.run, rank_context.retry_plan.skip, link
-        self._batches = (
-            None
-            if rank_context.retry_plan.step is None
-            else BatchReporter(link, rank_context.retry_plan.step)
-        )
-        checkpoints = (
-            Checkpointer(rank_context, group, link) if rank_context.run.checkpoint.url else None
-        )
-        self._orders: Coordinator = (
+        run, retry_plan = rank_context.run, rank_context.retry_plan
+        self._run, self._skip, self._link = run, retry_plan.skip, link
+        self._batches = None if retry_plan.step is None else BatchReporter(link, retry_plan.step)
+        checkpoints = Checkpointer(rank_context, group, link) if run.checkpoint.url else None
+        self._coordinator: Coordinator = (
             AgentCoordinator(link.page, link.channel, rank_context.period)
             if link.channel
             else KVStoreCoordinator(group, timed=checkpoints is not None)
         )
-        self._meter = MetricSampler(link) if group.leads else None
-        self._loop = TrainingLoop(
-            rank_context, group, link, self._orders, checkpoints, self._batches, self._meter
+        self._metrics = MetricSampler(link) if group.leads else None
+        loop_class = TrainingLoop if run.replay is None else ReplayLoop
+        before_step = self._batches.begin if self._batches else None
+        self._loop = loop_class(
+            rank_context, group, link, self._coordinator, checkpoints, before_step, self._metrics
         )
         self._stale_tree: _StaleTreeDetector | None = _StaleTreeDetector() if group.leads else None
 
         self._commits = 0
-        self._least_batch = math.inf  # as the supervisor has been told
+        self._smallest_batch = math.inf  # the smallest that the supervisor knows of
         if link.rank_context:
-            shield_loader_workers(rank_context.run.signals)
+            shield_loader_workers(run.signals)
 
     @property
     def step(self) -> int:
-        """How many steps are finished."""
+        """The number of finished steps, which is also the index of the next step to commit."""
         return self._loop.step
 
     def restore(self, state: T) -> T:
-        """Load the newest good checkpoint into `state` and return it; with none, return it as is.
+        """Load the newest good snapshot or checkpoint into `state`, and return the state.
 
-        Tensors and objects are filled in place. JAX arrays and plain values cannot be, so use the
-        returned tree.
+        Call this once on every rank, before `steps`, with all of the state. If there is nothing to
+        resume from, `state` is returned unchanged.
+
+        Tensors and objects are filled in place. JAX arrays and plain values cannot be, so always
+        use the returned tree.
         """
         restored: T = self._loop.restore(state)
         return restored
 
     def steps(self, total: int | None) -> Steps:
-        """The steps from the restored one up to `total`, or with None until `stop`."""
+        """Iterate over the step numbers, from the restored step up to but not including `total`.
+
+        With `total=None`, the loop runs until `stop` or a `break`. A `break` finishes the run, so
+        put it just after `commit`. For epochs, write one loop for each epoch, and give it the
+        epoch's last step plus one.
+        """
         if total is not None and (not hasattr(total, "__index__") or total < 0):
             raise UsageError(f"job.steps takes a whole number of steps or None, not {total!r}")
         total = None if total is None else operator.index(total)
@@ -89,11 +111,19 @@ class Job:
         return Steps(lambda: self._loop.run(total), remaining)
 
     def commit(self, state: Any, /, **metrics: Any) -> None:
-        """Say that the step is done and `state` is whole. Saves and planned stops happen here."""
+        """Mark the current step as finished, with `state` as the training state after it.
+
+        Call this on every rank, as the last statement of the loop's body. Snapshots, checkpoints
+        and planned stops happen inside this call. After a preemption, it saves and then raises
+        `SystemExit`.
+
+        Each metric is a scalar, as in `loss=loss`. Pass a device scalar as it is, without
+        `.item()`, so that the step does not wait for the device.
+        """
         if self._loop.running != self.step:
             raise UsageError("call job.commit once per step, last thing in the job.steps loop")
-        if self._meter:
-            self._meter.offer(self.step + 1, self._loop.total, metrics)
+        if self._metrics:
+            self._metrics.offer(self.step + 1, self._loop.total, metrics)
         if self._stale_tree and self._stale_tree.unchanged(state, self._commits):
             self._stale_tree = None
             text = "job.commit got the same JAX arrays twice; pass it the step's new state"
@@ -102,17 +132,30 @@ class Job:
         self._loop.commit(state, metrics)
 
     def save(self) -> None:
-        """From any rank: store a checkpoint at the next step that all ranks can agree on."""
-        self._orders.ask(Action.SAVE, self.step)
+        """Request a checkpoint. Any rank may call this.
+
+        The checkpoint is saved at the next commit that all ranks can agree on. If all ranks call
+        this in the same step, that is this step's commit.
+        """
+        self._coordinator.request(Action.SAVE, self.step)
 
     def stop(self) -> None:
-        """From any rank: finish the run at the next step that all ranks can agree on."""
-        self._orders.ask(Action.FINISH, self.step)
+        """Request the end of the run. Any rank may call this.
+
+        All ranks save a checkpoint and leave the loop at the next commit that they can agree on. If
+        all ranks call this in the same step, that is this step's commit.
+        """
+        self._coordinator.request(Action.FINISH, self.step)
 
     def phase(
         self, name: str, timeout: float | str | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Declare long work, such as an evaluation. Its deadline covers the waiting ranks too."""
+        """Declare work that takes longer than a step, so that it is not mistaken for a hang.
+
+        Use it as `with job.phase("eval", timeout="20m"): ...`. The timeout also covers the ranks
+        that wait for this rank. It is a number of seconds or a duration, and both its default and
+        its maximum are `timeouts.collective`.
+        """
         longest = self._run.timeouts.collective
         try:
             seconds = longest if timeout is None else parse_duration(timeout)
@@ -123,7 +166,8 @@ class Job:
                 f"phase {name!r} may take {format_duration(seconds)}, but ranks that wait for it "
                 f"would time out after {format_duration(longest)}; raise timeouts.collective"
             )
-        # Its own two names tell elaunch that all ranks take part, which a script's need not.
+        # These two names mean that all ranks are in the phase, which need not be true of a script's
+        # phase.
         shown = f"{name} (script)" if name in (SAVING, RESTORING) else name
         return self._link.phase(shown, seconds)
 
@@ -137,9 +181,14 @@ class Job:
         shuffle: bool = True,
         shard: sampler.Shard | None = None,
     ) -> sampler.Rows:
-        """This rank's rows of the step's global batch, out of `size` rows.
+        """Return this rank's row indices for `step`, from a dataset of `size` rows.
 
-        `shard=(which, of how many)` replaces (rank, world size), for ranks that share their data.
+        Each step has `global_batch` rows, split among the ranks. The rows depend only on the
+        arguments, so there is no position to save, and the global batch is the same at any world
+        size. Each epoch has a new order, and drops its last incomplete batch.
+
+        `shard=(index, count)` replaces `(rank, world_size)`. Use it when several ranks need the
+        same rows, as in tensor parallelism.
         """
         arguments = (size, global_batch, seed, shuffle, shard or self._shard_of(global_batch))
         rows = sampler.indices(step, *arguments)
@@ -157,22 +206,34 @@ class Job:
         shuffle: bool = True,
         shard: sampler.Shard | None = None,
     ) -> sampler.Sampler:
-        """`indices` as a DataLoader's `batch_sampler`. With `lengths` it buckets by length."""
+        """Return an endless `batch_sampler` for a DataLoader, which starts at the job's step.
+
+        It yields the rows that `indices` returns. If `lengths` gives each row's length, rows of
+        similar length are batched together. Each row is an int with a `seed` attribute for its
+        augmentation, which is the same at any world size.
+        """
         shard = shard or self._shard_of(global_batch)
-        made = sampler.Sampler(self._steps_ahead, size, global_batch, lengths, seed, shuffle, shard)
+        batch_sampler = sampler.Sampler(
+            self._steps_ahead, size, global_batch, lengths, seed, shuffle, shard
+        )
         if self._batches:
-            self._batches.add(size, made.batch)
-        return made
+            self._batches.add(size, batch_sampler.batch)
+        return batch_sampler
 
     def shard(self, size: int) -> range:
-        """This rank's part of a set of `size` rows. No row is repeated, so a part may be empty."""
+        """Return this rank's contiguous part of `range(size)`, for example for an evaluation.
+
+        No row is repeated as padding, so the parts may differ by one row, and a part may be empty.
+        """
         return sampler.split(size, (self.rank, self.world_size))
 
     def _shard_of(self, global_batch: int) -> tuple[int, int]:
-        if self.rank == 0 and 0 < operator.index(global_batch) < self._least_batch:
-            self._least_batch = rows = operator.index(global_batch)
+        if self.rank == 0 and 0 < operator.index(global_batch) < self._smallest_batch:
+            self._smallest_batch = rows = operator.index(global_batch)
             self._link.send(
-                WorldSizeBounds(1, rows, f"a global batch of {rows} has a row for no more ranks")
+                WorldSizeBounds(
+                    1, rows, f"a global batch of {rows} cannot be split among more ranks"
+                )
             )
         return self.rank, self.world_size
 
@@ -181,13 +242,13 @@ class Job:
 
 
 class _StaleTreeDetector:
-    """Spots a loop that commits the JAX tree it began with, and so would never save its work."""
+    """Detects a loop that keeps committing its initial JAX tree, and so never saves its work."""
 
     def __init__(self) -> None:
         self._last: tuple[int, list[weakref.ref[Any]]] | None = None
 
     def unchanged(self, state: Any, commit: int) -> bool:
-        """Walking a large tree takes time, so this looks at two commits in a thousand."""
+        """Walking a large tree is slow, so this checks only two commits in every thousand."""
         if commit % 1000 > 1:
             return False
         arrays = [a for each in frameworks.imported() for a in each.immutable_arrays(state)]

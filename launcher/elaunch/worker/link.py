@@ -1,4 +1,4 @@
-"""A rank's connection to its agent, or what stands in for one under plain python or torchrun."""
+"""A rank's connection to its agent, and how the rank reports the error that ends it."""
 
 import contextlib
 import functools
@@ -36,6 +36,8 @@ _KINDS: dict[type, IncidentKind] = {errors.StorageError: "storage", DeviceError:
 
 @dataclass(frozen=True)
 class AgentLink:
+    """Under plain python or torchrun, there is no context or channel, and the page is private."""
+
     page: StatusPage
     rank_context: RankContext | None = None
     channel: Channel[StepOrder] | None = None
@@ -52,7 +54,7 @@ class AgentLink:
             print(f"elaunch: warning: {text}" if warning else f"elaunch: {text}", file=sys.stderr)
 
     def warn_once(self, text: str) -> None:
-        """The console shows the text once, however many ranks and attempts give it."""
+        """Warn on the console once, however many ranks and attempts send this text."""
         if self.channel:
             self.channel.send(LogMessage(redact(encodable(text)), warning=True, once=True))
         elif os.environ.get("RANK", "0") == "0":
@@ -69,7 +71,7 @@ class AgentLink:
 
     @contextlib.contextmanager
     def rendezvous(self, address: str, own_timeout: float) -> Iterator[None]:
-        """Show that this rank has arrived and is waiting for the others."""
+        """Report that this rank has reached the rendezvous and is waiting for the others."""
         before = self.page.status().stage
         self.send(RendezvousEntered(redact(encodable(address))))
         self.page.set_stage(max(before, Stage.RENDEZVOUS))
@@ -82,12 +84,12 @@ class AgentLink:
         self.page.set_stage(max(before, Stage.JOINED))
 
     def report(self, error: BaseException) -> ExceptionReport:
-        """Tell the agent of the error that is ending this rank."""
+        """Send the agent the error that is ending this rank."""
         exit_code = exit_code_for(error)
         summary = str(error) if exit_code else f"{type(error).__name__}: {error}".rstrip(": ")
         kinds = (kind for cls, kind in _KINDS.items() if isinstance(error, cls))
         kind: IncidentKind = next(kinds, "crash")
-        # Masked here: only this process knows what the script has put into its environment.
+        # Redact here, because only this process knows which secrets are in its environment.
         raised = ExceptionReport(
             time.time(),
             encodable(quote(summary, MAX_SUMMARY)),
@@ -101,23 +103,23 @@ class AgentLink:
 
 
 def mark_fatal(error: BaseException) -> None:
-    """Mark an error as one that a restart would only meet again."""
+    """Mark an error that a restart would not fix, so that the run ends."""
     vars(error)["elaunch_exit_code"] = 1
 
 
 def mark_in_save(error: BaseException) -> None:
-    """The step that the page shows had not begun."""
+    """Mark an error as raised by a save, before the step on the status page had begun."""
     vars(error)["elaunch_in_save"] = True
 
 
 def exit_code_for(error: BaseException) -> int | None:
-    """The run's exit code, if no restart could help."""
+    """Return the run's exit code if no restart could fix this error, and None otherwise."""
     return 2 if isinstance(error, UsageError) else vars(error).get("elaunch_exit_code")
 
 
 @functools.cache
 def this_rank() -> AgentLink:
-    # Taken out of the environment, so that the script's own children do not pose as this rank.
+    # Remove the variable, so that the script's child processes do not act as this rank.
     encoded = os.environ.pop(JOB_VARIABLE, None)
     if encoded is None:
         return AgentLink(StatusPage())

@@ -1,9 +1,8 @@
-"""The loop behind `job.steps`: where it begins, what each commit sets off, and how it ends."""
+"""The loop behind `job.steps`: where it starts, what each commit triggers, and how it ends."""
 
 import contextlib
 import dis
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -19,13 +18,16 @@ from elaunch.worker.checkpoints import Checkpointer
 from elaunch.worker.coordination import Coordinator
 from elaunch.worker.link import AgentLink
 from elaunch.worker.metrics import MetricSampler
-from elaunch.worker.replay import BatchReporter
 from elaunch.worker.restoring import Resumption
 from elaunch.worker.signals import PreemptionSignals
 
 
 class Steps:
-    """Not itself a generator: one that a progress bar kept hold of would never see the `break`."""
+    """The iterable that `job.steps` returns.
+
+    It is not a generator itself. If a progress bar kept a reference to the generator, the generator
+    would not be closed at a `break`.
+    """
 
     def __init__(self, iterate: Callable[[], Iterator[int]], remaining: int | None) -> None:
         self._iterate = iterate
@@ -41,44 +43,41 @@ class Steps:
 
 
 @dataclass(frozen=True, slots=True)
-class _PendingCommit:
+class _LastCommit:
     step: int
     state: Any
     metrics: dict[str, Any]
 
 
 class TrainingLoop:
-    """A job has one, which it runs once, or once for each epoch."""
+    """A job's step counter and commits. It runs once, or once for each epoch."""
 
     def __init__(
         self,
         rank_context: RankContext,
         group: Group,
         link: AgentLink,
-        orders: Coordinator,
+        coordinator: Coordinator,
         checkpoints: Checkpointer | None,
-        batches: BatchReporter | None,
-        meter: MetricSampler | None,
+        before_step: Callable[[int], None] | None,
+        metrics: MetricSampler | None,
     ) -> None:
         self.step = 0  # finished steps
         self.total: int | None = None
-        self.running: int | None = None  # the step that has been handed out
-        self._run, self._retry_plan, self._leads, self._link = (
-            rank_context.run,
-            rank_context.retry_plan,
-            group.leads,
-            link,
-        )
-        self._orders, self._checkpoints, self._batches = orders, checkpoints, batches
-        self._meter = meter
+        self.running: int | None = None  # the step that the script is working on
+        self._run, self._retry_plan = rank_context.run, rank_context.retry_plan
+        self._leads, self._link = group.leads, link
+        self._coordinator, self._checkpoints = coordinator, checkpoints
+        self._before_step = before_step
+        self._metrics = metrics
         self._first_step = 0
         self._looked_for_checkpoint = False
-        self._resumption: Resumption | None = None  # until the first loop has used it
-        self._last: _PendingCommit | None = None
-        self._actions: frozenset[Action] = frozenset()  # due, and waiting for a commit
+        self._resumption: Resumption | None = None  # until a loop has resumed from it
+        self._last_commit: _LastCommit | None = None
+        self._actions: frozenset[Action] = frozenset()  # due at the next commit
         self._stopped = False
         self._marked_finished = False
-        self._termination = PreemptionSignals()
+        self._signals = PreemptionSignals()
 
     def restore(self, state: Any) -> Any:
         if self._looked_for_checkpoint:
@@ -87,12 +86,12 @@ class TrainingLoop:
         resumption = self._checkpoints.restore(state) if self._checkpoints else None
         if resumption is None:
             return state
-        # Only a tree that may yet have to be stored: this keeps its JAX arrays alive.
+        # Holding the tree keeps its JAX arrays alive, so hold it only if it may have to be stored.
         self._resumption = resumption if resumption.from_memory else replace(resumption, state=None)
         self._first_step = self.step = resumption.step
         self._link.page.set_step(self.step)
-        if self.step in self._retry_plan.skip:  # that step's commit will be of this state
-            self._last = _PendingCommit(self.step, resumption.state, {})
+        if self.step in self._retry_plan.skip:  # the skipped step commits this state again
+            self._last_commit = _LastCommit(self.step, resumption.state, {})
         return resumption.state
 
     def run(self, total: int | None) -> Iterator[int]:
@@ -103,46 +102,41 @@ class TrainingLoop:
                     self._skip_step()
                     continue
                 self.running = self.step
-                if self._batches:
-                    self._batches.begin(self.step)
+                if self._before_step:
+                    self._before_step(self.step)
                 try:
                     yield self.step
                 except GeneratorExit:
-                    self._abandon()
+                    self._on_early_exit()
                     raise
-                if self.running == self.step:
-                    self._finish_step()
-                    if self._last is None and self._actions & {Action.FINISH, Action.PAUSE}:
-                        self._act(save=True)  # a loop that never commits can still be stopped
-                self._end_if_replayed()
-            if self._last and self._last.step != self.step:
+                self._after_step()
+            if self._last_commit and self._last_commit.step != self.step:
                 self._warn(f"step {self.step - 1} had no job.commit, so the end was not stored")
             self._leave()
 
     def commit(self, state: Any, metrics: dict[str, Any]) -> None:
-        if self._checkpoints and "loss" in metrics:
-            self._checkpoints.finite_check.note_loss(self.step, metrics["loss"])
-        previous = self._last.step if self._last else self._first_step
-        self._last = _PendingCommit(self.step + 1, state, metrics)
+        """Finish the step, then check, snapshot, save or stop, whichever is due."""
+        checkpoints, retry_plan = self._checkpoints, self._retry_plan
+        if checkpoints and "loss" in metrics:
+            checkpoints.finite_check.note_loss(self.step, metrics["loss"])
+        previous = self._last_commit.step if self._last_commit else self._first_step
+        self._last_commit = _LastCommit(self.step + 1, state, metrics)
         self._finish_step()
-        retry_plan, every = self._retry_plan, self._run.checkpoint.every.steps
+        every = self._run.checkpoint.every.steps
         save = passes(previous, self.step, every) or self.step == self.total
         save |= retry_plan.save_first and self.step == retry_plan.step
-        if checkpoints := self._checkpoints:
-            suspect = retry_plan.check and any(
+        if checkpoints:
+            is_first = checkpoints.finite_check.infinities is None
+            is_suspect = retry_plan.check and any(
                 previous <= step < self.step for step in retry_plan.check
             )
-            if (
-                suspect
-                or checkpoints.finite_check.infinities is None
-                or Action.CHECK in self._actions
-            ):
+            if is_first or is_suspect or Action.CHECK in self._actions:
                 checkpoints.check(self.step, state)
-        if checkpoints and not (save or covers(self._actions, Action.SAVE)):
-            wanted = passes(previous, self.step, self._orders.period)
-            checkpoints.offer_snapshot(self.step, state, metrics, wanted)
+            if not (save or covers(self._actions, Action.SAVE)):
+                wanted = passes(previous, self.step, self._coordinator.period)
+                checkpoints.offer_snapshot(self.step, state, metrics, wanted)
         if save or self._actions:
-            self._act(save)
+            self._apply_actions(save)
 
     def _enter(self, total: int | None) -> None:
         if not self._looked_for_checkpoint and self._checkpoints and self._checkpoints.take_over():
@@ -157,7 +151,7 @@ class TrainingLoop:
                 "a `break` finishes the run, so a failure before this next loop would have ended "
                 "it; for epochs, use job.steps(the epoch's last step + 1)"
             )
-        # With a loop for each epoch, those that ended before the restored step are not the one.
+        # With a loop for each epoch, pass over the loops that ended before the restored step.
         if (resumed := self._resumption) and (total is None or total >= self.step):
             self._resumption = None
             self._resume(resumed, total)
@@ -180,20 +174,22 @@ class TrainingLoop:
     def _is_over(self) -> bool:
         return self._stopped or (self.total is not None and self.step >= self.total)
 
-    def _abandon(self) -> None:
+    def _on_early_exit(self) -> None:
+        """The script left the loop by `break`, `return` or an exception."""
         if self._link.page.status().stage is Stage.PAUSED:
-            return  # our own SystemExit is passing through
+            return  # the SystemExit from `_pause` is closing the generator
         if self._is_over():
             self._leave()
         elif _closed_by_break():
             try:
-                last = self._last
+                last = self._last_commit
                 if last and (last.step != self.step or _was_donated(last.state)):
                     self._warn("the end was not stored: call job.commit just before the `break`")
                 else:
                     self._store(finished=True)
             except Exception as error:
-                # Python only prints an error raised here, and the run would pass for finished.
+                # Python only prints an error that is raised here, so without this report the run
+                # would count as finished.
                 self._link.report(error)
                 raise
             self._leave()
@@ -201,35 +197,32 @@ class TrainingLoop:
             self._link.page.set_stage(Stage.LEFT_LOOP)
 
     def _leave(self) -> None:
-        if self._run.replay is not None and self.step != self.total:
-            # Not an exception: after a `break` that is only printed, and the script goes on.
-            self._link.report(UsageError(f"run.replay: the loop ended early, at step {self.step}"))
-            os._exit(2)
-        if self._meter and (last := self._last) and last.metrics:
-            self._meter.finish(last.step, self.total, last.metrics)
+        if self._metrics and (last := self._last_commit) and last.metrics:
+            self._metrics.finish(last.step, self.total, last.metrics)
         self.running = None
         self._link.page.set_stage(Stage.AFTER_LOOP)
 
     def _skip_step(self) -> None:
-        if self._last and self._last.step == self.step:
-            self.commit(self._last.state, {})
+        if self._last_commit and self._last_commit.step == self.step:
+            self.commit(self._last_commit.state, {})
         else:
             self._finish_step()
 
-    def _end_if_replayed(self) -> None:
-        if self._run.replay is not None and self.step > self._run.replay:
-            if self._leads:
-                self._link.log(f"step {self._run.replay} passed this time")
-            self._pause()  # what follows the loop might overwrite the real run's results
+    def _after_step(self) -> None:
+        """Finish the step that the script has just run, if the script did not commit it."""
+        if self.running == self.step:
+            self._finish_step()
+            if self._last_commit is None and self._actions & {Action.FINISH, Action.PAUSE}:
+                self._apply_actions(save=True)  # a loop with no commits can stop too
 
     def _finish_step(self) -> None:
-        if self._termination.take():
-            self._orders.ask(Action.PAUSE, self.step)
+        if self._signals.consume():
+            self._coordinator.request(Action.PAUSE, self.step)
         self.step += 1
         self._link.page.finish_step(self.step)
-        self._actions |= self._orders.due(self.step)
+        self._actions |= self._coordinator.due(self.step)
 
-    def _act(self, save: bool) -> None:
+    def _apply_actions(self, save: bool) -> None:
         actions, self._actions = self._actions, frozenset()
         self._stopped = Action.FINISH in actions
         if save or covers(actions, Action.SAVE):
@@ -242,13 +235,13 @@ class TrainingLoop:
         raise SystemExit(0)
 
     def _store(self, finished: bool, insist: bool = True) -> None:
-        if self._checkpoints and (last := self._last) and self._run.replay is None:
+        if self._checkpoints and (last := self._last_commit):
             if finished:
                 self._checkpoints.forget_snapshots(last.state)
             stall = self._checkpoints.store(
                 last.step, last.state, last.metrics, insist, fresh=not finished
             )
-            self._orders.saved(stall)
+            self._coordinator.saved(stall)
             if finished:
                 self._checkpoints.mark_finished(self.total)
                 self._marked_finished = True
@@ -256,11 +249,11 @@ class TrainingLoop:
     @contextlib.contextmanager
     def _pausing_on_sigterm(self) -> Iterator[None]:
         if self._link.rank_context:
-            self._termination.catch(self._run.signals)
+            self._signals.catch(self._run.signals)
         try:
             yield
         finally:
-            self._termination.release()
+            self._signals.release()
 
     def _warn(self, text: str) -> None:
         if self._leads:
@@ -268,10 +261,11 @@ class TrainingLoop:
 
 
 def _closed_by_break() -> bool:
-    """Called in a generator that is being closed: was its loop left by `break` or `return`?
+    """From a generator that is being closed, tell whether `break` or `return` left its loop.
 
-    An exception closes it in just the same way, and is hidden from it. But only a deliberate exit
-    drops the iterator with an instruction of its own; every other frame is in the midst of a call.
+    An exception closes a generator in the same way, and the generator cannot see it. But only a
+    deliberate exit drops the iterator with a POP instruction. Otherwise every frame is in the
+    middle of a call.
     """
     frame = inspect.currentframe()
     while frame:

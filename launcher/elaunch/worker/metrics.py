@@ -1,4 +1,4 @@
-"""Sampling the metrics that `commit` gets, waiting for a device only at the loop's last step."""
+"""Sampling the metrics passed to `job.commit`. Only the loop's last step waits for a device."""
 
 import functools
 import math
@@ -13,10 +13,12 @@ from elaunch.worker.link import AgentLink
 
 _INTERVAL = 0.1
 
-Pending = Callable[[], float | None]  # None until the value has arrived
+Pending = Callable[[], float | None]  # returns None until the value has reached the host
 
 
 class MetricSampler:
+    """Sends the agent a commit's metrics about ten times a second, once they reach the host."""
+
     def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._due = 0.0
@@ -25,21 +27,21 @@ class MetricSampler:
         self._pending: tuple[int, int | None, dict[str, Pending]] | None = None
 
     def offer(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
-        # A metric that comes only now and then, such as an evaluation's, is always taken.
+        # Always sample a metric that comes only now and then, such as an evaluation's.
         rare = metrics.keys() != self._names
         if self._pending:
             self._send_if_ready()
         if step == total:
             self.finish(step, total, metrics)
         elif rare or (not self._pending and time.monotonic() >= self._due):
-            self._take(step, total, {name: _fetch(name, it) for name, it in metrics.items()})
+            self._sample(step, total, {name: _fetch(name, it) for name, it in metrics.items()})
 
     def finish(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
-        """The last step's are the run's result, and no later commit would send them."""
+        """Wait for the last step's metrics and send them, since they are the run's result."""
         if step != self._sent_step:
-            self._take(step, total, {name: _wait_for(name, it) for name, it in metrics.items()})
+            self._sample(step, total, {name: _wait_for(name, it) for name, it in metrics.items()})
 
-    def _take(self, step: int, total: int | None, fresh: dict[str, Pending]) -> None:
+    def _sample(self, step: int, total: int | None, fresh: dict[str, Pending]) -> None:
         earlier = self._pending[2] if self._pending else {}
         self._pending = step, total, earlier | fresh
         self._names, self._due = set(fresh), time.monotonic() + _INTERVAL
@@ -53,7 +55,7 @@ class MetricSampler:
             try:
                 value = fetch()
             except RuntimeError:
-                continue  # a JAX array that was donated since
+                continue  # a JAX array that has been donated
             if value is None:
                 return
             values[name] = value
@@ -62,12 +64,12 @@ class MetricSampler:
 
 
 def read(metrics: dict[str, Any]) -> dict[str, float]:
-    """The values, waiting for the device if need be."""
+    """Return the metrics as floats, waiting for the device if necessary."""
     return {name: _number(name, value) for name, value in metrics.items()}
 
 
 def keep(value: Any) -> Any:
-    """A scalar in a form that is cheap to hold on to. It does not wait for a device."""
+    """Return a scalar in a form that is cheap to hold, without waiting for a device."""
     for framework in frameworks.imported():
         value = framework.keep_scalar(value)
     return value
@@ -76,7 +78,7 @@ def keep(value: Any) -> Any:
 def value_of(kept: Any) -> float | None:
     try:
         return _number("", kept)
-    except (UsageError, RuntimeError):  # no scalar, or a JAX array that was donated since
+    except (UsageError, RuntimeError):  # not a scalar, or a JAX array that has been donated
         return None
 
 

@@ -1,6 +1,7 @@
-"""The probe: what a rank does, unasked, so that an unchanged script can be watched.
+"""The probe, which reports a rank's progress even if the script does not use elaunch.
 
-Each framework's sensor is in `frameworks/`.
+Hooks count steps as they happen, and a thread polls each framework's sensor. The sensors are in
+`frameworks/`.
 """
 
 import _thread
@@ -30,106 +31,97 @@ from elaunch.system.redaction import redact
 from elaunch.system.status_page import STACKS_SIGNAL
 from elaunch.worker.link import AgentLink
 
-_SHARED = re.compile(
+# Variables that should be equal in all ranks.
+_COMPARED_VARIABLES = re.compile(
     r"(NCCL|TORCH_NCCL|TORCH_DISTRIBUTED|PYTORCH|XLA|JAX|CUBLAS|NVIDIA_TF32)_\w+|LIBTPU_INIT_ARGS"
 )
-# These rightly differ from rank to rank, or are nobody's business.
-_PRIVATE = re.compile(
+# Variables that are meant to differ between ranks, or that may hold secrets.
+_EXCLUDED_VARIABLES = re.compile(
     r"DEVICE|PROCESS|RANK|HOST|IFNAME|HCA|ADDR|PORT|FILE|DIR|PATH|DEBUG|TOKEN|SECRET|KEY|PASS"
 )
 
-
-def process_facts() -> dict[str, str]:
-    facts = {"Python": sys.version.split()[0], "elaunch": elaunch.__version__}
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    if script.is_file():
-        facts["the script"] = fingerprint(script.read_bytes())
-    for name, value in dict(os.environ).items():
-        if _SHARED.fullmatch(name) and not _PRIVATE.search(name):
-            facts[encodable(name)] = redact(encodable(value))[:2000]
-    return facts
-
-
 _INTERVAL = 0.1
-_LAST_LOOK_WAIT = 2.0
-_TRIES = 3  # the script runs meanwhile, and may free what a sensor is reading
+_STOP_TIMEOUT = 2.0
+_TRIES = 3  # the script keeps running, and may free what a sensor is reading
 
 _T = TypeVar("_T")
 
 
 class ProbeThread:
+    """Polls the sensors about ten times a second, and answers the agent's questions."""
+
     def __init__(self, link: AgentLink) -> None:
         self._link, self._pid = link, os.getpid()
         self._sensors: list[tuple[str, Sensor]] = []  # with the name of its framework
         self._failed: set[str] = set()
-        self._looking = threading.Lock()
+        self._polling = threading.Lock()
         self._answered = 0
-        self._told_versions = self._told_settings = os.environ.get("WORLD_SIZE") == "1"
+        self._sent_versions = self._sent_settings = os.environ.get("WORLD_SIZE") == "1"
 
     def add(self, framework: str, sensor: Sensor) -> None:
         self._sensors.append((framework, sensor))
         if len(self._sensors) == 1 and os.getpid() == self._pid:
-            # Not a `threading` one: a script that joins all of its threads must not meet it.
+            # A `threading` thread would block a script that joins all of its threads.
             _thread.start_new_thread(self._run, ())
 
     def stop(self) -> None:
-        """A thread that is inside a framework as Python shuts down would abort the process."""
-        if os.getpid() == self._pid and self._looking.acquire(timeout=_LAST_LOOK_WAIT):
-            self._look()
+        """Stop polling. A thread that is in a framework at shutdown would abort the process."""
+        if os.getpid() == self._pid and self._polling.acquire(timeout=_STOP_TIMEOUT):
+            self._poll()
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        # Uneven, so that the looks do not fall in step with the training loop.
+        # The jitter keeps the polls from falling into step with the training loop.
         jitter = random.Random(self._pid)
         while True:
             time.sleep(_INTERVAL * jitter.uniform(0.5, 1.5))
-            with self._looking:
-                self._look()
+            with self._polling:
+                self._poll()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         page, waiting = self._link.page, False
         for framework, sensor in self._sensors:
-            waiting |= bool(self._ask(framework, sensor.poll))
+            waiting |= bool(self._read(framework, sensor.poll))
         page.count_poll(waiting)
-        if not self._told_settings:
+        if not self._sent_settings:
             with contextlib.suppress(Exception):
-                self._describe()
+                self._send_facts()
         if page.questions > self._answered:
             self._answered = page.questions
             with contextlib.suppress(Exception):
                 self._answer()
 
-    def _describe(self) -> None:
+    def _send_facts(self) -> None:
         position, facts = self._link.page.status(), {}
-        if position.stage >= Stage.JOINED and not self._told_versions:
-            self._told_versions, facts = True, process_facts()
+        if position.stage >= Stage.JOINED and not self._sent_versions:
+            self._sent_versions, facts = True, _process_facts()
             for framework, sensor in self._sensors:
-                facts |= self._ask(framework, sensor.versions, blinds=False) or {}
-        # Only now, since a script may change these after it has joined.
-        elif position.stepping and self._told_versions:
-            self._told_settings = True
+                facts |= self._read(framework, sensor.versions, essential=False) or {}
+        # Wait for the first step, since a script may change its settings after it has joined.
+        elif position.stepping and self._sent_versions:
+            self._sent_settings = True
             for framework, sensor in self._sensors:
-                facts |= self._ask(framework, sensor.settings, blinds=False) or {}
+                facts |= self._read(framework, sensor.settings, essential=False) or {}
         if facts:
             self._link.send(RankFacts(facts))
 
     def _answer(self) -> None:
         waits_in = last = None
         for framework, sensor in self._sensors:
-            unfinished, newest = self._ask(framework, sensor.collectives) or (None, None)
+            unfinished, newest = self._read(framework, sensor.collectives) or (None, None)
             waits_in, last = waits_in or unfinished, last or newest
         self._link.send(ProbeAnswer(self._answered, waits_in, last))
 
-    def _ask(self, framework: str, read: Callable[[], _T], blinds: bool = True) -> _T | None:
-        """None if the sensor fails, which the launch is told once."""
+    def _read(self, framework: str, read: Callable[[], _T], essential: bool = True) -> _T | None:
+        """Read a sensor. If it keeps failing, warn once and return None."""
         for _ in range(_TRIES):
             try:
                 return read()
             except Exception as error:
                 problem = error
-        if blinds:
+        if essential:
             self._link.page.set_blind()
-        loss = "a hang may name no culprit" if blinds else "the ranks' settings are not compared"
+        loss = "a hang may name no culprit" if essential else "the ranks' settings are not compared"
         if framework + loss not in self._failed:
             self._failed.add(framework + loss)
             name = f"what elaunch reads from it ({type(problem).__name__}: {problem})"
@@ -139,7 +131,7 @@ class ProbeThread:
 
 
 def install(link: AgentLink) -> ProbeThread:
-    """The lookout starts with the first framework that the script imports."""
+    """Install the hooks. The thread starts when the script first imports a framework."""
     probe_thread, rank_context = ProbeThread(link), link.rank_context
     if rank_context is None:
         return probe_thread
@@ -154,3 +146,15 @@ def install(link: AgentLink) -> ProbeThread:
         hooks += private_apis.checks(framework.private_apis)
     after_imports(hooks)
     return probe_thread
+
+
+def _process_facts() -> dict[str, str]:
+    """Return the versions and variables that are compared between ranks."""
+    facts = {"Python": sys.version.split()[0], "elaunch": elaunch.__version__}
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if script.is_file():
+        facts["the script"] = fingerprint(script.read_bytes())
+    for name, value in dict(os.environ).items():
+        if _COMPARED_VARIABLES.fullmatch(name) and not _EXCLUDED_VARIABLES.search(name):
+            facts[encodable(name)] = redact(encodable(value))[:2000]
+    return facts

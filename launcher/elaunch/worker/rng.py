@@ -1,4 +1,4 @@
-"""A rank's global random streams: Python's, NumPy's, and its frameworks'."""
+"""Saving and restoring a rank's global RNG state: Python's, NumPy's and the frameworks'."""
 
 import random
 from typing import Any
@@ -10,18 +10,18 @@ from elaunch import frameworks
 
 def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    streams: dict[str, Any] = {
+    state: dict[str, Any] = {
         "python": (version, np.array(words, np.uint32), gauss),
         "numpy": np.random.get_state(legacy=False),
     }
     for framework in frameworks.imported():
-        streams |= framework.rng_state()
-    return streams
+        state |= framework.rng_state()
+    return state
 
 
-def restore(streams: dict[str, Any]) -> None:
-    version, words, gauss = streams["python"]
+def restore(state: dict[str, Any]) -> None:
+    version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(streams["numpy"])
+    np.random.set_state(state["numpy"])
     for framework in frameworks.imported():
-        framework.set_rng_state(streams)
+        framework.set_rng_state(state)

@@ -1,4 +1,4 @@
-"""Which rows a step trains on: a pure function of the step, so there is no position to save."""
+"""Choosing a step's rows as a pure function of the step, so there is no position to save."""
 
 import functools
 import operator
@@ -12,7 +12,7 @@ from elaunch.frameworks.torch.runtime import seeded_generator
 from elaunch.protocol.errors import UsageError
 
 Rows = NDArray[np.int64]
-Shard = tuple[int, int]  # (which, of how many)
+Shard = tuple[int, int]  # (index, count)
 
 POOL_BATCHES = 32  # bucketing sorts this many global batches at a time
 _ROUNDS = 8
@@ -20,7 +20,7 @@ _ROWS, _BATCHES, _SEEDS = range(3)  # keeps the three uses of a seed apart
 
 
 class Row(int):
-    """A row's number, with a seed for its augmentation that is the same at any world size."""
+    """A row index, with a `seed` for its augmentation that is the same at any world size."""
 
     seed: int
 
@@ -33,12 +33,12 @@ def indices(
         raise UsageError(f"the step must be 0 or more, not {step}")
     epoch, batch = divmod(step, size // global_batch)
     share = split(global_batch, shard)
-    places = np.arange(share.start, share.stop, dtype=np.int64) + batch * global_batch
-    return _permute(places, size, _key(seed, _ROWS, epoch)) if shuffle else places
+    positions = np.arange(share.start, share.stop, dtype=np.int64) + batch * global_batch
+    return _permute(positions, size, _key(seed, _ROWS, epoch)) if shuffle else positions
 
 
 def split(size: int, shard: Shard) -> range:
-    """One of the contiguous parts of `range(size)`. The first parts may be one row longer."""
+    """Return one contiguous part of `range(size)`. The first parts may be one row longer."""
     which, parts = shard
     share, longer = divmod(size, parts)
     start = which * share + min(which, longer)
@@ -70,14 +70,14 @@ class Sampler:
 
     @functools.cached_property
     def generator(self) -> Any:
-        """For `DataLoader(generator=...)`, which would otherwise draw from the global stream."""
+        """Pass this as `DataLoader(generator=...)`, or the loader draws from the global RNG."""
         return seeded_generator(_key(self._seed, _SEEDS, -1 - self._shard[0]) >> 1)
 
     def __iter__(self) -> Iterator[list[Row]]:
         return map(self.batch, self._steps())
 
     def batch(self, step: int) -> list[Row]:
-        """This rank's rows at any step."""
+        """Return this rank's rows for any step."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         if self._lengths is None:
             numbers = self._rows(step, self._shard)
@@ -95,7 +95,7 @@ class Sampler:
         return indices(step, self._size, self._global_batch, self._seed, self._shuffle, shard)
 
     def _sorted_pool(self, epoch: int, pool: int) -> Rows:
-        """The pool's rows regrouped into batches of like length, one batch to a line."""
+        """Regroup the pool's rows into batches of similar length, as a 2-D array of batches."""
         assert self._lengths is not None
         batches = range(self.steps_per_epoch)[pool * POOL_BATCHES : (pool + 1) * POOL_BATCHES]
         steps = [epoch * self.steps_per_epoch + batch for batch in batches]
@@ -106,30 +106,31 @@ class Sampler:
                 np.arange(len(steps)), len(steps), _key(self._seed, _BATCHES, steps[0])
             )
             by_length = by_length[order]
-        # Back in drawn order within a batch, so that no rank always gets the longest rows.
+        # Restore the drawn order within a batch, so that no rank always gets the longest rows.
         return rows.ravel()[np.sort(by_length, axis=1)]
 
 
 def _check(size: int, global_batch: int, shard: Shard) -> None:
     which, parts = shard
     if not 0 <= which < parts:
-        raise UsageError(f"shard must be (which, of how many) with 0 <= which < that, not {shard}")
+        raise UsageError(f"shard must be (index, count) with 0 <= index < count, not {shard}")
     if not 0 < operator.index(global_batch) <= operator.index(size):
         raise UsageError(f"a global batch of {global_batch} cannot be drawn from {size} rows")
     if global_batch < parts:
         raise UsageError(f"a global batch of {global_batch} leaves some of {parts} ranks no row")
 
 
-def _permute(places: Rows, size: int, key: int) -> Rows:
-    """Where a seeded shuffle of `range(size)` sends these places, without making the shuffle.
+def _permute(positions: Rows, size: int, key: int) -> Rows:
+    """Map positions through a seeded shuffle of `range(size)`, without building the shuffle.
 
-    A Feistel network permutes the next power of four. Results outside the range go through it
-    again, which keeps it one-to-one. Stored runs depend on this order: it must never change.
+    A Feistel network permutes the range up to the next power of four. A result outside the range
+    goes through the network again (cycle walking), which keeps the map one-to-one. Stored runs
+    depend on this order, so it must never change.
     """
     half = np.uint64(max(2, ((int(size) - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = _mix(np.arange(_ROUNDS, dtype=np.uint64) ^ np.uint64(key))
-    values = places.astype(np.uint64)
+    values = positions.astype(np.uint64)
     outside = np.arange(len(values))
     while len(outside):
         left, right = values[outside] >> half, values[outside] & mask
@@ -148,7 +149,7 @@ def _key(*parts: int) -> int:
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 hash. NumPy's own generators do not promise the same stream for ever."""
+    """The SplitMix64 hash. NumPy's generators may change their output between versions."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

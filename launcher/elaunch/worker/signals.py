@@ -1,4 +1,8 @@
-"""A scheduler may signal the ranks as well as their launcher. In a loop they still save first."""
+"""Catching preemption signals in a rank.
+
+A scheduler may signal the ranks as well as their launcher. A rank that is in its training loop
+catches the signal, so that it can save before it exits.
+"""
 
 import os
 import signal
@@ -8,51 +12,51 @@ from typing import Any
 
 from elaunch import frameworks
 
-# SIGINT and the like keep their meaning for a rank, since no scheduler sends them as a warning.
-_WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
+# Schedulers warn with these signals. Others, such as SIGINT, keep their usual meaning in a rank.
+_PREEMPTION_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
 
 
-def warnings_among(signals: Iterable[int]) -> set[int]:
-    return {number for number in signals if number in _WARNINGS}
+def _preemption_signals(signals: Iterable[int]) -> set[int]:
+    return {number for number in signals if number in _PREEMPTION_SIGNALS}
 
 
 class PreemptionSignals:
     def __init__(self) -> None:
-        self._came = False
-        self._before: dict[int, Any] = {}
+        self._received = False
+        self._previous_handlers: dict[int, Any] = {}
 
-    def catch(self, signals: Iterable[int], over_a_handler: bool = False) -> None:
-        """Only SIGTERM is taken `over_a_handler`."""
+    def catch(self, signals: Iterable[int], replace_sigterm: bool = False) -> None:
+        """Catch the signals that have no handler. `replace_sigterm` also replaces SIGTERM's."""
         rank_pid = os.getpid()
 
-        def note(number: int, _: object) -> None:
-            self._came = True
-            # A forked helper, which its pool expects to die.
+        def handle(number: int, _: object) -> None:
+            self._received = True
+            # A forked child inherits this handler, but its pool expects SIGTERM to end it.
             if os.getpid() != rank_pid and number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
 
-        for number in warnings_among(signals) if _can_handle() else ():
-            before = signal.getsignal(number)
-            if before == signal.SIG_DFL or (over_a_handler and number == signal.SIGTERM):
-                self._before[number] = before
-                signal.signal(number, note)
+        for number in _preemption_signals(signals) if _can_handle() else ():
+            previous = signal.getsignal(number)
+            if previous == signal.SIG_DFL or (replace_sigterm and number == signal.SIGTERM):
+                self._previous_handlers[number] = previous
+                signal.signal(number, handle)
 
     def release(self) -> None:
-        while self._before and _can_handle():
-            signal.signal(*self._before.popitem())
+        while self._previous_handlers and _can_handle():
+            signal.signal(*self._previous_handlers.popitem())
 
-    def take(self) -> bool:
-        """Whether a signal has come since the last call."""
-        if came := self._came:
-            self._came = False
-        return came
+    def consume(self) -> bool:
+        """Return whether a signal has arrived since the last call."""
+        if received := self._received:
+            self._received = False
+        return received
 
 
 def shield_loader_workers(signals: Iterable[int]) -> None:
-    """Of every framework, since a JAX job may load its data with torch."""
+    """Protect data loader processes in every framework, since a JAX job may load with torch."""
     for framework in frameworks.imported():
-        framework.shield_loader_workers(frozenset(warnings_among(signals)))
+        framework.shield_loader_workers(frozenset(_preemption_signals(signals)))
 
 
 def _can_handle() -> bool:

@@ -36,13 +36,20 @@ _jobs: list[Job] = []
 
 
 def init(framework: Literal["torch", "jax"]) -> Job:
-    """Join the group of ranks, pick this rank's device and back end, and return the job."""
+    """Set up this worker for training, and return its `Job`.
+
+    This picks the worker's device and joins the other ranks, unless the script has already joined
+    them. Call it once, before you build the model.
+
+    It also works under plain python or torchrun. There, set ELAUNCH_CHECKPOINT_URL to store
+    checkpoints.
+    """
     if framework not in frameworks.NAMES:
         raise UsageError(f'elaunch.init takes "torch" or "jax", not {framework!r}')
     if importlib.util.find_spec(framework) is None:
         raise UsageError(f"{framework} is not installed. {install_hint(framework)}")
     link = link_for_api()
-    # A notebook may start one job after another; a rank has just the one that it was started for.
+    # A notebook may start one job after another, but a launched rank has exactly one job.
     if link.rank_context and _jobs:
         raise UsageError("elaunch.init was called twice; pass the first job on instead")
     link.page.set_uses_api()
@@ -58,7 +65,7 @@ def init(framework: Literal["torch", "jax"]) -> Job:
     frameworks.get(framework).make_resumable()
     plugin = rank_plugin.load() if link.rank_context else None
     job_class = plugin.job_class if plugin else Job
-    context = link.rank_context or _own_rank_context(group, link, timeouts)
+    context = link.rank_context or _context_without_launcher(group, link, timeouts)
     _jobs[:] = [job_class(context, group, device, link)]
     return _jobs[0]
 
@@ -68,9 +75,9 @@ def recipe_settings() -> dict[str, Any]: ...
 @overload
 def recipe_settings(schema: type[T]) -> T: ...
 def recipe_settings(schema: Any = dict) -> Any:
-    """The `recipe.*` settings of this run, as a dict or as an instance of a dataclass."""
+    """Return this run's `recipe.*` settings, as a dict or as an instance of dataclass `schema`."""
     try:
-        # Python's own JSON, because a setting may be infinite.
+        # A setting may be infinite, which `json` accepts and msgspec does not.
         return msgspec.convert(json.loads(os.environ.get(RECIPE_VARIABLE, "{}")), schema)
     except msgspec.ValidationError as error:
         raise UsageError(
@@ -78,8 +85,10 @@ def recipe_settings(schema: Any = dict) -> Any:
         ) from None
 
 
-def _own_rank_context(group: Group, link: AgentLink, timeouts: TimeoutConfig) -> RankContext:
-    """With no launcher, the first rank does its part: it names the run and claims the folder."""
+def _context_without_launcher(
+    group: Group, link: AgentLink, timeouts: TimeoutConfig
+) -> RankContext:
+    """Without a launcher, rank 0 picks the run's id and claims the checkpoint folder."""
     url = os.environ.get(URL_VARIABLE, "")
 
     def claim() -> tuple[str, int]:

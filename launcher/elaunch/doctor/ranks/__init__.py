@@ -1,17 +1,17 @@
-"""The scripts of the doctor's launches, and how their ranks answer."""
+"""The scripts that the doctor launches, and the line that each rank prints as its answer."""
 
 import re
 from collections.abc import Iterable
 
 WORLD_SIZE = 2
-LENGTH = 1 << 18  # of the vector that each rank fills with its number plus one
+LENGTH = 1 << 18  # of the vector, which each rank fills with its rank plus one
 EXPECTED = [(rank, "3") for rank in range(WORLD_SIZE)]
 
 _ANSWER = re.compile(r"rank (\d+) has (\S+): (.*)")
 
 
 def answer(rank: int, values: Iterable[float], how: str) -> None:
-    """`values` are the least and the greatest element of the sum."""
+    """Print the answer. `values` are the smallest and the largest element of the sum."""
     print(f"rank {rank} has {'..'.join(f'{each:.9g}' for each in sorted({*values}))}: {how}")
 
 

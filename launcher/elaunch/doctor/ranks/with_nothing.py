@@ -1,4 +1,4 @@
-"""With no framework, the ranks swap their numbers over a socket at the address they were given."""
+"""Without a framework, the two ranks exchange their numbers over a socket at MASTER_ADDR."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ if __name__ == "__main__":
         theirs = peer.recv(1)
     else:
         with socket.create_server(address) as server:
-            # The first caller may only be looking whether anyone listens.
+            # The first connection may be only `wait_for_listener`'s test.
             while not (theirs := (peer := server.accept()[0]).recv(1)):
                 peer.close()
         peer.sendall(bytes([rank + 1]))

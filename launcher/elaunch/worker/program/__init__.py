@@ -1,7 +1,7 @@
 """Ranks that are programs: a shell script, `--no-python`, or another Python in PYTHON_EXEC.
 
-A program may run any number of Pythons. Each loads `site/sitecustomize.py`, and so `attaching`,
-which installs the probe on a private page. One that starts to train asks the fork server
-(`tracking`) for the rank's page and channel. It asks over a socket, so a wrapper in between may
-close every descriptor.
+A program may run any number of Python processes. Each one loads `site/sitecustomize.py`, which
+calls `attaching` to install the probe with a private status page. A process that starts to train
+claims the rank: it asks the fork server for the rank's real page and channel. It asks over a named
+socket, so this works even if a wrapper closes all inherited descriptors.
 """

@@ -1,6 +1,6 @@
-"""In a Python that a rank's program started: become the rank once it trains, and report its end.
+"""Attaching to a Python process inside a program: it claims the rank, and reports its exit.
 
-It does what `boot` does for a script, but from the side, since Python itself runs the script here.
+This does what `boot` does for a script. Here Python itself runs the script, so it works by hooks.
 """
 
 import atexit
@@ -31,12 +31,12 @@ from elaunch.worker.program import messages
 from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_ALONE, SITE_FOLDER, placement_of
 from elaunch.worker.program.page import ProgramPage
 
-_MOST_HELD = 100
+_MAX_BUFFERED = 100
 
 
 @functools.cache
 def attach() -> "_AttachedProcess | None":
-    """None unless this Python may become a rank of a program."""
+    """Attach to this process. Returns None unless it may become the rank of a program."""
     address = os.environ.get(PROGRAM_VARIABLE)
     if not address or _is_helper():
         return None
@@ -53,19 +53,21 @@ def attach() -> "_AttachedProcess | None":
 
 
 def _is_helper() -> bool:
-    """One of elaunch's own processes, or one that multiprocessing has started."""
+    """Whether this is one of elaunch's own processes, or a child of multiprocessing."""
     words, ours = sys.orig_argv[1:], processes.python_command("elaunch.")[1:]
     is_ours = " ".join(words).startswith(" ".join(ours))
     return is_ours or any(word.startswith("from multiprocessing.") for word in words)
 
 
 def link_for_api() -> AgentLink:
-    """It attaches now if a program's own PYTHONPATH kept this Python from doing so as it began."""
+    """Return the rank's link. This attaches late if the program replaced our PYTHONPATH."""
     process = attach()
     return process.link if process and process.claim(firm=True) else this_rank()
 
 
 class _ClaimingPage(ProgramPage):
+    """A status page that claims the rank when the process takes its first step."""
+
     def __init__(self, process: "_AttachedProcess") -> None:
         super().__init__()
         self._process = process
@@ -79,11 +81,13 @@ class _ClaimingPage(ProgramPage):
         super().set_stepping()
 
     def count_poll(self, waiting: bool) -> None:
-        self._process.yield_if_replaced()
+        self._process.detach_if_replaced()
         super().count_poll(waiting)
 
 
 class _ClaimingLink(AgentLink):
+    """A link that claims the rank when the process joins a process group."""
+
     claim: Callable[[], object]
 
     @contextlib.contextmanager
@@ -93,29 +97,29 @@ class _ClaimingLink(AgentLink):
             yield
 
 
-class _LateChannel(Channel[StepOrder]):
-    """It holds messages until it is opened, and repeats the orders that earlier Pythons read.
+class _DeferredChannel(Channel[StepOrder]):
+    """Buffers messages until it is opened, then replays the orders that earlier processes read.
 
     The page counts all of the attempt's orders, and a loop waits until it has read that many.
     """
 
     def __init__(self) -> None:
         self.is_open = False
-        self._held: collections.deque[object] = collections.deque(maxlen=_MOST_HELD)
+        self._buffered: collections.deque[object] = collections.deque(maxlen=_MAX_BUFFERED)
         self._orders: list[StepOrder] = []
         self._received = 0
 
     def open(self, descriptor: int, earlier: list[StepOrder]) -> None:
         super().__init__(socket.socket(fileno=descriptor), StepOrder)
         self._orders, self.is_open = list(earlier), True
-        while self._held:
-            self.send(self._held.popleft())
+        while self._buffered:
+            self.send(self._buffered.popleft())
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         if self.is_open:
             super().send(message, descriptors)
         else:
-            self._held.append(message)
+            self._buffered.append(message)
 
     def receive(self) -> StepOrder:
         if self._received == len(self._orders):
@@ -130,27 +134,27 @@ class _LateChannel(Channel[StepOrder]):
 class _AttachedProcess:
     def __init__(self, rank: int, path: str, rank_context: RankContext, is_leader: bool) -> None:
         self._rank, self._path, self._pid, self._is_leader = rank, path, os.getpid(), is_leader
-        self._page, self._channel = _ClaimingPage(self), _LateChannel()
+        self._page, self._channel = _ClaimingPage(self), _DeferredChannel()
         self.link = _ClaimingLink(self._page, rank_context, self._channel)
         self.link.claim = functools.partial(self.claim, firm=True)
         self._claiming = threading.RLock()
-        self._claimed: set[bool] = set()  # by `firm`; each kind is tried once
+        self._claimed: set[bool] = set()  # the values of `firm` tried so far; each is tried once
         self._exit: tuple[int, FrameType, int] | None = None  # code, main frame, its instruction
         self._has_ended = self._has_failed = False
-        # The first exit handler to be registered is the last to run.
-        atexit.register(self._finish)
-        # Python calls this one before it waits for the script's threads, or runs any exit handler.
-        vars(threading)["_register_atexit"](self._end)
+        # The first exit handler registered runs last.
+        atexit.register(self._at_exit)
+        # Python calls this before it waits for the script's threads or runs any exit handler.
+        vars(threading)["_register_atexit"](self._on_main_thread_end)
         self._show_error, sys.excepthook = sys.excepthook, self._on_error
-        self._note_exits()
+        self._hook_sys_exit()
         self._probe_thread = probe.install(self.link)
         if plugin := rank_plugin.load():
             plugin.attach(self.link)
 
-    # Being the rank
+    # Claiming the rank
 
     def claim(self, firm: bool) -> bool:
-        """Whether this process is the rank."""
+        """Try to become the rank, and return whether this process is the rank."""
         if firm not in self._claimed and os.getpid() == self._pid:
             with self._claiming:
                 if firm not in self._claimed:
@@ -159,7 +163,7 @@ class _AttachedProcess:
         return self._channel.is_open
 
     def _ask_for_rank(self, firm: bool) -> None:
-        self.yield_if_replaced()
+        self.detach_if_replaced()
         claim = messages.RankClaim(self._rank, firm, placement_of(os.environ))
         answer, descriptors = messages.ask(self._path, claim, descriptors=2)
         if answer.is_ending:
@@ -175,20 +179,20 @@ class _AttachedProcess:
         if firm:
             _restore_environment()
 
-    def yield_if_replaced(self) -> None:
+    def detach_if_replaced(self) -> None:
         with self._claiming:
             if self._channel.is_open and self._page.holder != self._pid:
                 self._channel.is_open = False
                 self._page.move_to(-1)
 
-    # Ending
+    # Exiting
 
-    def _note_exits(self) -> None:
-        """Python shows a SystemExit to no hook, so the last call of `sys.exit` has to tell."""
+    def _hook_sys_exit(self) -> None:
+        """Record calls of `sys.exit`, because Python passes SystemExit to no hook."""
         original = sys.exit
 
         @functools.wraps(original)
-        def noting(status: Any = None, /) -> Any:
+        def recording_exit(status: Any = None, /) -> Any:
             if threading.current_thread() is threading.main_thread():
                 frame = sys._getframe()
                 while frame.f_back:
@@ -197,35 +201,36 @@ class _AttachedProcess:
                 self._exit = code, frame, frame.f_lasti
             original(status)
 
-        sys.exit = noting
+        sys.exit = recording_exit
 
     def _exit_code(self) -> int:
-        """If the outermost frame has moved on since the call, the script caught the exit."""
+        """If the outermost frame has moved on since `sys.exit`, the script caught the exit."""
         code, frame, instruction = self._exit or (0, None, 0)
         return code if frame and frame.f_lasti == instruction else 0
 
     def _on_error(
         self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
-        if not (self._speaks_for_rank and boot.is_shown_by_launcher(error)):
+        if not (self._reports_for_rank and boot.is_shown_by_launcher(error)):
             self._show_error(kind, error, frames)
-        if error is _uncaught_error():  # now, since an executor's threads may hold up `_end`
+        # Report it now, since an executor's threads may delay `_on_main_thread_end`.
+        if error is _uncaught_error():
             self._report_end(error, 1)
 
     @property
-    def _speaks_for_rank(self) -> bool:
-        """Otherwise the program may go on after a failure, and its own exit code decides."""
+    def _reports_for_rank(self) -> bool:
+        """Whether this process's failure is the rank's. If not, the program's exit code decides."""
         is_ours = os.getpid() == self._pid and self._channel.is_open
         return is_ours and (self._is_leader or self._page.status().uses_api)
 
-    def _end(self) -> None:
+    def _on_main_thread_end(self) -> None:
         if os.getpid() != self._pid:
             return
         error = _uncaught_error()  # even if the script has its own excepthook
         code = 1 if error else self._exit_code()
         self._report_end(error, code)
         if code:
-            boot.leave_if_exit_would_wait(code)
+            boot.exit_now_if_exit_would_block(code)
         else:
             atexit.register(self._page.set_returned)  # it runs once the script's threads have ended
 
@@ -235,25 +240,28 @@ class _AttachedProcess:
         if isinstance(error, KeyboardInterrupt):
             error, code = None, 128 + signal.SIGINT
         self._has_ended, self._has_failed = True, bool(code)
-        link = self.link if self._speaks_for_rank else AgentLink(StatusPage())
+        link = self.link if self._reports_for_rank else AgentLink(StatusPage())
         raised = link.report(error) if error else None
         if code and not raised:
             link.send(ExitCalled(time.time(), code))
         if not code:
             boot.warn_if_in_loop(self.link, str(self._rank))
         if self._page.status().stage is Stage.PAUSED:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper may pass on the one it gets
-        goodbye = messages.ProgramExit(self._rank, code, raised, self._channel.all_orders())
-        messages.ask(self._path, goodbye)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper may forward its own SIGTERM
+        message = messages.ProgramExit(self._rank, code, raised, self._channel.all_orders())
+        messages.ask(self._path, message)
 
-    def _finish(self) -> None:
+    def _at_exit(self) -> None:
         self._probe_thread.stop()
         if self._is_leader and os.getpid() == self._pid and not self._has_failed:
             self._page.set_done()
 
 
 def _uncaught_error() -> BaseException | None:
-    """pytest and C extensions set `sys.last_value` too, for errors that the script survives."""
+    """Return the error that is ending the script, if there is one.
+
+    pytest and C extensions also set `sys.last_value`, for errors that the script survives.
+    """
     error: BaseException | None = getattr(sys, "last_value", None)
     if error is None or sys.flags.inspect:
         return None
@@ -263,7 +271,7 @@ def _uncaught_error() -> BaseException | None:
 
 
 def _restore_environment() -> None:
-    """The rank's own children get the environment that they would under torchrun."""
+    """Give the rank's child processes the environment that they would have under torchrun."""
     os.environ.pop(PROGRAM_VARIABLE, None)
     folders = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
     others = ["" if each == SITE_ALONE else each for each in folders if each != SITE_FOLDER]

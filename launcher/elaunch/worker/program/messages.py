@@ -1,6 +1,6 @@
-"""What a Python inside a program says to the fork server, on a new connection each time.
+"""The requests that a Python process inside a program sends to the fork server.
 
-A request is one line of JSON, so that a Python without elaunch can send one too.
+Each request is one line of JSON on a new connection, so a Python without elaunch can send one too.
 """
 
 import os
@@ -17,7 +17,7 @@ from elaunch.system.channel import Channel
 
 PROGRAM_VARIABLE = "ELAUNCH_PROGRAM"  # RANK:SOCKET
 SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
-SITE_ALONE = SITE_FOLDER + os.sep  # its spelling where it takes the place of an empty PYTHONPATH
+SITE_ALONE = SITE_FOLDER + os.sep  # the spelling that is used when PYTHONPATH was empty
 
 
 class _ProgramRequest(msgspec.Struct, frozen=True, tag=True):
@@ -25,6 +25,8 @@ class _ProgramRequest(msgspec.Struct, frozen=True, tag=True):
 
 
 class ProgramHello(_ProgramRequest, frozen=True, tag="Hello"):
+    """A Python has started. It may have another version of elaunch, so the tag must not change."""
+
     version: str
     python: str
     place: str  # see `placement_of`
@@ -39,37 +41,39 @@ class ElaunchMissing(_ProgramRequest, frozen=True):
 
 
 class RankClaim(_ProgramRequest, frozen=True):
-    """This Python trains. It is `firm` if it uses the API or joins a group, and not only steps."""
+    """This Python trains. The claim is `firm` if it uses the API or joins a process group."""
 
     firm: bool
     place: str
 
 
 class ProgramExit(_ProgramRequest, frozen=True):
-    code: int = 0  # it is also 0 if it is not known
+    """This Python is exiting."""
+
+    code: int = 0  # also 0 if the code is unknown
     raised: ExceptionReport | None = None
-    orders: list[StepOrder] = []  # all that the rank has been sent
+    orders: list[StepOrder] = []  # all the orders that the rank has received
 
 
 class ClaimAnswer(msgspec.Struct, frozen=True):
-    """One that grants a claim comes with two descriptors: the page and the channel."""
+    """An answer that grants a claim comes with two descriptors: the page and the channel."""
 
     rank_context: RankContext | None = None  # None for a refusal
     is_leader: bool = False  # the process is the program itself, as after `exec python`
-    orders: list[StepOrder] = []  # that earlier Pythons of the rank have read
-    is_ending: bool = False  # an earlier one has failed or paused, so no other may train
+    orders: list[StepOrder] = []  # those that the rank's earlier Pythons have read
+    is_ending: bool = False  # an earlier Python failed or paused, so no other may train
 
 
 ProgramRequest: TypeAlias = ProgramHello | ElaunchMissing | RankClaim | ProgramExit
 
 
 def placement_of(environment: Mapping[str, str]) -> str:
-    """It changes if the program runs another launcher, whose ranks are not ours."""
+    """Describe the rank's placement. It changes if the program runs a launcher of its own."""
     return f"RANK={environment.get('RANK')} and WORLD_SIZE={environment.get('WORLD_SIZE')}"
 
 
 def ask(path: str, request: ProgramRequest, descriptors: int = 0) -> tuple[ClaimAnswer, list[int]]:
-    """A fork server that cannot be reached counts as a refusal."""
+    """Send a request. If the fork server cannot be reached, the answer is a refusal."""
     with socket.socket(socket.AF_UNIX) as connection:
         channel: Channel[ClaimAnswer] = Channel(connection, ClaimAnswer)
         try:

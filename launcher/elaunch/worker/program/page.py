@@ -1,4 +1,4 @@
-"""The status page of a rank whose Pythons write to it one after another."""
+"""The status page of a program rank, whose Python processes write to it one after another."""
 
 import mmap
 
@@ -20,11 +20,11 @@ _HOLDER = mmap.PAGESIZE // 8 - 1
 class ProgramPage(StatusPage):
     @property
     def holder(self) -> int:
-        """The pid of the Python that may write to it."""
+        """The pid of the process that may write to the page."""
         return self._words[_HOLDER]
 
     def hand_to(self, pid: int) -> None:
-        """Clear what the last Python left. To the policy, the rank's counts must never go back."""
+        """Clear what the previous process left. The policy needs the counts never to decrease."""
         words = self._words
         words[_HOLDER] = pid
         collectives, words[_COLLECTIVES] = words[_COLLECTIVES], 0
@@ -34,17 +34,17 @@ class ProgramPage(StatusPage):
         ] = 0
         self.set_compiling(False)
         self.set_phase("", 0)
-        # Not back to the start: the deadline for the rendezvous runs once in an attempt.
+        # Do not go back before JOINED, since the rendezvous deadline runs once per attempt.
         self.set_stage(Stage.JOINED if self.status().stage >= Stage.JOINED else Stage.STARTING)
 
     def release(self) -> None:
-        """Its Python has ended. What the program does next is like the work of an exit handler."""
+        """The holder has exited. The program's remaining work is timed like an exit handler's."""
         self.set_compiling(False)
         self.set_phase("", 0)
         self.set_returned()
 
     def move_to(self, descriptor: int) -> None:
-        """Write to another page from now on; with -1, to one that nobody else sees."""
+        """Write to another page from now on. With -1, write to a private page."""
         before = self.status()
         StatusPage.__init__(self, descriptor)
         self.note_group_timeout(before.group_timeout)

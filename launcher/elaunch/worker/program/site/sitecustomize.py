@@ -11,13 +11,14 @@ import sys
 def _restore_path():
     # type: () -> None
     here, given = os.path.dirname(__file__), os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    # With no PYTHONPATH before, `$PYTHONPATH:src` has an empty entry, which is the working folder.
+    # If PYTHONPATH was empty, the program's `$PYTHONPATH:src` would have had an empty entry, which
+    # means the working directory.
     if here + os.sep in given and len(given) > 1:
         sys.path[:] = [os.getcwd() if folder == here else folder for folder in sys.path]
     sys.path[:] = [folder for folder in sys.path if folder != here]
 
 
-def _run_the_users_own():
+def _run_users_sitecustomize():
     # type: () -> None
     ours = sys.modules.pop("sitecustomize")
     try:
@@ -36,12 +37,12 @@ def _attach(address):
     except Exception as error:
         for name in [name for name in sys.modules if name.split(".")[0] == "elaunch"]:
             del sys.modules[name]
-        _tell_of_missing_elaunch(address, str(error))
+        _report_missing_elaunch(address, str(error))
     else:
         attaching.attach()
 
 
-def _tell_of_missing_elaunch(address, reason):
+def _report_missing_elaunch(address, reason):
     # type: (str, str) -> None
     import json
     import socket
@@ -63,7 +64,7 @@ def _tell_of_missing_elaunch(address, reason):
 
 try:
     _restore_path()
-    _run_the_users_own()
+    _run_users_sitecustomize()
 finally:
     if os.environ.get("ELAUNCH_PROGRAM"):
         _attach(os.environ["ELAUNCH_PROGRAM"])

@@ -1,13 +1,14 @@
-"""The hint at what a script has left out of its state."""
+"""The drill's code in a rank: its imports, and its guess at state that is not committed."""
 
 import random
+import subprocess
 import sys
 
 import pytest
 import torch
 
 import elaunch
-from elaunch.drill.unsaved_state import unsaved_variables
+from elaunch.drill.injector import unsaved_variables
 
 
 @pytest.mark.parametrize(
@@ -28,3 +29,9 @@ def test_only_what_is_left_out_is_named(forgotten, named):
     state["streams"] = [elaunch.PerRank(noise), order]
     state.pop(forgotten, None)
     assert unsaved_variables(sys._getframe(), state) == named
+
+
+def test_a_rank_imports_neither_the_launcher_nor_a_framework_for_the_injector():
+    code = "import sys, elaunch.drill.injector; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not imported & {"elaunch.launcher", "elaunch.journal", "ray", "hydra", "torch", "jax"}

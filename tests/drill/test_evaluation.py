@@ -61,7 +61,7 @@ def test_a_survived_fault_is_timed():
         ({"undisturbed": replace(UNDISTURBED, uses_api=False)}, "unproven", "elaunch.init"),
     ],
 )
-def test_what_falls_short_is_no_pass(changes, verdict, reason):
+def test_an_incomplete_recovery_does_not_pass(changes, verdict, reason):
     trial = judged(**changes)
     assert trial.verdict == verdict
     assert reason in trial.reason
@@ -91,7 +91,7 @@ def test_a_runs_warnings_are_shown_once_in_a_drill():
     assert stream.getvalue().count("! the snapshot is of no use") == 1
 
 
-def test_a_scripts_words_cannot_drive_the_terminal_or_leak_a_password():
+def test_a_scripts_output_cannot_drive_the_terminal_or_leak_a_password():
     stream = io.StringIO()
     DrillTable(stream).trial(replace(judged(), reason="\x1b[2J at s3://me:hunter2@bucket"))
     assert "\\x1b[2J at s3://***@bucket" in stream.getvalue()
