@@ -99,7 +99,7 @@ def test_another_jobs_gpu_is_not_numbered(cards):
     assert found(**{CUDA: "1"}) == ("nvidia", 1, [ECC])
 
 
-def test_among_unlike_gpus_a_number_may_mean_any(cards):
+def test_among_mixed_gpus_a_number_may_mean_any(cards):
     cards[2].model, cards[2].ecc_errors = "B200", 3
     assert found(**{CUDA: "0"})[2] == [ECC]
     assert found(**{CUDA: "0"}, CUDA_DEVICE_ORDER="PCI_BUS_ID")[2] == []
@@ -191,14 +191,14 @@ def test_a_check_finds_a_gpu_that_has_gone_since_the_launch(cards):
     assert problems(gpus) == ["it shows 3 NVIDIA GPUs, and had 4 at the launch"]
 
 
-def test_a_node_without_devices_is_unfit_only_for_a_job_that_needs_them():
+def test_a_node_without_devices_is_unhealthy_only_for_a_job_that_needs_them():
     assert problems(node(NodeIdentity())) == []
     assert problems(node(NodeIdentity()), devices=1) == [
         "it shows 0 accelerators, and the job needs 1"
     ]
 
 
-def test_a_lone_node_goes_on_after_an_ecc_error_but_not_without_a_gpu(cards):
+def test_a_lone_node_continues_after_an_ecc_error_but_not_without_a_gpu(cards):
     alone, one_of_many = node(), node(NodeIdentity())
     cards[2].ecc_errors = 3
     assert (problems(alone), problems(one_of_many)) == ([], [ECC])
@@ -207,7 +207,7 @@ def test_a_lone_node_goes_on_after_an_ecc_error_but_not_without_a_gpu(cards):
     assert problems(node()) == []  # it was launched like that
 
 
-def test_cuda_may_fail_where_nvml_is_content(cards, monkeypatch):
+def test_cuda_may_fail_where_nvml_finds_no_fault(cards, monkeypatch):
     library = (
         "import ctypes, types\n"
         "def name(_, pointer): pointer._obj.value = b'CUDA_ERROR_UNKNOWN'\n"

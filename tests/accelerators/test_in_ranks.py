@@ -63,7 +63,7 @@ class Link(list):
         ("broken", None, "", True, True, "NVIDIA's driver does not work"),
     ],
 )
-def test_whether_the_cpu_will_do(
+def test_when_falling_back_to_the_cpu_is_allowed(
     tmp_path, monkeypatch, gpus, visible, earlier, strict, raises, words
 ):
     monkeypatch.setattr(Accelerator.__init__, "__defaults__", (tmp_path,))
@@ -181,7 +181,7 @@ def faked_node(folder, gpus):
 
 
 @pytest.mark.slow
-def test_a_run_outlasts_cuda_that_fails_and_a_gpu_that_is_gone_for_a_while(launcher):
+def test_a_run_survives_cuda_that_fails_and_a_gpu_that_is_gone_for_a_while(launcher):
     script = """
 import pathlib, elaunch, fake_hardware, torch
 from script import ATTEMPT, RANK, mishap, note

@@ -1,4 +1,4 @@
-"""The known causes, against the words of CUDA 13, NCCL, torch, ROCm and libtpu."""
+"""The known causes match the real error messages of CUDA 13, NCCL, torch, ROCm and libtpu."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A job's checkpoints with no job around them."""
+"""Builds a job's checkpointer without a running job."""
 
 import numpy as np
 

@@ -100,7 +100,7 @@ def test_a_wrong_manifest_is_named(folder, change, message):
         elaunch.load(folder)
 
 
-def test_huge_and_bottomless_manifests_are_refused(folder):
+def test_huge_and_deeply_nested_manifests_are_refused(folder):
     (folder / "manifest.json").write_text('{"x":' + "[" * 10**6)
     with pytest.raises(elaunch.DamagedCheckpoint, match="nested too deeply"):
         elaunch.load(folder)
@@ -146,7 +146,7 @@ def test_a_folder_of_steps_gives_the_newest_good_one_and_is_left_as_it_is(tmp_pa
     assert set(tmp_path.rglob("*")) == before
 
 
-def test_a_newer_format_is_never_passed_over_as_damage(tmp_path):
+def test_a_newer_format_is_never_skipped_as_damage(tmp_path):
     store(checkpoints_at(tmp_path), 1, 2)
     reseal(tmp_path / "step-00000002", lambda content: content.update(version=2))
     with pytest.raises(elaunch.NewerFormat, match="upgrade elaunch"):

@@ -190,7 +190,7 @@ def test_ranks_on_different_nodes_compare_digests(tmp_path, monkeypatch, reads):
         store(sealed_nodes([ones, ones, ones + 1], 1), tmp_path / "unlike")
 
 
-class ThreadBoard:
+class ThreadKVStore:
     def __init__(self):
         self._values, self._changed = {}, threading.Condition()
 
@@ -218,11 +218,11 @@ class RoundsOfEachThread(threading.local):
 
 @pytest.fixture
 def save_together(tmp_path, monkeypatch):
-    """A save by one thread for each rank. Returns the flaws that each rank found."""
+    """Save with one thread for each rank. Returns the non-finite arrays that each rank found."""
     monkeypatch.setattr("elaunch.checkpoint.group._ROUNDS", RoundsOfEachThread())
 
     def save(trees):
-        kv_store, folder, non_finite, errors = ThreadBoard(), open_folder(tmp_path), [], []
+        kv_store, folder, non_finite, errors = ThreadKVStore(), open_folder(tmp_path), [], []
 
         def as_rank(rank):
             flat, group = flatten_tree(trees[rank], rank), Group(rank, len(trees), kv_store, 60)

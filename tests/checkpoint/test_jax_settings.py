@@ -66,7 +66,9 @@ def state_on(mesh):
         "replicated": placed(table.astype(jnp.bfloat16)),
         "packed": placed((table % 7).astype(jnp.int4), "x"),
         "offloaded": placed(table, "x", memory_kind=other_memory()),
-        "flawed": placed(np.where(table == 3, np.nan, np.where(table == 99, -np.inf, table)), "x"),
+        "non_finite": placed(
+            np.where(table == 3, np.nan, np.where(table == 99, -np.inf, table)), "x"
+        ),
         "keys": placed(jax.random.split(jax.random.key(0), 4), "x"),
         "key": jax.random.key(1),
         "weak": placed(jnp.asarray(2.0)),
@@ -89,7 +91,7 @@ def check_under(setting, state, folder):
         non_finite = saving.scan_non_finite(flatten_tree(state, 0), Group())
         assert metrics.read({"loss": loss}) == {"loss": 2.0}
         assert metrics.value_of(metrics.keep(loss)) == 2.0
-    assert non_finite == {"flawed": NonFiniteValue.NAN | NonFiniteValue.MINUS_INFINITY}
+    assert non_finite == {"non_finite": NonFiniteValue.NAN | NonFiniteValue.MINUS_INFINITY}
     assert bits(unplaced) == bits(state["sharded"])
     assert not unplaced.committed
     with enable_x64(True):
@@ -145,7 +147,7 @@ def test_under_a_mesh(kind, first, tmp_path, small_chunks, anywhere):
     check_under(setting(), state_on(mesh_of(kind)), tmp_path)
 
 
-def test_the_scripts_own_check_for_nan_outlasts_a_snapshot(small_chunks, on_devices):
+def test_the_scripts_own_check_for_nan_survives_a_snapshot(small_chunks, on_devices):
     divide, state = jax.jit(lambda x: x / x), jnp.ones(64)
 
     def script():

@@ -1,4 +1,4 @@
-"""Whatever happens to a save, the newest commit loads, and pruning takes only its own."""
+"""After any failure of a save the newest commit loads, and pruning removes only a job's files."""
 
 import errno
 import itertools
@@ -216,7 +216,7 @@ def test_a_job_does_not_take_a_renamed_step_for_that_step(tmp_path, capsys):
     assert "it holds step 1" in capsys.readouterr().err
 
 
-def test_every_nth_and_the_best_outlast_restarts(tmp_path):
+def test_every_nth_and_the_best_survive_restarts(tmp_path):
     for step, loss in enumerate([9, 8, 1, 7, float("nan"), 6, 5, 4, 3, 2], start=1):
         store(checkpoints_at(tmp_path, keep=1, keep_every=8, keep_best="loss"), 2 * step, loss=loss)
     assert committed(tmp_path) == [6, 8, 16, 20]

@@ -47,7 +47,7 @@ def train_torch(state, steps):
 @pytest.mark.parametrize(
     "optimizer", [torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Adagrad]
 )
-def test_torch_training_goes_on_exactly(tmp_path, optimizer, steps_before, anywhere):
+def test_torch_training_continues_exactly(tmp_path, optimizer, steps_before, anywhere):
     original = torch_state(0, optimizer)
     train_torch(original, steps_before)
     elaunch.save(original, tmp_path)
@@ -130,7 +130,7 @@ OPTIMIZER = optax.MultiSteps(
 )
 
 
-def test_linen_and_optax_go_on_exactly(tmp_path, anywhere):
+def test_linen_and_optax_continue_exactly(tmp_path, anywhere):
     layer = flax.linen.Dense(2)
 
     def create(seed):
@@ -151,7 +151,7 @@ def test_linen_and_optax_go_on_exactly(tmp_path, anywhere):
 
 
 @pytest.mark.parametrize("as_state", [False, True])
-def test_nnx_goes_on_exactly(tmp_path, as_state):
+def test_nnx_continues_exactly(tmp_path, as_state):
     def create(seed):
         rngs = nnx.Rngs(seed)
         layers = (

@@ -198,7 +198,7 @@ def test_an_expanded_like_is_replaced_and_not_overwritten(tmp_path):
     assert elaunch.load(tmp_path, torch.zeros(1).expand(3)).tolist() == [0, 1, 2]
 
 
-def test_random_generators_go_on_where_they_were(tmp_path):
+def test_random_generators_continue_where_they_were(tmp_path):
     def make(seed):
         numpy = [np.random.default_rng(seed), np.random.RandomState(seed)]
         return [random.Random(seed), *numpy, torch.Generator().manual_seed(seed)]
@@ -247,7 +247,7 @@ def test_what_cannot_be_stored_is_refused_by_path_before_any_write(tmp_path, mak
     assert not list(tmp_path.iterdir())
 
 
-def test_a_misfit_lists_every_path_and_changes_nothing(tmp_path):
+def test_a_mismatch_lists_every_path_and_changes_nothing(tmp_path):
     ones = {name: torch.ones(2) for name in ("fine", "shape", "dtype", "extra", "tie1", "tie2")}
     elaunch.save({"m": ones}, tmp_path)
     tied = torch.zeros(2)

@@ -141,7 +141,7 @@ def test_dtensors_saved_by_four_ranks_load_on_three_and_whole(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_jax_job_of_two_ranks_goes_on_with_three(tmp_path):
+def test_a_jax_job_of_two_ranks_continues_with_three(tmp_path):
     run_ranks(tmp_path, 2, workload("jax_job"), 3, ELAUNCH_CHECKPOINT_URL="stored")
     run_ranks(tmp_path, 3, workload("jax_job"), 4, ELAUNCH_CHECKPOINT_URL="stored")
     saved = notes(tmp_path, "end")[0]["digest"]

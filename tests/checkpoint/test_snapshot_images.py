@@ -1,4 +1,4 @@
-"""From the ranks' copies in a slot to a checkpoint, with no processes around them."""
+"""Seals the ranks' copies in a slot and stores them as a checkpoint, all in one process."""
 
 import collections
 import contextlib
@@ -69,12 +69,12 @@ def sealed(trees, turn=0, allowed_non_finite=None):
 
 
 def store(holders, folder, attempt=lambda: 0, copies=(), tries=0):
-    storer, catalogs = SnapshotWriter(str(folder), RetentionPolicy(), attempt), []
+    writer, catalogs = SnapshotWriter(str(folder), RetentionPolicy(), attempt), []
     for place, memory in enumerate(holders):
-        catalogs += storer.upload(memory.opened, (place, len(holders)), tries)
+        catalogs += writer.upload(memory.opened, (place, len(holders)), tries)
     for each in copies:
-        catalogs += storer.upload(each.opened, (0, 1), tries)
-    return storer.commit(catalogs, tries)
+        catalogs += writer.upload(each.opened, (0, 1), tries)
+    return writer.commit(catalogs, tries)
 
 
 @settings(with_fixtures, max_examples=60)
@@ -94,7 +94,7 @@ def test_any_tree_comes_back_from_a_stored_snapshot_although_a_node_is_lost(
     assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == len(ranks)
 
 
-def test_nodes_have_the_same_digest_just_if_they_have_the_same_replicas():
+def test_nodes_have_the_same_digest_only_if_they_have_the_same_replicas():
     def digests(*trees):
         return len({memory.opened.image.digest for memory in sealed_nodes(trees, per_node=1)})
 
@@ -133,11 +133,11 @@ def test_a_second_try_leaves_the_files_of_a_first_that_did_commit(tmp_path):
     nodes = sealed([[np.ones(4)]])
     store(nodes, tmp_path)
     before = sorted(tmp_path.rglob("*"))
-    assert "was there already" in store(nodes, tmp_path, tries=1)[1]
+    assert "already holds a checkpoint" in store(nodes, tmp_path, tries=1)[1]
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_the_first_audit_finds_any_difference_and_later_ones_do_in_turn(monkeypatch, small_chunks):
+def test_the_first_check_finds_any_difference_and_later_ones_sample(monkeypatch, small_chunks):
     monkeypatch.setattr(copying, "_MIN_CHECKED_BYTES", 48)
     ours = [np.zeros(48, np.float32), np.zeros(48, np.float32)]
     theirs = copy.deepcopy(ours)
@@ -163,10 +163,12 @@ def test_only_the_allowed_infinities_pass():
             sealed([state], allowed_non_finite=allowed_non_finite)
 
 
-@pytest.mark.parametrize("harm", ["a stray write", "given up"])
-def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, harm):
+@pytest.mark.parametrize("damage", ["a stray write", "given up"])
+def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, damage):
     (memory,) = sealed([[np.ones(4096)]])
-    memory.give_up() if harm == "given up" else os.pwrite(memory.fileno(), b"!", offset_of(0) + 99)
+    memory.give_up() if damage == "given up" else os.pwrite(
+        memory.fileno(), b"!", offset_of(0) + 99
+    )
     with pytest.raises(elaunch.DamagedCheckpoint):
         store([memory], tmp_path)
     assert not list(tmp_path.iterdir())

@@ -1,1 +1,5 @@
-"""The checkpoint engine: trees of arrays, streamed to storage. It knows nothing of Ray or jobs."""
+"""The checkpoint engine, which streams trees of arrays to and from storage.
+
+It knows nothing of Ray or jobs. A save passes through `flatten`, `write_plan`, `writer` and
+`saving`. A load passes through `loading`, `load_plan` and `reader`.
+"""

@@ -1,4 +1,4 @@
-"""`elaunch.save` and `elaunch.load`."""
+"""The public functions `elaunch.save` and `elaunch.load`."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.storage import Folder, open_folder
 
 _DATA_FILE = re.compile(r"data-(\d+)-[0-9a-f]{8}-r\d+-\d+\.safetensors", re.ASCII)
-_ABANDONED_AFTER = 6 * 3600  # a younger file may belong to a save that is still going on
+_ABANDONED_AFTER = 6 * 3600  # A younger file may belong to a save that is still running.
 
 
 def save(
@@ -29,11 +29,11 @@ def save(
 ) -> None:
     """Store a tree of arrays, plain values and stateful objects in the folder `url`.
 
-    An earlier `save` there is replaced in one atomic step; a job's checkpoint never is.
+    An earlier `save` in that folder is replaced atomically. A job's checkpoint is never replaced.
 
     If the tree has arrays sharded across processes, or a `PerRank`, every rank must call this.
-    Otherwise the caller saves alone, unless `collective=True` asks all ranks to share the work
-    and compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
+    Otherwise the caller saves alone, unless `collective=True` asks all ranks to share the work and
+    compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
     """
     folder, joined = open_folder(url, storage_options), joined_group()
     is_sharded = joined.size > 1 and flatten.needs_all_ranks(tree)
@@ -62,8 +62,8 @@ def load(
 ) -> Any:
     """Load one checkpoint, or the newest good one in a folder of steps.
 
-    With `like`, its tensors and objects are filled in place and JAX arrays take its shardings.
-    `subtree` is a path such as "model"; nothing outside it is read.
+    The tensors and objects in `like` are filled in place, and JAX arrays get the shardings of
+    `like`. `subtree` is a path such as "model"; nothing outside that path is read.
 
     If `like` has arrays sharded across processes, or a `PerRank`, every rank must call this, and
     all load the same step. `collective` overrides that.
@@ -77,16 +77,16 @@ def load(
         group,
         lambda _, stored, planner: planner.plan(loading.subtree(stored.tree, subtree), like),
     )
-    for skipped, reason in loaded.damaged:
-        warnings.warn(f"passed over {skipped}, which is damaged: {reason}", stacklevel=2)
+    for candidate, reason in loaded.damaged:
+        warnings.warn(f"skipped {candidate}, which is damaged: {reason}", stacklevel=2)
     return loaded.result()
 
 
 def _replace(folder: Folder, stored: Manifest) -> None:
     obsolete, encoded = _replaceable_files(folder), manifest.encode(stored)
     folder.replace(manifest.NAME, encoded)
-    with contextlib.suppress(CheckpointError):  # the save stands, even if old files linger
-        # Several ranks may each be saving alone here, and the last one wins.
+    with contextlib.suppress(CheckpointError):  # The save has succeeded, even if old files remain.
+        # Several ranks may each be saving alone to this folder. The last one wins.
         if folder.read(manifest.NAME) != encoded:
             obsolete += stored.files
         for name in folder.entries():

@@ -1,4 +1,8 @@
-"""Adapters that show NumPy, torch and JAX arrays to the engine as blocks of raw elements."""
+"""The interface through which the engine reads and fills arrays, and its adapter for NumPy.
+
+An adapter presents an array as blocks of raw elements. The adapters for torch and JAX are in
+`frameworks/`.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,17 +17,18 @@ from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo, Kind
 
-Raw = NDArray[Any]  # elements as opaque values of the right size; see `raw_dtype`
-Holders = tuple[int, ...] | None  # the ranks that hold a block; None is all of them
-# See `summaries`. The extremes are the highest element as a signed and as an unsigned integer.
+Raw = NDArray[Any]  # Elements as opaque values of the right size. See `raw_dtype`.
+Holders = tuple[int, ...] | None  # The ranks that hold a block. None means all ranks.
+# See `device_digests`. The extremes are the largest elements when the bits are read as signed and
+# as unsigned integers.
 Summary = Literal["row sums", "extremes"]
 
 
 class Block:
-    """The box of an array that this process holds. Boxes are in the whole array's coordinates."""
+    """The part of an array that this process holds. Boxes use the whole array's coordinates."""
 
     __slots__ = ("box", "holders")
-    largest_read = CHUNK_BYTES  # from a device, which needs a buffer of that size
+    largest_read = CHUNK_BYTES  # A read from a device needs a buffer of this size.
 
     def __init__(self, box: Box, holders: Holders) -> None:
         self.box = box
@@ -36,11 +41,11 @@ class Block:
         raise NotImplementedError
 
     def window(self, box: Box, low: int, high: int) -> memoryview | None:
-        """Elements `low` to `high` of `box` in place, if they lie side by side on the host."""
+        """View elements `low` to `high` of `box`, if they are contiguous on the host."""
         return None
 
     def by_device(self) -> "Mapping[Hashable, Block]":
-        """A block to read for each device that holds these elements. The host is no device."""
+        """Return a block for each device that holds these elements. The host does not count."""
         return {}
 
     @property
@@ -48,13 +53,19 @@ class Block:
         return False
 
     def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
-        """Start the work on the device. The function waits for the slabs' results, end to end."""
+        """Start the reduction on the device.
+
+        The returned function waits for it, and returns the slabs' results concatenated.
+        """
         raise NotImplementedError
 
 
 class HostBlock(Block):
-    """`view` shows `array` to NumPy with no copy. Views are made as needed: a state may have tens
-    of thousands of arrays, and a kept view weighs a kilobyte."""
+    """A block in host memory.
+
+    `view` converts `array` to a NumPy array without copying it. Views are made on demand, because a
+    state may have tens of thousands of arrays and each view takes a kilobyte.
+    """
 
     __slots__ = ("_array", "_view")
 
@@ -89,32 +100,34 @@ class HostBlock(Block):
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """Blocks to fill, and how to get the array once they are full."""
+    """The blocks that a load fills, and a function that then returns the array."""
 
     blocks: list[Block]
     finish: Callable[[], Any]
 
 
 class Adapter(Protocol):
+    """The operations that the engine needs on one framework's arrays."""
+
     def describe(self, array: Any) -> ArrayInfo:
         """Raises TypeError with the reason if the array cannot be stored."""
 
     def identity(self, array: Any) -> Hashable | None:
-        """Equal for arrays that are the same memory and are filled in place."""
+        """Return a key that is equal for arrays that share memory and are filled in place."""
 
     def is_split(self, array: Any) -> bool:
         """Whether some of the array is held only by other processes."""
 
     def blocks(self, array: Any) -> list[Block]:
-        """This process's blocks, once every pending computation has written them."""
+        """Return this process's blocks, after any pending computation has written them."""
 
     def target_like(self, array: Any, info: ArrayInfo) -> Target: ...
 
     def new_target(self, info: ArrayInfo, beside: Any) -> Target:
-        """A new array on the host, or laid out like `beside` if that has the same shape."""
+        """Allocate an array on the host, or laid out like `beside` if that has the same shape."""
 
 
-# Many arrays are alike, and can share one description.
+# Many arrays have the same dtype and shape, so they share one description.
 info_of = functools.lru_cache(maxsize=1024)(ArrayInfo)
 
 
@@ -125,7 +138,7 @@ def raw_dtype(item_size: int) -> np.dtype[Any]:
 
 
 def as_raw(buffer: memoryview, box: Box, item_size: int) -> Raw:
-    """The start of a buffer, seen as the elements of `box`."""
+    """View the start of a buffer as the elements of `box`."""
     return np.ndarray(boxes.shape_of(box), raw_dtype(item_size), buffer)
 
 
@@ -178,7 +191,7 @@ class NumpyAdapter:
 
 
 def adapter_of(value: object) -> Adapter | None:
-    """The adapter for an array, or None for anything else. It imports no framework."""
+    """Return the adapter for an array, or None for any other value. This imports no framework."""
     if isinstance(value, np.ndarray):
         return adapter_for("numpy")
     for plugin in plugins.imported():

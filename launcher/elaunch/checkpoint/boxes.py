@@ -1,4 +1,4 @@
-"""Rectangular regions of an array, and how runs of C-ordered elements map onto them."""
+"""Boxes, the rectangular regions of an array, and how ranges of elements map onto them."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from types import EllipsisType
 
 Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
 
-MAX_SPLIT_AXES = 8  # keeps `tiles` linear in the number of boxes
+MAX_SPLIT_AXES = 8  # The limit keeps `tiles` linear in the number of boxes.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,13 +32,16 @@ def intersect(one: Box, other: Box) -> Box | None:
 
 
 def index(box: Box, within: Box) -> tuple[slice | EllipsisType, ...]:
-    """The index of `box` in an array that holds `within`. The ellipsis keeps 0-d views arrays."""
+    """Return the index of `box` in an array that holds `within`.
+
+    The ellipsis makes indexing a 0-d array give a view instead of a scalar.
+    """
     pairs = zip(box, within, strict=True)
     return (*(slice(start - zero, stop - zero) for (start, stop), (zero, _) in pairs), ...)
 
 
 def span(box: Box, low: int, high: int) -> Iterator[Box]:
-    """The few boxes that make up elements `low` to `high` of `box`, in C order."""
+    """Yield the few boxes that make up elements `low` to `high` of `box`, in C order."""
     if low >= high:
         return
     if high - low == volume(box):
@@ -46,7 +49,7 @@ def span(box: Box, low: int, high: int) -> Iterator[Box]:
         return
     (start, _), inner = box[0], box[1:]
     row = volume(inner)
-    first, last = -(-low // row), high // row  # the whole rows are first..last
+    first, last = -(-low // row), high // row  # The complete rows are first..last.
     if low % row:
         at = low // row
         for rest in span(inner, low % row, min(high - at * row, row)):
@@ -59,7 +62,7 @@ def span(box: Box, low: int, high: int) -> Iterator[Box]:
 
 
 def extent(box: Box, within: Box) -> tuple[int, int]:
-    """The first element of `within` that lies in `box`, and one past the last, in C order."""
+    """Return the first element of `within` that lies in `box` and one past the last, in C order."""
     low = high = 0
     for (start, stop), (zero, end) in zip(box, within, strict=True):
         low = low * (end - zero) + start - zero
@@ -68,7 +71,7 @@ def extent(box: Box, within: Box) -> tuple[int, int]:
 
 
 def cut(box: Box, parts: int) -> list[Box]:
-    """Up to `parts` even slabs along the first axis that is longer than one."""
+    """Cut `box` into up to `parts` even slabs, along the first axis that is longer than one."""
     for axis, (start, stop) in enumerate(box):
         if stop - start > 1 and parts > 1:
             edges = sorted({start + (stop - start) * n // parts for n in range(parts + 1)})
@@ -77,7 +80,7 @@ def cut(box: Box, parts: int) -> list[Box]:
 
 
 def slabs(box: Box, most: int) -> Iterator[Box]:
-    """Boxes of at most `most` elements that make up `box`, in C order and in at most two shapes."""
+    """Split `box` into boxes of at most `most` elements, in C order and in at most two shapes."""
     if volume(box) <= most:
         yield box
         return
@@ -91,8 +94,8 @@ def slabs(box: Box, most: int) -> Iterator[Box]:
 def tiles(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
     """Whether the boxes cover `shape` exactly once.
 
-    A box is the signed sum of the quadrants at its corners, so the boxes tile the shape just when
-    their signed corners cancel down to the shape's own.
+    A box is the signed sum of the quadrants at its corners. So the boxes tile the shape if and only
+    if their signed corners add up to the corners of the shape.
     """
     full = whole(shape)
     if len(boxes) == 1:

@@ -1,4 +1,8 @@
-"""Objects that hand out their state and take it back: modules, optimizers, generators."""
+"""The inner nodes of a live tree: containers, and objects such as modules and optimizers.
+
+Containers are taken apart and rebuilt one level at a time. A stateful object is reached through the
+functions that get and set its state.
+"""
 
 import argparse
 import collections
@@ -33,16 +37,16 @@ _MAPPINGS: dict[KeyedKind, type] = {
 
 @dataclass(frozen=True)
 class Container:
-    """The node of a container with no items yet, and the children that go in it."""
+    """One level of a container: its stored node, which has no items yet, and its children."""
 
     node: ItemsNode | KeyedNode
     children: Mapping[Any, Any]
-    rebuild: Callable[[dict[Any, Any]], Any] | None = None  # None: the stored kind will do
-    fixed: bool = False  # its class decides which children it has
+    rebuild: Callable[[dict[Any, Any]], Any] | None = None  # None: build the stored kind.
+    fixed: bool = False  # True if the class decides which children there are.
 
 
 def take_apart(value: Any) -> Container | None:
-    """None if the value is no container."""
+    """Return None if the value is not a container."""
     kind = type(value)
     if kind is dict:
         return Container(KeyedNode("dict", []), value)
@@ -66,7 +70,8 @@ def take_apart(value: Any) -> Container | None:
     for group, cls in _GROUPS.items():
         if isinstance(value, cls):
             items: Any = value
-            # A set's order differs between processes, and the ranks' outlines must not.
+            # A set's order differs between processes, but all ranks must flatten it in the same
+            # way.
             ordered = sorted(items, key=repr) if isinstance(value, set | frozenset) else items
             limit = getattr(value, "maxlen", None)
             return Container(ItemsNode(group, [], limit), dict(enumerate(ordered)))
@@ -79,7 +84,7 @@ def take_apart(value: Any) -> Container | None:
 
 
 def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
-    """The plain container that a node describes. A record becomes a dict: its class is unknown."""
+    """Build the plain container for a node. A record becomes a dict, as its class is unknown."""
     try:
         if isinstance(node, ItemsNode):
             if node.kind == "deque":
@@ -93,7 +98,7 @@ def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
 
 
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    # `namedtuple` accepts nothing but identifiers, so no text from the file is ever run.
+    # `namedtuple` accepts only identifiers, so no text from the file is ever executed.
     return collections.namedtuple(name if name.isidentifier() else "Stored", fields, rename=True)
 
 
@@ -133,6 +138,7 @@ def _take_apart_pytree(value: Any) -> Container | None:
 
 
 def stateful(value: Any) -> Stateful | None:
+    """Return the way to get and set the value's state, or None if it is not a stateful object."""
     if isinstance(value, type):
         return None
     for plugin in plugins.imported():

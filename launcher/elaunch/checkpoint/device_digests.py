@@ -1,11 +1,12 @@
-"""What a device can say of its data without sending it: a digest, and the extreme values.
+"""Digests and extreme values that a device computes without sending its data to the host.
 
 Ranks that hold the same piece compare digests, so that only the rank that stores the piece moves it
 to the host. Digests are never stored.
 
-The elements' bits are read as signed integers, in rows of `ROW`. Each is multiplied by the key for
-its column, and each row is summed modulo 2**64. The keys are odd, so a row in which one element
-differs always has another sum. Any other difference is missed with a chance of at most 2**-32.
+For a digest, the elements' bits are read as signed integers, in rows of `ROW`. Each integer is
+multiplied by its column's multiplier, and each row is summed modulo 2**64. The multipliers are odd,
+so a row in which one element differs always has a different sum. Any other difference is missed
+with a probability of at most 2**-32.
 """
 
 import functools
@@ -22,8 +23,8 @@ from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.write_plan import Piece
 
 ROW = 1 << 14
-_SLAB = 1 << 22  # elements at a time; a device may need 8 bytes for each
-_SMALLEST = 64 << 10  # bytes; less is read as quickly as a summary is
+_SLAB = 1 << 22  # Elements per reduction. A device may need 8 bytes for each.
+_SMALLEST = 64 << 10  # In bytes. A smaller piece is read as quickly as its summary is.
 
 
 @functools.cache
@@ -52,7 +53,7 @@ def scan_non_finite(pieces: Iterable[Piece]) -> NonFiniteArrays:
 
 
 def digest_on_host(data: memoryview, box: Box, item_size: int) -> str:
-    """The digest that a device would give for a piece with these bytes."""
+    """Return the digest that a device would compute for a piece with these bytes."""
     words, sums = np.frombuffer(data, f"<i{item_size}", boxes.volume(box)), []
     for slab in boxes.slabs(box, _SLAB):
         mine, words = np.split(words, [boxes.volume(slab)])
@@ -62,7 +63,7 @@ def digest_on_host(data: memoryview, box: Box, item_size: int) -> str:
 
 
 def _summarize(pieces: Iterable[Piece], kind: Summary) -> Iterator[tuple[Piece, bytes]]:
-    """All of the work is queued on the devices before any result is waited for."""
+    """Queue all of the work on the devices before waiting for any result."""
     begun = [
         (piece, piece.block.summarize(list(boxes.slabs(piece.box, _SLAB)), kind))
         for piece in pieces

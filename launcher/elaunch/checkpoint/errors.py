@@ -1,8 +1,8 @@
-"""One named error for each way that saving or loading can go wrong."""
+"""The errors that saving and loading raise, one for each way that they can fail."""
 
 
 class CheckpointError(Exception):
-    """The base of every error below."""
+    """The base class of all checkpoint errors."""
 
 
 class NoCheckpoint(CheckpointError, FileNotFoundError):
@@ -10,11 +10,11 @@ class NoCheckpoint(CheckpointError, FileNotFoundError):
 
 
 class DamagedCheckpoint(CheckpointError):
-    """A file is missing, cut short, malformed or fails its checksum."""
+    """A file is missing, truncated or malformed, or fails its checksum."""
 
 
 class NewerFormat(CheckpointError):
-    """A later elaunch wrote the checkpoint. That is not damage, so it is never passed over."""
+    """A newer elaunch wrote the checkpoint. This is not damage, so a load never skips it."""
 
 
 class StateMismatch(CheckpointError, ValueError):
@@ -22,15 +22,15 @@ class StateMismatch(CheckpointError, ValueError):
 
 
 class ReplicaMismatch(CheckpointError, ValueError):
-    """A leaf that every rank should hold alike differs between ranks."""
+    """A leaf that should be the same on every rank differs between ranks."""
 
 
 class NonFinite(CheckpointError, ArithmeticError):
-    """A job's state has turned NaN or infinite, so it is not stored."""
+    """A job's state holds NaN or an infinity, so it is not stored."""
 
 
 class StorageError(CheckpointError, OSError):
-    """The store failed, and went on failing when retried. The data may be fine."""
+    """The store failed, and retries failed too. The data may be intact."""
 
 
 class Superseded(CheckpointError):

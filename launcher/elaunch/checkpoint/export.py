@@ -1,4 +1,4 @@
-"""A subtree of a checkpoint as one ordinary safetensors file, streamed, with no framework."""
+"""Exports a subtree of a checkpoint as one plain safetensors file, without any framework."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,11 +23,14 @@ _WINDOW_BYTES = 16 << 20
 class Exported:
     tensors: int
     size: int
-    left_out: list[str]  # the paths of values that are no arrays
+    left_out: list[str]  # The paths of the values that are not arrays.
 
 
 def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
-    """Nested keys are joined with dots, as in a torch state dict. `output` is whole or absent."""
+    """Stream the subtree at `path` to `output`, which appears atomically.
+
+    Nested keys are joined with dots, as in a torch state dict.
+    """
     draft = output.with_name(f".{output.name}.draft")
 
     def attempt(candidate: Folder) -> tuple[Manifest, Exported]:
@@ -96,7 +99,7 @@ def _data(folder: Folder, stored: Manifest, names: list[str]) -> Iterator[list[m
 
 
 def _slabs(stored: Manifest, names: list[str]) -> Iterator[tuple[str, Box, int]]:
-    """The arrays in C order, in boxes no larger than the window."""
+    """Yield the arrays in C order, in boxes that are no larger than the window."""
     for name in names:
         info = stored.arrays[name]
         whole, item_size = boxes.whole(info.shape), info.item_size

@@ -1,7 +1,8 @@
-"""Who may write to a job's folder of checkpoints.
+"""Fencing, which lets only the newest launcher and attempt write to a job's checkpoint folder.
 
-Each launcher claims a generation, and each of its attempts a number within that. The newest claim
-fences off all others, whose processes may live on in a node that was cut off.
+Each launcher claims a generation, and each of its attempts claims a number within that generation.
+The newest claim fences off all older ones, whose processes may still be running on a node that lost
+its connection.
 """
 
 import re
@@ -20,7 +21,7 @@ from elaunch.system.redaction import redact
 FOLDER = "generations"
 
 _FILE = re.compile(r"(\d{8})(?:-a(\d+))?\.json", re.ASCII)
-_PAUSES = (0.5, 1.5, 0)  # a shared file system may take a moment to show a new file
+_PAUSES = (0.5, 1.5, 0)  # A shared file system may take a moment to show a new file.
 
 
 class _ClaimId(NamedTuple):
@@ -74,12 +75,15 @@ def require_newest(root: Folder, generation: int, attempt: int) -> None:
 
 
 def read_claim(root: Folder, generation: int) -> bytes | None:
-    """No other folder has the same, so it shows whether two nodes see one folder."""
+    """Read a generation's claim. It is unique, so it shows whether two nodes see one folder."""
     return (root / FOLDER).read_if_present(f"{generation:08d}.json")
 
 
 def unshared_reason(url: str, generation: int, claim: bytes) -> str | None:
-    """`claim` is what the head wrote there as it took its generation. Raises StorageError."""
+    """Return an error message if this node does not see the head's checkpoint folder.
+
+    `claim` is what the head wrote there when it claimed its generation. Raises StorageError.
+    """
     host, root = socket.gethostname(), open_folder(url)
     for pause in _PAUSES:
         if read_claim(root, generation) == claim:
@@ -92,12 +96,12 @@ def unshared_reason(url: str, generation: int, claim: bytes) -> str | None:
 
 
 def write_end_record(root: Folder, generation: int, record: bytes) -> None:
-    """For the nodes that were out of touch as the launch ended."""
+    """Record how the launch ended, for the nodes that were disconnected at that time."""
     (root / FOLDER).replace(f"{generation:08d}.end.json", record)
 
 
 def read_end_record(root: Folder) -> bytes | None:
-    """Of the newest generation."""
+    """Read the end record of the newest generation."""
     return (root / FOLDER).read_if_present(f"{_newest(root).generation:08d}.end.json")
 
 
@@ -106,6 +110,6 @@ def _newest(root: Folder) -> _ClaimId:
 
 
 def _claims(root: Folder) -> dict[str, _ClaimId]:
-    """By the name of their file."""
+    """Return the claims by file name."""
     matches = filter(None, map(_FILE.fullmatch, (root / FOLDER).entries()))
     return {match[0]: _ClaimId(int(match[1]), int(match[2] or 0)) for match in matches}

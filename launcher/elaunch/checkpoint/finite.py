@@ -1,4 +1,4 @@
-"""Finding NaN and infinities in stored bytes, without converting them."""
+"""Finds NaN and infinities in raw bytes, without converting the bytes to floats."""
 
 import enum
 import fnmatch
@@ -14,7 +14,8 @@ class NonFiniteValue(enum.IntFlag):
     MINUS_INFINITY = 4
 
 
-NonFiniteArrays: TypeAlias = dict[str, int]  # by array; those with none are left out
+# `NonFiniteValue` flags by array name. Finite arrays are left out.
+NonFiniteArrays: TypeAlias = dict[str, int]
 
 # dtype: (bytes in one real number, the bits of +infinity, or of the first NaN if it has none)
 _FLOATS = {
@@ -31,10 +32,10 @@ _FLOATS = {
 
 
 class AllowedNonFinite(msgspec.Struct, frozen=True):
-    """What a job's state may hold that is not finite."""
+    """The non-finite values that a job's state is allowed to hold."""
 
-    known: NonFiniteArrays  # by path
-    exempt: tuple[str, ...]  # patterns of paths
+    known: NonFiniteArrays  # Keyed by path.
+    exempt: tuple[str, ...]  # Glob patterns of paths.
 
     def unexpected(self, non_finite: NonFiniteArrays) -> NonFiniteArrays:
         return {
@@ -46,7 +47,7 @@ class AllowedNonFinite(msgspec.Struct, frozen=True):
 
 
 def path_of(name: str) -> str:
-    """An array's name without the rank that it belongs to, which a resize would change."""
+    """Return an array's name without its rank suffix, which a resize would change."""
     return name.rpartition("@rank")[0] or name
 
 
@@ -65,11 +66,12 @@ def record(non_finite: NonFiniteArrays, array: str, found: int) -> None:
 
 
 def find_non_finite(data: memoryview, dtype: str) -> int:
-    """Of each sign, only the worst is seen: NaN hides an infinity."""
+    """Return `NonFiniteValue` flags. A NaN hides an infinity that has the same sign bit."""
     if dtype not in _FLOATS or not data.nbytes:
         return 0
     size, limit = _FLOATS[dtype]
-    # Read as integers, floats of one sign keep their order, with infinity and then NaN on top.
+    # When floats of one sign are read as integers, they keep their order. Infinity comes after all
+    # finite values, and NaN comes last.
     positive = int(np.maximum.reduce(np.frombuffer(data, f"<i{size}")))
     negative = int(np.maximum.reduce(np.frombuffer(data, f"<u{size}"))) - (1 << 8 * size - 1)
     found = 0

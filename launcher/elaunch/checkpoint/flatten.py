@@ -1,4 +1,4 @@
-"""From a live tree to its outline: the nodes, and the arrays that they name. Nothing is copied."""
+"""Flattens a live tree into stored nodes and the arrays that they name, without copying data."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _EXTRAS = "__extras__"
 
 
 def holds_state(like: Any) -> bool:
-    """Whether there is anything in it to fill. Plain data just comes back as it was saved."""
+    """Whether `like` holds anything to fill. Plain data is returned as it was saved."""
     if like is None or isinstance(like, str | int | float):
         return False
     if adapter_of(like) or isinstance(like, PerRank) or containers.stateful(like):
@@ -24,7 +24,7 @@ def holds_state(like: Any) -> bool:
 
 
 def needs_all_ranks(tree: Any, depth: int = 0) -> bool:
-    """Whether saving or filling the tree is a job that all ranks share."""
+    """Whether all ranks must take part in saving or filling the tree."""
     if isinstance(tree, PerRank):
         return True
     if adapter := adapter_of(tree):
@@ -45,15 +45,17 @@ def any_state(children: Iterable[Any]) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
+    """One array of the tree, with the blocks of it that this rank holds."""
+
     info: ArrayInfo
     blocks: list[Block]
-    owner: int | None  # the one rank whose copy counts; None if its blocks say who holds them
-    private: bool  # other ranks do not know of it
+    owner: int | None  # The only rank whose copy is stored. None: the blocks name their holders.
+    private: bool  # True inside a PerRank, so other ranks do not know the array.
 
 
 @dataclass
 class FlatTree:
-    """One rank's view of a tree. Per-rank nodes are left empty, for the commit to fill."""
+    """One rank's view of a tree. Per-rank nodes stay empty until `saving.merge` fills them."""
 
     rank: int
     tree: Node = None
@@ -61,8 +63,8 @@ class FlatTree:
     leaves: dict[str, Leaf] = field(default_factory=dict)
     per_rank: dict[str, Node] = field(
         default_factory=dict
-    )  # this rank's entries for those, in order
-    is_tied: bool = False  # the tree can be restored at this world size only
+    )  # This rank's entries for the per-rank nodes, in tree order.
+    is_tied: bool = False  # True if the tree can be restored only at this world size.
 
     def private_arrays(self) -> dict[str, ArrayInfo]:
         return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
@@ -87,12 +89,12 @@ class _TreeWalker:
         self.flat = flat
         self.reserved: set[str] = set()
         self.needs_same_world_size = False
-        # The arrays are kept here, so that a freed temporary cannot pass its identity on.
+        # The arrays are kept alive here, so that a new array cannot reuse a freed one's identity.
         self._seen: dict[Hashable, tuple[str, Any]] = {}
         self._parameters: list[tuple[tree_nodes.Parameter, Any]] = []
 
     def name_parameters(self) -> None:
-        """Last, since a model may come after its optimizer."""
+        """Name each optimizer's parameters. This runs last, as a model may follow its optimizer."""
         for parameter, tensor in self._parameters:
             shared = self._seen.get((identity_of(tensor), None, False))
             parameter.array = shared[0] if shared else None
@@ -102,7 +104,7 @@ class _TreeWalker:
             raise _cannot_store(
                 path[:200], f"nested over {tree_nodes.MAX_DEPTH} deep, or contains itself"
             )
-        # The commonest cases first: a snapshot of a small model is mostly this walk.
+        # The most common cases come first, because this walk dominates a small model's snapshot.
         if values.is_plain_json(value):
             plain: Node = value
             return plain

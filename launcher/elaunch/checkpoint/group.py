@@ -1,4 +1,4 @@
-"""Ranks that save or load together, and succeed or fail together."""
+"""A group of ranks that save or load together, and that succeed or fail together."""
 
 import itertools
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from elaunch.checkpoint.plugins import KVStore
 T = TypeVar("T")
 R = TypeVar("R")
 
-_PAGE_BYTES = 4 << 20  # torch's store refuses values over 8 MiB
+_PAGE_BYTES = 4 << 20  # torch's store refuses values over 8 MiB.
 _SHARED_ERRORS: dict[str, type[Exception]] = {
     "TypeError": TypeError,
     "CheckpointError": errors.CheckpointError,
     **{error.__name__: error for error in errors.CheckpointError.__subclasses__()},
 }
-# One count for the process: every rank takes part in the same rounds, in the same order.
+# The process has one counter, because every rank takes part in the same rounds in the same order.
 _ROUNDS = itertools.count()
 
 
@@ -35,6 +35,11 @@ class _ResultOrError(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Group:
+    """Collective operations on small values, which go through a key-value store.
+
+    Rank 0 is the leader.
+    """
+
     rank: int = 0
     size: int = 1
     kv_store: KVStore | None = None  # None: this rank acts alone
@@ -47,10 +52,10 @@ class Group:
     def collect(
         self, work: Callable[[], T], part: Any, conclude: Callable[[list[T]], R], result: Any
     ) -> R:
-        """Every rank works, the leader concludes, and every rank gets the conclusion.
+        """Run `work` on every rank and `conclude` on the leader, and return its result on all.
 
-        `part` and `result` are the two functions' return types. A checkpoint error on any rank
-        is raised on all of them, and only after all have finished their work.
+        `part` and `result` are the two functions' return types. A checkpoint error on any rank is
+        raised on all of them, and only after all have finished their work.
         """
         if self.kv_store is None or self.size == 1:
             return conclude([work()])
@@ -63,7 +68,8 @@ class Group:
             ]
             decision = _result_of(lambda: conclude([received.unwrap(part) for received in parts]))
             keys = _publish(kv_store, f"{round_number}/result", decision)
-            # The leader may host the store, so it must not leave before the others have read.
+            # The leader may host the store, so it must wait until the other ranks have read the
+            # result.
             for rank in others:
                 kv_store.wait(f"{round_number}/ack/{rank}", self.timeout)
                 kv_store.remove(f"{round_number}/ack/{rank}")
@@ -79,11 +85,11 @@ class Group:
         return conclusion
 
     def lead(self, decide: Callable[[], R], result: Any) -> R:
-        """The leader decides for all."""
+        """Run `decide` on the leader, and return its result on every rank."""
         return self.collect(lambda: None, None, lambda _: decide(), result)
 
     def together(self, work: Callable[[], T]) -> T:
-        """Each rank keeps its own result, if the work succeeds on all of them."""
+        """Run `work` on every rank. Each gets its own result, provided that no rank fails."""
         results: list[T] = []
         self.collect(lambda: results.append(work()), None, lambda _: None, None)
         return results[0]
@@ -114,7 +120,7 @@ def _result_of(work: Callable[[], object]) -> _ResultOrError:
 
 
 def joined_group() -> Group:
-    """The ranks of the torch or JAX group that this process has joined, or itself alone."""
+    """Return the torch or JAX group that this process has joined, or else a group of one."""
     for plugin in plugins.imported():
         if (found := plugin.kv_store()) and found[1] > 1:
             return Group(*found)

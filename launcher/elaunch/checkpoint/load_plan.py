@@ -1,7 +1,7 @@
-"""From a stored outline back to a live tree.
+"""Plans how a stored tree is loaded into a live one.
 
-Fitting comes first and changes nothing: it finds where each array goes and every path that does
-not fit. Only then are the arrays read, and only after that is the tree built.
+Planning changes nothing. It finds where each array goes, and every path that does not match. The
+arrays are read after that, and the tree is built last.
 """
 
 import contextlib
@@ -26,9 +26,11 @@ _MAX_LISTED = 20
 
 @dataclass
 class Mismatches:
+    """The paths at which the stored tree does not match the live one."""
+
     missing: list[str] = field(default_factory=list)
     extra: list[str] = field(default_factory=list)
-    wrong_shape: list[str] = field(default_factory=list)  # each with its problem
+    wrong_shape: list[str] = field(default_factory=list)  # Each path is followed by its problem.
 
     def require_none(self) -> None:
         lines = [
@@ -74,13 +76,15 @@ class PlannedRead:
 
 @dataclass(frozen=True)
 class _Scope:
-    strict: bool = True  # false inside an object's state, whose shape is the object's business
-    private: bool = False  # inside a PerRank
+    strict: bool = True  # False inside the state of an object that checks that state itself.
+    private: bool = False  # True inside a PerRank.
     in_place: bool = True
     beside: Any = None
 
 
 class LoadPlanner:
+    """Matches stored nodes with a live tree, and lists the arrays to read in `reads`."""
+
     def __init__(self, arrays: dict[str, ArrayInfo], rank: int, world_size: int) -> None:
         self.reads: list[PlannedRead] = []
         self._arrays = arrays
@@ -90,7 +94,10 @@ class LoadPlanner:
         self._parameters: list[tuple[str, tree_nodes.Parameter, Any]] = []
 
     def plan(self, node: Node, like: Any, path: str = "") -> Builder:
-        """Returns what builds the tree once `reads` are read. `like=None` takes it as stored."""
+        """Return a function that builds the tree once all `reads` are done.
+
+        With `like=None`, the tree is built as it was stored. Raises StateMismatch.
+        """
         build = self._plan(node, like, path, _Scope())
         self._check_parameters()
         self._mismatches.require_none()
@@ -111,7 +118,7 @@ class LoadPlanner:
         container = None if like is None or adapter else containers.take_apart(like)
         if isinstance(node, tree_nodes.ItemsNode | tree_nodes.KeyedNode) and container:
             return self._container(node, container, path, scope)
-        # A count that begins as a Python number is an array once it has been through jit.
+        # A counter that starts as a Python number becomes an array when it passes through jit.
         is_count = isinstance(node, int | float) and adapter and identity_of(like) is None
         if scope.strict and holds_state(like) and not (is_count and like.shape == ()):
             return self._wrong_shape(
@@ -136,7 +143,7 @@ class LoadPlanner:
             return self._wrong_shape(path, f"cannot fill {error}")
         identity = adapter.identity(like)
         earlier = self._reads_by_identity.get(identity)
-        if stored != wanted and str(stored) != str(wanted):  # the kinds of array may differ
+        if stored != wanted and str(stored) != str(wanted):  # The frameworks may differ.
             problem = f"stored {stored}, wanted {wanted}"
         elif not scope.in_place and identity is not None:
             return self._new_array(name, replace(scope, beside=like))
@@ -167,7 +174,7 @@ class LoadPlanner:
         return read
 
     def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Builder:
-        # A bare state dict is as good as the object that it came from.
+        # A stored state dict can be loaded into the object that it came from.
         if not isinstance(node, tree_nodes.ObjectNode | tree_nodes.KeyedNode):
             return self._wrong_shape(
                 path, f"stored {self._describe(node)}, wanted {_describe_live(like)}"
@@ -192,7 +199,10 @@ class LoadPlanner:
         return build
 
     def _check_parameters(self) -> None:
-        """Last, since a model may come after its optimizer."""
+        """Check each optimizer's parameters.
+
+        This runs last, as a model may follow its optimizer.
+        """
         for path, stored, tensor in self._parameters:
             read = self._reads_by_identity.get(identity_of(tensor))
             if stored.shape != tuple(tensor.shape):
@@ -254,7 +264,7 @@ class LoadPlanner:
             return self._wrong_shape(
                 path,
                 f"stored by {count(len(node.ranks), 'rank')}, wanted by {self._world_size}; "
-                "PerRank(..., reset=True) starts it afresh instead",
+                "PerRank(..., reset=True) keeps its initial value instead",
             )
         if not isinstance(like, PerRank):
             return self._plan(mine, like, path, inside)
@@ -280,7 +290,7 @@ class LoadPlanner:
 
 
 def _needs_its_keys(like: containers.Container, scope: _Scope) -> bool:
-    """Plain data may come back with other keys than it has now."""
+    """Whether the stored keys must match. Plain data may be loaded with different keys."""
     return like.fixed or (scope.strict and any_state(like.children.values()))
 
 

@@ -1,4 +1,4 @@
-"""Loading: the newest checkpoint that is good on every rank."""
+"""Loads the newest checkpoint that every rank can read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ T = TypeVar("T")
 class Loaded(Generic[T]):
     folder: Folder
     manifest: Manifest
-    result: T  # what `fit` returned; its arrays are now full
-    damaged: list[tuple[Folder, str]]  # the newer checkpoints that were passed over, and why
+    result: T  # What `plan` returned. Its arrays have been read.
+    damaged: list[tuple[Folder, str]]  # The newer checkpoints that were skipped, and why.
 
 
 def load_newest(
@@ -71,7 +71,7 @@ def first_good(
 
 
 def candidates(folder: Folder) -> list[str]:
-    """The names of a folder's checkpoints, newest first. "" means that it is one itself."""
+    """List a folder's checkpoints, newest first. "" means that the folder itself is one."""
     steps = [
         step_folders.step_name(step) for step in reversed(step_folders.committed_steps(folder))
     ]
@@ -79,7 +79,7 @@ def candidates(folder: Folder) -> list[str]:
 
 
 def subtree(node: Node, path: str) -> Node:
-    """The node at a path such as `model` or `optimizer/state/0`."""
+    """Return the node at a path such as `model` or `optimizer/state/0`."""
     walked, rest = "", path.strip("/")
     while rest:
         inner = dict(tree_nodes.children(node))

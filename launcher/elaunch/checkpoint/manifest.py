@@ -1,4 +1,4 @@
-"""The element types that a checkpoint can hold, by the names that the manifest uses."""
+"""The schema of `manifest.json`, its dtypes, and the validator that accounts for every byte."""
 
 import math
 import re
@@ -48,7 +48,7 @@ _DTYPES: dict[str, tuple[int, str | None]] = {
     **dict.fromkeys(("float4_e2m1fn", "float4_e2m1fn_x2", "int4", "uint4"), (1, None)),
 }
 
-# NumPy's own spelling, for what only it has: big-endian numbers, strings and times.
+# The types that only NumPy has keep NumPy's spelling: big-endian numbers, strings and times.
 _NUMPY_ONLY = re.compile(
     r">[iuf](?P<real>[248])|>c(?P<complex>8|16)"
     r"|\|S(?P<bytes>[1-9]\d{0,5})|[<>]U(?P<chars>[1-9]\d{0,5})"
@@ -61,8 +61,8 @@ class ArrayInfo(Struct, frozen=True, omit_defaults=True):
     kind: Kind
     dtype: str
     shape: tuple[Count, ...]
-    prng: str | None = None  # a JAX key array's implementation; dtype and shape are its data's
-    weak: bool = False  # JAX's weak type, which steers promotion
+    prng: str | None = None  # A JAX key's implementation. dtype and shape describe the key's data.
+    weak: bool = False  # JAX's weak type, which affects type promotion.
 
     def __str__(self) -> str:
         return f"{'key data ' if self.prng else ''}{self.dtype}{list(self.shape)}"
@@ -77,7 +77,7 @@ class ArrayInfo(Struct, frozen=True, omit_defaults=True):
 
 
 class Shard(Struct, frozen=True):
-    """One box of an array, lying in C order at `offset` in `file`."""
+    """One box of an array, which is stored in C order at `offset` in `file`."""
 
     box: Box
     file: str
@@ -110,7 +110,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     skipped: list[Count]
     origin: Origin | None
     tree: Node
-    extras: Node  # what a job stores beside the user's tree
+    extras: Node  # What a job stores in addition to the user's tree.
     files: dict[str, DataFile]
     arrays: dict[str, ArrayInfo]
     shards: dict[str, list[Shard]]
@@ -135,11 +135,11 @@ def chunk_length(item_size: int) -> int:
 
 
 def encode(manifest: Manifest) -> bytes:
-    """JSON whose last field is the checksum of all the bytes before it."""
+    """Encode the manifest as JSON whose last field is the checksum of all bytes before it."""
     body = msgspec.json.encode(manifest)[:-1]
     if len(body) > MAX_BYTES - 64:
         raise TypeError(
-            f"the tree's outline takes {format_size(len(body))}, over the limit of "
+            f"the tree's manifest takes {format_size(len(body))}, over the limit of "
             f"{format_size(MAX_BYTES)}; store long lists of numbers as arrays"
         )
     return b'%s,"checksum":"%s"}\n' % (body, checksum(body).encode())
@@ -150,7 +150,7 @@ def decode(data: bytes) -> Manifest:
         found = msgspec.json.decode(data, type=_FormatVersion)
         _require(found.format == FORMAT and found.version > 0, "is not an elaunch manifest")
         field = _CHECKSUM_FIELD.search(data, max(0, len(data) - 64))
-        # Before the checksum: a later version may define that differently.
+        # The version is checked first, because a later version may define the checksum differently.
         if found.version > VERSION:
             raise NewerFormat(
                 f"format version {found.version} is newer than {VERSION}, the latest that this "
@@ -254,6 +254,6 @@ def is_numpy_only(dtype: str) -> bool:
 
 
 def as_safetensors(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """The dtype and shape to declare in a file. What safetensors lacks is declared as bytes."""
+    """Return the dtype and shape for a file's header. Types that safetensors lacks become bytes."""
     name = _DTYPES.get(dtype, (0, None))[1]
     return (name, shape) if name else ("U8", (*shape, item_size(dtype)))

@@ -1,4 +1,4 @@
-"""Overlapping work on batches of chunks, in a fixed amount of memory."""
+"""Runs work on batches of chunks in several threads, within a fixed amount of memory."""
 
 import collections
 import contextlib
@@ -14,13 +14,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 BATCH_BYTES = CHUNK_BYTES
-BATCH_CHUNKS = 512  # a vectored read or write takes at most 1,024 buffers
+BATCH_CHUNKS = 512  # A vectored read or write takes at most 1,024 buffers.
 
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Bookkeeping for many arrays sets off full collections, each of which walks a framework's
-    million objects and frees nothing."""
+    """Pause the garbage collector.
+
+    Creating records for many arrays would trigger full collections, each of which walks a
+    framework's million objects and frees nothing.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -35,7 +38,7 @@ def batched(
     size_of: Callable[[T], int],
     follows: Callable[[T, T], bool] = lambda before, after: True,
 ) -> Iterator[list[T]]:
-    """Group neighbours, so that small arrays share a system call or a request."""
+    """Group adjacent chunks, so that small arrays share a system call or a request."""
     batch: list[T] = []
     total = 0
     for chunk in chunks:
@@ -51,7 +54,7 @@ def batched(
 
 
 def scratch(batches: int) -> memoryview:
-    """It costs no memory until it is written."""
+    """Map a buffer for this many batches. It uses no memory until it is written."""
     return memoryview(mmap.mmap(-1, batches * BATCH_BYTES, mmap.MAP_PRIVATE))
 
 
@@ -82,7 +85,7 @@ def _submit(
 ) -> Future[R]:
     try:
         return pool.submit(work, batch, scratch)
-    except RuntimeError:  # no threads start once the interpreter is exiting
+    except RuntimeError:  # No thread can start once the interpreter is exiting.
         done: Future[R] = Future()
         done.set_result(work(batch, scratch))
         return done

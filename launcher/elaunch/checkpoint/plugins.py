@@ -1,6 +1,7 @@
-"""The frameworks' own key-value stores, through which ranks pass small messages.
+"""The interfaces through which the engine uses a framework without importing it.
 
-These carry no tensors and use no collective, so they cannot disturb the order of the job's own.
+Each framework's package has `objects.py`, which defines `PLUGIN`, and `arrays.py`, which is an
+`Adapter`. They are loaded by name, once the script imports the framework or a checkpoint needs it.
 """
 
 import functools
@@ -21,13 +22,14 @@ FRAMEWORKS: tuple[FrameworkName, ...] = ("torch", "jax")
 
 @dataclass(frozen=True)
 class Stateful:
-    """Any object with a state. Its own `load` judges whether a stored state fits."""
+    """How to get and set an object's state. The object's `load` checks whether a state fits."""
 
     state: Callable[[], Any]
     load: Callable[[Any], object]
-    # What to fill in place. With none, `load` gets new arrays: it may well clear its own first.
+    # Returns the arrays to fill in place. Without it, `load` gets new arrays, because the object
+    # may clear its own arrays before it reads the given ones.
     template: Callable[[], Any] | None = None
-    strict: bool = False  # the stored state must have just the template's arrays
+    strict: bool = False  # True if the stored state must have exactly the template's arrays.
     find_mismatch: Callable[[Node], str | None] = lambda stored: None
     optimizer: str = ""
     parameters: Sequence[Any] = ()
@@ -38,12 +40,18 @@ def has_state_dict(value: object) -> bool:
 
 
 class KVStore(Protocol):
+    """A framework's own key-value store, through which ranks pass small messages.
+
+    It carries no tensors and uses no collective, so it cannot disturb the order of the job's
+    collectives.
+    """
+
     def put(self, key: str, value: bytes) -> None: ...
     def wait(self, key: str, timeout: float) -> bytes: ...
     def remove(self, key: str) -> None: ...
 
     def claim(self, key: str, value: bytes) -> bytes:
-        """Put the value unless the key has one. Returns the one that stands."""
+        """Set the key unless it already has a value. Returns the value that the key then has."""
 
 
 def key_prefix() -> str:
@@ -53,21 +61,25 @@ def key_prefix() -> str:
 
 @dataclass(frozen=True)
 class Plugin:
-    """Each function returns None for a value that is not the framework's."""
+    """A framework's support for checkpoints.
+
+    Each function returns None for a value that does not belong to the framework.
+    """
 
     name: FrameworkName
     array_types: tuple[type, ...]
-    # This process's rank, the world size and the board, if it has joined the framework's group.
+    # Returns this process's rank, the world size and the store, if the process has joined a group.
     kv_store: Callable[[], tuple[int, int, KVStore] | None]
     stateful: Callable[[Any], Stateful | None]
-    # A container's children, and a function that builds the container from new ones.
+    # Returns a container's children, and a function that builds the container from new children.
     take_apart: Callable[[Any], tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None] = (
         lambda value: None
     )
     encode: Callable[[Any], ValueNode | None] = lambda value: None
-    decoders: Mapping[str, Callable[[str], Any]] = field(default_factory=dict)  # by a node's kind
-    # Makes a `snapshot.copying.Copier`. That reports to the function each wait that it imposes on
-    # the script's own code, in seconds.
+    # Keyed by node kind.
+    decoders: Mapping[str, Callable[[str], Any]] = field(default_factory=dict)
+    # Creates a `snapshots.copying.Copier`. The copier calls the given function with the seconds of
+    # each wait that it imposes on the script's own code.
     copier: Callable[[Callable[[float], None]], Any] | None = None
 
 

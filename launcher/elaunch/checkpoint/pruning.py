@@ -1,4 +1,4 @@
-"""Removing the checkpoints that a newer commit has made needless, and nothing else."""
+"""Removes the checkpoints that the retention policy no longer keeps, and nothing else."""
 
 import re
 from dataclasses import dataclass
@@ -29,8 +29,8 @@ class RetentionSettings(Protocol):
 @dataclass(frozen=True)
 class RetentionPolicy:
     newest: int = 3
-    every: int | None = None  # also the first checkpoint at or past each multiple of this step
-    best: str | None = None  # also the one with the best value of this metric
+    every: int | None = None  # Also keep the first checkpoint at or past each multiple of this.
+    best: str | None = None  # Also keep the checkpoint with the best value of this metric.
     best_is: Literal["min", "max"] = "min"
 
     @classmethod
@@ -48,7 +48,7 @@ def steps_to_keep(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int
     steps = sorted(metrics)
     kept = set(steps[-keep.newest :])
     if keep.every:
-        # A timed cadence rarely lands on a multiple, so each stretch keeps its first checkpoint.
+        # Timed saves rarely land on a multiple, so the first checkpoint of each interval is kept.
         firsts = {step // keep.every: step for step in reversed(steps) if step >= keep.every}
         kept.update(firsts.values())
     if keep.best:
@@ -59,15 +59,16 @@ def steps_to_keep(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int
 
 
 class Pruner:
-    """Remembers the manifests that it has read, so that each is read once."""
+    """Prunes a job's folder. It remembers the manifests that it has read, so each is read once."""
 
     def __init__(self, root: Folder, keep: RetentionPolicy) -> None:
         self._root = root
         self._keep = keep
-        self._checkpoints: dict[int, _CheckpointInfo | None] = {}  # None: not ours to remove
+        # None marks a folder that this job must not remove.
+        self._checkpoints: dict[int, _CheckpointInfo | None] = {}
 
     def prune(self, save_id: SaveId, step: int, stored: Manifest) -> None:
-        """Tidy up after `author` has committed `stored` at `step`."""
+        """Prune after the save `save_id` has committed `stored` at `step`."""
         fencing.require_newest(self._root, save_id.generation, save_id.attempt)
         self._checkpoints[step] = _info_of(stored)
         self._remove_leftovers(step, save_id)
@@ -79,7 +80,7 @@ class Pruner:
             s: info.metrics for s in present if s <= step and (info := self._checkpoints.get(s))
         }
         for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
-            # The manifest goes first: what is left after a crash is then a partial save.
+            # The manifest is removed first, so that a crash leaves what looks like a partial save.
             self._folder(old).remove(manifest.NAME)
             if info := self._checkpoints.pop(old):
                 for name in info.files:
@@ -87,7 +88,7 @@ class Pruner:
             self._remove_leftovers(old, save_id)
 
     def _inspect(self, step: int, save_id: SaveId) -> None:
-        if self._folder(step).is_link():  # to another run's checkpoint
+        if self._folder(step).is_link():  # The link points to another run's checkpoint.
             self._checkpoints[step] = None
             return
         if self._folder(step).size(manifest.NAME) is None:
@@ -101,7 +102,7 @@ class Pruner:
             self._remove_leftovers(step, save_id)
 
     def _remove_leftovers(self, step: int, save_id: SaveId) -> None:
-        """Remove what earlier saves left in a step's folder and its manifest does not name."""
+        """Remove the files of earlier saves that the step's manifest does not name."""
         folder, info = self._folder(step), self._checkpoints.get(step)
         for name in folder.entries():
             written_by = step_folders.save_id_of(name)

@@ -1,4 +1,4 @@
-"""Reading just the chunks that some blocks need, and checking each against its checksum."""
+"""Reads only the chunks that the given blocks need, and verifies each chunk's checksum."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ class _ReadChunk(NamedTuple):
 
 
 def open_checkpoint(folder: Folder) -> Manifest:
-    """The manifest, once the files are seen to be as long as it says."""
+    """Read the manifest, and check that each data file has the size that the manifest gives."""
     stored = manifest.read(folder)
     sizes = folder.entries()
     for name, file in stored.files.items():
@@ -50,7 +50,7 @@ def read_arrays(
 
 
 def verify(folder: Folder) -> Manifest:
-    """Check every byte of a checkpoint, keeping none."""
+    """Verify every byte of a checkpoint, without keeping the data."""
     stored = open_checkpoint(folder)
     chunks = [
         chunk
@@ -63,7 +63,7 @@ def verify(folder: Folder) -> Manifest:
 
 
 def stream_file(folder: Folder, stored: Manifest, name: str) -> Iterator[list[memoryview]]:
-    """A data file's bytes, in batches that have passed their checksums."""
+    """Yield a data file's bytes, in batches whose checksums have been verified."""
     chunks = [
         chunk
         for array, shards in stored.shards.items()
@@ -97,7 +97,7 @@ def _needed(stored: Manifest, name: str, blocks: Sequence[Block]) -> Iterator[_R
 def _chunks(
     stored: Manifest, name: str, shard: Shard, low: int, high: int, blocks: Sequence[Block]
 ) -> Iterator[_ReadChunk]:
-    """The chunks that hold elements `low` to `high` of a shard."""
+    """Yield the chunks that hold elements `low` to `high` of a shard."""
     item_size = stored.arrays[name].item_size
     stride, length = manifest.chunk_length(item_size), boxes.volume(shard.box)
     for number in range(low // stride, -(-high // stride)):

@@ -1,4 +1,4 @@
-"""Checking that what the ranks should hold alike is alike."""
+"""Checks that replicated state is the same on every rank, for both saves and snapshots."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
@@ -25,7 +25,7 @@ _MAX_LISTED = 8
 
 
 class TreeStructure(msgspec.Struct):
-    """All of an outline that must be the same on every rank."""
+    """The part of a flattened tree that must be the same on every rank."""
 
     tree: Node
     arrays: dict[str, ArrayInfo]
@@ -39,7 +39,7 @@ def structure_of(flat: FlatTree) -> TreeStructure:
 def require_same_structure(mine: TreeStructure, leaders: TreeStructure, rank: int) -> None:
     if msgspec.msgpack.encode(mine) == msgspec.msgpack.encode(leaders):
         return
-    # Compared by path, since the order of a dict's keys may differ without harm.
+    # The trees are compared by path, because the order of a dict's keys may differ harmlessly.
     ours, theirs = (
         set(_describe_leaves(mine.tree, "", mine)),
         set(_describe_leaves(leaders.tree, "", leaders)),
@@ -49,7 +49,7 @@ def require_same_structure(mine: TreeStructure, leaders: TreeStructure, rank: in
 
 
 def canonical_form(structure: TreeStructure) -> list[tuple[str, str]]:
-    """Equal for shapes that are the same."""
+    """Return a value that is equal for equal structures, whatever the order of their keys."""
     return sorted(_describe_leaves(structure.tree, "", structure))
 
 
@@ -92,7 +92,7 @@ def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
     more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
     return ReplicaMismatch(
         f"rank {rank} and rank {other} hold different values at {', '.join(listed[:_MAX_LISTED])}"
-        f"{more}, so nothing was stored. State is taken to be the same on every rank: wrap what "
+        f"{more}, so nothing was stored. State must be the same on every rank: wrap what "
         "differs by design in elaunch.PerRank(...)"
     )
 

@@ -1,4 +1,4 @@
-"""Saving: each rank writes its share, then the leader checks the parts and commits a manifest."""
+"""Saves a tree: each rank writes its pieces, then the leader checks them and commits a manifest."""
 
 import contextlib
 import itertools
@@ -53,8 +53,9 @@ def save_tree(
 ) -> int:
     """Write data files whose names start with `prefix`, and have the leader `commit` them.
 
-    The manifest that `commit` gets has no step or origin yet. Returns the bytes of data stored.
-    Before that, `vet` gets the non-finite arrays that each rank holds, and may refuse the save.
+    The manifest that `commit` gets has no step or origin yet. Before the commit, `check_finite`
+    gets each rank's non-finite arrays, and may raise to refuse the save. Returns the number of
+    bytes stored.
     """
     on_devices = group.size > 1 and _compare_structures(flat, group)
     committing = False
@@ -76,7 +77,7 @@ def save_tree(
             int,
         )
     except Exception:
-        # A commit that reported a failure may still have landed, so then its data stays.
+        # A commit that reported a failure may still have taken effect, so its data is kept.
         if group.leads and not committing:
             with contextlib.suppress(CheckpointError):
                 discard(folder, prefix)
@@ -86,7 +87,7 @@ def save_tree(
 def commit_step(
     root: Folder, pruner: Pruner, save_id: step_folders.SaveId, stored: Manifest
 ) -> str | None:
-    """Commit and prune. Returns a warning, if there is one."""
+    """Commit a job's step and prune older ones. Returns a warning, if there is one."""
     assert stored.step is not None
     folder = root / step_folders.step_name(stored.step)
     committed = step_folders.commit(root, save_id, stored.step, stored)
@@ -95,15 +96,15 @@ def commit_step(
             pruner.prune(save_id, stored.step, stored)
             return None
         discard_files(folder, stored.files)
-        reader.open_checkpoint(folder)  # if it is damaged, a restart sets it aside
-        return f"{folder} was there already, and stays"
+        reader.open_checkpoint(folder)  # If this one is damaged, a restart sets it aside.
+        return f"{folder} already holds a checkpoint, which is kept"
     except errors.StorageError as error:
         return f"old checkpoint files were not removed: {error}"
 
 
 @pipeline.gc_paused()
 def scan_non_finite(flat: FlatTree, group: Group) -> NonFiniteArrays:
-    """What a save would find on this rank. Nothing is written."""
+    """Return the non-finite arrays that a save would find on this rank, but write nothing."""
     plan = write_plan.plan_writes(flat.leaves, group.rank, group.size)
     summarized, others = _split_by_device_support([*plan.mine, *plan.replicas])
     non_finite = device_digests.scan_non_finite(summarized)
@@ -141,7 +142,7 @@ def _compare_structures(flat: FlatTree, group: Group) -> bool:
 
 
 def _split_by_device_support(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
-    """Those that their devices can summarize, and those that must be read."""
+    """Split the pieces into those that their devices can summarize and those that must be read."""
     summarized = [piece for piece in pieces if device_digests.can_summarize(piece)]
     return summarized, [piece for piece in pieces if not device_digests.can_summarize(piece)]
 
@@ -172,7 +173,10 @@ def _write_part(
 
 
 def merge(structure: replicas.TreeStructure, extras: Node, parts: list[RankPart]) -> Manifest:
-    """`shape` and `extras` are the first rank's. Their per-rank nodes are filled in."""
+    """Merge the ranks' parts into one manifest.
+
+    `structure` and `extras` come from the first rank. Their per-rank nodes are filled in place.
+    """
     _require_same_replicas(parts)
     arrays = dict(structure.arrays)
     for part in parts:

@@ -1,4 +1,4 @@
-"""A job's folder of step checkpoints: their names, and how one is committed or set aside."""
+"""Names, lists, commits and sets aside the step checkpoints in a job's folder."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class FinishMarker(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, order=True)
 class SaveId:
-    """One save of one attempt. It is in every data file's name, so no two saves share a file."""
+    """Identifies one save. Every data file's name contains it, so no two saves share a file."""
 
     generation: int
     attempt: int
@@ -56,7 +56,7 @@ def is_job_folder(folder: Folder) -> bool:
 
 
 def step_folders(root: Folder) -> list[int]:
-    """The steps that have a folder, committed or not, oldest first."""
+    """Return the steps that have a folder, committed or not, oldest first."""
     return sorted(int(match[1]) for name in root.entries() if (match := _STEP.fullmatch(name)))
 
 
@@ -66,7 +66,7 @@ def committed_steps(root: Folder) -> list[int]:
 
 
 def newest_manifest(root: Folder) -> Manifest | None:
-    """The newest manifest that can be read. Its data is not checked."""
+    """Return the newest manifest that can be read. The checkpoint's data is not verified."""
     for step in reversed(committed_steps(root)):
         try:
             return manifest.read(root / step_name(step))
@@ -76,7 +76,7 @@ def newest_manifest(root: Folder) -> Manifest | None:
 
 
 def commit(root: Folder, save_id: SaveId, step: int, stored: Manifest) -> bool:
-    """Make a step's files a checkpoint. False if the step has one already; that one stays."""
+    """Publish a step's manifest. Returns False if the step already has one, which is kept."""
     fencing.require_newest(root, save_id.generation, save_id.attempt)
     return (root / step_name(step)).create(manifest.NAME, manifest.encode(stored))
 
@@ -91,7 +91,7 @@ def read_finish_marker(folder: Folder) -> FinishMarker | None:
     try:
         return msgspec.json.decode(encoded, type=FinishMarker)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return FinishMarker(None)  # its presence is the main fact
+        return FinishMarker(None)  # The file's presence matters more than its content.
 
 
 def set_aside_damaged(root: Folder, checkpoint: Folder) -> Folder:
@@ -106,7 +106,7 @@ def set_aside_damaged(root: Folder, checkpoint: Folder) -> Folder:
 def set_aside_all(root: Folder, generation: int) -> Folder:
     """Move every step out of the way of a new run. Nothing is deleted."""
     destination = root / SET_ASIDE / f"{generation:08d}"
-    # Oldest first: if this is cut short, what remains still resumes from the right step.
+    # The oldest steps move first, so that an interrupted move still resumes from the right step.
     for step in step_folders(root):
         (root / step_name(step)).move(destination / step_name(step))
     return destination

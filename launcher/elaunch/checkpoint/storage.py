@@ -1,4 +1,4 @@
-"""Folders on any fsspec store, with the few operations that checkpoints need."""
+"""Folders on a local file system or any fsspec store, with the operations that checkpoints need."""
 
 import contextlib
 import errno
@@ -34,6 +34,8 @@ _NO_SUPPORT = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 
 
 class Store(Protocol):
+    """The operations of one kind of storage. `Folder` adds retries and uniform errors."""
+
     def entries(self, path: str) -> dict[str, int | None]: ...
     def size(self, path: str) -> int | None: ...
     def is_link(self, path: str) -> bool: ...
@@ -47,14 +49,16 @@ class Store(Protocol):
 
 
 class _SourceFailed(Exception):
-    """Carries an error of the data's source past the retries, which are for the store's."""
+    """Wraps an error of the data's source, so that it is not retried like an error of the store."""
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder whose operations are retried, and raise StorageError if they keep failing."""
+
     store: Store
     path: str
-    url: str  # for messages: it holds no credentials
+    url: str  # For messages. It holds no credentials.
 
     def __str__(self) -> str:
         return self.url
@@ -67,11 +71,11 @@ class Folder:
         return self.url.rstrip("/").rpartition("/")[2]
 
     def entries(self) -> dict[str, int | None]:
-        """Each file's size, and None for each folder. A missing folder is empty."""
+        """Return each file's size, and None for each subfolder. A missing folder is empty."""
         return self._retry("list", "", lambda: self.store.entries(self.path))
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """Return None if there is no such file."""
         return self._retry("look up", name, lambda: self.store.size(self._at(name)))
 
     def is_link(self) -> bool:
@@ -98,13 +102,13 @@ class Folder:
         self._retry("write", name, lambda: self.store.write(self._at(name), batches()))
 
     def create(self, name: str, data: bytes) -> bool:
-        """Publish a file whole or not at all. False if someone else's is already there."""
+        """Create a file atomically. Returns False if another writer's file is already there."""
 
         def attempt() -> bool:
             try:
                 self.store.publish(self._at(name), data, replace=False)
             except FileExistsError:
-                # It may be ours, from a try whose answer was lost.
+                # The file may be our own, from an earlier try whose response was lost.
                 return self.store.read(self._at(name)) == data
             return True
 
@@ -132,7 +136,7 @@ class Folder:
                 return action()
             except _SourceFailed as carrier:
                 raise carrier.__cause__ or carrier from None
-            # Back ends raise their own clients' errors, which share no base but Exception.
+            # Back ends raise their clients' errors, whose only common base is Exception.
             except Exception as error:
                 if verb == "read" and isinstance(error, FileNotFoundError | EOFError):
                     raise DamagedCheckpoint(f"{name} is missing or cut short") from None
@@ -140,7 +144,7 @@ class Folder:
                 if pause is None:
                     reason = getattr(error, "strerror", None) or str(error) or repr(error)
                     where = self / name if name else self
-                    # No chained cause: its text may hold credentials.
+                    # The cause is not chained, because its text may hold credentials.
                     raise StorageError(redact(f"cannot {verb} {where}: {reason}")) from None
                 time.sleep(pause)
 
@@ -155,7 +159,7 @@ def is_local(url: str) -> bool:
 
 
 def open_folder(url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Folder:
-    """A folder from a path or an fsspec URL. Nothing is read or created yet."""
+    """Open a folder at a path or an fsspec URL. Nothing is read or created yet."""
     url = os.fspath(url)
     if is_local(url):
         return Folder(LocalStore(), os.path.abspath(os.path.expanduser(url)), url)
@@ -175,6 +179,11 @@ def open_folder(url: str | os.PathLike[str], options: Mapping[str, Any] | None =
 
 
 class LocalStore:
+    """Local and shared file systems.
+
+    It uses system calls that fsspec does not offer: fsync, atomic publication and vectored I/O.
+    """
+
     def entries(self, path: str) -> dict[str, int | None]:
         try:
             return {name: self.size(f"{path}/{name}") for name in os.listdir(path)}
@@ -239,7 +248,7 @@ def transfer(
     buffers: Sequence[memoryview],
     offset: int,
 ) -> int:
-    """Read or write all of the buffers, through short counts. Returns the offset after them."""
+    """Read or write all buffers, continuing after short transfers. Returns the end offset."""
     rest = [buffer for buffer in buffers if buffer.nbytes]
     while rest:
         moved = call(descriptor, rest, offset)
@@ -257,13 +266,14 @@ def transfer(
 
 
 def _link(draft: str, path: str) -> None:
-    """Give the draft its name, unless that is taken."""
+    """Give the draft its final name, unless that name is taken."""
     try:
         os.link(draft, path)
     except OSError as error:
         if error.errno not in _NO_SUPPORT:
             raise
-        # Some FUSE mounts have no hard links. This is still atomic, but two creators could race.
+        # Some FUSE mounts have no hard links. A rename is still atomic, but two creators could
+        # race.
         if os.path.exists(path):
             raise FileExistsError(path) from None
         os.rename(draft, path)
@@ -293,6 +303,8 @@ def _sync_folder(path: str) -> None:
 
 
 class RemoteStore:
+    """Object stores and all other fsspec back ends."""
+
     def __init__(self, filesystem: Any) -> None:
         self._fs = filesystem
         # The asynchronous back ends are object stores, where the calls for folders act on buckets.
@@ -324,7 +336,8 @@ class RemoteStore:
         size = sum(buffer.nbytes for buffer in buffers)
         data = memoryview(self._fs.cat_file(path, start=offset, end=offset + size))
         if data.nbytes != size:
-            # Sizes were checked before reading, so this is the transfer's fault, not damage.
+            # The sizes were checked before reading, so the transfer failed. The file is not
+            # damaged.
             raise ConnectionError(f"asked for {size} bytes and got {data.nbytes}")
         for buffer in buffers:
             buffer[:], data = data[: buffer.nbytes], data[buffer.nbytes :]
@@ -367,9 +380,9 @@ class RemoteStore:
                 self._fs.rmdir(path)
 
     def move(self, path: str, destination: str) -> None:
-        """Copy all, then remove all: a move that is cut short loses nothing."""
+        """Copy all files before removing any, so that an interrupted move loses nothing."""
         names = [name for name, size in self.entries(path).items() if size is not None]
-        # The manifest arrives last and leaves first, so neither folder looks whole when it is not.
+        # The manifest is copied last and removed first, so no incomplete folder looks complete.
         names.sort(key=lambda name: name.endswith(".json"))
         for name in names:
             self._make_parent(f"{destination}/{name}")

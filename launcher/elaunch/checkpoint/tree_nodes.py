@@ -1,4 +1,7 @@
-"""Wrappers that say which ranks own a part of the state."""
+"""The nodes of a stored tree, and the wrappers that mark parts of a live tree.
+
+JSON scalars are stored as themselves, and everything else as a tagged node.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,11 @@ class _Tagged(Struct, frozen=True, omit_defaults=True, tag_field="type"):
 
 
 class ArrayNode(_Tagged, frozen=True, tag="array"):
-    name: str  # a key of the manifest's `arrays`; tied tensors share one
+    name: str  # A key of the manifest's `arrays`. Tied tensors share one name.
 
 
 class ValueNode(_Tagged, frozen=True, tag="value"):
-    """A scalar that JSON lacks, spelled as text."""
+    """A scalar that JSON cannot represent, encoded as text."""
 
     kind: str
     text: str
@@ -39,25 +42,25 @@ class ItemsNode(_Tagged, frozen=True, tag="items"):
 class KeyedNode(_Tagged, frozen=True, tag="keyed"):
     kind: KeyedKind
     items: list[tuple[Node, Node]]
-    name: str = ""  # the class, for people to read; it is never imported
+    name: str = ""  # The class name, for people to read. The class is never imported.
 
 
 class Parameter(Struct, omit_defaults=True):
-    """What an optimizer's state belongs to. torch itself goes by position alone."""
+    """The parameter that an optimizer's state belongs to. torch matches them only by position."""
 
     shape: tuple[int, ...]
-    array: str | None = None  # its name, if the tree holds it too
+    array: str | None = None  # The array's name, if the tree also holds the parameter.
 
 
 class ObjectNode(_Tagged, frozen=True, tag="object"):
     state: Node
-    optimizer: str = ""  # the class, which is compared and never imported
+    optimizer: str = ""  # The class name, which is compared. The class is never imported.
     parameters: tuple[Parameter, ...] = ()
 
 
 class PerRankNode(_Tagged, frozen=True, tag="per_rank"):
     ranks: list[Node]
-    buffer: bool = False  # a module's buffer: rank 0's copy serves at another world size
+    buffer: bool = False  # True for a module's buffer. Another world size loads rank 0's copy.
 
 
 Node: TypeAlias = (
@@ -77,7 +80,7 @@ BRANCHES = (ItemsNode, KeyedNode, ObjectNode, PerRankNode)
 
 
 def label(key: Node) -> str:
-    """A stored key as it appears in a path."""
+    """Return a stored key as it appears in a path."""
     match key:
         case ValueNode():
             return key.text
@@ -91,7 +94,7 @@ def join(path: str, key: object) -> str:
 
 
 def per_rank_nodes(node: Node) -> Iterator[PerRankNode]:
-    """In the order of the tree."""
+    """Yield the per-rank nodes in tree order."""
     match node:
         case PerRankNode():
             yield node
@@ -105,7 +108,7 @@ def per_rank_nodes(node: Node) -> Iterator[PerRankNode]:
 
 
 def children(node: Node) -> Iterator[tuple[str, Node]]:
-    """The labelled children of a node. An object is transparent: it has its state's children."""
+    """Yield a node's children with their labels. An object has the children of its state."""
     match node:
         case KeyedNode():
             yield from ((label(key), child) for key, child in node.items)
@@ -119,8 +122,8 @@ def children(node: Node) -> Iterator[tuple[str, Node]]:
 class PerRank(Generic[T]):
     """Marks state that differs by rank, such as a streaming loader.
 
-    Restoring sets `value`. Another world size is refused, unless `reset` is true:
-    then `value` is left as it is.
+    A restore sets `value`. A restore at another world size is refused unless `reset` is true, in
+    which case `value` is left unchanged.
     """
 
     value: T
@@ -129,7 +132,7 @@ class PerRank(Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class ModuleBuffer:
-    """A module's buffer: stored from rank 0, as DDP broadcasts it, or else by rank."""
+    """A module's buffer. Unless `by_rank` is set, rank 0's copy is stored, as DDP broadcasts it."""
 
     value: Any
     by_rank: bool
@@ -137,7 +140,7 @@ class ModuleBuffer:
 
 @dataclass(frozen=True, eq=False)
 class LaidOutLike:
-    """In a template: arrays missing from `value` are laid out like `array` if they match it."""
+    """In a template, makes arrays missing from `value` take the layout of `array` if they match."""
 
     value: Any
     array: Any

@@ -1,4 +1,4 @@
-"""Scalars that JSON lacks, as text. Decoding looks kinds up in a fixed table."""
+"""Encodes as text the scalars that JSON cannot represent. Decoding uses only a fixed table."""
 
 import base64
 import datetime
@@ -21,7 +21,7 @@ class NotAValue(Exception):
 
 
 def is_plain_json(value: Any) -> bool:
-    """A quick test for most of the values that `encode` leaves as they are."""
+    """A fast test that is true for most of the values that `encode` leaves unchanged."""
     kind = type(value)
     if kind is str:
         return bool(value.isascii())
@@ -31,11 +31,12 @@ def is_plain_json(value: Any) -> bool:
 
 
 def encode(value: Any) -> Node:
-    """The node of a scalar. Raises NotAValue for anything else."""
+    """Return the node for a scalar. Raises NotAValue for any other value."""
     match value:
         case None | bool():
             return value
-        case np.generic() if value.itemsize:  # before float and str, which some of these are too
+        # This comes first, as some NumPy scalars are also a float or a str.
+        case np.generic() if value.itemsize:
             return ValueNode("numpy", f"{dtype_name(value.dtype)} {_base64(value.tobytes())}")
         case enum.Enum():
             return encode(value.value)

@@ -1,4 +1,4 @@
-"""Which rank writes which piece. Every holder of a piece reaches the same answer by itself."""
+"""Decides which rank writes which piece. Each rank computes the same plan without communicating."""
 
 import heapq
 from dataclasses import dataclass
@@ -9,12 +9,10 @@ from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.flatten import Leaf
 from elaunch.checkpoint.manifest import ArrayInfo
 
-SPLIT_BYTES = 32 << 20  # a replicated block is shared out in pieces no smaller than this
+SPLIT_BYTES = 32 << 20  # A replicated block is divided into pieces no smaller than this.
 MAX_FILE_BYTES = 64 << 30
 
-_BlocksByHolders = dict[
-    tuple[int, ...], list[tuple[str, ArrayInfo, Block]]
-]  # by the ranks that hold them
+_BlocksByHolders = dict[tuple[int, ...], list[tuple[str, ArrayInfo, Block]]]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,22 +29,25 @@ class Piece:
 
 @dataclass(frozen=True)
 class WritePlan:
-    mine: list[Piece]  # to write
-    replicas: list[Piece]  # held here, written by another rank
-    shared: list[Piece]  # those of `mine` that other ranks hold too
+    """The pieces that one rank holds, by who writes them."""
+
+    mine: list[Piece]  # This rank writes these.
+    replicas: list[Piece]  # This rank holds these, but another rank writes them.
+    shared: list[Piece]  # The pieces of `mine` that other ranks hold too.
 
 
 def plan_writes(leaves: dict[str, Leaf], rank: int, world_size: int) -> WritePlan:
-    """In a world of one, this process writes all that it holds."""
+    """Plan a direct save. With a world size of one, this process writes all that it holds."""
     return _assign(_blocks_by_holders(leaves, rank, world_size), rank)
 
 
 def plan_node_writes(
     leaves: dict[str, Leaf], rank: int, world_size: int, per_node: int
 ) -> tuple[WritePlan, WritePlan]:
-    """Of what all of several nodes hold alike, and of the rest.
+    """Plan a snapshot. Returns a plan for the data that every node holds, and one for the rest.
 
-    Each node shares the first out among its own ranks, and comes to the same files as any other.
+    Each node divides the common data among its own ranks, so every node produces the same files. A
+    job on a single node has no common data.
     """
     common: _BlocksByHolders = {}
     rest: _BlocksByHolders = {}
@@ -58,7 +59,7 @@ def plan_node_writes(
         else:
             rest[holders] = blocks
     common_plan = _assign(common, rank)
-    common_plan.mine.sort(key=lambda piece: (piece.array, piece.box))  # a dict's order may differ
+    common_plan.mine.sort(key=lambda piece: (piece.array, piece.box))  # A dict's order may differ.
     return common_plan, _assign(rest, rank)
 
 
@@ -69,7 +70,7 @@ def _blocks_by_holders(leaves: dict[str, Leaf], rank: int, world_size: int) -> _
         for block in leaf.blocks:
             holders = (block.holders or everyone) if leaf.owner is None else (leaf.owner,)
             holders = holders if world_size > 1 else (rank,)
-            # A rank's empty shard of an array that is not empty needs no place in any file.
+            # An empty shard of a non-empty array is not written to any file.
             if rank in holders and (boxes.volume(block.box) or not leaf.info.size):
                 held.setdefault(holders, []).append((name, leaf.info, block))
     return held
@@ -94,7 +95,8 @@ def _assign(held: _BlocksByHolders, rank: int) -> WritePlan:
 def into_files(pieces: list[Piece]) -> list[list[Piece]]:
     files: list[list[Piece]] = []
     space_left = 0
-    # The widest elements go first: safetensors allows no padding, and this keeps all aligned.
+    # The widest elements go first. That keeps every tensor aligned, as safetensors allows no
+    # padding.
     for piece in sorted(pieces, key=lambda piece: -(piece.item_size & -piece.item_size)):
         if not files or piece.size > space_left:
             files.append([])

@@ -1,4 +1,4 @@
-"""Streaming pieces into safetensors files, a chunk at a time."""
+"""Builds safetensors files chunk by chunk: their headers, their checksums and the scan for NaN."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -148,7 +148,7 @@ def _manifest_entries(
 def encode_header(
     tensors: Iterable[tuple[str, str, tuple[int, ...], int]], metadata: dict[str, str]
 ) -> bytes:
-    """The header for tensors, as (name, dtype, shape, bytes), that follow it in this order."""
+    """Encode the header for tensors that are given as (name, dtype, shape, bytes) in file order."""
     entries: dict[str, object] = {"__metadata__": metadata}
     offset = 0
     for name, dtype, shape, size in tensors:

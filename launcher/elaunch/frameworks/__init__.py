@@ -1,4 +1,4 @@
-"""All that elaunch knows of torch and JAX.
+"""All of elaunch's code for torch and JAX.
 
 The rest of the code reaches a framework through `Framework`, and the checkpoint engine through
 `checkpoint.plugins`. Nothing imports a framework before the script does.

@@ -1,4 +1,4 @@
-"""Keeping a rank from training on the CPU in place of an accelerator that has failed."""
+"""Stops a rank from training on the CPU when its accelerator has failed."""
 
 import os
 from typing import TYPE_CHECKING
@@ -14,32 +14,34 @@ if TYPE_CHECKING:
 
 
 class TooFewDevices(DeviceError, UsageError):
-    """Bad usage, unless a node of the job has had enough of them. Only the policy knows that."""
+    """A usage error, unless a node of the job has had enough devices. The policy decides that."""
 
 
 def report_use(link: RankLink, framework: str) -> None:
-    """Once all nodes have said this, later attempts are held to it."""
+    """Report that an accelerator is in use. Once all nodes have, later attempts must use one."""
     link.send(AcceleratorStarted(framework))
 
 
 def check_fallback(
     link: RankLink, framework: str, built_for: list[str], strict: bool, reason: str = ""
 ) -> None:
-    """The framework has found only the CPU. `built_for` names the accelerators that it could use.
+    """Warn or raise when the framework has found only the CPU.
 
-    It is `strict` where elaunch chooses the device. An unchanged script may be meant for the CPU,
-    so it is stopped only if an earlier attempt has shown otherwise.
+    `built_for` names the accelerators that the framework could use.
+
+    `strict` is true where elaunch chooses the device. An unchanged script may be meant for the CPU,
+    so it is stopped only if an earlier attempt ran on an accelerator.
     """
     was_accelerated = framework in os.environ.get(ACCELERATED_VARIABLE, "").split(",")
     if not built_for and not was_accelerated:
         return
-    from elaunch.system import accelerators  # not in every rank: NVML's bindings load slowly
+    from elaunch.system import accelerators  # NVML's bindings load slowly, so import them late.
 
     kinds = [accelerators.named(name) for name in built_for]
     wanted = [kind for kind in kinds if not kind.is_hidden(os.environ)]
     text = f"{framework} finds only the CPU" + (f" ({reason})" if reason else "")
     found = {kind: evidence for kind in wanted if (evidence := _evidence_of(kind))}
-    # A script that hides the devices from one of its own programs means to.
+    # If a script hides the devices from one of its own programs, that is deliberate.
     if was_accelerated and (strict or wanted or not kinds):
         evidence = "; ".join(["an earlier attempt ran on an accelerator", *found.values()])
         raise DeviceError(f"{text}, but {evidence}")
@@ -49,12 +51,12 @@ def check_fallback(
             raise DeviceError(f"{text}, but {found[kind]}. {advice}")
         if kind in found:
             link.warn_once(f"{text}, but {found[kind]}. {advice}")
-        elif on_bus := kind.on_bus():  # as well in a container that was given none of them
+        elif on_bus := kind.on_bus():  # This also happens in a container that was given no device.
             link.warn_once(f"{text}: no driver shows the {count(on_bus, kind.label)}. {advice}")
 
 
 def _evidence_of(kind: "Accelerator") -> str | None:
-    """What shows that this rank should have had such a device."""
+    """Describe the evidence that this rank should have had such a device, if there is any."""
     try:
         if not (present := kind.devices()):
             return None
@@ -68,7 +70,7 @@ def _evidence_of(kind: "Accelerator") -> str | None:
 
 
 def missing_gpu(name: str, local_rank: int, gpus: int) -> DeviceError:
-    """The error for a local rank that is past the last of so many GPUs."""
+    """Return the error for a local rank that has no GPU, because there are only `gpus` of them."""
     from elaunch.system import accelerators
 
     kind = accelerators.named(name)

@@ -1,4 +1,4 @@
-"""Running code of ours when the script imports a module, and changing what it imported."""
+"""Runs hooks when the script imports a module, and replaces functions that it has imported."""
 
 import functools
 import importlib.abc
@@ -9,13 +9,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias
 
-Hook: TypeAlias = tuple[str, Callable[[ModuleType], object]]  # with the name of its module
+Hook: TypeAlias = tuple[str, Callable[[ModuleType], object]]  # A module's name, and its hook.
 
 _REPLACED = ("init_process_group", "new_group", "initialize")
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls hooks once their module has been imported. Importing stays the script's decision."""
+    """Calls hooks after their module is imported. It never imports a module by itself."""
 
     def __init__(self, hooks: dict[str, list[Callable[[ModuleType], object]]]) -> None:
         self._hooks = hooks
@@ -27,7 +27,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._hooks[name] = hooks  # the caller may only be asking whether it is installed
+            self._hooks[name] = hooks  # The caller may only be checking that it is installed.
         if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             return spec
         execute = spec.loader.exec_module
@@ -42,7 +42,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def replace_everywhere(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-    """Also in the modules that have imported the function by its name."""
+    """Replace a function in its own module, and in every module that has imported it by name."""
     name = original.__name__
     for names in _namespaces_with(name, len(sys.modules)):
         if names.get(name) is original:
@@ -50,15 +50,15 @@ def replace_everywhere(original: Callable[..., Any], replacement: Callable[..., 
 
 
 def prepare_replacements() -> None:
-    """For a template: after a fork, this search would copy a page for each module."""
+    """Search the modules in a template. After a fork, the search would copy a page per module."""
     for name in _REPLACED:
         _namespaces_with(name, len(sys.modules))
 
 
 @functools.lru_cache(maxsize=len(_REPLACED))
 def _namespaces_with(name: str, modules: int) -> list[dict[str, Any]]:
-    """The answer stands while the number of `modules` does."""
-    # Not `vars`, which would load a lazy module.
+    """Return the namespaces that define `name`. The cache is valid until `modules` changes."""
+    # `vars` would load a lazy module.
     namespaces = (
         object.__getattribute__(module, "__dict__")
         for module in list(sys.modules.values())
@@ -68,13 +68,14 @@ def _namespaces_with(name: str, modules: int) -> list[dict[str, Any]]:
 
 
 def after_imports(hooks: list[Hook]) -> None:
-    """In a warm rank, some of the modules are there already."""
+    """Run each hook when its module is imported, or now if it already is, as in a warm rank."""
     pending: dict[str, list[Callable[[ModuleType], object]]] = {}
     for name, hook in hooks:
         if module := sys.modules.get(name):
             hook(module)
         else:
             pending.setdefault(name, []).append(hook)
-    # Just before the finders of files: one that only watches imports must still see them all.
+    # This goes just before the standard finders, so that a finder that only records imports still
+    # sees all of them.
     place = sys.meta_path.index(importlib.machinery.BuiltinImporter)
     sys.meta_path.insert(place, _AfterImport(pending))

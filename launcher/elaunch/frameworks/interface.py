@@ -1,4 +1,4 @@
-"""What a rank asks of a framework, and what the framework's code may ask of the rank."""
+"""The interfaces between a rank and a framework's code, in both directions."""
 
 import abc
 import contextlib
@@ -17,16 +17,18 @@ from elaunch.system.status_page import StatusPage
 
 @dataclass(frozen=True)
 class FrameworkBuild:
+    """An installed framework, and the devices that it finds."""
+
     version: str
-    libraries: tuple[str, ...]  # each with its version
-    cuda: int | None  # the major version that it was built for
+    libraries: tuple[str, ...]  # Each name includes its version.
+    cuda: int | None  # The major CUDA version that it was built for.
     gpus: int = 0
     tpus: int = 0
     rocm: bool = False
 
 
 class RankLink(Protocol):
-    """A rank's connection to its agent. With no launcher, `seat` is None."""
+    """A rank's connection to its agent. Without a launcher, `rank_context` is None."""
 
     @property
     def page(self) -> StatusPage: ...
@@ -41,44 +43,47 @@ class RankLink(Protocol):
 
 
 class Sensor(Protocol):
-    """The probe's thread calls these while the script runs."""
+    """Observes a framework. The probe's thread calls these methods while the script runs."""
 
     def poll(self) -> bool:
-        """Bring the page up to date, and say whether the rank waits in a collective."""
+        """Update the status page, and return whether the rank is waiting in a collective."""
 
     def collectives(self) -> tuple[Collective | None, Collective | None]:
-        """The oldest that is unfinished, and the newest."""
+        """Return the oldest unfinished collective and the newest collective."""
 
     def versions(self) -> dict[str, str]: ...
     def settings(self) -> dict[str, str]: ...
 
 
 class Framework(abc.ABC):
-    """A method that is not abstract has the default that suits a framework without the feature.
+    """What a rank needs from a framework.
 
-    Only `variables`, the hooks and `join` may be called before the framework is imported.
+    A method that is not abstract has a default that suits a framework without the feature.
+
+    Only `variables`, the hooks, `join` and `inspect_build` may be called before the framework is
+    imported.
     """
 
     name: str
     private_apis: tuple[PrivateApi, ...]
     device_test: str  # Python code that a user can run to see which devices the framework finds
-    # It has no optimizer step to count, so each compiled call stands for a step.
+    # True if the framework has no optimizer step to count, so each compiled call counts as a step.
     calls_are_steps = False
 
     # Starting and ending a rank
 
     @abc.abstractmethod
     def variables(self, compile_cache: str | None) -> dict[str, str]:
-        """Defaults for a rank's environment, which the framework reads as it is imported."""
+        """Return defaults for the environment variables that the framework reads on import."""
 
     @abc.abstractmethod
     def hooks(
         self, link: RankLink, timeouts: TimeoutConfig, add_sensor: Callable[[Sensor], None]
     ) -> list[Hook]:
-        """What to do when a script imports the framework's modules, even an unchanged script."""
+        """Return the hooks to run when a script, even an unchanged one, imports the framework."""
 
     def build_hooks(self) -> list[Hook]:
-        """Those of `hooks` that a template needs too, since a library may compile as it loads."""
+        """Return the hooks that a template needs too, since a library may compile on import."""
         return []
 
     def make_resumable(self) -> None:
@@ -100,11 +105,11 @@ class Framework(abc.ABC):
     # Warm starts
 
     def fork_hazard(self) -> str | None:
-        """What an import has done that rules out forking ranks from this process."""
+        """Describe what an import has done that makes it unsafe to fork ranks, if anything."""
         return None
 
     def is_seeded(self) -> bool:
-        """Whether somebody has chosen the seed of the global generator."""
+        """Whether the global generator has been seeded explicitly."""
         return False
 
     def reseed(self) -> None:
@@ -114,7 +119,7 @@ class Framework(abc.ABC):
     # State
 
     def rng_state(self) -> dict[str, Any]:
-        """That of the global generators, as NumPy arrays, so that reading it needs no framework."""
+        """Return the RNG state as NumPy arrays, so that reading it needs no framework."""
         return {}
 
     def set_rng_state(self, state: dict[str, Any]) -> None:
@@ -125,29 +130,29 @@ class Framework(abc.ABC):
         return None
 
     def immutable_arrays(self, state: Any) -> Iterator[Any]:
-        """The tree's arrays that a step replaces, and does not change in place."""
+        """Yield the tree's arrays that a step replaces instead of changing them in place."""
         return iter(())
 
     def was_donated(self, state: Any) -> bool:
-        """Whether a later step has used up some of the tree's arrays."""
+        """Whether some of the tree's arrays have been donated to a later step."""
         return False
 
     @abc.abstractmethod
     def wait_for_devices(self, state: Any) -> None: ...
 
-    # Metrics. Each of these passes over a value that is not the framework's own.
+    # Metrics. Each method ignores a value that does not belong to the framework.
 
     @abc.abstractmethod
     def local_scalar(self, value: Any) -> Any:
-        """This rank's copy. Reducing it would be a collective, and only one rank reads metrics."""
+        """Return this rank's copy. A reduction is a collective, but only one rank reads metrics."""
 
     def keep_scalar(self, value: Any) -> Any:
-        """The value in a form that is cheap to hold on to. It does not wait for a device."""
+        """Return the value in a form that is cheap to keep, without waiting for a device."""
         return value
 
     @abc.abstractmethod
     def fetch_scalar(self, value: Any) -> tuple[Any, Callable[[], bool]] | None:
-        """Start to bring a value to the host. Returns it, and a test of whether it has arrived."""
+        """Start copying a value to the host. Returns it, and a test of whether it has arrived."""
 
     # `elaunch doctor`
 
@@ -157,5 +162,5 @@ class Framework(abc.ABC):
 
 
 def fingerprint(data: bytes) -> str:
-    """For what should be alike in all ranks, and is too long to send."""
+    """Return a short hash of data that should be the same on all ranks but is too long to send."""
     return "#" + hashlib.blake2b(data, digest_size=4).hexdigest()

@@ -1,7 +1,7 @@
-"""Attaching to the frameworks' private APIs, and recording whether each one attached.
+"""Attaches to the frameworks' private APIs, and records whether each one worked.
 
-Each framework lists the APIs that elaunch patches or relies on, in its own `private_apis.py`. A
-missing one never fails a job. It costs what its entry says, and the launch warns of that once.
+Each framework's `private_apis.py` lists the APIs that elaunch patches or relies on. A missing API
+never fails a job. The job loses the feature that the entry names, and the launch warns once.
 """
 
 import functools
@@ -18,19 +18,20 @@ from elaunch.frameworks.imports import Hook
 @dataclass(frozen=True)
 class PrivateApi:
     name: str
-    module: str  # it matters only to a script that imports this
-    needs: tuple[str, ...]  # attributes of that module, or `other.module:attribute`
-    without: str  # what a job loses
-    patched: bool = False  # otherwise it is only called or read
-    since: tuple[int, ...] = ()  # the first version that has it, if some supported ones do not
-    applies: Callable[[], bool] = lambda: True  # false on a build or a version that has no need
+    module: str  # The API matters only to a script that imports this module.
+    needs: tuple[str, ...]  # Attributes of that module, or `other.module:attribute`.
+    without: str  # What a job loses if the API is missing.
+    patched: bool = False  # False if the API is only called or read.
+    since: tuple[int, ...] = ()  # The first version that has it, if some supported ones do not.
+    # False if this build or version does not need the API.
+    applies: Callable[[], bool] = lambda: True
 
     @property
     def framework(self) -> str:
         return self.module.partition(".")[0]
 
 
-_problems: dict[PrivateApi, str | None] = {}  # of those that were tried; None if it attached
+_problems: dict[PrivateApi, str | None] = {}  # For each API that was tried. None if it worked.
 _listeners: list[Callable[[str], None]] = []
 
 
@@ -68,7 +69,7 @@ def warn_through(warn: Callable[[str], None]) -> None:
 
 
 def checks(apis: tuple[PrivateApi, ...]) -> list[Hook]:
-    """For the APIs that no patch would show to be missing."""
+    """Return hooks that check the unpatched APIs, whose absence no patch would reveal."""
     return [(api.module, functools.partial(_check, api)) for api in apis if not api.patched]
 
 

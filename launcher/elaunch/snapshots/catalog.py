@@ -1,6 +1,7 @@
-"""Parts of a snapshot's manifest. Each describes some of its files, and travels with them.
+"""Catalogs, the parts of a snapshot's manifest. Each is kept with the files that it describes.
 
-There is one catalog of the common files, which every node has, and one of each node's own.
+One catalog describes the common files, which every node has. Each node also has a catalog of its
+own files.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,7 @@ from elaunch.snapshots.image import SnapshotMetadata
 
 
 class CatalogTree(msgspec.Struct, frozen=True):
-    """As rank 0 has it."""
+    """The tree's structure and metadata, as rank 0 recorded them."""
 
     structure: msgspec.Raw
     extras: Node
@@ -27,14 +28,15 @@ class CatalogTree(msgspec.Struct, frozen=True):
 
 class Catalog(msgspec.Struct, frozen=True):
     step: int
-    first_rank: int | None  # None: of the common files
-    parts: list[RankPart]  # by local rank
-    arrays: dict[str, ArrayInfo]  # those with shards here
+    first_rank: int | None  # None in the catalog of the common files.
+    parts: list[RankPart]  # In order of local rank.
+    arrays: dict[str, ArrayInfo]  # The arrays that have shards in these files.
     tree: CatalogTree | None
-    checks: list[tuple[int, ReplicaCheck]]  # by rank, of pieces that other nodes may hold
+    # Checks of pieces that other nodes may hold, each with its rank.
+    checks: list[tuple[int, ReplicaCheck]]
 
     def as_manifest(self) -> Manifest:
-        """Enough of one to read these files by."""
+        """Return a partial manifest that is enough to read these files."""
         found = Manifest(
             created=0,
             step=self.step,
@@ -89,14 +91,17 @@ def check_replicas(
 
 
 def assemble(encoded: Iterable[bytes]) -> Manifest:
-    """Raises NoCheckpoint if a catalog is missing, or ReplicaMismatch. One may be given twice."""
+    """Merge the catalogs into a manifest. A catalog may be given twice.
+
+    Raises NoCheckpoint if a catalog is missing, and ReplicaMismatch if replicas differ.
+    """
     by_rank = {each.first_rank: each for each in map(decode, encoded)}
     common = by_rank.get(None)
     catalogs = {rank: each for rank, each in by_rank.items() if rank is not None}
     tree = catalogs[0].tree if 0 in catalogs else None
     parts = [part for rank in sorted(catalogs) for part in catalogs[rank].parts]
     if common is None or tree is None or len(parts) != tree.metadata.origin.world_size:
-        raise NoCheckpoint("a part of it is on no node any more")
+        raise NoCheckpoint("no node holds one of its parts any more")
     check_replicas([check for each in catalogs.values() for check in each.checks], enumerate(parts))
     for own, alike in zip(parts, common.parts, strict=False):
         own.files.update(alike.files)

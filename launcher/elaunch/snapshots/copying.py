@@ -1,4 +1,4 @@
-"""A rank's side of a snapshot. Training waits for this, so it is little more than the copy."""
+"""Copies a rank's state into its region of a slot. Training waits, so this does little else."""
 
 import collections
 import math
@@ -22,38 +22,40 @@ from elaunch.snapshots.image import (
     file_starts,
 )
 
-_IN_FLIGHT = 3  # reads from each device, so that it is busy while the host moves an earlier one
-_CHECK_ONE_IN = 8  # a rank checksums one byte of replicas for this many that it copies,
-_MIN_CHECKED_BYTES = 1 << 20  # or at least these
+_IN_FLIGHT = 3  # Concurrent reads per device, which keep it busy while the host copies.
+_CHECK_ONE_IN = 8  # A rank checksums one byte of replicas for every this many bytes that it copies.
+_MIN_CHECKED_BYTES = 1 << 20  # It always checksums at least this many bytes.
 
-Placed = list[tuple[Piece, int]]  # with their offsets in the region
+Placed = list[tuple[Piece, int]]  # Pieces with their offsets in the region.
 _Reads = collections.deque[tuple[Block, Box, Raw]]
 
 
 class Copier(Protocol):
-    """A framework's way to have its devices copy straight into a snapshot's memory."""
+    """Makes a framework's devices copy directly into a snapshot's memory."""
 
     def takes(self, block: Block) -> bool: ...
 
     def pin(self, region: memoryview) -> Callable[[], object]:
-        """Returns what undoes it. Raises OSError, with the reason, if it is refused."""
+        """Pin the region, and return a function that unpins it. Raises OSError if that fails."""
 
     def copy(self, placed: Placed, region: memoryview, done: Callable[[bool, float], None]) -> None:
-        """`done` is called, perhaps later and on another thread, once all is copied.
+        """Start the copy. `done` is called when it is complete, possibly on another thread.
 
-        It is told whether the copy is intact, and the seconds for which training has waited for it
-        since this returned.
+        `done` gets whether the copy is intact, and the seconds that training has waited for the
+        copy since this method returned.
         """
 
     def wait(self) -> float:
-        """Until the last copy is done. Returns the seconds for which that kept the devices idle."""
+        """Wait for the last copy. Returns the seconds for which the wait kept the devices idle."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Where each of a rank's pieces goes in its region, and which replicas the rank checks."""
+
     placed: Placed
     replicas: list[Piece]
-    shared: list[Piece]  # those of `placed` that other ranks hold too
+    shared: list[Piece]  # The pieces of `placed` that other ranks hold too.
     data_size: int
     contents: bytes
 
@@ -88,7 +90,7 @@ def layout_of(
 
 
 def copy(placed: Placed, region: memoryview) -> None:
-    """All devices are read at once. Each takes `_IN_FLIGHT` times `largest_read` of memory."""
+    """Read all devices at once. Each needs `_IN_FLIGHT` times `largest_read` of memory."""
     reads: dict[Hashable, _Reads] = collections.defaultdict(collections.deque)
     loads: collections.Counter[Hashable] = collections.Counter()
     for piece, offset in placed:
@@ -118,10 +120,11 @@ def _read_all(queue: _Reads) -> None:
 
 
 def replica_checks(layout: Layout, turn: int, step: int) -> list[ReplicaCheck]:
-    """What shows the replicas to be alike: all at turn 0, and after that another sample each turn.
+    """Compute checks of the replicas: all of them at turn 0, then a different sample each turn.
 
-    A piece that its device can summarize is not read. All of its holders must then choose it
-    together, so that choice goes by the step: a rank that has missed a snapshot is a turn behind.
+    A piece that its device can summarize is not read. All ranks that hold such a piece must sample
+    it together, so that choice depends on the step and not on the turn: a rank that has missed a
+    snapshot is one turn behind.
     """
     summarized = [
         piece
@@ -143,5 +146,5 @@ def replica_checks(layout: Layout, turn: int, step: int) -> list[ReplicaCheck]:
 
 
 def _is_sampled(piece: Piece, step: int) -> bool:
-    """Not `step % n`, which a period of snapshots could keep at one value."""
+    """Sample by a hash, because `step % n` could be the same at every periodic snapshot."""
     return int(checksum(f"{step} {piece.array} {piece.box}".encode()), 16) % _CHECK_ONE_IN == 0

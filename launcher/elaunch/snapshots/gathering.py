@@ -1,4 +1,4 @@
-"""Putting a snapshot together from what the ranks' nodes hold of it."""
+"""Assembles a snapshot for a restore, from the parts that the nodes hold."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,38 +11,38 @@ from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import Folder
 from elaunch.snapshots import catalog, image
 
-Fetch = Callable[[int, str, int, int], bytes]  # from a node: so many bytes of a file at an offset
+Fetch = Callable[[int, str, int, int], bytes]  # Takes a node, a file name, an offset and a size.
 
 
 class _NodeContents(msgspec.Struct):
-    """What a node holds. Its first rank tells."""
+    """What a node holds, as its first rank reports it."""
 
     node: int
     rank: int
-    catalogs: list[bytes]  # of own files
+    catalogs: list[bytes]  # The catalogs of own files.
     files: list[str]
     has_common: bool
 
 
 class _FileLocations(msgspec.Struct):
-    nodes: dict[str, int]  # for each own file, one that has it
-    holders: list[tuple[int, int]]  # the nodes with the common files, and their first ranks
-    complete: bool  # every node has its image
+    nodes: dict[str, int]  # For each own file, a node that has it.
+    holders: list[tuple[int, int]]  # The nodes that have the common files, with their first ranks.
+    complete: bool  # True if every node has its image.
 
 
 @dataclass(frozen=True)
 class GatheredSnapshot:
     folder: Folder
     manifest: manifest.Manifest
-    from_peers: bool  # some node lacks the snapshot
+    from_peers: bool  # True if some node lacks the snapshot.
 
 
 def gather(
     group: Group, node: int, is_first_rank: bool, images: Sequence[image.OpenImage], fetch: Fetch
 ) -> GatheredSnapshot:
-    """Every rank calls this, and one of each node `speaks`. Raises NoCheckpoint on all."""
+    """Every rank must call this. If the snapshot is incomplete, all ranks raise NoCheckpoint."""
     common = next((each.image.common for each in images if each.image.common), None)
-    own: list[bytes] = []  # on the leader
+    own: list[bytes] = []  # Only the leader fills this.
 
     def describe_node() -> _NodeContents | None:
         if not is_first_rank:
@@ -57,7 +57,7 @@ def gather(
         own.extend(dict.fromkeys(encoded for each in described for encoded in each.catalogs))
         holders = [(each.node, each.rank) for each in described if each.has_common]
         if not holders:
-            raise NoCheckpoint("it was given up for want of memory")
+            raise NoCheckpoint("it was dropped to free memory")
         nodes = {name: each.node for each in described for name in each.files}
         return _FileLocations(nodes, holders, len(holders) == len(described))
 
@@ -70,7 +70,7 @@ def gather(
     locations = group.collect(describe_node, _NodeContents | None, locate, _FileLocations)
     sends_common = group.rank == locations.holders[0][1]
     encoded = group.collect(lambda: common if sends_common else None, bytes | None, assemble, bytes)
-    # Nodes that lack the common files each turn to another peer.
+    # Nodes that lack the common files read them from different peers, to spread the load.
     source = locations.holders[node % len(locations.holders)][0]
 
     def read(name: str, offset: int, buffers: Sequence[memoryview]) -> None:

@@ -1,4 +1,8 @@
-"""What a node has of a sealed snapshot, in a memory file: an index, and the files' bytes."""
+"""The format of an image, which is one node's part of a sealed snapshot in a memory file.
+
+An image consists of an index and the bytes of the checkpoint's data files. The common files are the
+same on every node. A node's own files hold the data that not every node has.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,20 +17,20 @@ from elaunch.checkpoint.manifest import ArrayInfo, Manifest, Origin
 from elaunch.checkpoint.storage import Folder, transfer
 from elaunch.checkpoint.tree_nodes import Node
 
-Read = Callable[[str, int, Sequence[memoryview]], None]  # a file, from an offset, into buffers
+Read = Callable[[str, int, Sequence[memoryview]], None]  # Reads a file from an offset into buffers.
 
-BACKUP_DATA_OFFSET = 1 << 30  # where the data lies in a copy's memory file
+BACKUP_DATA_OFFSET = 1 << 30  # The offset of the data in a backup's memory file.
 _ALIGNMENT = 64
 
 
 class SnapshotMetadata(msgspec.Struct, frozen=True):
-    """What only a node's first rank tells."""
+    """The facts about a snapshot that only a node's first rank records."""
 
     step: int
-    save: int  # its number among the attempt's saves
+    save: int  # The snapshot's number among the attempt's saves.
     origin: Origin
     skipped: list[int]
-    allowed_non_finite: AllowedNonFinite | None  # None: anything may be non-finite
+    allowed_non_finite: AllowedNonFinite | None  # None: any value may be non-finite.
     rank: int = 0
 
     def apply_to(self, stored: Manifest) -> Manifest:
@@ -36,17 +40,20 @@ class SnapshotMetadata(msgspec.Struct, frozen=True):
 
 
 class RegionContents(msgspec.Struct, frozen=True):
-    structure: msgspec.Raw  # a `replicas.Shape`; equal bytes need not be decoded for each rank
+    """Describes the data in one rank's region of a slot. It is stored right after that data."""
+
+    # An encoded `replicas.TreeStructure`. It is decoded only for ranks whose bytes differ.
+    structure: msgspec.Raw
     extras: Node
     per_rank: dict[str, Node]
     private: dict[str, ArrayInfo]
     files: list[list[tuple[str, Box]]]
-    common_files: int  # the first of those, which every node has
+    common_files: int  # How many of the first `files` are common files.
     metadata: SnapshotMetadata | None
 
 
 def file_starts(sizes: Iterable[int]) -> Iterator[int]:
-    """Where in a region the data of each file begins, and last where all of it ends."""
+    """Yield the offset of each file's data in a region, and then the end of all data."""
     offset = 0
     for size in sizes:
         yield offset
@@ -55,28 +62,32 @@ def file_starts(sizes: Iterable[int]) -> Iterator[int]:
 
 
 class ImageFile(msgspec.Struct, frozen=True):
-    """One data file: its header, and where in the memory file the rest of it lies."""
+    """One data file: its header, and the offset of its data in the memory file."""
 
     header: bytes
     offset: int
-    size: int  # with the header
-    is_own: bool  # otherwise every node has it
+    size: int  # Including the header.
+    is_own: bool  # False for a common file.
 
 
 class Image(msgspec.Struct, frozen=True):
+    """The index of an image."""
+
     files: dict[str, ImageFile]
-    own: bytes  # a catalog
-    common: bytes | None  # a catalog; None in the copy of another node's own files
-    digest: str = ""  # of all that should be the same on every node
+    own: bytes  # The encoded catalog of the node's own files.
+    common: bytes | None  # The encoded catalog of the common files. None in a backup.
+    digest: str = ""  # A digest of everything that should be the same on every node.
 
 
 @dataclass(frozen=True)
 class OpenImage:
+    """An image's index, with the descriptor of its memory file."""
+
     descriptor: int
     image: Image
 
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        """A header is read by itself."""
+        """Read from one data file. A header must be read in a call of its own."""
         file = self.image.files[name]
         if offset < len(file.header):
             buffers[0][:] = file.header
@@ -84,7 +95,7 @@ class OpenImage:
             transfer(os.preadv, self.descriptor, buffers, file.offset + offset - len(file.header))
 
     def make_backup(self, limit: int) -> tuple[bytes, bytes] | None:
-        """The index and the data of an image of just the own files, unless they are too large."""
+        """Return the index and data of an image of only the own files, or None if over `limit`."""
         own = {name: file for name, file in self.image.files.items() if file.is_own}
         if len(self.image.own) + sum(file.size for file in own.values()) > limit:
             return None
@@ -96,17 +107,18 @@ class OpenImage:
 
 
 def write_index(descriptor: int, image: Image) -> int:
-    """The index lies at the start of the memory file. Returns its size."""
+    """Write the index at the start of the memory file, and return its size."""
     return transfer(os.pwritev, descriptor, [memoryview(msgspec.msgpack.encode(image))], 0)
 
 
 def open_image(descriptor: int, index_size: int) -> OpenImage:
-    """Raises ValueError if the memory has been given up."""
+    """Raises ValueError if the memory has been released."""
     index = os.pread(descriptor, index_size, 0)
     return OpenImage(descriptor, msgspec.msgpack.decode(index, type=Image))
 
 
 def folder_of(read: Read) -> Folder:
+    """Present a snapshot's files as a read-only folder, for the checkpoint reader."""
     return Folder(_ReadOnlyStore(read), "", "memory")
 
 

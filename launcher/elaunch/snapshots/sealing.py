@@ -1,4 +1,7 @@
-"""From the copies of a node's ranks to its image: checksums, the search for NaN, the catalogs."""
+"""Seals the copies of a node's ranks into an image.
+
+Sealing computes the checksums, scans for NaN, compares the replicas and builds the catalogs.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,17 +11,12 @@ import msgspec
 
 from elaunch.checkpoint import boxes, device_digests, manifest, replicas, saving, writer
 from elaunch.checkpoint.errors import NonFinite
-from elaunch.checkpoint.manifest import ArrayInfo, Shard, checksum
+from elaunch.checkpoint.manifest import ArrayInfo, checksum
 from elaunch.checkpoint.replicas import DEVICE_DIGEST, ReplicaCheck
 from elaunch.checkpoint.saving import RankPart
 from elaunch.checkpoint.step_folders import SaveId
 from elaunch.snapshots import catalog
-from elaunch.snapshots.image import (
-    Image,
-    ImageFile,
-    RegionContents,
-    file_starts,
-)
+from elaunch.snapshots.image import Image, ImageFile, RegionContents, file_starts
 
 _CONTENTS = msgspec.msgpack.Decoder(RegionContents)
 _STRUCTURE = msgspec.msgpack.Decoder(replicas.TreeStructure)
@@ -26,13 +24,13 @@ _STRUCTURE = msgspec.msgpack.Decoder(replicas.TreeStructure)
 
 @dataclass(frozen=True)
 class FilledRegion:
-    """What one rank has filled."""
+    """The region of a slot that one rank has filled."""
 
-    offset: int  # in the file
+    offset: int  # In the memory file.
     memory: memoryview
-    data_size: int  # the contents follow, to the end of `memory`
+    data_size: int  # The `RegionContents` follow the data, up to the end of `memory`.
     checks: list[ReplicaCheck]
-    sampled: bool  # the audits cover only some of the replicas
+    sampled: bool  # True if the checks cover only some of the replicas.
 
 
 def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = map) -> Image:
@@ -45,14 +43,12 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
         if other.structure != first.structure:
             replicas.require_same_structure(_STRUCTURE.decode(other.structure), structure, rank)
     save_id = SaveId(metadata.origin.generation, metadata.origin.attempt, metadata.save)
+    allowed = metadata.allowed_non_finite
     image_files: dict[str, ImageFile] = {}
 
     def parts_of(local_rank: int) -> tuple[RankPart, RankPart]:
         region, mine = regions[local_rank], contents[local_rank]
-        common, own = (
-            RankPart({}, {}),
-            RankPart(mine.per_rank, mine.private),
-        )
+        common, own = RankPart({}, {}), RankPart(mine.per_rank, mine.private)
         arrays = structure.arrays | mine.private
         files = [[(name, arrays[name], box) for name, box in file] for file in mine.files]
         starts = file_starts(sum(_size(info, box) for _, info, box in file) for file in files)
@@ -62,7 +58,7 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
             rank = metadata.rank + local_rank if is_own else local_rank
             name = saving.file_name(save_id.prefix, rank, number)
             part = own if is_own else common
-            non_finite = part.non_finite if metadata.allowed_non_finite else None
+            non_finite = part.non_finite if allowed else None
             header, entry, shards = writer.checksum_file(
                 name, pieces, region.memory[start:], non_finite
             )
@@ -72,24 +68,17 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
         return common, own
 
     common, own = map(list, zip(*each(parts_of, range(len(regions))), strict=True))
-    if metadata.allowed_non_finite and any(
-        metadata.allowed_non_finite.unexpected(part.non_finite) for part in (*common, *own)
-    ):
+    if allowed and any(allowed.unexpected(part.non_finite) for part in (*common, *own)):
         raise NonFinite("it holds values that are not finite")
     checks = [
-        (rank, it) for rank, region in enumerate(regions, metadata.rank) for it in region.checks
+        (rank, check)
+        for rank, region in enumerate(regions, metadata.rank)
+        for check in region.checks
     ]
     parts = [*enumerate(common, metadata.rank), *enumerate(own, metadata.rank)]
-    # A rank that has on the host what another has on a device has given no digest of it.
-    given = {(rank, it[:2]) for rank, it in checks if it[2] == DEVICE_DIGEST}
-    wanted = {piece for _, piece in given}
-    for rank, part in parts if wanted else ():
-        region = regions[rank - metadata.rank]
-        for name, shard in () if region.sampled else part.shards:
-            if (name, shard.box) in wanted and (rank, (name, shard.box)) not in given:
-                checks.append(
-                    (rank, _digest(name, structure.arrays[name], shard, region, image_files))
-                )
+    checks += _missing_digests(
+        checks, parts, dict(enumerate(regions, metadata.rank)), structure.arrays, image_files
+    )
     # The common pieces are compared between nodes by the image's digest.
     settled = {(name, shard.box) for part in common for name, shard in part.shards}
     checks = [each for each in catalog.check_replicas(checks, parts) if each[1][:2] not in settled]
@@ -99,23 +88,38 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
     of_own = catalog.encode(metadata.step, metadata.rank, own, structure.arrays, tree, checks)
     of_common = catalog.encode(metadata.step, None, common, structure.arrays)
     if metadata.origin.world_size == len(regions):
-        manifest.encode(catalog.assemble([of_own, of_common]))  # what cannot be stored is not good
+        # This raises if the snapshot could not be stored.
+        manifest.encode(catalog.assemble([of_own, of_common]))
         return Image(image_files, of_own, of_common)
-    alike = ([(part.files, part.shards) for part in common], replicas.canonical_form(structure))
-    return Image(image_files, of_own, of_common, checksum(msgspec.msgpack.encode(alike)))
+    replicated = (
+        [(part.files, part.shards) for part in common],
+        replicas.canonical_form(structure),
+    )
+    return Image(image_files, of_own, of_common, checksum(msgspec.msgpack.encode(replicated)))
 
 
-def _digest(
-    name: str,
-    info: ArrayInfo,
-    shard: Shard,
-    region: FilledRegion,
+def _missing_digests(
+    checks: list[tuple[int, ReplicaCheck]],
+    parts: list[tuple[int, RankPart]],
+    regions: dict[int, FilledRegion],
+    arrays: dict[str, ArrayInfo],
     image_files: dict[str, ImageFile],
-) -> ReplicaCheck:
-    file = image_files[shard.file]
-    data = region.memory[file.offset - region.offset + shard.offset - len(file.header) :]
-    digest = device_digests.digest_on_host(data, shard.box, info.item_size)
-    return name, shard.box, DEVICE_DIGEST, digest
+) -> list[tuple[int, ReplicaCheck]]:
+    """Compute digests for the pieces that one rank holds on the host and another on a device."""
+    given = {(rank, check[:2]) for rank, check in checks if check[2] == DEVICE_DIGEST}
+    wanted = {piece for _, piece in given}
+    missing = []
+    for rank, part in parts if wanted else ():
+        region = regions[rank]
+        for name, shard in () if region.sampled else part.shards:
+            if (name, shard.box) in wanted and (rank, (name, shard.box)) not in given:
+                file = image_files[shard.file]
+                start = file.offset - region.offset + shard.offset - len(file.header)
+                digest = device_digests.digest_on_host(
+                    region.memory[start:], shard.box, arrays[name].item_size
+                )
+                missing.append((rank, (name, shard.box, DEVICE_DIGEST, digest)))
+    return missing
 
 
 def _size(info: ArrayInfo, box: boxes.Box) -> int:

@@ -1,4 +1,4 @@
-"""Writing a snapshot to a job's folder of checkpoints: each node some files, then one commits."""
+"""Stores a snapshot as a checkpoint: each node writes some files, and then one node commits."""
 
 import contextlib
 import functools
@@ -20,17 +20,21 @@ _NUMBERS_PER_TRY = 1000
 
 
 class SnapshotWriter:
-    """`tries` counts the earlier writes of the same snapshot."""
+    """Writes images to a job's checkpoint folder.
+
+    In each method, `tries` is the number of earlier writes of the same snapshot.
+    """
 
     def __init__(self, url: str, keep: RetentionPolicy, attempt: Callable[[], int]) -> None:
-        """`attempt` tells the run's current one, in whose name a step is committed."""
+        """`attempt` returns the run's current attempt, under whose claim a step is committed."""
         self._root, self._attempt = open_folder(url), attempt
         self._pruner = Pruner(self._root, keep)
 
     def upload(self, source: image.OpenImage, turn: tuple[int, int], tries: int) -> list[bytes]:
-        """Write the image's own files, and of the common ones each `turn[1]`th from `turn[0]`.
+        """Write the image's own files, and the common files at `[turn[0] :: turn[1]]`.
 
-        Every byte is checked on its way. Returns the catalogs that the commit needs from here.
+        Every byte is verified as it is written. Returns the catalogs that the commit needs from
+        this node.
         """
         first, stride = turn
         selections = [(source.image.own, slice(None))]
@@ -50,7 +54,7 @@ class SnapshotWriter:
                     with contextlib.suppress(CheckpointError):
                         saving.discard_files(folder, started)
                     raise
-        # The common catalog is the same on every node, so only the first sends it.
+        # The common catalog is the same on every node, so only the first node sends it.
         return [encoded for encoded, _ in selections] if first == 0 else [source.image.own]
 
     def commit(self, catalogs: Sequence[bytes], tries: int) -> tuple[int, str | None]:
@@ -59,12 +63,12 @@ class SnapshotWriter:
         assert stored.step is not None
         folder = self._folder(stored.step)
         for name in stored.files.keys() - folder.entries().keys():
-            if folder.size(name) is None:  # a shared file system may list from its cache
-                raise StorageError(f"{folder / name} was written, but is not there")
+            if folder.size(name) is None:  # A shared file system may have a stale listing.
+                raise StorageError(f"{folder / name} was written, but cannot be found")
         try:
             return stored.size, self._commit(stored)
         except Superseded:
-            # After any other failure the commit may still have landed, so then its data stays.
+            # After any other failure the commit may have taken effect, so the data is kept.
             with contextlib.suppress(CheckpointError):
                 if not _is_committed(folder, stored):
                     saving.discard_files(folder, stored.files)
@@ -77,7 +81,7 @@ class SnapshotWriter:
         while True:
             current = save_id
             if attempt != save_id.attempt:
-                # A later attempt's saves are all later than this one, whatever their numbers.
+                # Every save of a later attempt is newer than this one, whatever its number.
                 current = replace(save_id, attempt=attempt, save=0)
             try:
                 return commit_step(self._root, self._pruner, current, stored)
@@ -91,7 +95,7 @@ class SnapshotWriter:
 
 
 def _stored_name(name: str, tries: int) -> str:
-    """A node that was given up on may still be at work on the files of an earlier try."""
+    """Give each try its own file names, since an unresponsive node may still write the old ones."""
     return _FILE_NUMBER.sub(lambda number: str(int(number[0]) + tries * _NUMBERS_PER_TRY), name)
 
 
@@ -108,6 +112,6 @@ def _renamed(stored: manifest.Manifest, tries: int) -> manifest.Manifest:
 
 
 def _is_committed(folder: Folder, stored: manifest.Manifest) -> bool:
-    """Whether the folder's checkpoint is made of these very files."""
+    """Whether the folder's committed checkpoint consists of these same files."""
     committed = folder.size(manifest.NAME) is not None
     return committed and not stored.files.keys().isdisjoint(manifest.read(folder).files)

@@ -1,1 +1,1 @@
-"""JAX. Start at `runtime.py`, or for checkpoints at `objects.py`."""
+"""Support for JAX. Start reading at `runtime.py`, or at `objects.py` for checkpoints."""

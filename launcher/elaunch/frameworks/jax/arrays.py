@@ -1,4 +1,4 @@
-"""JAX arrays and PRNG keys, with any sharding."""
+"""The checkpoint adapter for JAX arrays and PRNG keys, with any sharding."""
 
 import functools
 import sys
@@ -26,7 +26,8 @@ from elaunch.frameworks.jax.device_blocks import (
 from elaunch.frameworks.jax.kv_store import rank_of
 from elaunch.frameworks.private_apis import attach, failed
 
-_ALIGNMENT = 64  # the CPU back end adopts a host buffer without a copy only if it is aligned so
+# The CPU back end uses a host buffer without copying it only if it has this alignment.
+_ALIGNMENT = 64
 
 
 def describe(array: Any) -> ArrayInfo:
@@ -41,7 +42,7 @@ def describe(array: Any) -> ArrayInfo:
 
 
 def identity(array: Any) -> Hashable | None:
-    return None  # two leaves that shared a buffer could not both be donated
+    return None  # Two leaves that shared a buffer could not both be donated.
 
 
 def is_split(array: Any) -> bool:
@@ -60,7 +61,7 @@ def blocks(array: Any) -> list[Block]:
     array = _data_of(array)
     sharding = array.sharding
     if not isinstance(sharding, jax.sharding.NamedSharding) and sharding.num_devices == 1:
-        local = {array.device: array}  # `addressable_shards` is slow, and stays cached
+        local = {array.device: array}  # `addressable_shards` is slow, and its result stays cached.
     else:
         local = {shard.device: shard.data for shard in array.addressable_shards}
     found: list[Block] = []
@@ -72,7 +73,7 @@ def blocks(array: Any) -> list[Block]:
         holders = None if sharding.is_fully_addressable else ranks
         data, *replicas = (local[device] for device in here)
         if on_host(here[0]):
-            # A view is no transfer, so no guard forbids it. Types under a byte wide are copied.
+            # A view is not a transfer, so no transfer guard forbids it. Sub-byte types are copied.
             view = np.asarray if data.dtype.itemsize > 1 else as_numpy
             found.append(HostBlock(box, holders, data, view))
         elif _is_offloaded(here[0], sharding.memory_kind):
@@ -88,13 +89,14 @@ def on_host(device: Any) -> bool:
 
 def target_like(array: Any, info: ArrayInfo) -> Target:
     exists = isinstance(array, jax.Array)
-    if not exists:  # otherwise the script made it with 64-bit types on, if only for a moment
+    if not exists:  # An existing 64-bit array was made with those types on, if only briefly.
         _require_dtype(info)
     data = _data_of(array) if exists else array
     sharding, dtype = _concrete(data.sharding), numpy_dtype(info.dtype)
     if sharding is None:
         return _uncommitted_target(info, _default_device())
-    # An uncommitted array must stay so, or jit would refuse it beside arrays on a mesh.
+    # An uncommitted array must stay uncommitted, or jit would refuse to mix it with arrays on a
+    # mesh.
     if not getattr(data, "committed", True):
         return _uncommitted_target(info, min(sharding.addressable_devices, key=lambda d: d.id))
     local = {
@@ -134,7 +136,7 @@ def _uncommitted_target(info: ArrayInfo, device: Any) -> Target:
 
 
 def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None) -> Target:
-    """It is finished as a NumPy array, or as an uncommitted one on `device`."""
+    """Allocate a target that yields a NumPy array, or an uncommitted JAX array on `device`."""
     shape = boxes.shape_of(box)
     if not (on_host(device) or _is_offloaded(device, memory_kind)):
         zeros = with_default_config(lambda: jnp.zeros(shape, dtype), device, needs_x64(dtype))
@@ -152,13 +154,13 @@ def _require_dtype(info: ArrayInfo) -> None:
 
 
 def _default_device() -> Any:
-    """Where the script's own new arrays go. It may have named a device or a platform."""
+    """Return the device for the script's new arrays. The script may set a device or a platform."""
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def _is_offloaded(device: Any, memory_kind: str | None) -> bool:
-    """Such an array is in host memory. It may not fit on its device, which cannot slice it."""
+    """Whether an array is in host memory. Its device cannot slice it, and may have no room."""
     return memory_kind is not None and memory_kind != device.default_memory().kind
 
 
@@ -167,7 +169,7 @@ def _data_of(array: jax.Array) -> jax.Array:
 
 
 def _restore_type(array: jax.Array, info: ArrayInfo) -> Any:
-    """Give raw data back its key type or its weak type."""
+    """Restore the key type or the weak type of raw data."""
     if info.prng:
         try:
             return jax.random.wrap_key_data(array, impl=info.prng)
@@ -184,7 +186,7 @@ def _restore_type(array: jax.Array, info: ArrayInfo) -> Any:
 
 
 def _concrete(sharding: Any) -> Any:
-    """`eval_shape` under `set_mesh` gives shardings whose mesh has no devices."""
+    """Bind a sharding to the current mesh. Under `set_mesh`, `eval_shape` gives abstract meshes."""
     abstract = getattr(sharding, "mesh", None)
     if not isinstance(abstract, jax.sharding.AbstractMesh):
         return sharding
@@ -211,7 +213,7 @@ def _is_key(array: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _layout(sharding: Any, shape: tuple[int, ...]) -> dict[Box, list[Any]]:
-    """Each distinct box of a sharded array, and the devices that hold it."""
+    """Map each distinct box of a sharded array to the devices that hold it."""
     if 0 in shape:
         return {boxes.whole(shape): list(sharding.device_set)}
     layout: dict[Box, list[Any]] = {}

@@ -1,7 +1,7 @@
-"""Making JAX's compile cache safe from a kill, and useful to every rank.
+"""Patches JAX's compile cache so that it survives a kill and serves every rank.
 
-JAX takes a file that exists for one that is whole, and writes it in place. So an entry that a kill
-has torn would be met again by every later attempt.
+JAX writes an entry in place, and assumes that any existing file is complete. So every later attempt
+would read an entry that a kill has truncated.
 """
 
 import functools
@@ -21,7 +21,7 @@ def patch(jax: Any) -> None:
 
 
 def _remove_truncated_entries(cache: Any) -> None:
-    """The compile that follows then writes the entry anew."""
+    """Remove an entry that cannot be read. The compile that follows writes it again."""
     read = cache.get_executable_and_time
 
     @functools.wraps(read)
@@ -35,14 +35,14 @@ def _remove_truncated_entries(cache: Any) -> None:
             except AttributeError as error:
                 failed(apis.CACHE_READS, error)
             except OSError:
-                pass  # JAX warns of the entry that it cannot read
+                pass  # JAX itself warns about an entry that it cannot read.
             raise
 
     cache.get_executable_and_time = read_or_remove
 
 
 def _write_on_every_cpu_rank(jax: Any, cache: Any, compiler: Any) -> None:
-    """JAX leaves that to the first, but on the CPU each process has entries of its own."""
+    """JAX writes only on the first process, but on the CPU each process has its own entries."""
     write = compiler._cache_write
     signature = inspect.signature(write)
 
@@ -52,7 +52,7 @@ def _write_on_every_cpu_rank(jax: Any, cache: Any, compiler: Any) -> None:
         module_name: str,
         backend: Any,
         executable: Any,
-        host_callbacks: Any = (),  # up to JAX 0.10, which cannot cache a program that has them
+        host_callbacks: Any = (),  # Up to JAX 0.10, which cannot cache a program with callbacks.
     ) -> None:
         worth_it = compile_time_secs >= jax.config.jax_persistent_cache_min_compile_time_secs
         if (
@@ -64,7 +64,8 @@ def _write_on_every_cpu_rank(jax: Any, cache: Any, compiler: Any) -> None:
             seconds = int(compile_time_secs)
             cache.put_executable_and_time(cache_key, module_name, executable, backend, seconds)
 
-    inspect.signature(put).bind(**signature.parameters)  # raises if JAX's arguments have changed
+    # This raises if JAX's arguments have changed.
+    inspect.signature(put).bind(**signature.parameters)
 
     @functools.wraps(write)
     def write_on_any(*args: Any, **kwargs: Any) -> None:
@@ -73,7 +74,7 @@ def _write_on_every_cpu_rank(jax: Any, cache: Any, compiler: Any) -> None:
             put(**signature.bind(*args, **kwargs).arguments)
         except (TypeError, AttributeError) as error:
             failed(apis.CACHE_WRITES, error)
-        except Exception as error:  # such as a full disk; JAX treats its own writes alike
+        except Exception as error:  # For example a full disk. JAX also only warns about that.
             warnings.warn(f"a compiled program was not cached: {error}", stacklevel=1)
 
     compiler._cache_write = write_on_any

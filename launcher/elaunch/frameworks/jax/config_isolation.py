@@ -1,7 +1,7 @@
-"""Keeping a script's JAX settings away from the copies and small programs that elaunch runs.
+"""Isolates elaunch's own copies and small JAX programs from the script's JAX settings.
 
-A setting may be global, or hold only in the script's thread, and elaunch works in several threads.
-So each piece of work sets all that matters to it.
+A setting may be global or local to the script's thread, and elaunch works in several threads. So
+each piece of work sets every setting that affects it.
 """
 
 import contextlib
@@ -59,13 +59,13 @@ def with_default_config(work: Callable[[], T], device: Any = None, x64: bool = F
 
     if not (jax.debug_nans.value or jax.debug_infs.value):
         return call()
-    # A thread in which these checks were once turned off may never get them back.
+    # Once these checks are turned off in a thread, they may stay off there. So use another thread.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(call_unchecked).result()
 
 
 def current_mesh() -> jax.sharding.Mesh | None:
-    """The one that the script has set."""
+    """Return the mesh that the script has set."""
     mesh = None
     if hasattr(jax.sharding, "get_mesh"):
         mesh = jax.sharding.get_mesh()

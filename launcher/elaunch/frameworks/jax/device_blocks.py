@@ -1,4 +1,4 @@
-"""Reading, writing and summarizing the parts of JAX arrays that are on accelerators."""
+"""Reads, writes and summarizes the parts of JAX arrays that are on accelerators."""
 
 import functools
 import threading
@@ -17,8 +17,9 @@ from elaunch.frameworks.jax.config_isolation import with_default_config
 T = TypeVar("T")
 
 _SMALL_BYTES = 1 << 20
-_PINNED_ABOVE = 8 << 20  # bytes; a save's chunks are smaller, and must keep to little memory
-_PACKED = ("int4", "uint4", "float4_e2m1fn")  # a device holds two to a byte, and the host one
+# In bytes. A save's chunks are smaller, because a save must use little memory.
+_PINNED_ABOVE = 8 << 20
+_PACKED = ("int4", "uint4", "float4_e2m1fn")  # A device packs two per byte. The host does not.
 
 # The offsets are traced, so that a shape is compiled once and not once per chunk.
 _take = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
@@ -31,7 +32,7 @@ class JaxDeviceBlock(Block):
     def __init__(
         self, box: Box, holders: Holders, data: jax.Array, replicas: Sequence[jax.Array] = ()
     ) -> None:
-        """`replicas` hold the same as `data`, on other devices of this process."""
+        """`replicas` hold the same values as `data`, on other devices of this process."""
         super().__init__(box, holders)
         self.data = data
         self._replicas = replicas
@@ -60,7 +61,7 @@ class JaxDeviceBlock(Block):
                 values = framed
             update, start = values.view(self.data.dtype), self._start(frame)
             self.data = self._run(lambda: _put(self.data, update, start))
-            self.data.block_until_ready()  # the caller reuses the memory of `values`
+            self.data.block_until_ready()  # The caller reuses the memory of `values`.
 
     def summarize(self, slabs: Sequence[Box], kind: Summary) -> Callable[[], Raw]:
         def begin() -> list[jax.Array]:
@@ -88,7 +89,7 @@ class JaxDeviceBlock(Block):
         return with_default_config(work, self._device, needs_x64(self.data.dtype))
 
     def _frame(self, box: Box) -> Box:
-        """A slightly larger box in one of a few shapes, since each new shape is compiled."""
+        """Round the box up to one of a few shapes, because each new shape must be compiled."""
         if box == self.box:
             return box
         frame, size = [], boxes.volume(box) * self.data.dtype.itemsize
@@ -107,20 +108,23 @@ class JaxDeviceBlock(Block):
 
 
 def as_numpy(array: jax.Array) -> Raw:
-    """The array keeps the result for life, so this is for temporaries and for host memory."""
+    """The array caches the result forever, so use this only on temporaries and host memory."""
     with jax.transfer_guard_device_to_host("allow"):
         return np.asarray(array)
 
 
 def alias_of(array: jax.Array) -> jax.Array:
-    """Another array on the same memory of one device. A host copy is kept on it instead."""
+    """Return a second array on the same memory, so that a host copy is cached on that one."""
     (device,) = array.sharding.device_set
     place = memory_of(device, array.sharding.memory_kind)
     return jax.make_array_from_single_device_arrays(array.shape, place, [array])
 
 
 def memory_of(device: Any, kind: str | None) -> jax.sharding.Sharding:
-    """Older releases have only the class, which 0.12 deprecates."""
+    """Return a single-device sharding.
+
+    Older releases have only the class, which 0.12 deprecates.
+    """
     make = getattr(jax.sharding, "make_single_device_sharding", None)
     place: jax.sharding.Sharding = (make or jax.sharding.SingleDeviceSharding)(
         device, memory_kind=kind
@@ -141,7 +145,7 @@ def _to_host(array: jax.Array) -> Raw:
 
 @functools.cache
 def _pinned_memory_of(device: Any) -> jax.sharding.Sharding | None:
-    """A GPU copies straight into this pool. For other memory, XLA adds a copy of its own."""
+    """A GPU copies directly into pinned memory. For other memory, XLA makes an extra copy."""
     kinds = {memory.kind for memory in device.addressable_memories()}
     if device.platform == "tpu" or "pinned_host" not in kinds:
         return None

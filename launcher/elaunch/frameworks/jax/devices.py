@@ -1,4 +1,4 @@
-"""A JAX rank's devices, and noticing when JAX falls back to the CPU."""
+"""Finds a JAX rank's devices, and detects when JAX falls back to the CPU."""
 
 import functools
 import importlib.metadata
@@ -28,7 +28,7 @@ def first_device(jax: Any, link: RankLink) -> Any:
 
 
 def watch(jax: Any, link: RankLink) -> None:
-    """Look at the back ends when the script starts them. JAX passes over those that fail."""
+    """Check the back ends when the script starts them, because JAX skips those that fail."""
     bridge: Any = sys.modules["jax._src.xla_bridge"]
     original, rank_pid = bridge.backends, os.getpid()
 
@@ -41,7 +41,7 @@ def watch(jax: Any, link: RankLink) -> None:
         except RuntimeError:
             _raise_if_short_of_gpus(jax)
             raise
-        except AssertionError:  # with JAX_PLATFORMS=cuda and no device file, none is left
+        except AssertionError:  # With JAX_PLATFORMS=cuda and no device file, no back end is left.
             _check(jax, link, "cpu", strict=True)
             raise
         platforms = {backend.platform for backend in started.values()} - {"cpu"}
@@ -56,7 +56,7 @@ def _check(jax: Any, link: RankLink, platform: str, strict: bool) -> None:
     if platform != "cpu":
         devices.report_use(link, "jax")
         return
-    # JAX passes over CUDA if the device files are gone, even where it is named.
+    # JAX skips CUDA if the device files are missing, even if the script asks for CUDA.
     named = jax.config.values.get("jax_platform_name") or jax.config.jax_platforms or ""
     if named.partition(",")[0] != "cpu":
         errors = getattr(sys.modules["jax._src.xla_bridge"], "_backend_errors", {})

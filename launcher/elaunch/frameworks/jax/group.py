@@ -1,8 +1,4 @@
-"""JAX's preemption service, which gets SIGTERM only in a script that asks it about preemption.
-
-The service takes SIGTERM with a handler in C that only sets a flag. A script that never calls
-`reached_preemption_sync_point` would ignore the signal, and use up the whole of its grace time.
-"""
+"""Joins a JAX process group with elaunch's timeouts, and keeps SIGTERM working afterwards."""
 
 import contextlib
 import ctypes
@@ -28,13 +24,13 @@ from elaunch.system.network import wait_for_listener
 
 # The supervisor's deadline comes first, because it can name the rank that never arrived.
 _RENDEZVOUS_MARGIN = 30
-_SIGACTION_BYTES = 256  # more than a `struct sigaction` takes
+_SIGACTION_BYTES = 256  # This is larger than a `struct sigaction`.
 
 
 def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
     """Have `jax.distributed.initialize` fill in whatever the script leaves out.
 
-    The back ends, which start after it, are watched too.
+    This also watches the back ends, which start after that call.
     """
     original = jax.distributed.initialize
 
@@ -66,7 +62,7 @@ def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
     import jax
 
     if "RANK" in os.environ and not jax.distributed.is_initialized():
-        if link.rank_context is None:  # otherwise the probe has seen to it
+        if link.rank_context is None:  # Under a launcher, the probe has already done this.
             adapt(jax, link, timeouts)
         jax.distributed.initialize()
     return devices.first_device(jax, link)
@@ -79,7 +75,7 @@ def _default_arguments(timeouts: TimeoutConfig, address: str | None) -> dict[str
         "coordinator_address": address,
         "num_processes": int(env["WORLD_SIZE"]),
         "process_id": int(env["RANK"]),
-        # Detection takes a pod's index for the rank, and may call a metadata server.
+        # Cluster detection uses a pod's index as the rank, and may call a metadata server.
         "cluster_detection_method": "deactivate",
         "initialization_timeout": math.ceil(timeouts.rendezvous) + _RENDEZVOUS_MARGIN,
         "heartbeat_timeout_seconds": backstop,
@@ -97,7 +93,8 @@ def _address_under_torchrun(timeouts: TimeoutConfig) -> str:
     host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
     if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return f"{host}:{port}"
-    # torchrun's own store has that port, so rank 0 picks another and posts it there.
+    # torchrun's own store uses that port, so rank 0 picks another port and publishes it in the
+    # store.
     dist = importlib.import_module("torch.distributed")
     store = dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeouts.rendezvous))
     key = f"elaunch/{env.get('TORCHELASTIC_RESTART_COUNT', '0')}/jax-port"
@@ -109,7 +106,12 @@ def _address_under_torchrun(timeouts: TimeoutConfig) -> str:
 
 @contextlib.contextmanager
 def sigterm_on_demand() -> Iterator[None]:
-    """Put this around `jax.distributed.initialize`."""
+    """Give SIGTERM to JAX's preemption service only if the script asks it about preemption.
+
+    Use this around `jax.distributed.initialize`. The service catches SIGTERM with a C handler that
+    only sets a flag. A script that never calls `reached_preemption_sync_point` would ignore the
+    signal, and use up its whole grace period.
+    """
     before = _sigaction(None)
     yield
 
@@ -122,6 +124,8 @@ def sigterm_on_demand() -> Iterator[None]:
 
 
 class _SyncManager:
+    """Wraps JAX's preemption manager, and reinstalls its SIGTERM handler on use."""
+
     def __init__(self, manager: Any, action: bytes) -> None:
         self._manager = manager
         self._action = action
@@ -138,7 +142,7 @@ class _SyncManager:
 
 
 def _sigaction(action: bytes | None) -> bytes:
-    """Set SIGTERM's action, and return the one before. `signal` cannot see a handler set in C."""
+    """Set SIGTERM's action and return the previous one. `signal` cannot see a handler set in C."""
     before = ctypes.create_string_buffer(_SIGACTION_BYTES)
     ctypes.CDLL(None).sigaction(int(signal.SIGTERM), action, before)
     return before.raw

@@ -1,4 +1,4 @@
-"""The coordinator's key-value store, as a board for the ranks' messages."""
+"""The JAX coordinator's key-value store, as a `KVStore` for messages between ranks."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 from elaunch.checkpoint.plugins import key_prefix
 
-_ARRIVAL_TIMEOUT_MS = 3_600_000  # the supervisor's deadlines come first
+_ARRIVAL_TIMEOUT_MS = 3_600_000  # The supervisor's deadlines expire first.
 
 
 class JaxKVStore:
@@ -35,7 +35,7 @@ class JaxKVStore:
 
 
 class _ProcessRanks:
-    """On TPUs `jax.process_index()` follows the slice's wiring, whatever a process's RANK is."""
+    """Maps process indices to ranks. On TPUs the index follows the slice's wiring, not RANK."""
 
     def __init__(self, client: Any, process_index: int, rank: int) -> None:
         self.client = client
@@ -56,7 +56,7 @@ _ranks: list[_ProcessRanks] = []
 
 
 def rank_of(device: Any) -> int:
-    """The rank that holds a device, as `jax_board` numbers them."""
+    """Return the rank that holds a device, numbered as in `jax_kv_store`."""
     return _ranks[0].of(device.process_index) if _ranks else int(device.process_index)
 
 
@@ -67,7 +67,7 @@ def jax_kv_store() -> tuple[int, int, JaxKVStore] | None:
         return None
     client = sys.modules["jax._src.distributed"].global_state.client
     rank, size = jax.process_index(), jax.process_count()
-    # Agents, logs and incidents all go by RANK. With no launcher, there is only JAX's number.
+    # Agents, logs and incidents all use RANK. Without a launcher, only JAX's index exists.
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE") == str(size):
         rank = int(os.environ["RANK"])
         if not _ranks or _ranks[0].client is not client:

@@ -1,4 +1,4 @@
-"""Pytrees as containers, and Flax's NNX modules as stateful objects."""
+"""The checkpoint plugin for JAX: pytrees are containers, and NNX modules are stateful objects."""
 
 import sys
 from collections.abc import Callable
@@ -12,14 +12,14 @@ from elaunch.frameworks.jax.kv_store import jax_kv_store
 
 def _stateful(value: Any) -> Stateful | None:
     nnx = sys.modules.get("flax.nnx")
-    # A pytree too, but only its own functions know which of its variables are shared.
+    # An NNX module is also a pytree, but only NNX's functions know which variables are shared.
     if nnx and isinstance(value, _base_class(nnx)) and not has_state_dict(value):
         return Stateful(lambda: nnx.state(value), lambda new: nnx.update(value, new), strict=True)
     return None
 
 
 def _base_class(nnx: Any) -> Any:
-    """Of modules, optimizers and generators. Newer Flax has `Object` as a subclass of `Pytree`."""
+    """Return the base of modules, optimizers and RNGs. In newer Flax it is `Pytree`."""
     return getattr(nnx, "Pytree", None) or nnx.Object
 
 
@@ -27,7 +27,7 @@ def _take_apart(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], 
     structure: Any
     leaves, structure = jax.tree_util.tree_flatten_with_path(value, lambda x: x is not value)
     if leaves and not leaves[0][0]:
-        return None  # an empty path: JAX does not know the class
+        return None  # An empty path means that JAX does not know the class.
     children = {_plain_key(path[0]): child for path, child in leaves}
     if len(children) != len(leaves):
         children = {position: child for position, (_, child) in enumerate(leaves)}

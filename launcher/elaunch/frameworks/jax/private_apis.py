@@ -21,7 +21,7 @@ BACKEND_START = PrivateApi(
     "a way to see its back ends start",
     "jax",
     ("jax._src.xla_bridge:backends", "jax._src.xla_bridge:_backend_errors"),
-    "an unchanged script whose accelerator fails to start may go on with the CPU",
+    "an unchanged script whose accelerator fails to start may continue on the CPU",
     patched=True,
 )
 STORE = PrivateApi(
@@ -62,7 +62,7 @@ CACHE_READS = PrivateApi(
     "reads of its compile cache",
     "jax",
     ("jax._src.compilation_cache:get_executable_and_time",),
-    "a cache entry that a kill has torn is compiled again in every attempt",
+    "a cache entry that a kill has truncated is compiled again in every attempt",
     patched=True,
 )
 CACHE_WRITES = PrivateApi(

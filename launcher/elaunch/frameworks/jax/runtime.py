@@ -1,4 +1,4 @@
-"""JAX as a rank sees it. This module does not import JAX."""
+"""The `Framework` implementation for JAX. Importing this module does not import JAX."""
 
 import importlib.metadata
 import os
@@ -85,7 +85,7 @@ class Jax(Framework):
         return value, lambda: value.is_deleted() or value.is_ready()
 
     def inspect_build(self) -> FrameworkBuild:
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # a job may be using the GPUs
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # A job may be using the GPUs.
         os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         import jax
         import jaxlib.version

@@ -1,4 +1,8 @@
-"""JAX's jitted calls and compiles. A program that spans processes stands for its collectives."""
+"""Observes JAX's jitted calls and compiles.
+
+JAX's collectives are not visible one by one, so each call of a program that spans processes is
+reported as one collective.
+"""
 
 import collections
 import functools
@@ -28,13 +32,14 @@ _SETTINGS = (
     "jax_disable_jit",
 )
 _MAX_PROGRAMS = 200
-_LARGEST_CONSTANT = 256  # elements; larger ones are left out of a program's fingerprint
+_LARGEST_CONSTANT = 256  # In elements. A program's fingerprint leaves out larger constants.
 
 
 class _SharedPostHook:
-    """JAX's one hook after a call. jax_debug_nans uses it too, and empties it when turned off.
+    """Shares JAX's only post-call hook with jax_debug_nans, which clears it when turned off.
 
-    JAX's own functions turn that off for a moment, which would end our hook for the whole thread.
+    JAX's own functions turn that setting off briefly, which would remove our hook for the whole
+    thread.
     """
 
     def __init__(self, slot: Any, ours: Callable[..., None]) -> None:
@@ -51,7 +56,7 @@ class _SharedPostHook:
 
 
 def _share_hook_before_0_8(api: Any, ours: Callable[..., None]) -> None:
-    """There the hook is a field of two native objects, which two settings' callbacks overwrite."""
+    """Before 0.8, the hook is a field of two native objects, and two settings overwrite it."""
 
     def then_ours(update: Callable[[Any], None], state: Callable[[], Any]) -> Callable[[Any], None]:
         def update_and_add(value: Any) -> None:
@@ -82,15 +87,17 @@ class JaxSensor:
     def __init__(self, jax: Any, link: RankLink) -> None:
         self._jax, self._link, self._page = jax, link, link.page
         self._stepping = False
-        self._compiles = 0  # under way, on any thread
+        self._compiles = 0  # Compiles in progress, on any thread.
         self._counting = threading.Lock()
-        self._calls = 0  # of programs that span processes
-        # The last of those: its name, and weak references to its first and last results.
+        self._calls = 0  # Calls of programs that span processes.
+        # The latest such call: the program's name, and weak references to its first and last
+        # results.
         self._latest: tuple[str, list[weakref.ref[Any]]] | None = None
-        # On a CPU a call may block until it is done, and JAX has no hook before one. So the places
-        # that have called such programs are noted, with the name; "" if they called others too.
+        # On a CPU a call may block until it is done, and JAX has no hook before a call. So each
+        # call site of such a program is recorded with the program's name, or with "" if the site
+        # has also called other programs.
         self._sites: dict[tuple[int, int], str] = {}
-        self._first_call: Any = None  # the program, while it is in its first call
+        self._first_call: Any = None  # The program that is in its first call, if any.
         self._programs: collections.Counter[str] = collections.Counter()
         attach(apis.CALLS, self._watch_calls)
         attach(apis.FIRST_CALLS, self._watch_first_calls)
@@ -113,7 +120,7 @@ class JaxSensor:
         return {name: str(getattr(self._jax.config, name, None)) for name in _SETTINGS}
 
     def _calling(self) -> str:
-        """The program that spans processes, if the main thread is in a call to one."""
+        """Return the name of the multi-process program that the main thread is calling, or ""."""
         if (program := self._first_call) is not None:
             shardings = program.out_handler.out_shardings
             return "" if all(each.is_fully_addressable for each in shardings) else program.name
@@ -133,7 +140,7 @@ class JaxSensor:
         slot.set_global(slot.get_global())
 
     def _after_call(self, function: Any, _args: Any, _kwargs: Any, result: Any) -> None:
-        """JAX calls this from a function's second call on."""
+        """JAX calls this after each call of a function except the first."""
         if not self._stepping and _is_user_function(function):
             self._stepping = True
             self._page.set_stepping()
@@ -189,7 +196,7 @@ class JaxSensor:
         compiler: Any = sys.modules["jax._src.compiler"]
         compile_program = compiler.compile_or_get_cached
         signature = inspect.signature(compile_program)
-        # By name, since their places differ between releases.
+        # The arguments are taken by name, because their positions differ between releases.
         wanted = operator.itemgetter("backend", "computation", "executable_devices")
         wanted(signature.parameters)
 
@@ -222,7 +229,8 @@ def _is_user_function(function: Any) -> bool:
 
 
 def _main_frame() -> FrameType | None:
-    # In Python 3.11 a collection inside this call can let other threads drop the frames it reads.
+    # In Python 3.11, a garbage collection during this call lets other threads free the frames that
+    # it is reading.
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -238,7 +246,7 @@ def _collective(program: str, number: int) -> Collective:
 
 
 def _end_leaf(tree: Any, end: int) -> Any:
-    """A tree's first (0) or last (-1) array. Flattening a large tree would cost too much."""
+    """Return a tree's first (0) or last (-1) array. Flattening a large tree would be too slow."""
     for _ in range(16):
         if hasattr(type(tree), "is_ready"):
             return tree

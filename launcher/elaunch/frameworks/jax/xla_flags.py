@@ -1,4 +1,4 @@
-"""Lifting XLA's own timeouts, which abort a collective that waits for as little as 30 s.
+"""Raises XLA's own timeouts, which abort a collective after a wait of as little as 30 s.
 
 A flag that XLA does not know is fatal. jaxlib, a GPU plugin and libtpu each hold a build of XLA
 that parses `XLA_FLAGS`, so a flag is set only if all of them have it.
@@ -22,27 +22,29 @@ GPU_FLAGS = (
     "xla_gpu_executable_terminate_timeout",
     "xla_gpu_first_collective_call_terminate_timeout_seconds",
 )
-# These releases have all four, which saves each rank a search through 300 MB.
+# These releases are known to have all four flags, so ranks need not search 300 MB of libraries.
 _FIRST_KNOWN, _LAST_KNOWN = (0, 8, 2), (0, 12, 2)
 
 
 @dataclass(frozen=True)
 class XlaBuild:
+    """One installed copy of XLA: in jaxlib, in a GPU plugin or in libtpu."""
+
     name: str
     libraries: tuple[Path, ...]
     has_all: bool = False
-    needs: tuple[str, ...] = ()  # the flags that matter on the devices that it drives
+    needs: tuple[str, ...] = ()  # The flags that matter on this build's devices.
 
     def accepts(self, flag: str) -> bool:
         return self.has_all or any(has_flag(library, flag) for library in self.libraries)
 
 
 def lift_timeouts(seconds: int) -> str | None:
-    """Add to `XLA_FLAGS`, keeping the values there. Returns a warning if an abort is left."""
+    """Add to `XLA_FLAGS`, keeping its values. Returns a warning if a timeout cannot be raised."""
     own = os.environ.get("XLA_FLAGS", "").strip()
-    if own and not own.startswith("-"):  # the name of a file of flags
+    if own and not own.startswith("-"):  # The value is the name of a file of flags.
         if not os.path.isfile(own):
-            return None  # XLA will say so
+            return None  # XLA reports the missing file itself.
         own = Path(own).read_text().strip()
     jaxlib = _jaxlib()
     plugins = list(_plugins(jaxlib))
@@ -67,7 +69,7 @@ def lift_timeouts(seconds: int) -> str | None:
 
 
 def has_flag(library: Path, flag: str) -> bool:
-    """A flag's name is a C string. That of a mere field of the options has no NUL before it."""
+    """Search for the flag's name as a C string. An option that is no flag has no NUL before it."""
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
         return content.find(b"\0%b\0" % flag.encode()) >= 0
 
@@ -82,7 +84,7 @@ def _jaxlib() -> XlaBuild:
 
 
 def _plugins(jaxlib: XlaBuild) -> Iterator[XlaBuild]:
-    """Wherever JAX itself looks for them."""
+    """Find the plugins in every place where JAX looks for them."""
     seen: set[Path] = set()
     for entry in importlib.metadata.entry_points(group="jax_plugins"):
         libraries = _libraries_of(entry.module)

@@ -1,1 +1,1 @@
-"""PyTorch. Start at `runtime.py`, or for checkpoints at `objects.py`."""
+"""Support for PyTorch. Start reading at `runtime.py`, or at `objects.py` for checkpoints."""

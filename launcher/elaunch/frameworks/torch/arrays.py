@@ -1,4 +1,4 @@
-"""torch tensors, on the host or a device, whole or sharded as DTensors."""
+"""The checkpoint adapter for torch tensors, on the host or a device, including DTensors."""
 
 import functools
 import sys
@@ -22,7 +22,7 @@ _STAGING = threading.local()
 
 
 class TorchDeviceBlock(Block):
-    """Moves a box at a time through the thread's own buffer, which is pinned for a GPU."""
+    """Copies one box at a time through a thread-local buffer, which is pinned for a GPU."""
 
     def __init__(self, box: Box, holders: Holders, tensor: torch.Tensor) -> None:
         super().__init__(box, holders)
@@ -113,7 +113,7 @@ def _dense_info(dtype: torch.dtype, shape: torch.Size) -> ArrayInfo:
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
     local = local_part(tensor)
-    # A rank's shard can be empty, and then has no address; its storage still tells it apart.
+    # An empty shard has no address, so its storage identifies it.
     memory = local.data_ptr() if local.numel() else -local.untyped_storage()._cdata
     flags = local.get_device(), local.is_conj(), local.is_neg(), tensor.dtype
     return memory, *flags, *tensor.shape, *local.stride()
@@ -137,13 +137,13 @@ def blocks(tensor: Any) -> list[Block]:
     if on_host(local):
         return [HostBlock(box, holders, local, _as_numpy)]
     if not local.is_cpu:
-        # Other threads do the copying, on streams that know nothing of the caller's.
+        # Other threads do the copying, on streams that are not synchronized with the caller's.
         torch.get_device_module(local.device).synchronize(local.device)
     return [TorchDeviceBlock(box, holders, local)]
 
 
 def on_host(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory can be used as it lies. Lazily negated views cannot."""
+    """Whether the tensor's memory can be used directly. A lazily negated view's memory cannot."""
     return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
 
 
@@ -152,7 +152,7 @@ def target_like(tensor: torch.Tensor, info: ArrayInfo) -> Target:
         length > 1 and not stride
         for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ):
-        tensor = torch.empty_like(tensor)  # an expanded view has no room for its own elements
+        tensor = torch.empty_like(tensor)  # An expanded view has no memory for its own elements.
     return Target(blocks(tensor), lambda: tensor)
 
 
@@ -182,13 +182,13 @@ def local_part(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor
     if _is_dtensor(tensor):
         local = tensor.detach().to_local()
-        # The result of a collective may still be on its way.
+        # The result of a collective may not have arrived yet.
         local = local.wait() if hasattr(local, "wait") else local
     return local
 
 
 def _place(tensor: Any) -> tuple[Box, Holders]:
-    """Where this rank's shard lies in the whole, and which ranks hold the same shard."""
+    """Return the box of this rank's shard, and the ranks that hold the same shard."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     mesh, placements = tensor.device_mesh, tensor.placements

@@ -1,8 +1,8 @@
-"""A rank's collectives: whether they go on, and which one the rank waits in.
+"""Tracks whether a rank's collectives make progress, and which one the rank is waiting in.
 
-elaunch lifts torch's default timeouts, so it must end every hang that they would have ended. A
-group whose collectives cannot be seen keeps torch's timeout, or else the page says that the rank is
-blind, and the supervisor then takes it to be waiting.
+elaunch raises torch's default timeouts, so it must end every hang that they would have ended. If a
+group's collectives cannot be observed, the group keeps torch's timeout. Otherwise the status page
+marks the rank as unobservable, and the supervisor assumes that the rank is waiting.
 """
 
 import functools
@@ -23,7 +23,7 @@ from elaunch.protocol.diagnostics import Collective
 from elaunch.protocol.plan import TimeoutConfig
 
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce")
-_SET_UP_COLLECTIVES = 10  # building a DDP model takes a few; more than this is a loop
+_SET_UP_COLLECTIVES = 10  # Building a DDP model takes a few. More than this means a training loop.
 _DEFAULTS = ("default_pg_timeout", "default_pg_nccl_timeout")
 _BACKENDS = ("gloo", "nccl", "undefined", "fake")
 _UNSEEN = "a desync is not noticed and a hang may name no culprit"
@@ -39,13 +39,13 @@ class CollectiveTracker:
         self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
         self._batches = P2PBatches(graphs, functools.partial(self._mark_unobservable, apis.BATCHES))
         self._torch: Any = None
-        self._dumps: dict[str, Callable[[bool], FlightTrace]] = {}  # by back end
-        self._hooked = False  # the recorders count from 0, and are dumped by name
+        self._dumps: dict[str, Callable[[bool], FlightTrace]] = {}  # Keyed by back end.
+        self._hooked = False  # True if the recorders count from 0 and are dumped by back end name.
         self._default_timeouts: dict[
             str, float
-        ] = {}  # by group: torch's default timeout, or 0 if it applies
-        self._highest: dict[tuple[bool, str], int] = {}  # each group's count
-        self._seen: tuple[Any, ...] = ([], {})  # at the last look
+        ] = {}  # For each group, the default timeout that elaunch replaced, or 0 if it did not.
+        self._highest: dict[tuple[bool, str], int] = {}  # Each group's highest count.
+        self._seen: tuple[Any, ...] = ([], {})  # What the last poll saw.
 
     def attach(self, torch: Any) -> None:
         self._torch, native = torch, torch._C._distributed_c10d
@@ -60,7 +60,7 @@ class CollectiveTracker:
         attach(apis.BATCHES, lambda: self._batches.watch(native.ProcessGroup))
 
     def poll(self) -> bool:
-        """Bring the page up to date, and say whether a collective seems to be unfinished."""
+        """Update the status page, and return whether a collective seems to be unfinished."""
         if not self._torch or not self._torch.distributed.is_initialized():
             return False
         statuses = [
@@ -83,7 +83,7 @@ class CollectiveTracker:
         )
 
     def oldest_and_newest(self) -> tuple[Collective | None, Collective | None]:
-        """The oldest that is unfinished, and the newest of all."""
+        """Return the oldest unfinished collective and the newest collective."""
         if not self._torch or not self._torch.distributed.is_initialized():
             return None, None
         with self._graphs.capture_lock:
@@ -93,7 +93,7 @@ class CollectiveTracker:
             record
             for trace in traces.values()
             for record in flight_recorder.operations(trace.entries)
-            # Those of a capture or of a destroyed group never retire.
+            # The records of a graph capture or of a destroyed group never retire.
             if not self._graphs.was_capturing(record.time_created_ns) and record.group in groups
         ]
         records += self._batches.unfinished(records)
@@ -142,7 +142,7 @@ class CollectiveTracker:
             return False
         dist = self._torch.distributed
         on_gpus = "nccl" in backend or (backend == "undefined" and dist.is_nccl_available())
-        # Not in a job with NCCL, whose every collective would pay for it.
+        # A job with NCCL does not intercept, because that would slow each of its collectives.
         if "gloo" not in self._dumps and not on_gpus and not dist.is_initialized():
             attach(apis.DISPATCHER, self._record_gloo)
         readable = self._traces(with_records=False).keys()
@@ -173,7 +173,7 @@ class CollectiveTracker:
         return lifted
 
     def _traces(self, with_records: bool) -> dict[str, FlightTrace]:
-        """Those that can be read."""
+        """Return the traces that can be read, by back end."""
         traces = {}
         for backend, dump in list(self._dumps.items()):
             queries_events = backend == NATIVE_NCCL and self._graphs.is_capturing
@@ -189,14 +189,14 @@ class CollectiveTracker:
         self._page.set_blind()
 
     def _groups(self) -> dict[str, list[int]]:
-        """The ranks of each, by its name."""
+        """Return each group's ranks, by group name."""
         world = self._torch.distributed.distributed_c10d._world
         ranks = dict(world.pg_group_ranks)
         names = dict(world.pg_names)
         return {name: list(ranks[group]) for group, name in names.items() if group in ranks}
 
     def _nccl_calls(self) -> dict[str, int]:
-        """By group. ProcessGroupNCCL counts a collective before it makes a communicator for it."""
+        """Count calls by group. ProcessGroupNCCL counts one before it creates the communicator."""
         if NATIVE_NCCL not in self._dumps:
             return {}
         groups = dict(self._torch.distributed.distributed_c10d._world.pg_names)
@@ -210,7 +210,7 @@ class CollectiveTracker:
     def _communicator_set_up(
         self, trace: FlightTrace | None, groups: dict[str, list[int]]
     ) -> Collective | None:
-        """ProcessGroupNCCL records a group's first collective only once all members have come."""
+        """ProcessGroupNCCL records a group's first collective only after all members arrive."""
         # A communicator that was made before its group had a name is listed under "".
         if trace is None or "" in trace.pg_config or not flight_recorder.is_on():
             return None

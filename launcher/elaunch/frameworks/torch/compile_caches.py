@@ -1,4 +1,4 @@
-"""Making torch's builds safe from a kill, which would otherwise break every later attempt."""
+"""Patches torch's C++ builds so that a kill during a build does not break later attempts."""
 
 import fcntl
 import functools
@@ -18,7 +18,7 @@ def hooks() -> list[Hook]:
     ]
 
 
-# Cached, because a warm rank runs its template's hooks as well as its own.
+# The hooks are cached, because a warm rank runs its template's hooks as well as its own.
 @functools.cache
 def _on_inductor(builders: Any) -> None:
     attach(apis.INDUCTOR_BUILDS, lambda: _build_under_another_name(builders.CppBuilder))
@@ -30,7 +30,7 @@ def _on_extensions(extensions: Any) -> None:
 
 
 def _build_under_another_name(builder: Any) -> None:
-    """Inductor takes a library or a precompiled header that exists for one that is whole."""
+    """Build to a temporary name, as Inductor assumes that any existing output is complete."""
     build = builder.build
 
     @functools.wraps(build)
@@ -38,7 +38,7 @@ def _build_under_another_name(builder: Any) -> None:
         target, command = self.get_target_file_path(), self.get_command_line()
         if f"-o {target}" not in command:
             return build(self)
-        draft = f"{target}.draft"  # torch holds the entry's lock
+        draft = f"{target}.draft"  # torch holds the entry's lock, so the name is not shared.
         self.get_command_line = lambda: command.replace(f"-o {target}", f"-o {draft}")
         try:
             result = build(self)
@@ -63,7 +63,7 @@ def _break_stale_locks(extensions: Any) -> None:
         def try_acquire(self) -> bool:
             try:
                 owner, waited = _lock(f"{self.lock_file_path}.owner")
-            except OSError:  # the file system has no locks
+            except OSError:  # The file system does not support locks.
                 return bool(super().try_acquire())
             builder_died = os.fstat(owner).st_size > 0
             if builder_died:
@@ -101,5 +101,5 @@ def _lock(path: str) -> tuple[int, bool]:
 
 def _unlock(descriptor: int) -> None:
     os.ftruncate(descriptor, 0)
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may also have the descriptor.
     os.close(descriptor)

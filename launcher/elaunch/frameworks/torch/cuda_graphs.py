@@ -1,4 +1,4 @@
-"""CUDA graphs. A replay calls no module and records no collective, yet it is progress."""
+"""Observes CUDA graphs. A replay is progress, though it calls no module and logs no collective."""
 
 import bisect
 import functools
@@ -13,9 +13,10 @@ from elaunch.system.status_page import StatusPage
 class CudaGraphs:
     def __init__(self, page: StatusPage) -> None:
         self._page = page
-        # A query of a CUDA event, from any thread, breaks a capture. This keeps one from starting.
+        # Querying a CUDA event from any thread breaks a capture. Holding this lock keeps a capture
+        # from starting.
         self.capture_lock = threading.Lock()
-        self._edges: list[int] = []  # the times at which captures began and ended
+        self._edges: list[int] = []  # The times at which captures began and ended.
         self._replayed: set[int] | None = set()  # None once a graph has been replayed twice
 
     @property
@@ -44,7 +45,7 @@ class CudaGraphs:
 
         graph.capture_begin, graph.replay = capture_begin, replay_and_note
         graph.capture_end = self._ending_capture(graph.capture_end)
-        if hasattr(graph, "capture_end_pre"):  # newer versions can end a capture in two calls
+        if hasattr(graph, "capture_end_pre"):  # Newer versions can end a capture in two calls.
             graph.capture_end_pre = self._ending_capture(graph.capture_end_pre)
 
     def _ending_capture(self, end: Any) -> Any:

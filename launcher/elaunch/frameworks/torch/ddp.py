@@ -1,13 +1,14 @@
 """Makes DistributedDataParallel sum its gradients in the same order in every attempt.
 
-DDP runs a process's first step with one bucket and regroups afterwards. With three or more ranks
-the grouping decides the order of additions, so the first step after a restart would differ in its
-last bits. Here DDP regroups as it is built instead, last parameter first, which is the order in
-which backward usually finishes them: buckets still overlap with the backward pass.
+DDP runs a process's first step with one bucket, and rebuilds its buckets afterwards. With three or
+more ranks the buckets decide the order of additions, so the first step after a restart would differ
+in its last bits. This patch makes DDP rebuild its buckets when it is constructed, with the last
+parameter first. The backward pass usually finishes the parameters in that order, so communication
+still overlaps with it.
 
-The reducer can only be asked to regroup in the order of its own list, so it gets that list
-reversed. Its errors give indices into the list, which are therefore translated back, and given
-with the parameters' names.
+The reducer can rebuild only in the order of its own parameter list, so it gets the list reversed.
+Its errors give indices into that list, so the patch translates the indices back and adds the
+parameters' names.
 """
 
 import contextlib
@@ -20,9 +21,11 @@ from typing import Any
 
 _INDICES = re.compile(r"(Parameter indices which did not receive grad for rank \d+:)((?: \d+)+)")
 _NAMES = re.compile(r"Parameters which did not receive grad for (rank \d+:)")
-_CHECKS = ("_rebuild_buckets", "_check_reducer_finalized")  # the reducer's methods that raise that
+# The reducer's methods that raise those errors.
+_CHECKS = ("_rebuild_buckets", "_check_reducer_finalized")
 
-_parameter_counts: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # by reducer
+# Keyed by reducer.
+_parameter_counts: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -73,7 +76,7 @@ def _naming_parameters() -> Iterator[None]:
 
 
 def _names(model: Any, parameters: list[Any]) -> dict[int, str]:
-    """With true indices, since backward raises "marked as ready twice" out of our reach."""
+    """Include each true index, because the "marked as ready twice" error cannot be intercepted."""
     names = {id(parameter): name for name, parameter in model.module.named_parameters()}
     return {
         len(parameters) - 1 - index: f"{names.get(id(parameter))} (the model's parameter {index})"

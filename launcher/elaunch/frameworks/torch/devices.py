@@ -1,4 +1,4 @@
-"""A torch rank's GPU: choosing it, and noticing when CUDA or ROCm fails to start."""
+"""Chooses a torch rank's GPU, and detects when CUDA or ROCm fails to start."""
 
 import functools
 import os
@@ -23,10 +23,13 @@ def choose(torch: Any, link: RankLink) -> Any:
 
 
 def watch(torch: Any, link: RankLink) -> None:
-    """For a script that chooses by `torch.cuda.is_available()`. This does not start CUDA."""
+    """Watch a script that chooses its device by `torch.cuda.is_available()`.
+
+    CUDA is not started.
+    """
     original, rank_pid = torch._C._cuda_getDeviceCount, os.getpid()
 
-    # Not `is_available` itself, which torch.compile knows by its identity.
+    # `is_available` itself is not patched, because torch.compile recognizes it by identity.
     @functools.wraps(original)
     def device_count() -> Any:
         gpus = original()

@@ -1,4 +1,4 @@
-"""The flight recorder: its settings, its dumps, and which of their entries are unfinished.
+"""Configures and reads torch's flight recorder, and works out which operations are unfinished.
 
 ProcessGroupNCCL ("nccl") records its own operations, as gloo does from torch 2.8. From torch 2.15
 `"nccl"` builds ProcessGroupNCCL2 ("nccl2"), which a hook records under the back end's name.
@@ -22,12 +22,15 @@ _SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _USE_NCCL2 = "TORCH_DIST_USE_NCCL2"
-DEFAULT_SIZE = 2000  # torch's own from 2.11; before that it is 0
+DEFAULT_SIZE = 2000  # torch's default from 2.11. Before that, the default is 0.
 
 
 class GroupStatus(msgspec.Struct, frozen=True):
-    """In ProcessGroupNCCL each is a number among either the collectives or the sends and
-    receives, whichever came last. So it can go down, and says little of what is unfinished."""
+    """A group's sequence numbers.
+
+    In ProcessGroupNCCL each number counts either the collectives or the sends and receives,
+    whichever came last. So a number can decrease, and says little about what is unfinished.
+    """
 
     last_enqueued_collective: int = -1
     last_completed_collective: int = -1
@@ -35,7 +38,7 @@ class GroupStatus(msgspec.Struct, frozen=True):
 
 class FlightRecord(msgspec.Struct):
     profiling_name: str  # such as `gloo:all_reduce` or `nccl:recv 1<-0`
-    process_group: tuple[str, str]  # its name, and its description
+    process_group: tuple[str, str]  # The group's name and description.
     collective_seq_id: int
     p2p_seq_id: int = 0
     is_p2p: bool = False
@@ -59,7 +62,7 @@ class FlightRecord(msgspec.Struct):
         return self.process_group[0]
 
     def peers(self) -> set[int]:
-        """Both ends of a send or a receive, as ranks of its group. Empty if one is unknown."""
+        """Return the group ranks at both ends of a send or receive. Empty if one is unknown."""
         ends = self.profiling_name.partition(" ")[2]
         return set() if "?" in ends else set(map(int, re.findall(r"\d+", ends)))
 
@@ -69,7 +72,7 @@ class FlightRecord(msgspec.Struct):
 
 class FlightTrace(msgspec.Struct):
     pg_status: dict[str, GroupStatus]
-    pg_config: dict[str, Any] = {}  # by name; ProcessGroupNCCL adds one with its communicator
+    pg_config: dict[str, Any] = {}  # By name. ProcessGroupNCCL adds a group with its communicator.
     entries: list[FlightRecord] = []
 
 
@@ -77,14 +80,14 @@ decode = msgspec.json.Decoder(FlightTrace, strict=False).decode
 
 
 def set_defaults(backend: str) -> None:
-    """Call this as a group is made. torch reads the variables then, and a script may set them."""
+    """Call this when a group is created: torch reads the variables then, after the script's own."""
     version, size = version_of("torch"), _value(_SIZE)
-    if version < (2, 8):  # it knows only the old name, which later versions warn of
+    if version < (2, 8):  # These know only the old name, which later versions warn about.
         os.environ.setdefault(_SIZE[1], size or str(DEFAULT_SIZE))
     elif version < (2, 11) and not size:
         os.environ[_SIZE[0]] = str(DEFAULT_SIZE)
-    # This tells a collective that has started from one that is queued behind a hung kernel. It
-    # would cost ProcessGroupNCCL2 the same, whose entries show no start.
+    # Timing distinguishes a collective that has started from one that is queued behind a hung
+    # kernel. ProcessGroupNCCL2 would pay the same cost, but its entries never show a start.
     if backend != "gloo" and _is_native_nccl(backend) and not _value(_TIMING):
         os.environ[_TIMING[0]] = "1"
 
@@ -100,19 +103,19 @@ def is_on() -> bool:
 
 
 def is_queued(record: FlightRecord) -> bool:
-    """Whether the rank's GPU is known not to have come to this operation."""
+    """Whether the rank's GPU is known not to have reached this operation."""
     return record.backend == NATIVE_NCCL and record.state == "scheduled" and _is_set(_TIMING)
 
 
 def operations(records: list[FlightRecord]) -> list[FlightRecord]:
-    """One entry for each operation, which is `retired` if the operation is over."""
+    """Return one entry for each operation, which is `retired` if the operation has finished."""
     folded: list[FlightRecord] = []
     for record in records:
         if record.name.endswith("coalesced") and not record.input_sizes:
             record = _close_batch(folded, record)
         folded.append(record)
-    # An entry whose end event is not yet recorded reads "completed", as while NCCL connects. So
-    # the state counts only with no watchdog to retire entries.
+    # An entry reads "completed" until its end event is recorded, for example while NCCL connects.
+    # So the state is used only when there is no watchdog to retire entries.
     no_watchdog = _is_set(_BLOCKING_WAIT)
     passed: set[tuple[str, str]] = set()
     for record in reversed(folded):

@@ -1,7 +1,8 @@
-"""Noticing torch's forward calls without slowing them.
+"""Detects torch's forward calls without slowing them down.
 
-A global hook would put every module on its slow path. So one is set only while nothing else shows
-progress, and the first call removes it. The compiler must never see it: it would break the graph.
+A permanent global hook would put every module on its slow path. So the hook is set only while
+nothing else shows progress, and the first forward call removes it. The compiler must never see the
+hook, because it would cause a graph break.
 """
 
 import os
@@ -24,19 +25,19 @@ class ForwardHooks:
         self._handle: Any = None
         self._lock = threading.RLock()
         self._outermost_calls = 0
-        self._safe = True  # the compiler is absent, or tells us before it runs
-        self._compiled_calls: weakref.WeakSet[Any] = weakref.WeakSet()  # those under way
+        self._safe = True  # True if the compiler is absent or notifies us before it runs.
+        self._compiled_calls: weakref.WeakSet[Any] = weakref.WeakSet()  # The calls in progress.
         os.register_at_fork(after_in_child=self._after_fork)
 
     def attach_compiler(self, eval_frame: ModuleType) -> None:
-        """Both of these are called on the way into compiled code, and are never traced."""
+        """Patch two functions that run on the way into compiled code and are never traced."""
         modules = sys.modules["torch.nn.modules.module"]
 
         def patch() -> None:
             choose: Callable[[Any], Any] = eval_frame._callback_from_stance
 
             def choose_callback(callback: Any) -> Any:
-                if callback is not None:  # None is for code that the compiler leaves alone
+                if callback is not None:  # None marks code that the compiler skips.
                     self._compiled_call(sys._getframe(1))
                 return choose(callback)
 
@@ -44,7 +45,7 @@ class ForwardHooks:
 
         self._safe = attach(apis.COMPILED_CALLS, patch)
         if has_hooks := getattr(modules, "_has_any_global_hook", None):
-            # A compiled module warns of global hooks before it gets that far.
+            # A compiled module warns about global hooks before our callback can remove the hook.
             hooks = modules._global_forward_pre_hooks
             others = [v for k, v in vars(modules).items() if _is_other_table(k, v, hooks)]
             vars(modules)["_has_any_global_hook"] = lambda: (
@@ -69,13 +70,13 @@ class ForwardHooks:
 
     def _compiled_call(self, frame: FrameType) -> None:
         def mark(*_: Any) -> None:
-            """It lives as long as the frame, and does nothing if tracing is turned on."""
+            """A trace function that does nothing, and lives as long as the frame."""
 
         with self._lock:
             if frame.f_trace is None:
                 frame.f_trace = mark
                 self._compiled_calls.add(mark)
-            else:  # under a debugger
+            else:  # A debugger is tracing this frame.
                 self._safe = False
             self._disarm()
         self._page.beat()
@@ -87,7 +88,7 @@ class ForwardHooks:
                 handle.remove()
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()  # the lookout may have held it
+        self._lock = threading.RLock()  # The probe's thread may have held the lock.
         self._disarm()
 
 

@@ -1,7 +1,7 @@
 """A flight recorder for gloo, which has none before torch 2.8.
 
-Every collective passes through torch's dispatcher, also those that DDP makes from C++. A kernel
-there notes it and passes it on.
+Every collective passes through torch's dispatcher, including those that DDP issues from C++. A
+kernel that is registered there records the collective and redispatches it.
 """
 
 import collections
@@ -43,8 +43,9 @@ class GlooRecorder:
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()  # by group
         self._records: collections.deque[FlightRecord] = collections.deque(maxlen=DEFAULT_SIZE)
-        self._unfinished: list[tuple[FlightRecord, Any]] = []  # with its future
-        self._library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
+        self._unfinished: list[tuple[FlightRecord, Any]] = []  # Each record has its future.
+        # The kernels stay registered while this object lives.
+        self._library = torch.library.Library("c10d", "IMPL")
         for operator, name in _NAMES.items():
             self._intercept(operator, name)
 
@@ -57,7 +58,7 @@ class GlooRecorder:
 
     def _intercept(self, operator: str, name: str) -> None:
         native, original = self._torch._C, getattr(self._torch.ops.c10d, operator).default
-        # The one key that every call has, under `inference_mode` too.
+        # BackendSelect is the only key that every call has, even under `inference_mode`.
         below = native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
         group_at = [argument.name for argument in original._schema.arguments].index("process_group")
 
@@ -75,7 +76,7 @@ class GlooRecorder:
         try:
             group = self._dist.ProcessGroup.unbox(boxed_group).group_name
             future = self._dist.Work.unbox(boxed_work).get_future()
-        except RuntimeError:  # a group with no name, or not gloo's: no rank can record it
+        except RuntimeError:  # The group has no name or is not gloo's, so no rank can record it.
             return
         tensors = tensors if name in ("all_reduce", "broadcast", "reduce") else []
         sizes = [list(tensor.shape) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""Joining a torch process group, with elaunch's timeouts."""
+"""Joins a torch process group with elaunch's timeouts."""
 
 import contextlib
 import datetime
@@ -19,12 +19,12 @@ from elaunch.protocol.plan import TimeoutConfig
 from elaunch.system.network import wait_for_listener
 
 _LOOPBACK = "127.0.0.1"
-# gloo as well, so that a collective on a CPU tensor works on both kinds of machine.
+# gloo is included, so that a collective on a CPU tensor works with and without GPUs.
 _GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 
 
 def adapt(dist: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
-    """Set the default timeouts, and show the rendezvous on the page."""
+    """Set the default timeouts, and record the rendezvous on the status page."""
     c10d, original, original_new = dist.distributed_c10d, dist.init_process_group, dist.new_group
     backstop = datetime.timedelta(seconds=timeouts.collective)
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = backstop
@@ -62,7 +62,7 @@ def _address(given: Mapping[str, Any]) -> str:
 
 
 def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's store has no authentication and listens everywhere, whatever address it is given."""
+    """Bind the store to loopback. It has no authentication, and would listen on all addresses."""
 
     def create(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("is_master") and kwargs.get("host_name") == _LOOPBACK:
@@ -70,7 +70,7 @@ def _on_loopback(store: Callable[..., Any]) -> Callable[..., Any]:
             with contextlib.suppress(OSError):
                 listener = socket.create_server((_LOOPBACK, kwargs["port"]), backlog=4096)
                 kwargs["master_listen_fd"] = listener.detach()
-                if version_of("torch") < (2, 8):  # its libuv server refuses a ready socket
+                if version_of("torch") < (2, 8):  # Its libuv server refuses an existing socket.
                     kwargs["use_libuv"] = False
         elif kwargs.get("is_master") is False and {"host_name", "port"} <= kwargs.keys():
             wait_for_listener(kwargs["host_name"], kwargs["port"])
@@ -88,13 +88,14 @@ def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
     if dist.is_initialized():
         return device
     options: dict[str, Any] = {}
-    if link.rank_context is None:  # otherwise the probe has set the default
+    if link.rank_context is None:  # Under a launcher, the probe has set the default.
         options["timeout"] = datetime.timedelta(seconds=timeouts.collective)
     if "RANK" not in os.environ:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     if device.type == "cuda":
-        # With `device_id`, the ranks outside a new group would split NCCL's communicator, and wait
-        # for ever if its members ask for gloo and do not.
+        # `device_id` is not passed. With it, the ranks outside a new group would split NCCL's
+        # communicator, and would wait forever if the group's members ask for gloo and so do not
+        # split.
         dist.init_process_group(_GPU_BACKENDS, **options)
         attach(apis.BACKEND_NAME, lambda: _report_backend_as_nccl(dist))
     else:

@@ -1,4 +1,4 @@
-"""The process group's key-value store, as a board for the ranks' messages."""
+"""The torch process group's key-value store, as a `KVStore` for messages between ranks."""
 
 import datetime
 import sys
@@ -27,7 +27,7 @@ class TorchKVStore:
 
 
 def torch_kv_store() -> tuple[int, int, TorchKVStore] | None:
-    """This process's rank, the world size and the board, if it has joined a torch group."""
+    """Return this process's rank, the world size and the store, if it has joined a torch group."""
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_available() or not dist.is_initialized():
         return None

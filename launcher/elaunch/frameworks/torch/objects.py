@@ -1,4 +1,4 @@
-"""torch modules, optimizers and generators as stateful objects; dtypes and devices as values."""
+"""The checkpoint plugin for torch: modules, optimizers, generators, dtypes and devices."""
 
 import collections
 import sys
@@ -49,7 +49,8 @@ def _module(module: nn.Module) -> Stateful:
     def load(stored: dict[str, Any]) -> None:
         wrapped: Any = collections.OrderedDict((names[name], stored[name]) for name in stored)
         wrapped._metadata = getattr(live, "_metadata", None)
-        # The tensors are mostly full already. This runs the module's own hooks and extra state.
+        # Most tensors have been filled in place. This call runs the module's hooks and sets its
+        # extra state.
         module.load_state_dict(wrapped)
 
     def template() -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _has_its_shape(name: str, value: Any) -> bool:
 
 
 def _wrapper_prefixes(parts: _Parts) -> Iterator[tuple[str, str]]:
-    """For each wrapper, outermost first: its prefix in names, and what it adds to that."""
+    """Yield each wrapper's prefix in names and what it appends to that, outermost first."""
     for name, child in parts:
         is_parallel = isinstance(child, (nn.parallel.DistributedDataParallel, nn.DataParallel))
         if is_parallel or "_orig_mod" in child._modules:
@@ -78,7 +79,7 @@ def _wrapper_prefixes(parts: _Parts) -> Iterator[tuple[str, str]]:
 
 
 def _as_in_state(name: str) -> str:
-    """These wrappers take themselves out of a state dict's names, but not out of a module's."""
+    """Remove the wrappers that appear in module names but not in a state dict's keys."""
     return name.replace("_checkpoint_wrapped_module.", "").replace("_fsdp_wrapped_module.", "")
 
 
@@ -109,8 +110,8 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
         return {**live, "state": beside}
 
     def load(stored: dict[str, Any]) -> None:
-        # torch casts state to its parameter's dtype: that would copy and round the fp32 moments
-        # of bf16 weights. So those go in afterwards.
+        # torch casts state to its parameter's dtype, which would copy and round the fp32 moments of
+        # bf16 weights. So such state is inserted after the load.
         wider = []
         for position, tensor in enumerate(parameters):
             state = stored.get("state", {}).get(position)
@@ -131,7 +132,7 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Stateful:
             return None
         return f"stored with parameter groups of sizes {theirs}, wanted {ours}"
 
-    # A wrapper, such as Accelerate's, keeps the real one here.
+    # A wrapper, such as Accelerate's, keeps the real optimizer in `optimizer`.
     kind = type(getattr(optimizer, "optimizer", optimizer)).__name__
     return Stateful(
         optimizer.state_dict,
@@ -154,7 +155,7 @@ def _encode(value: Any) -> tree_nodes.ValueNode | None:
 
 
 def _dtype(name: str) -> torch.dtype:
-    # Not getattr: that imports some of torch's submodules by name.
+    # getattr would import some of torch's submodules by name.
     dtype = vars(torch)[name]
     if not isinstance(dtype, torch.dtype):
         raise ValueError(name)

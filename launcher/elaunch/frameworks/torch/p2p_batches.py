@@ -1,6 +1,7 @@
-"""The batches of sends and receives that ProcessGroupNCCL2 has not finished.
+"""Tracks the batches of sends and receives that ProcessGroupNCCL2 has not finished.
 
-Its flight recorder retires their entries as they are issued, and never sees the batch itself.
+That back end's flight recorder retires each send or receive as soon as it is issued, and never
+records the batch itself.
 """
 
 import time
@@ -19,8 +20,8 @@ class _P2PBatch:
     group: str
     began_ns: int
     issued_ns: int
-    # Not the work itself, which holds the tensors and must not outlive its group.
-    result: Any = None  # a future; None while NCCL connects to the peers
+    # The work object is not kept, because it holds the tensors and must not outlive its group.
+    result: Any = None  # A future, or None while NCCL connects to the peers.
 
     def is_over(self) -> bool:
         return self.result is not None and self.result.done()
@@ -62,7 +63,10 @@ class P2PBatches:
         return not all(batch.is_over() for batch in self._issued)
 
     def unfinished(self, records: list[FlightRecord]) -> list[FlightRecord]:
-        """An entry for each. Its peers come from the recorder's own `records`."""
+        """Return an entry for each unfinished batch.
+
+        The peers come from the recorder's `records`.
+        """
         entries = []
         for batch in self._issued:
             members = [
@@ -72,7 +76,7 @@ class P2PBatches:
                 and record.group == batch.group
                 and batch.began_ns <= record.time_created_ns <= batch.issued_ns
             ]
-            if members and not batch.is_over():  # the recorder does follow batched collectives
+            if members and not batch.is_over():  # The recorder itself tracks batched collectives.
                 closing = FlightRecord(f"{batch.backend}:", members[0].process_group, 0)
                 closing.time_created_ns, closing.timeout_ms = batch.issued_ns, members[0].timeout_ms
                 entries.append(flight_recorder.batch_of(closing, members))
@@ -89,5 +93,5 @@ class P2PBatches:
 def _backend_of(group: Any, device: Any) -> str:
     try:
         return str(group._get_backend(device).name())
-    except RuntimeError:  # a group that is written in Python has none
+    except RuntimeError:  # A group that is implemented in Python has no back end.
         return ""

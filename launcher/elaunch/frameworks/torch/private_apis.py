@@ -33,7 +33,7 @@ CUDA_START = PrivateApi(
     "a way to see CUDA start",
     "torch",
     ("_C._cuda_getDeviceCount", "cuda._lazy_call"),
-    "an unchanged script whose CUDA fails to start may go on with the CPU",
+    "an unchanged script whose CUDA fails to start may continue on the CPU",
     patched=True,
     applies=lambda: bool(sys.modules["torch"].backends.cuda.is_built()),
 )
@@ -83,7 +83,7 @@ NCCL2_RECORDER = PrivateApi(
     applies=lambda: version_of("torch") >= (2, 15) and _has_nccl(),
 )
 NEW_GROUPS = PrivateApi(
-    "the making of process groups",
+    "the creation of process groups",
     "torch",
     ("distributed.distributed_c10d._new_process_group_helper",),
     "its flight recorder may be off, and a hang may last until timeouts.collective",

@@ -1,4 +1,4 @@
-"""torch as a rank sees it. This module does not import torch."""
+"""The `Framework` implementation for torch. Importing this module does not import torch."""
 
 import functools
 import os
@@ -62,8 +62,8 @@ class Torch(Framework):
         return group.join(link, timeouts)
 
     def fork_hazard(self) -> str | None:
-        # A start that failed leaves no thread and no open file, yet a forked rank would inherit
-        # the failure. With no driver at all, there is nothing for a rank to lose.
+        # A failed CUDA start leaves no thread and no open file, but a forked rank would inherit the
+        # failure. If no driver is loaded, a fork is safe.
         if _GPU_DRIVER.search(Path("/proc/self/maps").read_bytes()) and attach(apis.CUDA_FORKS):
             if (child := os.fork()) == 0:
                 os._exit(int(_torch().cuda._is_in_bad_fork()))
@@ -93,7 +93,7 @@ class Torch(Framework):
 
     def holds_state(self, kind: type) -> bool | None:
         if issubclass(kind, _torch().nn.Module):
-            return False  # most are a wrapper or a part of one that is saved
+            return False  # Most modules wrap, or are part of, a module that is saved.
         return issubclass(kind, _torch().Generator) or None
 
     def wait_for_devices(self, state: Any) -> None:
@@ -146,7 +146,7 @@ def seeded_generator(seed: int) -> Any:
 
 @functools.cache
 def _shield_loader_workers(signals: frozenset[int]) -> None:
-    """A DataLoader's workers die of these signals, and take their rank along before it saves."""
+    """Keep these signals from killing DataLoader workers, which would end the rank unsaved."""
     handling: Any = sys.modules[apis.LOADER_SIGNALS.module]
     original = handling._set_worker_signal_handlers
 

@@ -1,4 +1,4 @@
-"""torch's optimizer steps, forward calls, compiles, CUDA graphs and collectives."""
+"""Observes torch's optimizer steps, forward calls, compiles, CUDA graphs and collectives."""
 
 import sys
 from typing import Any
@@ -38,7 +38,7 @@ class TorchSensor:
         page, is_compiling = self._page, self._torch.compiler.is_compiling
 
         def count_step(*_: Any) -> None:
-            if not is_compiling():  # a compiled step counts as a compiled call
+            if not is_compiling():  # A compiled step is counted as a compiled call.
                 page.count_optimizer_step()
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
@@ -47,7 +47,7 @@ class TorchSensor:
         page, work = self._page, self._torch._C._distributed_c10d.Work
         original = work.wait
 
-        # Sends and receives are not in gloo's flight recorder. This frame shows them.
+        # gloo's flight recorder omits sends and receives, so this stack frame is what reveals them.
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
             finished = original(self, *args, **kwargs)
             page.beat()
@@ -80,7 +80,7 @@ class TorchSensor:
     def _matmul_precision(self) -> str:
         try:
             return str(self._torch.get_float32_matmul_precision())
-        except RuntimeError:  # it was set for each back end
+        except RuntimeError:  # The precision was set separately for each back end.
             return "mixed"
 
     def _poll_compiler(self) -> None:

@@ -1,7 +1,7 @@
-"""Copies from torch's devices straight into a snapshot's memory, which is pinned for a GPU.
+"""Copies from torch's devices directly into a snapshot's memory, which is pinned for a GPU.
 
-An optimizer's state is changed only by its next step, so its copy overlaps with the forward and
-backward pass before that. Weights and buffers may be changed by anything, and are waited for.
+Only an optimizer's next step changes its state, so that copy overlaps with the next forward and
+backward pass. Any code may change weights and buffers, so training waits for their copy.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from elaunch.checkpoint.arrays import Block
 from elaunch.frameworks.torch import arrays
 from elaunch.snapshots.copying import Placed
 
-_Copy = tuple[torch.Tensor, torch.Tensor]  # to, from
+_Copy = tuple[torch.Tensor, torch.Tensor]  # (destination, source)
 
 
 class TorchCopier:
@@ -27,15 +27,16 @@ class TorchCopier:
 
     def __init__(self, on_wait: Callable[[float], None]) -> None:
         self._on_wait = on_wait
-        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last snapshot
+        # Optimizers that have stepped since the last snapshot.
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._waiter: threading.Thread | None = None
         self._waiting_since: float | None = None
         self._overlaps = True
         self._streams: dict[torch.device, Any] = {}
-        self._hook: object = None  # a job with nothing on a device never needs it
+        self._hook: object = None  # Registered on first use, as a CPU job never needs it.
 
     def takes(self, block: Block) -> bool:
-        """To copy a strided tensor whole, a device would first make a dense one of its size."""
+        """Accept only contiguous tensors. A device would first make a dense copy of any other."""
         return isinstance(block, arrays.TorchDeviceBlock) and block.tensor.is_contiguous()
 
     def pin(self, region: memoryview) -> Callable[[], object]:
@@ -45,7 +46,8 @@ class TorchCopier:
         address = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
         status = runtime.cudaHostRegister(address, region.nbytes, 0)
         if int(status):
-            with contextlib.suppress(RuntimeError):  # or the script's next kernel would get it
+            # Clear the error, or the script's next kernel would raise it.
+            with contextlib.suppress(RuntimeError):
                 torch.zeros(1, device="cuda")
             raise OSError(f"cudaHostRegister: {runtime.cudaGetErrorString(status)}")
         return lambda: runtime.cudaHostUnregister(address)
@@ -86,7 +88,8 @@ class TorchCopier:
         waiter, self._waiter = self._waiter, None
         if waiter is None or not waiter.is_alive():
             return 0.0
-        # Python runs ahead of the devices. While they work on the backward pass, nothing is lost.
+        # Python runs ahead of the devices. Time in which they still run the backward pass is not
+        # lost.
         for device in self._streams:
             module: Any = torch.get_device_module(device)
             caught_up = module.Event()
@@ -104,7 +107,10 @@ class TorchCopier:
                 self._on_wait(waited)
 
     def _optimizer_state(self) -> list[torch.Tensor]:
-        """A step that is compiled, or replayed as a CUDA graph, does not come through the hook."""
+        """Return the state of the optimizers whose next step will wait for the copy.
+
+        A step that is compiled, or replayed as a CUDA graph, does not call the hook that waits.
+        """
         optimizers, self._stepped = list(self._stepped), weakref.WeakSet()
         return [
             value
@@ -116,7 +122,7 @@ class TorchCopier:
         ]
 
     def _begin(self, copies: list[_Copy]) -> list[Any]:
-        """The devices are idle: taking the blocks has waited for them."""
+        """Start the copies. The devices are idle, because `arrays.blocks` has synchronized them."""
         events = []
         for device in {source.device for _, source in copies}:
             module: Any = torch.get_device_module(device)
