@@ -1,4 +1,4 @@
-"""The errors of elaunch's own processes, and the descriptors that they can run out of."""
+"""Reporting the errors of elaunch's own processes, including running out of descriptors."""
 
 import errno
 import fcntl

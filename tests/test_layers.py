@@ -1,4 +1,4 @@
-"""Imports point down the architecture page's table, and some parts import less still.
+"""Imports point down the architecture page's table, and some packages may import even less.
 
 Every import statement counts: relative ones, those in functions, and those for type checking. A
 module that is named in a string, such as a subcommand's, is not followed.
@@ -38,12 +38,16 @@ LAYERS = [
     "system",
     "protocol",
 ]
-FRONT = {"elaunch", "elaunch.__main__"}  # above the table: they hand out the API and the command
+# These export the API and the command, so they are above the table.
+FRONT = {"elaunch", "elaunch.__main__"}
 # None of these reads a clock or a file. `signal` is there for its names.
 PURE = {"bisect", "collections", "dataclasses", "enum", "functools", "itertools", "math"}
-PURE |= {"msgspec", "re", "signal", "statistics", "typing"}
+PURE |= {"difflib", "msgspec", "re", "signal", "statistics", "typing"}
 FOR_CHECKPOINTS = {"elaunch.protocol.errors", "elaunch.system.redaction", "elaunch.protocol.text"}
 FOR_CHECKPOINTS |= {"elaunch.system.packages"}
+RAY_PRIVATE = re.compile(
+    r"\bray(\.\w+)*(\.| import )(_[a-z]|experimental)|internal_kv|\b_(node_ip_address|temp_dir)\b"
+)
 
 
 def name_of(file):
@@ -52,7 +56,7 @@ def name_of(file):
 
 
 def imported_by(file_name, source):
-    """Dotted names, down to what is taken from a module."""
+    """The dotted names that the source imports, including names taken from a module."""
     package = file_name.rpartition(".")[0]
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
@@ -63,7 +67,7 @@ def imported_by(file_name, source):
 
 
 def graph_of(names_by_file):
-    """For each module, the modules of ours and the other packages that it imports."""
+    """For each module, the elaunch modules and the other packages that it imports."""
     names = {file.removesuffix(".__init__"): found for file, found in names_by_file.items()}
 
     def module_of(name):
@@ -115,25 +119,25 @@ def cycle(graph):
     return set()
 
 
-def impurities_of_the_policy(graph):
-    imports = reached_from(graph, "policy")
+def impure_imports(graph):
+    imports = reached_from(graph, "policy") | reached_from(graph, "protocol")
     return {(by, name) for by, name in imports if name not in graph and name not in PURE}
 
 
-def strays_on_ray(graph):
+def ray_outside_cluster(graph):
     return {by for by, imported in graph.items() if "ray" in imported and not within(by, "cluster")}
 
 
-def frameworks_outside_their_home(graph):
-    homes = ("frameworks", "adapters", "doctor.ranks")
+def frameworks_outside_their_packages(graph):
+    allowed = ("frameworks", "adapters", "doctor.ranks")
     return {
         module
         for module, imported in graph.items()
-        if imported & {"torch", "jax", "jaxlib"} and not any(within(module, at) for at in homes)
+        if imported & {"torch", "jax", "jaxlib"} and not any(within(module, at) for at in allowed)
     }
 
 
-def jobs_in_checkpoints(graph):
+def job_code_in_checkpoint(graph):
     return {
         (by, name)
         for by, name in reached_from(graph, "checkpoint")
@@ -142,37 +146,45 @@ def jobs_in_checkpoints(graph):
 
 
 # Each check, with a file and a line in it that breaks its rule.
-BREACHES = [
+VIOLATIONS = [
     (outside_the_table, "elaunch.gadgets.gear", ""),
     (outside_the_table, "elaunch.utilities", ""),
     (upward_imports, "elaunch.agent.agent", "from elaunch.cluster import agent_pool"),
     (upward_imports, "elaunch.agent.__init__", "from ..cli import run"),
     (upward_imports, "elaunch.protocol.text", "def late():\n    import elaunch.config.files"),
     (cycle, "elaunch.agent.output", "def late():\n    from .agent import Agent"),
-    (impurities_of_the_policy, "elaunch.policy.run", "from time import monotonic"),
-    (impurities_of_the_policy, "elaunch.protocol.events", "from elaunch.system import processes"),
-    (strays_on_ray, "elaunch.agent.agent", "def late():\n    from ray.util import queue"),
-    (frameworks_outside_their_home, "elaunch.worker.job", "def late():\n    import torch.nn"),
-    (jobs_in_checkpoints, "elaunch.checkpoint.saving", "from elaunch.protocol import plan"),
+    (impure_imports, "elaunch.policy.run", "from time import monotonic"),
+    (impure_imports, "elaunch.protocol.events", "from elaunch.system import processes"),
+    (impure_imports, "elaunch.protocol.joining", "import importlib.metadata"),
+    (ray_outside_cluster, "elaunch.agent.agent", "def late():\n    from ray.util import queue"),
+    (frameworks_outside_their_packages, "elaunch.worker.job", "def late():\n    import torch.nn"),
+    (job_code_in_checkpoint, "elaunch.checkpoint.saving", "from elaunch.protocol import plan"),
 ]
 
 
 @pytest.fixture(scope="module")
 def imports():
-    """By file. The links to the recipes and the configs are not followed."""
+    """The names that each file imports. The links to the recipes and configs are not followed."""
     files = {name_of(file): file for file in PACKAGE.rglob("*.py")}
     return {name: set(imported_by(name, file.read_text())) for name, file in files.items()}
 
 
-@pytest.mark.parametrize("check", list(dict.fromkeys(check for check, _, _ in BREACHES)))
+@pytest.mark.parametrize("check", list(dict.fromkeys(check for check, _, _ in VIOLATIONS)))
 def test_the_package_has_no(imports, check):
     assert check(graph_of(imports)) == set()
 
 
-@pytest.mark.parametrize(("check", "file", "line"), BREACHES)
-def test_a_breach_is_found(imports, check, file, line):
+@pytest.mark.parametrize(("check", "file", "line"), VIOLATIONS)
+def test_a_violation_is_found(imports, check, file, line):
     changed = imports | {file: imports.get(file, set()) | set(imported_by(file, line))}
     assert check(graph_of(changed)) - check(graph_of(imports))
+
+
+def test_only_one_file_uses_rays_private_apis():
+    # The doctor cannot import Ray. It names these APIs only to check that they exist.
+    files = (file for file in PACKAGE.rglob("*.py") if not within(name_of(file), "doctor"))
+    users = {name_of(file) for file in files if RAY_PRIVATE.search(file.read_text())}
+    assert users == {"elaunch.cluster.private_apis"}
 
 
 def test_the_layers_are_those_of_the_architecture_page():

@@ -1,4 +1,4 @@
-"""What an agent reads: logs, side logs, cgroups and stacks."""
+"""The evidence that an agent reads: logs, side logs, cgroups and stacks."""
 
 import os
 import subprocess
@@ -19,17 +19,17 @@ GIB = 1 << 30
 
 def test_a_log_match_goes_stale_with_progress_and_is_doubted_when_it_comes_again():
     progress = [0]
-    log_matches = LogMatcher(3, CAUSES, lambda: progress[0])
-    log_matches.scan(b"fine\n\xff E CUDA_ERROR_LAUNCH_FAILED at s3://me:secret@bucket\nfine\n")
-    (log_match,) = log_matches.fresh()
+    matcher = LogMatcher(3, CAUSES, lambda: progress[0])
+    matcher.scan(b"fine\n\xff E CUDA_ERROR_LAUNCH_FAILED at s3://me:secret@bucket\nfine\n")
+    (log_match,) = matcher.fresh()
     assert log_match.line == "\ufffd E CUDA_ERROR_LAUNCH_FAILED at s3://***@bucket"
     assert (log_match.rank, log_match.cause, log_match.doubted) == (3, "device-error", False)
     progress[0] = 1
-    assert log_matches.fresh()[0].passed
+    assert matcher.fresh()[0].passed
     progress[0] = 10
-    assert log_matches.fresh() == ()
-    log_matches.scan(b"CUDA_ERROR_LAUNCH_FAILED\n")
-    assert log_matches.fresh()[0].doubted
+    assert matcher.fresh() == ()
+    matcher.scan(b"CUDA_ERROR_LAUNCH_FAILED\n")
+    assert matcher.fresh()[0].doubted
 
 
 # As in xla/service/rendezvous.cc.
@@ -59,15 +59,15 @@ UNSTUCK = (
     ],
     ids=range(5),
 )
-def test_xlas_warnings_are_told_apart_and_can_be_taken_back(warning, cause, unstuck):
-    log_matches = LogMatcher(0, CAUSES, int)
-    log_matches.scan(warning + unstuck)
-    assert log_matches.fresh() == ()
-    log_matches.scan(unstuck + warning)
-    assert [log_match.cause for log_match in log_matches.fresh()] == [cause]
+def test_xla_warnings_are_told_apart_and_a_later_line_clears_them(warning, cause, unstuck):
+    matcher = LogMatcher(0, CAUSES, int)
+    matcher.scan(warning + unstuck)
+    assert matcher.fresh() == ()
+    matcher.scan(unstuck + warning)
+    assert [log_match.cause for log_match in matcher.fresh()] == [cause]
 
 
-def test_side_logs_give_only_what_is_new_and_telling(tmp_path):
+def test_side_logs_give_only_new_and_relevant_lines(tmp_path):
     folder = tmp_path / "logs [1]"
     folder.mkdir()
     (folder / "old.log").write_text("E0101 of another run\n")
@@ -89,7 +89,7 @@ def write(root, files):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_the_nearest_cgroup_limit_counts_and_its_page_cache_does_not(tmp_path, version):
+def test_the_tightest_cgroup_limit_counts_and_its_page_cache_does_not(tmp_path, version):
     kind, own, limit, usage, prefix, events, endless = {
         1: (
             "cgroup x rw,memory",

@@ -1,3 +1,5 @@
+"""The tags that the agent puts on elaunch's own stack frames."""
+
 import importlib.util
 
 import pytest

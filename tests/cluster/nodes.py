@@ -1,4 +1,4 @@
-"""Several launchers of one job, and what they have told."""
+"""Helpers that start several launchers of one job and read their journals."""
 
 import pytest
 
@@ -7,11 +7,11 @@ from elaunch.protocol import entries
 from harness import ELAUNCH, Launcher, free_port, workload
 
 TOKEN = "a token, with 'anything' in it"
-PATIENT = "nodes.silence=60s"  # where no node is to be lost, however busy the machine is
+LONG_SILENCE = "nodes.silence=60s"  # so that a busy machine does not cause a lost node
 
 
 class Nodes:
-    """On loopback, with a run folder for each and one store."""
+    """Nodes on loopback, each with its own run folder, that share one store."""
 
     def __init__(self, launcher, *words):
         self.launcher, self.words, self.port = launcher, words, free_port()
@@ -50,7 +50,7 @@ def resumptions(run_dir):
 
 
 def require_weights_of_one_rank(run):
-    """Of `weighted_job`, which must have ended."""
+    """Check that a finished `weighted_job` has the weights that a single rank would have."""
     end = run.notes("end")[-1]
     with Launcher(run.folder / "alone") as launcher:
         alone = launcher.start(workload("weighted_job"), STEPS=end["step"], PACE=0).finish()

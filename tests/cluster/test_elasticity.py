@@ -1,4 +1,4 @@
-"""Nodes that go and come while the job trains."""
+"""Nodes that leave and join while the job trains."""
 
 import collections
 import os
@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from nodes import (
-    PATIENT,
+    LONG_SILENCE,
     Nodes,
     recorded,
     require_weights_of_one_rank,
@@ -20,8 +20,14 @@ from harness import workload
 
 
 @pytest.mark.slow
-def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighed_alike(launcher):
-    words = ("--nnodes=1:2", "--nproc-per-node=2", "restart.max=0", "run.signals=SIGUSR1", PATIENT)
+def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighted_equally(launcher):
+    words = (
+        "--nnodes=1:2",
+        "--nproc-per-node=2",
+        "restart.max=0",
+        "run.signals=SIGUSR1",
+        LONG_SILENCE,
+    )
     nodes = Nodes(launcher, *words, "nodes.gather=0", workload("weighted_job"))
     head = nodes.start(0, BALLAST=10 << 20)
     trains_on(head, world=2)
@@ -44,15 +50,17 @@ def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighed_alike(l
 
 @pytest.mark.slow
 def test_replicas_that_differ_between_nodes_are_named_at_once(launcher):
-    nodes = Nodes(launcher, "--nnodes=2", "checkpoint.every=100000", PATIENT)
+    nodes = Nodes(launcher, "--nnodes=2", "checkpoint.every=100000", LONG_SILENCE)
     words = (*nodes.words, workload("counter_job"), 0)
     for node in [nodes.start(rank, words=words, DIFFER=1) for rank in range(2)]:
         assert "hold different values at count" in node.finish(1).output
 
 
 @pytest.mark.slow
-def test_state_that_cannot_be_shared_out_anew_keeps_a_new_node_a_spare(launcher):
-    nodes = Nodes(launcher, "--nnodes=1:2", "nodes.gather=0", PATIENT, workload("ballast_job"), 0)
+def test_a_new_node_stays_a_spare_if_the_state_cannot_be_resharded(launcher):
+    nodes = Nodes(
+        launcher, "--nnodes=1:2", "nodes.gather=0", LONG_SILENCE, workload("ballast_job"), 0
+    )
     head = nodes.start(0)
     head.until(lambda: "will run on just 1 node: its state has a PerRank" in head.output)
     spare = nodes.start(1)
@@ -63,8 +71,8 @@ def test_state_that_cannot_be_shared_out_anew_keeps_a_new_node_a_spare(launcher)
 
 
 @pytest.mark.slow
-def test_a_node_that_keeps_failing_gives_way_to_a_warm_spare(launcher):
-    nodes = Nodes(launcher, "--nnodes=2", PATIENT, workload("weighted_job"))
+def test_a_warm_spare_replaces_a_node_that_keeps_failing(launcher):
+    nodes = Nodes(launcher, "--nnodes=2", LONG_SILENCE, workload("weighted_job"))
     head, bad = nodes.start(0), nodes.start(1)
     trains_on(head, world=2)
     spare = nodes.start(2)
@@ -99,7 +107,7 @@ def test_an_unchanged_script_is_restarted_on_more_nodes_if_it_may_be_restarted(l
         "if dist.get_world_size() == 1: signal.pause()\ndist.destroy_process_group()\n"
     )
     nodes = Nodes(
-        launcher, "--nnodes=1:2", "--max-restarts=1", "nodes.gather=0", PATIENT, "meet.py"
+        launcher, "--nnodes=1:2", "--max-restarts=1", "nodes.gather=0", LONG_SILENCE, "meet.py"
     )
     head = nodes.start(0)
     head.until(lambda: "world of 1" in head.output)
@@ -111,7 +119,7 @@ def test_an_unchanged_script_is_restarted_on_more_nodes_if_it_may_be_restarted(l
 def test_a_gibibyte_comes_from_a_peer_in_bounded_memory(launcher):
     words = ("--nnodes=1:2", "--nproc-per-node=2", "nodes.gather=0", "checkpoint.every=100000")
     nodes, run_dir = (
-        Nodes(launcher, *words, PATIENT, workload("weighted_job")),
+        Nodes(launcher, *words, LONG_SILENCE, workload("weighted_job")),
         launcher.folder / "run",
     )
     head = nodes.start(0, BALLAST=1 << 28)

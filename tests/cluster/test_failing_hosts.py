@@ -35,7 +35,7 @@ class Site:
         return self.launcher.run(command, ELAUNCH_TOKEN=TOKEN, OMP_NUM_THREADS=1, **variables)
 
     def cut_off(self, name):
-        """From the other nodes, but not from the store."""
+        """Cut a node off from the other nodes, but not from the store."""
         others = [host for each, host in self.hosts.items() if each not in (name, "store")]
         self.network.partition(self.hosts[name], others)
 
@@ -85,7 +85,7 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     head.until(lambda: head.notes("step"))
     nodes["d"] = site.start("d")
     head.until(lambda: "d is not used: it is a spare" in head.output)
-    (head.folder / "notes/go").touch()  # or the job might end before the spare has come
+    (head.folder / "notes/go").touch()  # otherwise the job might end before the spare joins
     goes_on(0)
     figures["power cut"] = site.seconds_to_notice(head, "a", site.hosts["b"].power_off)
     goes_on(1)
@@ -112,7 +112,7 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     nodes["b"] = site.start("b", f"run.dir={site.network.disk}/new")
     for name in "bcd":
         nodes[name].finish()
-    # The new head adopts the mirrored journal, whose last seconds may have gone with the power.
+    # The new head adopts the mirrored journal, whose last seconds may be lost in the power cut.
     assert resumptions(site.hosts["b"].disk / "new") in (
         ["peers", "peers", "store"],
         ["peers", "store"],

@@ -1,4 +1,4 @@
-"""Forming a cluster, and the nodes that must not get into it."""
+"""Forming a cluster, and refusing the nodes that must not join it."""
 
 import importlib
 import shutil
@@ -8,13 +8,13 @@ import sys
 import grpc
 import psutil
 import pytest
-from nodes import PATIENT, TOKEN, Nodes
+from nodes import LONG_SILENCE, TOKEN, Nodes
 
 import elaunch
 from elaunch.launcher import token
 from harness import ELAUNCH, ROOT, free_port, workload
 
-PLAIN = ("--nproc-per-node=2", PATIENT, workload("plain"))
+PLAIN = ("--nproc-per-node=2", LONG_SILENCE, workload("plain"))
 ONE_CALL_OF_EACH_SERVICE = [
     "/ray.rpc.ObjectManagerService/FreeObjects",
     "/ray.rpc.ObjectManagerService/Pull",
@@ -42,7 +42,9 @@ def test_nodes_meet_in_any_order_and_their_ranks_get_torchruns_variables(launche
 
 @pytest.mark.slow
 def test_a_node_that_does_not_belong_is_told_why_and_the_job_goes_on(launcher):
-    nodes = Nodes(launcher, "--nnodes=1:2", "nodes.gather=0", PATIENT, workload("counter_job"), 0)
+    nodes = Nodes(
+        launcher, "--nnodes=1:2", "nodes.gather=0", LONG_SILENCE, workload("counter_job"), 0
+    )
     head = nodes.start(0)
     head.until(lambda: head.notes("step"))
     older = launcher.folder / "older"
@@ -100,7 +102,7 @@ def require_token_on_every_port(run):
 
 @pytest.mark.parametrize("named", [True, False])
 def test_a_store_that_is_not_shared_ends_the_job_before_it_trains(launcher, named):
-    words = ["--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}", PATIENT]
+    words = ["--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}", LONG_SILENCE]
     nodes = [
         launcher.run(
             [ELAUNCH, *words, f"--node-rank={n}", f"run.dir=run{n}"]

@@ -1,4 +1,4 @@
-"""On an existing Ray cluster, started with Ray's own command on hosts of the test's."""
+"""Jobs on an existing Ray cluster, which `ray start` runs on the test's own hosts."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from nodes import PATIENT, require_weights_of_one_rank, trains_on
+from nodes import LONG_SILENCE, require_weights_of_one_rank, trains_on
 
 from harness import ELAUNCH, WORKLOADS, wait_for
 from hosts import Network
@@ -56,17 +56,17 @@ class RayCluster:
 
 
 @pytest.mark.slow
-def test_a_job_reserves_gpus_brings_its_code_asks_for_more_nodes_and_minds_a_drain(
+def test_a_job_reserves_gpus_sends_its_code_asks_for_more_nodes_and_survives_a_drain(
     launcher, tmp_path
 ):
     with Network(tmp_path) as network, tempfile.TemporaryDirectory(dir="/tmp") as temp:
         cluster = RayCluster(launcher, network, temp)
         laptop, second = network.host("laptop"), network.host("second")
-        for name in ("weighted_job.py", "script.py"):  # on no disk but the laptop's
+        for name in ("weighted_job.py", "script.py"):  # these exist only on the submitting host
             (laptop.disk / name).write_bytes((WORKLOADS / name).read_bytes())
         cluster.start(cluster.head, gpus=1)
         words = [ELAUNCH, f"cluster.address={cluster.address}", "--nnodes=1:2", "nodes.gather=0"]
-        words += [f"cluster.code={network.disk}", "cluster.env=PACE", "restart.max=0", PATIENT]
+        words += [f"cluster.code={network.disk}", "cluster.env=PACE", "restart.max=0", LONG_SILENCE]
         words += ["run.dir=run", network.disk / "weighted_job.py"]
         stranger = cluster.run(laptop, *words, RAY_AUTH_TOKEN="another")
         assert "wants another token" in stranger.finish(2).output

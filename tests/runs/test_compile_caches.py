@@ -1,4 +1,4 @@
-"""Compiled programs outlast an attempt, and one that a kill has torn does no lasting harm."""
+"""Compiled programs outlive an attempt, and a cache entry that a kill cut short is rebuilt."""
 
 import shutil
 import subprocess
@@ -30,7 +30,7 @@ from script import note
 note("ran", value=float(torch.compile(lambda x: (x * 3 + 1).sum())(torch.ones(4))))
 """
 
-# It is killed with its rank, halfway through writing the first kernel.
+# This compiler is killed with its rank, halfway through writing the first kernel.
 COMPILER = """#!/bin/bash
 g++ "$@" || exit
 output=$(grep -oP -- '-o \\K\\S+\\.main\\.so\\S*' <<< "$*") || exit 0

@@ -27,23 +27,19 @@ SOAK_SECONDS = 30 * 60
 
 
 def faults_of(seed):
-    """Each as (mishap, rank, moment, the incident's kind), one for each attempt."""
-    chance, script = random.Random(seed), SCRIPTS[seed % len(SCRIPTS)]
-    ranks = chance.choice([2, 3])
+    """The script, its ranks, and one (fault, rank, moment, expected incident) for each attempt."""
+    rng, script = random.Random(seed), SCRIPTS[seed % len(SCRIPTS)]
+    ranks = rng.choice([2, 3])
     mishaps = [kind for kind in KINDS if kind != "stray" or "jax" not in script]
     faults = []
     for attempt in range(FAULTS_EACH):
-        mishap, step = chance.choice(mishaps), 6 * attempt + chance.randint(3, 5)
-        moment = chance.choice([step, f"{step}-backward"]) if "script" in script else step
+        mishap, step = rng.choice(mishaps), 6 * attempt + rng.randint(3, 5)
+        moment = rng.choice([step, f"{step}-backward"]) if "script" in script else step
         kind = KINDS[mishap]
-        if (
-            attempt % 3 == 0
-            and mishap not in ("stray", "stuck", "device")
-            and chance.random() < 0.5
-        ):
+        if attempt % 3 == 0 and mishap not in ("stray", "stuck", "device") and rng.random() < 0.5:
             moment = "start"
             kind = "rendezvous" if kind == "hang" and mishap != "freeze" else kind
-        faults.append((mishap, chance.randrange(ranks), moment, kind))
+        faults.append((mishap, rng.randrange(ranks), moment, kind))
     return script, ranks, faults
 
 
@@ -74,14 +70,14 @@ def test_seeded_faults_are_all_caught_and_blamed_on_the_right_rank(tmp_path):
 
 
 def test_a_ray_that_does_not_come_up_is_started_again(launcher):
-    # Ray's hook for a profiler loses the first raylet before it can register. A kill from outside
-    # may come after that, and Ray then ends the process that is connecting.
+    # Ray's profiler hook makes the first raylet fail before it registers. A kill from outside could
+    # come after it registers, and Ray would then end the process that is connecting.
     wrapper = launcher.folder / "bin/valgrind"
     wrapper.parent.mkdir()
     wrapper.write_text('#!/bin/sh\nmkdir "$0.ran" 2>/dev/null && exit 1\nshift\nexec "$@"\n')
     wrapper.chmod(0o755)
     path = f"{wrapper.parent}:{os.environ['PATH']}"
-    # Set from within, since the launcher keeps the user's RAY_ variables from its own Ray.
+    # The variable is set in-process, since the launcher hides the user's RAY_ variables from Ray.
     hook = "import os; os.environ['RAY_RAYLET_VALGRIND_PROFILER'] = '1'"
     wrapper.with_name("sitecustomize.py").write_text(hook)
     run = launcher.start(workload("plain"), PATH=path, PYTHONPATH=wrapper.parent)

@@ -1,4 +1,4 @@
-"""A crash comes with its cause, and no output can hurt the run."""
+"""A crash is reported with its cause, and no amount of output can harm the run."""
 
 import contextlib
 import ctypes.util
@@ -69,7 +69,7 @@ def test_a_flood_fills_neither_the_log_nor_the_agent(launcher):
 
 @pytest.fixture
 def small_cgroup():
-    """Below our own, so that it only tightens the limits that we have."""
+    """A cgroup below the test's own, so that it can only tighten the existing limits."""
     paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
     old = "memory" in paths
     own = f"/sys/fs/cgroup/memory{paths['memory']}" if old else f"/sys/fs/cgroup{paths.get('')}"

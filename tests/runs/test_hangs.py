@@ -1,4 +1,4 @@
-"""Real ranks get stuck in real ways. Each is named with its evidence, and no healthy one is."""
+"""Real ranks hang in real ways. Each is blamed with its evidence, and no healthy rank is."""
 
 import contextlib
 import os

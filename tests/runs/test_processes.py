@@ -1,4 +1,4 @@
-"""What a rank sees, what is left when a run ends, and how runs keep out of each other's way."""
+"""A rank's environment, the processes left when a run ends, and isolation between runs."""
 
 import ipaddress
 import os

@@ -51,7 +51,7 @@ def test_a_script_that_may_not_resume_itself_is_not_restarted_unasked(launcher):
     assert "boot.py" not in traceback
 
 
-def test_false_starts_back_off_and_spend_the_budget(launcher):
+def test_failures_at_start_up_back_off_and_use_the_restart_budget(launcher):
     run = launcher.start(
         "restart.max=3", workload("plain"), MISHAPS="kill 0 start, raise 0 start," * 4
     )

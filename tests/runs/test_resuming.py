@@ -29,7 +29,7 @@ def first_step(run):
     return min(note["step"] for note in run.notes("step"))
 
 
-def spoil(checkpoint):
+def damage(checkpoint):
     file = min(checkpoint.glob("*.safetensors"))
     file.write_bytes(file.read_bytes()[:-1] + b"?")
 
@@ -41,7 +41,7 @@ def test_another_experiment_is_refused_until_the_user_chooses(launcher, checkpoi
     assert first_step(launcher.start("run.resume=always", *JOB, 8).finish()) == 6
 
 
-def test_never_sets_the_old_run_aside_and_deletes_nothing(launcher, checkpoints):
+def test_resume_never_moves_the_old_run_aside_and_deletes_nothing(launcher, checkpoints):
     (checkpoints.parent / "mine.txt").write_text("mine")
     run = launcher.start("run.resume=never", *JOB, 3).finish()
     assert (first_step(run), run.status()["step"]) == (0, 3)
@@ -66,7 +66,7 @@ def test_start_from_rewinds_on_another_world_size_and_only_reads(launcher, finis
 
 
 def test_a_damaged_checkpoint_is_named_kept_and_passed_over_by_all_ranks(launcher, checkpoints):
-    spoil(checkpoints / "step-00000006")
+    damage(checkpoints / "step-00000006")
     run = launcher.start(*JOB, 6).finish()
     assert sorted(note["step"] for note in run.notes("step")) == [4, 4, 5, 5]
     assert "step-00000006, which is damaged" in run.status()["warnings"][0]["text"]

@@ -1,4 +1,4 @@
-"""What a shell hands to the command: children, closed streams and limits."""
+"""What the command inherits from a shell: children, closed streams and limits."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""elaunch's own processes, when a signal stops them and none comes to continue them."""
+"""What happens when SIGSTOP stops one of elaunch's own processes and no SIGCONT follows."""
 
 import subprocess
 import sys
@@ -54,7 +54,7 @@ def test_the_only_agent_is_replaced_after_the_silence_that_was_asked_for(launche
 
 
 @pytest.mark.slow
-def test_stopped_helpers_still_clear_up_after_a_killed_launcher(launcher):
+def test_stopped_helpers_still_clean_up_after_a_killed_launcher(launcher):
     run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
     run.until(lambda: run.notes("mishap"))
     for name in ("elaunch.supervisor.main", "elaunch.forkserver.server"):

@@ -113,7 +113,7 @@ def test_one_rank_saves_and_stops_all_and_the_run_stays_finished(launcher):
     assert steps_of(run, 0) == list(range(stopped))
 
 
-def test_a_loop_that_seldom_commits_still_keeps_its_cadence(launcher):
+def test_a_loop_that_seldom_commits_still_keeps_its_checkpoint_interval(launcher):
     run = launcher.start("checkpoint.every=10", workload("counter_job"), 26, COMMIT_EVERY=5)
     assert stored_steps(run.finish().folder / "run/checkpoints") == [11, 21, 26]
 

@@ -1,4 +1,4 @@
-"""A rank that is forked warm behaves as a cold one, and what cannot be forked is not."""
+"""A warm rank behaves like a cold one, and imports that are unsafe to fork are not preloaded."""
 
 import os
 import signal
@@ -124,7 +124,7 @@ def test_a_warm_rank_sees_what_a_cold_one_does_and_a_fix_takes_effect(launcher):
         ("import os; os.chdir('/')", "changes the working directory"),
         ("log = open('log', 'w')", "keeps it open"),
         ("import mine", "mine.py"),
-        ("from . import part; raise ImportError", "HalfImported"),
+        ("from . import part; raise ImportError", "PartialImport"),
     ],
 )
 def test_what_makes_an_import_unsafe(tmp_path, code, outcome):
@@ -137,9 +137,10 @@ def test_what_makes_an_import_unsafe(tmp_path, code, outcome):
     ]:
         file.write_text(text)
     program = (
-        "import os, sys; from elaunch.worker.warm import preloading, witness\n"
+        "import os, sys; from elaunch.forkserver import preloading, import_recorder\n"
         "path = [os.path.abspath('site-packages'), os.getcwd(), *sys.path]\n"
-        "preloading.preload('package', witness.Context({'FLAGS': 'mine'}, path)); sys.exit('safe')"
+        "context = import_recorder.ImportContext({'FLAGS': 'mine'}, path)\n"
+        "preloading.preload('package', context); sys.exit('safe')"
     )
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
@@ -161,7 +162,7 @@ def test_an_import_that_cannot_be_shared_is_left_to_the_ranks(tmp_path, code, re
         run = launcher.start("workers.per_node=2", "restart.max=1", "train.py", **env)
         seen(run, 0)
         imported(run, "lazy", 3)
-        # In each rank and its spawned child, and twice in the template, which began afresh.
+        # It is imported in each rank and its spawned child, and twice in the restarted template.
         imported(run, "library", 6)
         assert restart(run, 1)[0]["warm"] == [True, False]
         assert f"ranks import lazy and all after it themselves: {reason}" in run.output
@@ -181,4 +182,4 @@ def test_a_working_directory_is_trusted_if_the_next_attempt_has_it_too(
 ):
     monkeypatch.chdir(tmp_path)
     context = ImportContext({}, [], folder=str(tmp_path / folder))
-    assert bool(context.trusting(sources, ["code/train.py", *arguments]).folder) == trusted
+    assert bool(context.without_computed(sources, ["code/train.py", *arguments]).folder) == trusted

@@ -1,1 +1,1 @@
-"""The agent: one per node. It observes, reports and obeys, and decides nothing."""
+"""The agent: one for each node. It runs the node's workers and reports to the supervisor."""

@@ -1,22 +1,23 @@
-"""The agent's loop, and what outlasts an attempt. It has one thread, and knows nothing of Ray."""
+"""The agent's event loop, and the state that outlives an attempt. It does not import Ray."""
 
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from elaunch.agent import environment, health_check
 from elaunch.agent.health_check import NodeDevices
-from elaunch.agent.output import AgentHost
 from elaunch.agent.worker_group import WorkerGroup
 from elaunch.forkserver import server
 from elaunch.protocol import commands, events
 from elaunch.protocol.commands import AgentCommand
-from elaunch.protocol.events import AgentEvent
-from elaunch.protocol.plan import NodeIdentity
+from elaunch.protocol.entries import Ended, Entry, Notice
+from elaunch.protocol.events import AgentEvent, Output, Signalled
+from elaunch.protocol.plan import LaunchPlan, NodeIdentity
 from elaunch.snapshots.peers import Peers
 from elaunch.snapshots.server import SnapshotServer
 from elaunch.system.background_queue import console_queue
@@ -26,57 +27,88 @@ from elaunch.system.event_loop import EventLoop
 _BACKLOG_BYTES = 16 << 20
 
 
+class AgentHost(Protocol):
+    """What an agent needs from its node: a `LauncherLink`, or a `StandaloneHost` on Ray."""
+
+    plan: LaunchPlan
+    signals: Channel[Signalled] | None
+
+    def show(self, message: Output | Entry) -> None: ...
+    def on_lease_expired(self, notice: Notice) -> None: ...
+    def close(self, ended: Ended) -> None: ...
+
+
+class LauncherLink:
+    """The agent's connection to its node's launcher, which shows output and forwards signals."""
+
+    def __init__(self, plan: LaunchPlan) -> None:
+        self.plan = plan
+        self.signals: Channel[Signalled] | None = Channel.connect(plan.console_socket, Signalled)
+        self._channel = self.signals
+
+    def show(self, message: Output | Entry) -> None:
+        self._channel.send(message)
+
+    def on_lease_expired(self, notice: Notice) -> None:
+        self._channel.send(notice)
+
+    def close(self, ended: Ended) -> None:
+        if self.plan.member and not self.plan.member.is_head:
+            self._channel.send(ended)
+
+
 class Agent:
+    """Carries out the supervisor's commands on one thread, and sends events through `emit`."""
+
     def __init__(
         self,
         node: int,
-        launcher: AgentHost,
+        host: AgentHost,
         emit: Callable[[AgentEvent], None],
         peers: Peers,
         require_lease: Callable[[], None],
     ) -> None:
-        plan = launcher.plan
-        self.console = console_queue(launcher.show, _BACKLOG_BYTES)
+        plan = host.plan
+        self.console = console_queue(host.show, _BACKLOG_BYTES)
         self.snapshot_server = SnapshotServer(node, plan, emit, peers, require_lease)
-        self._node, self._plan, self._launcher = node, plan, launcher
+        self._node, self._plan, self._host = node, plan, host
         self._emit, self._peers = emit, peers
-        self._forks: Channel[server.Reply] = Channel.connect(plan.forks_socket, server.Reply)
+        self._fork_server: Channel[server.Reply] = Channel.connect(plan.forks_socket, server.Reply)
         self._loop = EventLoop()
-        self._loop.add_reader(self._forks.fileno(), self._hear_fork_server)
-        if signals := launcher.signals:
-            self._loop.add_reader(signals.fileno(), lambda: self._hear_launcher(signals))
-        self._worker_group: WorkerGroup | None = (
-            None  # from an attempt's start until its processes are dead
-        )
+        self._loop.add_reader(self._fork_server.fileno(), self._read_fork_server)
+        if signals := host.signals:
+            self._loop.add_reader(signals.fileno(), lambda: self._read_signals(signals))
+        # Set from an attempt's start until all of its processes are dead.
+        self._workers: WorkerGroup | None = None
         self._ports: list[socket.socket] = []
-        self._gpus = NodeDevices(plan)
+        self._devices = NodeDevices(plan)
 
     def submit(self, command: AgentCommand) -> None:
-        """From any thread."""
-        self._loop.call_soon(lambda: self._obey(command))
+        """Queue a command for the loop. Any thread may call this."""
+        self._loop.call_soon(lambda: self._handle(command))
 
     def run(self) -> None:
-        # The answer shows that whatever an earlier agent started here is dead.
-        self._forks.send(server.KillAll())
+        # The reply shows that every process of an earlier agent on this node is dead.
+        self._fork_server.send(server.KillAll())
         due = time.monotonic()
         while True:
             self._loop.run_once(due - time.monotonic())
             if time.monotonic() >= due:
                 due = time.monotonic() + self._plan.nodes.report_interval
                 self.snapshot_server.raise_if_dead()
-                if self._worker_group:
-                    self._worker_group.tick()
+                if self._workers:
+                    self._workers.tick()
                 else:
                     self._emit(events.Heartbeat(self._node, None, [], moves=0))
 
-    def _obey(self, command: AgentCommand) -> None:
+    def _handle(self, command: AgentCommand) -> None:
         match command:
             case commands.Start():
                 self._start(command)
             case commands.CheckHealth():
-                threading.Thread(target=self._check, args=(command,), daemon=True).start()
+                threading.Thread(target=self._check_health, args=(command,), daemon=True).start()
             case commands.ShowEntry():
-                self._launcher.show(command.entry)
+                self._host.show(command.entry)
             case (
                 commands.DropSnapshot()
                 | commands.Upload()
@@ -84,87 +116,88 @@ class Agent:
                 | commands.ReleaseSnapshot()
             ):
                 self.snapshot_server.handle_command(command)
-            case _ if self._worker_group and command.attempt == self._worker_group.attempt:
-                self._obey_in_attempt(self._worker_group, command)
+            case _ if self._workers and command.attempt == self._workers.attempt:
+                self._handle_in_attempt(self._workers, command)
 
-    def _obey_in_attempt(self, worker_group: WorkerGroup, command: AgentCommand) -> None:
+    def _handle_in_attempt(self, workers: WorkerGroup, command: AgentCommand) -> None:
         match command:
             case commands.Hold():
-                worker_group.hold(command)
+                workers.hold(command)
             case commands.StepOrder():
-                worker_group.pass_on(command)
+                workers.forward_order(command)
             case commands.Inspect():
-                worker_group.inspect(command)
+                workers.inspect(command)
             case commands.ForwardSignal():
-                self._forks.send(server.SignalAll(command.signal))
+                self._fork_server.send(server.SignalAll(command.signal))
             case commands.Kill():
-                self._forks.send(server.KillAll())
-                worker_group.begin_survey()
+                self._fork_server.send(server.KillAll())
+                workers.begin_diagnostics()
             case commands.SnapshotGood():
                 self.snapshot_server.handle_command(command)
-                worker_group.settle(command.step)
+                workers.set_snapshot_step(command.step)
 
-    def _hear_launcher(self, signals: Channel[events.Signalled]) -> bool:
+    def _read_signals(self, signals: Channel[events.Signalled]) -> bool:
         for signalled in signals.available():
             self._emit(events.NodeDraining(self._node, signalled.number))
         return not signals.closed
 
-    def _check(self, check: commands.CheckHealth) -> None:
-        """Beside the loop, since a sick disk or driver may block it."""
-        problem = health_check.problem_of(self._plan, self._gpus, self._peers, check)
+    def _check_health(self, check: commands.CheckHealth) -> None:
+        """Runs on its own thread, since a failing disk or driver may block it."""
+        problem = health_check.first_problem(self._plan, self._devices, self._peers, check)
         self._emit(events.HealthReport(self._node, problem))
 
     def _start(self, start: commands.Start) -> None:
         self.snapshot_server.begin_attempt(start)
-        self._worker_group = worker_group = WorkerGroup(
+        self._workers = workers = WorkerGroup(
             self._node,
             self._plan,
             start,
             self._loop,
             self.snapshot_server,
-            self._gpus,
+            self._devices,
             self._emit,
             self.console.put,
         )
         for local_rank in range(self._plan.workers.per_node):
-            spawn, descriptors = worker_group.add_worker(local_rank)
-            self._forks.send(spawn, descriptors)
+            spawn, descriptors = workers.add_worker(local_rank)
+            self._fork_server.send(spawn, descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
-            self._hear_fork_server()  # or its answers would fill the socket
+            self._read_fork_server()  # otherwise its replies could fill the socket
 
-    def _hear_fork_server(self) -> None:
-        for reply in self._forks.available():
+    def _read_fork_server(self) -> None:
+        for reply in self._fork_server.available():
             match reply:
-                case server.Spawned() if self._worker_group:
-                    self._worker_group.spawned(reply)
-                case server.Reaped() if self._worker_group:
-                    self._worker_group.reaped(reply)
+                case server.Spawned() if self._workers:
+                    self._workers.on_spawned(reply)
+                case server.Reaped() if self._workers:
+                    self._workers.on_reaped(reply)
                 case server.AllGone():
-                    self._clear()
-        if self._forks.closed:
+                    self._finish_attempt()
+        if self._fork_server.closed:
             raise ConnectionError("the fork server died, and its ranks with it")
 
-    def _clear(self) -> None:
-        news: list[AgentEvent] = []
-        if self._worker_group:
-            self._worker_group.close()
-            news.append(events.WorkersStopped(self._node, self._worker_group.attempt))
-            self._worker_group = None
+    def _finish_attempt(self) -> None:
+        """No worker is left. Report that, and that the node is ready for another attempt."""
+        pending: list[AgentEvent] = []
+        if self._workers:
+            self._workers.close()
+            pending.append(events.WorkersStopped(self._node, self._workers.attempt))
+            self._workers = None
         host, member = socket.gethostname(), self._plan.member or NodeIdentity()
         member = replace(member, devices=self._plan.hardware.devices)
         ports = self._renew_ports()
-        news.append(events.NodeReady(self._node, host, self._plan.address, ports, member))
+        pending.append(events.NodeReady(self._node, host, self._plan.address, ports, member))
 
-        def tell() -> None:
-            for event in news:
+        def emit_pending() -> None:
+            for event in pending:
                 self._emit(event)
 
-        # A snapshot that the ranks finished may still be on its way to being good.
-        self.snapshot_server.end_attempt(then=tell)
+        # The ranks' last snapshot may still be being sealed, and must be reported first.
+        self.snapshot_server.end_attempt(then=emit_pending)
 
     def _renew_ports(self) -> tuple[int, int]:
-        """The new ones are taken before the old are let go, so that they differ."""
+        """Reserve the new ports before releasing the old ones, so that they differ."""
         old = self._ports
         self._ports = [environment.reserve_port(self._plan.address) for _ in range(2)]
         for holder in old:

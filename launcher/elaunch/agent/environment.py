@@ -1,4 +1,4 @@
-"""A rank's environment: torchrun's, and the ports that an attempt meets at."""
+"""Builds a rank's environment variables, as torchrun does, and reserves the rendezvous ports."""
 
 import socket
 from pathlib import Path
@@ -11,14 +11,16 @@ from elaunch.system import accelerators, network
 
 
 def reserve_port(address: str) -> socket.socket:
-    """Bound but not listening: no other job is handed this port, yet a rank can serve on it."""
+    """Bind a port without listening: no other job gets it, but a rank can still serve on it."""
     holder = socket.socket(network.family_of(address))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((address if address == LOOPBACK else "", 0))  # the servers listen on all
+    # The servers listen on every interface.
+    holder.bind((address if address == LOOPBACK else "", 0))
     return holder
 
 
 def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path) -> dict[str, str]:
+    """The variables that a rank always gets, whatever the user has set."""
     rank = start.node_rank * plan.workers.per_node + local_rank
     world_size = start.nodes * plan.workers.per_node
     values = {
@@ -49,8 +51,8 @@ def variables(plan: LaunchPlan, start: Start, local_rank: int, error_file: Path)
     return {name: str(value) for name, value in values.items()}
 
 
-def lasting_defaults(plan: LaunchPlan) -> dict[str, str]:
-    """Those that are the same in every attempt. Libraries read them as they are imported."""
+def launch_defaults(plan: LaunchPlan) -> dict[str, str]:
+    """The defaults that are the same in every attempt. Libraries read these at import."""
     values = {"OMP_NUM_THREADS": "1"} if plan.workers.per_node > 1 else {}
     compile_cache = f"{plan.run.dir}/compiled" if plan.restart.compile_cache else None
     for framework in frameworks.every():
@@ -59,11 +61,11 @@ def lasting_defaults(plan: LaunchPlan) -> dict[str, str]:
 
 
 def defaults(plan: LaunchPlan, start: Start) -> dict[str, str]:
-    """For the variables that the user has not set."""
-    values = lasting_defaults(plan)
+    """Values for the variables that the user has not set."""
+    values = launch_defaults(plan)
     if start.address == LOOPBACK:
         values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     elif interface := network.interface_of(plan.address):
-        # gloo would go by the host's name, which many a host resolves to loopback.
+        # By default gloo uses the host's name, which many hosts resolve to loopback.
         values["GLOO_SOCKET_IFNAME"] = interface
     return values

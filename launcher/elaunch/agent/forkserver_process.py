@@ -1,4 +1,4 @@
-"""A node's fork server, as its parent sees it: the launcher, or where there is none the agent."""
+"""Starts and restarts a node's fork server, for the launcher or a `StandaloneHost`."""
 
 import json
 import socket
@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from elaunch.agent.environment import lasting_defaults
+from elaunch.agent.environment import launch_defaults
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.protocol.plan import LaunchPlan
 from elaunch.system.helpers import listen, start_helper
@@ -17,9 +17,9 @@ class ForkServerProcess:
         self, plan: LaunchPlan, target: list[str], environment: Mapping[str, str], log: Path
     ) -> None:
         self._plan, self._target, self._environment, self._log = plan, target, environment, log
-        # Ours, so that it stays open for the agent while a dead fork server is replaced.
+        # The parent owns the listener, so that it stays open while a dead fork server is replaced.
         self._listener = listen(plan.forks_socket)
-        # Never written to: the fork server sees it close when this process dies, however it dies.
+        # Nothing is written to this socket. The fork server sees it close when its parent dies.
         self._lifeline, self._their_lifeline = socket.socketpair()
         self.process = self._start()
 
@@ -29,7 +29,7 @@ class ForkServerProcess:
     def _start(self) -> subprocess.Popen[bytes]:
         plan, sockets = self._plan, [self._listener, self._their_lifeline]
         mode = "warm" if plan.restart.warm and self._target[0] != PROGRAM else "cold"
-        words = [mode, json.dumps(lasting_defaults(plan)), *self._target]
+        words = [mode, json.dumps(launch_defaults(plan)), *self._target]
         return start_helper(
             "elaunch.forkserver.server",
             sockets,

@@ -1,4 +1,4 @@
-"""Tagging the stack frames that are elaunch's own, before the policy reads them.
+"""Tags the stack frames that are elaunch's own, before the policy reads them.
 
 A rank may run a copy of elaunch at another path, so frames are matched by module name.
 """
@@ -21,7 +21,7 @@ TAGS = {
 
 
 def tagged(frames: Sequence[Frame]) -> tuple[Frame, ...]:
-    """One thread's frames, without those that start the script. The probe's thread has none."""
+    """Tag one thread's frames, and drop those that start the script or run the probe's thread."""
     if frames and _module_of(frames[-1].file) == PROBE_THREAD:
         return ()
     kept = []

@@ -1,4 +1,4 @@
-"""The quick check that a node passes before it is trained on."""
+"""The quick check of disks, memory, accelerators and peers that a node passes before it trains."""
 
 import os
 import shutil
@@ -12,13 +12,18 @@ from elaunch.protocol.text import count, encodable, format_size
 from elaunch.snapshots.peers import Peers
 from elaunch.system import accelerators, memory
 
+LEAST_DISK = 64 << 20
+LEAST_MEMORY = 128 << 20  # for each rank
+
 
 class NodeDevices:
+    """The accelerators of this node's ranks, compared with those that it had at the launch."""
+
     def __init__(self, plan: LaunchPlan) -> None:
         self._at_launch = plan.hardware
         self._accelerator = accelerators.named(plan.hardware.accelerator)
-        # A lone node has no stand-in and no first check. So only a new fault counts against it,
-        # and only one that rules out a restart.
+        # A single node has no replacement and gets no initial check. So only a new fault counts
+        # against it, and only one that would make a restart fail.
         self._alone = plan.member is None
         self._tolerated = plan.hardware.faults if self._alone else ()
 
@@ -38,7 +43,7 @@ class NodeDevices:
             visible = len(accelerator.visible(env))
             faults = accelerator.faults(env, lost_only=self._alone)
         except DriverError as error:
-            if had or check.devices:  # otherwise the job may never want them
+            if had or check.devices:  # otherwise the job may not need accelerators
                 yield str(error)
             return
         yield from (fault for fault in faults if fault not in self._tolerated)
@@ -50,18 +55,17 @@ class NodeDevices:
             yield problem
 
 
-LEAST_DISK = 64 << 20
-LEAST_MEMORY = 128 << 20  # for each rank
-
-
-def problem_of(plan: LaunchPlan, gpus: NodeDevices, peers: Peers, check: CheckHealth) -> str | None:
-    return next(map(encodable, _problems(plan, gpus, peers, check)), None)
+def first_problem(
+    plan: LaunchPlan, devices: NodeDevices, peers: Peers, check: CheckHealth
+) -> str | None:
+    return next(map(encodable, _problems(plan, devices, peers, check)), None)
 
 
 def _problems(
-    plan: LaunchPlan, gpus: NodeDevices, peers: Peers, check: CheckHealth
+    plan: LaunchPlan, devices: NodeDevices, peers: Peers, check: CheckHealth
 ) -> Iterator[str]:
-    # All nodes may share the run folder, and a running job does without it.
+    # A repeated check skips the run folder: all nodes may share it, and a running job can do
+    # without it.
     for folder in (plan.node_dir,) if check.again else (plan.run.dir, plan.node_dir):
         try:
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -71,10 +75,10 @@ def _problems(
                 yield f"only {format_size(free)} is free on the disk of {folder}"
         except OSError as error:
             yield f"cannot write to {folder}: {error.strerror}"
-    room, ranks = memory.headroom(), plan.workers.per_node
-    if room.free < ranks * LEAST_MEMORY:
-        yield f"only {format_size(room.free)} of memory is free, for {count(ranks, 'rank')}"
-    yield from gpus.faults(check)
+    headroom, ranks = memory.headroom(), plan.workers.per_node
+    if headroom.free < ranks * LEAST_MEMORY:
+        yield f"only {format_size(headroom.free)} of memory is free, for {count(ranks, 'rank')}"
+    yield from devices.faults(check)
     for node in check.peers:
         try:
             peers.ping(node)

@@ -1,4 +1,4 @@
-"""Looking into a node's ranks. It can take seconds, so it runs beside the agent's loop."""
+"""Inspects a node's ranks for stacks and collectives. It can take seconds, so it uses threads."""
 
 import contextlib
 import os
@@ -21,29 +21,30 @@ from elaunch.protocol.events import ProbeAnswer
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
 
-_ANSWER_WAIT, _PATIENCE, _NATIVE_PATIENCE = 2.0, 30.0, 240.0
+_ANSWER_WAIT, _TIMEOUT, _NATIVE_TIMEOUT = 2.0, 30.0, 240.0
 _PARALLEL = 8
 _MOST_CHILDREN, _MOST_THREADS, _MOST_FRAMES, _LAST_LINES = 32, 64, 100, 10
 _STATES: dict[str, Literal["stopped", "in disk wait"]] = {"T": "stopped", "D": "in disk wait"}
-_DISK_WAIT_LOOKS, _DISK_WAIT_POLL = 5, 0.04  # a moment's disk wait means nothing
+_DISK_WAIT_POLLS, _DISK_WAIT_INTERVAL = 5, 0.04  # a brief disk wait is normal
 
 
 @dataclass(frozen=True)
-class _Subject:
-    """What the loop hands over. The worker itself may be closed at any time."""
+class _InspectedRank:
+    """A copy of what the inspecting thread needs, since the loop may close the worker."""
 
     known: RankInspection
     pid: int
     page_file: int
     compiling: bool
-    question: int | None  # None if no probe is there to answer
+    question: int | None  # None if the rank has no probe to answer
     answers: queue.SimpleQueue[ProbeAnswer]
 
 
 def begin(
     live: dict[int, WorkerHandle], native: bool, done: Callable[[list[RankInspection]], None]
 ) -> None:
-    subjects = []
+    """Start inspecting the ranks. Another thread calls `done` with the results."""
+    targets = []
     for rank, worker in live.items():
         if worker.pid:
             counts = worker.page.counts()
@@ -56,83 +57,87 @@ def begin(
             question = worker.page.add_question() if counts.polls else None
             page_file = os.dup(worker.page_file)
             compiling = worker.page.status().compiling
-            subjects.append(
-                _Subject(known, worker.pid, page_file, compiling, question, worker.answers)
+            targets.append(
+                _InspectedRank(known, worker.pid, page_file, compiling, question, worker.answers)
             )
     deadline = time.monotonic() + _ANSWER_WAIT
 
     def inspect_all() -> None:
         pool = ThreadPoolExecutor(_PARALLEL)
-        looks = {pool.submit(_inspect, each, native, deadline): each.known for each in subjects}
+        futures = {pool.submit(_inspect, each, native, deadline): each.known for each in targets}
         pool.shutdown(wait=False)
-        # A process in a dead disk can hold up whoever reads its memory, and a kill waits for this.
-        wait(looks, _NATIVE_PATIENCE if native else _PATIENCE)
-        done([look.result() if look.done() else known for look, known in looks.items()])
+        # Reading the memory of a process that waits on a dead disk can block, and the kill waits
+        # for this result.
+        wait(futures, _NATIVE_TIMEOUT if native else _TIMEOUT)
+        done([future.result() if future.done() else known for future, known in futures.items()])
 
     threading.Thread(target=inspect_all, name="inspection", daemon=True).start()
 
 
-def _inspect(subject: _Subject, native: bool, deadline: float) -> RankInspection:
+def _inspect(target: _InspectedRank, native: bool, deadline: float) -> RankInspection:
     try:
-        answer = _answer(subject, deadline)
-        family = [_process(subject.pid, subject, native)]
+        answer = _probe_answer(target, deadline)
+        family = [_stacks_of(target.pid, target, native)]
         with contextlib.suppress(psutil.Error):
-            children = psutil.Process(subject.pid).children(recursive=True)[:_MOST_CHILDREN]
-            family += [_process(child.pid, subject, native) for child in children]
-    except Exception as error:  # the supervisor waits for a finding, however poor
-        answer, family = None, [ProcessStacks(subject.pid, "", "", (), encodable(repr(error)))]
+            children = psutil.Process(target.pid).children(recursive=True)[:_MOST_CHILDREN]
+            family += [_stacks_of(child.pid, target, native) for child in children]
+    except Exception as error:  # the supervisor waits for a result, even an incomplete one
+        answer, family = None, [ProcessStacks(target.pid, "", "", (), encodable(repr(error)))]
     finally:
-        os.close(subject.page_file)
+        os.close(target.page_file)
     return msgspec.structs.replace(
-        subject.known,
+        target.known,
         processes=tuple(family),
-        unresponsive=subject.question is not None and answer is None,
+        unresponsive=target.question is not None and answer is None,
         waits_in=answer.waits_in if answer else None,
         last=answer.last if answer else None,
     )
 
 
-def _answer(subject: _Subject, deadline: float) -> ProbeAnswer | None:
-    if subject.question is None or processes.state_of(subject.pid) == "T":
+def _probe_answer(target: _InspectedRank, deadline: float) -> ProbeAnswer | None:
+    if target.question is None or processes.state_of(target.pid) == "T":
         return None
     with contextlib.suppress(queue.Empty):
         while True:
-            answer = subject.answers.get(timeout=max(0, deadline - time.monotonic()))
-            if answer.question >= subject.question:
+            answer = target.answers.get(timeout=max(0, deadline - time.monotonic()))
+            if answer.question >= target.question:
                 return answer
     return None
 
 
-def _process(pid: int, subject: _Subject, native: bool) -> ProcessStacks:
+def _stacks_of(pid: int, target: _InspectedRank, native: bool) -> ProcessStacks:
     state = _state(pid)
-    wchan = _proc(pid, "wchan") if state == "in disk wait" else ""
-    note = "" if wchan in ("", "0") else f"the kernel has it in {wchan}"
+    wchan = _read_proc(pid, "wchan") if state == "in disk wait" else ""
+    note = "" if wchan in ("", "0") else f"waiting in the kernel's {wchan}"
     try:
-        # Pausing a stopped process would wake it, and pausing one in disk wait would never end.
+        # Pausing would wake a stopped process, and would never finish for one in disk wait.
         threads = stacks.from_py_spy(pid, native and not state)
-    except stacks.StacksUnavailable as refusal:
+    except stacks.StacksUnavailable as error:
         threads = ()
-        # Those would answer much later, and torch's compiler has frames that are unsafe to read.
-        if not state and not subject.compiling:
+        # A stopped or waiting process would answer much later, and frames of torch's compiler are
+        # unsafe to read.
+        if not state and not target.compiling:
             with contextlib.suppress(stacks.StacksUnavailable):
-                threads = stacks.from_faulthandler(pid, subject.page_file)
-        note = note or ("" if threads else str(refusal))
+                threads = stacks.from_faulthandler(pid, target.page_file)
+        note = note or ("" if threads else str(error))
     kept = (
         ThreadStack(thread.name, frame_tags.tagged(thread.frames)[:_MOST_FRAMES])
         for thread in threads[:_MOST_THREADS]
     )
-    return ProcessStacks(pid, _proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note)
+    return ProcessStacks(
+        pid, _read_proc(pid, "comm"), state, tuple(t for t in kept if t.frames), note
+    )
 
 
 def _state(pid: int) -> Literal["", "stopped", "in disk wait"]:
-    for _ in range(_DISK_WAIT_LOOKS):
+    for _ in range(_DISK_WAIT_POLLS):
         if (letter := processes.state_of(pid)) != "D":
             break
-        time.sleep(_DISK_WAIT_POLL)
+        time.sleep(_DISK_WAIT_INTERVAL)
     return _STATES.get(letter, "")
 
 
-def _proc(pid: int, name: str) -> str:
+def _read_proc(pid: int, name: str) -> str:
     try:
         return Path(f"/proc/{pid}/{name}").read_text(errors="replace").strip()
     except OSError:

@@ -1,4 +1,4 @@
-"""Spotting known causes in a rank's output, and forgetting them when the rank goes on."""
+"""Finds known causes of failure in a rank's output, and in the logs that libraries write."""
 
 import contextlib
 import glob
@@ -17,16 +17,81 @@ from elaunch.system.redaction import quote, redact
 
 _MOST_FILES, _FILES_QUOTED, _LINES_EACH, _LONGEST_LINE = 2000, 5, 4, 400
 _TAIL_BYTES = 1 << 17
-_ALARMING = re.compile(r"^[EF]\d{4} |\b(error|fatal|fail(ed|ure)?|abort(ed)?|panic)\b", re.I)
+_ERROR_LINE = re.compile(r"^[EF]\d{4} |\b(error|fatal|fail(ed|ure)?|abort(ed)?|panic)\b", re.I)
+
+
+_READ_BYTES, _CONTEXT_CHARS = 2500, 300  # on each side of a match in a long line
+_STALE_AFTER = 5  # progress counts; Python may run a few calls ahead of a failed device
+
+
+class LogMatcher:
+    """Matches one rank's output against the known causes.
+
+    A match expires as the rank progresses.
+    """
+
+    def __init__(self, rank: int, causes: Sequence[Cause], progress: Callable[[], int]) -> None:
+        self._rank, self._progress = rank, progress
+        self._phrases = [(c.name, words.encode()) for c in causes for words in c.contains]
+        self._clearing = [(c.name, words.encode()) for c in causes for words in c.cleared_by]
+        # By cause, with the progress at that time.
+        self._latest: dict[str, tuple[LogMatch, int]] = {}
+        self._first_progress: dict[str, int] = {}
+
+    def scan(self, data: bytes) -> None:
+        offsets = dict(_last_offsets(self._phrases, data))
+        for cause, offset in offsets.items():
+            progress = self._progress()
+            if cause not in self._latest or self._latest[cause][1] != progress:
+                doubted = (
+                    progress - self._first_progress.setdefault(cause, progress) >= _STALE_AFTER
+                )
+                log_match = LogMatch(
+                    self._rank, cause, _line_at(data, offset), time.time(), doubted
+                )
+                self._latest[cause] = log_match, progress
+        for cause, offset in _last_offsets(self._clearing, data):
+            if offset > offsets.get(cause, -1):
+                self._latest.pop(cause, None)
+
+    def fresh(self) -> tuple[LogMatch, ...]:
+        """The matches that have not expired."""
+        progress = self._progress() if self._latest else 0
+        return tuple(
+            msgspec.structs.replace(log_match, passed=progress > then)
+            for log_match, then in self._latest.values()
+            if progress - then < _STALE_AFTER
+        )
+
+
+def _last_offsets(phrases: list[tuple[str, bytes]], data: bytes) -> list[tuple[str, int]]:
+    def found() -> Iterator[tuple[str, int]]:
+        for cause, phrase in phrases:
+            if phrase in data:  # much faster than `rfind` when there is no match
+                yield cause, data.rfind(phrase)
+
+    return sorted(found(), key=lambda each: each[1])
+
+
+def _line_at(data: bytes, offset: int) -> str:
+    # Redact before cutting, or a password could lose the URL that marks it as a secret.
+    before = data[max(0, offset - _READ_BYTES) : offset].replace(b"\r", b"\n").rpartition(b"\n")[2]
+    line = before + data[offset : offset + _READ_BYTES].splitlines()[0]
+    text = redact(line.decode(errors="replace"))
+    start = max(0, len(redact(before.decode(errors="replace"))) - _CONTEXT_CHARS)
+    return shorten(text[start:].strip(), 2 * _CONTEXT_CHARS)
 
 
 class ExternalLogs:
+    """The side logs: files that libraries and drivers write outside the ranks' output."""
+
     def __init__(self, patterns: Sequence[str], causes: Sequence[Cause]) -> None:
         self._patterns, self._causes = patterns, causes
         self._before = {_identity(status): status for _, status in self._files()}
 
     def relevant_lines(self) -> list[str]:
-        changed = {}  # by identity, since glog also links to each of its files
+        """A few of the lines written since this object was made, preferring causes and errors."""
+        changed = {}  # by inode, since glog also makes a link to each file
         for path, status in self._files():
             before = self._before.get(_identity(status))
             if before is None or (before.st_mtime_ns, before.st_size) != (
@@ -55,7 +120,7 @@ class ExternalLogs:
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         causes = matching(self._causes, text)
         known = [line for line in lines if matching(causes, line)]
-        chosen = known or list(filter(_ALARMING.search, lines)) or lines
+        chosen = known or list(filter(_ERROR_LINE.search, lines)) or lines
         return [quote(line, _LONGEST_LINE) for line in chosen[-_LINES_EACH:]]
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
@@ -74,54 +139,3 @@ class ExternalLogs:
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
-
-
-_READ, _CONTEXT = 2500, 300  # of a long line, on each side of the match
-_TRAINED_ON = 5  # signs of progress; Python may run a few calls ahead of a failed device
-
-
-class LogMatcher:
-    def __init__(self, rank: int, causes: Sequence[Cause], progress: Callable[[], int]) -> None:
-        self._rank, self._progress = rank, progress
-        self._phrases = [(c.name, words.encode()) for c in causes for words in c.contains]
-        self._clearing = [(c.name, words.encode()) for c in causes for words in c.cleared_by]
-        self._latest: dict[str, tuple[LogMatch, int]] = {}  # with the progress at that time
-        self._first_progress: dict[str, int] = {}
-
-    def scan(self, data: bytes) -> None:
-        places = dict(_last_places(self._phrases, data))
-        for cause, place in places.items():
-            progress = self._progress()
-            if cause not in self._latest or self._latest[cause][1] != progress:
-                doubted = progress - self._first_progress.setdefault(cause, progress) >= _TRAINED_ON
-                log_match = LogMatch(self._rank, cause, _line_at(data, place), time.time(), doubted)
-                self._latest[cause] = log_match, progress
-        for cause, place in _last_places(self._clearing, data):
-            if place > places.get(cause, -1):
-                self._latest.pop(cause, None)
-
-    def fresh(self) -> tuple[LogMatch, ...]:
-        progress = self._progress() if self._latest else 0
-        return tuple(
-            msgspec.structs.replace(log_match, passed=progress > then)
-            for log_match, then in self._latest.values()
-            if progress - then < _TRAINED_ON
-        )
-
-
-def _last_places(phrases: list[tuple[str, bytes]], data: bytes) -> list[tuple[str, int]]:
-    def found() -> Iterator[tuple[str, int]]:
-        for cause, phrase in phrases:
-            if phrase in data:  # much the faster search
-                yield cause, data.rfind(phrase)
-
-    return sorted(found(), key=lambda each: each[1])
-
-
-def _line_at(data: bytes, place: int) -> str:
-    # Redacted before it is cut, or a password might lose the URL by which it is known.
-    before = data[max(0, place - _READ) : place].replace(b"\r", b"\n").rpartition(b"\n")[2]
-    line = before + data[place : place + _READ].splitlines()[0]
-    text = redact(line.decode(errors="replace"))
-    start = max(0, len(redact(before.decode(errors="replace"))) - _CONTEXT)
-    return shorten(text[start:].strip(), 2 * _CONTEXT)

@@ -1,4 +1,4 @@
-"""Where an attempt's output goes beside the ranks' own logs: the console, and torchrun's files."""
+"""Sends the ranks' output to their log files, the console, and torchrun's --log-dir files."""
 
 import collections
 import contextlib
@@ -9,48 +9,33 @@ import string
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 from elaunch.agent.log_matching import LogMatcher
 from elaunch.protocol.commands import Start
-from elaunch.protocol.entries import Ended, Entry, Notice
-from elaunch.protocol.events import Output, Signalled, Stream
+from elaunch.protocol.events import Output, Stream
 from elaunch.protocol.plan import LaunchPlan
 from elaunch.system import run_folder
-from elaunch.system.channel import Channel
 from elaunch.system.redaction import quote, quote_end
 
+_LONGEST_LINE = 1 << 16
+_TAIL_BYTES = 1 << 13
+_KEPT_BYTES = 2 * _TAIL_BYTES  # a secret at the start of the tail is recognised only if it is whole
+_TAIL_LINES = 30
+_LONGEST_QUOTE = 1000
+# Lines that torch prints on every start when 127.0.0.1 has no name, and that gloo prints under JAX.
+_NOISE = re.compile(
+    rb"^(\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved\. err=-?\d+"
+    rb"|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\.[^\n]*)\n",
+    re.MULTILINE,
+)
 
-class AgentHost(Protocol):
-    """What an agent needs from its node's launcher, or from the host that stands in for one."""
-
-    plan: LaunchPlan
-    signals: Channel[Signalled] | None
-
-    def show(self, message: Output | Entry) -> None: ...
-    def resign(self, notice: Notice) -> None: ...
-    def close(self, ended: Ended) -> None: ...
-
-
-class LauncherLink:
-    def __init__(self, plan: LaunchPlan) -> None:
-        self.plan = plan
-        self.signals: Channel[Signalled] | None = Channel.connect(plan.console_socket, Signalled)
-        self._channel = self.signals
-
-    def show(self, message: Output | Entry) -> None:
-        self._channel.send(message)
-
-    def resign(self, notice: Notice) -> None:
-        self._channel.send(notice)
-
-    def close(self, ended: Ended) -> None:
-        if self.plan.member and not self.plan.member.is_head:
-            self._channel.send(ended)
+_STREAM_NAMES: dict[Stream, str] = {1: "stdout", 2: "stderr"}
+_HOLD_SECONDS, _HOLD_BYTES = 3.0, 1 << 16
+_RANK_PREFIX = re.compile(rb"^\[rank\d+\]: ?")  # torch adds it to the lines of a traceback
 
 
 class LogFile:
-    """At half of `max_size` the file becomes `<name>.1`, in place of the one before."""
+    """A log file of bounded size. At half of `max_size`, it replaces `<name>.1` and starts anew."""
 
     def __init__(self, path: Path, max_size: int) -> None:
         self.path = path
@@ -66,7 +51,7 @@ class LogFile:
         data = data[-self._half :]
         with contextlib.suppress(OSError):
             if self._file and self._size + len(data) > self._half:
-                with contextlib.suppress(FileNotFoundError):  # somebody has cleared up
+                with contextlib.suppress(FileNotFoundError):  # somebody has deleted the log
                     os.replace(self.path, f"{self.path}.1")
                 old, self._file = self._file, self.path.open("ab", buffering=0)
                 self._size = 0
@@ -80,24 +65,13 @@ class LogFile:
                 self._file.close()
 
 
-_LONGEST_LINE = 1 << 16
-_TAIL_BYTES = 1 << 13
-_KEPT_BYTES = 2 * _TAIL_BYTES  # a secret at the tail's start is known only if it is whole
-_TAIL_LINES = 30
-_LONGEST_QUOTE = 1000
-# What torch prints on every start when 127.0.0.1 has no name, and what gloo prints for JAX.
-_CHATTER = re.compile(
-    rb"^(\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved\. err=-?\d+"
-    rb"|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\.[^\n]*)\n",
-    re.MULTILINE,
-)
-
-
 class RankLog:
+    """Splits one rank's output into whole lines for its file, the console and the log matcher."""
+
     def __init__(
-        self, file: LogFile, show: Callable[[Stream, bytes], None], log_matches: LogMatcher
+        self, file: LogFile, show: Callable[[Stream, bytes], None], matcher: LogMatcher
     ) -> None:
-        self.path, self.log_matches = file.path, log_matches
+        self.path, self.matcher = file.path, matcher
         self._file, self._show = file, show
         self._unfinished: dict[Stream, bytes] = collections.defaultdict(bytes)
         self._idle: set[Stream] = set()
@@ -113,13 +87,13 @@ class RankLog:
         self._emit(stream, data[:end])
 
     def flush_idle(self) -> None:
-        """Show a line, such as a prompt, that was left unfinished since the call before."""
+        """Show a line, such as a prompt, that has been unfinished since the previous call."""
         for stream in self._idle:
             self._emit(stream, self._unfinished.pop(stream, b""))
         self._idle = set(self._unfinished)
 
     def last_lines(self) -> list[str]:
-        text = (_CHATTER.sub(b"", self._tail) + b"".join(self._unfinished.values())).decode(
+        text = (_NOISE.sub(b"", self._tail) + b"".join(self._unfinished.values())).decode(
             errors="replace"
         )
         lines = [line for line in quote_end(text, _TAIL_BYTES).splitlines() if line.strip()]
@@ -137,22 +111,18 @@ class RankLog:
         if not data:
             return
         self._tail = (self._tail + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
-        chatty = b"[c10d]" in data or b"[Gloo]" in data  # the pattern is slow on a flood
-        if shown := _CHATTER.sub(b"", data) if chatty else data:
+        noisy = b"[c10d]" in data or b"[Gloo]" in data  # the pattern is slow on large output
+        if shown := _NOISE.sub(b"", data) if noisy else data:
             self._show(stream, shown)
         self._file.write(data)
-        self.log_matches.scan(data)
-
-
-_NAMES: dict[Stream, str] = {1: "stdout", 2: "stderr"}
-_HOLD_SECONDS, _HOLD_BYTES = 3.0, 1 << 16
-_RANK_PREFIX = re.compile(rb"^\[rank\d+\]: ?")  # torch's, on a traceback
+        self.matcher.scan(data)
 
 
 class OutputRouter:
-    """While the ranks start, only one is heard on standard error, and the others a little later.
+    """Applies torchrun's redirects, tee and rank filter to the output of one attempt.
 
-    So a message with which all of them fail, such as a script's usage, is shown once.
+    While the ranks start, only one rank's standard error is shown at once, and the others' is held
+    back briefly. So an error that all ranks print, such as a usage message, is shown once.
     """
 
     def __init__(self, plan: LaunchPlan, start: Start, show: Callable[[Output], None]) -> None:
@@ -166,14 +136,14 @@ class OutputRouter:
         self._files: dict[Path, LogFile] = {}
         self._mid_line: set[tuple[int, Stream]] = set()
         self._starting = True
-        self._speaker: int | None = None
-        self._said = b""
+        self._shown_rank: int | None = None
+        self._shown = b""
         self._held: dict[int, bytes] = {}
         self._held_since = 0.0
-        self._refusing: set[int] = set()  # local ranks
+        self._bad_input_ranks: set[int] = set()  # local ranks
 
     def error_file(self, local_rank: int) -> Path:
-        """For `@record`. Its folder exists."""
+        """The file for torch's `@record` to write. Its folder is created."""
         path = self._own_folder / f"rank-{self._first_rank + local_rank}.error.json"
         if self._settings.dir:
             path = self._folder / str(local_rank) / "error.json"
@@ -186,24 +156,24 @@ class OutputRouter:
         settings = self._settings
         teed = settings.tee.has(local_rank, stream)
         if teed or settings.redirects.has(local_rank, stream):
-            self._file(f"{local_rank}/{_NAMES[stream]}.log").write(data)
+            self._file(f"{local_rank}/{_STREAM_NAMES[stream]}.log").write(data)
             if not teed:
                 return
         if settings.ranks and local_rank not in settings.ranks:
             return
-        if stream == 2 and self._refusing and local_rank not in self._refusing:
+        if stream == 2 and self._bad_input_ranks and local_rank not in self._bad_input_ranks:
             return
-        if stream == 2 and self._starting and self._holds(local_rank, data):
+        if stream == 2 and self._starting and self._hold_back(local_rank, data):
             return
-        self._pass_on(local_rank, stream, data)
+        self._to_console(local_rank, stream, data)
 
-    def note_refusal(self, rank: int) -> None:
-        """Its message ends the run, and would be buried under the others' connection errors."""
-        self._refusing.add(rank - self._first_rank)
+    def note_bad_input(self, rank: int) -> None:
+        """Hide the other ranks' errors, which would bury this rank's message about bad input."""
+        self._bad_input_ranks.add(rank - self._first_rank)
 
-    def tick(self, ranks_got_going: bool) -> None:
-        self._starting &= not ranks_got_going
-        if self._held and (ranks_got_going or time.monotonic() > self._held_since + _HOLD_SECONDS):
+    def tick(self, ranks_started: bool) -> None:
+        self._starting &= not ranks_started
+        if self._held and (ranks_started or time.monotonic() > self._held_since + _HOLD_SECONDS):
             self._release(drop_repeats=False)
 
     def close(self, failed: bool) -> None:
@@ -211,24 +181,24 @@ class OutputRouter:
         for file in self._files.values():
             file.close()
 
-    def _holds(self, local_rank: int, data: bytes) -> bool:
-        self._speaker = local_rank if self._speaker is None else self._speaker
-        if local_rank == self._speaker:
-            self._said = (self._said + data)[-_HOLD_BYTES:]
+    def _hold_back(self, local_rank: int, data: bytes) -> bool:
+        self._shown_rank = local_rank if self._shown_rank is None else self._shown_rank
+        if local_rank == self._shown_rank:
+            self._shown = (self._shown + data)[-_HOLD_BYTES:]
             return False
         self._held_since = self._held_since if self._held else time.monotonic()
         self._held[local_rank] = self._held.get(local_rank, b"") + data
         if len(self._held[local_rank]) > _HOLD_BYTES:
-            self.tick(ranks_got_going=True)
+            self.tick(ranks_started=True)
         return True
 
     def _release(self, drop_repeats: bool) -> None:
         held, self._held = self._held, {}
         for local_rank, data in held.items():
-            if not (drop_repeats and _lines(data) <= _lines(self._said)):
-                self._pass_on(local_rank, 2, data)
+            if not (drop_repeats and _lines(data) <= _lines(self._shown)):
+                self._to_console(local_rank, 2, data)
 
-    def _pass_on(self, local_rank: int, stream: Stream, data: bytes) -> None:
+    def _to_console(self, local_rank: int, stream: Stream, data: bytes) -> None:
         if self._settings.tee.has(local_rank, stream):
             lines = self._prefixed(local_rank, stream, data)
             texts = [
@@ -238,7 +208,7 @@ class OutputRouter:
                 ]
             ]
             if wanted := [line for line in lines if any(text in line for text in texts)]:
-                self._file(f"filtered_{_NAMES[stream]}.log").write(b"".join(wanted))
+                self._file(f"filtered_{_STREAM_NAMES[stream]}.log").write(b"".join(wanted))
             data = b"".join(lines)
         self._show(Output(stream, data))
 

@@ -1,7 +1,4 @@
-"""One attempt's memory, disks, GPUs and side logs.
-
-Any of these reads can block on a sick machine, so they have a thread of their own.
-"""
+"""Monitors one attempt's memory, disks, GPUs and side logs, and its ranks' waits in collectives."""
 
 import collections
 import contextlib
@@ -23,91 +20,71 @@ from elaunch.system import memory
 from elaunch.system.processes import children_of, state_of
 from elaunch.system.status_page import RankCounters
 
-# A window lasts until every rank has had this many of both, so that it spans several steps.
-_LOOKS, _COLLECTIVES, _OPTIMIZER_STEPS = 80, 5, 3
-
-
-class WaitMeter:
-    def __init__(self) -> None:
-        self._opened: dict[int, RankCounters] = {}
-
-    def shares(self, counts: dict[int, RankCounters]) -> dict[int, float] | None:
-        """By rank, each time that a window closes."""
-        if counts.keys() != self._opened.keys():
-            self._opened = counts
-        if not counts or not all(_spans(self._opened[rank], now) for rank, now in counts.items()):
-            return None
-        opened, self._opened = self._opened, counts
-        return {
-            rank: (now.waits - opened[rank].waits) / (now.polls - opened[rank].polls)
-            for rank, now in counts.items()
-        }
-
-
-def _spans(then: RankCounters, now: RankCounters) -> bool:
-    steps = now.optimizer_steps - then.optimizer_steps
-    return (
-        now.polls - then.polls >= _LOOKS
-        and now.collectives - then.collectives >= _COLLECTIVES
-        and (steps >= _OPTIMIZER_STEPS or not now.optimizer_steps)
-    )
+# A `WaitMeter` window lasts until every rank has had this many of each, so it spans several steps.
+_WINDOW_POLLS, _WINDOW_COLLECTIVES, _WINDOW_STEPS = 80, 5, 3
 
 
 _INTERVAL = 0.5
-_SHARE_OF_TIME = 0.05  # the most that weighing takes, when processes keep coming and going
-_FAMILY_INTERVAL, _GPU_INTERVAL = 2.0, 5.0
+_SHARE_OF_TIME = 0.05  # the most that measuring may take, if processes keep starting and exiting
+_CHILDREN_INTERVAL, _GPU_INTERVAL = 2.0, 5.0
 _MOST_GROWERS = 3
 
 
 class ResourceMonitor:
+    """Sends `MemoryReport`s during an attempt, and `NodeDiagnostics` at its end.
+
+    Any of its reads can block on a failing machine, so it has its own thread.
+    """
+
     def __init__(
         self,
         node: int,
         attempt: int,
         plan: LaunchPlan,
-        gpus: NodeDevices,
+        devices: NodeDevices,
         snapshot_server: SnapshotServer,
         emit: Callable[[MemoryReport | NodeDiagnostics], None],
     ) -> None:
-        self.ranks: dict[int, tuple[int, RankStatus]] = {}  # with pid; the loop replaces it whole
+        # Each rank's pid and status; the agent's loop replaces the whole dict.
+        self.ranks: dict[int, tuple[int, RankStatus]] = {}
         self._node, self._attempt, self._plan, self._emit = node, attempt, plan, emit
-        self._gpus, self._snapshot_server = gpus, snapshot_server
-        self._scales = memory.MemoryMeter()
-        self._family: dict[int, tuple[int, str]] = {}
-        self._family_due = 0.0
+        self._devices, self._snapshot_server = devices, snapshot_server
+        self._meter = memory.MemoryMeter()
+        self._child_names: dict[int, tuple[int, str]] = {}
+        self._children_due = 0.0
         self._ending = threading.Event()
-        self._surveyed = threading.Event()
+        self._finished = threading.Event()
         self._sizes: dict[tuple[int, str], int] = {}  # by rank and kind of process
         self._growth: collections.Counter[tuple[int, str, str]] = collections.Counter()
         threading.Thread(target=self._run, name="monitor", daemon=True).start()
 
-    def survey(self) -> None:
-        """The attempt is ending."""
+    def begin_diagnostics(self) -> None:
+        """Stop monitoring and collect the `NodeDiagnostics`, because the attempt is ending."""
         self._ending.set()
 
-    def wait_for_survey(self, timeout: float) -> None:
+    def wait_for_diagnostics(self, timeout: float) -> None:
         self._ending.set()
-        self._surveyed.wait(timeout)
+        self._finished.wait(timeout)
 
     def _run(self) -> None:
         try:
-            self._follow()
+            self._monitor()
         finally:
-            self._surveyed.set()
+            self._finished.set()
 
-    def _follow(self) -> None:
+    def _monitor(self) -> None:
         side_logs = ExternalLogs(self._plan.logs.extra, self._plan.logs.causes)
-        oom_kills, gpus = memory.oom_kills(), self._gpus
-        gpus.new_errors()  # those of earlier times
-        # A rank's GPU memory is gone with the rank, so it is noted as we go.
-        gpu_states, gpus_due, pause = gpus.states(), 0.0, _INTERVAL
+        oom_kills, devices = memory.oom_kills(), self._devices
+        devices.new_errors()  # discard errors from before this attempt
+        # A rank's GPU memory is freed when it dies, so the GPUs are read while the ranks run.
+        gpu_states, gpus_due, pause = devices.states(), 0.0, _INTERVAL
         while not self._ending.wait(pause):
             began = time.thread_time()
-            self._weigh()
+            self._report_memory()
             pause = max(_INTERVAL, (time.thread_time() - began) / _SHARE_OF_TIME)
             if time.monotonic() >= gpus_due:
-                gpu_states, gpus_due = gpus.states(), time.monotonic() + _GPU_INTERVAL
-        resources = [self._host(), *gpus.new_errors(), *gpu_states]
+                gpu_states, gpus_due = devices.states(), time.monotonic() + _GPU_INTERVAL
+        resources = [self._free_resources(), *devices.new_errors(), *gpu_states]
         oom_kills = memory.oom_kills() - oom_kills
         self._emit(
             NodeDiagnostics(
@@ -115,31 +92,31 @@ class ResourceMonitor:
             )
         )
 
-    def _weigh(self) -> None:
+    def _report_memory(self) -> None:
         ranks, sizes = self.ranks, collections.Counter[tuple[int, str]]()
         roles = {pid: (rank, "") for rank, (pid, _) in ranks.items()} | self._children()
         mapped = self._snapshot_server.mapped_bytes
         if mapped is None:
             return  # a rank is mapping a slot, which would look like a spike
         slots = {ranks[rank][0]: size for rank, size in mapped.items() if rank in ranks}
-        weights = self._scales.measure(list(roles), slots)
+        measured = self._meter.measure(list(roles), slots)
         if self._snapshot_server.mapped_bytes != mapped:
             return
-        for pid, size in weights.items():
+        for pid, size in measured.items():
             sizes[roles[pid]] += size
         for rank, name in sizes.keys() | self._sizes.keys():
             if self._sizes and rank in ranks:
                 process = f"rank {rank}'s child {name}" if name else f"rank {rank}"
                 change = sizes[rank, name] - self._sizes.get((rank, name), 0)
                 self._growth[rank, process, ranks[rank][1].phase_name()] += change
-        # What start-up and the first step take is no leak.
-        if self._sizes or any(position.stepping for _, position in ranks.values()):
+        # Growth during start-up and the first step is not a leak.
+        if self._sizes or any(status.stepping for _, status in ranks.values()):
             self._sizes = dict(sizes)
-        # The snapshots are given up before memory runs out.
-        used, room = sizes.total(), memory.headroom().free + self._snapshot_server.held_bytes
+        # Snapshots count as free, because they are evicted before memory runs out.
+        used, headroom = sizes.total(), memory.headroom().free + self._snapshot_server.held_bytes
         self._snapshot_server.set_rank_memory(used)
         if self._plan.memory.limit is not None:
-            room = min(room, self._plan.memory.limit - used)
+            headroom = min(headroom, self._plan.memory.limit - used)
         growers = self._growth.most_common(_MOST_GROWERS)
         growth = [
             MemoryGrowth(*where, size) for where, size in growers if size * 20 > growers[0][1] > 0
@@ -147,22 +124,26 @@ class ResourceMonitor:
         by_rank = collections.Counter[int]()
         for (rank, _), size in sizes.items():
             by_rank[rank] += size
-        self._emit(MemoryReport(self._node, self._attempt, used, room, growth, dict(by_rank)))
+        self._emit(MemoryReport(self._node, self._attempt, used, headroom, growth, dict(by_rank)))
 
     def _children(self) -> dict[int, tuple[int, str]]:
-        """With their ranks and names. Finding them reads a file for each thread of each rank."""
-        if time.monotonic() >= self._family_due or not all(map(state_of, self._family)):
-            self._family, self._family_due = {}, time.monotonic() + _FAMILY_INTERVAL
+        """Each descendant's rank and name, by pid.
+
+        Cached, since it reads a file for each thread.
+        """
+        if time.monotonic() >= self._children_due or not all(map(state_of, self._child_names)):
+            self._child_names, self._children_due = {}, time.monotonic() + _CHILDREN_INTERVAL
             for rank, (pid, _) in self.ranks.items():
                 for child in _descendants(pid):
                     with contextlib.suppress(OSError):
                         name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
-                        self._family[child] = rank, name
-        return self._family
+                        self._child_names[child] = rank, name
+        return self._child_names
 
-    def _host(self) -> str:
-        room = memory.headroom()
-        parts = [f"{format_size(room.free)} of {room.of}'s {format_size(room.limit)} of memory"]
+    def _free_resources(self) -> str:
+        headroom = memory.headroom()
+        limit = format_size(headroom.limit)
+        parts = [f"{format_size(headroom.free)} of {headroom.of}'s {limit} of memory"]
         disks: dict[int, str] = {}
         for folder in self._plan.watched_folders:
             with contextlib.suppress(OSError):
@@ -178,3 +159,33 @@ def _mount_of(folder: str) -> str:
 
 def _descendants(pid: int) -> list[int]:
     return [each for child in children_of(pid) for each in (child, *_descendants(child))]
+
+
+class WaitMeter:
+    """Measures the share of time that each rank waits in collectives, over successive windows."""
+
+    def __init__(self) -> None:
+        self._window_start: dict[int, RankCounters] = {}
+
+    def shares(self, counts: dict[int, RankCounters]) -> dict[int, float] | None:
+        """The shares by rank if a window has just ended, and otherwise None."""
+        if counts.keys() != self._window_start.keys():
+            self._window_start = counts
+        if not counts or not all(
+            _fills_window(self._window_start[rank], now) for rank, now in counts.items()
+        ):
+            return None
+        start, self._window_start = self._window_start, counts
+        return {
+            rank: (now.waits - start[rank].waits) / (now.polls - start[rank].polls)
+            for rank, now in counts.items()
+        }
+
+
+def _fills_window(then: RankCounters, now: RankCounters) -> bool:
+    steps = now.optimizer_steps - then.optimizer_steps
+    return (
+        now.polls - then.polls >= _WINDOW_POLLS
+        and now.collectives - then.collectives >= _WINDOW_COLLECTIVES
+        and (steps >= _WINDOW_STEPS or not now.optimizer_steps)
+    )

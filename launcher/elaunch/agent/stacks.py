@@ -1,4 +1,4 @@
-"""Reading a process's stacks from outside: by py-spy, or by faulthandler where that is denied."""
+"""Reads a process's stacks from outside: with py-spy, or with faulthandler if ptrace is denied."""
 
 import contextlib
 import mmap
@@ -24,7 +24,7 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
 
 
 class StacksUnavailable(Exception):
-    """The message says why."""
+    """The stacks cannot be read. The message says why."""
 
 
 class _SpyFrame(msgspec.Struct):
@@ -64,15 +64,15 @@ def from_py_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
                 )
                 for t in threads
             )
-    complaint = done.stderr.decode(errors="replace").strip()
-    denied = "permission denied" in complaint.lower()  # which py-spy gives only as a cause, below
-    reason = "permission denied" if denied else complaint.partition("\n")[0][:100]
+    stderr = done.stderr.decode(errors="replace").strip()
+    denied = "permission denied" in stderr.lower()  # py-spy prints this only below its first line
+    reason = "permission denied" if denied else stderr.partition("\n")[0][:100]
     raise StacksUnavailable(f"py-spy: {reason.removeprefix('Error: ')}")
 
 
 def from_faulthandler(pid: int, page_file: int) -> tuple[ThreadStack, ...]:
-    """For a rank, or a fork of one. They share the file, so ask one at a time."""
-    if not _handles(pid, STACKS_SIGNAL):  # the signal would kill it
+    """Works for a rank or its forks. They share the page's file, so ask one process at a time."""
+    if not _has_handler(pid, STACKS_SIGNAL):  # the signal would kill it
         raise StacksUnavailable("it has no handler that dumps its stacks")
     os.ftruncate(page_file, mmap.PAGESIZE)
     os.lseek(page_file, mmap.PAGESIZE, os.SEEK_SET)
@@ -99,12 +99,12 @@ def _frame(fields: tuple[str, str, str]) -> Frame:
 
 
 def _unescaped(text: str) -> str:
-    """faulthandler writes only ASCII."""
+    """Undo the escapes of faulthandler, which writes only ASCII."""
     escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))"
     return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), text)
 
 
-def _handles(pid: int, number: int) -> bool:
+def _has_handler(pid: int, number: int) -> bool:
     try:
         caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes())
     except OSError:

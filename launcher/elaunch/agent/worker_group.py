@@ -1,7 +1,4 @@
-"""The workers that a node has in one attempt, and what the supervisor is told of them.
-
-It lives on the agent's loop.
-"""
+"""A node's workers in one attempt, and the reports about them that go to the supervisor."""
 
 import functools
 import time
@@ -26,13 +23,16 @@ from elaunch.snapshots.server import SnapshotServer
 from elaunch.system import run_folder
 from elaunch.system.event_loop import EventLoop
 
-# A processor may show a write to other cores a few nanoseconds late, so a rank's step could look
-# older than its look at the hold. By this long after the hold, that is ruled out.
-_SETTLE = 0.001
-_SURVEY_WAIT = 0.5  # a sick disk costs this much of a restart, and then its evidence
+# Other cores may see a write a few nanoseconds late, so the agent could read a step from before the
+# rank last checked for a hold. Waiting this long after the hold rules that out.
+_HOLD_PROPAGATION = 0.001
+# A failing disk delays a restart this long, and then its evidence is skipped.
+_DIAGNOSTICS_WAIT = 0.5
 
 
 class WorkerGroup:
+    """Only the agent's loop calls its public methods."""
+
     def __init__(
         self,
         node: int,
@@ -40,7 +40,7 @@ class WorkerGroup:
         start: commands.Start,
         loop: EventLoop,
         snapshot_server: SnapshotServer,
-        gpus: NodeDevices,
+        devices: NodeDevices,
         emit: Callable[[AgentEvent], None],
         show: Callable[[Output], None],
     ) -> None:
@@ -48,18 +48,18 @@ class WorkerGroup:
         self._node, self._plan, self._start = node, plan, start
         self._loop, self._snapshot_server, self._emit = loop, snapshot_server, emit
         self._workers: dict[int, WorkerHandle] = {}  # by rank
-        self._started_ns, self._pace = time.monotonic_ns(), WaitMeter()
+        self._started_ns, self._wait_meter = time.monotonic_ns(), WaitMeter()
         self._router = OutputRouter(plan, start, show)
         self._defaults = environment.defaults(plan, start)
-        # These two go out with the next report: each call through Ray costs milliseconds.
-        self._measured: tuple[int, events.MetricsReport] | None = None  # with its rank
-        self._weighed: events.MemoryReport | None = None
+        # These two wait for the next report, because each call through Ray costs milliseconds.
+        self._metrics: tuple[int, events.MetricsReport] | None = None  # with its rank
+        self._memory: events.MemoryReport | None = None
         self._monitor = ResourceMonitor(
-            node, self.attempt, plan, gpus, snapshot_server, self._monitored
+            node, self.attempt, plan, devices, snapshot_server, self._on_monitor_event
         )
 
     def add_worker(self, local_rank: int) -> tuple[Spawn, list[int]]:
-        """Returns the request for its process, and descriptors to send with that and then close."""
+        """Return the `Spawn` request, and descriptors for the caller to send with it and close."""
         plan, start = self._plan, self._start
         error_file = self._router.error_file(local_rank)
         variables = environment.variables(plan, start, local_rank, error_file)
@@ -68,7 +68,7 @@ class WorkerGroup:
         show = functools.partial(self._router.write, local_rank)
         worker, theirs = connect_worker(rank, log, error_file, show, plan.logs)
         self._workers[rank] = worker
-        self._loop.add_reader(worker.channel.fileno(), functools.partial(self._hear, rank))
+        self._loop.add_reader(worker.channel.fileno(), functools.partial(self._read_messages, rank))
         for pipe in worker.pipes:
             self._loop.add_reader(pipe, functools.partial(worker.read_pipe, pipe))
         rank_context = RankContext(
@@ -84,25 +84,25 @@ class WorkerGroup:
         return Spawn(rank, rank_context, variables, self._defaults), theirs
 
     def close(self) -> None:
-        """Every process is dead."""
+        """Call this when every process is dead."""
         for worker in self._workers.values():
             for descriptor in (worker.channel.fileno(), *worker.pipes):
                 self._loop.remove_reader(descriptor)
             worker.close()
         self._router.close(failed=all(worker.exit_code for worker in self._workers.values()))
-        self._monitor.wait_for_survey(_SURVEY_WAIT)
+        self._monitor.wait_for_diagnostics(_DIAGNOSTICS_WAIT)
 
     # The supervisor's commands
 
     def hold(self, hold: commands.Hold) -> None:
         for worker in self._workers.values():
             worker.page.add_hold()
-        time.sleep(_SETTLE)
+        time.sleep(_HOLD_PROPAGATION)
         step = max(worker.page.status().step for worker in self._workers.values())
         self.report()
         self._emit(events.HoldReport(self._node, self.attempt, hold.round, step))
 
-    def pass_on(self, order: commands.StepOrder) -> None:
+    def forward_order(self, order: commands.StepOrder) -> None:
         for worker in self._live().values():
             worker.channel.send(order)
 
@@ -110,30 +110,30 @@ class WorkerGroup:
         reply = functools.partial(events.InspectionReport, self._node, self.attempt, inspect.round)
         inspection.begin(self._live(), inspect.native, lambda found: self._emit(reply(found)))
 
-    def settle(self, step: int) -> None:
+    def set_snapshot_step(self, step: int) -> None:
         for worker in self._workers.values():
             worker.page.set_snapshot_step(step)
 
-    def begin_survey(self) -> None:
-        self._monitor.survey()
+    def begin_diagnostics(self) -> None:
+        self._monitor.begin_diagnostics()
 
-    # The fork server's news
+    # The fork server's replies
 
-    def spawned(self, reply: server.Spawned) -> None:
+    def on_spawned(self, reply: server.Spawned) -> None:
         self._workers[reply.rank].pid = reply.pid
-        for text in reply.news:
-            self._relay(reply.rank, events.LogMessage(text, warning=False))
+        for text in reply.notices:
+            self._forward(reply.rank, events.LogMessage(text, warning=False))
         pids = {rank: worker.pid for rank, worker in self._workers.items() if worker.pid}
         if len(pids) == self._plan.workers.per_node:
             self._emit(events.WorkersStarted(self._node, self.attempt, pids))
 
-    def reaped(self, reply: server.Reaped) -> None:
+    def on_reaped(self, reply: server.Reaped) -> None:
         worker = self._workers[reply.rank]
         worker.exit_code = reply.code
-        # Its last words come before the news of its death.
-        self._hear(reply.rank)
+        # Forward the worker's last messages before reporting its exit.
+        self._read_messages(reply.rank)
         if reply.code > 0 and (recorded := worker.recorded_error(reply.time)):
-            self._relay(reply.rank, recorded)
+            self._forward(reply.rank, recorded)
         self._send_metrics()
         worker.drain_pipes()
         worker.log.flush()
@@ -147,7 +147,7 @@ class WorkerGroup:
             status=worker.page.status(),
             last_lines=worker.log.last_lines(),
             log=str(worker.log.path),
-            log_matches=worker.log.log_matches.fresh(),
+            log_matches=worker.log.matcher.fresh(),
             collectives=worker.page.counts().collectives,
             attempt_times=self._attempt_times() if reply.rank == 0 else None,
         )
@@ -163,66 +163,64 @@ class WorkerGroup:
             worker.log.flush_idle()
 
     def report(self) -> None:
-        # Counted first: a report may then show more than it has counted, but never less.
+        # Read the counters first, so that a heartbeat's statuses are never older than its counts.
         counts = {rank: worker.page.counts() for rank, worker in self._workers.items()}
         live = self._live()
-        positions = {rank: worker.status() for rank, worker in live.items()}
-        stepping = [rank for rank, position in positions.items() if position.stepping]
-        self._router.tick(ranks_got_going=bool(stepping))
+        statuses = {rank: worker.status() for rank, worker in live.items()}
+        stepping = [rank for rank, status in statuses.items() if status.stepping]
+        self._router.tick(ranks_started=bool(stepping))
         groups: dict[RankStatus, list[int]] = {}
-        for rank, position in positions.items():
-            groups.setdefault(position, []).append(rank)
+        for rank, status in statuses.items():
+            groups.setdefault(status, []).append(rank)
         self._send_metrics()
-        weighed, self._weighed = self._weighed, None
-        if weighed:
-            self._emit(replace(weighed, work={rank: live[rank].work() for rank in stepping}))
-        observed = events.Heartbeat(
+        memory, self._memory = self._memory, None
+        if memory:
+            self._emit(replace(memory, work={rank: live[rank].step_count() for rank in stepping}))
+        heartbeat = events.Heartbeat(
             self._node,
             self.attempt,
             list(groups.items()),
             moves=sum(each.moves for each in counts.values()),
             activity=sum(each.activity for each in counts.values()),
             log_matches=tuple(
-                log_match
-                for worker in live.values()
-                for log_match in worker.log.log_matches.fresh()
+                log_match for worker in live.values() for log_match in worker.log.matcher.fresh()
             ),
             attempt_times=self._attempt_times(),
         )
-        self._emit(observed)
-        self._monitor.ranks = {r: (w.pid, positions[r]) for r, w in live.items() if w.pid}
-        if shares := self._pace.shares({rank: counts[rank] for rank in stepping}):
+        self._emit(heartbeat)
+        self._monitor.ranks = {r: (w.pid, statuses[r]) for r, w in live.items() if w.pid}
+        if shares := self._wait_meter.shares({rank: counts[rank] for rank in stepping}):
             self._emit(events.WaitReport(self._node, self.attempt, shares))
 
-    def _hear(self, rank: int) -> bool:
-        """False once the worker can say no more."""
+    def _read_messages(self, rank: int) -> bool:
+        """Returns False once the worker has closed its channel."""
         worker = self._workers[rank]
         for message in worker.channel.available():
             if isinstance(message, events.ProbeAnswer):
                 worker.answers.put(message)
             elif isinstance(message, events.MetricsReport):
-                merged = self._measured[1].followed_by(message) if self._measured else message
-                self._measured = rank, merged
+                merged = self._metrics[1].followed_by(message) if self._metrics else message
+                self._metrics = rank, merged
             else:
                 if isinstance(message, events.ExceptionReport) and message.exit_code == BAD_INPUT:
-                    self._router.note_refusal(rank)
-                self._relay(rank, message)
+                    self._router.note_bad_input(rank)
+                self._forward(rank, message)
         return not worker.channel.closed
 
-    def _monitored(self, event: events.MemoryReport | events.NodeDiagnostics) -> None:
-        """On the monitor's thread."""
+    def _on_monitor_event(self, event: events.MemoryReport | events.NodeDiagnostics) -> None:
+        """Runs on the monitor's thread."""
         if isinstance(event, events.MemoryReport):
-            self._weighed = event
+            self._memory = event
         else:
             self._emit(event)
 
-    def _relay(self, rank: int, message: RankMessage) -> None:
+    def _forward(self, rank: int, message: RankMessage) -> None:
         self._emit(events.RankReport(self._node, self.attempt, rank, message))
 
     def _send_metrics(self) -> None:
-        if self._measured:
-            self._relay(*self._measured)
-            self._measured = None
+        if self._metrics:
+            self._forward(*self._metrics)
+            self._metrics = None
 
     def _live(self) -> dict[int, WorkerHandle]:
         return {rank: worker for rank, worker in self._workers.items() if worker.exit_code is None}

@@ -1,4 +1,4 @@
-"""The agent's ends of one rank's pipes, page and channel."""
+"""The agent's ends of one worker's output pipes, status page and channel."""
 
 import json
 import os
@@ -46,14 +46,14 @@ class WorkerHandle:
     def status(self) -> RankStatus:
         return self.page.status(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
 
-    def work(self) -> StepCount:
-        """Outside a `job.steps` loop, the optimizer's steps are all there is to count."""
+    def step_count(self) -> StepCount:
+        """Without a `job.steps` loop, only the optimizer's steps can be counted."""
         if attempt_times := self.page.attempt_times(0):
             return StepCount(attempt_times.steps, attempt_times.first + attempt_times.rest)
         return StepCount(self.page.counts().optimizer_steps, time.monotonic())
 
     def recorded_error(self, when: float) -> ExceptionReport | None:
-        """What torch's `@record` wrote, perhaps in a child of the rank."""
+        """The exception that torch's `@record` wrote, possibly in a child of the rank."""
         try:
             with self.error_file.open("rb") as file:
                 record = json.loads(file.read(_MOST_RECORDED))["message"]
@@ -64,7 +64,7 @@ class WorkerHandle:
         return ExceptionReport(when, summary, quote_end(encodable(traceback), MAX_TRACEBACK))
 
     def read_pipe(self, descriptor: int) -> bool:
-        """False once nothing can write to it any more."""
+        """Returns False once every writer has closed the pipe."""
         try:
             data = os.read(descriptor, _PIPE_BYTES)
         except BlockingIOError:
@@ -93,7 +93,7 @@ def connect_worker(
     show: Callable[[Stream, bytes], None],
     logs: LogConfig,
 ) -> tuple[WorkerHandle, list[int]]:
-    """A worker, and the other ends for its process, in the order that `Spawn` takes them."""
+    """Return a new handle, and the worker's own descriptors in the order that `Spawn` needs."""
     (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
     for descriptor in (stdout, stderr):
         os.set_blocking(descriptor, False)
@@ -101,12 +101,12 @@ def connect_worker(
     page = StatusPage(page_file)
 
     def progress() -> int:
-        """Only what the rank counts as it happens, which is in order with its output."""
+        """Only the counters that the rank updates at once, so they are in order with its output."""
         counts = page.counts()
         return counts.moves + counts.beats
 
-    log_matches = LogMatcher(rank, logs.causes, progress)
-    log = RankLog(LogFile(log_path, logs.max_size), show, log_matches)
+    matcher = LogMatcher(rank, logs.causes, progress)
+    log = RankLog(LogFile(log_path, logs.max_size), show, matcher)
     ours, theirs = socket.socketpair()
     worker = WorkerHandle(
         page, page_file, Channel(ours, RankMessage), {stdout: 1, stderr: 2}, log, error_file

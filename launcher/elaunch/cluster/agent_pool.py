@@ -1,4 +1,4 @@
-"""The agents as Ray actors: commands go out to them, and their events come back."""
+"""The supervisor's handles on the agents' actors: it sends them commands and polls for events."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from elaunch.cluster.agent_actor import FOR_PEERS, AgentActor, AgentFailed, FromAgent, name_of
+from elaunch.cluster.agent_actor import PEER_CALLS, AgentActor, AgentFailed, FromAgent, actor_name
 from elaunch.protocol.commands import AgentCommand
 from elaunch.protocol.entries import Ended, Notice
 from elaunch.protocol.events import NodeLost
@@ -18,36 +18,40 @@ from elaunch.protocol.plan import LaunchPlan, StandaloneConfig
 from elaunch.protocol.reliable_link import Envelope, ReliableLink
 from elaunch.system.redaction import quote
 
-_CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFAR = 30.0, 5.0
-_CALL_AGAIN = 0.5
+_CLOSE_TIMEOUT, _REMOTE_CLOSE_TIMEOUT = 30.0, 5.0
+_RETRY_DELAY = 0.5
 _THREADS = 4
 _LONGEST_LINE = 1000
 
 
 @dataclass
-class _Agent:
+class _AgentHandle:
     actor: Any
-    line: ReliableLink[AgentCommand, FromAgent] = field(default_factory=ReliableLink)
+    link: ReliableLink[AgentCommand, FromAgent] = field(default_factory=ReliableLink)
     has_answered: bool = False
 
 
 class AgentPool:
-    """Any thread may call its methods, and Ray's own call `tell`."""
+    """Any thread may call its methods. Ray's threads call `on_message`."""
 
-    def __init__(self, tell: Callable[[FromAgent | NodeLost], None]) -> None:
-        self._tell = tell
-        threads: dict[str, Any] = {"concurrency_groups": {FOR_PEERS: _THREADS}}
+    def __init__(self, on_message: Callable[[FromAgent | NodeLost], None]) -> None:
+        self._on_message = on_message
+        threads: dict[str, Any] = {"concurrency_groups": {PEER_CALLS: _THREADS}}
         self._actor_class: Any = ray.remote(**threads)(AgentActor)
-        self._agents: dict[int, _Agent] = {}
-        # A new agent is a new node, so nothing that a lost one still says can be mistaken for it.
+        self._agents: dict[int, _AgentHandle] = {}
+        # Every agent gets a new node id, so a lost agent's late messages are never misattributed.
         self._node_ids = itertools.count()
         self._lock = threading.Lock()
 
-    def add_agent(self, plan: LaunchPlan, visit: StandaloneConfig | None, **options: Any) -> int:
+    def add_agent(
+        self, plan: LaunchPlan, standalone: StandaloneConfig | None, **options: Any
+    ) -> int:
         node = next(self._node_ids)
-        placed = self._actor_class.options(name=name_of(node), max_concurrency=_THREADS, **options)
-        self._agents[node] = _Agent(placed.remote(node, plan, visit))
-        self._call(node)
+        placed = self._actor_class.options(
+            name=actor_name(node), max_concurrency=_THREADS, **options
+        )
+        self._agents[node] = _AgentHandle(placed.remote(node, plan, standalone))
+        self._poll(node)
         return node
 
     def remove(self, node: int) -> None:
@@ -55,75 +59,76 @@ class AgentPool:
             ray.kill(agent.actor)
 
     def dismiss(self, node: int, ended: Ended) -> None:
+        """Tell one node that the run has ended for it, and then kill its agent."""
         if agent := self._agents.pop(node, None):
             reply = agent.actor.close.remote(ended).future()
             reply.add_done_callback(functools.partial(self._open_last, agent))
-            _after(_CLOSE_TIMEOUT_AFAR, lambda: ray.kill(agent.actor))
+            _after(_REMOTE_CLOSE_TIMEOUT, lambda: ray.kill(agent.actor))
 
     def send(self, node: int, command: AgentCommand) -> None:
         if agent := self._agents.get(node):
             with self._lock:
-                agent.line.put(command)
-                envelope = agent.line.envelope()
-            agent.actor.obey.remote(envelope)
+                agent.link.put(command)
+                envelope = agent.link.envelope()
+            agent.actor.deliver.remote(envelope)
 
     def send_to_all(self, command: AgentCommand, but: int | None) -> None:
         for node, agent in self._agents.copy().items():
             if node != but and agent.has_answered:
                 self.send(node, command)
 
-    def close(self, ended: Ended, own: int | None) -> None:
-        """Wait until the agents have passed on their ranks' output, and the news."""
+    def close(self, ended: Ended, head_node: int | None) -> None:
+        """Wait until the agents have passed their ranks' output and `ended` to their launchers."""
         agents, self._agents = self._agents, {}
         closing = {
             node: agent.actor.close.remote(ended)
             for node, agent in agents.items()
             if agent.has_answered
         }
-        if own in closing:
-            ray.wait([closing[own]], timeout=_CLOSE_TIMEOUT)
+        if head_node in closing:
+            ray.wait([closing[head_node]], timeout=_CLOSE_TIMEOUT)
         replies = {node: reply.future() for node, reply in closing.items()}
-        wait(replies.values(), _CLOSE_TIMEOUT_AFAR)
+        wait(replies.values(), _REMOTE_CLOSE_TIMEOUT)
         for node, reply in replies.items():
             if reply.done():
                 self._open_last(agents[node], reply)
 
-    def _open_last(self, agent: _Agent, reply: Future[Envelope[FromAgent]]) -> None:
+    def _open_last(self, agent: _AgentHandle, reply: Future[Envelope[FromAgent]]) -> None:
         if not reply.exception():
             self._open(agent, reply.result())
 
-    def _open(self, agent: _Agent, envelope: Envelope[FromAgent]) -> None:
+    def _open(self, agent: _AgentHandle, envelope: Envelope[FromAgent]) -> None:
         with self._lock:
-            for event in agent.line.open(envelope):
-                self._tell(event)
+            for event in agent.link.open(envelope):
+                self._on_message(event)
 
-    def _call(self, node: int) -> None:
+    def _poll(self, node: int) -> None:
         if agent := self._agents.get(node):
             with self._lock:
-                envelope = agent.line.envelope()
+                envelope = agent.link.envelope()
             reply = agent.actor.exchange.remote(envelope).future()
-            reply.add_done_callback(functools.partial(self._heard, node, agent))
+            reply.add_done_callback(functools.partial(self._on_reply, node, agent))
 
-    def _heard(self, node: int, agent: _Agent, reply: Future[Envelope[FromAgent]]) -> None:
+    def _on_reply(self, node: int, agent: _AgentHandle, reply: Future[Envelope[FromAgent]]) -> None:
         error = reply.exception()
         if error is None:
             agent.has_answered = True
             self._open(agent, reply.result())
-            self._call(node)
+            self._poll(node)
         elif isinstance(error, ray.exceptions.ActorUnavailableError):
-            # Its ranks may be alive and well, so only its silence can tell.
-            _after(_CALL_AGAIN, lambda: self._call(node))
+            # The node's ranks may still be healthy, so only missing heartbeats mark it as lost.
+            _after(_RETRY_DELAY, lambda: self._poll(node))
         elif node in self._agents:
-            self._lose(node, agent, error)
+            self._report_lost(node, agent, error)
 
-    def _lose(self, node: int, agent: _Agent, error: BaseException) -> None:
+    def _report_lost(self, node: int, agent: _AgentHandle, error: BaseException) -> None:
         if isinstance(failure := getattr(error, "cause", None), AgentFailed):
-            self._tell(NodeLost(node, str(failure)))  # it has sent its own notice
+            self._on_message(NodeLost(node, str(failure)))  # the agent has sent its own notice
             return
         lines = [quote(line, _LONGEST_LINE) for line in str(error).strip().splitlines()]
         if not agent.has_answered or isinstance(error, ray.exceptions.RayTaskError):
-            self._tell(Notice("\n  ".join(["an agent failed:", *lines[-3:]]), warning=True))
-        self._tell(NodeLost(node, "\n".join(["its agent died", *lines[-12:]])))
+            self._on_message(Notice("\n  ".join(["an agent failed:", *lines[-3:]]), warning=True))
+        self._on_message(NodeLost(node, "\n".join(["its agent died", *lines[-12:]])))
 
 
 def _after(seconds: float, call: Callable[[], object]) -> None:

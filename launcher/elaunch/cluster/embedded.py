@@ -1,4 +1,7 @@
-"""A private Ray: token-protected, unaware of any other, and with one node on loopback only."""
+"""Starts elaunch's own Ray cluster, which needs a token and ignores any other Ray on the host.
+
+With a single node, it listens only on loopback.
+"""
 
 import contextlib
 import os
@@ -14,19 +17,19 @@ from elaunch.system import processes
 
 NAMESPACE = "elaunch"
 
-_OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; unasked, it takes 30% of memory
+_OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum; the default is 30% of memory
 _STARTS = 3
-_SERVERS, _LOOK_INTERVAL = ("gcs_server", "raylet"), 1.0
-_NO_PROBING = {"TPU": 0.0}  # like the GPUs: given, so that Ray does not go looking for them
+_SERVERS, _POLL_INTERVAL = ("gcs_server", "raylet"), 1.0
+_NO_PROBING = {"TPU": 0.0}  # like `num_gpus`, it is given so that Ray does not probe for devices
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _SETTINGS = {
     "RAY_AUTH_MODE": "token",
-    # Unless it is given an address, Ray then keeps to 127.0.0.1, and looks for no other.
+    # With this, Ray uses 127.0.0.1 unless it is given an address, and looks for no other.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_memory_monitor_refresh_ms": "0",  # it would kill the agent for the ranks' use
-    "RAY_worker_niceness": "0",  # by default the agent would yield to the ranks that it watches
+    "RAY_memory_monitor_refresh_ms": "0",  # the monitor would kill the agent for the ranks' memory
+    "RAY_worker_niceness": "0",  # by default the agent has a lower priority than its ranks
     "RAY_enable_metrics_collection": "0",
-    # Pieces of snapshots go from agent to agent, and not through the small object store.
+    # Pieces of snapshots go directly between agents, and not through the small object store.
     "RAY_max_direct_call_object_size": str(64 << 20),
     "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
     "OMP_NUM_THREADS": "1",
@@ -34,8 +37,8 @@ _SETTINGS = {
 
 
 def environment(node_dir: Path, token: str, alone: bool) -> dict[str, str]:
-    """Ranks never see it: the fork server has the user's own."""
-    # Ray asks cloud metadata servers who it is, unless this file is in its home.
+    """The environment of Ray's processes. Ranks get the user's own, from the fork server."""
+    # Ray queries cloud metadata servers, unless this file is in its home folder.
     home = node_dir / "home"
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -45,13 +48,13 @@ def environment(node_dir: Path, token: str, alone: bool) -> dict[str, str]:
         if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
     }
     own = {"HOME": str(home), "TMPDIR": str(node_dir), "PYTHONUSERBASE": site.getuserbase()}
-    # The policy decides when a node is lost. Ray need only forget it some time.
+    # The policy decides when a node is lost. Ray only has to forget the node eventually.
     own["RAY_health_check_failure_threshold"] = "1000" if alone else "200"
     return inherited | _QUIET | _SETTINGS | own | {"RAY_AUTH_TOKEN": token}
 
 
 def external_environment() -> dict[str, str]:
-    """For the driver of somebody else's cluster, which needs the user's own settings for Ray."""
+    """The environment for the driver of an existing cluster, with the user's Ray settings."""
     inherited = os.environ | _QUIET
     if search_path := inherited.get("PYTHONPATH"):
         folders = map(os.path.abspath, search_path.split(os.pathsep))
@@ -60,15 +63,15 @@ def external_environment() -> dict[str, str]:
 
 
 def start(node_dir: str, address: str, port: int) -> None:
-    """With port 0, any."""
+    """Start the head and connect to it. Port 0 means any free port."""
     import ray
 
-    private_apis.leave_out_services()
+    private_apis.skip_unused_services()
     os.environ["RAY_GCS_SERVER_PORT"] = str(port)
     # Ray gives its own processes a fixed time to start, which a busy machine can miss.
     for _ in range(_STARTS - 1):
         try:
-            with private_apis.idle_agents(ray.__version__):
+            with private_apis.stub_ray_agents(ray.__version__):
                 return _init(ray, node_dir, address)
         except Exception:
             traceback.print_exc()
@@ -87,13 +90,15 @@ def _init(ray: ModuleType, node_dir: str, address: str) -> None:
         include_dashboard=False,
         log_to_driver=False,
         namespace=NAMESPACE,
-        _node_ip_address=address,
-        _temp_dir=f"{node_dir}/ray",
+        **private_apis.init_options(address, f"{node_dir}/ray"),
     )
 
 
-def await_dead_server() -> str:
-    """Its name. Ray would end the driver after a minute for one, and overlook the other."""
+def wait_for_dead_server() -> str:
+    """Wait until the GCS or the raylet dies, and return its name.
+
+    Ray itself would end the driver only after a minute for one, and not notice the other.
+    """
     names = {}
     for pid in processes.children_of(os.getpid()):
         with contextlib.suppress(OSError):
@@ -102,16 +107,12 @@ def await_dead_server() -> str:
         for pid, name in names.items():
             if name in _SERVERS and processes.is_exiting(pid):
                 return name
-        time.sleep(_LOOK_INTERVAL)
+        time.sleep(_POLL_INTERVAL)
 
 
 def join(head: str, node_dir: str, address: str, cpus: int) -> Any:
-    """Start a Ray node. `ray start` would refuse loopback, and disown its processes."""
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    private_apis.leave_out_services()
-    settings = RayParams(
+    """Start a Ray node. `ray start` would refuse loopback, and would detach its processes."""
+    return private_apis.start_node(
         gcs_address=head,
         node_ip_address=address,
         num_cpus=cpus,
@@ -120,4 +121,3 @@ def join(head: str, node_dir: str, address: str, cpus: int) -> Any:
         object_store_memory=_OBJECT_STORE_BYTES,
         temp_dir=f"{node_dir}/ray",
     )
-    return Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)

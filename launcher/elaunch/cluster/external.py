@@ -1,12 +1,11 @@
-"""Connecting to somebody else's Ray cluster, and what to ask of it for each node."""
+"""Connects to an existing Ray cluster, and decides which resources each agent reserves there."""
 
 import collections
 import json
 import os
 from typing import Any
 
-from elaunch.cluster import embedded
-from elaunch.cluster.join_store import can_scale_to_gpus, client_of, free_resources
+from elaunch.cluster import embedded, private_apis
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.joining import ExternalCluster
 from elaunch.protocol.plan import LaunchPlan
@@ -18,7 +17,10 @@ DEFAULT_PORT = 6379
 
 
 def connect(cluster: ExternalCluster, plan: LaunchPlan) -> dict[str, Any]:
-    """Returns the options of an agent. One that cannot be placed is a request to the autoscaler."""
+    """Connect, and return the options for an agent's actor.
+
+    An actor that Ray cannot place acts as a request to the autoscaler.
+    """
     import ray
 
     code = {"working_dir": cluster.code, "excludes": list(cluster.left_out)}
@@ -29,7 +31,7 @@ def connect(cluster: ExternalCluster, plan: LaunchPlan) -> dict[str, Any]:
             runtime_env=code if cluster.code and not is_sent else None,
             namespace=f"{embedded.NAMESPACE}-{plan.run.id}-{plan.run.generation}",
             log_to_driver=False,
-            **_way_in(cluster.address, plan.node_dir),
+            **_connection_options(cluster.address, plan.node_dir),
         )
     except ray.exceptions.AuthenticationError:
         raise UsageError(
@@ -48,10 +50,10 @@ def connect(cluster: ExternalCluster, plan: LaunchPlan) -> dict[str, Any]:
     if cluster.tpus:
         options |= {"num_gpus": 0, "resources": {tpu.Tpu.ray_resource: cluster.tpus}}
         hosts = plan.nodes.allowed[-1]
-        if name := choose_slice(ray.nodes(), free_resources(), cluster.tpus, hosts):
+        if name := choose_slice(ray.nodes(), private_apis.free_resources(), cluster.tpus, hosts):
             options["label_selector"] = {tpu.RAY_SLICE: name}
     elif cluster.gpus is None:
-        has_gpus = ray.cluster_resources().get("GPU") or can_scale_to_gpus()
+        has_gpus = ray.cluster_resources().get("GPU") or private_apis.can_scale_to_gpus()
         options["num_gpus"] = plan.workers.per_node if has_gpus else 0
     return options | {"scheduling_strategy": "SPREAD"}
 
@@ -59,12 +61,12 @@ def connect(cluster: ExternalCluster, plan: LaunchPlan) -> dict[str, Any]:
 def choose_slice(
     nodes: list[dict[str, Any]], free: dict[str, dict[str, float]], chips: int, hosts: int
 ) -> str | None:
-    """The one with the most free hosts, of those that have the job's size.
+    """The TPU slice with the most free hosts, among those of the job's size.
 
-    None if no slice is up, or if the job's one node may be on any single host.
+    Returns None if no slice is up, or if the job has one node and any single host will do.
     """
     resource = tpu.Tpu.ray_resource
-    sizes: dict[str, tuple[int, int]] = {}  # by slice: its hosts, and the chips of each
+    sizes: dict[str, tuple[int, int]] = {}  # by slice: the number of hosts, and the chips on each
     free_hosts = collections.Counter[str]()
     for node in nodes:
         labels, has = node.get("Labels", {}), node["Resources"].get(resource)
@@ -74,7 +76,7 @@ def choose_slice(
             free_hosts[name] += free.get(node["NodeID"], {}).get(resource, 0) >= chips
     if not sizes or (hosts == 1 and all(size[0] == 1 for size in sizes.values())):
         return None
-    # A slice of one host can be shared. Any other needs all of its chips.
+    # A slice of one host can be shared. A larger slice must be used whole.
     fitting = [
         name
         for name, size in sizes.items()
@@ -91,14 +93,13 @@ def choose_slice(
     return max(sorted(fitting), key=lambda name: free_hosts[name])
 
 
-def _way_in(address: str, node_dir: str) -> dict[str, Any]:
-    """A driver needs a node of the cluster on its own machine. If there is none, we bring one."""
+def _connection_options(address: str, node_dir: str) -> dict[str, Any]:
+    """Arguments for `ray.init`. A driver needs a local Ray node, so start one if there is none."""
     if address == "auto":
         return {"address": address}
     head, own_address = network.reach(network.parse_endpoint(address, DEFAULT_PORT))
-    for node in client_of(str(head)).get_all_node_info().values():
-        here = network.is_own(node.node_manager_address) and os.path.exists(node.raylet_socket_name)
-        if here and node.state == node.ALIVE:
-            return {"address": str(head), "_node_ip_address": node.node_manager_address}
+    for node_address, raylet_socket in private_apis.live_nodes(str(head)):
+        if network.is_own(node_address) and os.path.exists(raylet_socket):
+            return {"address": str(head), **private_apis.init_options(node_address)}
     embedded.join(str(head), node_dir, own_address, cpus=0)
-    return {"address": str(head), "_node_ip_address": own_address, "_temp_dir": f"{node_dir}/ray"}
+    return {"address": str(head), **private_apis.init_options(own_address, f"{node_dir}/ray")}

@@ -1,7 +1,8 @@
-"""The Ray process of a node that is not the head: it reads the head's job, and applies to join.
+"""A follower's Ray process: it reads the head's job, starts a Ray node, and asks to join.
 
-Its launcher ends it, and starts another, whenever the node's agent is gone.
-Usage: member CHANNEL_FD HEAD NODE_DIR
+Whenever the node's agent is gone, the launcher kills this process and starts another.
+
+Usage: python -m elaunch.cluster.join CHANNEL_FD HEAD NODE_DIR
 """
 
 import socket
@@ -17,7 +18,7 @@ from elaunch.system import processes
 from elaunch.system.channel import Channel
 from elaunch.system.helpers import clean_up_and_exit
 
-_POSTING = 60.0  # how long a head may take from opening its port to posting its job
+_PUBLISH_TIMEOUT = 60.0  # how long a head may take from opening its port to publishing its job
 
 
 def main() -> None:
@@ -27,31 +28,31 @@ def main() -> None:
     processes.wake_when_orphaned()
     processes.raise_file_limit()
     try:
-        kv_store, answer = _ask(head)
+        store, answer = _read_job(head)
         launcher.send(answer)
         plan = launcher.receive()
-        assert kv_store
-        threading.Thread(target=_apply, args=(kv_store, head, plan, launcher), daemon=True).start()
+        assert store
+        threading.Thread(target=_join, args=(store, head, plan, launcher), daemon=True).start()
         launcher.receive()
     except EOFError:
         clean_up_and_exit(node_dir)
 
 
-def _ask(head: str) -> tuple[JoinStore | None, JobSpec | JoinRefused | JoinPostponed]:
+def _read_job(head: str) -> tuple[JoinStore | None, JobSpec | JoinRefused | JoinPostponed]:
     import ray
 
     try:
-        kv_store, deadline = JoinStore(head), time.monotonic() + _POSTING
-        while (theirs := kv_store.versions()) is None and time.monotonic() < deadline:
+        store, deadline = JoinStore(head), time.monotonic() + _PUBLISH_TIMEOUT
+        while (theirs := store.versions()) is None and time.monotonic() < deadline:
             time.sleep(0.1)
         if theirs is None:
             return None, JoinRefused(
-                f"the Ray at {head} is no head of elaunch's. To run on it, use cluster.address"
+                f"the Ray at {head} is not an elaunch head. To run on it, use cluster.address"
             )
         if differing := [name for name, ours in versions().items() if theirs.get(name) != ours]:
             both = [f"{n} {versions()[n]} here and {theirs.get(n)} on the head" for n in differing]
             return None, JoinRefused(f"{', and '.join(both)}. Install the same on every node")
-        return kv_store, kv_store.job_spec()
+        return store, store.job_spec()
     except ray.exceptions.AuthenticationError:
         return None, JoinRefused(
             f"the head at {head} does not accept this node's token. Give every node the same "
@@ -61,16 +62,16 @@ def _ask(head: str) -> tuple[JoinStore | None, JobSpec | JoinRefused | JoinPostp
         return None, JoinPostponed("something listens on that port, but does not answer as a head")
 
 
-def _apply(kv_store: JoinStore, head: str, plan: LaunchPlan, launcher: Channel[LaunchPlan]) -> None:
+def _join(store: JoinStore, head: str, plan: LaunchPlan, launcher: Channel[LaunchPlan]) -> None:
     import ray
 
     try:
-        with private_apis.idle_agents(ray.__version__):
+        with private_apis.stub_ray_agents(ray.__version__):
             node = embedded.join(head, plan.node_dir, plan.address, cpus=1)
-        kv_store.apply(node.node_id, plan)
+        store.request_join(node.node_id, plan)
     except Exception as error:
         launcher.send(JoinPostponed(f"Ray did not start on this node: {error}"))
-    threading.Event().wait()  # Ray's processes may share the fate of the thread that started them
+    threading.Event().wait()  # Ray's processes may die with the thread that started them
 
 
 if __name__ == "__main__":

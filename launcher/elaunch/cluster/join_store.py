@@ -1,24 +1,21 @@
-"""Ray's own store on the head, where it posts its job and nodes apply to join.
-
-That is a private API of Ray's, as is what it knows of draining nodes and of its autoscaler.
-"""
+"""The keys in Ray's store through which the head publishes its job and followers ask to join."""
 
 import contextlib
 import importlib.metadata
 import sys
-from typing import Any
 
 import msgspec
 
 import elaunch
+from elaunch.cluster.private_apis import GcsKVStore
 from elaunch.protocol.joining import JobSpec
 from elaunch.protocol.plan import LaunchPlan
 
-_SPACE, _VERSIONS, _CHARTER, _APPLICANT = b"elaunch", b"versions", b"charter", b"applicant/"
-_TIMEOUT = 10.0
+_VERSIONS, _JOB_SPEC, _JOIN_REQUEST = b"versions", b"charter", b"applicant/"
 
 
 def versions() -> dict[str, str]:
+    """The versions that must be the same on every node."""
     return {
         "elaunch": elaunch.__version__,
         "Ray": importlib.metadata.version("ray"),
@@ -26,61 +23,31 @@ def versions() -> dict[str, str]:
     }
 
 
-def client_of(address: str) -> Any:
-    return importlib.import_module("ray._raylet").GcsClient(address=address)
-
-
 class JoinStore:
     def __init__(self, address: str) -> None:
-        self._client = client_of(address)
+        self._store = GcsKVStore(address)
 
-    def post(self, job_spec: JobSpec) -> None:
-        self._put(_CHARTER, msgspec.msgpack.encode(job_spec))
-        self._put(_VERSIONS, msgspec.json.encode(versions()))  # its form must never change
+    def publish(self, job_spec: JobSpec) -> None:
+        self._store.put(_JOB_SPEC, msgspec.msgpack.encode(job_spec))
+        self._store.put(_VERSIONS, msgspec.json.encode(versions()))  # every release reads this form
 
     def versions(self) -> dict[str, str] | None:
-        """None until the charter is posted."""
-        posted = self._get(_VERSIONS)
-        return msgspec.json.decode(posted, type=dict[str, str]) if posted else None
+        """The head's versions, or None until it has published its job."""
+        published = self._store.get(_VERSIONS)
+        return msgspec.json.decode(published, type=dict[str, str]) if published else None
 
     def job_spec(self) -> JobSpec:
-        return msgspec.msgpack.decode(self._get(_CHARTER), type=JobSpec)
+        return msgspec.msgpack.decode(self._store.get(_JOB_SPEC), type=JobSpec)
 
-    def apply(self, ray_node: str, plan: LaunchPlan) -> None:
-        self._put(_APPLICANT + ray_node.encode(), msgspec.msgpack.encode(plan))
+    def request_join(self, ray_node: str, plan: LaunchPlan) -> None:
+        self._store.put(_JOIN_REQUEST + ray_node.encode(), msgspec.msgpack.encode(plan))
 
-    def take_applicants(self) -> dict[str, LaunchPlan]:
-        """By Ray's id of their node."""
+    def take_join_requests(self) -> dict[str, LaunchPlan]:
+        """Remove the pending requests, and return their plans by Ray's node id."""
         found = {}
-        for key in self._client.internal_kv_keys(_APPLICANT, _SPACE, _TIMEOUT):
+        for key in self._store.keys_with(_JOIN_REQUEST):
             with contextlib.suppress(msgspec.DecodeError):
-                plan = msgspec.msgpack.decode(self._get(key), type=LaunchPlan)
-                found[key.removeprefix(_APPLICANT).decode()] = plan
-            self._client.internal_kv_del(key, False, _SPACE, _TIMEOUT)
+                plan = msgspec.msgpack.decode(self._store.get(key), type=LaunchPlan)
+                found[key.removeprefix(_JOIN_REQUEST).decode()] = plan
+            self._store.delete(key)
         return found
-
-    def _put(self, key: bytes, value: bytes) -> None:
-        self._client.internal_kv_put(key, value, True, _SPACE, _TIMEOUT)
-
-    def _get(self, key: bytes) -> bytes:
-        return self._client.internal_kv_get(key, _SPACE, _TIMEOUT) or b""
-
-
-def can_scale_to_gpus() -> bool:
-    from ray._private.state import state
-
-    most: Any = getattr(state, "get_max_resources_from_cluster_config", dict)()
-    return bool(most and most.get("GPU"))
-
-
-def free_resources() -> dict[str, dict[str, float]]:
-    """By Ray's id of the node."""
-    from ray._private.state import state
-
-    return dict(state.available_resources_per_node())
-
-
-def draining_nodes() -> set[str]:
-    from ray._private.state import state
-
-    return set(state.get_draining_nodes()) if hasattr(state, "get_draining_nodes") else set()

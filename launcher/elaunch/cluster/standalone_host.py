@@ -1,4 +1,4 @@
-"""On somebody else's Ray cluster a node has no launcher, so its agent does that part."""
+"""Does a launcher's work for an agent on an existing Ray cluster, where nodes have no launcher."""
 
 import contextlib
 import os
@@ -20,25 +20,27 @@ from elaunch.system import accelerators, processes
 from elaunch.system.channel import Channel
 from elaunch.system.helpers import make_node_dir
 
-_RAYS_OWN = ("OMP_NUM_THREADS",)
+_SET_BY_RAY = ("OMP_NUM_THREADS",)
 
 
 class StandaloneHost:
+    """An `AgentHost` that completes the plan for this node and starts its own fork server."""
+
     signals: Channel[Signalled] | None = None
 
     def __init__(
-        self, plan: LaunchPlan, visit: StandaloneConfig, emit: Callable[[Output], None]
+        self, plan: LaunchPlan, config: StandaloneConfig, emit: Callable[[Output], None]
     ) -> None:
         import ray
 
         host, self._emit = socket.gethostname(), emit
-        if visit.version != elaunch.__version__:
-            raise RuntimeError(f"{host} has elaunch {elaunch.__version__}, not {visit.version}")
-        if visit.folder:
+        if config.version != elaunch.__version__:
+            raise RuntimeError(f"{host} has elaunch {elaunch.__version__}, not {config.version}")
+        if config.folder:
             with contextlib.suppress(OSError):
-                os.chdir(visit.folder)
-        os.environ.update(visit.variables)  # the store may need them
-        unshared = unshared_reason(plan.checkpoint.url, plan.run.generation, visit.claim)
+                os.chdir(config.folder)
+        os.environ.update(config.variables)  # the checkpoint store may need these
+        unshared = unshared_reason(plan.checkpoint.url, plan.run.generation, config.claim)
         node_dir, logs = make_node_dir(), _log_folder(plan)
         run = replace(
             plan.run,
@@ -51,7 +53,7 @@ class StandaloneHost:
         hardware, workers = accelerators.survey(os.environ), plan.workers
         accelerator = accelerators.named(hardware.accelerator)
         _, listed = accelerator.selection(os.environ) or ("", "")
-        if workers.devices and listed:  # those that Ray has given us
+        if workers.devices and listed:  # the devices that Ray has assigned to this agent
             workers = replace(workers, devices=tuple(listed.split(",")))
         self.plan = replace(
             plan,
@@ -64,17 +66,17 @@ class StandaloneHost:
             workers=workers,
             hardware=hardware,
         )
-        inherited = {name: value for name, value in os.environ.items() if name not in _RAYS_OWN}
+        inherited = {name: value for name, value in os.environ.items() if name not in _SET_BY_RAY}
         processes.adopt_orphans()
         self._fork_server = ForkServerProcess(
-            self.plan, visit.target, inherited | visit.variables, logs / "launcher.log"
+            self.plan, config.target, inherited | config.variables, logs / "launcher.log"
         )
 
     def show(self, message: Output | Entry) -> None:
         if isinstance(message, Output):
             self._emit(message)
 
-    def resign(self, notice: Notice) -> None:
+    def on_lease_expired(self, notice: Notice) -> None:
         shutil.rmtree(self.plan.node_dir, ignore_errors=True)
 
     def close(self, ended: Ended) -> None:

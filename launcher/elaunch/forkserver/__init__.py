@@ -1,1 +1,1 @@
-"""Starting ranks: cold, or warm from a template process that has made their heavy imports."""
+"""Starts ranks: cold, or warm from a template process that has already made their imports."""

@@ -1,4 +1,4 @@
-"""A rank's record of what it imports, and of what its script had changed by then."""
+"""Records what a rank imports, and its environment at each import, for the template to repeat."""
 
 import contextlib
 import importlib.abc
@@ -14,19 +14,19 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ImportContext:
-    """What the script had changed by the time of an import."""
+    """The environment, `sys.path` and working directory at the time of an import."""
 
-    variables: dict[str, str | None]  # those that differ from the rank's start; None is unset
+    variables: dict[str, str | None]  # those changed since the rank started; None means unset
     path: list[str]
-    unknown: frozenset[str] = frozenset()  # variables that another rank may have otherwise
-    folder: str | None = "."  # the working directory; None if another rank may have another
+    unknown: frozenset[str] = frozenset()  # variables whose values may differ in another rank
+    folder: str | None = "."  # the working directory; None if it may differ in another rank
 
     @property
     def absolute_path(self) -> list[str]:
         return [os.path.abspath(os.path.join(self.folder or ".", each)) for each in self.path]
 
-    def trusting(self, sources: str, target: list[str]) -> "ImportContext":
-        """Only a value that is spelt out in the code is sure to be the same in the next attempt."""
+    def without_computed(self, sources: str, target: list[str]) -> "ImportContext":
+        """Mark computed values as unknown. Only literals are sure to recur in the next attempt."""
         computed = {
             name
             for name, value in self.variables.items()
@@ -34,11 +34,13 @@ class ImportContext:
             if f'"{value}"' not in sources and f"'{value}'" not in sources
         }
         known = {name: value for name, value in self.variables.items() if name not in computed}
-        folder = self.folder if self.folder and _is_lasting(self.folder, sources, target) else None
+        folder = (
+            self.folder if self.folder and _is_stable_folder(self.folder, sources, target) else None
+        )
         return ImportContext(known, self.path, self.unknown | computed, folder)
 
 
-def _is_lasting(folder: str, sources: str, target: list[str]) -> bool:
+def _is_stable_folder(folder: str, sources: str, target: list[str]) -> bool:
     """Whether the code or the command line names the folder, or it holds the program."""
     path = Path(folder).resolve()
     if path == Path.cwd() or Path(target[0]).resolve().is_relative_to(path):
@@ -50,19 +52,21 @@ def _is_lasting(folder: str, sources: str, target: list[str]) -> bool:
 
 
 class ImportRecorder(importlib.abc.MetaPathFinder):
+    """An import hook that finds nothing, and writes each import to the file `record`."""
+
     def __init__(self, record: int) -> None:
         self._record, self._pid = record, os.getpid()
         self._start = dict(os.environ)
         self._last: tuple[dict[bytes, bytes], list[str], str] | None = None
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
-        # Not when somebody only asks whether the module is installed.
+        # Skip calls that only ask whether the module is installed.
         importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
         if importing and os.getpid() == self._pid:
             with contextlib.suppress(OSError, TypeError, AttributeError, RuntimeError):
-                self._note(name)
+                self._record_import(name)
 
-    def _note(self, name: str) -> None:
+    def _record_import(self, name: str) -> None:
         lines: list[Any] = [name]
         raw = vars(os.environ)["_data"]  # comparing the decoded variables would slow each import
         folder = os.getcwd()
@@ -74,8 +78,11 @@ class ImportRecorder(importlib.abc.MetaPathFinder):
         os.write(self._record, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
 
 
-def agreed(records: list[int]) -> Iterator[tuple[str, ImportContext | None]]:
-    """What any rank imported. The context is None unless all did, with the same path."""
+def merge_records(records: list[int]) -> Iterator[tuple[str, ImportContext | None]]:
+    """Each module that any rank imported, with the context that the ranks have in common.
+
+    The context is None unless every rank imported the module, with the same `sys.path`.
+    """
     seen = [_read(record) for record in records]
     for name in dict.fromkeys(name for each in seen for name in each):
         contexts = [each[name] for each in seen if name in each]

@@ -1,4 +1,4 @@
-"""The installed modules that a program imports before it does anything else."""
+"""Finds the installed modules that a script imports before it does anything else."""
 
 import ast
 import importlib.machinery
@@ -18,7 +18,7 @@ _STANDARD = f"{sysconfig.get_path('stdlib')}/"
 
 
 def file_of(name: str) -> str | None:
-    """A namespace package's is its folder. None if it has none, or does not exist."""
+    """The module's file, or a namespace package's folder, without importing it. None if missing."""
     top, *rest = name.split(".")
     try:
         spec = importlib.util.find_spec(top)
@@ -38,23 +38,23 @@ def file_of(name: str) -> str | None:
 
 def is_standard(name: str) -> bool:
     file = file_of(top := name.partition(".")[0])
-    return top in sys.stdlib_module_names and not (file and is_own(file))
+    return top in sys.stdlib_module_names and not (file and is_user_code(file))
 
 
-def is_own(file: str) -> bool:
-    """The user's code, which may be edited between attempts. A recipe counts as theirs."""
+def is_user_code(file: str) -> bool:
+    """Whether the file is the user's, who may edit it between attempts. Recipes count as theirs."""
     if file.startswith(_ELAUNCH):
         return file.startswith(f"{_ELAUNCH}recipes/")
     return not (_INSTALLED.search(file) or file.startswith(_STANDARD))
 
 
-# It yields names, and returns whether all of the code was only imports and plain definitions.
+# A walk yields module names, and returns whether the code had only imports and plain definitions.
 _Walk: TypeAlias = Generator[str, None, bool]
 
 
 class LeadingImports:
     def __init__(self) -> None:
-        self.files: set[str] = set()  # the user's, that were read
+        self.files: set[str] = set()  # the user's files that were read
 
     def imports(self, target: list[str]) -> list[str]:
         """`target` is a script and its arguments, or `-m` and a module."""
@@ -70,8 +70,8 @@ class LeadingImports:
             prefix = ".".join(parts[:length])
             file = file_of(prefix)
             if file is None:
-                return length > 1  # an attribute, or else an import that will fail
-            if not is_own(file):
+                return length > 1  # the name is an attribute, or the import will fail
+            if not is_user_code(file):
                 yield prefix
             elif not Path(file).is_dir():
                 package = prefix if file.endswith("__init__.py") else prefix.rpartition(".")[0]
@@ -94,7 +94,7 @@ class LeadingImports:
                     if not (yield from self._of_module(name)):
                         return False
         except (OSError, SyntaxError, ValueError, ImportError, RecursionError):
-            return False  # the rank will say what is wrong
+            return False  # the rank will report the error
         return True
 
 
@@ -102,9 +102,10 @@ def _names(statement: ast.Import | ast.ImportFrom, package: str) -> list[str]:
     if isinstance(statement, ast.Import):
         return [alias.name for alias in statement.names]
     base = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
-    # Whether `from a import b` loads the module a.b is for a to say, unless a is the user's.
-    own = is_own(file_of(base) or "")
-    return [base, *(f"{base}.{alias.name}" for alias in statement.names if own)]
+    # Package `a` decides whether `from a import b` loads a module `a.b`. Only the user's packages
+    # are followed that far.
+    is_users = is_user_code(file_of(base) or "")
+    return [base, *(f"{base}.{alias.name}" for alias in statement.names if is_users)]
 
 
 def _is_inert(statement: ast.stmt) -> bool:

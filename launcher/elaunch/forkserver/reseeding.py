@@ -1,7 +1,7 @@
-"""Unseeded random generators that libraries make as they are imported.
+"""Reseeds the unseeded random generators that libraries create at import.
 
-Every cold rank would get its own stream from each. A forked rank inherits the template's, so the
-template notes them, and each rank seeds them anew.
+A cold rank gets its own random state from each. A forked rank would inherit the template's, so the
+template tracks these generators, and each rank reseeds them.
 """
 
 import contextlib
@@ -22,19 +22,20 @@ _numpy: list[Any] = []  # seed sequences and bit generators
 _LEAST_SEED_BYTES = 4  # fewer could equal a fixed seed by chance
 
 
-class AlreadyDrawn(Exception):
+class UnseededDraw(Exception):
     """The import has used an unseeded NumPy generator, and may have kept what it drew."""
 
 
 @contextlib.contextmanager
-def noting_unseeded() -> Iterator[None]:
+def track_unseeded() -> Iterator[None]:
+    """Remember the generators that are seeded from the system's entropy within this block."""
     kind: Any = random.Random
     module: Any = random
     seed, setstate, urandom = kind.seed, kind.setstate, module._urandom
     entropy: set[int] = set()
     is_noting = True
 
-    # A library may keep these three, so they must go on working after they are removed.
+    # A library may keep a reference to these three, so they must still work after the block.
     @functools.wraps(seed)
     def note_seed(self: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
         seed(self, a, *args, **kwargs)
@@ -49,7 +50,7 @@ def noting_unseeded() -> Iterator[None]:
         _python.pop(id(self), None)
 
     def note_entropy(size: int) -> bytes:
-        """NumPy takes its entropy from `secrets`, which calls this. So may a library."""
+        """NumPy gets its entropy from `secrets`, which calls this. A library may call it too."""
         drawn: bytes = urandom(size)
         if is_noting and size >= _LEAST_SEED_BYTES:
             entropy.update((int.from_bytes(drawn), int.from_bytes(drawn, "little")))
@@ -67,7 +68,7 @@ def noting_unseeded() -> Iterator[None]:
 
 
 def _made_from(entropy: set[int], numpy_random: Any) -> Iterator[Any]:
-    # By type: `isinstance` would ask proxies and lazy modules for their class.
+    # Test `type`, because `isinstance` would ask proxies and lazy modules for their class.
     for each in gc.get_objects():
         is_generator = issubclass(type(each), numpy_random.BitGenerator)
         seeds = each.seed_seq if is_generator else each
@@ -75,12 +76,12 @@ def _made_from(entropy: set[int], numpy_random: Any) -> Iterator[Any]:
             continue
         if isinstance(seeds.entropy, int) and seeds.entropy in entropy:
             if is_generator and repr(each.state) != repr(type(each)(seeds).state):
-                raise AlreadyDrawn
+                raise UnseededDraw
             yield each
 
 
 def reseed() -> None:
-    """In a forked rank. Python has seen to its own global generator."""
+    """Call this in a forked rank. Python reseeds its own global generator at a fork."""
     for generator in list(_python.values()):
         random.Random.seed(generator)
     if numpy_random := sys.modules.get("numpy.random"):
@@ -91,7 +92,7 @@ def reseed() -> None:
 
 
 def _reseed_numpy(numpy_random: Any) -> None:
-    """In place, and so that generators which were spawned from one another still are."""
+    """Reseed in place, keeping the relation between generators that were spawned from one seed."""
     salt = secrets.randbits(128)
     generators = [each for each in _numpy if isinstance(each, numpy_random.BitGenerator)]
     for seeds in (each for each in _numpy if isinstance(each, numpy_random.SeedSequence)):

@@ -1,10 +1,12 @@
-"""The fork server: the parent of a node's ranks, and the one who makes sure that they are gone.
+"""The fork server: the parent of a node's ranks, which also makes sure that they all end.
 
 It has the user's environment and working directory, and imports neither Ray nor a framework. It
-serves one agent at a time. When that agent or the launcher vanishes, it kills every rank and
-everything that they started.
+serves one agent at a time. When that agent or the launcher dies, it kills every rank and everything
+that the ranks started.
 
-Usage: forkserver LISTENER_FD LIFELINE_FD warm|cold DEFAULTS_AS_JSON TARGET...
+Usage: python -m elaunch.forkserver.server LISTENER_FD LIFELINE_FD warm|cold DEFAULTS TARGET...
+
+DEFAULTS is a JSON object of environment variables.
 """
 
 import contextlib
@@ -26,26 +28,30 @@ from elaunch.protocol.plan import JOB_VARIABLE, with_local_rank
 from elaunch.system import processes
 from elaunch.system.channel import Channel, readable
 
-_PROGRAM_INTERVAL = 0.1  # a program's Pythons are not our children, so no signal tells of their end
+_PROGRAM_INTERVAL = 0.1  # a program's Pythons are not children, so their exits must be polled
 
 
 class SignalAll(Message, frozen=True):
+    """From the agent: send this signal to every rank."""
+
     signal: int
 
 
 class KillAll(Message, frozen=True):
-    pass
+    """From the agent: kill every rank and its descendants. The reply is `AllGone`."""
 
 
 class Spawned(Message, frozen=True):
-    """For a program, it is sent again whenever another of its processes is the one to watch."""
+    """The reply to `Spawn`. For a program, it is sent again whenever the pid to watch changes."""
 
     rank: int
     pid: int
-    news: list[str]
+    notices: list[str]
 
 
 class Reaped(Message, frozen=True):
+    """To the agent: a rank has exited. `by_us` means that the fork server killed it."""
+
     rank: int
     code: int
     time: float
@@ -53,14 +59,14 @@ class Reaped(Message, frozen=True):
 
 
 class AllGone(Message, frozen=True):
-    pass
+    """To the agent: every rank and all of their descendants are dead."""
 
 
 Request: TypeAlias = Spawn | SignalAll | KillAll
 Reply: TypeAlias = Spawned | Reaped | AllGone
 
 
-class _Starter:
+class _RankStarter:
     """Starts ranks from the template while there is one, and otherwise cold."""
 
     def __init__(self, target: list[str], template: TemplateClient | None, node_dir: str) -> None:
@@ -69,33 +75,34 @@ class _Starter:
         self._users_file_limit = processes.raise_file_limit()
 
     def is_helper(self, pid: int) -> bool:
-        """The template and its spares are in our session, which a rank leaves as it starts."""
+        """The template and its spares are in this session. A rank leaves it as it starts."""
         return self._template is not None and os.getsid(pid) == os.getsid(0)
 
     def start(self, request: Spawn, descriptors: list[int]) -> Forked:
-        news = []
+        notices = []
         if self._template:
             try:
                 return self._template.spawn(request, descriptors)
             except TemplateGone as reason:
                 self._template.close()
-                self._template = None  # its process goes with the attempt's
-                news = [f"ranks start cold from now on: {reason}"]
+                self._template = None  # its process is killed with the attempt's
+                notices = [f"ranks start cold from now on: {reason}"]
         if (pid := os.fork()) == 0:
             self._start_cold(request, descriptors)
-        return Forked(pid, news)
+        return Forked(pid, notices)
 
     def _start_cold(self, request: Spawn, descriptors: list[int]) -> NoReturn:
         try:
             environment = enter_rank(request, descriptors)
             command = [*processes.python_command("elaunch.worker.boot"), *self._target]
             if self.server:
-                # Its children could not tell these from their own descriptors with those numbers.
+                # The program's children could not tell these descriptors from their own.
                 del environment[JOB_VARIABLE]
                 for descriptor in descriptors[2:]:
                     os.close(descriptor)
                 environment |= self.server.variables(request.rank, environment)
-                for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+                # Python has set these to be ignored.
+                for number in (signal.SIGPIPE, signal.SIGXFSZ):
                     signal.signal(number, signal.SIG_DFL)
                 command = with_interpreter(with_local_rank(self._target[1:], environment))
             resource.setrlimit(resource.RLIMIT_NOFILE, self._users_file_limit)
@@ -106,18 +113,18 @@ class _Starter:
             os._exit(127)
 
 
-class _Service:
-    """For one agent, until it is gone."""
+class _AgentSession:
+    """Serves one agent, until that agent disconnects."""
 
-    def __init__(self, agent: Channel[Request], starter: _Starter) -> None:
+    def __init__(self, agent: Channel[Request], starter: _RankStarter) -> None:
         self.agent = agent
         self._starter = starter
         self._ranks: dict[int, int] = {}  # by pid
-        self._programs: dict[int, ProgramTracker] = {}  # by rank; one may outlast its first process
-        self._watched: dict[int, int] = {}  # the pid that the agent has for each of those
+        self._programs: dict[int, ProgramTracker] = {}  # by rank; a program may outlive its leader
+        self._watched: dict[int, int] = {}  # by rank: the pid that the agent was last told
 
     def wait(self, others: list[Any]) -> list[Any]:
-        """Look after the programs meanwhile. Returns the sources that are ready."""
+        """Wait for the agent or `others`, serving the programs meanwhile. Returns what is ready."""
         server = self._starter.server
         sources = [self.agent, *others, *(server.sources() if server else ())]
         ready = readable(sources, _PROGRAM_INTERVAL if self._programs else None)
@@ -125,15 +132,15 @@ class _Service:
             server.serve(ready, self._programs)
         return ready
 
-    def follow_programs(self) -> None:
+    def poll_programs(self) -> None:
         for rank, program in list(self._programs.items()):
             if program.code is not None and program.is_over():
-                self._tell_of_exit(rank, program.code, time.time(), by_us=False)
+                self._report_exit(rank, program.code, time.time(), by_us=False)
             elif (pid := program.watched_pid()) != self._watched[rank]:
                 self._watched[rank] = pid
                 self.agent.send(Spawned(rank, pid, []))
 
-    def obey(self, request: Request) -> None:
+    def handle(self, request: Request) -> None:
         match request:
             case Spawn():
                 self._spawn(request, self.agent.take_descriptors(4))
@@ -146,25 +153,25 @@ class _Service:
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (waited := os.waitpid(-1, os.WNOHANG))[0]:
-                self._report(*waited, time.time(), by_us=False)
+                self._on_exit(*waited, time.time(), by_us=False)
 
     def kill_all(self) -> None:
-        self.follow_programs()
+        self.poll_programs()
         waiting = self._programs.keys() - self._ranks.values()
-        # A rank that is dying by itself must not be taken for one of our own kills.
+        # A rank that is already dying must not be reported as killed by elaunch.
         now, dying = time.time(), set(filter(processes.is_exiting, self._ranks))
         self._signal(signal.SIGKILL)
         for pid in list(self._ranks):
-            os.kill(pid, signal.SIGKILL)  # it may be too young to have its own group
+            os.kill(pid, signal.SIGKILL)  # it may not have made its own process group yet
         for pid in list(self._ranks):
             status = os.waitpid(pid, 0)[1]
             ours = pid not in dying and os.waitstatus_to_exitcode(status) == -signal.SIGKILL
-            self._report(pid, status, now, ours)
+            self._on_exit(pid, status, now, ours)
         processes.kill_children(spare=self._starter.is_helper)
         for rank, program in list(self._programs.items()):
-            # One that was waiting for its Python had not ended by itself.
+            # A program whose Python was still saving had not ended by itself.
             ours = rank in waiting
-            self._tell_of_exit(rank, -signal.SIGKILL if ours else program.code or 0, now, ours)
+            self._report_exit(rank, -signal.SIGKILL if ours else program.code or 0, now, ours)
 
     def _signal(self, number: int) -> None:
         for program in self._programs.values():
@@ -174,16 +181,16 @@ class _Service:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, number)
 
-    def _report(self, pid: int, status: int, when: float, by_us: bool) -> None:
+    def _on_exit(self, pid: int, status: int, when: float, by_us: bool) -> None:
         if pid not in self._ranks:
-            return  # an orphan that we adopted
+            return  # an adopted orphan
         rank, code = self._ranks.pop(pid), os.waitstatus_to_exitcode(status)
         if rank in self._programs and not by_us:
             self._programs[rank].code = code
         else:
-            self._tell_of_exit(rank, code, when, by_us)
+            self._report_exit(rank, code, when, by_us)
 
-    def _tell_of_exit(self, rank: int, code: int, when: float, by_us: bool) -> None:
+    def _report_exit(self, rank: int, code: int, when: float, by_us: bool) -> None:
         if program := self._programs.pop(rank, None):
             code = program.conclude(code, by_us)
             program.close()
@@ -197,7 +204,7 @@ class _Service:
         for descriptor in descriptors:
             os.close(descriptor)
         self._ranks[forked.pid] = request.rank
-        self.agent.send(Spawned(request.rank, forked.pid, forked.news))
+        self.agent.send(Spawned(request.rank, forked.pid, forked.notices))
 
 
 def main() -> None:
@@ -211,23 +218,24 @@ def main() -> None:
     warm = (
         TemplateClient(target, msgspec.json.decode(defaults), lifeline) if mode == "warm" else None
     )
-    starter = _Starter(target, warm, os.path.dirname(listener.getsockname()))
+    starter = _RankStarter(target, warm, os.path.dirname(listener.getsockname()))
     while lifeline not in readable([listener, lifeline]):
-        service = _Service(Channel(listener.accept()[0], Request), starter)
+        session = _AgentSession(Channel(listener.accept()[0], Request), starter)
         try:
-            while not service.agent.closed:
-                ready = service.wait([exits, lifeline])
+            while not session.agent.closed:
+                ready = session.wait([exits, lifeline])
                 if lifeline in ready:
                     return
                 if exits in ready:
                     exits.recv(4096)
-                    service.reap()
-                service.follow_programs()
-                for request in service.agent.available():
-                    service.obey(request)
+                    session.reap()
+                session.poll_programs()
+                for request in session.agent.available():
+                    session.handle(request)
         finally:
-            service.kill_all()
-        service.agent.close()  # after an error it closes only at exit, when the log has the error
+            session.kill_all()
+        # Not after an error: the log must have the error before the agent notices.
+        session.agent.close()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Recognising a shell script, and running one that has no executable bit or no `#!` line."""
+"""Turns a forked process into a rank, and finds the interpreter if the rank is a shell script."""
 
 import contextlib
 import os
@@ -12,11 +12,19 @@ from elaunch.protocol.events import Message
 from elaunch.protocol.plan import JOB_VARIABLE, RankContext
 from elaunch.system import processes
 
-PROGRAM = "--"  # a target that begins with this is a command, and no script or module
+PROGRAM = "--"  # a target that begins with this is a command, and not a script or a module
+
+_SUFFIXES = (".sh", ".bash")
+_SHELL = re.compile(r"[/\s](ba|da|z|k|a)?sh(\s|$)")
+_LONGEST_FIRST_LINE = 256  # the kernel reads no more
 
 
 class Spawn(Message, frozen=True):
-    """Comes with four descriptors: standard output, standard error, the page and the channel."""
+    """From the agent: start a rank.
+
+    It comes with four descriptors: standard output, standard error, the status page, and the
+    channel.
+    """
 
     rank: int
     rank_context: RankContext
@@ -25,12 +33,14 @@ class Spawn(Message, frozen=True):
 
 
 class Forked(Message, frozen=True):
+    """From the template to the fork server: this process has become the requested rank."""
+
     pid: int
-    news: list[str]  # for the user: why the start is not as warm as it could be
+    notices: list[str]  # for the user: why some imports could not be preloaded
 
 
 def enter_rank(request: Spawn, descriptors: list[int]) -> dict[str, str]:
-    """Returns the rank's environment."""
+    """Give this process a rank's output, session and signals. Returns the rank's environment."""
     stdout, stderr, page, channel = descriptors
     for stream, pipe in ((1, stdout), (2, stderr)):
         os.dup2(pipe, stream)
@@ -43,11 +53,6 @@ def enter_rank(request: Spawn, descriptors: list[int]) -> dict[str, str]:
     rank_context = msgspec.structs.replace(request.rank_context, page=page, channel=channel)
     environment = {**request.defaults, **os.environ, **request.environment}
     return environment | {JOB_VARIABLE: msgspec.json.encode(rank_context).decode()}
-
-
-_SUFFIXES = (".sh", ".bash")
-_SHELL = re.compile(r"[/\s](ba|da|z|k|a)?sh(\s|$)")
-_LONGEST_FIRST_LINE = 256  # the kernel reads no more
 
 
 def is_shell_script(path: str) -> bool:
@@ -63,11 +68,14 @@ def has_windows_line_ends(path: str) -> bool:
 
 
 def with_interpreter(command: list[str]) -> list[str]:
-    """Decided on the node, since a copy of the script may have lost its executable bit."""
+    """Put a shell script's interpreter first, so that it needs no executable bit or `#!` line.
+
+    This runs on the node, since a copy of the script may have lost its executable bit.
+    """
     path = command[0] if "/" in command[0] else shutil.which(command[0])
     if not path or not is_shell_script(path):
         return command
-    # As for the kernel, all that follows the interpreter is one argument.
+    # As in the kernel, everything after the interpreter is one argument.
     interpreter = _interpreter_line(path).split(maxsplit=1) or [shutil.which("bash") or "/bin/sh"]
     return [*interpreter, path, *command[1:]]
 

@@ -1,7 +1,10 @@
-"""The template process. It makes the imports, and forks the ranks, ahead of time if it can.
+"""The template process, which makes the script's imports once and then forks warm ranks.
 
-An import cannot be undone. So after an unsafe one, or when the user's code has changed, the process
-starts itself afresh. Usage: template STATE SCRIPT ARGS... or template STATE -m MODULE ARGS...
+It preloads the script's leading imports, and later those that the ranks were seen to make. When it
+is idle, it forks *spares*, which wait to become ranks. An import cannot be undone, so the template
+restarts itself after an unsafe import or a change in the user's code.
+
+Usage: python -m elaunch.forkserver.template STATE (SCRIPT | -m MODULE) ARGS...
 """
 
 import contextlib
@@ -19,9 +22,9 @@ import msgspec
 from elaunch import frameworks
 from elaunch.forkserver import import_recorder, leading_imports, preloading, reseeding
 from elaunch.forkserver.leading_imports import LeadingImports
-from elaunch.forkserver.preloading import HalfImported, Unsafe, preload
+from elaunch.forkserver.preloading import PartialImport, UnsafeImport, preload
 from elaunch.forkserver.spawning import Forked, Spawn, enter_rank
-from elaunch.forkserver.template_client import TemplateState, start
+from elaunch.forkserver.template_client import TemplateState, exec_template
 from elaunch.frameworks import imports
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
@@ -29,7 +32,7 @@ from elaunch.system.channel import Channel
 from elaunch.system.memory import memfd_create
 from elaunch.worker import boot
 
-_QUIET = 0.5  # ranks that are still importing have more need of the processor
+_QUIET_PERIOD = 0.5  # preloading waits this long, since importing ranks need the processor more
 _MOST_SPARES = 16
 
 _Stamp = tuple[int, int] | None  # a file's time and size; None if it is missing
@@ -39,42 +42,44 @@ class _Template:
     def __init__(self, state: TemplateState, target: list[str]) -> None:
         self._state, self._target = state, target
         self._server: Channel[Spawn] = Channel(socket.socket(fileno=state.channel), Spawn)
-        self._stamps: dict[str, _Stamp] = {}  # of the files that the imports rest on
-        self._sources = ""  # the text of the user's own
-        self._settled: set[str] = set()
+        self._stamps: dict[str, _Stamp] = {}  # of the files that the imports depend on
+        self._sources = ""  # the text of the user's files
+        self._handled: set[str] = set()
         self._halted = False
         self._sizes: list[int] = []
-        self._studied: list[int] = []
+        self._preloaded_sizes: list[int] = []
         self._spares: list[tuple[int, Channel[None]]] = []  # forked ahead, with their pids
-        # What an import prints belongs to the ranks, so it is kept for them.
+        # What an import prints belongs in the ranks' output, so it is kept for each of them.
         self._printed = {stream: memfd_create("elaunch-printed") for stream in (1, 2)}
         for stream, file in self._printed.items():
             os.dup2(file, stream)
         os.close(state.reader)
 
     def serve(self) -> None:
-        """Returns only in a rank."""
-        opening, here = LeadingImports(), import_recorder.ImportContext({}, list(sys.path))
-        names = opening.imports(self._target)
-        # Installing a package changes the time of the folder that it goes into.
+        """Serve the fork server. This returns only in a forked process that has become a rank."""
+        leading, here = LeadingImports(), import_recorder.ImportContext({}, list(sys.path))
+        names = leading.imports(self._target)
+        # Installing a package changes the modification time of the folder that it goes into.
         self._watch(
-            *opening.files, *(path for path in sys.path if not leading_imports.is_own(f"{path}/"))
+            *leading.files,
+            *(path for path in sys.path if not leading_imports.is_user_code(f"{path}/")),
         )
         for name in names:
             self._preload(name, here)
         while True:
-            gc.freeze()  # or each rank's first collection would copy all of these pages
-            if not self._is_wanted(_QUIET):
-                if self._ranks_are_quiet() and self._study() and self._keep_spares():
+            gc.freeze()  # otherwise each rank's first collection would copy all of these pages
+            if not self._has_request(_QUIET_PERIOD):
+                if self._ranks_are_quiet() and self._preload_recorded() and self._keep_spares():
                     return
                 continue
             if changed := [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]:
                 self._forget_records()
                 self._state.unsafe, self._state.failing = None, []
-                self._start_afresh(f"{changed[0]} has changed, so the imports are made afresh")
+                self._restart(f"{changed[0]} has changed, so the imports are repeated")
             if len(self._state.records) == self._state.ranks:
-                # A new attempt. What the last was too short to teach, its ranks would each import.
-                self._study(to_the_end=True)
+                # A new attempt. Finish preloading what the last one imported, or every rank would
+                # import it again.
+                self._preload_recorded(to_the_end=True)
             self._spares = [each for each in self._spares if not _is_closed(each[1])]
             if not self._spares and self._fork():
                 return
@@ -84,7 +89,7 @@ class _Template:
                 os._exit(0)
             self._hand_over(request, self._server.take_descriptors(4))
 
-    def _is_wanted(self, timeout: float) -> bool:
+    def _has_request(self, timeout: float) -> bool:
         return bool(select.select([self._server], [], [], timeout)[0])
 
     def _ranks_are_quiet(self) -> bool:
@@ -94,16 +99,16 @@ class _Template:
     def _record_sizes(self) -> list[int]:
         return [os.fstat(file).st_size for file in self._state.records]
 
-    def _study(self, to_the_end: bool = False) -> bool:
-        """Make the imports that the ranks have made. False if a request came in between."""
-        if (sizes := self._record_sizes()) == self._studied:
+    def _preload_recorded(self, to_the_end: bool = False) -> bool:
+        """Preload what the ranks have imported. Returns False if a request interrupted that."""
+        if (sizes := self._record_sizes()) == self._preloaded_sizes:
             return True
-        for name, context in import_recorder.agreed(self._state.records):
-            if name in self._settled or name in sys.modules:
+        for name, context in import_recorder.merge_records(self._state.records):
+            if name in self._handled or name in sys.modules:
                 continue
             path, sys.path = sys.path, context.absolute_path if context else sys.path
             file, sys.path = leading_imports.file_of(name), path
-            if file and leading_imports.is_own(file):
+            if file and leading_imports.is_user_code(file):
                 if os.path.isfile(file):  # a folder changes with any file in it
                     self._watch(file)
             elif (
@@ -114,11 +119,11 @@ class _Template:
             ):
                 self._preload(name, context)
             elif file and not leading_imports.is_standard(name):
-                continue  # the other ranks may yet come to it
-            self._settled.add(name)
-            if not to_the_end and self._is_wanted(0):
+                continue  # the other ranks may still import it
+            self._handled.add(name)
+            if not to_the_end and self._has_request(0):
                 return False
-        self._studied = sizes
+        self._preloaded_sizes = sizes
         return True
 
     @property
@@ -130,15 +135,15 @@ class _Template:
         self._halted |= name == state.unsafe
         if self._halted or any(f"{name}.".startswith(f"{each}.") for each in state.failing):
             return
-        self._drop_spares()  # they would lack it
+        self._drop_spares()  # they would lack this import
         try:
-            preload(name, context.trusting(self._sources, self._target))
-        except HalfImported:
+            preload(name, context.without_computed(self._sources, self._target))
+        except PartialImport:
             state.failing.append(name)
-            self._start_afresh()
-        except Unsafe as reason:
+            self._restart()
+        except UnsafeImport as reason:
             state.unsafe = name
-            self._start_afresh(f"ranks import {name} and all after it themselves: it {reason}")
+            self._restart(f"ranks import {name} and all after it themselves: it {reason}")
 
     def _watch(self, *files: str) -> None:
         for file in set(files) - self._stamps.keys():
@@ -146,10 +151,10 @@ class _Template:
             with contextlib.suppress(OSError):  # a folder
                 self._sources += Path(file).read_text(errors="replace")
 
-    def _start_afresh(self, why: str = "") -> NoReturn:
+    def _restart(self, why: str = "") -> NoReturn:
         if why:
-            self._state.news.append(encodable(why))
-        start(self._state, self._target, _ENVIRONMENT)
+            self._state.notices.append(encodable(why))
+        exec_template(self._state, self._target, _ENVIRONMENT)
 
     def _forget_records(self) -> None:
         while self._state.records:
@@ -158,7 +163,7 @@ class _Template:
     def _keep_spares(self) -> bool:
         """Returns True in a spare, once it has become a rank."""
         wanted = min(len(self._state.records), _MOST_SPARES)
-        while len(self._spares) < wanted and not self._is_wanted(0):
+        while len(self._spares) < wanted and not self._has_request(0):
             if self._fork():
                 return True
         return False
@@ -168,7 +173,10 @@ class _Template:
             self._spares.pop()[1].close()
 
     def _fork(self) -> bool:
-        """A spare is forked by way of a child that exits, so that the fork server adopts it."""
+        """Fork a spare through a child that exits, so that the fork server adopts the spare.
+
+        Returns True in the spare, once it has become a rank.
+        """
         imports.prepare_replacements()
         ours, theirs = socket.socketpair()
         with warnings.catch_warnings():
@@ -196,8 +204,8 @@ class _Template:
         spare.close()
         for descriptor in descriptors:
             os.close(descriptor)
-        self._server.send(Forked(pid, state.news))
-        state.news = []
+        self._server.send(Forked(pid, state.notices))
+        state.notices = []
 
     def _become_rank(self, template: Channel[Spawn]) -> None:
         self._server.close()
@@ -214,7 +222,7 @@ class _Template:
             os.write(stream, os.pread(file, os.fstat(file).st_size, 0))
             os.close(file)
         reseeding.reseed()
-        preloading.mend()
+        preloading.refresh_cached_ranks()
         sys.meta_path.insert(0, import_recorder.ImportRecorder(record))
 
 
@@ -237,9 +245,9 @@ def main() -> None:
     state, target = msgspec.json.decode(sys.argv[1], type=TemplateState), sys.argv[2:]
     processes.die_with_parent()
     imports.after_imports([hook for each in frameworks.every() for hook in each.build_hooks()])
-    ending = boot.prepare(target)
+    exit_plan = boot.prepare(target)
     _Template(state, target).serve()
-    boot.run(target, ending)
+    boot.run(target, exit_plan)
 
 
 _ENVIRONMENT = dict(os.environ)  # before any import has changed it

@@ -1,4 +1,4 @@
-"""The fork server's handle on its template."""
+"""The fork server's side of the template: starting it, and asking it for ranks."""
 
 import os
 import select
@@ -17,22 +17,22 @@ _LONGEST_IMPORT = 120.0
 
 
 class TemplateState(msgspec.Struct):
-    """What a template is started with, and what outlasts its fresh starts."""
+    """The state that a template starts with, and keeps when it restarts itself."""
 
     channel: int
-    reader: int = -1  # of the pipe that it starts with
+    reader: int = -1  # the read end of the pipe that is the template's output as it starts
     records: list[int] = []
     attempt: int = -1
-    ranks: int = -1  # of that attempt
+    ranks: int = -1  # the number of this node's ranks in that attempt
     unsafe: str | None = None  # this import, and all after it, are left to the ranks
-    failing: list[str] = []  # these are left to them, and no others
-    news: list[str] = []
+    failing: list[str] = []  # only these imports are left to the ranks, and not later ones
+    notices: list[str] = []
 
 
-def start(state: TemplateState, target: list[str], environment: dict[str, str]) -> NoReturn:
+def exec_template(state: TemplateState, target: list[str], environment: dict[str, str]) -> NoReturn:
     """Turn this process into a template."""
     try:
-        # Python notes as it starts whether its output can seek, and a rank's is a pipe.
+        # Python checks at start-up whether its output is seekable, and a rank's output is a pipe.
         reader, pipe = os.pipe()
         os.set_inheritable(reader, True)
         state.reader = reader
@@ -47,7 +47,7 @@ def start(state: TemplateState, target: list[str], environment: dict[str, str]) 
 
 
 class TemplateGone(Exception):
-    """The template is gone. The message says why."""
+    """The template cannot start ranks any more. The message says why."""
 
 
 class TemplateClient:
@@ -58,23 +58,23 @@ class TemplateClient:
         ours, theirs = socket.socketpair()
         with theirs:
             if (pid := os.fork()) == 0:
-                start(TemplateState(theirs.fileno()), target, defaults | dict(os.environ))
+                exec_template(TemplateState(theirs.fileno()), target, defaults | dict(os.environ))
         self._pid = pid
         self._channel: Channel[Forked] = Channel(ours, Forked)
 
     def spawn(self, request: Spawn, descriptors: list[int]) -> Forked:
-        """It waits for an import that is under way, which a cold rank would have to make too."""
+        """This waits for an import in progress, which a cold rank would have to make too."""
         self._channel.send(request, descriptors)
         sources: list[Any] = [self._channel, self._lifeline]
         if self._channel not in select.select(sources, [], [], _LONGEST_IMPORT)[0]:
-            os.kill(self._pid, signal.SIGKILL)  # or it would fork this rank's twin later
+            os.kill(self._pid, signal.SIGKILL)  # otherwise it would start this rank a second time
             raise TemplateGone(f"an import took over {format_duration(_LONGEST_IMPORT)}")
         try:
             forked = self._channel.receive()
         except EOFError:
-            raise TemplateGone("the process that held the imports died") from None
+            raise TemplateGone("the template process died") from None
         if not forked.pid:
-            raise TemplateGone("the process that held the imports could not fork")
+            raise TemplateGone("the template process could not fork")
         return forked
 
     def close(self) -> None:

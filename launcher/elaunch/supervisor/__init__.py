@@ -1,1 +1,1 @@
-"""The supervisor: a thin loop on Ray around a pure policy."""
+"""The supervisor: the Ray driver, which is a thin event loop around the pure policy."""

@@ -1,7 +1,9 @@
-"""The supervisor's process: start Ray, then feed the policy and carry out what it says.
+"""The supervisor's process. It starts Ray, feeds events to the policy, and executes its decisions.
 
-It is apart from the launcher because a Ray driver exits when its cluster dies, and because Ray
-needs an environment of its own. Usage: main CHANNEL_FD
+It is separate from the launcher because a Ray driver exits when its cluster dies, and because Ray
+needs its own environment.
+
+Usage: python -m elaunch.supervisor.main CHANNEL_FD
 """
 
 import contextlib
@@ -29,7 +31,7 @@ from elaunch.system.channel import Channel
 from elaunch.system.helpers import clean_up_and_exit
 
 _TICK = 0.25
-_LONGEST_WAIT = 2.0  # more than this between two turns means that we ourselves were paused
+_LONGEST_WAIT = 2.0  # a longer gap between iterations means that this process was paused
 
 _FromLauncher: TypeAlias = SupervisorConfig | Signalled | StacksRequested
 
@@ -42,31 +44,34 @@ def main() -> None:
     processes.wake_when_orphaned()
     processes.raise_file_limit()
     failures.report_failed_threads("the supervisor", functools.partial(_warn, launcher))
-    brief = launcher.receive()
-    assert isinstance(brief, SupervisorConfig)
-    plan, reserve = brief.plan, {}
+    config = launcher.receive()
+    assert isinstance(config, SupervisorConfig)
+    plan, actor_options = config.plan, {}
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    threading.Thread(target=_follow, args=(launcher, plan.node_dir, inbox), daemon=True).start()
+    threading.Thread(
+        target=_read_launcher, args=(launcher, plan.node_dir, inbox), daemon=True
+    ).start()
     try:
-        if brief.external_cluster:
-            reserve = external.connect(brief.external_cluster[0], plan)
-            each = f"{count(reserve['num_gpus'], 'GPU')} and {count(reserve['num_cpus'], 'core')}"
+        if config.external_cluster:
+            actor_options = external.connect(config.external_cluster[0], plan)
+            gpus, cpus = actor_options["num_gpus"], actor_options["num_cpus"]
+            each = f"{count(gpus, 'GPU')} and {count(cpus, 'core')}"
             launcher.send(entries.Notice(f"each node reserves {each} (cluster.gpus, cluster.cpus)"))
         else:
-            embedded.start(plan.node_dir, plan.address, brief.hosting[0] if brief.hosting else 0)
+            embedded.start(plan.node_dir, plan.address, config.hosting[0] if config.hosting else 0)
             watch = functools.partial(_watch_ray, launcher, plan.node_dir, inbox)
             threading.Thread(target=watch, daemon=True).start()
     except UsageError as error:
         launcher.send(JoinRefused(str(error)))
     else:
-        _supervise(launcher, brief, reserve, inbox)
-    threading.Event().wait()  # the launcher ends Ray, faster than Ray would
+        _supervise(launcher, config, actor_options, inbox)
+    threading.Event().wait()  # the launcher kills Ray, which is faster than Ray's own shutdown
 
 
 def _supervise(
     launcher: Channel[_FromLauncher],
-    brief: SupervisorConfig,
-    reserve: dict[str, Any],
+    config: SupervisorConfig,
+    actor_options: dict[str, Any],
     inbox: queue.SimpleQueue[Event],
 ) -> None:
     from elaunch.cluster.agent_pool import AgentPool
@@ -74,17 +79,17 @@ def _supervise(
 
     shown: set[str] = set()
 
-    def tell(news: Event | Output | entries.Notice) -> None:
-        if isinstance(news, Output):
-            launcher.send(news)
-        elif not isinstance(news, entries.Notice):
-            inbox.put(news)
-        elif news.text not in shown:  # a broken node keeps applying again
-            shown.add(news.text)
-            launcher.send(news)
+    def on_message(message: Event | Output | entries.Notice) -> None:
+        if isinstance(message, Output):
+            launcher.send(message)
+        elif not isinstance(message, entries.Notice):
+            inbox.put(message)
+        elif message.text not in shown:  # a broken node repeats its notice each time that it joins
+            shown.add(message.text)
+            launcher.send(message)
 
-    policy, cluster = Policy(_rules_of(brief)), AgentPool(tell)
-    supply = AgentPlacer(brief, cluster, reserve, inbox.put)
+    policy, agents = Policy(_policy_settings(config)), AgentPool(on_message)
+    placer = AgentPlacer(config, agents, actor_options, inbox.put)
     now, ticked, last = 0.0, 0.0, time.monotonic()
     while not policy.ended:
         event: Event = Tick()
@@ -94,30 +99,30 @@ def _supervise(
         now, last = now + min(time.monotonic() - last, _LONGEST_WAIT), time.monotonic()
         ticked = now if isinstance(event, Tick) else ticked
         if isinstance(event, events.NodeReady) and event.member.ray_node:
-            supply.note_place(event.node, event.member.ray_node)
-        if isinstance(event, events.NodeLost) and event.node == supply.own:
-            _show_ray_errors(launcher, brief.plan.node_dir)
+            placer.set_ray_node(event.node, event.member.ray_node)
+        if isinstance(event, events.NodeLost) and event.node == placer.head_node:
+            _show_ray_errors(launcher, config.plan.node_dir)
         for decision in policy.handle(event, now):
             match decision:
                 case Send():
-                    cluster.send(decision.node, decision.command)
+                    agents.send(decision.node, decision.command)
                 case Replace():
-                    cluster.remove(decision.node)
-                    supply.replace(decision.node)
+                    agents.remove(decision.node)
+                    placer.replace(decision.node)
                 case Dismiss():
-                    cluster.dismiss(decision.node, decision.ended)
-                    supply.replace(decision.node)
+                    agents.dismiss(decision.node, decision.ended)
+                    placer.replace(decision.node)
                 case entries.Ended():
-                    cluster.close(decision, supply.own)
+                    agents.close(decision, placer.head_node)
                     launcher.send(decision)
                 case _:
                     launcher.send(decision)
-                    if brief.hosting and (news := _news_for_all(decision)):
-                        cluster.send_to_all(commands.ShowEntry(news), but=supply.own)
+                    if config.hosting and (entry := _entry_for_followers(decision)):
+                        agents.send_to_all(commands.ShowEntry(entry), but=placer.head_node)
 
 
-def _rules_of(brief: SupervisorConfig) -> PolicySettings:
-    plan = brief.plan
+def _policy_settings(config: SupervisorConfig) -> PolicySettings:
+    plan = config.plan
     return PolicySettings(
         plan.restart,
         plan.timeouts,
@@ -130,12 +135,12 @@ def _rules_of(brief: SupervisorConfig) -> PolicySettings:
         plan.run.replay,
         plan.nodes,
         clustered=plan.member is not None,
-        needs_store=brief.needs_store,
+        needs_store=config.needs_store,
     )
 
 
-def _news_for_all(entry: object) -> entries.Entry | None:
-    """The few things that the other nodes' consoles show too."""
+def _entry_for_followers(entry: object) -> entries.Entry | None:
+    """The entry as the followers' consoles show it, or None if they do not."""
     if isinstance(entry, entries.Incident):
         return replace(entry, evidence="", excerpt=(), stacks=None)
     return entry if isinstance(entry, entries.Resumed | entries.Membership) else None
@@ -144,7 +149,7 @@ def _news_for_all(entry: object) -> entries.Entry | None:
 def _watch_ray(
     launcher: Channel[_FromLauncher], node_dir: str, inbox: queue.SimpleQueue[Event]
 ) -> None:
-    server = embedded.await_dead_server()
+    server = embedded.wait_for_dead_server()
     _show_ray_errors(launcher, node_dir)
     inbox.put(events.RayDied(server))
 
@@ -158,7 +163,7 @@ def _warn(launcher: Channel[_FromLauncher], text: str) -> None:
     launcher.send(entries.Notice(text, warning=True))
 
 
-def _follow(
+def _read_launcher(
     launcher: Channel[_FromLauncher], node_dir: str, inbox: queue.SimpleQueue[Event]
 ) -> None:
     try:

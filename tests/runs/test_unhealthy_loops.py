@@ -1,4 +1,4 @@
-"""Repeats, non-finite state and leaks, in a loop on the API."""
+"""Repeated failures, non-finite state and memory leaks, in a loop that uses the API."""
 
 import json
 import shlex
@@ -17,7 +17,7 @@ def steps(run, rank=0):
 
 
 @pytest.mark.slow
-def test_a_repeat_stops_the_run_and_its_replay_runs_just_that_step(launcher):
+def test_a_repeated_failure_stops_the_run_and_its_replay_runs_only_that_step(launcher):
     run = launcher.start(*TWO, workload("fragile_job"), 20, POISON=4 * 7 + 3).finish(1)
     assert run.blame() == [("crash", [1], 7)] * 3
     assert "rank 1 had rows 30, 31 (of 4000)" in run.output
@@ -31,7 +31,7 @@ def test_a_repeat_stops_the_run_and_its_replay_runs_just_that_step(launcher):
 
 
 @pytest.mark.slow
-def test_a_step_that_poisons_the_weights_is_found_and_skipped_with_its_rows(launcher):
+def test_a_step_that_makes_the_weights_nan_is_found_and_skipped_with_its_rows(launcher):
     words = ("restart.on_repeat=skip", "restart.max=2", workload("fragile_job"), 12)
     run = launcher.start(*TWO, *words, NAN_ROW=4 * 6 + 3, MISHAPS="overflow 0 2, overflow 1 4")
     incidents = run.finish().status()["incidents"]
@@ -56,7 +56,7 @@ def test_a_nan_loss_brings_the_rollback_forward(launcher):
 
 
 @pytest.mark.slow
-def test_a_leak_is_forecast_placed_and_restarted_for_with_nothing_lost(launcher):
+def test_a_leak_is_forecast_and_located_and_its_restart_loses_no_step(launcher):
     words = ("memory.limit=1400MiB", "restart.max=0", workload("fragile_job"), 260)
     run = launcher.start("workers.per_node=2", *words, LEAK=4).finish()
     assert {(kind, *ranks) for kind, ranks, _ in run.blame()} == {("leak", 1)}
