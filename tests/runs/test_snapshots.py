@@ -83,7 +83,10 @@ def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stor
 def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
     run = start(launcher, "checkpoint.every=50", "checkpoint.keep=99", MISHAPS="kill 1 now")
     run.until(lambda: recorded(run, entries.CheckpointStored))
-    uploader, root = run.named("scribe")[0], open_folder(run.folder / "run/checkpoints")
+    uploader, root = (
+        run.named("elaunch.snapshots.uploader")[0],
+        open_folder(run.folder / "run/checkpoints"),
+    )
     uploader.suspend()
     held_up = step_folders.committed_steps(root)[-1] + 50
     run.until(lambda: {n["rank"] for n in run.notes("step") if n["step"] > held_up} == {0, 1})
@@ -108,7 +111,7 @@ def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
 def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
     run = start(launcher, "checkpoint.every=5", steps=8, MISHAPS="wait 0 6")
     run.until(lambda: recorded(run, entries.CheckpointStored))
-    uploader = run.named("scribe")[0]
+    uploader = run.named("elaunch.snapshots.uploader")[0]
     uploader.suspend()
     (run.folder / "notes/go").touch()
     snapshot_past(run, 7)
@@ -124,7 +127,7 @@ def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(
     mishaps = "save 0 3 0, save 0 again 0, stop 0 now, wait 0 restore 1"
     run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
     run.until(lambda: recorded(run, entries.CheckpointStored))
-    uploader = run.named("scribe")[0]
+    uploader = run.named("elaunch.snapshots.uploader")[0]
     uploader.suspend()
     cue(run, 0, "again")
     run.until(lambda: len(run.notes("mishap")) == 2)
@@ -208,7 +211,7 @@ def test_a_lost_agent_takes_its_snapshots_along_and_storage_serves(launcher):
     run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3")
     (stored,) = run.until(lambda: recorded(run, entries.CheckpointStored))
     snapshot_past(run, stored.step)
-    uploader = run.named("scribe")[0]
+    uploader = run.named("elaunch.snapshots.uploader")[0]
     run.named("ray::AgentActor")[0].kill()
     snapshot_past(run, stored.step, attempt=1)
     assert uploader not in run.alive()
