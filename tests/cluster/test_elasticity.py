@@ -88,7 +88,7 @@ def test_a_warm_spare_replaces_a_node_that_keeps_failing(launcher):
     assert head.notes("step")[-1]["pid"] not in {process.pid for process in bad.look_around()}
     status = head.status()
     assert [each["reason"] for each in status["nodes"]["reasons"]] == [
-        "it was to blame for 3 failures running"
+        "it was to blame for 3 failures in a row"
     ]
     (launcher.folder / "notes/end").touch()
     for node in (head, bad, spare):

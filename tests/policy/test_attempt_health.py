@@ -85,7 +85,7 @@ def test_a_step_that_may_be_innocent_is_not_skipped(in_save):
         scene.clears()
         scene.wait(5)
     assert (scene.all(entries.StepSkipped), scene.incident.replay) == ([], None)
-    assert "3 times running" in scene.all(entries.Ended)[0].reason
+    assert "3 times in a row" in scene.all(entries.Ended)[0].reason
 
 
 def test_a_step_is_skipped_only_once():

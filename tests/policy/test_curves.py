@@ -39,13 +39,13 @@ def test_each_rank_has_its_own_pace_and_memory():
 
 
 def test_a_day_of_flickering_phases_leaves_few_entries_and_ends_on_the_true_one():
-    history, phases, samples = HistoryRecorder(Attempt(0, {0: "a"}, 2, 0, 0, 0)), [], []
-    history.hear(events.MemoryReport(0, 0, 0, 1 << 40, [], {0: 1, 1: 1}))
+    history, phases, samples = HistoryRecorder(Attempt(0, {0: "a"}, 2, started=0)), [], []
+    history.record(events.MemoryReport(0, 0, 0, 1 << 40, [], {0: 1, 1: 1}))
     for now in range(0, 86_400, 3):
         phase = ("step", "eval")[now % 2] if now < 86_370 else "export"
         groups = [entries.RankGroup([0, 1], now, phase)]
-        phases += history.phased(entries.Progress(0, now, None, {}, groups), now)
-        samples += history.sampled(now)
+        phases += history.phase_entries(entries.Progress(0, now, None, {}, groups), now)
+        samples += history.sample_entries(now)
     assert (phases[-1].phase, 5000 < len(phases) < 12_000) == ("export", True)
     assert 100 < len(samples) < 700
 

@@ -2,7 +2,7 @@
 
 import pytest
 from scene import WORKERS
-from test_roster import Site, kinds
+from test_node_pool import Site, kinds
 
 from elaunch.policy.node_pool import GIVE_UP_AFTER
 from elaunch.policy.outbox import Dismiss, Send

@@ -175,7 +175,7 @@ def test_a_variable_that_only_some_ranks_have_is_a_difference():
 
 
 @pytest.mark.parametrize(
-    ("waits", "clue", "seconds", "blame"),
+    ("waits", "log_match", "seconds", "blame"),
     [
         ([REDUCE, None], FATAL, 10, ("device", [1])),
         ([REDUCE, REDUCE], FATAL, 10, ("device", [1])),
@@ -194,7 +194,7 @@ def test_what_a_logged_line_proves(waits, log_match, seconds, blame):
     assert (scene.killed_after(700), scene.blame()) == (seconds, [blame])
 
 
-@pytest.mark.parametrize("clue", [STUCK, ALL_JOINED])
+@pytest.mark.parametrize("log_match", [STUCK, ALL_JOINED])
 def test_xlas_warning_is_no_reason_to_kill_a_host_that_is_only_late(log_match):
     first_step = unchanged(stepping=False)
     scene = stalled(None, REDUCE, at=first_step, log_matches=[log_match])

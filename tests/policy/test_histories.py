@@ -59,7 +59,7 @@ def require_true_account(world):
     assert all(0 <= each.delay <= 5 for each in of_kind(world, entries.Restarting))
     if ended.state == "finished":
         assert max(world.store) == world.steps
-    elif "times running" in ended.reason:
+    elif "times in a row" in ended.reason:
         assert len({(each.kind, each.step) for each in failures[-3:]}) == 1
     elif ended.state == "failed":
         assert len(failures) == world.rules.restart.max + 1, "a planned restart was counted"

@@ -187,7 +187,7 @@ def test_a_step_that_fails_thrice_on_one_node_gets_one_try_without_it():
         site.wait(1, stepping=False)
         site.step = 5
         site.crash(name)
-    assert "times running" in site.outputs[-1].reason
+    assert "times in a row" in site.outputs[-1].reason
 
 
 def test_a_node_that_fails_its_check_is_not_used_until_it_passes():

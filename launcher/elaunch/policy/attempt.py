@@ -1,182 +1,302 @@
-"""What is known about one attempt."""
+"""What the policy knows about one attempt.
 
+An `Attempt` is a fixed layout of ranks on nodes, with four parts that change. Any code may read a
+part, but only the part's own methods write to it:
+
+- `workers` has what the agents have reported about the ranks.
+- `clock` says when the ranks last made progress.
+- `lifecycle` has the attempt's state, its reasons for ending, and its kill deadline.
+- `agreement` has the rounds in which the nodes agree on a step.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from signal import Signals
+from typing import TypeVar
 
-from elaunch.policy.diagnosis.diagnosis import Diagnosis
+from elaunch.policy import states
 from elaunch.policy.diagnosis.rank_differences import RankDifferences
+from elaunch.policy.states import AttemptState, AttemptTrigger
 from elaunch.policy.step_agreement import StepAgreement
 from elaunch.protocol import events
 from elaunch.protocol.diagnostics import LogMatch
 from elaunch.protocol.entries import AttemptTimes, RankGroup
-from elaunch.protocol.events import MetricsReport, RankStatus, Stage
+from elaunch.protocol.events import RankStatus, Stage
 from elaunch.protocol.text import format_ranks
 
-_CUT_SHORT = (Stage.LOOP, Stage.PAUSED)
+_UNFINISHED = (Stage.LOOP, Stage.PAUSED)
+_Reason = TypeVar("_Reason", bound=states.EndReason)
 
 
-@dataclass
 class Attempt:
-    number: int
-    hosts: dict[int, str]  # by node, in the order of their ranks
-    workers_per_node: int
-    started: float
+    def __init__(
+        self,
+        number: int,
+        hosts: dict[int, str],
+        workers_per_node: int,
+        started: float,
+        is_first: bool = False,
+        shares_store: bool = True,
+    ) -> None:
+        self.number, self.started = number, started
+        self.hosts = hosts  # by node, in the order of their ranks
+        self.nodes = tuple(hosts)
+        self.workers_per_node = workers_per_node
+        self.world_size = len(hosts) * workers_per_node
+        self.is_first = is_first  # of its launch
+        self.shares_store = shares_store  # All of its nodes have the same checkpoint.url.
+        self._node_ranks = {node: node_rank for node_rank, node in enumerate(hosts)}
 
-    # These three are on the attempt's own clock, which stands while an agent is not heard from.
-    moved: float  # when any rank last finished a step, or changed its stage or phase
-    active: float  # when any rank last did that or showed any other sign of progress
-    first_arrival: float | None = None
-    blind: float = 0.0  # how long that clock has stood
-
-    observed: dict[int, events.Heartbeat] = field(default_factory=dict)  # by node
-    surveys: dict[int, events.NodeDiagnostics] = field(default_factory=dict)
-    lost: dict[int, str] = field(default_factory=dict)  # why
-    raised: dict[int, events.ExceptionReport] = field(default_factory=dict)  # by rank
-    leaving: dict[int, tuple[events.ExitCalled, float]] = field(
-        default_factory=dict
-    )  # and since when
-    exits: dict[int, events.WorkerExited] = field(default_factory=dict)
-    addresses: dict[int, str] = field(default_factory=dict)  # tried at the rendezvous
-    drew: dict[tuple[int, int], events.BatchRows] = field(default_factory=dict)  # by rank and set
-    poisoned: events.NonFiniteState | None = None
-    measured: MetricsReport = MetricsReport(0, None, {})  # noqa: RUF009 (it is frozen)
-    differences: RankDifferences = field(init=False)
-
-    is_first: bool = False  # of its launch
-    shares_store: bool = True  # all of its nodes have the same checkpoint.url
-    first_step: int = 0
-    attempt_times: AttemptTimes | None = None
-    stepping_since: float | None = None
-    save_answered: float | None = None  # the due time for which it was last asked to save
-    agreement: StepAgreement = field(init=False)
-
-    suspected_since: float | None = None  # when the standstill that was warned of began
-    signalled: bool = False
-    kill_at: float | None = None
-    overstayed: bool = False  # it was killed because that time came
-    stall: Diagnosis | None = None  # for which it was killed
-    leak: Diagnosis | None = None  # for which it was asked to pause
-    resize: str | None = None  # why it is ended for a larger one
-    going: dict[int, str] = field(default_factory=dict)  # why, by node
-    uncleared: set[int] | None = None  # the nodes yet to confirm the kill; None before it
-    ending_since: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.differences = RankDifferences(self.world_size)
-        self.agreement = StepAgreement(self.number, frozenset(self.hosts))
-        self.nodes = tuple(self.hosts)
-        self._exited_at: dict[RankStatus, list[int]] = {}
-        self._left_on = dict.fromkeys(self.hosts, self.workers_per_node)  # ranks, by node
-        self._places = {node: place for place, node in enumerate(self.nodes)}
-
-    @property
-    def world_size(self) -> int:
-        return len(self.hosts) * self.workers_per_node
+        self.workers = WorkerReports(self.nodes, workers_per_node)
+        self.clock = ProgressClock(started)
+        self.lifecycle = AttemptLifecycle()
+        self.agreement = StepAgreement(number, frozenset(hosts))
 
     @property
     def is_ending(self) -> bool:
-        """Its nodes have been told to kill their ranks."""
-        return self.uncleared is not None
+        """Whether the nodes have been told to kill their ranks."""
+        return self.lifecycle.state in (AttemptState.KILLING, AttemptState.OVER)
 
     @property
-    def is_over(self) -> bool:
-        """Each of its nodes has confirmed that its ranks are dead, or is lost."""
-        return self.uncleared == set()
-
-    def clock(self, now: float) -> float:
-        return now - self.blind
+    def attempt_times(self) -> AttemptTimes | None:
+        return self.workers.times
 
     def node_of(self, rank: int) -> int:
         return self.nodes[rank // self.workers_per_node]
 
     def ranks_of(self, node: int) -> list[int]:
-        first = self._places[node] * self.workers_per_node
+        first = self._node_ranks[node] * self.workers_per_node
         return list(range(first, first + self.workers_per_node))
 
-    def who(self, ranks: list[int]) -> str:
-        """`rank 3 on gpu-07`."""
-        return f"{format_ranks(ranks)} on {self.where(map(self.node_of, ranks))}"
+    def describe_ranks(self, ranks: list[int]) -> str:
+        """Returns text such as `rank 3 on gpu-07`."""
+        return f"{format_ranks(ranks)} on {self.describe_nodes(map(self.node_of, ranks))}"
 
-    def where(self, nodes: Iterable[int]) -> str:
+    def describe_nodes(self, nodes: Iterable[int]) -> str:
         hosts = sorted({self.hosts[node] for node in nodes})
         return ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"
 
-    def note_exit(self, exited: events.WorkerExited) -> None:
+    def has_finished(self, node: int) -> bool:
+        """Whether the script has run to its end and succeeded on each of the node's ranks."""
+        exits = [self.workers.exits.get(rank) for rank in self.ranks_of(node)]
+        return all(it and it.code == 0 and it.status.stage not in _UNFINISHED for it in exits)
+
+
+class AttemptLifecycle:
+    """The attempt's state machine, and the data that belongs to its states."""
+
+    def __init__(self) -> None:
+        self.kill_deadline = math.inf
+        self.killed_at = 0.0
+        self.killed_at_deadline = False
+        self._machine = states.StateMachine(states.ATTEMPT_TRANSITIONS, AttemptState.RUNNING)
+        self._reasons: dict[type, states.EndReason] = {}
+        self._unconfirmed: set[int] = set()  # the nodes that have yet to confirm the kill
+
+    @property
+    def state(self) -> AttemptState:
+        return self._machine.state
+
+    @property
+    def stop_signal(self) -> Signals | None:
+        """The signal that asked for the attempt's end, if there was one."""
+        reason = self.reason(states.RunStopped) or self.reason(states.NodesDrained)
+        return reason.signal if reason else None
+
+    @property
+    def failure(self) -> states.AttemptFailure | None:
+        return states.deciding_failure(self._reasons.values(), signalled=self._was_signalled)
+
+    @property
+    def can_conclude(self) -> bool:
+        return self.state is AttemptState.KILLING and not self._unconfirmed
+
+    def reason(self, kind: type[_Reason]) -> _Reason | None:
+        reason = self._reasons.get(kind)
+        return reason if isinstance(reason, kind) else None
+
+    def add_reason(self, reason: states.PlannedEnd | states.AttemptFailure) -> None:
+        """The new reason replaces an earlier one of the same class."""
+        failed = isinstance(reason, states.AttemptFailure)
+        self._machine.fire(AttemptTrigger.FAIL if failed else AttemptTrigger.PLAN_END)
+        self._reasons[type(reason)] = reason
+
+    def forward_signal(self) -> None:
+        self._machine.fire(AttemptTrigger.FORWARD_SIGNAL)
+
+    def kill_by(self, deadline: float) -> None:
+        self.kill_deadline = min(self.kill_deadline, deadline)
+
+    def kill(self, nodes: set[int], now: float, at_deadline: bool) -> None:
+        self._machine.fire(AttemptTrigger.KILL)
+        self._unconfirmed, self.killed_at, self.killed_at_deadline = nodes, now, at_deadline
+
+    def confirm_kill(self, node: int) -> None:
+        self._unconfirmed.discard(node)
+
+    def has_confirmed_kill(self, node: int) -> bool:
+        return self.state is AttemptState.KILLING and node not in self._unconfirmed
+
+    def conclude(self, *, paused: bool, killed: bool) -> states.EndReason:
+        """Returns the one reason why the attempt ended."""
+        self._machine.fire(AttemptTrigger.CONCLUDE)
+        return states.deciding_reason(
+            self._reasons.values(), signalled=self._was_signalled, paused=paused, killed=killed
+        )
+
+    @property
+    def _was_signalled(self) -> bool:
+        return AttemptState.SIGNALLED in self._machine.visited
+
+
+class ProgressClock:
+    """The clock for hang detection, and the times on it at which the ranks last made progress.
+
+    The clock stops while an agent is silent, so that missing reports do not look like a hang.
+    """
+
+    def __init__(self, started: float) -> None:
+        self.last_move = started  # A rank finished a step, or changed its stage or phase.
+        self.last_activity = started  # A rank moved, or showed any other sign of progress.
+        self.first_arrival: float | None = None  # The first rank reached the rendezvous.
+        self._stopped_for = 0.0
+
+    def read(self, now: float) -> float:
+        return now - self._stopped_for
+
+    def skip(self, seconds: float) -> None:
+        self._stopped_for += seconds
+
+    def record(
+        self, before: events.Heartbeat | None, heartbeat: events.Heartbeat, now: float
+    ) -> None:
+        """`before` is the same node's previous heartbeat."""
+        time = self.read(now)
+        if not before or heartbeat.moves > before.moves:
+            self.last_move = self.last_activity = time
+        elif heartbeat.activity > before.activity:
+            self.last_activity = time
+        if self.first_arrival is None and any(
+            status.stage >= Stage.RENDEZVOUS for status, _ in heartbeat.groups
+        ):
+            self.first_arrival = time
+
+
+class WorkerReports:
+    """The latest reports about an attempt's workers, and the questions that they answer."""
+
+    def __init__(self, nodes: tuple[int, ...], workers_per_node: int) -> None:
+        # By node:
+        self.heartbeats: dict[int, events.Heartbeat] = {}
+        self.node_diagnostics: dict[int, events.NodeDiagnostics] = {}
+        # By rank:
+        self.exceptions: dict[int, events.ExceptionReport] = {}
+        self.exit_calls: dict[int, tuple[events.ExitCalled, float]] = {}  # with the time received
+        self.exits: dict[int, events.WorkerExited] = {}
+        self.rendezvous_addresses: dict[int, str] = {}
+        self.batch_rows: dict[tuple[int, int], events.BatchRows] = {}  # by rank and dataset size
+        # Of all ranks:
+        self.differences = RankDifferences(len(nodes) * workers_per_node)
+        self.metrics = events.MetricsReport(0, None, {})
+        self.times: AttemptTimes | None = None
+        self.first_step = 0  # the step that the ranks restored
+        self.in_loop_since: float | None = None
+
+        self._per_node = workers_per_node
+        self._exited_by_status: dict[RankStatus, list[int]] = {}
+        self._live_count = dict.fromkeys(nodes, workers_per_node)
+
+    def record_heartbeat(self, heartbeat: events.Heartbeat, now: float) -> None:
+        self.heartbeats[heartbeat.node] = heartbeat
+        self.times = heartbeat.attempt_times or self.times
+        if self.in_loop_since is None and any(
+            status.stage is Stage.LOOP for status, _ in heartbeat.groups
+        ):
+            self.in_loop_since = now
+
+    def record_diagnostics(self, diagnostics: events.NodeDiagnostics) -> None:
+        self.node_diagnostics[diagnostics.node] = diagnostics
+
+    def record_exit(self, exited: events.WorkerExited) -> None:
+        self.times = exited.attempt_times or self.times
         if exited.rank not in self.exits:
             self.exits[exited.rank] = exited
-            self._exited_at.setdefault(exited.status, []).append(exited.rank)
-            self._left_on[exited.node] -= 1
+            self._exited_by_status.setdefault(exited.status, []).append(exited.rank)
+            self._live_count[exited.node] -= 1
 
-    def has_finished(self, node: int) -> bool:
-        """Whether the script has come to a good end on each of the node's ranks."""
-        exits = [self.exits.get(rank) for rank in self.ranks_of(node)]
-        return all(it and it.code == 0 and it.status.stage not in _CUT_SHORT for it in exits)
+    def record_message(self, rank: int, message: events.RankMessage, now: float) -> None:
+        match message:
+            case events.MetricsReport():
+                self.metrics = self.metrics.followed_by(message)
+            case events.Restored():
+                self.first_step = message.step
+            case events.ExceptionReport():
+                self.exceptions.setdefault(rank, message)
+            case events.ExitCalled():
+                self.exit_calls.setdefault(rank, (message, now))
+            case events.RendezvousEntered():
+                self.rendezvous_addresses[rank] = message.address
+            case events.BatchRows():
+                self.batch_rows[rank, message.size] = message
 
     def live(self) -> Iterator[tuple[RankStatus, list[int]]]:
-        """The ranks that have not exited, grouped by their last known position."""
-        for node, report in self.observed.items():
-            left = self._left_on[node]
-            for position, ranks in report.groups if left else ():
-                if left < self.workers_per_node:
+        """Yields the ranks that have not exited, grouped by their last known status."""
+        for node, heartbeat in self.heartbeats.items():
+            alive = self._live_count[node]
+            for status, ranks in heartbeat.groups if alive else ():
+                if alive < self._per_node:
                     ranks = [rank for rank in ranks if rank not in self.exits]
                 if ranks:
-                    yield position, ranks
+                    yield status, ranks
 
-    def positions(self) -> Iterator[tuple[RankStatus, list[int]]]:
+    def statuses(self) -> Iterator[tuple[RankStatus, list[int]]]:
+        """Yields all ranks, live or exited, grouped by their last known status."""
         yield from self.live()
-        yield from self._exited_at.items()
+        yield from self._exited_by_status.items()
 
     def live_by_rank(self) -> dict[int, RankStatus]:
-        return {rank: position for position, ranks in self.live() for rank in ranks}
+        return {rank: status for status, ranks in self.live() for rank in ranks}
 
     def log_matches(self, passed_too: bool = False) -> list[LogMatch]:
-        """The earliest first."""
-        reported = [
-            log_match for report in self.observed.values() for log_match in report.log_matches
-        ]
-        live = [log_match for log_match in reported if log_match.rank not in self.exits]
-        last_words = [
-            log_match for exited in self.exits.values() for log_match in exited.log_matches
-        ]
-        wanted = [
-            log_match for log_match in live + last_words if passed_too or not log_match.passed
-        ]
-        return sorted(wanted, key=lambda log_match: log_match.time)
+        """Returns the logged lines that match a known cause, the earliest first."""
+        reported = [match for each in self.heartbeats.values() for match in each.log_matches]
+        matches = [match for match in reported if match.rank not in self.exits]
+        matches += [match for exited in self.exits.values() for match in exited.log_matches]
+        wanted = [match for match in matches if passed_too or not match.passed]
+        return sorted(wanted, key=lambda match: match.time)
 
     def step(self) -> int:
-        """The steps that every rank has finished."""
-        return max(self.first_step, min((at.step for at, _ in self.positions()), default=0))
+        """Returns the number of steps that every rank has finished."""
+        return max(self.first_step, min((at.step for at, _ in self.statuses()), default=0))
 
     def running_step(self, culprits: list[int]) -> int | None:
-        """The step that the culprits were running, or else the lowest that any rank was."""
+        """Returns the step that the culprits were running, or else the lowest of any rank."""
         wanted = set(culprits)
-        running = [(at.step, ranks) for at, ranks in self.positions() if step_of(at) is not None]
+        running = [(at.step, ranks) for at, ranks in self.statuses() if step_of(at) is not None]
         theirs = [step for step, ranks in running if not wanted.isdisjoint(ranks)]
         return min(theirs or [step for step, _ in running], default=None)
 
-    def quitters(self) -> list[int]:
-        """The ranks whose script has ended as if all were well."""
-        ended = {rank for at, ranks in self.positions() if at.returned for rank in ranks}
+    def ended_cleanly(self) -> list[int]:
+        """Returns the ranks whose script has ended without an error, and not for a pause."""
+        ended = {rank for at, ranks in self.statuses() if at.returned for rank in ranks}
         ended |= {rank for rank, exited in self.exits.items() if exited.code == 0}
         return sorted(ended - self.paused())
 
     def paused(self) -> set[int]:
-        return {
-            rank for at, ranks in self.positions() if at.stage is Stage.PAUSED for rank in ranks
-        }
+        return {rank for at, ranks in self.statuses() if at.stage is Stage.PAUSED for rank in ranks}
 
     def groups(self) -> list[RankGroup]:
         merged: dict[tuple[int, str], list[int]] = {}
-        for position, ranks in self.positions():
-            merged.setdefault((position.step, position.phase_name()), []).extend(ranks)
+        for status, ranks in self.statuses():
+            merged.setdefault((status.step, status.phase_name()), []).extend(ranks)
         return [RankGroup(sorted(ranks), step, phase) for (step, phase), ranks in merged.items()]
 
 
-def step_of(position: RankStatus) -> int | None:
-    """The step that a rank was running, if it was running one."""
-    return position.step if position.stage in (Stage.LOOP, Stage.LEFT_LOOP) else None
+def step_of(status: RankStatus) -> int | None:
+    """Returns the step that a rank was running, if it was running one."""
+    return status.step if status.stage in (Stage.LOOP, Stage.LEFT_LOOP) else None
 
 
-def gives_signals(position: RankStatus) -> bool:
-    """Whether standing still says anything about this rank."""
-    return position.stage >= Stage.RENDEZVOUS or position.active
+def reports_progress(status: RankStatus) -> bool:
+    """Whether elaunch can see this rank's progress. If not, silence is no sign of a hang."""
+    return status.stage >= Stage.RENDEZVOUS or status.active

@@ -1,24 +1,21 @@
-"""How a run ends, and how an attempt does that has not failed."""
+"""How a run ends: its exit code and reason, and the upload of its last snapshot."""
 
-import signal
-
-from elaunch.policy.attempt import Attempt
 from elaunch.policy.node_pool import Node
 from elaunch.policy.outbox import Outbox
 from elaunch.policy.saving.scheduler import SaveScheduler
 from elaunch.protocol import entries
-from elaunch.protocol.entries import Ended, Incident
+from elaunch.protocol.entries import Ended
 from elaunch.protocol.exit_codes import GAVE_UP, PREEMPTED, ending
 from elaunch.protocol.text import count, format_duration
 
-_LAST_CHANCE = 3.0  # to store a snapshot, when the ranks have used up a preemption's grace
+_MIN_UPLOAD_TIME = 3.0  # It applies when the ranks have used up a preemption's grace period.
 _START_AGAIN = "run the same command to start it again"
 
-GONE = ending("preempted", "this node has left the job; run the same command to rejoin it")
+NODE_LEFT = ending("preempted", "this node has left the job; run the same command to rejoin it")
 
 
-def too_few(membership: entries.Membership, waited: float, has_run: bool) -> Ended:
-    """Nodes that were lost may be had by a new launch. Those that never came hardly will."""
+def too_few_nodes(membership: entries.Membership, waited: float, has_run: bool) -> Ended:
+    """A new launch may get back nodes that were lost, but probably not nodes that never joined."""
     reason = f"waited {format_duration(waited)} (nodes.wait) for {membership.waiting}"
     reason += "".join(
         f"; {idle.host} is here, but {idle.reason}" for idle in membership.reasons[:3]
@@ -26,62 +23,50 @@ def too_few(membership: entries.Membership, waited: float, has_run: bool) -> End
     return ending("preempted" if has_run else "failed", reason)
 
 
-def unfit(node: Node, has_run: bool) -> Ended:
-    """If the job never ran, a new launch on the same node would only come round again."""
+def unhealthy(node: Node, has_run: bool) -> Ended:
+    """If the job never ran, a new launch on the same node would fail in the same way."""
     reason = f"{node.ready.host} cannot be used, since {node.problem}"
     return ending("preempted" if has_run else "failed", reason)
 
 
-def without_ray(server: str, has_others: bool) -> Ended:
-    """Where nodes are replaced by a scheduler, a new head is the cure."""
-    reason = f"Ray's {server} died; run the same command to go on"
-    return Ended("failed", PREEMPTED if has_others else GAVE_UP, reason)
+def ray_died(server: str, has_followers: bool) -> Ended:
+    """On a cluster, exit code 75 has the scheduler start a new head, which fixes the problem."""
+    reason = f"Ray's {server} died; run the same command to continue"
+    return Ended("failed", PREEMPTED if has_followers else GAVE_UP, reason)
 
 
-def preemption(
-    attempt: Attempt, by: signal.Signals, found: Incident | None, of_all: bool
-) -> Incident:
-    """Ranks that the scheduler's signal reached before ours are not to blame."""
-    summary = f"stopped by {by.name}"
-    if not of_all:
-        summary = f"{attempt.where(attempt.going)} {next(iter(attempt.going.values()))}"
-    evidence = found.evidence if found else ""
-    return Incident(attempt.number, "preempted", [], attempt.step() or None, summary, evidence)
-
-
-def resize(attempt: Attempt) -> Incident:
-    return Incident(attempt.number, "resize", [], attempt.step() or None, attempt.resize or "", "")
-
-
-class Closing:
-    """The run is over, but for a snapshot that is being stored."""
+class FinalUpload:
+    """Stores the newest snapshot of a closing run, and holds back the outcome until then."""
 
     def __init__(
         self,
-        ended: Ended,
-        save_scheduler: SaveScheduler,
+        outcome: Ended,
+        saves: SaveScheduler,
         out: Outbox,
         limit: float,
         grace_ends: float,
         now: float,
     ) -> None:
-        self.deadline = min(limit, max(grace_ends, now + _LAST_CHANCE))
-        self._ended, self._save_scheduler, self._out = ended, save_scheduler, out
-        if step := save_scheduler.flush(now, again=True):
+        self._deadline = min(limit, max(grace_ends, now + _MIN_UPLOAD_TIME))
+        self._outcome, self._saves, self._out = outcome, saves, out
+        if step := saves.flush(now, again=True):
             out.add(entries.Notice(f"storing step {step} from memory"))
 
-    def end_if_possible(self, now: float) -> Ended | None:
-        ended, stored, storing = (
-            self._ended,
-            self._save_scheduler.stored_step,
-            self._save_scheduler.uploads.pending,
+    def end_by(self, deadline: float) -> None:
+        self._deadline = min(self._deadline, deadline)
+
+    def end_if_done(self, now: float) -> Ended | None:
+        outcome, stored, storing = (
+            self._outcome,
+            self._saves.stored_step,
+            self._saves.uploads.pending,
         )
-        if storing and now < self.deadline:
+        if storing and now < self._deadline:
             return None
         if storing:
             self._out.warn_once(f"step {storing[-1][1]} was not stored in time")
-        if ended.state not in ("preempted", "interrupted"):
-            return ended
+        if outcome.state not in ("preempted", "interrupted"):
+            return outcome
         resume = f"{count(stored, 'step')} stored; run the same command to resume"
-        reasons = [ended.reason, resume if stored else _START_AGAIN]
-        return ending(ended.state, "; ".join(filter(None, reasons)))
+        reasons = [outcome.reason, resume if stored else _START_AGAIN]
+        return ending(outcome.state, "; ".join(filter(None, reasons)))

@@ -1,4 +1,4 @@
-"""What the policy has to say: commands for the nodes, and entries for the journal."""
+"""Collects the policy's decisions: commands for the nodes, and entries for the journal."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ class Send:
 
 @dataclass(frozen=True)
 class Replace:
-    """Make sure that a lost node's agent is dead, and start another where that is up to us."""
+    """Kill a lost node's agent, and start a new one if the supervisor manages that node."""
 
     node: int
 
 
 @dataclass(frozen=True)
 class Dismiss:
-    """For this node the run is over."""
+    """Tell a node to leave the run, with this outcome as its own."""
 
     node: int
     ended: Ended
@@ -36,9 +36,12 @@ Decision: TypeAlias = Send | Replace | Dismiss | Stacks | Entry
 
 class Outbox:
     def __init__(self) -> None:
-        self.lost: set[int] = set()  # nodes, to which nothing more is sent
+        self.lost: set[int] = set()  # Nothing more is sent to these nodes.
         self._decisions: list[Decision] = []
         self._warned: set[str] = set()
+
+    def mark_lost(self, node: int) -> None:
+        self.lost.add(node)
 
     def add(self, *decisions: Decision) -> None:
         self._decisions += decisions

@@ -1,22 +1,17 @@
-"""The policy: events and the time in, commands and journal entries out.
+"""The policy's entry point: events and the time go in, commands and journal entries come out.
 
-The rules:
+`states` has the states of the run and of an attempt. This file moves the run between its states,
+and hands what happens within an attempt to the `AttemptController`. It adds these rules:
 
-- There is at most one attempt. It starts when any back-off is over, on the nodes that the `roster`
-  picks, from the newest good step (`tiers`). What happens within it is for `conduct`.
+- An attempt starts when any back-off is over, on the nodes that the `NodePool` chooses, from the
+  newest good step that the `SaveScheduler` knows.
 - An event that names another attempt is ignored.
-- An attempt is ended by killing it, whatever the reason, and is over only when each of its nodes
-  has confirmed that or is lost. Only then is there a verdict, and only then a next attempt.
-- A silent node is lost only after its agent's lease has run out, so its ranks are dead by then.
-  Once a preemption's grace is over no attempt can follow, and a short silence is enough.
-- To save or stop, the nodes agree on a step (`agreement`).
-- An attempt that stands still is for `watch` to rule on; what follows a failure, for `recovery`.
-- A stop saves if any rank is in its loop, and otherwise passes the signal on. It costs no restart,
-  and neither does one for a node that is going, or for more nodes.
-- Without one of Ray's servers no agent could be replaced, so the run stops as if preempted.
-- A snapshot that is newer than the last checkpoint is stored before the run ends, before a node
-  goes, and while the run waits for nodes.
-- After `Ended` there is no more output.
+- A silent node counts as lost only after its agent's lease has expired, so its ranks are dead by
+  then. After a preemption's grace period no attempt can follow, so a short silence is enough.
+- A stop saves a checkpoint if any rank is in its loop, and otherwise forwards the signal.
+- If one of Ray's servers dies, no agent can be replaced, so the run stops as if preempted.
+- A snapshot that is newer than the last checkpoint is also stored before a node leaves, and while
+  the run waits for nodes.
 
 State is updated in place, so that a report costs the same however many nodes there are.
 """
@@ -24,60 +19,64 @@ State is updated in place, so that a report costs the same however many nodes th
 import math
 import signal
 from dataclasses import replace
+from typing import assert_never
 
-from elaunch.policy import endings
+from elaunch.policy import endings, states
 from elaunch.policy.attempt import Attempt
-from elaunch.policy.attempt_controller import NO_RANKS, AttemptController, start_attempt
-from elaunch.policy.devices import DeviceUse
-from elaunch.policy.diagnosis import exit_blame
+from elaunch.policy.attempt_controller import NO_RANKS, AttemptController
+from elaunch.policy.diagnosis import incidents
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
-from elaunch.policy.diagnosis.incidents import incident_of
-from elaunch.policy.endings import Closing
-from elaunch.policy.node_pool import NodePool
+from elaunch.policy.node_pool import DeviceUse, NodePool
 from elaunch.policy.outbox import Decision, Dismiss, Outbox, Replace
 from elaunch.policy.restarts import RestartPolicy
 from elaunch.policy.saving import upload_coordinator
 from elaunch.policy.saving.scheduler import SaveScheduler
 from elaunch.policy.settings import PolicySettings
+from elaunch.policy.states import RunState, RunTrigger
 from elaunch.protocol import entries, events
-from elaunch.protocol.entries import EndState
 from elaunch.protocol.events import Action, Event
 from elaunch.protocol.exit_codes import BAD_INPUT, ending, stopped_by
 from elaunch.protocol.text import format_duration
 
-MAX_UNREADY_LOSSES = 3
-_WORTH_TELLING = 2.0  # a wait for nodes
-_LAST_SILENCE = 8.0
-_UNHEARD = 4  # after this many missed reports, the last one is no longer known to hold
+_MAX_FAILED_JOINS = 3
+_REPORT_WAIT_AFTER = 2.0  # A shorter wait for nodes is not reported.
+_SILENCE_AFTER_GRACE = 8.0
+_STALE_AFTER_REPORTS = 4  # After this many missed heartbeats, a node's last one is out of date.
+_HAS_ATTEMPT = (RunState.RUNNING, RunState.STOPPING)
 
 
 class Policy:
-    def __init__(self, rules: PolicySettings) -> None:
-        self.ended = False
-        self._rules, self._out = rules, Outbox()
-        self._devices = devices = DeviceUse(rules.workers.per_node)
-        self._recovery = RestartPolicy(
-            rules.restart, rules.logs, rules.command, rules.replay, devices
-        )
-        self._save_scheduler, self._node_pool = (
-            SaveScheduler(rules, self._out),
-            NodePool(rules, self._out, devices),
-        )
-        self._heard: dict[int, float] = {}
-        self._unready_losses = 0
-        self._controller: AttemptController | None = None  # of the attempt that is not over
-        self._latest: Attempt | None = None
+    _controller: AttemptController  # of the latest attempt; set on entering RUNNING
+    _final_upload: endings.FinalUpload  # set on entering CLOSING
+
+    def __init__(self, settings: PolicySettings) -> None:
+        self._machine = states.StateMachine(states.RUN_TRANSITIONS, RunState.WAITING)
+        self._settings, self._out = settings, Outbox()
+        self._devices = DeviceUse(settings.workers.per_node)
+        self._restarts = RestartPolicy(settings, self._devices)
+        self._saves = SaveScheduler(settings, self._out)
+        self._pool = NodePool(settings, self._out, self._devices)
         self._attempts = 0
-        self._ticked = 0.0
-        self._may_start = False  # worth a look at all nodes, without waiting for the next tick
+        self._last_tick = 0.0
+        # Nodes:
+        self._last_seen: dict[int, float] = {}
+        self._draining: set[int] = set()
+        self._failed_joins = 0  # in a row
+        # Waiting:
+        self._try_start = False  # A start is worth trying now, without waiting for the next tick.
         self._enough_since: float | None = None
         self._too_few_since: float | None = None
-        self._going: set[int] = set()
-        self._signal: signal.Signals | None = None  # that asked for the attempt's end
-        self._stop: EndState | None = None
-        self._without_ray: entries.Ended | None = None  # if that is the reason for the stop
+        # Stopping. Only the first request counts, and it may come in any state.
+        self._stop: states.RunStopped | None = None
         self._grace_ends = math.inf
-        self._closing: Closing | None = None
+
+    @property
+    def state(self) -> RunState:
+        return self._machine.state
+
+    @property
+    def ended(self) -> bool:
+        return self.state is RunState.ENDED
 
     def handle(self, event: Event, now: float) -> list[Decision]:
         if self.ended:
@@ -88,334 +87,375 @@ class Policy:
             case events.Signalled():
                 self._request_stop(event.number, now)
             case events.RayDied():
-                self._stop_without_ray(event.server, now)
-            case events.StacksRequested() if self._controller:
-                self._controller.want_stacks(event.native)
+                has_followers = self._settings.clustered and self._attempts > 0
+                outcome = endings.ray_died(event.server, has_followers)
+                self._request_stop(signal.SIGTERM, now, outcome)
+            case events.StacksRequested() if self._has_attempt:
+                self._controller.request_stacks(event.native)
             case events.StacksRequested():
                 self._out.add(events.Stacks(NO_RANKS, None))
             case events.NodeLost():
-                self._lose(event.node, event.reason, now)
+                self._on_node_lost(event.node, event.reason, now)
             case _ if event.node not in self._out.lost:
-                self._hear(event, now)
-        if self._controller and self._controller.attempt.is_over:
-            self._conclude(self._controller, now)
-        if self._may_start and not (self._controller or self._closing or self._node_pool.busy):
-            self._may_start = False
-            self._start_if_possible(now)
-        if self._closing and (ended := self._closing.end_if_possible(now)):
-            self._out.add(ended)
-            self.ended = True
+                self._on_agent_event(event, now)
+        self._advance(now)
         return self._out.take()
 
+    def _advance(self, now: float) -> None:
+        """Makes the transitions that are now due. Each one can enable the next."""
+        if self._has_attempt and self._controller.attempt.lifecycle.can_conclude:
+            self._conclude(now)
+        if self.state is RunState.WAITING and self._try_start and not self._pool.busy:
+            self._try_start = False
+            self._start_if_possible(now)
+        if self.state is RunState.CLOSING and (ended := self._final_upload.end_if_done(now)):
+            self._machine.fire(RunTrigger.END)
+            self._out.add(ended)
+
+    @property
+    def _has_attempt(self) -> bool:
+        return self._machine.state in _HAS_ATTEMPT
+
+    @property
+    def _latest(self) -> Attempt | None:
+        """The latest attempt, which may be over."""
+        return self._controller.attempt if self._attempts else None
+
     def _tick(self, now: float) -> None:
-        nodes = self._rules.nodes
-        silence = nodes.silence if now < self._grace_ends else min(nodes.silence, _LAST_SILENCE)
-        for node in [node for node, heard in self._heard.items() if now - heard > silence]:
-            self._lose(node, f"its agent was silent for {format_duration(silence)}", now)
-        elapsed, self._ticked, self._may_start = now - self._ticked, now, True
-        self._node_pool.tick(now)
-        self._replace_unfit(now)
-        self._save_scheduler.uploads.begin_next(now)
-        if controller := self._controller:
-            attempt, since = controller.attempt, now - _UNHEARD * nodes.report_interval
-            if any(self._heard.get(node, now) < since for node in attempt.hosts):
-                attempt.blind += elapsed
-            controller.tick(now, elapsed, self._signal)
-            if self._rules.clustered and not attempt.is_ending and not self._signal:
-                self._grow_if_possible(controller, now)
+        nodes = self._settings.nodes
+        silence = nodes.silence
+        if now >= self._grace_ends:
+            silence = min(silence, _SILENCE_AFTER_GRACE)
+        for node in [node for node, seen in self._last_seen.items() if now - seen > silence]:
+            self._on_node_lost(node, f"its agent was silent for {format_duration(silence)}", now)
+        elapsed, self._last_tick, self._try_start = now - self._last_tick, now, True
+        self._pool.tick(now)
+        self._replace_unhealthy(now)
+        self._saves.uploads.begin_next(now)
+        if self._has_attempt:
+            attempt = self._controller.attempt
+            stale_before = now - _STALE_AFTER_REPORTS * nodes.report_interval
+            if any(self._last_seen.get(node, now) < stale_before for node in attempt.hosts):
+                attempt.clock.skip(elapsed)
+            self._controller.tick(now, elapsed)
+            if self._settings.clustered:
+                self._grow_if_possible(now)
 
-    # Nodes
+    # Events from agents
 
-    def _hear(self, event: events.AgentEvent, now: float) -> None:
-        controller, node_pool = self._controller, self._node_pool
-        if isinstance(
-            event, events.NodeDraining
-        ):  # it may be Ray's word, and so is no sign of life
-            self._let_go(event, now)
+    def _on_agent_event(self, event: events.AgentEvent, now: float) -> None:
+        pool = self._pool
+        # This event may come from Ray, so it does not show that the agent is alive.
+        if isinstance(event, events.NodeDraining):
+            self._drain(event, now)
             return
-        self._heard[event.node] = now
+        self._last_seen[event.node] = now
         if isinstance(event, events.NodeReady):
-            self._unready_losses = 0
-            self._may_start |= event.node in node_pool.busy or not self._rules.clustered
-            self._devices.hear_ready(event)
-            node_pool.hear_ready(event, now)
+            self._failed_joins = 0
+            self._try_start |= event.node in pool.busy or not self._settings.clustered
+            self._devices.on_node_ready(event)
+            pool.on_node_ready(event, now)
             self._refuse_if_unshared(event.node, now)
         elif isinstance(event, events.HealthReport):
-            self._may_start |= event.node in node_pool.awaited
-            node_pool.hear_checked(event, now)
-            self._may_start |= node_pool.fit == self._rules.nodes.allowed[-1]
+            self._try_start |= event.node in pool.awaited
+            pool.on_health_report(event, now)
+            self._try_start |= pool.healthy == self._settings.nodes.allowed[-1]
         elif isinstance(event, events.SnapshotEvent):
-            self._hear_of_snapshot(event, now)
-        elif (
-            controller
-            and event.attempt == controller.attempt.number
-            and event.node in controller.attempt.hosts
-        ):
-            match event:
-                case events.RankReport(message=events.ActionRequest(action=Action.PAUSE)):
-                    self._let_go(events.NodeDraining(event.node), now)
-                case events.RankReport(message=events.WorldSizeBounds() as bounded):
-                    self._out.warn_once(node_pool.bound(bounded, self._rules.workers.per_node))
-                case events.RankReport(message=events.AcceleratorStarted(framework=framework)):
-                    self._devices.hear_accelerated(controller.attempt, event.rank, framework)
-            controller.hear(event, now)
+            self._on_snapshot_event(event, now)
+        elif self._has_attempt:
+            self._on_attempt_event(event, now)
 
-    def _hear_of_snapshot(self, event: events.SnapshotEvent, now: float) -> None:
-        save_scheduler, controller, latest = self._save_scheduler, self._controller, self._latest
+    def _on_attempt_event(self, event: events.AttemptEvent, now: float) -> None:
+        attempt = self._controller.attempt
+        if event.attempt != attempt.number or event.node not in attempt.hosts:
+            return
+        match event:
+            case events.RankReport(message=events.ActionRequest(action=Action.PAUSE)):
+                self._drain(events.NodeDraining(event.node), now)
+            case events.RankReport(message=events.WorldSizeBounds() as bounds):
+                self._out.warn_once(self._pool.restrict_counts(bounds, attempt.workers_per_node))
+            case events.RankReport(message=events.AcceleratorStarted(framework=framework)):
+                self._devices.on_accelerator_started(attempt, event.rank, framework)
+        self._controller.handle(event, now)
+
+    def _on_snapshot_event(self, event: events.SnapshotEvent, now: float) -> None:
+        saves, latest = self._saves, self._latest
         if isinstance(event, events.UploadEvent):
-            if outcome := save_scheduler.uploads.on_event(event, now):
-                self._write_ended(outcome, now)
+            if outcome := saves.uploads.on_event(event, now):
+                self._on_upload_ended(outcome, now)
         elif latest is None or event.node not in latest.hosts:
             return
         elif isinstance(event, events.SnapshotBudget):
-            save_scheduler.on_snapshot_budget(event, latest, now)
+            saves.on_snapshot_budget(event, latest, now)
         elif isinstance(event, events.SnapshotFailed) and event.needs is Action.SAVE:
-            save_scheduler.save_due = now
+            saves.save_due = now
         elif event.attempt != latest.number:
             return
         elif isinstance(event, events.SnapshotsHeld):
-            save_scheduler.on_snapshots_held(event, latest, now)
-        elif controller:
-            controller.ask(event.needs)
-        if controller and save_scheduler.save_due == now:
-            controller.save_if_due(now)
+            saves.on_snapshots_held(event, latest, now)
+        elif self._has_attempt:
+            self._controller.request(event.needs)
+        if self._has_attempt and saves.save_due == now:
+            self._controller.save_if_due(now)
 
-    def _write_ended(self, outcome: upload_coordinator.Outcome, now: float) -> None:
-        self._may_start = True
+    def _on_upload_ended(self, outcome: upload_coordinator.Outcome, now: float) -> None:
+        self._try_start = True
         if isinstance(outcome, upload_coordinator.FailedUpload):
-            self._save_scheduler.save_due = now
-        elif self._controller:
-            self._controller.stored(outcome, now)
+            self._saves.save_due = now
+        elif self._has_attempt:
+            self._controller.on_checkpoint_stored(outcome, now)
         else:
-            self._save_scheduler.on_checkpoint_stored(outcome, now)
+            self._saves.on_checkpoint_stored(outcome, now)
 
-    def _lose(self, node: int, reason: str, now: float) -> None:
+    # Nodes that leave or join
+
+    def _on_node_lost(self, node: int, reason: str, now: float) -> None:
         if node in self._out.lost:
             return
-        was_heard = node in self._heard
+        clustered, had_joined = self._settings.clustered, node in self._last_seen
         self._remove(node, now)
-        if self._closing:
+        if self.state is RunState.CLOSING:
             return
-        if not was_heard:
-            self._unready_losses += 1
-            # Once a job has run on several nodes, a newcomer's trouble must not end it.
-            spared = self._controller or (self._rules.clustered and self._heard)
-            if self._unready_losses >= MAX_UNREADY_LOSSES and not spared:
-                self._end(ending("failed", f"the agent cannot start: {reason}"), now)
+        if not had_joined:
+            self._failed_joins += 1
+            # A node that cannot join must not end a job that has an attempt or other nodes.
+            has_others = self._has_attempt or (clustered and self._last_seen)
+            if self._failed_joins >= _MAX_FAILED_JOINS and not has_others:
+                self._close(ending("failed", f"the agent cannot start: {reason}"), now)
                 return
-            if self._rules.clustered:
+            if clustered:
                 self._out.warn_once(f"a node was lost as it joined: {reason}")
         self._out.add(Replace(node))
-        if self._controller and node in self._controller.attempt.hosts:
-            self._controller.lose(node, reason, now)
+        if self._has_attempt and node in self._controller.attempt.hosts:
+            self._controller.on_node_lost(node, reason, now)
 
     def _remove(self, node: int, now: float) -> None:
-        self._out.lost.add(node)
-        self._heard.pop(node, None)
-        self._going.discard(node)
-        self._node_pool.remove(node, now)
-        self._save_scheduler.remove_node(node)
+        self._out.mark_lost(node)
+        self._last_seen.pop(node, None)
+        self._draining.discard(node)
+        self._pool.remove(node, now)
+        self._saves.remove_node(node)
 
     def _dismiss(self, node: int, ended: entries.Ended, now: float) -> None:
         self._remove(node, now)
         self._out.add(Dismiss(node, ended))
 
-    def _replace_unfit(self, now: float) -> None:
-        """Exit 75 asks a scheduler for another node. The head's takes the whole job along."""
-        for node in () if self._closing else self._node_pool.given_up(now):
+    def _replace_unhealthy(self, now: float) -> None:
+        """A node's exit code 75 asks a scheduler to replace it. The head's ends the whole job."""
+        if self.state is RunState.CLOSING:
+            return
+        for node in self._pool.given_up(now):
             if not node.ready.member.is_head:
-                if (
-                    not self._save_scheduler.uploads.pending
-                ):  # it may hold a part of what is being stored
-                    self._dismiss(node.ready.node, endings.unfit(node, has_run=True), now)
-            elif not self._controller and self._node_pool.choose(self._latest, now) is None:
-                has_run = bool(self._devices.frameworks or self._save_scheduler.good_step())
-                self._end(endings.unfit(node, has_run), now)
+                if not self._saves.uploads.pending:  # The node may hold a part of that upload.
+                    self._dismiss(node.ready.node, endings.unhealthy(node, has_run=True), now)
+            elif not self._has_attempt and self._pool.choose(self._latest, now) is None:
+                has_run = bool(self._devices.frameworks or self._saves.good_step())
+                self._close(endings.unhealthy(node, has_run), now)
 
     def _refuse_if_unshared(self, number: int, now: float) -> None:
-        """A script that stores nothing at checkpoint.url can do with one for each node."""
-        node, latest = self._node_pool.nodes[number], self._latest
+        """Refuses a node that has a checkpoint.url of its own, if the script stores there."""
+        node, latest = self._pool.nodes[number], self._latest
         if not (why := node.ready.member.unshared) or (latest and number in latest.hosts):
             return
-        if self._rules.needs_store or (
-            self._recovery.budget.resumes_itself and latest and latest.shares_store
-        ):
-            refusal = entries.Ended("failed", BAD_INPUT, why)
-            if latest is None and (
-                self._rules.nodes.allowed[0] > 1 or len(self._node_pool.nodes) == 1
-            ):
-                self._end(refusal, now)
-            else:
-                self._out.warn_once(f"a node was refused: {why}")
-                self._dismiss(number, refusal, now)
+        uses_store = self._restarts.budget.resumes_itself and latest and latest.shares_store
+        if not (self._settings.needs_store or uses_store):
+            return
+        refusal = entries.Ended("failed", BAD_INPUT, why)
+        if latest is None and (self._settings.nodes.allowed[0] > 1 or len(self._pool.nodes) == 1):
+            self._close(refusal, now)
+        else:
+            self._out.warn_once(f"a node was refused: {why}")
+            self._dismiss(number, refusal, now)
 
-    def _let_go(self, going: events.NodeDraining, now: float) -> None:
-        node, controller = self._node_pool.nodes.get(going.node), self._controller
+    def _drain(self, draining: events.NodeDraining, now: float) -> None:
+        number, node, latest = draining.node, self._pool.nodes.get(draining.node), self._latest
         if node and node.ready.member.is_head:
-            self._request_stop(going.signal, now)
-        elif self._closing or self._stop or (node and node.going_by):
+            self._request_stop(draining.signal, now)
+        elif self.state in (RunState.STOPPING, RunState.CLOSING) or (node and node.leaves_by):
             return
-        elif node is None or not (self._latest and going.node in self._latest.hosts):
-            self._dismiss(going.node, endings.GONE, now)
-        elif controller and controller.attempt.has_finished(going.node):
-            self._dismiss(going.node, endings.GONE, now)
-            controller.lose(going.node, "", now)
+        elif node is None or latest is None or number not in latest.hosts:
+            self._dismiss(number, endings.NODE_LEFT, now)
+        elif self.state is RunState.RUNNING and latest.has_finished(number):
+            self._dismiss(number, endings.NODE_LEFT, now)
+            self._controller.on_node_lost(number, "", now)
         else:
-            node.going_by = now + self._rules.timeouts.shutdown
-            self._going.add(going.node)
-            if controller:
-                self._signal = signal.Signals(going.signal)
-                how = "is being drained" if going.drained else f"got {self._signal.name}"
-                controller.attempt.going[going.node] = how
-                controller.ask(Action.PAUSE, 0)
-                controller.kill_by(node.going_by)
+            deadline = now + self._settings.timeouts.shutdown
+            self._pool.drain(number, deadline)
+            self._draining.add(number)
+            if self.state is RunState.RUNNING:
+                self._controller.drain(draining, deadline)
 
-    def _grow_if_possible(self, controller: AttemptController, now: float) -> None:
-        attempt, node_pool = controller.attempt, self._node_pool
-        if attempt.resize:
+    def _grow_if_possible(self, now: float) -> None:
+        attempt, pool = self._controller.attempt, self._pool
+        lifecycle = attempt.lifecycle
+        if attempt.is_ending or lifecycle.stop_signal or lifecycle.reason(states.Resized):
             return
-        if node_pool.fit > len(attempt.hosts):
-            for number in node_pool.nodes.keys() - attempt.hosts.keys():
+        if pool.healthy > len(attempt.hosts):
+            for number in pool.nodes.keys() - attempt.hosts.keys():
                 self._refuse_if_unshared(number, now)
-        nodes = node_pool.can_grow_to(now)
-        if nodes > len(attempt.hosts) and controller.may_be_resized():
-            controller.end_to_grow(nodes, now)
+        nodes = pool.can_grow_to(now)
+        if nodes > len(attempt.hosts) and self._controller.may_resize():
+            self._controller.end_to_grow(nodes, now)
         else:
-            node_pool.tell_membership(attempt, now)
+            pool.report_membership(attempt, now)
 
-    # Starting
+    # Starting an attempt
 
     def _start_if_possible(self, now: float) -> None:
-        save_scheduler, node_pool = self._save_scheduler, self._node_pool
-        if self._going:
-            save_scheduler.flush(now)
-            for node in list(self._going):
-                if not save_scheduler.uploads.pending or now >= (
-                    node_pool.nodes[node].going_by or now
-                ):
-                    self._dismiss(node, endings.GONE, now)
-        if self._going or node_pool.awaited or now < self._recovery.not_before:
+        saves, pool, nodes = self._saves, self._pool, self._settings.nodes
+        if self._draining:
+            saves.flush(now)
+            for node in list(self._draining):
+                if not saves.uploads.pending or now >= (pool.nodes[node].leaves_by or now):
+                    self._dismiss(node, endings.NODE_LEFT, now)
+        if self._draining or pool.awaited or now < self._restarts.not_before:
             return
-        if (chosen := node_pool.choose(self._latest, now)) is None:
+        if (chosen := pool.choose(self._latest, now)) is None:
             self._wait_for_nodes(now)
             return
         self._too_few_since = None
         if self._enough_since is None:
             self._enough_since = now
-        gathering = self._latest is None and now < self._enough_since + self._rules.nodes.gather
-        if gathering and len(chosen) < self._rules.nodes.allowed[-1]:
+        gathering = not self._attempts and now < self._enough_since + nodes.gather
+        if gathering and len(chosen) < nodes.allowed[-1]:
             return
-        # What these nodes cannot put together may yet come to them by way of the store.
-        if save_scheduler.snapshot_step(set(chosen)) is None:
-            save_scheduler.flush(now)
-            if save_scheduler.uploads.pending:
+        # If these nodes cannot assemble the snapshot, they may still get it through the store.
+        if saves.snapshot_step(set(chosen)) is None:
+            saves.flush(now)
+            if saves.uploads.pending:
                 return
-        self._start(node_pool.start(chosen), now)
+        self._start(pool.start(chosen), now)
 
     def _wait_for_nodes(self, now: float) -> None:
-        if not self._rules.clustered:
+        if not self._settings.clustered:
             return
         self._enough_since = None
         if self._too_few_since is None:
             self._too_few_since = now
-        self._save_scheduler.flush(now)
-        waited, limit = now - self._too_few_since, self._rules.nodes.wait
+        self._saves.flush(now)
+        waited, limit = now - self._too_few_since, self._settings.nodes.wait
         if waited > limit:
-            membership = self._node_pool.membership(None, now)
-            self._end(endings.too_few(membership, limit, has_run=bool(self._attempts)), now)
-        elif waited >= _WORTH_TELLING:
-            self._node_pool.tell_membership(None, now)
+            membership = self._pool.membership(None, now)
+            self._close(endings.too_few_nodes(membership, limit, bool(self._attempts)), now)
+        elif waited >= _REPORT_WAIT_AFTER:
+            self._pool.report_membership(None, now)
 
     def _start(self, nodes: list[events.NodeReady], now: float) -> None:
-        parts = (self._rules, self._recovery, self._save_scheduler, self._out)
-        attempt = start_attempt(nodes, self._attempts, *parts, now)
-        self._node_pool.tell_membership(attempt, now)
-        self._controller = AttemptController(attempt, *parts)
-        self._latest, self._attempts = attempt, self._attempts + 1
+        self._machine.fire(RunTrigger.START_ATTEMPT)
+        settings = self._settings
+        attempt = Attempt(
+            settings.first_attempt + self._attempts,
+            {ready.node: ready.host for ready in nodes},
+            settings.workers.per_node,
+            started=now,
+            is_first=not self._attempts,
+            shares_store=not any(ready.member.unshared for ready in nodes),
+        )
+        self._controller = AttemptController(
+            attempt, settings, self._restarts, self._saves, self._out
+        )
+        self._controller.start(nodes, self._attempts, now)
+        self._attempts += 1
+        self._pool.report_membership(attempt, now)
 
-    # Ending
+    # Ending an attempt or the run
 
-    def _request_stop(self, number: int, now: float) -> None:
+    def _request_stop(self, number: int, now: float, outcome: entries.Ended | None = None) -> None:
         if self._stop:
             return
-        state = stopped_by(number)
-        self._stop, self._signal = state, signal.Signals(number)
-        # After Ctrl-C there is a person to decide how long a save may take.
-        if state == "preempted":
-            self._grace_ends = now + self._rules.timeouts.shutdown
-        if self._closing:
-            self._closing.deadline = min(self._closing.deadline, self._grace_ends)
-        elif self._controller:
-            self._controller.ask(Action.PAUSE, 0)
-            if state == "preempted":
-                self._controller.kill_by(self._grace_ends)
-        else:
-            self._end(self._without_ray or ending(state), now)
+        end_state = stopped_by(number)
+        self._stop = states.RunStopped(signal.Signals(number), outcome or ending(end_state))
+        # Ctrl-C sets no deadline, because a person is there to decide how long a save may take.
+        if end_state == "preempted":
+            self._grace_ends = now + self._settings.timeouts.shutdown
+        match self.state:
+            case RunState.WAITING:
+                self._close(self._stop.outcome, now)
+            case RunState.CLOSING:
+                self._final_upload.end_by(self._grace_ends)
+            case _:
+                self._machine.fire(RunTrigger.STOP)
+                self._controller.stop(self._stop, self._grace_ends)
 
-    def _stop_without_ray(self, server: str, now: float) -> None:
-        if not self._stop:
-            has_others = self._rules.clustered and self._attempts > 0
-            self._without_ray = endings.without_ray(server, has_others)
-            self._request_stop(signal.SIGTERM, now)
-
-    def _conclude(self, controller: AttemptController, now: float) -> None:
-        self._controller, self._may_start = None, True
-        attempt, budget = controller.attempt, self._recovery.budget
-        causes = self._rules.logs.causes
-        controller.record_progress(now)
-        if attempt.attempt_times:
-            lasted = round(attempt.ending_since - attempt.started, 4)
-            self._out.add(entries.AttemptTimed(attempt.number, attempt.attempt_times, lasted))
-        found = None if attempt.signalled else exit_blame.judge(attempt, causes)
-        paused = bool(attempt.paused())
-        cut_short = attempt.signalled or paused or any(e.by_us for e in attempt.exits.values())
-        if found and found.stacks:
-            self._out.add(events.Stacks(found.stacks, attempt.number))
-        if attempt.going and not budget.may_restart:
-            self._stop = self._stop or "preempted"  # it would overwrite its own work
-        if self._signal and (found or cut_short):
-            incident = incident_of(attempt, found, causes) if found else None
-            if self._stop != "interrupted" and not self._without_ray:
-                incident = endings.preemption(attempt, self._signal, incident, bool(self._stop))
-            if self._stop:
+    def _conclude(self, now: float) -> None:
+        """Decides what follows the attempt, from the one reason why it ended."""
+        controller, attempt = self._controller, self._controller.attempt
+        self._try_start = True
+        self._stop_if_drain_cannot_restart()
+        match reason := controller.conclude(now):
+            case states.RunStopped():
+                incident = self._outranked_failure()
+                if reason.outcome.state == "preempted":
+                    incident = incidents.preemption(attempt, reason, incident)
                 if incident:
                     self._out.add(incident)
-                self._end(self._without_ray or ending(self._stop), now)
-            elif incident:
-                self._signal = None
-                self._out.add(*self._recovery.after_plan(attempt, incident))
-        elif found:
-            self._recover(attempt, found, now)
-        elif attempt.leak and paused:
-            self._recover(attempt, replace(attempt.leak, step=attempt.step()), now)
-        elif attempt.resize and cut_short:
-            self._out.add(*self._recovery.after_plan(attempt, endings.resize(attempt)))
-        else:
-            counted = budget.resumes_itself
-            self._end(ending("finished", f"at step {attempt.step()}" if counted else ""), now)
+                self._close(reason.outcome, now)
+            case states.NodesDrained():
+                incident = incidents.preemption(attempt, reason, self._outranked_failure())
+                self._restart_as_planned(incident)
+            case (
+                states.NodesLost()
+                | states.RanksHung()
+                | states.TurnedNonFinite()
+                | states.RankFailed()
+            ):
+                self._recover(controller.diagnose(reason), now)
+            case states.MemoryLeaked():
+                self._recover(replace(reason.diagnosis, step=attempt.workers.step()), now)
+            case states.Resized():
+                self._restart_as_planned(incidents.resize(attempt, reason))
+            case states.ScriptFinished():
+                knows_step = self._restarts.budget.resumes_itself
+                at_step = f"at step {attempt.workers.step()}" if knows_step else ""
+                self._close(ending("finished", at_step), now)
+            case _:
+                assert_never(reason)
 
-    def _recover(self, attempt: Attempt, case: Diagnosis, now: float) -> None:
-        recovery, left_out = self._recovery, None
-        case = self._devices.reconsider(attempt, case)
-        if suspects_nodes := case.kind not in ("node-lost", "storage", "leak"):
-            left_out = self._node_pool.blame(attempt, case.culprits, now)
-        if left_out:
-            recovery.repeats.allow_one_more()
-        for entry in recovery.after(attempt, case, self._save_scheduler.good_step(), now):
+    def _stop_if_drain_cannot_restart(self) -> None:
+        """A script that does not resume itself would overwrite its own work after a restart."""
+        lifecycle = self._controller.attempt.lifecycle
+        drained = lifecycle.reason(states.NodesDrained)
+        if drained and self.state is RunState.RUNNING and not self._restarts.budget.may_restart:
+            self._stop = states.RunStopped(drained.signal, ending("preempted"))
+            self._machine.fire(RunTrigger.STOP)
+            lifecycle.add_reason(self._stop)
+
+    def _outranked_failure(self) -> entries.Incident | None:
+        """A failure during a stop or a drain does not decide what follows, but it is reported."""
+        attempt = self._controller.attempt
+        if (failure := attempt.lifecycle.failure) is None:
+            return None
+        diagnosis = self._controller.diagnose(failure)
+        return incidents.incident_of(attempt, diagnosis, self._settings.logs.causes)
+
+    def _restart_as_planned(self, incident: entries.Incident) -> None:
+        self._machine.fire(RunTrigger.RESTART)
+        self._out.add(*self._restarts.after_planned_end(self._controller.attempt, incident))
+
+    def _recover(self, diagnosis: Diagnosis, now: float) -> None:
+        attempt, restarts, excluded = self._controller.attempt, self._restarts, None
+        diagnosis = self._devices.revise(attempt, diagnosis)
+        if suspects_nodes := diagnosis.kind not in ("node-lost", "storage", "leak"):
+            excluded = self._pool.blame(attempt, diagnosis.culprits, now)
+        if excluded:
+            restarts.repeats.allow_one_more()
+        for entry in restarts.after_failure(attempt, diagnosis, self._saves.good_step(), now):
             if isinstance(entry, entries.Ended):
-                self._end(entry, now)
+                self._close(entry, now)
                 return
             if isinstance(entry, entries.StepSkipped):
-                self._node_pool.pardon()
+                self._pool.clear_exclusions()
             self._out.add(entry)
-        if left_out:
-            text = f"{left_out} keeps failing, so it is left out"
+        self._machine.fire(RunTrigger.RESTART)
+        if excluded:
+            text = f"{excluded} keeps failing, so it is left out"
             self._out.add(entries.Notice(text, warning=True))
         if suspects_nodes:
-            self._node_pool.check_again(attempt, case, now)
+            self._pool.check_culprits(attempt, diagnosis, now)
 
-    def _end(self, ended: entries.Ended, now: float) -> None:
-        limit = now + self._rules.timeouts.checkpoint
-        self._closing = Closing(
-            ended, self._save_scheduler, self._out, limit, self._grace_ends, now
+    def _close(self, outcome: entries.Ended, now: float) -> None:
+        self._machine.fire(RunTrigger.CLOSE)
+        limit = now + self._settings.timeouts.checkpoint
+        self._final_upload = endings.FinalUpload(
+            outcome, self._saves, self._out, limit, self._grace_ends, now
         )

@@ -1,4 +1,7 @@
-"""Agreeing on a step: the nodes are held, the highest step is read, and the next one is ordered."""
+"""Lets the nodes agree on a step at which all ranks save, check their state or pause.
+
+In each round, the policy holds every node, reads the highest step, and orders the step after it.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -9,11 +12,12 @@ from elaunch.protocol.events import Action, HoldReport, covers
 
 @dataclass
 class StepAgreement:
-    """What its methods return goes to every node."""
+    """The caller sends the command that a method returns to every node."""
 
     attempt: int
     nodes: frozenset[int]
-    period: int = 0  # of snapshots. Agreed too, since a `state_dict` may hold a collective.
+    # The steps between snapshots are agreed too, because a `state_dict` may run a collective.
+    period: int = 0
     orders: list[frozenset[Action]] = field(default_factory=list)  # one for each round so far
     pause_at: float = math.inf
     _actions: set[Action] = field(default_factory=set)
@@ -24,8 +28,8 @@ class StepAgreement:
     def holding(self) -> bool:
         return bool(self._waiting)
 
-    def ask(self, action: Action, orders_read: int | None = None) -> Hold | None:
-        """An order that the asker has yet to read may do already."""
+    def request(self, action: Action, orders_read: int | None = None) -> Hold | None:
+        """Starts no round if an order that the requester has not read yet covers the action."""
         unread = [] if orders_read is None else self.orders[orders_read:]
         if any(covers(order, action) for order in unread):
             return None
@@ -38,16 +42,16 @@ class StepAgreement:
         self._waiting, self._step = set(self.nodes), 0
         return Hold(self.attempt, len(self.orders))
 
-    def excuse(self, node: int) -> StepOrder | None:
-        """It has no ranks any more, and is gone."""
+    def remove_node(self, node: int) -> StepOrder | None:
+        """Stops waiting for a node that has left after its ranks finished."""
         self.nodes -= {node}
-        return self.hear(HoldReport(node, self.attempt, len(self.orders), 0))
+        return self.on_hold_report(HoldReport(node, self.attempt, len(self.orders), 0))
 
-    def hear(self, held: HoldReport) -> StepOrder | None:
-        if not self.holding or held.round != len(self.orders):
+    def on_hold_report(self, report: HoldReport) -> StepOrder | None:
+        if not self.holding or report.round != len(self.orders):
             return None
-        self._waiting.discard(held.node)
-        self._step = max(self._step, held.step)
+        self._waiting.discard(report.node)
+        self._step = max(self._step, report.step)
         if self.holding:
             return None
         self.orders.append(frozenset(self._actions))

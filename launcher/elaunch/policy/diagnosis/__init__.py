@@ -1,1 +1,1 @@
-"""Detecting that an attempt has hung or failed, and finding the culprit."""
+"""Detects that an attempt has hung or failed, and finds the culprit."""

@@ -1,4 +1,4 @@
-"""What went wrong, before the nodes' evidence is added and it becomes an incident."""
+"""The record that every detector produces. `incidents` turns it into a journal entry."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ def last_logged(rank: int, lines: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What went wrong in an attempt, and which ranks are to blame."""
+
     kind: IncidentKind
     culprits: list[int]
     step: int | None
@@ -25,8 +27,8 @@ class Diagnosis:
     causes: tuple[Cause, ...] = ()
     stacks: str = ""
     log: str | None = None
-    signature: str = ""  # equal in two failures that are the same
+    signature: str = ""  # Two occurrences of the same failure have the same signature.
     suspects: tuple[int, int] | None = None  # the steps that may be to blame, if not just `step`
-    probes: tuple[int, ...] = ()
-    in_step: bool = True  # False if `step` cannot be said to be at fault
-    exit_code: int | None = None  # the run's, if no restart could help
+    probes: tuple[int, ...] = ()  # Checks after these steps would narrow `suspects` down.
+    in_step: bool = True  # False if `step` itself may not be at fault
+    exit_code: int | None = None  # the run's exit code, if no restart could help

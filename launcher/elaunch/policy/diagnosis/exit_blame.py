@@ -1,46 +1,59 @@
-"""Who is to blame for an attempt's end. Asked only once all of its ranks are dead or lost."""
+"""Classifies the ranks' exits and exceptions, and finds the culprit of a failed attempt.
+
+A victim is a rank that failed only because a peer was gone. `diagnose` is called only when all
+ranks are dead or lost, because a victim often reports before its culprit does.
+"""
 
 import re
 import signal
 from dataclasses import dataclass, replace
+from typing import assert_never
 
-from elaunch.policy.attempt import Attempt, gives_signals, step_of
-from elaunch.policy.diagnosis import startup_errors
+from elaunch.policy import states
+from elaunch.policy.attempt import Attempt, reports_progress, step_of
 from elaunch.policy.diagnosis.diagnosis import UNDECIDED, Diagnosis, last_logged
 from elaunch.protocol.diagnostics import HOST_OOM, Cause, LogMatch, matching
 from elaunch.protocol.events import SAVING, IncidentKind, NonFiniteState, Stage, WorkerExited
-from elaunch.protocol.exit_codes import describe_exit
+from elaunch.protocol.exit_codes import BAD_INPUT, GAVE_UP, describe_exit
 from elaunch.protocol.text import format_ranks
 
-# How gloo, NCCL, torch's store and JAX's coordinator say that somebody else is gone.
+# The errors with which gloo, NCCL, torch's store and JAX's coordinator report a dead peer.
 _PEER_IS_GONE = re.compile(
     r"(gloo|pair\.cc|nccl|c10d|Dist\w+Error).*"
     r"(Connection (closed|reset) by|Broken pipe|remote process exited|got 0 bytes)"
     r"|JAX distributed service detected fatal errors|another task died",
     re.IGNORECASE | re.DOTALL,
 )
-# How they say that a wait for somebody else has reached its timeout.
+# The errors with which they report that a wait for a peer has timed out.
 _WAIT_TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms for|Watchdog caught collective operation timeout"
     r"|NCCL operation timed out|Operation timed out after|wait timeout after \d+ms"
     r"|failed to pass monitoredBarrier|DEADLINE_EXCEEDED.*(GetKeyValue|Barrier)"
 )
-_KILLED_CHILD = "killed by signal: Killed"  # a DataLoader's words
+_KILLED_CHILD = "killed by signal: Killed"  # from a DataLoader's error
+# The errors of a script that cannot start: bad syntax, a missing import or a bad command line.
+_BROKEN_SCRIPT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound)Error\b")
+_USAGE = re.compile(
+    r"^usage:|^Could not override '|^Error parsing override|^FATAL Flags parsing error",
+    re.IGNORECASE,
+)
+_NO_MODULE = re.compile(r": (No module named \S+$|Error while finding module specification)")
+_REFUSED = "refused its command line"
 _SIGNAL_ADVICE = (
     "A signal with no message came from outside, or from native code: set PYTHONFAULTHANDLER=1 to "
     "see where."
 )
-_TELLING_LINES, _EXCERPT_LINES = 12, 8
+_LAST_LINES, _EXCERPT_LINES = 12, 8
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _FailedRank:
     rank: int
     time: float
 
 
-def left_early(exited: WorkerExited) -> bool:
-    """Whether a rank's own exit is a failure. Code 0 is one too, in the middle of its loop."""
+def exit_is_failure(exited: WorkerExited) -> bool:
+    """An exit with code 0 is also a failure if the rank was in the middle of its loop."""
     if exited.by_us:
         return False
     crashed = exited.code != 0 and not crashed_after_success(exited)
@@ -48,43 +61,41 @@ def left_early(exited: WorkerExited) -> bool:
 
 
 def is_victim(attempt: Attempt, rank: int) -> bool:
-    """Whether all that a failed rank has to say is that a peer is gone."""
+    """Whether a failed rank's only error is that a peer is gone."""
     if attempt.world_size == 1:
         return False
-    if raised := attempt.raised.get(rank):
+    if raised := attempt.workers.exceptions.get(rank):
         return bool(_PEER_IS_GONE.search(raised.summary))
-    exited = attempt.exits.get(rank)
-    if exited is None or (exited.code in (0, -signal.SIGKILL) and rank not in attempt.leaving):
+    exited = attempt.workers.exits.get(rank)
+    if exited is None or (
+        exited.code in (0, -signal.SIGKILL) and rank not in attempt.workers.exit_calls
+    ):
         return False
-    return any(map(_PEER_IS_GONE.search, exited.last_lines[-_TELLING_LINES:]))
+    return any(map(_PEER_IS_GONE.search, exited.last_lines[-_LAST_LINES:]))
 
 
-def timeout_of(attempt: Attempt, rank: int) -> str | None:
-    """The line in which a rank says that its wait timed out, if no other rank has failed."""
+def timeout_line(attempt: Attempt, rank: int) -> str | None:
+    """Returns the line that says that this rank's wait timed out, if no other rank has failed."""
     if [failure.rank for failure in _failures(attempt)] != [rank]:
         return None
-    if raised := attempt.raised.get(rank):
+    if raised := attempt.workers.exceptions.get(rank):
         lines = [raised.summary]
     else:
-        exited = attempt.exits.get(rank)
+        exited = attempt.workers.exits.get(rank)
         if exited is None or exited.code in (0, -signal.SIGKILL):
             return None
         # NCCL's watchdog prints a long C++ stack between its message and the abort.
         lines = [
-            *exited.last_lines[-_TELLING_LINES:],
-            *(log_match.line for log_match in exited.log_matches),
+            *exited.last_lines[-_LAST_LINES:],
+            *(match.line for match in exited.log_matches),
         ]
     return next(filter(_WAIT_TIMED_OUT.search, lines), None)
 
 
 def has_logged_timeout(attempt: Attempt) -> bool:
     return any(
-        _WAIT_TIMED_OUT.search(log_match.line) for log_match in attempt.log_matches(passed_too=True)
+        _WAIT_TIMED_OUT.search(match.line) for match in attempt.workers.log_matches(passed_too=True)
     )
-
-
-def has_failure(attempt: Attempt) -> bool:
-    return bool(_failures(attempt))
 
 
 def only_victims(attempt: Attempt) -> bool:
@@ -97,75 +108,118 @@ def crashed_after_success(exited: WorkerExited) -> bool:
     return exited.status.done and exited.code in (-signal.SIGABRT, -signal.SIGSEGV)
 
 
-def judge(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis | None:
-    """None if nothing went wrong."""
-    case = _case(attempt, causes)
-    if case is None:
+def startup_error(attempt: Attempt, rank: int) -> str | None:
+    """Says why the script cannot start. A restart may fix any other failure, such as exit 1."""
+    exited, raised = attempt.workers.exits.get(rank), attempt.workers.exceptions.get(rank)
+    # After the script has started once, even a missing import may be a transient disk error.
+    if not attempt.is_first or exited is None or exited.status.stepping or exited.status.step:
         return None
-    case = startup_errors.of_every_rank(attempt, case)
-    if not case.suspects and _was_saving(attempt, case.culprits):
-        details = (*case.details, "it happened in a save, before that step had begun")
-        return replace(case, details=details, in_step=False)
-    return case
+    if raised:
+        broken = _BROKEN_SCRIPT.match(raised.summary)
+        return f"failed with {broken[0]}" if broken else None
+    if exited.code == 1 and any(map(_NO_MODULE.search, exited.last_lines[-1:])):
+        return "was not found"
+    usage = exited.code > 0 and any(map(_USAGE.search, exited.last_lines))
+    return _REFUSED if usage else None
+
+
+def diagnose(
+    attempt: Attempt, failure: states.AttemptFailure, causes: tuple[Cause, ...]
+) -> Diagnosis:
+    match failure:
+        case states.NodesLost():
+            diagnosis = _nodes_lost(attempt, failure)
+        case states.RanksHung():
+            diagnosis = failure.diagnosis
+        case states.TurnedNonFinite():
+            diagnosis = _non_finite(failure.report)
+        case states.RankFailed():
+            diagnosis = _first_failure(attempt, causes)
+        case _:
+            assert_never(failure)
+    diagnosis = _as_startup_error(attempt, diagnosis)
+    if not diagnosis.suspects and _was_saving(attempt, diagnosis.culprits):
+        details = (*diagnosis.details, "it happened in a save, before that step had begun")
+        return replace(diagnosis, details=details, in_step=False)
+    return diagnosis
+
+
+def _as_startup_error(attempt: Attempt, diagnosis: Diagnosis) -> Diagnosis:
+    """If every rank had the same start-up error, no restart can help."""
+    shared = startup_error(attempt, 0) if diagnosis.kind == "crash" else None
+    if not shared or any(
+        startup_error(attempt, rank) != shared for rank in range(attempt.world_size)
+    ):
+        return diagnosis
+    return replace(
+        diagnosis,
+        culprits=list(range(attempt.world_size)),
+        summary=f"on every rank the script {shared} as it started",
+        details=(),
+        exit_code=BAD_INPUT if shared == _REFUSED else GAVE_UP,
+    )
 
 
 def _was_saving(attempt: Attempt, culprits: list[int]) -> bool:
-    saving = {rank for at, ranks in attempt.positions() if at.phase == SAVING for rank in ranks}
-    saving |= {rank for rank, raised in attempt.raised.items() if raised.in_save}
+    saving = {
+        rank for at, ranks in attempt.workers.statuses() if at.phase == SAVING for rank in ranks
+    }
+    saving |= {rank for rank, raised in attempt.workers.exceptions.items() if raised.in_save}
     return saving.issuperset(culprits or range(attempt.world_size))
 
 
-def _case(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis | None:
-    # A lost node outranks the connection errors that it caused.
-    if attempt.lost:
-        ranks = sorted(rank for node in attempt.lost for rank in attempt.ranks_of(node))
-        summary = f"lost {attempt.where(attempt.lost)}, with {format_ranks(ranks)}"
-        reasons = tuple(dict.fromkeys(attempt.lost.values()))
-        excerpt = tuple(reasons[0].splitlines()[:_EXCERPT_LINES])
-        step = attempt.running_step([])
-        return Diagnosis("node-lost", ranks, step, summary, excerpt=excerpt, evidence=reasons)
-    if attempt.stall:
-        return attempt.stall
-    if attempt.poisoned:
-        return _non_finite(attempt.poisoned)
+def _nodes_lost(attempt: Attempt, lost: states.NodesLost) -> Diagnosis:
+    ranks = sorted(rank for node in lost.reasons for rank in attempt.ranks_of(node))
+    summary = f"lost {attempt.describe_nodes(lost.reasons)}, with {format_ranks(ranks)}"
+    reasons = tuple(dict.fromkeys(lost.reasons.values()))
+    excerpt = tuple(reasons[0].splitlines()[:_EXCERPT_LINES])
+    step = attempt.workers.running_step([])
+    return Diagnosis("node-lost", ranks, step, summary, excerpt=excerpt, evidence=reasons)
+
+
+def _first_failure(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis:
+    """Blames the first rank to fail that is not a victim."""
     failures = _failures(attempt)
-    if not failures:
-        return None
-    # The first to fail, but a victim can be quicker to report than its culprit is to die.
     failures.sort(key=lambda each: (each.time, each.rank))
     first = next((each for each in failures if not is_victim(attempt, each.rank)), failures[0])
-    case, victim = _failure(attempt, first.rank, causes), is_victim(attempt, first.rank)
-    secondary = victim or (case.causes and all(cause.secondary for cause in case.causes))
+    diagnosis, victim = _diagnose_rank(attempt, first.rank, causes), is_victim(attempt, first.rank)
+    secondary = victim or (diagnosis.causes and all(cause.secondary for cause in diagnosis.causes))
     if secondary and (earlier := _device_error_before(attempt, first, causes)):
         return earlier
     if victim:
-        return _desertion(attempt, case) or replace(
-            case,
+        return _silent_exit(attempt, diagnosis) or replace(
+            diagnosis,
             culprits=[],
-            summary=f"{attempt.who([first.rank])} lost a peer, and no rank showed why",
+            summary=f"{attempt.describe_ranks([first.rank])} lost a peer, and no rank showed why",
             details=(UNDECIDED,),
         )
-    return case
+    return diagnosis
 
 
-def _failures(attempt: Attempt) -> list[_Failure]:
-    times = {rank: exited.time for rank, exited in attempt.exits.items() if left_early(exited)}
-    times |= {rank: leaving.time for rank, (leaving, _) in attempt.leaving.items()}
-    times |= {rank: raised.time for rank, raised in attempt.raised.items()}
-    return [_Failure(rank, time) for rank, time in times.items()]
+def _failures(attempt: Attempt) -> list[_FailedRank]:
+    times = {
+        rank: exited.time
+        for rank, exited in attempt.workers.exits.items()
+        if exit_is_failure(exited)
+    }
+    times |= {rank: call.time for rank, (call, _) in attempt.workers.exit_calls.items()}
+    times |= {rank: raised.time for rank, raised in attempt.workers.exceptions.items()}
+    return [_FailedRank(rank, time) for rank, time in times.items()]
 
 
-def _failure(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Diagnosis:
-    who, exited, raised = attempt.who([rank]), attempt.exits.get(rank), attempt.raised.get(rank)
+def _diagnose_rank(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Diagnosis:
+    who, exited, raised = (
+        attempt.describe_ranks([rank]),
+        attempt.workers.exits.get(rank),
+        attempt.workers.exceptions.get(rank),
+    )
     ending = f"{who} {describe_exit(exited.code)}" if exited and not exited.by_us else ""
-    log_matches = _telling_log_matches(exited, causes, fatal_only=raised is not None)
-    news = [
-        log_match.line
-        for log_match in log_matches
-        if not (raised and log_match.line[-40:] in raised.summary)
+    log_matches = _relevant_log_matches(exited, causes, fatal_only=raised is not None)
+    new_lines = [
+        match.line for match in log_matches if not (raised and match.line[-40:] in raised.summary)
     ]
-    details = [f"rank {rank} logged: {line}" for line in dict.fromkeys(news)]
-    named = {log_match.cause for log_match in log_matches}
+    details = [f"rank {rank} logged: {line}" for line in dict.fromkeys(new_lines)]
+    named = {match.cause for match in log_matches}
     kind: IncidentKind = "crash"
     if raised:
         kind, signature = raised.kind, re.sub(r"0x[0-9a-f]+|\d+", "", raised.summary)
@@ -173,18 +227,20 @@ def _failure(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Diagnosi
         lines = raised.traceback.splitlines()
         named |= {cause.name for cause in matching(causes, raised.summary)}
     else:
-        code = attempt.leaving[rank][0].code if rank in attempt.leaving else None
+        code = (
+            attempt.workers.exit_calls[rank][0].code if rank in attempt.workers.exit_calls else None
+        )
         summary = ending or f"{who} called sys.exit({code})"
         lines, signature = exited.last_lines if exited else [], summary.removeprefix(who)
         if exited and exited.code == 0:
             kind, summary = "silent-exit", f"{summary} in the middle of its loop"
         if not log_matches:
             details += last_logged(rank, lines)
-    if exited and exited.by_us and attempt.overstayed:
+    if exited and exited.by_us and attempt.lifecycle.killed_at_deadline:
         details.append("its process did not end by itself, and was killed")
     if _was_oom_killed(attempt, rank):
         named.add(HOST_OOM)
-        details.insert(0, "the kernel's OOM killer struck on its node")
+        details.insert(0, "the kernel's OOM killer ran on its node")
     known = tuple(cause for cause in causes if cause.name in named)
     if kind == "crash":
         kind = next((cause.kind for cause in known if cause.kind != "crash"), kind)
@@ -204,72 +260,79 @@ def _failure(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Diagnosi
     )
 
 
-def _telling_log_matches(
+def _relevant_log_matches(
     exited: WorkerExited | None, causes: tuple[Cause, ...], fatal_only: bool
 ) -> list[LogMatch]:
-    """After an exception, its own message says more than what was logged on the way."""
+    """After an exception only fatal matches count, because its own message says more."""
     if exited is None:
         return []
     fatal = {cause.name for cause in causes if cause.fatal}
-    # With no sign of progress a clue never goes stale, so there it must be among the last lines.
-    last = "\n".join(exited.last_lines[-_TELLING_LINES:])
+    # Without visible progress a match never expires, so it must then be among the last lines.
+    last = "\n".join(exited.last_lines[-_LAST_LINES:])
     return [
-        log_match
-        for log_match in exited.log_matches
-        if not log_match.passed
-        and (gives_signals(exited.status) or log_match.line in last)
-        and not (fatal_only and (log_match.doubted or log_match.cause not in fatal))
+        match
+        for match in exited.log_matches
+        if not match.passed
+        and (reports_progress(exited.status) or match.line in last)
+        and not (fatal_only and (match.doubted or match.cause not in fatal))
     ]
 
 
 def _was_oom_killed(attempt: Attempt, rank: int) -> bool:
-    survey, exited = attempt.surveys.get(attempt.node_of(rank)), attempt.exits.get(rank)
-    raised = attempt.raised.get(rank)
+    node, exited = (
+        attempt.workers.node_diagnostics.get(attempt.node_of(rank)),
+        attempt.workers.exits.get(rank),
+    )
+    raised = attempt.workers.exceptions.get(rank)
     killed = exited is not None and exited.code == -signal.SIGKILL and not exited.by_us
     return bool(
-        survey and survey.oom_kills and (killed or (raised and _KILLED_CHILD in raised.summary))
+        node and node.oom_kills and (killed or (raised and _KILLED_CHILD in raised.summary))
     )
 
 
 def _device_error_before(
-    attempt: Attempt, first: _Failure, causes: tuple[Cause, ...]
+    attempt: Attempt, first: _FailedRank, causes: tuple[Cause, ...]
 ) -> Diagnosis | None:
     fatal = {cause.name: cause for cause in causes if cause.fatal}
-    for log_match in attempt.log_matches(passed_too=not is_victim(attempt, first.rank)):
-        if log_match.cause in fatal and not log_match.doubted and log_match.time <= first.time:
-            cause, exited = fatal[log_match.cause], attempt.exits.get(log_match.rank)
+    for match in attempt.workers.log_matches(passed_too=not is_victim(attempt, first.rank)):
+        if match.cause in fatal and not match.doubted and match.time <= first.time:
+            cause, exited = fatal[match.cause], attempt.workers.exits.get(match.rank)
             return Diagnosis(
                 cause.kind,
-                [log_match.rank],
-                attempt.running_step([log_match.rank]),
-                f"{attempt.who([log_match.rank])} logged signs of {log_match.cause} first",
+                [match.rank],
+                attempt.workers.running_step([match.rank]),
+                f"{attempt.describe_ranks([match.rank])} logged signs of {match.cause} first",
                 details=(
-                    f"rank {log_match.rank} logged: {log_match.line}",
+                    f"rank {match.rank} logged: {match.line}",
                     f"rank {first.rank} then failed",
                 ),
                 evidence=("\n".join(exited.last_lines),) if exited else (),
                 causes=(cause,),
                 log=exited.log if exited else None,
-                signature=log_match.cause,
+                signature=match.cause,
             )
     return None
 
 
-def _desertion(attempt: Attempt, victims: Diagnosis) -> Diagnosis | None:
-    """Of the ranks that ended as if all were well, the one that got least far."""
-    gone = [attempt.exits[rank] for rank in attempt.quitters() if rank in attempt.exits]
+def _silent_exit(attempt: Attempt, victims: Diagnosis) -> Diagnosis | None:
+    """Among the ranks that ended without an error, blames the one that got least far."""
+    gone = [
+        attempt.workers.exits[rank]
+        for rank in attempt.workers.ended_cleanly()
+        if rank in attempt.workers.exits
+    ]
     gone = [exited for exited in gone if exited.rank not in victims.culprits]
     if not gone:
         return None
     exited = min(gone, key=lambda each: (each.status.done, each.collectives, each.time))
     rank, lines = exited.rank, exited.last_lines
     how = describe_exit(0) if exited.code == 0 else "ended with no error"
-    details = [f"{format_ranks(victims.culprits)} then failed for want of it"]
+    details = [f"{format_ranks(victims.culprits)} then failed because rank {rank} had exited"]
     return Diagnosis(
         "silent-exit",
         [rank],
-        attempt.running_step([rank]),
-        f"{attempt.who([rank])} {how} while others needed it",
+        attempt.workers.running_step([rank]),
+        f"{attempt.describe_ranks([rank])} {how} while others needed it",
         details=(*details, *last_logged(rank, lines)),
         excerpt=tuple(lines[-_EXCERPT_LINES:]),
         evidence=("\n".join(lines), victims.summary),
@@ -277,15 +340,15 @@ def _desertion(attempt: Attempt, victims: Diagnosis) -> Diagnosis | None:
     )
 
 
-def _non_finite(poisoned: NonFiniteState) -> Diagnosis:
-    undecided = () if poisoned.culprits else (UNDECIDED,)
+def _non_finite(report: NonFiniteState) -> Diagnosis:
+    undecided = () if report.culprits else (UNDECIDED,)
     return Diagnosis(
         "non-finite",
-        poisoned.culprits,
-        poisoned.step,
-        poisoned.summary,
+        report.culprits,
+        report.step,
+        report.summary,
         details=("it was not stored", *undecided),
-        suspects=poisoned.suspects,
-        probes=poisoned.probes,
-        in_step=poisoned.suspects[0] == poisoned.suspects[1],
+        suspects=report.suspects,
+        probes=report.probes,
+        in_step=report.suspects[0] == report.suspects[1],
     )

@@ -1,4 +1,4 @@
-"""From an inspection of a stalled attempt to its culprits: who waits, for whom, and who differs."""
+"""Finds the culprits of a stall from an inspection: which ranks wait, and for which others."""
 
 import re
 from collections.abc import Iterable
@@ -11,11 +11,11 @@ from elaunch.policy.diagnosis.rank_differences import minority
 from elaunch.protocol.diagnostics import XLA_WAITING, Collective, FrameTag, RankInspection
 from elaunch.protocol.events import RESTORING, SAVING, RankStatus, Stage
 
-Findings: TypeAlias = dict[int, RankInspection]  # by rank
+Inspections: TypeAlias = dict[int, RankInspection]  # by rank
 
 _TORCH_GROUPS, _JAX_GROUP = "torch/distributed/distributed_c10d.py", "jax/_src/distributed.py"
-_BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # and not in the flight recorder
-# These return at once, unless NCCL has yet to make or connect a communicator.
+_BLOCKING = re.compile(r"barrier|_new_process_group_helper")  # The flight recorder misses these.
+# These calls return at once, unless NCCL has yet to make or connect a communicator.
 _LAUNCH = re.compile(r"(?!.*object)(i?send|i?recv|broadcast|(all_|reduce|gather|scatter)\w*)")
 _RENDEZVOUS = Collective("the rendezvous", "", 0)
 _XLA_SET_UP = Collective("XLA's set-up of a collective", "", 0)
@@ -26,47 +26,52 @@ _GPU_BEHIND = "its GPU has not started its collective, so an earlier kernel has 
 class HangBlame:
     culprits: list[int]  # empty if the evidence does not decide
     waits: dict[int, Collective]  # by rank
-    awaited: bool = False  # the culprits are those for whom the others wait
-    gone: bool = False  # they are, and their scripts have ended
-    reason: str = ""  # for a culprit that was found in some other way
+    awaited: bool = False  # The other ranks are waiting for the culprits.
+    gone: bool = False  # The culprits are awaited, and their scripts have ended.
+    reason: str = ""  # why a culprit that is not awaited was chosen
 
 
-def blame(attempt: Attempt, inspections: Findings) -> HangBlame:
-    live = attempt.live_by_rank()
-    impaired = [rank for rank in live if _state(inspections.get(rank))]
+def blame(attempt: Attempt, inspections: Inspections) -> HangBlame:
+    live = attempt.workers.live_by_rank()
+    impaired = [rank for rank in live if _process_state(inspections.get(rank))]
     all_saving = all(at.phase in (SAVING, RESTORING) for at in live.values())
-    all_saving &= not any(each.status.stage is Stage.LEFT_LOOP for each in attempt.exits.values())
+    all_saving &= not any(
+        each.status.stage is Stage.LEFT_LOOP for each in attempt.workers.exits.values()
+    )
     waits = {
         rank: wait
         for rank, at in live.items()
         if rank not in impaired and (wait := _wait_of(at, inspections.get(rank), all_saving))
     }
-    for log_match in attempt.log_matches():
-        if (
-            log_match.cause == XLA_WAITING
-            and log_match.rank in live
-            and log_match.rank not in impaired
-        ):
-            waits.setdefault(log_match.rank, _XLA_SET_UP)
+    for match in attempt.workers.log_matches():
+        if match.cause == XLA_WAITING and match.rank in live and match.rank not in impaired:
+            waits.setdefault(match.rank, _XLA_SET_UP)
     groups = {wait.members for wait in waits.values()}
     everyone: Iterable[int] = range(attempt.world_size)
     needed = {rank for members in groups for rank in members or everyone} - waits.keys()
-    quitters = {
-        r for r in attempt.quitters() if r not in live or _is_through(live[r], inspections.get(r))
+    ended = {
+        r
+        for r in attempt.workers.ended_cleanly()
+        if r not in live or _is_done(live[r], inspections.get(r))
     }
-    if behind := sorted(needed - quitters):
+    if behind := sorted(needed - ended):
         return HangBlame(sorted(set(impaired) & needed) or behind, waits, awaited=True)
     if needed:
         return HangBlame(sorted(needed), waits, awaited=True, gone=True)
-    working = {rank: at for rank, at in live.items() if rank not in quitters}
-    for reason, suspects in _other_grounds(attempt, inspections, working, waits, impaired):
+    working = {rank: at for rank, at in live.items() if rank not in ended}
+    for reason, suspects in _fallback_suspects(attempt, inspections, working, waits, impaired):
         if suspects and (len(suspects) < attempt.world_size or attempt.world_size == 1):
             return HangBlame(sorted(suspects), waits, reason=reason)
     return HangBlame([], waits)
 
 
-def mismatch(waits: dict[int, Collective]) -> tuple[list[int], dict[Collective, list[int]]] | None:
-    """Ranks in different operations at one place in a group: the culprits, and who is where."""
+def find_desync(
+    waits: dict[int, Collective],
+) -> tuple[list[int], dict[Collective, list[int]]] | None:
+    """Finds ranks that are in different operations at the same position in one group.
+
+    Returns the culprits, and the ranks in each operation.
+    """
     places: dict[tuple[str, int], dict[tuple[str, str], list[int]]] = {}
     for rank, wait in waits.items():
         if wait.group:
@@ -82,21 +87,21 @@ def mismatch(waits: dict[int, Collective]) -> tuple[list[int], dict[Collective, 
     return None
 
 
-def left_too_soon(attempt: Attempt, inspections: Findings, found: HangBlame) -> bool:
-    """A rank that is gone may have done its part of a long collective. Its count tells."""
+def exited_too_early(attempt: Attempt, inspections: Inspections, found: HangBlame) -> bool:
+    """A rank that has ended may have done its part of a long collective. Its count shows that."""
     counts = {rank: inspection.collectives for rank, inspection in inspections.items()}
-    counts |= {rank: exited.collectives for rank, exited in attempt.exits.items()}
+    counts |= {rank: exited.collectives for rank, exited in attempt.workers.exits.items()}
     most = max((max(counts.get(r, 0), wait.number) for r, wait in found.waits.items()), default=0)
     unjoined = _RENDEZVOUS in found.waits.values()
     behind = any(counts.get(rank, 0) < most for rank in found.culprits)
     return found.gone and (unjoined or behind or _left_before_save(attempt))
 
 
-def may_wait_unseen(attempt: Attempt, inspections: Findings) -> list[int]:
-    """The ranks that may be in a collective of which their probe can say nothing."""
+def may_wait_unseen(attempt: Attempt, inspections: Inspections) -> list[int]:
+    """Returns the ranks that may be in a collective that their probe cannot see."""
     return [
         rank
-        for rank, at in attempt.live_by_rank().items()
+        for rank, at in attempt.workers.live_by_rank().items()
         if (inspection := inspections.get(rank))
         and not inspection.waits_in
         and (at.blind or inspection.unresponsive or _launch_of(inspection))
@@ -104,19 +109,19 @@ def may_wait_unseen(attempt: Attempt, inspections: Findings) -> list[int]:
 
 
 def _left_before_save(attempt: Attempt) -> bool:
-    positions = [at for at, _ in attempt.positions()]
-    saved = max((at.step for at in positions if at.phase == SAVING), default=0)
-    return any(at.stage is Stage.LEFT_LOOP and at.step < saved for at in positions)
+    statuses = [at for at, _ in attempt.workers.statuses()]
+    saved = max((at.step for at in statuses if at.phase == SAVING), default=0)
+    return any(at.stage is Stage.LEFT_LOOP and at.step < saved for at in statuses)
 
 
-def _other_grounds(
+def _fallback_suspects(
     attempt: Attempt,
-    inspections: Findings,
+    inspections: Inspections,
     working: dict[int, RankStatus],
     waits: dict[int, Collective],
     impaired: list[int],
 ) -> Iterable[tuple[str, list[int]]]:
-    """With nobody waiting or everybody, from the strongest to the weakest."""
+    """Yields reasons and suspects, the strongest first, for when no rank or every rank waits."""
     yield "", impaired
     if not all(wait.queued for wait in waits.values()):
         yield _GPU_BEHIND, [rank for rank, wait in waits.items() if wait.queued]
@@ -125,9 +130,13 @@ def _other_grounds(
         yield "it is in an earlier collective", _lowest({r: w.number for r, w in waits.items()})
     yield "it is at an earlier step", _lowest({rank: at.step for rank, at in working.items()})
     yield "", list(working) if not waits else []
-    errors = [c for c in attempt.log_matches() if not c.doubted and c.cause != XLA_WAITING]
-    yield "it logged an error", sorted({log_match.rank for log_match in errors})
-    yield "it compiled another program", attempt.differences.odd_programs()
+    errors = [
+        match
+        for match in attempt.workers.log_matches()
+        if not match.doubted and match.cause != XLA_WAITING
+    ]
+    yield "it logged an error", sorted({match.rank for match in errors})
+    yield "it compiled another program", attempt.workers.differences.odd_programs()
     places: dict[str, list[int]] = {}
     for rank in working:
         places.setdefault(stacks.place_of(inspections.get(rank)), []).append(rank)
@@ -135,8 +144,8 @@ def _other_grounds(
     yield "", list(working)
 
 
-def _is_through(at: RankStatus, inspection: RankInspection | None) -> bool:
-    """A script that has ended may still be at work in an exit handler. JAX's own only waits."""
+def _is_done(at: RankStatus, inspection: RankInspection | None) -> bool:
+    """A script that has ended may still work in an exit handler, but JAX's handler only waits."""
     return at.done or any(
         frame.file.endswith(_JAX_GROUP) for frame in stacks.main_frames(inspection)
     )
@@ -147,7 +156,7 @@ def _lowest(values: dict[int, int]) -> list[int]:
     return [rank for rank, value in values.items() if value == low < high]
 
 
-def _state(inspection: RankInspection | None) -> str:
+def _process_state(inspection: RankInspection | None) -> str:
     return inspection.processes[0].state if inspection and inspection.processes else ""
 
 

@@ -1,19 +1,20 @@
-"""Suspect early, kill on evidence. A false kill is worse than a slow one.
+"""Decides when to inspect a stalled attempt, when to warn, and when to kill it.
 
-- An attempt that stands still for several of its usual pauses is inspected, and then again at
-  growing intervals. That alone earns a warning at most.
-- It is killed on proof: a rank stays stopped, ranks are in different collectives, a rank that the
-  others wait for has ended, or a rank logged a fatal error and did nothing since.
+A false kill is worse than a slow one, so the detector suspects early and kills only on evidence:
+
+- An attempt that stalls for several times its usual gap between signs of progress is inspected,
+  and then again at growing intervals. A stall alone causes at most a warning.
+- The attempt is killed on proof: a rank stays stopped, ranks are in different collectives, a rank
+  that the others wait for has ended, or a rank logged a fatal error and has done nothing since.
 - Otherwise it is killed at its deadline, or when the framework's own timeout would have ended it.
-- Nothing is killed without a fresh inspection, and an inspection counts only if the attempt did not
-  move while it ran.
-- If a rank's own timeout ends the standstill first, the last inspection still names the culprit.
+- Every kill needs a fresh inspection, during which the attempt made no progress.
+- If a rank's own timeout ends the stall first, the last inspection still names the culprit.
 """
 
 import collections
 from dataclasses import dataclass, field
 
-from elaunch.policy.attempt import Attempt, gives_signals
+from elaunch.policy.attempt import Attempt, reports_progress
 from elaunch.policy.diagnosis import deadlines, exit_blame, hang_blame
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
@@ -25,32 +26,34 @@ from elaunch.protocol.text import format_duration
 
 SUSPECT_AFTER = 10.0
 FROZEN_AFTER = 10.0
-_USUAL_PAUSES, _PAUSES_KEPT = 3, 40
-_LONGEST_BETWEEN_LOOKS = 300.0
-_FAILING = 2.0  # a collective that fails looks like progress for a moment
+_GAP_FACTOR, _GAPS_KEPT = 3, 40
+_MAX_INSPECTION_INTERVAL = 300.0
+_FALSE_PROGRESS = 2.0  # A collective that fails looks like progress for up to this long.
 
 
 @dataclass(frozen=True)
 class HangDecision:
     kill: Diagnosis | None = None
     warning: Diagnosis | None = None
-    overview: str | None = None  # if stacks were wanted
+    overview: str | None = None  # all stacks, if the user asked for them
 
 
 @dataclass
-class _Inquiry:
+class _InspectionRound:
+    """An inspection that not all nodes have answered yet."""
+
     waiting: set[int]  # nodes
-    active: float  # the attempt's, when it began
+    last_activity: float  # the attempt's last activity when the round began
     triggers: set[str]
-    wanted: bool
-    inspections: hang_blame.Findings = field(default_factory=dict)
+    requested: bool  # The user asked for its stacks.
+    inspections: hang_blame.Inspections = field(default_factory=dict)
 
 
 @dataclass
-class _Standstill:
-    """One in which ranks were found waiting for a culprit."""
+class _BlamedStall:
+    """A stall in which an inspection found ranks waiting for a culprit."""
 
-    stall: HangReport
+    report: HangReport
     began: float
     ended: float | None = None
 
@@ -61,129 +64,142 @@ class HangDetector:
     ) -> None:
         self._attempt, self._timeouts = attempt, timeouts
         self._causes = {cause.name: cause for cause in causes}
-        self._pauses: collections.deque[float] = collections.deque(maxlen=_PAUSES_KEPT)
+        self._gaps: collections.deque[float] = collections.deque(maxlen=_GAPS_KEPT)
         self._stopped_since: dict[int, float] = {}
         self._log_matches_since: dict[LogMatch, float] = {}
         self._rounds = 0
-        self._inquiry: _Inquiry | None = None
-        self._wanted: bool | None = None  # with native frames or without
-        self._blamed: _Standstill | None = None
-        # Of the current standstill:
-        self._active = attempt.active
+        self._pending: _InspectionRound | None = None
+        self._requested_native: bool | None = None  # None unless the user has asked for stacks
+        self._blamed: _BlamedStall | None = None
+        # The current stall:
+        self._last_activity = attempt.clock.last_activity
         self._stepping = False
-        self._next_look = 0.0
+        self._next_inspection = 0.0
         self._may_wait_since: dict[int, float] | None = None  # by rank; None before any inspection
         self._handled: set[str] = set()
         self._warned: dict[tuple[str, tuple[int, ...]], float] = {}
 
     @property
-    def usual_pause(self) -> float:
-        return max(self._pauses, default=0.0)
+    def usual_gap(self) -> float:
+        return max(self._gaps, default=0.0)
 
-    def want_stacks(self, native: bool) -> None:
-        self._wanted = native or bool(self._wanted)
+    def request_stacks(self, native: bool) -> None:
+        self._requested_native = native or bool(self._requested_native)
 
-    def drop_inquiry(self) -> None:
-        """A node that it waits for is gone."""
-        if self._inquiry and self._inquiry.wanted:
-            self.want_stacks(native=False)
-        self._inquiry = None
+    def cancel_inspection(self) -> None:
+        """Abandons the current round, because a node that must answer it has left."""
+        if self._pending and self._pending.requested:
+            self.request_stacks(native=False)
+        self._pending = None
 
     def explain_timeout(self, rank: int, line: str, clock: float) -> Diagnosis | None:
-        """The hang that made this rank's wait time out, if an inspection has seen it."""
-        self._follow(clock)
+        """Returns the hang that made this rank's wait time out, if an inspection has seen it."""
+        self._update(clock)
         if self._blamed is None:
             return None
         idle = (self._blamed.ended or clock) - self._blamed.began
-        return self._blamed.stall.timed_out(idle, rank, line)
+        return self._blamed.report.timed_out(idle, rank, line)
 
     def tick(self, clock: float) -> Inspect | None:
-        self._follow(clock)
-        if self._inquiry:
+        self._update(clock)
+        if self._pending:
             return None
         triggers = self._triggers(clock) - self._handled
-        idle = clock - self._active
-        if idle >= max(self._patience(), self._next_look) and self._has_signals():
-            self._next_look = idle + min(idle, _LONGEST_BETWEEN_LOOKS)
-        elif not triggers and self._wanted is None:
+        idle = clock - self._last_activity
+        if (
+            idle >= max(self._suspect_after(), self._next_inspection)
+            and self._progress_is_visible()
+        ):
+            self._next_inspection = idle + min(idle, _MAX_INSPECTION_INTERVAL)
+        elif not triggers and self._requested_native is None:
             return None
-        native, self._wanted = self._wanted, None
-        self._inquiry = _Inquiry(
-            set(self._attempt.agreement.nodes), self._active, triggers, wanted=native is not None
+        native, self._requested_native = self._requested_native, None
+        self._pending = _InspectionRound(
+            set(self._attempt.agreement.nodes),
+            self._last_activity,
+            triggers,
+            requested=native is not None,
         )
         self._rounds += 1
         return Inspect(self._attempt.number, self._rounds, bool(native))
 
-    def hear(self, inspected: InspectionReport, clock: float) -> HangDecision:
-        inquiry = self._inquiry
-        if inquiry is None or inspected.round != self._rounds:
+    def on_inspection(self, answer: InspectionReport, clock: float) -> HangDecision:
+        pending = self._pending
+        if pending is None or answer.round != self._rounds:
             return HangDecision()
-        inquiry.waiting.discard(inspected.node)
-        inquiry.inspections |= {inspection.rank: inspection for inspection in inspected.inspections}
-        if inquiry.waiting:
+        pending.waiting.discard(answer.node)
+        pending.inspections |= {inspection.rank: inspection for inspection in answer.inspections}
+        if pending.waiting:
             return HangDecision()
-        self._inquiry = None
-        self._follow(clock)
-        self._handled |= inquiry.triggers
-        found = hang_blame.blame(self._attempt, inquiry.inspections)
-        stall = HangReport(self._attempt, inquiry.inspections, found, self._causes)
-        overview = stall.overview() if inquiry.wanted else None
-        idle = clock - self._active if inquiry.active == self._active else 0.0
+        self._pending = None
+        self._update(clock)
+        self._handled |= pending.triggers
+        found = hang_blame.blame(self._attempt, pending.inspections)
+        report = HangReport(self._attempt, pending.inspections, found, self._causes)
+        overview = report.overview() if pending.requested else None
+        idle = clock - self._last_activity if pending.last_activity == self._last_activity else 0.0
         if idle:
-            self._note_unseen_waits(inquiry.inspections, clock)
+            self._note_unseen_waits(pending.inspections, clock)
         # NCCL aborts some time after its timeout, and meanwhile that rank seems not to wait.
         if idle and not exit_blame.has_logged_timeout(self._attempt):
-            is_blamed = found.culprits and found.waits and not stall.at_rendezvous
-            self._blamed = _Standstill(stall, self._active) if is_blamed else None
-        if idle >= self._patience() and (proven := self._proof(stall)):
+            is_blamed = found.culprits and found.waits and not report.at_rendezvous
+            self._blamed = _BlamedStall(report, self._last_activity) if is_blamed else None
+        if idle >= self._suspect_after() and (proven := self._proof(report)):
             return HangDecision(proven, overview=overview)
-        if slow := self._slowness(stall, clock, still=idle > 0):
+        if timed_out := self._timeout(report, clock, stalled=idle > 0):
             if self._timeouts.on_expiry == "kill":
-                return HangDecision(slow, overview=overview)
-            return HangDecision(warning=slow if inquiry.triggers else None, overview=overview)
-        return HangDecision(warning=self._suspicion(stall, idle), overview=overview)
+                return HangDecision(timed_out, overview=overview)
+            return HangDecision(warning=timed_out if pending.triggers else None, overview=overview)
+        return HangDecision(warning=self._suspicion(report, idle), overview=overview)
 
-    def _follow(self, clock: float) -> None:
+    def _update(self, clock: float) -> None:
         attempt = self._attempt
-        if attempt.active != self._active:
+        if attempt.clock.last_activity != self._last_activity:
             if self._blamed:
-                self._blamed.ended = self._blamed.ended or attempt.active
-                if attempt.active - self._blamed.ended > _FAILING:
+                self._blamed.ended = self._blamed.ended or attempt.clock.last_activity
+                if attempt.clock.last_activity - self._blamed.ended > _FALSE_PROGRESS:
                     self._blamed = None
             if self._stepping:
-                self._pauses.append(attempt.active - self._active)
-            self._active, self._next_look, self._may_wait_since = attempt.active, 0.0, None
-            self._stepping = any(at.stepping and not at.compiling for at, _ in attempt.live())
-        stopped = (rank for at, ranks in attempt.live() if at.stopped for rank in ranks)
+                self._gaps.append(attempt.clock.last_activity - self._last_activity)
+            self._last_activity, self._next_inspection, self._may_wait_since = (
+                attempt.clock.last_activity,
+                0.0,
+                None,
+            )
+            self._stepping = any(
+                at.stepping and not at.compiling for at, _ in attempt.workers.live()
+            )
+        stopped = (rank for at, ranks in attempt.workers.live() if at.stopped for rank in ranks)
         self._stopped_since = {rank: self._stopped_since.get(rank, clock) for rank in stopped}
         self._log_matches_since = {
-            log_match: self._log_matches_since.get(log_match, clock)
-            for log_match in attempt.log_matches()
+            match: self._log_matches_since.get(match, clock)
+            for match in attempt.workers.log_matches()
         }
         if self._handled:
             self._handled &= self._triggers(clock)
 
-    def _note_unseen_waits(self, inspections: hang_blame.Findings, clock: float) -> None:
-        """Such a wait shows no start, so it counts from when inspections began to find it."""
+    def _note_unseen_waits(self, inspections: hang_blame.Inspections, clock: float) -> None:
+        """A wait that the probe cannot see has no start time, so it counts from its discovery."""
         known = self._may_wait_since
         self._may_wait_since = {
-            rank: self._active if known is None else known.get(rank, clock)
+            rank: self._last_activity if known is None else known.get(rank, clock)
             for rank in hang_blame.may_wait_unseen(self._attempt, inspections)
         }
 
-    def _patience(self) -> float:
-        return max(SUSPECT_AFTER, _USUAL_PAUSES * self.usual_pause)
+    def _suspect_after(self) -> float:
+        return max(SUSPECT_AFTER, _GAP_FACTOR * self.usual_gap)
 
-    def _has_signals(self) -> bool:
-        return any(gives_signals(at) for at, _ in self._attempt.live())
+    def _progress_is_visible(self) -> bool:
+        return any(reports_progress(at) for at, _ in self._attempt.workers.live())
 
     def _triggers(self, clock: float) -> set[str]:
         reasons = {
             "frozen": self._frozen(clock),
             "stuck": self._stuck(clock),
-            "deadline": deadlines.overrun(self._attempt, self._timeouts, clock),
+            "deadline": deadlines.expired(self._attempt, self._timeouts, clock),
             "lifted": any(
-                0 < at.lifted_timeout <= clock - self._active for at, _ in self._attempt.live()
+                0 < at.lifted_timeout <= clock - self._last_activity
+                for at, _ in self._attempt.workers.live()
             ),
         }
         return {name for name, holds in reasons.items() if holds}
@@ -194,85 +210,86 @@ class HangDetector:
         )
 
     def _stuck(self, clock: float) -> list[LogMatch]:
-        """XLA has warned, and no compile or declared phase on any rank explains the wait."""
+        """Returns XLA's warnings of a wait that no compile or declared phase explains."""
         stuck = []
-        for log_match, since in self._log_matches_since.items():
-            waited = clock - max(since, self._active)
-            if (
-                self._causes[log_match.cause].kind == "rendezvous"
-                and waited >= self._timeouts.stuck
-            ):
-                live = self._attempt.live_by_rank()
-                busy = any(
-                    at.compiling or (at.phase and r != log_match.rank) for r, at in live.items()
-                )
-                if log_match.rank in live and gives_signals(live[log_match.rank]) and not busy:
-                    stuck.append(log_match)
+        for match, since in self._log_matches_since.items():
+            waited = clock - max(since, self._last_activity)
+            if self._causes[match.cause].kind == "rendezvous" and waited >= self._timeouts.stuck:
+                live = self._attempt.workers.live_by_rank()
+                busy = any(at.compiling or (at.phase and r != match.rank) for r, at in live.items())
+                if match.rank in live and reports_progress(live[match.rank]) and not busy:
+                    stuck.append(match)
         return stuck
 
     def _warned_of_stuck(self) -> bool:
-        names = {log_match.cause for log_match in self._log_matches_since}
+        names = {match.cause for match in self._log_matches_since}
         return any(name == XLA_WAITING or self._causes[name].kind == "rendezvous" for name in names)
 
-    def _fatal(self, stall: HangReport, doubted_too: bool) -> LogMatch | None:
-        """A rank that only waits for a slow one has not stopped, whatever it logged."""
-        live, found = self._attempt.live_by_rank(), stall.blame
-        for log_match in self._attempt.log_matches(
+    def _fatal(self, report: HangReport, doubted_too: bool) -> LogMatch | None:
+        """Finds a fatal error after which its rank halted. Waiting for a slow rank is no halt."""
+        live, found = self._attempt.workers.live_by_rank(), report.blame
+        for match in self._attempt.workers.log_matches(
             passed_too=doubted_too and self._warned_of_stuck()
         ):
-            at = live.get(log_match.rank)
-            halted = at is not None and gives_signals(at) and not (at.compiling or at.returned)
-            fatal = self._causes[log_match.cause].fatal and (doubted_too or not log_match.doubted)
-            if fatal and halted and (not found.awaited or log_match.rank in found.culprits):
-                return log_match
+            at = live.get(match.rank)
+            halted = at is not None and reports_progress(at) and not (at.compiling or at.returned)
+            fatal = self._causes[match.cause].fatal and (doubted_too or not match.doubted)
+            if fatal and halted and (not found.awaited or match.rank in found.culprits):
+                return match
         return None
 
-    def _proof(self, stall: HangReport, late: bool = False) -> Diagnosis | None:
-        """Once the attempt is `late`, and to be killed anyway, less than proof names the cause."""
-        if log_match := self._fatal(stall, doubted_too=late):
-            return stall.logged(log_match, "then stopped")
-        if found := hang_blame.mismatch(stall.blame.waits):
-            return stall.desync(*found)
-        if hang_blame.left_too_soon(self._attempt, stall.inspections, stall.blame) or (
-            late and stall.blame.gone
+    def _proof(self, report: HangReport, late: bool = False) -> Diagnosis | None:
+        """If the attempt is `late` and will be killed anyway, weaker evidence names the cause."""
+        if match := self._fatal(report, doubted_too=late):
+            return report.logged(match, "then stopped")
+        if found := hang_blame.find_desync(report.blame.waits):
+            return report.desync(*found)
+        if hang_blame.exited_too_early(self._attempt, report.inspections, report.blame) or (
+            late and report.blame.gone
         ):
-            return stall.desertion()
+            return report.silent_exit()
         return None
 
-    def _slowness(self, stall: HangReport, clock: float, still: bool) -> Diagnosis | None:
+    def _timeout(self, report: HangReport, clock: float, stalled: bool) -> Diagnosis | None:
         if frozen := self._frozen(clock):
-            return stall.frozen(frozen, FROZEN_AFTER)
+            return report.frozen(frozen, FROZEN_AFTER)
         # A device's thread is also late if it waits for another host, which may only be slow.
-        found = stall.blame
-        for log_match in self._stuck(clock):
-            if not found.awaited or log_match.rank in found.culprits:
-                then = f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) stood still"
-                return self._proof(stall, late=True) or stall.logged(log_match, then)
-        overrun = deadlines.overrun(self._attempt, self._timeouts, clock)
-        if overrun is None or (overrun.needs_waiter and not (still and stall.blame.waits)):
-            waits = stall.blame.waits, self._may_wait_since or {}
-            overrun = deadlines.lifted_overrun(self._attempt, self._timeouts, *waits, clock)
-            if overrun is None or not still:
+        found = report.blame
+        for match in self._stuck(clock):
+            if not found.awaited or match.rank in found.culprits:
+                then = (
+                    f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) made no progress"
+                )
+                return self._proof(report, late=True) or report.logged(match, then)
+        deadline = deadlines.expired(self._attempt, self._timeouts, clock)
+        if deadline is None or (deadline.needs_waiter and not (stalled and report.blame.waits)):
+            waits = report.blame.waits, self._may_wait_since or {}
+            deadline = deadlines.expired_framework_timeout(
+                self._attempt, self._timeouts, *waits, clock
+            )
+            if deadline is None or not stalled:
                 return None
-        return (self._proof(stall, late=True) if still else None) or stall.overrun(overrun)
+        return (self._proof(report, late=True) if stalled else None) or report.past_deadline(
+            deadline
+        )
 
-    def _suspicion(self, stall: HangReport, idle: float) -> Diagnosis | None:
-        live = [at for at, _ in self._attempt.live() if not at.returned]
+    def _suspicion(self, report: HangReport, idle: float) -> Diagnosis | None:
+        live = [at for at, _ in self._attempt.workers.live() if not at.returned]
         explained = any(at.compiling or at.phase not in ("", SAVING, RESTORING) for at in live)
         explained |= bool(live) and all(at.phase for at in live)
-        mid_run = not self._attempt.quitters() and all(
+        mid_run = not self._attempt.workers.ended_cleanly() and all(
             at.stepping and (at.stage is Stage.LOOP or not at.uses_api) for at in live
         )
         if (
-            idle < self._patience()
+            idle < self._suspect_after()
             or explained
-            or not (stall.blame.awaited or stall.at_rendezvous or mid_run)
+            or not (report.blame.awaited or report.at_rendezvous or mid_run)
         ):
             return None
-        case = stall.suspicion(idle)
-        # A pause that comes back, such as an evaluation, is news again only if it is much longer.
-        key = (case.kind, tuple(case.culprits))
-        if idle < _USUAL_PAUSES * self._warned.get(key, 0.0):
+        diagnosis = report.suspicion(idle)
+        # A recurring pause, such as an evaluation, gets a new warning only if it is much longer.
+        key = (diagnosis.kind, tuple(diagnosis.culprits))
+        if idle < _GAP_FACTOR * self._warned.get(key, 0.0):
             return None
         self._warned[key] = idle
-        return case
+        return diagnosis

@@ -1,4 +1,4 @@
-"""Putting a stalled attempt into words."""
+"""Writes the diagnosis of a stalled attempt: its summary, details, evidence and advice."""
 
 from dataclasses import dataclass, replace
 
@@ -6,84 +6,88 @@ from elaunch.policy.attempt import Attempt, step_of
 from elaunch.policy.diagnosis import stacks
 from elaunch.policy.diagnosis.deadlines import Deadline
 from elaunch.policy.diagnosis.diagnosis import UNDECIDED, Diagnosis, last_logged
-from elaunch.policy.diagnosis.hang_blame import Findings, HangBlame
+from elaunch.policy.diagnosis.hang_blame import HangBlame, Inspections
 from elaunch.policy.diagnosis.rank_differences import minority
 from elaunch.protocol.diagnostics import Cause, Collective, LogMatch
 from elaunch.protocol.events import IncidentKind, Stage
 from elaunch.protocol.exit_codes import describe_exit
 from elaunch.protocol.text import format_duration, format_ranks, shorten
 
-_MOST_WAITS, _MOST_STACKS, _MOST_QUOTED, _EXCERPT_FRAMES = 4, 12, 4, 8
+_MAX_WAITS, _MAX_STACKS, _MAX_QUOTED, _EXCERPT_FRAMES = 4, 12, 4, 8
 
 
 @dataclass(frozen=True)
 class HangReport:
+    """One inspection and its blame, with a method for each kind of diagnosis."""
+
     attempt: Attempt
-    inspections: Findings
+    inspections: Inspections
     blame: HangBlame
     causes: dict[str, Cause]
 
     @property
     def at_rendezvous(self) -> bool:
-        return any(at.stage is Stage.RENDEZVOUS for at, _ in self.attempt.live())
+        return any(at.stage is Stage.RENDEZVOUS for at, _ in self.attempt.workers.live())
 
     def suspicion(self, idle: float) -> Diagnosis:
-        long, culprits = format_duration(round(idle)), self.blame.culprits
+        duration, culprits = format_duration(round(idle)), self.blame.culprits
         if self.at_rendezvous:
-            return self._rendezvous(long)
-        who = f"{self.attempt.who(culprits)} made no" if culprits else "no rank made"
-        return self._case("hang", culprits, f"{who} progress for {long}{self._place(culprits)}")
+            return self._rendezvous(duration)
+        who = f"{self._who(culprits)} made no" if culprits else "no rank made"
+        return self._diagnosis(
+            "hang", culprits, f"{who} progress for {duration}{self._place(culprits)}"
+        )
 
-    def overrun(self, deadline: Deadline) -> Diagnosis:
-        long = f"{format_duration(deadline.seconds)} ({deadline.source})"
+    def past_deadline(self, deadline: Deadline) -> Diagnosis:
+        duration = f"{format_duration(deadline.seconds)} ({deadline.source})"
         culprits = self.blame.culprits
         if self.at_rendezvous:
-            return self._rendezvous(long)
-        summary = f"no rank made progress for {long}"
+            return self._rendezvous(duration)
+        summary = f"no rank made progress for {duration}"
         if culprits:
-            summary = f"{self.attempt.who(culprits)} hung{self._place(culprits)} for {long}"
-        knob = deadline.source if deadline.source.startswith("timeouts.") else "that timeout"
+            summary = f"{self._who(culprits)} hung{self._place(culprits)} for {duration}"
+        setting = deadline.source if deadline.source.startswith("timeouts.") else "that timeout"
         advice = (
             "Start at the top of the culprit's stack, and at those of its children. If it was only "
-            f"slow, raise {knob}, or declare the work with job.phase."
+            f"slow, raise {setting}, or declare the work with job.phase."
         )
-        return self._case("hang", culprits, summary, advice=advice)
+        return self._diagnosis("hang", culprits, summary, advice=advice)
 
     def timed_out(self, idle: float, rank: int, line: str) -> Diagnosis:
-        """A timeout of the script's or of its framework's came before elaunch's deadline."""
-        long, culprits = format_duration(round(idle)), self.blame.culprits
-        summary = f"{self.attempt.who(culprits)} hung{self._place(culprits)} for {long}"
+        """The script's or the framework's own timeout expired before elaunch's deadline."""
+        duration, culprits = format_duration(round(idle)), self.blame.culprits
+        summary = f"{self._who(culprits)} hung{self._place(culprits)} for {duration}"
         advice = (
             "Start at the top of the culprit's stack, and at those of its children. If it was only "
             "slow, raise the timeout that the script gives its process group."
         )
-        case = self._case("hang", culprits, summary, advice=advice)
-        return replace(case, details=(*case.details, f"rank {rank} then timed out: {line}"))
+        diagnosis = self._diagnosis("hang", culprits, summary, advice=advice)
+        return replace(
+            diagnosis, details=(*diagnosis.details, f"rank {rank} then timed out: {line}")
+        )
 
     def frozen(self, ranks: list[int], seconds: float) -> Diagnosis:
         summary = (
-            f"{self.attempt.who(ranks)} stayed stopped by a signal for {format_duration(seconds)}"
+            f"{self._who(ranks)} stayed stopped by a signal for {format_duration(seconds)}"
             f"{self._place(ranks, ', in')}"
         )
         advice = "Find what sent it SIGSTOP. To stop ranks yourself, set timeouts.on_expiry=warn."
-        return self._case("hang", ranks, summary, advice=advice)
+        return self._diagnosis("hang", ranks, summary, advice=advice)
 
-    def logged(self, log_match: LogMatch, then: str) -> Diagnosis:
-        cause = self.causes[log_match.cause]
-        summary = (
-            f"{self.attempt.who([log_match.rank])} logged signs of {log_match.cause}, and {then}"
-        )
+    def logged(self, match: LogMatch, then: str) -> Diagnosis:
+        cause = self.causes[match.cause]
+        summary = f"{self._who([match.rank])} logged signs of {match.cause}, and {then}"
         kind = "hang" if cause.kind == "crash" else cause.kind
-        case = self._case(kind, [log_match.rank], summary + self._place([log_match.rank]))
-        if log_match.passed:
-            details = (f"rank {log_match.rank} logged: {log_match.line}", *case.details)
-            case = replace(case, details=details, causes=(cause, *case.causes))
-        return replace(case, signature=log_match.cause)
+        diagnosis = self._diagnosis(kind, [match.rank], summary + self._place([match.rank]))
+        if match.passed:
+            details = (f"rank {match.rank} logged: {match.line}", *diagnosis.details)
+            diagnosis = replace(diagnosis, details=details, causes=(cause, *diagnosis.causes))
+        return replace(diagnosis, signature=match.cause)
 
     def desync(self, culprits: list[int], operations: dict[Collective, list[int]]) -> Diagnosis:
         summary = "ranks are in different collectives"
         if culprits:
-            summary = f"{self.attempt.who(culprits)} went into another collective than the rest"
+            summary = f"{self._who(culprits)} went into another collective than the rest"
         where = [
             f"{_are(ranks)} in {_named(wait)}{self._place(ranks, ', called from')}"
             for wait, ranks in operations.items()
@@ -92,21 +96,21 @@ class HangReport:
             "Every rank must make the same collectives in the same order, with the same shapes. "
             "Look for a branch on the rank or on the data, and for loaders of unequal length."
         )
-        return self._case("desync", culprits, summary, where[:_MOST_WAITS], advice)
+        return self._diagnosis("desync", culprits, summary, where[:_MAX_WAITS], advice)
 
-    def desertion(self) -> Diagnosis:
+    def silent_exit(self) -> Diagnosis:
         culprits = self.blame.culprits
-        summary = f"{self.attempt.who(culprits)} ended with no error while others needed it"
-        case = self._case("silent-exit", culprits, summary)
-        exited = self.attempt.exits.get(culprits[0])
-        return replace(case, log=exited.log if exited else None)
+        summary = f"{self._who(culprits)} ended with no error while others needed it"
+        diagnosis = self._diagnosis("silent-exit", culprits, summary)
+        exited = self.attempt.workers.exits.get(culprits[0])
+        return replace(diagnosis, log=exited.log if exited else None)
 
-    def _rendezvous(self, long: str) -> Diagnosis:
-        positions = self.attempt.positions()
-        came = {rank for at, ranks in positions if at.stage >= Stage.RENDEZVOUS for rank in ranks}
-        absent = sorted(set(range(self.attempt.world_size)) - came)
+    def _rendezvous(self, duration: str) -> Diagnosis:
+        statuses = self.attempt.workers.statuses()
+        arrived = {rank for at, ranks in statuses if at.stage >= Stage.RENDEZVOUS for rank in ranks}
+        absent = sorted(set(range(self.attempt.world_size)) - arrived)
         tried: dict[str, list[int]] = {}
-        for rank, address in self.attempt.addresses.items():
+        for rank, address in self.attempt.workers.rendezvous_addresses.items():
             tried.setdefault(address, []).append(rank)
         details = [f"{format_ranks(ranks)} arrived, at {at}" for at, ranks in tried.items()]
         places: dict[str, list[int]] = {}
@@ -114,20 +118,20 @@ class HangReport:
             places.setdefault(self._place([rank]) or " still starting", []).append(rank)
         details += [f"{_are(ranks)}{place}" for place, ranks in places.items()]
         if absent:
-            summary = f"{self.attempt.who(absent)} had not come to the rendezvous after {long}"
+            summary = f"{self._who(absent)} had not come to the rendezvous after {duration}"
             advice = (
                 "See where the missing ranks are. If they are only slow, raise timeouts.rendezvous."
             )
         else:
             absent = minority(tried.values())
-            summary = f"all ranks came to the rendezvous, and had not connected after {long}"
+            summary = f"all ranks came to the rendezvous, and had not connected after {duration}"
             advice = (
                 "Check that all ranks use the same address and world size and can reach that "
                 "address, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
             )
-        return self._case("rendezvous", absent, summary, details[: 2 * _MOST_WAITS], advice)
+        return self._diagnosis("rendezvous", absent, summary, details[: 2 * _MAX_WAITS], advice)
 
-    def _case(
+    def _diagnosis(
         self,
         kind: IncidentKind,
         culprits: list[int],
@@ -135,9 +139,13 @@ class HangReport:
         where: list[str] | None = None,
         advice: str = "",
     ) -> Diagnosis:
-        log_matches = [c for c in self.attempt.log_matches() if c.rank in culprits or not culprits]
+        log_matches = [
+            match
+            for match in self.attempt.workers.log_matches()
+            if match.rank in culprits or not culprits
+        ]
         details = self._waiters(culprits) if where is None else where
-        details += self._about(culprits, log_matches)
+        details += self._culprit_details(culprits, log_matches)
         first = self.inspections.get(min(culprits or self.inspections, default=0))
         frames = stacks.main_frames(first)[:_EXCERPT_FRAMES]
         excerpt = (
@@ -146,22 +154,25 @@ class HangReport:
             else []
         )
         paragraphs = stacks.grouped(self.inspections.values(), culprits)
-        quotes = [self._quote(rank) for rank in culprits[:_MOST_QUOTED]]
+        quotes = [self._quote(rank) for rank in culprits[:_MAX_QUOTED]]
         return Diagnosis(
             kind,
             culprits,
-            self.attempt.running_step(culprits),
+            self.attempt.workers.running_step(culprits),
             summary,
             details=tuple(details),
             excerpt=tuple(excerpt),
-            evidence=(self._standings(), *paragraphs[:_MOST_STACKS], *filter(None, quotes)),
+            evidence=(self._rank_summary(), *paragraphs[:_MAX_STACKS], *filter(None, quotes)),
             advice=(advice,) if advice else (),
-            causes=tuple(dict.fromkeys(self.causes[log_match.cause] for log_match in log_matches)),
-            stacks="\n\n".join([self._standings(), *paragraphs]),
+            causes=tuple(dict.fromkeys(self.causes[match.cause] for match in log_matches)),
+            stacks="\n\n".join([self._rank_summary(), *paragraphs]),
         )
 
     def overview(self) -> str:
-        return "\n\n".join([self._standings(), *stacks.grouped(self.inspections.values())])
+        return "\n\n".join([self._rank_summary(), *stacks.grouped(self.inspections.values())])
+
+    def _who(self, ranks: list[int]) -> str:
+        return self.attempt.describe_ranks(ranks)
 
     def _place(self, ranks: list[int], lead: str = " in") -> str:
         places = {stacks.place_of(self.inspections.get(rank)) for rank in ranks}
@@ -173,18 +184,15 @@ class HangReport:
             if rank not in culprits:
                 waiting.setdefault(_named(wait), []).append(rank)
         whom = "" if not culprits else " for it" if len(culprits) == 1 else " for them"
-        return [f"{_are(r)} waiting{whom} in {name}" for name, r in waiting.items()][:_MOST_WAITS]
+        return [f"{_are(r)} waiting{whom} in {name}" for name, r in waiting.items()][:_MAX_WAITS]
 
-    def _about(self, culprits: list[int], log_matches: list[LogMatch]) -> list[str]:
-        lines = [
-            f"rank {log_match.rank} logged: {log_match.line}"
-            for log_match in log_matches[:_MOST_QUOTED]
-        ]
+    def _culprit_details(self, culprits: list[int], log_matches: list[LogMatch]) -> list[str]:
+        lines = [f"rank {match.rank} logged: {match.line}" for match in log_matches[:_MAX_QUOTED]]
         if not culprits:
             return [*lines, UNDECIDED]
         rank, inspection = culprits[0], self.inspections.get(culprits[0])
         if self.blame.reason and self.blame.culprits == culprits and not log_matches:
-            lines.append(f"rank {rank} is the likeliest: {self.blame.reason}")
+            lines.append(f"rank {rank} is the most likely culprit: {self.blame.reason}")
         for place, process in enumerate(inspection.processes if inspection else ()):
             if process.state and (place or process.state != "stopped"):
                 who = f"its child {process.name} (pid {process.pid})" if place else f"rank {rank}"
@@ -194,17 +202,17 @@ class HangReport:
         return lines if log_matches else lines + last_logged(rank, self._last_lines(rank))
 
     def _last_lines(self, rank: int) -> list[str]:
-        source = self.inspections.get(rank) or self.attempt.exits.get(rank)
+        source = self.inspections.get(rank) or self.attempt.workers.exits.get(rank)
         return list(source.last_lines) if source else []
 
     def _quote(self, rank: int) -> str:
         lines = self._last_lines(rank)
         return "\n  ".join([f"rank {rank}'s last lines:", *lines]) if lines else ""
 
-    def _standings(self) -> str:
-        """Each rank's phase, step and last collective."""
-        standings: dict[str, list[int]] = {}
-        for rank, at in self.attempt.live_by_rank().items():
+    def _rank_summary(self) -> str:
+        """Lists each rank's phase, step and last collective."""
+        by_text: dict[str, list[int]] = {}
+        for rank, at in self.attempt.workers.live_by_rank().items():
             parts = ["its script has ended" if at.returned else at.phase_name()]
             inspection, step = self.inspections.get(rank), step_of(at)
             if step is not None:
@@ -218,10 +226,10 @@ class HangReport:
                 parts.append(f"{how} {_named(inspection.waits_in)}")
             elif inspection and inspection.last:
                 parts.append(f"last finished {_named(inspection.last)}")
-            standings.setdefault(", ".join(parts), []).append(rank)
-        for rank, exited in self.attempt.exits.items():
-            standings.setdefault(describe_exit(exited.code), []).append(rank)
-        return "\n".join(f"{format_ranks(ranks)}: {text}" for text, ranks in standings.items())
+            by_text.setdefault(", ".join(parts), []).append(rank)
+        for rank, exited in self.attempt.workers.exits.items():
+            by_text.setdefault(describe_exit(exited.code), []).append(rank)
+        return "\n".join(f"{format_ranks(ranks)}: {text}" for text, ranks in by_text.items())
 
 
 def _are(ranks: list[int]) -> str:

@@ -1,8 +1,9 @@
-"""Whether a node's memory grows steadily, and when it will run out.
+"""Detects steady growth in a node's memory, and forecasts when the memory will run out.
 
-Only the floor of the memory counts, at several time scales, and at one of them it must keep
-rising, by a noticeable amount. So a spike, a saw-tooth or a single jump is no leak. Floors
-are taken only as the work goes on, so all that one compile or one step takes is a single jump.
+Samples are grouped into blocks at several time scales, and only each block's minimum, its floor,
+counts. A leak is a floor that keeps rising by a noticeable amount at one of the scales, so a spike,
+a saw-tooth or a single jump is not a leak. Samples count only when the ranks have made progress, so
+all that one compile or one step allocates is a single jump.
 """
 
 import collections
@@ -15,9 +16,9 @@ from elaunch.protocol.text import format_duration, format_size
 
 _SCALES = 8
 _FLOORS = 4
-_NOTICEABLE = 0.02  # of the limit
-_MARGIN, _MARGIN_SECONDS = 0.05, 300.0  # of the limit, or of growth if that is less
-_FORESIGHT = 50  # a forecast reaches this many times as far as the growth has been seen
+_NOTICEABLE = 0.02  # a share of the limit
+_MARGIN, _MARGIN_SECONDS = 0.05, 300.0  # a share of the limit, or seconds of growth if less
+_HORIZON = 50  # A forecast is credible up to this multiple of the time observed.
 _ADVICE = (
     "See what that process keeps in that phase: a list of tensors, a cache, a loader's buffers. "
     "If nothing does, the allocator may be fragmenting: try memory.allocator=tcmalloc."
@@ -25,7 +26,7 @@ _ADVICE = (
 
 
 @dataclass
-class _Scale:
+class _TimeScale:
     samples: int  # in one block
     floors: collections.deque[tuple[float, int]] = field(
         default_factory=lambda: collections.deque(maxlen=_FLOORS)
@@ -33,7 +34,7 @@ class _Scale:
     _count: int = 0
     _floor: int = 0
     _risen: int = 0  # since the floor last failed to rise
-    _jump: int = 0  # the largest part of that
+    _jump: int = 0  # the largest single rise in `_risen`
 
     def add(self, time: float, used: int) -> None:
         self._floor = min(self._floor, used) if self._count else used
@@ -53,23 +54,23 @@ class _Scale:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class LeakForecast:
     rate: float  # bytes a second
-    seconds: float  # until the limit is too near
+    seconds: float  # until the memory is within the margin of its limit
     credible: bool
-    weighed: MemoryReport
+    report: MemoryReport
 
     def text(self, host: str) -> str:
-        weighed = self.weighed
+        report = self.report
         return (
             f"memory on {host} grows by {format_size(self.rate * 60)} a minute, and is at "
-            f"{format_size(weighed.used)} of {format_size(weighed.used + weighed.headroom)}"
+            f"{format_size(report.used)} of {format_size(report.used + report.headroom)}"
         )
 
-    def growers(self) -> tuple[str, ...]:
+    def growth_lines(self) -> tuple[str, ...]:
         return tuple(
             f"{each.process} grew by {format_size(each.size)} in phase {each.phase}"
-            for each in self.weighed.growth
+            for each in self.report.growth
         )
 
     def warning(self, host: str, will_restart: bool) -> str:
@@ -80,36 +81,36 @@ class Forecast:
         )
         left = format_duration(round(max(self.seconds, 1)))
         head = f"{self.text(host)}: it runs out in about {left}; {plan}"
-        return "\n  ".join([head, *self.growers(), "memory.allocator=tcmalloc may cure it"])
+        return "\n  ".join([head, *self.growth_lines(), "memory.allocator=tcmalloc may fix it"])
 
-    def case(self, host: str) -> Diagnosis:
-        growth = self.weighed.growth
+    def diagnosis(self, host: str) -> Diagnosis:
+        growth = self.report.growth
         culprits = sorted({each.rank for each in growth if each.size * 2 >= growth[0].size})
         summary = f"{self.text(host)}: a planned restart"
-        return Diagnosis("leak", culprits, None, summary, self.growers(), advice=(_ADVICE,))
+        return Diagnosis("leak", culprits, None, summary, self.growth_lines(), advice=(_ADVICE,))
 
 
 class LeakDetector:
     def __init__(self) -> None:
-        self._scales = [_Scale(2 * 4**power) for power in range(_SCALES)]
-        self._most = 0
-        self._spike = 0  # the furthest that memory has come down again
+        self._scales = [_TimeScale(2 * 4**power) for power in range(_SCALES)]
+        self._max_used = 0
+        self._spike = 0  # the largest drop from the maximum so far
 
-    def add(self, weighed: MemoryReport, time: float, went_on: bool) -> Forecast | None:
-        """`went_on`: the ranks have got further since the weighing before."""
-        used, limit = weighed.used, weighed.used + weighed.headroom
-        self._most = max(self._most, used)
-        self._spike = max(self._spike, self._most - used)
-        if went_on:
+    def add(self, report: MemoryReport, time: float, progressed: bool) -> LeakForecast | None:
+        """`progressed` says whether the ranks have made progress since the previous report."""
+        used, limit = report.used, report.used + report.headroom
+        self._max_used = max(self._max_used, used)
+        self._spike = max(self._spike, self._max_used - used)
+        if progressed:
             for scale in self._scales:
                 scale.add(time, used)
         rates = ((scale.rate(_NOTICEABLE * limit), scale) for scale in self._scales)
         rate, scale = max(rates, key=lambda each: each[0])
         if rate <= 0:
             return None
-        # A block's floor is from its start, and memory has grown on since.
+        # A block's floor dates from the block's start, and memory has grown since.
         (before, _), (closed, floor) = scale.floors[-2], scale.floors[-1]
         peak = max(used, min(used, floor + rate * (time - before)) + self._spike)
         seconds = (limit - min(_MARGIN * limit, _MARGIN_SECONDS * rate) - peak) / rate
         span = closed - scale.floors[0][0]
-        return Forecast(rate, seconds, seconds <= _FORESIGHT * span, weighed)
+        return LeakForecast(rate, seconds, seconds <= _HORIZON * span, report)

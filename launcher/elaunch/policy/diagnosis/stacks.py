@@ -1,4 +1,4 @@
-"""Stacks as text. Equal ones are shown once, with all the ranks that have them."""
+"""Formats stacks as text. Equal stacks are shown once, with all the ranks that have them."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -18,7 +18,7 @@ def main_frames(inspection: RankInspection | None) -> tuple[Frame, ...]:
 
 
 def place_of(inspection: RankInspection | None) -> str:
-    """The innermost frame that is the user's own, such as `load_batch (data.py:88)`."""
+    """Returns the innermost frame in the user's code, such as `load_batch (data.py:88)`."""
     frames = main_frames(inspection)
     outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
     own = [f for f in outside if f.tag is FrameTag.NONE and not _LIBRARY.search(f.file)]
@@ -32,7 +32,7 @@ def frame_line(frame: Frame) -> str:
 
 
 def grouped(inspections: Iterable[RankInspection], culprits: Collection[int] = ()) -> list[str]:
-    """A paragraph for each distinct stack: main threads first, and the culprits' before others."""
+    """Returns a paragraph for each distinct stack, with main threads and culprits first."""
     groups: dict[tuple[int, str, tuple[Frame, ...]], list[int]] = {}
     for inspection in inspections:
         for place, process in enumerate(inspection.processes):
