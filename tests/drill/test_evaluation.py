@@ -13,10 +13,15 @@ from elaunch.drill.results import UndisturbedRun
 from elaunch.drill.runner import FEWEST_STEPS, choose_fault
 from elaunch.drill.table import DrillTable
 from elaunch.journal.jsonl import JournalRecord
+from elaunch.journal.status import Status
 from elaunch.protocol import entries
 
 UNDISTURBED = UndisturbedRun(0, 100, 5.0, uses_api=True)
 KILL = Fault("kill", rank=1, step=50, save_step=24, warm=True)
+STARTED = [
+    JournalRecord(0.0, entries.Launched("id", "demo", "a", 1, 1, {}, "url", 0)),
+    *(JournalRecord(0.0, entries.AttemptStarted(attempt, 2, "")) for attempt in (0, 1)),
+]
 SURVIVED = {
     "fired": FaultFired(10.0, 50),
     "incident": JournalRecord(10.5, entries.Incident(0, "crash", [1], 50, "rank 1 was killed", "")),
@@ -29,8 +34,11 @@ SURVIVED = {
 def judged(undisturbed=UNDISTURBED, **changes):
     parts = list(filter(None, (SURVIVED | changes).values()))
     lines = [part for part in parts if isinstance(part, JournalRecord)]
+    status = Status(detailed=True)
+    for line in (*STARTED, *lines):
+        status.apply(line)
     return trial_of(
-        KILL, RunRecord(Path(), lines, [p for p in parts if p not in lines]), undisturbed
+        KILL, RunRecord(Path(), status, [p for p in parts if p not in lines]), undisturbed
     )
 
 

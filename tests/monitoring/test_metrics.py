@@ -10,9 +10,9 @@ import pytest
 from msgspec.structs import replace
 from receivers import LAUNCHED, get, scrape, tell
 
-from elaunch.journal import jsonl
+from elaunch.journal import jsonl, status
 from elaunch.journal.jsonl import JournalRecord
-from elaunch.monitoring import health, live_status, server
+from elaunch.monitoring import server
 from elaunch.monitoring.dispatcher import Monitoring, MonitoringConfig
 from elaunch.protocol import entries
 from elaunch.system import network
@@ -91,7 +91,7 @@ def test_users_names_stay_text_and_are_bounded(tmp_path):
     assert math.isnan(found["metric", odd])
     assert (found["run_info", odd, "id0"], found["step"]) == (1, 0)
     assert (found["metric", "\\x1b[2J"], found["metric", "m0"]) == (2, 7)
-    assert sum(key[0] == "metric" for key in found) == live_status.MOST_METRICS
+    assert sum(key[0] == "metric" for key in found) == status.MAX_METRICS
 
 
 @pytest.mark.parametrize(("run_id", "crashes", "size"), [("id0", 1, 1000), ("other", 0, None)])
@@ -110,13 +110,13 @@ def test_counters_go_on_in_the_next_launch_of_the_same_run(tmp_path, run_id, cra
 
 
 def test_only_what_elaunch_will_not_mend_is_unhealthy():
-    run = live_status.LiveStatus()
+    run, polls = status.Status(), []
 
-    def after(time, *told, attended=True):
+    def after(time, *told, polled=True):
         for entry in told:
             run.apply(JournalRecord(time, entry))
-        run.attended = time if attended else run.attended
-        facts = health.as_json(run, 3600, time)
+        polls.extend([time] * polled)
+        facts = server.check_health(run, polls[-1], 3600, time)
         return facts["healthy"], facts["suspected"], facts["seconds_since_progress"]
 
     assert after(0, LAUNCHED) == (True, False, 0)
@@ -127,8 +127,8 @@ def test_only_what_elaunch_will_not_mend_is_unhealthy():
     assert after(3640, CRASH, entries.AttemptStarted(1, 2, "a hang")) == (True, False, 3630)
     assert after(3650, entries.Resumed(1, 4, "memory", 1, 1), progress(4, 1))[2] == 3640
     assert after(3660, progress(5, 1)) == (True, False, 0)
-    assert after(3960, attended=False)[0]
-    assert not after(3961, attended=False)[0]
+    assert after(3960, polled=False)[0]
+    assert not after(3961, polled=False)[0]
 
 
 def test_health_is_in_the_status_code_and_the_json(tmp_path):
@@ -155,7 +155,7 @@ def test_stalled_and_garbled_clients_hold_nobody_up_and_the_port_comes_free(tmp_
     with contextlib.ExitStack() as stack:
         with serving(tmp_path) as (_, port):
             clients = []
-            for start in [b"GET /metr"] * (server.MOST_CLIENTS + 8) + [b"\x16\x03\xff\r\n\r\n"]:
+            for start in [b"GET /metr"] * (server.MAX_CLIENTS + 8) + [b"\x16\x03\xff\r\n\r\n"]:
                 clients.append(stack.enter_context(socket.create_connection(("127.0.0.1", port))))
                 clients[-1].sendall(start)
             assert scrape(port)["healthy"] == 1

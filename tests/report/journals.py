@@ -34,7 +34,7 @@ class Run:
             self.add(entries.RanksStarted(self.attempt, host, {rank: 100 + rank}))
         self.add(entries.PhaseChanged(self.attempt, 0, "starting"))
         self.now += 2
-        self.attempt_times = None
+        self.times = None
 
     def train(self, first, last, metrics=lambda step: {"loss": 1 / step}):
         self.start()
@@ -42,13 +42,13 @@ class Run:
         for step in range(first + 1, last + 1):
             self.now += 1
             self.add(entries.StepMetrics(self.attempt, step, metrics(step)))
-        self.attempt_times = AttemptTimes(2, 1, last - first - 1, 0, last - first, last)
-        self.add(entries.Progress(self.attempt, last, None, metrics(last), [], self.attempt_times))
+        self.times = AttemptTimes(2, 1, last - first - 1, 0, last - first, last)
+        self.add(entries.Progress(self.attempt, last, None, metrics(last), [], self.times))
 
     def fail(self, kind="crash", rank=0, summary="it broke", evidence="", after=1, **more):
         self.now += after
         self._worked(after)
-        step = self.attempt_times and self.attempt_times.step
+        step = self.times and self.times.step
         self.add(entries.Incident(self.attempt, kind, [rank], step, summary, evidence, **more))
 
     def end(self, state="finished", reason=""):
@@ -57,12 +57,8 @@ class Run:
         self.add(entries.Ended(state, 0, reason))
 
     def _worked(self, idle):
-        if self.attempt_times:
-            self.add(
-                entries.AttemptTimed(
-                    self.attempt, self.attempt_times, 2 + self.attempt_times.steps + idle
-                )
-            )
+        if self.times:
+            self.add(entries.AttemptTimed(self.attempt, self.times, 2 + self.times.steps + idle))
 
     def write(self):
         self.folder.mkdir(exist_ok=True)
@@ -76,7 +72,9 @@ class Run:
         return self.folder
 
     def html(self, alive=False):
-        return document.render(self.write(), status.read(self.folder, alive), "runs/demo")
+        return document.render(
+            self.write(), status.read(self.folder, alive, detailed=True), "runs/demo"
+        )
 
     def page(self, alive=False):
         return Page(self.html(alive))

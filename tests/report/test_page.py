@@ -7,7 +7,7 @@ from journals import AS_SHOWN, Page, Run, hostile_run, words_of
 
 from elaunch.journal import status
 from elaunch.protocol import entries
-from elaunch.report.page import costs, history, story
+from elaunch.report.page import costs, history
 
 
 @pytest.fixture
@@ -42,9 +42,11 @@ def test_the_top_says_what_the_incidents_cost_and_what_to_fix(run):
 
 def test_the_incidents_costs_add_up_to_the_account_of_status(run):
     unlucky(run).end()
-    found = status.read(run.write())
-    told = story.read(run.folder, found)
-    setbacks, seconds = costs.setbacks_of(told, history.read(run.folder, told)), found.goodput()
+    found = status.read(run.write(), detailed=True)
+    setbacks, seconds = (
+        costs.setbacks_of(found, history.read(run.folder, found)),
+        status.read(run.folder).goodput(),
+    )
     for part in ("detection", "redone", "restart"):
         assert sum(getattr(it, part) for it in setbacks) == getattr(seconds, part) > 0
 
@@ -84,7 +86,7 @@ def test_the_verdict_follows_a_live_run(run):
     run.fail("hang", after=100)
     run.train(210, 220)
     assert headline() == "Running, but losing time"
-    run.add(entries.Progress(run.attempt, 220, None, {"loss": None}, [], run.attempt_times))
+    run.add(entries.Progress(run.attempt, 220, None, {"loss": None}, [], run.times))
     assert headline() == "Diverged"
     assert run.page(alive=False).texts("verdict")[0].startswith("Dead")
 

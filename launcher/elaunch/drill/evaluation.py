@@ -24,7 +24,7 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Tr
         reason = f"the fault never fired: {_why_not_fired(record, undisturbed)}"
         return replace(trial, verdict="unproven", reason=reason)
     trial = replace(trial, step=fired.step, fired=True)
-    incidents = record.timed(entries.Incident)
+    incidents = record.status.incidents
     if not incidents or incidents[0][1].kind == "preempted" != _INCIDENT_KINDS[fault.kind]:
         return replace(trial, verdict="failed", reason="the fault was not detected")
     detected, incident = incidents[0]
@@ -36,7 +36,7 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Tr
     stepped = record.last_note(faults.FirstStepDone)
     if stepped and stepped.time > fired.time:
         trial = replace(trial, recover_seconds=round(stepped.time - detected, 3))
-    if resumed := next((it for _, it in record.timed(entries.Resumed) if it.attempt), None):
+    if resumed := next((it for it in record.resumes if it.attempt), None):
         # A preempted rank finishes its step, and the new launch does not count lost steps.
         reached = incident.step if fault.kind == "preempt" else fired.step
         trial = replace(
@@ -53,7 +53,7 @@ def _with_verdict(trial: Trial, record: RunRecord, undisturbed: UndisturbedRun) 
     culprits, ended = [] if trial.rank is None else [trial.rank], record.ended
     if (trial.blamed.kind, trial.blamed.ranks) != (_INCIDENT_KINDS[trial.fault], culprits):
         return replace(trial, verdict="failed", reason=f"wrongly blamed: {trial.blamed.summary}")
-    incidents = record.timed(entries.Incident)
+    incidents = record.status.incidents
     if ended is None or ended.state != "finished":
         if not undisturbed.uses_api and len(incidents) == 1:
             return replace(trial, verdict="unproven", reason=NO_API)
@@ -83,7 +83,7 @@ def with_same_state(trial: Trial, expected_loss: float | None, loss: float | Non
 
 
 def _why_not_fired(record: RunRecord, undisturbed: UndisturbedRun) -> str:
-    if incidents := record.timed(entries.Incident):
+    if incidents := record.status.incidents:
         return f"before it, {incidents[0][1].summary}"
     if undisturbed.uses_api:
         return "the run ended first, or committed too seldom; give more --steps"

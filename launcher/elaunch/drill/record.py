@@ -8,7 +8,7 @@ from elaunch.checkpoint import manifest, step_folders
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.drill import faults
 from elaunch.drill.workspace import CHECKPOINTS, CONSOLE
-from elaunch.journal import jsonl
+from elaunch.journal import jsonl, status
 from elaunch.journal.wording import snapshots_line
 from elaunch.protocol import entries
 
@@ -20,28 +20,29 @@ _TAIL_BYTES, _TAIL_LINES = 1 << 14, 12
 @dataclass(frozen=True)
 class RunRecord:
     run_dir: Path
-    lines: list[jsonl.JournalRecord]
+    status: status.Status  # a detailed one
     notes: list[faults.Note]
-
-    def timed(self, kind: type[T]) -> list[tuple[float, T]]:
-        return [(line.time, line.entry) for line in self.lines if isinstance(line.entry, kind)]
 
     def last_note(self, kind: type[T]) -> T | None:
         return next((note for note in reversed(self.notes) if isinstance(note, kind)), None)
 
     @property
     def ended(self) -> entries.Ended | None:
-        return next((ended for _, ended in reversed(self.timed(entries.Ended))), None)
+        return next((it.outcome for it in reversed(self.status.launches) if it.outcome), None)
+
+    @property
+    def resumes(self) -> list[entries.Resumed]:
+        return [resumed for attempt in self.status.attempts.values() for resumed in attempt.resumes]
 
     def warnings(self) -> list[str]:
         """Return the distinct warnings. They explain, for example, why a restart used storage."""
         found = []
-        for line in self.lines:
-            match line.entry:
+        for notice in self.status.notices:
+            match notice:
                 case entries.Notice(warning=True):
-                    found.append(line.entry.text)
-                case entries.SnapshotModeChanged() if line.entry.mode != "memory":
-                    found.append(snapshots_line(line.entry))
+                    found.append(notice.text)
+                case entries.SnapshotModeChanged() if notice.mode != "memory":
+                    found.append(snapshots_line(notice))
         return list(dict.fromkeys(found))
 
     def final_checkpoint(self) -> Folder | None:
@@ -62,9 +63,7 @@ class RunRecord:
 
 
 def read(run_dir: Path) -> RunRecord:
-    segments = jsonl.segments(run_dir)
-    lines = [line for segment in segments for line in jsonl.read_events(run_dir, segment)]
-    return RunRecord(run_dir, lines, faults.read_notes(run_dir))
+    return RunRecord(run_dir, status.read(run_dir, detailed=True), faults.read_notes(run_dir))
 
 
 def step_reached(run_dir: Path) -> int:

@@ -124,18 +124,18 @@ class Drill:
             note.time for note in faults.read_notes(run_dir) if isinstance(note, faults.FaultFired)
         ]
         is_late = fired and time.time() - fired[0] > self._request.timeouts.step + _TIME_TO_DETECT
-        return bool(is_late) and not record.read(run_dir).timed(entries.Incident)
+        return bool(is_late) and not record.read(run_dir).status.incidents
 
     def _check_reference(self, run: RunRecord, seconds: float) -> UndisturbedRun | None:
         """Describe the undisturbed run. If it is unusable, set the verdict and return None."""
         ended, summary = run.ended, run.last_note(faults.RankSummary)
-        incidents = [incident for _, incident in run.timed(entries.Incident)]
+        incidents = [incident for _, incident in run.status.incidents]
         if ended and ended.exit_code == 2:
             raise UsageError(incidents[-1].summary if incidents else ended.reason)
         if ended is None or ended.state != "finished":
             self._conclude("failed", "the job fails even undisturbed", run.console_tail())
             return None
-        first = next((resumed.step for _, resumed in run.timed(entries.Resumed)), 0)
+        first = next((resumed.step for resumed in run.resumes), 0)
         if summary is None:
             reason = "the job made no job.commit, optimizer step or jitted call to aim a fault at"
             self._conclude("unproven", reason)

@@ -1,22 +1,27 @@
-"""Where a run's wall time went, from its journal. Rank 0's steps stand for all."""
+"""Accounting for a run's wall time.
+
+Rank 0's steps represent all ranks. The time between two launches is not counted.
+"""
 
 import dataclasses
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from elaunch.journal.jsonl import JournalRecord
-from elaunch.protocol import entries
+from elaunch.journal.summaries import AttemptSummary, LaunchSummary
 from elaunch.protocol.entries import AttemptTimes
 
-PLANNED = ("leak", "preempted", "resize")
+PLANNED_KINDS = ("leak", "preempted", "resize")  # incidents that are not failures
 
 
 @dataclass
-class Seconds:
-    kept: float = 0.0  # steps whose work stands
-    start_up: float = 0.0  # from a launch to its loop, and what its first step took extra
+class Goodput:
+    """Seconds of wall time, by use. The field names appear in `status --json` and /metrics."""
+
+    kept: float = 0.0  # steps that were not rolled back
+    start_up: float = 0.0  # from a launch to its loop, plus the extra time of its first step
     detection: float = 0.0  # from the step that failed until the attempt was ended
-    restart: float = 0.0  # from there to the next loop, and what its first step took extra
-    redone: float = 0.0  # steps that were lost, and those that failed
+    restart: float = 0.0  # from then until the next loop, plus the extra time of its first step
+    redone: float = 0.0  # steps that were rolled back, and steps that failed
     saving: float = 0.0  # training waited for a snapshot or a checkpoint
     other: float = 0.0  # after the loop, and shutting down
 
@@ -29,128 +34,74 @@ class Seconds:
         return self.kept / self.total if self.total else 0.0
 
 
-@dataclass
-class _Attempt:
-    started: float
-    attempt_times: AttemptTimes | None = None
-    lasted: float | None = None
-    failed: bool = False
+def of_run(launches: Sequence[LaunchSummary], kept_step: int | None) -> Goodput | None:
+    """The whole run's account. `kept_step` is as in `Status.kept_step`.
+
+    Returns None if no loop has run, since only a script that uses the API has countable steps.
+    """
+    parts = by_attempt(launches, kept_step)
+    if not parts:
+        return None
+    goodput = Goodput(*map(sum, zip(*(vars(it).values() for it in parts.values()), strict=True)))
+    for launch in launches:
+        if not _timed_attempts(launch):
+            goodput.start_up += launch.seconds
+    goodput.other = max(0.0, sum(launch.seconds for launch in launches) - goodput.total)
+    return goodput
 
 
-@dataclass
-class _Launch:
-    began: float
-    latest: float
-    attempts: dict[int, _Attempt] = field(default_factory=dict)
+def by_attempt(launches: Sequence[LaunchSummary], kept_step: int | None) -> dict[int, Goodput]:
+    """An account for each attempt that reached its loop, from the end of the previous such one."""
+    all_times = [times for launch in launches for _, times in _timed_attempts(launch)]
+    later_steps = sum(max(0, times.steps - 1) for times in all_times)
+    mean_step = sum(times.rest for times in all_times) / later_steps if later_steps else None
+    kept_counts = iter(_kept_counts(all_times, kept_step))
+    parts: dict[int, Goodput] = {}
+    for launch in launches:
+        previous_end = None
+        for attempt, times in _timed_attempts(launch):
+            goodput = parts.setdefault(attempt.number, Goodput())
+            lead_time = _add_attempt(goodput, attempt, times, next(kept_counts), mean_step)
+            if previous_end is None:
+                goodput.start_up += attempt.started - launch.began + lead_time
+            else:
+                goodput.restart += attempt.started - previous_end + lead_time
+            previous_end = attempt.started + (attempt.duration or 0.0)
+    return parts
 
 
-class GoodputLedger:
-    """The time between two launches is nobody's."""
-
-    def __init__(self) -> None:
-        self._launches: list[_Launch] = []
-
-    def apply(self, line: JournalRecord) -> None:
-        entry = line.entry
-        if isinstance(entry, entries.Launched):
-            self._launches.append(_Launch(line.time, line.time))
-        if not self._launches:
-            return
-        launch = self._launches[-1]
-        launch.latest = max(launch.latest, line.time)
-        if isinstance(entry, entries.AttemptStarted):
-            launch.attempts[entry.attempt] = _Attempt(line.time)
-        elif attempt := launch.attempts.get(getattr(entry, "attempt", -1)):
-            match entry:
-                case entries.AttemptTimed():
-                    attempt.attempt_times, attempt.lasted = entry.attempt_times, entry.seconds
-                case entries.Progress() if attempt.lasted is None:
-                    attempt.attempt_times = entry.attempt_times
-                case entries.Incident():
-                    attempt.failed = entry.kind not in PLANNED
-
-    def seconds(self, kept_step: int | None) -> Seconds | None:
-        """`kept_step` is where the run would go on from, or None while its newest work stands.
-
-        None if no loop has run: the steps of a script without the API cannot be counted.
-        """
-        parts = self.by_attempt(kept_step)
-        if not parts:
-            return None
-        seconds = Seconds(
-            *map(sum, zip(*(vars(it).values() for it in parts.values()), strict=True))
-        )
-        for launch in self._launches:
-            if not any(attempt.attempt_times for attempt in launch.attempts.values()):
-                seconds.start_up += launch.latest - launch.began
-        wall = sum(launch.latest - launch.began for launch in self._launches)
-        seconds.other = max(0.0, wall - seconds.total)
-        return seconds
-
-    def by_attempt(self, kept_step: int | None) -> dict[int, Seconds]:
-        """For each attempt that reached its loop, its time and the time since the last that did."""
-        stints = [
-            a.attempt_times
-            for each in self._launches
-            for a in each.attempts.values()
-            if a.attempt_times
-        ]
-        later_steps = sum(max(0, attempt_times.steps - 1) for attempt_times in stints)
-        usual = (
-            sum(attempt_times.rest for attempt_times in stints) / later_steps
-            if later_steps
-            else None
-        )
-        kept = dict(zip(map(id, stints), _kept_steps(stints, kept_step), strict=True))
-        parts: dict[int, Seconds] = {}
-        for launch in self._launches:
-            ended = None
-            for number, attempt in launch.attempts.items():
-                if attempt_times := attempt.attempt_times:
-                    seconds = parts.setdefault(number, Seconds())
-                    lead = _add(seconds, attempt, attempt_times, kept[id(attempt_times)], usual)
-                    if ended is None:
-                        seconds.start_up += attempt.started - launch.began + lead
-                    else:
-                        seconds.restart += attempt.started - ended + lead
-                    ended = attempt.started + (attempt.lasted or 0.0)
-        return parts
+def _timed_attempts(launch: LaunchSummary) -> list[tuple[AttemptSummary, AttemptTimes]]:
+    return [(it, it.times) for it in launch.attempts if it.times and it.in_goodput]
 
 
-def _kept_steps(stints: list[AttemptTimes], limit: int | None) -> list[int]:
-    """Each attempt undoes the steps of earlier ones that lie past its own start."""
+def _kept_counts(all_times: list[AttemptTimes], limit: int | None) -> list[int]:
+    """How many steps of each attempt were kept. An attempt undoes earlier steps past its start."""
     counts = []
-    for attempt_times in reversed(stints):
-        first = attempt_times.step - attempt_times.steps
-        limit = attempt_times.step if limit is None else limit
-        counts.append(max(0, min(attempt_times.step, limit) - first))
+    for times in reversed(all_times):
+        first = times.step - times.steps
+        limit = times.step if limit is None else limit
+        counts.append(max(0, min(times.step, limit) - first))
         limit = min(limit, first)
     return counts[::-1]
 
 
-def _add(
-    seconds: Seconds, attempt: _Attempt, attempt_times: AttemptTimes, kept: int, usual: float | None
+def _add_attempt(
+    goodput: Goodput,
+    attempt: AttemptSummary,
+    times: AttemptTimes,
+    kept_count: int,
+    mean_step: float | None,
 ) -> float:
-    """Returns how long the attempt took to get going."""
-    step = (
-        attempt_times.rest / (attempt_times.steps - 1)
-        if attempt_times.steps > 1
-        else usual or attempt_times.first
-    )
-    warm_up = max(0.0, attempt_times.first - step)
-    stepping = attempt_times.first - warm_up + attempt_times.rest
-    seconds.kept += stepping * kept / max(attempt_times.steps, 1)
-    seconds.redone += stepping * (attempt_times.steps - kept) / max(attempt_times.steps, 1)
-    seconds.saving += attempt_times.saving
-    if attempt.failed and attempt.lasted is not None:
-        idle = max(
-            0.0,
-            attempt.lasted
-            - attempt_times.before
-            - attempt_times.first
-            - attempt_times.rest
-            - attempt_times.saving,
-        )
-        seconds.redone += min(idle, step)
-        seconds.detection += idle - min(idle, step)
-    return attempt_times.before + warm_up
+    """Add the attempt's time in its loop. Return the time that it took to reach full speed."""
+    step = times.rest / (times.steps - 1) if times.steps > 1 else mean_step or times.first
+    warm_up = max(0.0, times.first - step)
+    stepping = times.first - warm_up + times.rest
+    goodput.kept += stepping * kept_count / max(times.steps, 1)
+    goodput.redone += stepping * (times.steps - kept_count) / max(times.steps, 1)
+    goodput.saving += times.saving
+    failed = attempt.incident and attempt.incident.kind not in PLANNED_KINDS
+    if failed and attempt.duration is not None:
+        idle = max(0.0, attempt.duration - times.before - times.first - times.rest - times.saving)
+        goodput.redone += min(idle, step)
+        goodput.detection += idle - min(idle, step)
+    return times.before + warm_up

@@ -1,4 +1,7 @@
-"""A run's status, folded from its journal."""
+"""The one fold of a journal: its entries become a run's `Status`.
+
+The `status`, `why` and `report` commands, the monitoring and the drill all read a `Status`.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -7,37 +10,61 @@ from typing import Any
 
 import msgspec
 
-from elaunch.journal import jsonl
-from elaunch.journal.goodput import GoodputLedger, Seconds
+from elaunch.journal import goodput, jsonl
+from elaunch.journal.goodput import Goodput
 from elaunch.journal.jsonl import JournalRecord
+from elaunch.journal.summaries import AttemptSummary, LaunchSummary
 from elaunch.journal.wording import incident_line, skip_line
 from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
 from elaunch.system import run_folder
 
+MAX_METRICS, MAX_METRIC_NAME_LENGTH = 100, 200
+
 
 @dataclass
 class Status:
+    """A run's history and its current state.
+
+    Only a `detailed` status keeps every checkpoint, every notice and each attempt's hosts. Those
+    grow with the run's length or size, and a launcher holds its status for as long as it runs.
+    """
+
+    detailed: bool = False
+
+    # The history, over all launches of the run.
+    launches: list[LaunchSummary] = field(default_factory=list)
+    attempts: dict[int, AttemptSummary] = field(default_factory=dict)
+    checkpoints: list[tuple[float, entries.CheckpointStored]] = field(default_factory=list)
+    incidents: list[tuple[float, entries.Incident]] = field(default_factory=list)
+    warnings: list[tuple[float, str]] = field(default_factory=list)
+    notices: list[entries.Notice | entries.SnapshotModeChanged] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
+
+    # The latest launch.
     launch: entries.Launched | None = None
     state: str = "starting"
     reason: str = ""
     exit_code: int | None = None
+    good_step: int | None = None  # the step of the newest checkpoint
+    framework_checkpoint: str | None = None  # where that is, if an adapter's framework wrote it
+    snapshots: entries.SnapshotModeChanged | None = None
+    nodes: entries.Membership | None = None
+    progressed: float = field(default_factory=time.time)  # the time of the last step, or the launch
+    updated: float = field(default_factory=time.time)
+
+    # The latest attempt.
     attempt: int = 0
     next_attempt: int = 0
     world_size: int = 0
     step: int = 0
-    good_step: int | None = None
-    framework_checkpoint: str | None = None  # that of the good step, if an adapter told of it
     progress: entries.Progress | None = None
     workers: dict[int, tuple[int, str]] = field(default_factory=dict)  # pid and host, by rank
-    incidents: list[tuple[float, entries.Incident]] = field(default_factory=list)
-    warnings: list[tuple[float, str]] = field(default_factory=list)
-    skipped: list[int] = field(default_factory=list)
-    suspicion: entries.Incident | None = None  # of the running attempt
-    snapshots: entries.SnapshotModeChanged | None = None
-    nodes: entries.Membership | None = None
-    ledger: GoodputLedger = field(default_factory=GoodputLedger)
-    updated: float = field(default_factory=time.time)
+    suspicion: entries.Incident | None = None  # a hang that is suspected but not yet declared
+    suspected_since: float = 0.0
+    # These two come from the journal's history file, which `read` does not open.
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    rank_samples: entries.RankSamples | None = None
 
     @property
     def is_alive(self) -> bool:
@@ -45,76 +72,137 @@ class Status:
 
     @property
     def kept_step(self) -> int | None:
-        """Where the run would go on from, or None while its newest work stands."""
+        """The step that a stopped run would resume from. None if it is alive or has finished."""
         return None if self.is_alive or self.state == "finished" else self.good_step or 0
 
-    def goodput(self) -> Seconds | None:
-        return self.ledger.seconds(self.kept_step)
+    @property
+    def seconds(self) -> float:
+        """The run's wall time, without the time between launches."""
+        return sum(launch.seconds for launch in self.launches)
 
-    def apply(self, line: JournalRecord) -> None:
-        self._note(line)
-        self.ledger.apply(line)
+    def end_of(self, attempt: AttemptSummary) -> float:
+        return attempt.ended or self.launches[attempt.launch].ended
 
-    def _note(self, line: JournalRecord) -> None:
-        self.updated = line.time
-        match entry := line.entry:
+    def failed_attempts(self) -> list[tuple[AttemptSummary, entries.Incident]]:
+        """The attempts that ended with an incident, planned ones included."""
+        return [(it, it.incident) for it in self.attempts.values() if it.incident]
+
+    def goodput(self) -> Goodput | None:
+        return goodput.of_run(self.launches, self.kept_step)
+
+    def goodput_by_attempt(self) -> dict[int, Goodput]:
+        return goodput.by_attempt(self.launches, self.kept_step)
+
+    def apply(self, record: JournalRecord) -> None:
+        when = self.updated = record.time
+        match entry := record.entry:
+            case entries.StepMetrics():
+                self._update_metrics(entry.metrics)
+            case entries.RankSamples():
+                self.rank_samples = entry
             case entries.Launched():
-                if self.launch and self.launch.run_id != entry.run_id:
-                    self.incidents, self.warnings, self.skipped = [], [], []
-                    self.ledger, self.framework_checkpoint = GoodputLedger(), None
-                self.snapshots = self.nodes = None
-                self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
-                self.step, self.good_step = entry.step, entry.step or None
-                self.workers, self.progress, self.suspicion = {}, None, None
+                self._begin_launch(entry, when)
             case entries.AttemptStarted():
-                self.attempt, self.next_attempt = entry.attempt, entry.attempt + 1
-                self.world_size, self.workers = entry.world_size, {}
-                self.step = self.good_step or 0
+                self._begin_attempt(entry, when)
             case entries.RanksStarted():
                 self.state = "running"
                 self.workers |= {rank: (pid, entry.host) for rank, pid in entry.pids.items()}
+                if self.detailed and (attempt := self.attempts.get(entry.attempt)):
+                    attempt.hosts |= dict.fromkeys(entry.pids, entry.host)
             case entries.Resumed():
                 self.step = entry.step
                 if entry.source != entries.FROM_MEMORY:
                     self.good_step = entry.step
                     self.framework_checkpoint = entry.source if entry.by_framework else None
+                if attempt := self.attempts.get(entry.attempt):
+                    attempt.resumes.append(entry)
+            case entries.Progress():
+                if entry.attempt == self.attempt:
+                    self.progress = entry
+                    self._reach_step(entry.step, when)
+                if (attempt := self.attempts.get(entry.attempt)) and attempt.duration is None:
+                    attempt.times = entry.attempt_times
             case entries.CheckpointStored():
-                self.step, self.good_step = max(self.step, entry.step), entry.step
-                self.framework_checkpoint = entry.place
+                self._reach_step(entry.step, when)
+                self.good_step, self.framework_checkpoint = entry.step, entry.place
+                if not self.detailed:
+                    self.checkpoints.clear()
+                self.checkpoints.append((when, entry))
+            case entries.AttemptTimed() if attempt := self.attempts.get(entry.attempt):
+                attempt.times, attempt.duration = entry.attempt_times, entry.seconds
+                attempt.ended = attempt.started + entry.seconds
+            case entries.Incident():
+                self.incidents.append((when, entry))
+                self.suspicion = None
+                if attempt := self.attempts.get(entry.attempt):
+                    attempt.incident, attempt.ended = entry, attempt.ended or when
+            case entries.HangSuspected():
+                self.suspicion, self.suspected_since = entry.incident, when
+                self.warnings.append((when, incident_line(entry.incident)))
+            case entries.HangResolved():
+                self.suspicion = None
+            case entries.StepSkipped():
+                self.skipped.append(entry.step)
+                self.warnings.append((when, skip_line(entry.step)))
+            case entries.Notice(warning=True):
+                self.warnings.append((when, entry.text))
             case entries.SnapshotModeChanged():
                 self.snapshots = entry
             case entries.Membership():
                 self.nodes = entry
                 self.workers = {} if entry.waiting else self.workers
-            case entries.Incident():
-                self.incidents.append((line.time, entry))
-                self.suspicion = None
-            case entries.HangSuspected():
-                self.suspicion = entry.incident
-                self.warnings.append((line.time, incident_line(entry.incident)))
-            case entries.HangResolved():
-                self.suspicion = None
-            case entries.StepSkipped():
-                self.skipped.append(entry.step)
-                self.warnings.append((line.time, skip_line(entry.step)))
-            case entries.Notice(warning=True):
-                self.warnings.append((line.time, entry.text))
-            case entries.Progress() if entry.attempt == self.attempt:
-                self.progress, self.step = entry, max(self.step, entry.step)
             case entries.Ended():
                 self.state, self.reason, self.exit_code = entry.state, entry.reason, entry.exit_code
                 self.suspicion = None
+                if self.launches:
+                    self.launches[-1].outcome = entry
+        if self.detailed and isinstance(entry, entries.Notice | entries.SnapshotModeChanged):
+            self.notices.append(entry)
+        if self.launches:
+            self.launches[-1].ended = max(self.launches[-1].ended, when)
+
+    def _begin_launch(self, entry: entries.Launched, when: float) -> None:
+        if self.launch and self.launch.run_id != entry.run_id:  # another run has taken the folder
+            self.launches, self.attempts, self.checkpoints, self.incidents = [], {}, [], []
+            self.warnings, self.notices, self.skipped = [], [], []
+            self.framework_checkpoint = None
+        self.launches.append(LaunchSummary(when, when))
+        self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
+        self.step, self.good_step, self.progressed = entry.step, entry.step or None, when
+        self.snapshots = self.nodes = self.progress = self.suspicion = None
+        self.workers = {}
+
+    def _begin_attempt(self, entry: entries.AttemptStarted, when: float) -> None:
+        self.attempt, self.next_attempt = entry.attempt, entry.attempt + 1
+        self.world_size, self.step = entry.world_size, self.good_step or 0
+        self.workers, self.metrics, self.rank_samples = {}, {}, None
+        if self.launches:
+            attempt = AttemptSummary(entry.attempt, entry.world_size, len(self.launches) - 1, when)
+            self.attempts[entry.attempt] = attempt
+            self.launches[-1].attempts.append(attempt)
+
+    def _reach_step(self, step: int, when: float) -> None:
+        if step > self.step:
+            self.step, self.progressed = step, when
+
+    def _update_metrics(self, metrics: dict[str, float | None]) -> None:
+        for name, value in metrics.items():
+            has_room = name in self.metrics or len(self.metrics) < MAX_METRICS
+            if has_room and len(name) <= MAX_METRIC_NAME_LENGTH:
+                self.metrics[name] = value
 
 
-def read(run_dir: Path, alive: bool | None = None) -> Status:
-    """Unless it is given, the folder's lock tells whether the launcher is `alive`.
+def read(run_dir: Path, alive: bool | None = None, detailed: bool = False) -> Status:
+    """Fold the journal in `run_dir`. If there is none, the status has no `launch`.
 
-    A folder with no journal, or one that is not there, has no `launch`.
+    `alive` says whether the launcher is running. By default the folder's lock decides that.
     """
     try:
-        # Tested on both sides of the reading: a launcher may start or end in between.
+        # The lock is tested before and after, since a launcher may start or end in between.
         was_alive = run_folder.is_locked(run_dir) if alive is None else alive
-        status = _fold(run_dir)
+        status, segments = Status(detailed), jsonl.segments(run_dir)
+        for segment in segments:
+            _apply_segment(status, run_dir, segment, is_last=segment == segments[-1])
         if status.exit_code is None and not (was_alive or run_folder.is_locked(run_dir)):
             status.state = "dead"
     except OSError as error:
@@ -122,21 +210,25 @@ def read(run_dir: Path, alive: bool | None = None) -> Status:
     return status
 
 
-def _fold(run_dir: Path) -> Status:
-    segments = jsonl.segments(run_dir)
-    status = Status()
-    for segment in segments:
-        for line in jsonl.read_events_briefly(run_dir, segment):
-            status.apply(line)
-        wanted = segment == segments[-1] or status.exit_code is None
-        if wanted and (progress := jsonl.last_progress(run_dir, segment)):
-            latest = max(status.updated, progress.time)
-            status.apply(progress)
-            status.updated = latest
-    return status
+def _apply_segment(status: Status, run_dir: Path, segment: int, is_last: bool) -> None:
+    read_events = jsonl.read_events if status.detailed else jsonl.read_events_briefly
+    for record in read_events(run_dir, segment):
+        status.apply(record)
+    launch = status.launches[-1] if status.launches else None
+    if launch and launch.segment is None:
+        launch.segment = segment
+    is_needed = is_last or status.exit_code is None
+    if (is_needed or status.detailed) and (progress := jsonl.last_progress(run_dir, segment)):
+        latest = max(status.updated, progress.time)
+        status.apply(progress)
+        status.updated = latest
+        if launch and not is_needed:  # the goodput must not depend on `detailed`
+            for attempt in launch.attempts:
+                attempt.in_goodput = attempt.duration is not None
 
 
 def as_json(status: Status) -> dict[str, Any]:
+    """The output of `elaunch status --json`. Its fields are public."""
     launch, progress, snapshots = status.launch, status.progress, status.snapshots
     seconds = status.goodput()
     groups = {

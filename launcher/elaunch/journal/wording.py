@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from elaunch.journal.goodput import Seconds
+from elaunch.journal.goodput import Goodput
 from elaunch.protocol.entries import Incident, Membership, SnapshotModeChanged
 from elaunch.protocol.text import count, format_duration
 
@@ -38,7 +38,7 @@ def membership_news(before: Membership, now: Membership) -> list[str]:
     return lines
 
 
-def goodput_line(seconds: Seconds) -> str:
+def goodput_line(seconds: Goodput) -> str:
     rest = [
         f"{name.replace('_', '-')} {format_duration(spent)}"
         for name, spent in vars(seconds).items()

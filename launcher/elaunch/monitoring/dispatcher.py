@@ -1,4 +1,4 @@
-"""One launch's monitoring, as its loop sees them. No method but `close` waits for anything."""
+"""Passing a launch's journal records to the HTTP server, TensorBoard and the webhook."""
 
 import collections
 import json
@@ -8,83 +8,86 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from elaunch.journal import jsonl, status
 from elaunch.journal.jsonl import JournalRecord
-from elaunch.monitoring import health, live_status, prometheus
-from elaunch.monitoring.server import Reply, Server
-from elaunch.monitoring.tensorboard import Scalars
+from elaunch.monitoring.server import HttpResponse, MonitoringServer, check_health
+from elaunch.monitoring.tensorboard import TensorBoardWriter
 from elaunch.monitoring.webhook import Webhook, message_of
 from elaunch.protocol import entries
 from elaunch.system import network
+
+_CLOSE_TIMEOUT = 3.0  # for the webhook and TensorBoard together
 
 
 @dataclass(frozen=True)
 class MonitoringConfig:
     listen: network.Endpoint | None = None
-    tensorboard: bool | str = False  # a folder for many runs, or True for the run folder
+    tensorboard: bool | str = False  # a folder that runs share, or True for the run folder
     webhook: str | None = field(default=None, repr=False)
 
 
-PATIENCE = 3.0  # at the end, for the webhook and the disk together
-
-
 class Monitoring:
-    def __init__(self, wanted: MonitoringConfig, run_dir: Path, backstop: float) -> None:
-        """Raises UsageError if the port is taken. `backstop` is timeouts.collective."""
-        self._wanted, self._run_dir, self._backstop = wanted, run_dir, backstop
-        self._live_status, self._live_status_lock = live_status.LiveStatus(), threading.Lock()
+    """One launch's monitoring. After `load_journal`, only `close` waits for any I/O."""
+
+    def __init__(self, config: MonitoringConfig, run_dir: Path, longest_deadline: float) -> None:
+        """Raises UsageError if the port is taken. `longest_deadline` is timeouts.collective."""
+        self._config, self._run_dir, self._longest_deadline = config, run_dir, longest_deadline
+        self._status, self._status_lock = status.Status(), threading.Lock()
+        self._last_poll = time.time()
         self._notices: collections.deque[entries.Notice] = collections.deque()
-        self._launched = False  # until then the tally is empty, or that of the launch before
-        pages = {"/metrics": self._metrics, "/health": self._health}
-        self._server = Server(wanted.listen, pages) if wanted.listen else None
-        self._webhook = Webhook(wanted.webhook, self._warner()) if wanted.webhook else None
-        self._scalars: Scalars | None = None
+        self._launched = False  # until then, the status is empty or describes earlier launches
+        self._server = self._serve(config.listen) if config.listen else None
+        self._webhook = Webhook(config.webhook, self._warn_once()) if config.webhook else None
+        self._tensorboard: TensorBoardWriter | None = None
 
     def load_journal(self) -> None:
-        """Take in the earlier launches' journal, before this one writes to it."""
+        """Read the earlier launches. Call this before the current launch writes to the journal."""
         if self._server or self._webhook:
-            self._live_status = live_status.of_earlier_launches(self._run_dir)
+            if jsonl.segments(self._run_dir):
+                self._status = status.read(self._run_dir)
+            self._last_poll = time.time()
 
-    def observe(self, line: JournalRecord) -> None:
+    def observe(self, record: JournalRecord) -> None:
         if self._server or self._webhook:
-            with self._live_status_lock:
-                self._live_status.apply(line)
-        if isinstance(line.entry, entries.Launched):
-            self._begin(line.entry)
-        if self._scalars:
-            self._scalars.observe(line)
-        if self._webhook and (message := message_of(line, self._live_status.status)):
+            with self._status_lock:
+                self._status.apply(record)
+        if isinstance(record.entry, entries.Launched):
+            self._on_launched(record.entry)
+        if self._tensorboard:
+            self._tensorboard.observe(record)
+        if self._webhook and (message := message_of(record, self._status)):
             self._webhook.send(message)
 
     def poll(self) -> Iterator[entries.Notice]:
-        """What monitoring have to say. The loop asks at each turn, which shows that it turns."""
-        self._live_status.attended = time.time()
+        """Yield new notices. Regular calls tell /health that the launcher's loop is running."""
+        self._last_poll = time.time()
         while self._notices:
             yield self._notices.popleft()
 
-    def close(self, patience: float = PATIENCE) -> None:
-        deadline = time.monotonic() + patience
-        monitoring, self._scalars, self._webhook = (self._scalars, self._webhook), None, None
-        for outlet in monitoring:
-            if outlet:
-                outlet.close(max(0.1, deadline - time.monotonic()))
+    def close(self, timeout: float = _CLOSE_TIMEOUT) -> None:
+        deadline = time.monotonic() + timeout
+        senders, self._tensorboard, self._webhook = (self._tensorboard, self._webhook), None, None
+        for sender in senders:
+            if sender:
+                sender.close(max(0.1, deadline - time.monotonic()))
         server, self._server = self._server, None
         if server:
             server.close()
 
-    def _begin(self, launched: entries.Launched) -> None:
+    def _on_launched(self, launched: entries.Launched) -> None:
         self._launched = True
         if self._server:
             url = f"http://{self._server.address}"
             self._notices.append(entries.Notice(f"serving {url}/metrics and /health"))
-        if folder := self._wanted.tensorboard:
-            # By the run's id, so that no other run purges its points or adds to them.
-            parent = (
-                self._run_dir / "tensorboard" if folder is True else Path(folder, _named(launched))
-            )
-            self._scalars = Scalars(parent / launched.run_id, self._warner())
+        if folder := self._config.tensorboard:
+            # ".." is dropped so that a run's name cannot lead out of the shared folder.
+            name = [part for part in launched.name.split("/") if part != ".."]
+            parent = self._run_dir / "tensorboard" if folder is True else Path(folder, *name)
+            # Each run id has its own folder, so no other run purges its points or adds to them.
+            self._tensorboard = TensorBoardWriter(parent / launched.run_id, self._warn_once())
 
-    def _warner(self) -> Callable[[str], None]:
-        """Passes on the first warning only, from any thread."""
+    def _warn_once(self) -> Callable[[str], None]:
+        """A function that any thread may call, and that reports only its first warning."""
         first = threading.Lock()
 
         def warn(text: str) -> None:
@@ -93,22 +96,26 @@ class Monitoring:
 
         return warn
 
-    def _metrics(self) -> Reply:
-        if not self._launched:  # counters that began at 0 would seem to rise
-            return Reply(503, "text/plain", "the run is being taken over\n")
-        with self._live_status_lock:
+    def _serve(self, endpoint: network.Endpoint) -> MonitoringServer:
+        from elaunch.monitoring import prometheus  # most launches never need prometheus_client
+
+        def metrics() -> HttpResponse:
+            if not self._launched:  # counters served as 0 now would appear to jump later
+                return HttpResponse(503, "text/plain", "the run is being taken over\n")
+            with self._status_lock:
+                now = time.time()
+                facts = check_health(self._status, self._last_poll, self._longest_deadline, now)
+                text = prometheus.exposition(self._status, facts["healthy"], now)
+            return HttpResponse(200, prometheus.CONTENT_TYPE, text)
+
+        return MonitoringServer(endpoint, {"/metrics": metrics, "/health": self._health})
+
+    def _health(self) -> HttpResponse:
+        with self._status_lock:
             now = time.time()
-            healthy = health.ailment(self._live_status, self._backstop, now) is None
-            text = prometheus.exposition(self._live_status, healthy, now)
-        return Reply(200, prometheus.CONTENT_TYPE, text)
-
-    def _health(self) -> Reply:
-        with self._live_status_lock:
-            known = self._live_status if self._launched else live_status.LiveStatus()
-            facts = health.as_json(known, self._backstop, time.time())
-        return Reply(200 if facts["healthy"] else 503, "application/json", json.dumps(facts) + "\n")
-
-
-def _named(launched: entries.Launched) -> Path:
-    """The run's name, as a path that stays within its parent."""
-    return Path(*(part for part in launched.name.split("/") if part != ".."))
+            if self._launched:
+                facts = check_health(self._status, self._last_poll, self._longest_deadline, now)
+            else:
+                facts = check_health(status.Status(), now, self._longest_deadline, now)
+        code = 200 if facts["healthy"] else 503
+        return HttpResponse(code, "application/json", json.dumps(facts) + "\n")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from elaunch.journal.jsonl import JournalRecord
+from elaunch.journal.status import MAX_METRIC_NAME_LENGTH
 from elaunch.monitoring import tfevents
-from elaunch.monitoring.live_status import LONGEST_NAME
 from elaunch.protocol import entries
 from elaunch.system.background_queue import BackgroundQueue
 
@@ -31,7 +31,7 @@ class _Purge(NamedTuple):
     step: int  # the first that is forgotten
 
 
-class Scalars:
+class TensorBoardWriter:
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = folder, warn
         self._writer = _Writer(folder)
@@ -119,7 +119,11 @@ class _Writer:
             raise
 
     def _admit(self, values: dict[str, float | None]) -> dict[str, float | None]:
-        new = [tag for tag in values if tag not in self._tags and 0 < len(tag) <= LONGEST_NAME]
+        new = [
+            tag
+            for tag in values
+            if tag not in self._tags and 0 < len(tag) <= MAX_METRIC_NAME_LENGTH
+        ]
         if new := new[: max(0, MOST_TAGS - len(self._tags))]:
             with (self._folder / TAGS_FILE).open("a", encoding="ascii") as file:
                 file.write("".join(f"\n{json.dumps(tag)}" for tag in new))  # past a torn line

@@ -36,12 +36,12 @@ class Source:
 
     def status(self) -> status.Status:
         if self._store is None:
-            return status.read(self.folder)
+            return status.read(self.folder, detailed=self._history)
         try:
             alive = self._copy(self._store)
         except CheckpointError as error:
             raise StoreUnreachable(f"{error}. Check the URL, and your access to it") from None
-        return status.read(self.folder, alive)
+        return status.read(self.folder, alive, self._history)
 
     def _copy(self, store: Folder) -> bool:
         """Whether the newest launcher is alive."""

@@ -5,9 +5,11 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from elaunch.journal.goodput import Goodput
+from elaunch.journal.status import Status
+from elaunch.journal.summaries import AttemptSummary
 from elaunch.protocol.entries import Incident
-from elaunch.report.page.history import History
-from elaunch.report.page.story import AttemptSummary, Story
+from elaunch.report.page.history import History, elapsed
 
 # What tells two crashes, or two hangs, apart.
 _SYMPTOM = re.compile(r"raised [\w.]+|killed by SIG\w+|stopped by a signal|hung in \S+")
@@ -41,21 +43,23 @@ class Problem:
         return self.setbacks[-1].incident
 
 
-def setbacks_of(story: Story, history: History) -> list[IncidentCost]:
-    setbacks = {it.number: IncidentCost(it, incident) for it, incident in story.setbacks()}
-    if any(attempt.spent for attempt in story.attempts.values()):
-        _share_out(story, setbacks)
+def setbacks_of(status: Status, history: History) -> list[IncidentCost]:
+    setbacks = {it.number: IncidentCost(it, incident) for it, incident in status.failed_attempts()}
+    if goodputs := status.goodput_by_attempt():
+        _share_out(status, goodputs, setbacks)
     else:
-        _count_downtime(story, history, setbacks)
+        _count_downtime(status, history, setbacks)
     return list(setbacks.values())
 
 
-def _share_out(story: Story, setbacks: dict[int, IncidentCost]) -> None:
+def _share_out(
+    status: Status, goodputs: dict[int, Goodput], setbacks: dict[int, IncidentCost]
+) -> None:
     """The way to an attempt's loop is charged to the incidents since the loop before it."""
     waiting: list[IncidentCost] = []
     has_looped = False
-    for attempt in story.attempts.values():
-        if spent := attempt.spent:
+    for attempt in status.attempts.values():
+        if spent := goodputs.get(attempt.number):
             left = spent.restart + spent.start_up * has_looped
             for earlier in waiting:
                 left -= earlier.restart
@@ -67,31 +71,31 @@ def _share_out(story: Story, setbacks: dict[int, IncidentCost]) -> None:
             if spent:
                 setback.detection, setback.redone = spent.detection, spent.redone
             else:
-                setback.restart = story.end_of(attempt) - attempt.started
+                setback.restart = status.end_of(attempt) - attempt.started
 
 
-def _count_downtime(story: Story, history: History, setbacks: dict[int, IncidentCost]) -> None:
+def _count_downtime(status: Status, history: History, setbacks: dict[int, IncidentCost]) -> None:
     """With no steps to count, only the time until the script ran again is known."""
-    attempts = list(story.attempts.values())
+    attempts = list(status.attempts.values())
     for attempt, following in itertools.pairwise(attempts):
         if setback := setbacks.get(attempt.number):
             phases = history.phases.get(following.number, [(following.started, "running")])
             running = (time for time, phase in phases if phase == "running")
-            again = next(running, story.end_of(following))
-            down, up = story.elapsed([story.end_of(attempt), again])
+            again = next(running, status.end_of(following))
+            down, up = elapsed(status, [status.end_of(attempt), again])
             setback.restart = max(0.0, float(up - down))
 
 
-def problems_of(story: Story, setbacks: list[IncidentCost]) -> list[Problem]:
+def problems_of(status: Status, setbacks: list[IncidentCost]) -> list[Problem]:
     """The dearest first, after the one that ended a failed run."""
     alike: dict[object, list[IncidentCost]] = defaultdict(list)
     for setback in setbacks:
         incident = setback.incident
         symptom = _SYMPTOM.search(incident.summary)
         alike[incident.kind, incident.causes or (symptom and symptom[0])].append(setback)
-    hosts = len(set().union(*(attempt.hosts.values() for attempt in story.attempts.values())))
+    hosts = len(set().union(*(attempt.hosts.values() for attempt in status.attempts.values())))
     problems = [problem for group in alike.values() for problem in _by_host(group, hosts)]
-    fatal = setbacks[-1] if setbacks and story.status.state == "failed" else None
+    fatal = setbacks[-1] if setbacks and status.state == "failed" else None
     return sorted(problems, key=lambda it: (it.setbacks[-1] is not fatal, -it.seconds))
 
 

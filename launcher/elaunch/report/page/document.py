@@ -19,7 +19,6 @@ from elaunch.report.page import (
     overview,
     ranks,
     records,
-    story,
     timeline,
 )
 from elaunch.report.page.markup import Html, counted, join, moment, note, section, tag, text
@@ -27,21 +26,20 @@ from elaunch.report.page.markup import Html, counted, join, moment, note, sectio
 
 def render(folder: Path, status: Status, place: str) -> str:
     """`place` is what the page's commands call the run."""
-    run = story.read(folder, status)
-    curves = history.read(folder, run)
-    setbacks = costs.setbacks_of(run, curves)
-    problems = costs.problems_of(run, setbacks)
-    compared = outliers.compare(run, curves.samples)
-    listing = incidents.render(run, setbacks, problems, place)
+    curves = history.read(folder, status)
+    setbacks = costs.setbacks_of(status, curves)
+    problems = costs.problems_of(status, setbacks)
+    compared = outliers.compare(status, curves.samples)
+    listing = incidents.render(status, setbacks, problems, place)
     suspicion = incidents.suspicion(status.suspicion) if status.suspicion else None
     sections = {
         "fix": ("What to fix", overview.fixes(problems, compared, listing.attempts)),
-        "timeline": ("Timeline", timeline.render(run, curves, listing.attempts)),
+        "timeline": ("Timeline", timeline.render(status, curves, listing.attempts)),
         "goodput": ("Goodput", goodput.render(status.goodput())),
-        "metrics": ("Metrics", metrics.render(run, curves)),
-        "ranks": ("Ranks", ranks.render(run, curves.samples, compared)),
-        "checkpoints": ("Checkpoints", records.checkpoints(run)),
-        "warnings": ("Warnings", records.warnings(run) if status.warnings else None),
+        "metrics": ("Metrics", metrics.render(status, curves)),
+        "ranks": ("Ranks", ranks.render(status, curves.samples, compared)),
+        "checkpoints": ("Checkpoints", records.checkpoints(status)),
+        "warnings": ("Warnings", records.warnings(status) if status.warnings else None),
         "incidents": ("Incidents", join(suspicion, listing.markup)),
     }
     present = {name: (title, content) for name, (title, content) in sections.items() if content}
@@ -49,36 +47,36 @@ def render(folder: Path, status: Status, place: str) -> str:
     links = tag("nav", (tag("a", title, href=f"#{it}") for it, (title, _) in present.items()))
     body = tag(
         "main",
-        tag("header", tag("div", tag("h1", name), note(_about(run))), links),
-        health.render(run, setbacks),
-        overview.figures(run, setbacks),
+        tag("header", tag("div", tag("h1", name), note(_about(status))), links),
+        health.render(status, setbacks),
+        overview.figures(status, setbacks),
         (section(it, title, content) for it, (title, content) in present.items()),
-        tag("footer", _origin(run, place)),
+        tag("footer", _origin(status, place)),
     )
     return _page(join(name, f": {status.state}"), body)
 
 
-def _about(run: story.Story) -> str:
-    latest = run.attempts.get(run.status.attempt)
+def _about(status: Status) -> str:
+    latest = status.attempts.get(status.attempt)
     facts = []
     if latest:
         hosts = len(set(latest.hosts.values()))
         size = counted(latest.world_size, "rank")
         facts.append(f"{size} on {counted(hosts, 'host')}" if hosts else size)
-    if len(run.launches) > 1:
-        facts.append(f"{len(run.launches):,} launches")
-    if run.launches:
-        began, ended = run.launches[0].began, run.launches[-1].ended
+    if len(status.launches) > 1:
+        facts.append(f"{len(status.launches):,} launches")
+    if status.launches:
+        began, ended = status.launches[0].began, status.launches[-1].ended
         facts.append(f"{moment(began)} to {moment(ended)} {time.strftime('%Z')}")
     return " · ".join(facts)
 
 
-def _origin(run: story.Story, place: str) -> Html:
+def _origin(status: Status, place: str) -> Html:
     return join(
         f"Written by elaunch {__version__} on {time.strftime('%Y-%m-%d at %H:%M:%S %Z')}, from ",
         tag("code", text(place, 400)),
         ".",
-        " The run was still going." if run.status.is_alive else None,
+        " The run was still going." if status.is_alive else None,
     )
 
 

@@ -1,11 +1,11 @@
 """Goodput, and where the rest of the time went."""
 
-from elaunch.journal.goodput import Seconds
+from elaunch.journal.goodput import Goodput
 from elaunch.protocol.text import format_duration
 from elaunch.report.page import chart
 from elaunch.report.page.markup import Html, join, note, table, tag
 
-# For each field of `Seconds`: its colour, and its meaning.
+# For each field of `Goodput`: its colour, and its meaning.
 _PARTS = {
     "kept": ("train", "Steps whose work stands"),
     "start_up": ("start", "From a launch to its loop, and compiling"),
@@ -17,7 +17,7 @@ _PARTS = {
 }
 
 
-def render(seconds: Seconds | None) -> Html:
+def render(seconds: Goodput | None) -> Html:
     if not seconds or not seconds.total:
         return note(
             "No step has been counted. That takes a loop over ",

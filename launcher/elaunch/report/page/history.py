@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from elaunch.journal import jsonl
 from elaunch.journal.jsonl import JournalRecord
+from elaunch.journal.status import Status
 from elaunch.protocol import entries
 from elaunch.report.page.chart import Values
-from elaunch.report.page.story import Story
 
 MOST_METRICS = 25
 LOSS = "loss"
@@ -48,11 +49,12 @@ class History:
     samples: list[Sample] = field(default_factory=list)
 
 
-def read(folder: Path, story: Story) -> History:
+def read(folder: Path, status: Status) -> History:
     history = History()
     commits = [history.commits]
     parts: dict[str, list[Values]] = {LOSS: []}
-    lines = itertools.chain.from_iterable(jsonl.read_history(folder, it) for it in story.segments)
+    segments = [launch.segment for launch in status.launches if launch.segment is not None]
+    lines = itertools.chain.from_iterable(jsonl.read_history(folder, it) for it in segments)
     for places, given in _batches(lines, history):
         commits.append(places[:, [0, 2]])
         for name in dict.fromkeys(itertools.chain.from_iterable(given)):
@@ -63,6 +65,16 @@ def read(folder: Path, story: Story) -> History:
     history.commits = np.concatenate(commits)
     history.metrics = {name: Series(*np.hstack(rows)) for name, rows in parts.items() if rows}
     return history
+
+
+def elapsed(status: Status, times: ArrayLike) -> Values:
+    """Convert timestamps to the run's elapsed seconds, without the time between launches."""
+    edges = np.array([(it.began, it.ended) for it in status.launches] or [(0, 0)])
+    ends = np.cumsum(edges[:, 1] - edges[:, 0])
+    totals = np.column_stack([np.r_[0, ends[:-1]], ends]).ravel()
+    # A later launch may be on a host whose clock is behind.
+    in_order = np.maximum.accumulate(edges.ravel())
+    return np.asarray(np.interp(np.asarray(times, dtype=float), in_order, totals))
 
 
 def _batches(

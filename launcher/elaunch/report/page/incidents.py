@@ -3,12 +3,12 @@
 import shlex
 from dataclasses import dataclass
 
-from elaunch.journal.goodput import PLANNED
+from elaunch.journal.goodput import PLANNED_KINDS
+from elaunch.journal.status import Status
 from elaunch.protocol.entries import Incident
 from elaunch.protocol.text import format_duration, format_ranks
 from elaunch.report.page.costs import IncidentCost, Problem
 from elaunch.report.page.markup import Content, Html, counted, folded, join, moment, note, tag, text
-from elaunch.report.page.story import Story
 
 _SHORT_BYTES, _WHOLE_BYTES = 2_400_000, 1_000_000  # for all short forms, and all whole evidence
 _SHOWN, _MOST_PROBLEMS, _LONGEST_EVIDENCE = 20, 40, 80_000
@@ -22,7 +22,7 @@ class Listing:
 
 
 def tone_of(incident: Incident) -> str:
-    return "planned" if incident.kind in PLANNED else "bad"
+    return "planned" if incident.kind in PLANNED_KINDS else "bad"
 
 
 def badge(incident: Incident) -> Html:
@@ -34,7 +34,7 @@ def link(incident: Incident, content: Content) -> Html:
 
 
 def render(
-    story: Story, setbacks: list[IncidentCost], problems: list[Problem], place: str
+    status: Status, setbacks: list[IncidentCost], problems: list[Problem], place: str
 ) -> Listing:
     """Room goes first to the latest incident of each problem, and then to the newest."""
     examples = [problem.setbacks[-1] for problem in problems[:_MOST_PROBLEMS]]
@@ -48,10 +48,10 @@ def render(
         if len(incident.evidence) <= min(whole_room, _LONGEST_EVIDENCE):
             whole = text(incident.evidence)
         if whole is not None and whole.size <= whole_room:
-            row = _row(story, setback, _evidence(incident, whole))
+            row = _row(status, setback, _evidence(incident, whole))
             whole_room, short_room = whole_room - whole.size, short_room + whole.size
         else:
-            row = _row(story, setback, _excerpt(incident, excerpt, place))
+            row = _row(status, setback, _excerpt(incident, excerpt, place))
             whole = None
         if (short_room := short_room - row.size) < 0:
             break
@@ -84,7 +84,7 @@ def suspicion(incident: Incident) -> Html:
     return tag("details.incident", head, tag("div", body), open="")
 
 
-def _row(story: Story, setback: IncidentCost, evidence: Content) -> Html:
+def _row(status: Status, setback: IncidentCost, evidence: Content) -> Html:
     incident = setback.incident
     step = "" if incident.step is None else f", step {incident.step:,}"
     head = tag(
@@ -93,22 +93,22 @@ def _row(story: Story, setback: IncidentCost, evidence: Content) -> Html:
         tag("span.what", text(incident.summary.partition("\n")[0], 240)),
         tag("span.aside", f"attempt {incident.attempt}{step} · {format_duration(setback.seconds)}"),
     )
-    body = _facts(story, setback), _account(incident), evidence
+    body = _facts(status, setback), _account(incident), evidence
     # A link to something inside a `details` unfolds it.
     return tag("details.incident", head, tag("div", body, id=f"attempt-{incident.attempt}"))
 
 
-def _facts(story: Story, setback: IncidentCost) -> Html:
+def _facts(status: Status, setback: IncidentCost) -> Html:
     incident, hosts = setback.incident, setback.attempt.culprit_hosts
     parts = {
         "to detect": setback.detection,
         "of lost work": setback.redone,
         "to restart": setback.restart,
     }
-    following = story.attempts.get(incident.attempt + 1)
+    following = status.attempts.get(incident.attempt + 1)
     culprits = format_ranks(incident.ranks) if incident.ranks else "not known"
     facts = {
-        "When": moment(story.end_of(setback.attempt)),
+        "When": moment(status.end_of(setback.attempt)),
         "Culprit": f"{culprits} on {', '.join(hosts)}" if hosts else culprits,
         "Cause": ", ".join(incident.causes),
         "Cost": ", ".join(

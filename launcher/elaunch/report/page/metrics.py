@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from elaunch.journal.status import Status
 from elaunch.report.page import chart
 from elaunch.report.page.chart import Axis, MinMaxSeries, Plane, Values
 from elaunch.report.page.history import LOSS, History, Series
 from elaunch.report.page.markup import Content, Html, counted, join, legend, note, tag, text
-from elaunch.report.page.story import Story
 
 _COLUMNS, _MOST_MARKS = 600, 60
 _WIDE_RANGE = 30  # of the largest value to the usual one, from which the scale is logarithmic
@@ -18,7 +18,7 @@ _THINNED = (
 )
 
 
-def render(story: Story, history: History) -> Html:
+def render(status: Status, history: History) -> Html:
     if not history.metrics:
         return note(
             "The journal has no metrics. A script gives them as in ",
@@ -29,9 +29,9 @@ def render(story: Story, history: History) -> Html:
     axis = chart.count_axis(
         min(it.steps.min() for it in every) - 1, max(it.steps.max() for it in every)
     )
-    limits = story.kept_steps()
+    limits = _kept_limits(status)
     lost = {name: _is_lost(series, limits) for name, series in history.metrics.items()}
-    rollbacks = _rollbacks(story, axis)
+    rollbacks = _rollbacks(status, axis)
     first, *others = history.metrics
     keys = [
         ("stroke.train", "kept", True),
@@ -69,22 +69,32 @@ def _left_out(history: History) -> Html | None:
     )
 
 
+def _kept_limits(status: Status) -> dict[int, float]:
+    """For each attempt, the last of its steps that was not rolled back."""
+    limit = np.inf if status.kept_step is None else status.kept_step
+    limits = {}
+    for attempt in reversed(status.attempts.values()):
+        limits[attempt.number] = limit
+        limit = limit if attempt.first_step is None else min(limit, attempt.first_step)
+    return limits
+
+
 def _is_lost(series: Series, limits: dict[int, float]) -> Values:
     attempts, places = np.unique(series.attempts, return_inverse=True)
     return np.asarray(series.steps > np.array([limits.get(it, np.inf) for it in attempts])[places])
 
 
-def _rollbacks(story: Story, axis: Axis) -> list[Html]:
+def _rollbacks(status: Status, axis: Axis) -> list[Html]:
     """One mark for each column that has any."""
     marks, reached = {}, None
-    for attempt in story.attempts.values():
+    for attempt in status.attempts.values():
         if (step := attempt.first_step) is None:
             continue
         if reached is not None and axis.low <= step <= axis.high:
             lost = counted(max(0, reached - step), "step")
             tip = f"attempt {attempt.number} went on from step {step:,}, with {lost} lost"
             marks[int(axis.columns(step, 2 * _MOST_MARKS))] = axis.percent(step), tip
-        reached = attempt.attempt_times.step if attempt.attempt_times else step
+        reached = attempt.times.step if attempt.times else step
     is_sparse = len(marks) <= _MOST_MARKS // 2
     return [
         join(

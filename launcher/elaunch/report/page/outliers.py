@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from elaunch.journal.status import Status
 from elaunch.report.page.chart import Values
 from elaunch.report.page.history import Sample
-from elaunch.report.page.story import Story
 
 _DEVIATIONS = 6  # of the median absolute kind
 
@@ -68,16 +68,16 @@ class Ranks:
     comparisons: list[Comparison]
 
 
-def compare(story: Story, samples: list[Sample]) -> Ranks:
+def compare(status: Status, samples: list[Sample]) -> Ranks:
     """The ranks of the last sample, each over the samples in which it was on the same host."""
-    latest = story.attempts.get(samples[-1].attempt) if samples else None
+    latest = status.attempts.get(samples[-1].attempt) if samples else None
     if not latest:
         return Ranks(0, {}, [])
     ranks = range(latest.world_size)
     unmoved = {
         attempt.number: attempt.hosts == latest.hosts
         or np.array([attempt.hosts.get(rank) == latest.hosts.get(rank) for rank in ranks])
-        for attempt in story.attempts.values()
+        for attempt in status.attempts.values()
         if attempt.world_size == latest.world_size
     }
     comparisons = []

@@ -1,19 +1,20 @@
 """The top of the page: the run's figures, and what to fix."""
 
+from elaunch.journal.status import Status
 from elaunch.protocol.text import format_duration, format_ranks
 from elaunch.report.page import chart
 from elaunch.report.page.costs import IncidentCost, Problem, culprit_hosts
+from elaunch.report.page.history import elapsed
 from elaunch.report.page.incidents import badge, link
 from elaunch.report.page.markup import Content, Html, counted, folded, join, note, tag, text
 from elaunch.report.page.outliers import Ranks
 from elaunch.report.page.ranks import findings
-from elaunch.report.page.story import Story
 
 _SHOWN_PROBLEMS, _MOST_PROBLEMS, _MOST_HOSTS, _MOST_FINDINGS = 4, 40, 3, 3
 
 
-def figures(story: Story, setbacks: list[IncidentCost]) -> Html:
-    status, seconds = story.status, story.status.goodput()
+def figures(status: Status, setbacks: list[IncidentCost]) -> Html:
+    seconds = status.goodput()
     total = status.progress.total if status.progress else None
     tiles = []
     if seconds or status.step:
@@ -23,32 +24,32 @@ def figures(story: Story, setbacks: list[IncidentCost]) -> Html:
             _tile("Goodput", f"{seconds.share:.1%}", f"of {format_duration(seconds.total)}")
         )
     else:
-        tiles.append(_tile("Time", format_duration(story.seconds), "with no step counted"))
-    restarts = counted(max(0, len(story.attempts) - 1), "restart")
+        tiles.append(_tile("Time", format_duration(status.seconds), "with no step counted"))
+    restarts = counted(max(0, len(status.attempts) - 1), "restart")
     tiles.append(_tile("Incidents", f"{len(setbacks):,}", restarts))
     name = "Lost to incidents" if seconds else "Down after incidents"
-    return tag("dl.figures", tiles, _cost(name, story, setbacks), _checkpoint(story))
+    return tag("dl.figures", tiles, _cost(name, status, setbacks), _checkpoint(status))
 
 
 def _tile(name: str, value: str, aside: str) -> Html:
     return tag("div", tag("dt", name), tag("dd", value), tag("dd.aside", aside))
 
 
-def _cost(name: str, story: Story, setbacks: list[IncidentCost]) -> Html:
+def _cost(name: str, status: Status, setbacks: list[IncidentCost]) -> Html:
     seconds = sum(setback.seconds for setback in setbacks)
     hours = sum(setback.seconds * setback.attempt.world_size for setback in setbacks) / 3600
-    share = f"{seconds / (story.seconds or 1):.1%}"
+    share = f"{seconds / (status.seconds or 1):.1%}"
     aside = f"{share} · {hours:,.0f} rank-hours" if hours >= 2 else f"{share} of the time"
     return _tile(name, format_duration(seconds), aside)
 
 
-def _checkpoint(story: Story) -> Html:
-    step, aside = story.status.good_step, ""
-    if story.checkpoints and story.status.is_alive:
-        age = story.seconds - float(story.elapsed(story.checkpoints[-1][0]))
+def _checkpoint(status: Status) -> Html:
+    step, aside = status.good_step, ""
+    if status.checkpoints and status.is_alive:
+        age = status.seconds - float(elapsed(status, status.checkpoints[-1][0]))
         aside = f"stored {format_duration(age)} ago"
-    elif story.checkpoints:
-        aside = counted(len(story.checkpoints), "checkpoint")
+    elif status.checkpoints:
+        aside = counted(len(status.checkpoints), "checkpoint")
     return _tile("Last good step", "none" if step is None else f"{step:,}", aside)
 
 

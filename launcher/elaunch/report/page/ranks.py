@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from elaunch.journal.status import Status
 from elaunch.protocol.text import format_ranks
 from elaunch.report.page import chart
 from elaunch.report.page.chart import Axis, Plane
-from elaunch.report.page.history import Sample
+from elaunch.report.page.history import Sample, elapsed
 from elaunch.report.page.markup import (
     Content,
     Html,
@@ -18,7 +19,6 @@ from elaunch.report.page.markup import (
     text,
 )
 from elaunch.report.page.outliers import GAUGES, Comparison, Gauge, Ranks, quantiles
-from elaunch.report.page.story import Story
 
 _COLUMNS, _FEW_RANKS, _MOST_BARS, _MOST_DOTS, _SHOWN_FINDINGS, _MOST_FINDINGS = (
     300,
@@ -30,7 +30,7 @@ _COLUMNS, _FEW_RANKS, _MOST_BARS, _MOST_DOTS, _SHOWN_FINDINGS, _MOST_FINDINGS = 
 )
 
 
-def render(story: Story, samples: list[Sample], ranks: Ranks) -> Html:
+def render(status: Status, samples: list[Sample], ranks: Ranks) -> Html:
     if not ranks.comparisons:
         return note("The journal has no sample of the ranks.")
     keys = [
@@ -42,11 +42,11 @@ def render(story: Story, samples: list[Sample], ranks: Ranks) -> Html:
         keys.append(("stall", "a rank that stands out"))
     compared = {comparison.gauge: comparison for comparison in ranks.comparisons}
     charts = [
-        (_over_time(story, samples, gauge), _by_rank(compared[gauge], ranks))
+        (_over_time(status, samples, gauge), _by_rank(compared[gauge], ranks))
         for gauge in GAUGES
         if gauge in compared
     ]
-    sizes = {attempt.world_size for attempt in story.attempts.values()}
+    sizes = {attempt.world_size for attempt in status.attempts.values()}
     resized = (
         f"The world size has changed. The views by rank cover the time at {ranks.world_size:,}."
     )
@@ -81,12 +81,12 @@ def _findings(ranks: Ranks) -> Content:
     return rows, note(cut) if len(found) > _MOST_FINDINGS else None
 
 
-def _over_time(story: Story, samples: list[Sample], gauge: Gauge) -> Html:
+def _over_time(status: Status, samples: list[Sample], gauge: Gauge) -> Html:
     known = [it for it in samples if not np.isnan(it.readings[gauge.name]).all()]
     matrix = np.full((len(known), max(len(it.readings[gauge.name]) for it in known)), np.nan)
     for row, sample in zip(matrix, known, strict=True):
         row[: len(sample.readings[gauge.name])] = sample.readings[gauge.name]
-    axis, times = chart.time_axis(story.seconds), story.elapsed([it.time for it in known])
+    axis, times = chart.time_axis(status.seconds), elapsed(status, [it.time for it in known])
     least, low, median, high, most = (
         chart.envelope(axis, times, values, _COLUMNS)
         for values in quantiles(matrix, [0, 0.1, 0.5, 0.9, 1])

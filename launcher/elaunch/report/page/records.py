@@ -2,16 +2,16 @@
 
 import statistics
 
+from elaunch.journal.status import Status
 from elaunch.journal.wording import snapshots_line
 from elaunch.protocol.text import format_duration, format_size
 from elaunch.report.page.markup import Html, counted, join, long_table, moment, note, tag, text
-from elaunch.report.page.story import Story
 
 _SHOWN, _MOST = 6, 200
 
 
-def checkpoints(story: Story) -> Html:
-    status, stored = story.status, [entry for _, entry in story.checkpoints]
+def checkpoints(status: Status) -> Html:
+    stored = [entry for _, entry in status.checkpoints]
     snapshots = note(text(snapshots_line(status.snapshots), 400)) if status.snapshots else None
     if not stored or not status.launch:
         return join(note("No checkpoint has been stored through elaunch."), snapshots)
@@ -24,7 +24,7 @@ def checkpoints(story: Story) -> Html:
             format_duration(entry.seconds),
             format_duration(entry.seconds if entry.stall is None else entry.stall),
         ]
-        for time, entry in story.checkpoints[::-1][:_MOST]
+        for time, entry in status.checkpoints[::-1][:_MOST]
     ]
     columns = [
         "Step.number",
@@ -48,10 +48,10 @@ def checkpoints(story: Story) -> Html:
     )
 
 
-def warnings(story: Story) -> Html:
+def warnings(status: Status) -> Html:
     """One that was given again and again has one row."""
     times: dict[str, list[float]] = {}
-    for time, words in reversed(story.status.warnings):
+    for time, words in reversed(status.warnings):
         times.setdefault(words, []).append(time)
     rows = [
         [moment(each[0]), (text(words, 500), f" ({len(each):,} times)" if each[1:] else None)]

@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elaunch.journal.goodput import Goodput
+from elaunch.journal.status import Status
+from elaunch.journal.summaries import AttemptSummary
 from elaunch.journal.wording import incident_line
 from elaunch.protocol.events import RESTORING, SAVING
 from elaunch.protocol.text import format_duration
 from elaunch.report.page import chart
 from elaunch.report.page.chart import Axis, Plane
-from elaunch.report.page.history import History
+from elaunch.report.page.history import History, elapsed
 from elaunch.report.page.incidents import badge, link, tone_of
 from elaunch.report.page.markup import (
     Content,
@@ -23,7 +26,6 @@ from elaunch.report.page.markup import (
     tag,
     text,
 )
-from elaunch.report.page.story import AttemptSummary, Story
 
 _COLUMNS, _MOST_MARKS, _SHOWN_ATTEMPTS, _MOST_ATTEMPTS = 500, 120, 12, 100
 _LOST, _STALLED = "work that was lost", "standing still"
@@ -65,41 +67,47 @@ class Span(NamedTuple):
         return _KINDS.get(self.phase, "own")
 
 
-def render(story: Story, history: History, listed: set[int]) -> Html:
-    if not story.attempts:
+def render(status: Status, history: History, listed: set[int]) -> Html:
+    if not status.attempts:
         return note("No attempt has started.")
-    spans = {number: _spans(story, history, it) for number, it in story.attempts.items()}
+    goodputs = status.goodput_by_attempt()
+    spans = {
+        number: _spans(status, history, it, goodputs.get(number))
+        for number, it in status.attempts.items()
+    }
     every = [span for each in spans.values() for span in each]
-    axis = chart.time_axis(story.seconds)
+    axis = chart.time_axis(status.seconds)
     lane = _lane(every, axis, _COLUMNS)
-    pins = _pins(story, axis, listed), _launches(story, axis)
+    pins = _pins(status, axis, listed), _launches(status, axis)
     kinds, own = {span.kind for span in every}, {s.phase for s in every if s.kind == "own"}
     meanings = _MEANINGS | {"own": ", ".join(sorted(own))}
     keys = [(kind, text(meaning, 80)) for kind, meaning in meanings.items() if kind in kinds]
     gaps = "Dashed lines part the launches; the time between them is left out."
     return join(
-        _steps(story, history, axis),
+        _steps(status, history, goodputs, axis),
         Plane(axis, Axis(0, 1)).draw("lane", "Phases over time", None, (lane, pins)),
         legend([*keys, ("pin", "incident")] if listed else keys),
-        note(gaps) if len(story.launches) > 1 else None,
-        _attempts(story, spans, listed),
+        note(gaps) if len(status.launches) > 1 else None,
+        _attempts(status, spans, listed),
     )
 
 
-def _spans(story: Story, history: History, attempt: AttemptSummary) -> list[Span]:
+def _spans(
+    status: Status, history: History, attempt: AttemptSummary, spent: Goodput | None
+) -> list[Span]:
     """In the run's elapsed seconds."""
     phases = history.phases.get(attempt.number)
     if not phases:
-        loop = attempt.attempt_times and (attempt.started + attempt.attempt_times.before, "step")
+        loop = attempt.times and (attempt.started + attempt.times.before, "step")
         phases = [loop or (attempt.started, "running")]
-    end, tail = story.end_of(attempt), []
-    if attempt.spent:
-        stalled = end - attempt.spent.detection
-        tail = [(stalled - attempt.spent.redone, _LOST), (stalled, _STALLED)]
+    end, tail = status.end_of(attempt), []
+    if spent:
+        stalled = end - spent.detection
+        tail = [(stalled - spent.redone, _LOST), (stalled, _STALLED)]
     sound_until = tail[0][0] if tail else end
     changes = [(attempt.started, "starting"), *(it for it in phases if it[0] < sound_until), *tail]
     times = np.clip([*(time for time, _ in changes), end], attempt.started, end)
-    edges = story.elapsed(np.maximum.accumulate(times)).tolist()
+    edges = elapsed(status, np.maximum.accumulate(times)).tolist()
     spans = (Span(edges[at], edges[at + 1], phase) for at, (_, phase) in enumerate(changes))
     return [span for span in spans if span.end > span.start]
 
@@ -128,9 +136,9 @@ def _lane(spans: list[Span], axis: Axis, columns: int) -> Content:
     return chart.stretched(bands)
 
 
-def _pins(story: Story, axis: Axis, listed: set[int]) -> Content:
-    setbacks = story.setbacks()
-    times = story.elapsed([story.end_of(attempt) for attempt, _ in setbacks])
+def _pins(status: Status, axis: Axis, listed: set[int]) -> Content:
+    setbacks = status.failed_attempts()
+    times = elapsed(status, [status.end_of(attempt) for attempt, _ in setbacks])
     columns = axis.columns(times, _MOST_MARKS) if len(times) > _MOST_MARKS else range(len(times))
     together: dict[int, list[int]] = {}
     for place, column in enumerate(columns):
@@ -145,24 +153,26 @@ def _pins(story: Story, axis: Axis, listed: set[int]) -> Content:
     return pins
 
 
-def _launches(story: Story, axis: Axis) -> Content:
-    times = story.elapsed([launch.began for launch in story.launches[1:][-_MOST_MARKS:]])
+def _launches(status: Status, axis: Axis) -> Content:
+    times = elapsed(status, [launch.began for launch in status.launches[1:][-_MOST_MARKS:]])
     return [tag("line.launch", x1=(x := axis.percent(it)), x2=x, y2="100%") for it in times]
 
 
-def _steps(story: Story, history: History, axis: Axis) -> Html | None:
+def _steps(
+    status: Status, history: History, goodputs: dict[int, Goodput], axis: Axis
+) -> Html | None:
     known = []
-    for attempt in story.attempts.values():
-        if attempt_times := attempt.attempt_times:
-            end = story.end_of(attempt)
-            stalled = end - (attempt.spent.detection if attempt.spent else 0)
-            loop = attempt.started + attempt_times.before, attempt_times.step - attempt_times.steps
-            known += [loop, (stalled, attempt_times.step), (end, attempt_times.step)]
+    for attempt in status.attempts.values():
+        if timed := attempt.times:
+            end = status.end_of(attempt)
+            stalled = end - goodputs.get(attempt.number, Goodput()).detection
+            loop = attempt.started + timed.before, timed.step - timed.steps
+            known += [loop, (stalled, timed.step), (end, timed.step)]
     if not known:
         return None
     points = np.concatenate([history.commits, known])
     points = points[np.argsort(points[:, 0], kind="stable")]
-    times, steps = story.elapsed(points[:, 0]), points[:, 1]
+    times, steps = elapsed(status, points[:, 0]), points[:, 1]
     if len(times) > 4 * _COLUMNS:
         few = chart.envelope(axis, times, steps, 2 * _COLUMNS)
         times, steps = few.xs, few.means
@@ -171,41 +181,41 @@ def _steps(story: Story, history: History, axis: Axis) -> Html | None:
         plane.band("wash", times, np.zeros(len(times)), steps),
         plane.line("train", times, steps),
     )
-    drawing = plane.draw("steps", "Steps over time", shapes, _launches(story, axis))
+    drawing = plane.draw("steps", "Steps over time", shapes, _launches(status, axis))
     return join(
         note("The step that the run had reached, and below it the phase of most ranks"), drawing
     )
 
 
-def _attempts(story: Story, spans: dict[int, list[Span]], listed: set[int]) -> Html:
-    latest = list(story.attempts.values())[::-1][:_MOST_ATTEMPTS]
-    longest = max(story.end_of(attempt) - attempt.started for attempt in latest) or 1
+def _attempts(status: Status, spans: dict[int, list[Span]], listed: set[int]) -> Html:
+    latest = list(status.attempts.values())[::-1][:_MOST_ATTEMPTS]
+    longest = max(status.end_of(attempt) - attempt.started for attempt in latest) or 1
     rows = []
     for attempt in latest:
-        start = float(story.elapsed(attempt.started))
-        steps = attempt.attempt_times and f"{attempt.first_step:,} → {attempt.attempt_times.step:,}"
+        start = float(elapsed(status, attempt.started))
+        steps = attempt.times and f"{attempt.first_step:,} → {attempt.times.step:,}"
         rows.append(
             [
                 str(attempt.number),
                 moment(attempt.started),
                 f"{attempt.world_size:,}",
                 steps or "",
-                format_duration(story.end_of(attempt) - attempt.started),
+                format_duration(status.end_of(attempt) - attempt.started),
                 tag("svg.bar", _lane(spans[attempt.number], Axis(start, start + longest), 30)),
-                _ending(story, attempt, listed),
+                _ending(status, attempt, listed),
             ]
         )
     columns = ["Attempt.number", "Started.wide", "Ranks.number", "Steps.number", "Lasted.number"]
-    cut = f"These are the latest {len(rows)} of {counted(len(story.attempts), 'attempt')}."
+    cut = f"These are the latest {len(rows)} of {counted(len(status.attempts), 'attempt')}."
     return join(
         long_table([*columns, "Phases.fill.wide", "Ended with"], rows, _SHOWN_ATTEMPTS),
-        note(cut) if len(rows) < len(story.attempts) else None,
+        note(cut) if len(rows) < len(status.attempts) else None,
     )
 
 
-def _ending(story: Story, attempt: AttemptSummary, listed: set[int]) -> Content:
+def _ending(status: Status, attempt: AttemptSummary, listed: set[int]) -> Content:
     if incident := attempt.incident:
         return link(incident, badge(incident)) if attempt.number in listed else badge(incident)
-    if attempt.number != story.status.attempt or attempt.launch != len(story.launches) - 1:
+    if attempt.number != status.attempt or attempt.launch != len(status.launches) - 1:
         return "its launch"
-    return "still running" if story.status.is_alive else story.status.state
+    return "still running" if status.is_alive else status.state
