@@ -151,7 +151,7 @@ VIOLATIONS = [
     (outside_the_table, "elaunch.utilities", ""),
     (upward_imports, "elaunch.agent.agent", "from elaunch.cluster import agent_pool"),
     (upward_imports, "elaunch.agent.__init__", "from ..cli import run"),
-    (upward_imports, "elaunch.protocol.text", "def late():\n    import elaunch.config.files"),
+    (upward_imports, "elaunch.protocol.text", "def late():\n    import elaunch.config.yaml_files"),
     (cycle, "elaunch.agent.output", "def late():\n    from .agent import Agent"),
     (impure_imports, "elaunch.policy.run", "from time import monotonic"),
     (impure_imports, "elaunch.protocol.events", "from elaunch.system import processes"),

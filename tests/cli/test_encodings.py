@@ -3,8 +3,8 @@
 import pytest
 
 from elaunch import UsageError
-from elaunch.config import files
-from elaunch.launcher import token
+from elaunch.config import yaml_files
+from elaunch.launcher import rendezvous
 
 # Short and non-Latin texts are the ones that a statistical guess would get wrong.
 TEXTS = ["a", "é", "ab", "Ã©", "日本", "rate: 0.1 # café Ω 🙂"]
@@ -15,7 +15,7 @@ ENCODINGS = [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufe
 def token_file(tmp_path, monkeypatch):
     monkeypatch.delenv("ELAUNCH_TOKEN", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    token.of_cluster(create=True)
+    rendezvous.cluster_token(create=True)
     return tmp_path / ".elaunch/token"
 
 
@@ -23,7 +23,7 @@ def token_file(tmp_path, monkeypatch):
 def test_a_yaml_file_keeps_its_text(tmp_path, mark, encoding):
     for text in ("", *TEXTS):
         (tmp_path / "a.yaml").write_bytes((mark + text).encode(encoding))
-        assert files.read_yaml_text(tmp_path / "a.yaml") == text
+        assert yaml_files.read_yaml_text(tmp_path / "a.yaml") == text
 
 
 @pytest.mark.parametrize(("mark", "encoding"), ENCODINGS)
@@ -32,8 +32,8 @@ def test_a_token_file_keeps_its_text(token_file, monkeypatch, mark, encoding):
         token_file.write_bytes((mark + text).encode(encoding))
         with monkeypatch.context() as patch:
             patch.setenv("ELAUNCH_TOKEN", text)
-            expected = token.of_cluster(create=False)
-        assert token.of_cluster(create=False) == expected
+            expected = rendezvous.cluster_token(create=False)
+        assert rendezvous.cluster_token(create=False) == expected
 
 
 @pytest.mark.parametrize(("mark", "encoding"), ENCODINGS)
@@ -49,6 +49,6 @@ def test_a_transcript_keeps_its_text(tmp_path, mark, encoding):
 def test_a_legacy_code_page_is_refused_and_not_guessed(token_file):
     token_file.write_bytes("café".encode("cp1252"))
     with pytest.raises(UsageError, match="one line of text"):
-        token.of_cluster(create=False)
+        rendezvous.cluster_token(create=False)
     with pytest.raises(UsageError, match="line 1, is not UTF-8"):
-        files.read_yaml_text(token_file)
+        yaml_files.read_yaml_text(token_file)

@@ -11,7 +11,7 @@ import pytest
 from nodes import LONG_SILENCE, TOKEN, Nodes
 
 import elaunch
-from elaunch.launcher import token
+from elaunch.launcher import rendezvous
 from harness import ELAUNCH, ROOT, free_port, workload
 
 PLAIN = ("--nproc-per-node=2", LONG_SILENCE, workload("plain"))
@@ -158,12 +158,14 @@ def test_a_token_file_is_read_however_it_was_saved_but_only_if_private(
     tmp_path, monkeypatch, saved
 ):
     monkeypatch.setenv("ELAUNCH_TOKEN", "s3cret\n")
-    expected, file = token.of_cluster(create=False), tmp_path / ".elaunch/token"
+    expected, file = rendezvous.cluster_token(create=False), tmp_path / ".elaunch/token"
     monkeypatch.delenv("ELAUNCH_TOKEN")
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert token.of_cluster(create=True) == token.of_cluster(create=True) != expected
+    assert (
+        rendezvous.cluster_token(create=True) == rendezvous.cluster_token(create=True) != expected
+    )
     file.write_bytes(saved)
-    assert token.of_cluster(create=True) == expected
+    assert rendezvous.cluster_token(create=True) == expected
     file.chmod(0o644)
     with pytest.raises(elaunch.UsageError, match="chmod 600"):
-        token.of_cluster(create=True)
+        rendezvous.cluster_token(create=True)

@@ -48,7 +48,7 @@ def test_no_flag_variable_or_recipe_leads_a_run_elsewhere(tmp_path, monkeypatch)
 
     assert (request.run.dir, request.run.resume) == (tmp_path / "own", "auto")
     assert Path(request.checkpoint.url).parent == Path(request.logs.dir).parent == request.run.dir
-    assert (request.meeting, request.cluster, request.checkpoint.keep_every) == (None, None, None)
+    assert (request.join, request.cluster, request.checkpoint.keep_every) == (None, None, None)
     assert not any(yaml.safe_load(request.config_yaml)["monitor"].values())
     assert (request.target, request.workers.per_node) == (["-m", "train", "--lr=1"], 3)
     assert notices == ["the drill runs on this node alone"]

@@ -46,9 +46,9 @@ def test_inherited_children_and_their_orphans_live_and_the_runs_own_do_not(launc
 def test_with_inherited_children_a_signal_arrives_once_and_the_exit_is_the_same(launcher, number):
     (launcher.folder / "main.py").write_text(
         "import os, signal\n"
-        "from elaunch.cli import inherited\n"
+        "from elaunch.cli import process_setup\n"
         "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGRTMIN])\n"
-        "inherited.leave_children_behind()\n"
+        "process_setup.fork_if_has_children()\n"
         "print(os.getpid(), flush=True)\n"
         "signal.sigwait([signal.SIGRTMIN])\n"  # these queue, so a duplicate would show
         "signal.sigwait([signal.SIGINT])\n"

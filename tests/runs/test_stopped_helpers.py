@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from elaunch.launcher.children import StoppedHelpers
+from elaunch.launcher.children import StoppedProcessMonitor
 from elaunch.system import processes
 from harness import wait_for, workload
 
@@ -31,7 +31,7 @@ def test_a_helper_is_continued_after_ten_seconds_and_a_rank_is_left_to_the_polic
             psutil.Process(pid).suspend()
         try:
             wait_for(lambda: set(map(processes.state_of, family)) == {"T"})
-            stopped, told = StoppedHelpers(), {}
+            stopped, told = StoppedProcessMonitor(), {}
             with monkeypatch.context() as patch:
                 for now in [0, *range(1000, 1030)]:  # the launcher is paused too, at first
                     patch.setattr(time, "monotonic", lambda now=now: now)

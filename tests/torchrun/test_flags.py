@@ -79,8 +79,8 @@ def test_flags_with_no_meaning_here_get_a_line_each():
     ],
 )
 def test_the_flags_say_where_nodes_meet(line, endpoint, rank):
-    meeting = request_of(line).meeting
-    assert ((str(meeting.endpoint), meeting.rank) if meeting else (None, None)) == (endpoint, rank)
+    join = request_of(line).join
+    assert ((str(join.endpoint), join.rank) if join else (None, None)) == (endpoint, rank)
 
 
 def test_each_task_of_a_job_array_is_a_run_of_its_own(monkeypatch):

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from elaunch.cli import inherited
+from elaunch.cli import process_setup
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.exit_codes import BAD_INPUT, INTERRUPTED, describe_exit
 from elaunch.system import processes
@@ -49,7 +49,7 @@ def launch(
         raise UsageError("give a script or a module, not both")
     if cwd is not None and not os.path.isdir(cwd):
         raise UsageError(f"cwd: there is no folder {cwd}")
-    words = [f"{key}={_spelt(value)}" for key, value in _flat(settings or {}, "")]
+    words = [f"{key}={_override_value(value)}" for key, value in _dotted_items(settings or {}, "")]
     words += [f"+recipe={recipe}"] if recipe else []
     words += ["--config-dir", os.fspath(config_dir)] if config_dir else []
     words += ["-m"] if module else []
@@ -80,15 +80,15 @@ def _report_file() -> IO[bytes]:
         return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3), "rb")
 
 
-def _flat(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _dotted_items(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _dotted_items(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
-def _spelt(value: Any) -> str:
+def _override_value(value: Any) -> str:
     if isinstance(value, Sequence) and not isinstance(value, str):
         items = (json.dumps(each, ensure_ascii=False, default=str) for each in value)
         return f"[{','.join(items)}]"
@@ -138,7 +138,7 @@ def main() -> int:
     from elaunch.cli import run
     from elaunch.cli.command_line import parse
 
-    inherited.repair_streams()
+    process_setup.repair_streams()
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
     processes.die_with_parent(signal.SIGTERM)
@@ -150,7 +150,7 @@ def main() -> int:
     try:
         request = run.request_of(parse(sys.argv[2:]))
         tell(run_dir=os.path.abspath(request.run.dir))
-        outcome = run.carry_out(request)
+        outcome = run.launch_with_console(request)
         if not outcome.has_journal:
             tell(run_dir=os.path.abspath(request.run.dir), **msgspec.structs.asdict(outcome.ended))
         return outcome.ended.exit_code

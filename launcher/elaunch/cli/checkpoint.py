@@ -12,7 +12,7 @@ from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, NewerF
 from elaunch.checkpoint.export import export
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.cli.main import complain
+from elaunch.cli.main import print_error
 from elaunch.journal import jsonl, status
 from elaunch.journal.wording import metrics_line
 from elaunch.protocol.errors import UsageError
@@ -26,16 +26,16 @@ def main(words: list[str]) -> int:
         if arguments.command == "export":
             return _export(folder, arguments)
         check = reader.verify if arguments.command == "verify" else reader.open_checkpoint
-        rows = _survey(folder, check)
+        rows = _check_each(folder, check)
     except (DamagedCheckpoint, StorageError) as error:
-        complain(str(error))
+        print_error(str(error))
         return 1
     except CheckpointError as error:
         raise UsageError(str(error)) from None
     if arguments.json:
         print(json.dumps(rows, indent=2))
     else:
-        _print("\n".join(map(_verdict if arguments.command == "verify" else _summary, rows)))
+        _print("\n".join(map(_verify_line if arguments.command == "verify" else _list_line, rows)))
     return int(arguments.command == "verify" and any(row["problem"] for row in rows))
 
 
@@ -69,13 +69,13 @@ def _checkpoint_url(given: str) -> str:
     return launch.checkpoint_url if launch else given
 
 
-def _survey(folder: Folder, check: Callable[[Folder], Manifest]) -> list[dict[str, Any]]:
+def _check_each(folder: Folder, check: Callable[[Folder], Manifest]) -> list[dict[str, Any]]:
     rows = []
     for name in reversed(loading.candidates(folder)):
         candidate = folder / name if name else folder
         row: dict[str, Any] = {"name": candidate.name, "url": candidate.url, "problem": None}
         try:
-            row |= _facts(check(candidate))
+            row |= _describe(check(candidate))
         except (DamagedCheckpoint, NewerFormat) as error:
             if not loading.candidates(candidate):
                 continue  # pruned by a running job while we read it
@@ -86,7 +86,7 @@ def _survey(folder: Folder, check: Callable[[Folder], Manifest]) -> list[dict[st
     return rows
 
 
-def _facts(stored: Manifest) -> dict[str, Any]:
+def _describe(stored: Manifest) -> dict[str, Any]:
     return {
         "step": stored.step,
         "size": stored.size,
@@ -97,9 +97,9 @@ def _facts(stored: Manifest) -> dict[str, Any]:
     }
 
 
-def _summary(row: dict[str, Any]) -> str:
+def _list_line(row: dict[str, Any]) -> str:
     if row["problem"]:
-        return _verdict(row)
+        return _verify_line(row)
     created = datetime.datetime.fromtimestamp(row["created"]).strftime("%Y-%m-%d %H:%M:%S")
     keys = ", ".join(row["keys"][:6]) + (", …" if len(row["keys"]) > 6 else "")
     columns = [
@@ -111,7 +111,7 @@ def _summary(row: dict[str, Any]) -> str:
     return "  ".join(filter(None, [*columns, keys and f"[{keys}]"]))
 
 
-def _verdict(row: dict[str, Any]) -> str:
+def _verify_line(row: dict[str, Any]) -> str:
     if row["problem"]:
         return f"{row['name']}  ✗ {row['problem']}"
     return f"{row['name']}  ✓ {format_size(row['size'])} intact"
@@ -127,11 +127,11 @@ def _export(folder: Folder, arguments: argparse.Namespace) -> int:
         raise UsageError(f"{output} exists; choose another name, or replace it with --force")
     loaded = export(folder, arguments.subtree, output)
     for passed_over, reason in loaded.damaged:
-        complain(f"passed over {passed_over}, which is damaged: {reason}")
+        print_error(f"passed over {passed_over}, which is damaged: {reason}")
     result = loaded.result
     if result.left_out:
         shown = ", ".join(result.left_out[:5])
-        complain(f"left out {count(len(result.left_out), 'plain value')}, such as {shown}")
+        print_error(f"left out {count(len(result.left_out), 'plain value')}, such as {shown}")
     content = f"{count(result.tensors, 'tensor')}, {format_size(result.size)}"
     _print(f"{output}: {content}, from {loaded.folder}")
     return 0

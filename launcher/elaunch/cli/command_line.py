@@ -19,7 +19,7 @@ class CommandLine:
     sweeps: bool = False
     overrides: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)  # all else before the script, as typed
-    flags: dict[torchrun.Flag, torchrun.Given] = field(default_factory=dict)
+    flags: dict[torchrun.Flag, torchrun.FlagValue] = field(default_factory=dict)
     config_dirs: list[Path] = field(default_factory=list)
     script: list[str] = field(default_factory=list)
 

@@ -80,7 +80,7 @@ class Console:
                 mark, colour = ("!", _YELLOW) if entry.warning else ("·", None)
                 self._say(f"{mark} {entry.text}", colour)
             case entries.Incident(kind="preempted" | "resize"):
-                if self._request.meeting or self._request.cluster:
+                if self._request.join or self._request.cluster:
                     self._say(f"· {incident_line(entry)}")
             case entries.Incident():
                 self._had_incident = True

@@ -53,7 +53,7 @@ def main(words: list[str]) -> int:
         table.notice(notice)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _leave)
+            signal.signal(number, _exit_on_signal)
     results = Drill(command, request, options, table).run()
     table.verdict(results)
     if given.json:
@@ -111,5 +111,5 @@ def _redacted(value: object) -> object:
     return redact(encodable(value)) if isinstance(value, str) else value
 
 
-def _leave(number: int, _: object) -> NoReturn:
+def _exit_on_signal(number: int, _: object) -> NoReturn:
     raise SystemExit(128 + number)  # on its way out, it ends the run and removes the folder

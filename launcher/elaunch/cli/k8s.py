@@ -6,7 +6,7 @@ import sys
 
 import yaml
 
-from elaunch.cli.deploying import Parser, invalid, matching, size, workload_of
+from elaunch.cli.deploy_options import DeployParser, invalid, matching, size, workload_of
 from elaunch.deploy import indexed_job, pods, ray_job
 from elaunch.deploy.pods import Pod, Volume
 from elaunch.deploy.workload import TpuSlice, refuse_password
@@ -67,8 +67,10 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _parser() -> Parser:
-    parser = Parser("k8s", "Print a job for `kubectl apply -f -`. The script is in the image.")
+def _parser() -> DeployParser:
+    parser = DeployParser(
+        "k8s", "Print a job for `kubectl apply -f -`. The script is in the image."
+    )
     add, an_object = parser.add_argument, matching(_OBJECT, f"a name of {_LOWER_CASE}")
     name = matching(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", f"up to 47 {_LOWER_CASE}, from a letter")
     cpus = matching(r"(?=.*[1-9])\d{1,4}(\.\d\d?)?", "a number of cores, such as 8 or 0.5")

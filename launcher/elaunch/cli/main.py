@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from elaunch.cli import inherited
+from elaunch.cli import process_setup
 from elaunch.deploy import encoding
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import encodable, printable
@@ -20,7 +20,7 @@ _ADOPTING_ORPHANS = ("run", "doctor")
 
 
 def main() -> int:
-    inherited.repair_streams()
+    process_setup.repair_streams()
     words = sys.argv[1:]
     if words[:1] == [encoding.OPTION]:
         words = encoding.decode(words[1:])
@@ -31,11 +31,11 @@ def main() -> int:
         if sys.platform != "linux":
             raise UsageError("elaunch needs Linux: it watches its ranks through /proc and memfd")
         if name in _ADOPTING_ORPHANS:
-            inherited.leave_children_behind()
+            process_setup.fork_if_has_children()
         code: int = importlib.import_module(f"elaunch.cli.{name}").main(words)
         sys.stdout.flush()
     except UsageError as error:
-        complain(str(error))
+        print_error(str(error))
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -45,5 +45,5 @@ def main() -> int:
     return code
 
 
-def complain(text: str) -> None:
+def print_error(text: str) -> None:
     print(f"elaunch: {printable(redact(encodable(text)))}", file=sys.stderr)

@@ -9,13 +9,13 @@ import elaunch
 from elaunch.cli import torchrun
 from elaunch.cli.command_line import CommandLine, parse
 from elaunch.cli.main import SUBCOMMANDS
-from elaunch.cli.torchrun import Translation
+from elaunch.cli.torchrun import TranslatedFlags
 from elaunch.protocol.errors import UsageError, did_you_mean
 from elaunch.protocol.text import printable
 
 if TYPE_CHECKING:
     from elaunch.config.compose import Config
-    from elaunch.launcher.context import Outcome
+    from elaunch.launcher.context import LaunchOutcome
     from elaunch.launcher.request import Request
 
 
@@ -43,10 +43,12 @@ def main(words: list[str]) -> int:
     if line.action == "cfg":
         print(settings_of(line), end="")
         return 0
-    return carry_out(request_of(line)).ended.exit_code
+    return launch_with_console(request_of(line)).ended.exit_code
 
 
-def config_of(line: CommandLine, environment: Mapping[str, str]) -> tuple["Config", Translation]:
+def config_of(
+    line: CommandLine, environment: Mapping[str, str]
+) -> tuple["Config", TranslatedFlags]:
     """With what torchrun's flags, and the variables of torchrun and Slurm, have come to."""
     from elaunch.config.compose import compose
 
@@ -63,8 +65,7 @@ def settings_of(line: CommandLine) -> str:
 
 
 def request_of(line: CommandLine) -> "Request":
-    from elaunch.launcher.replay import replay_of
-    from elaunch.launcher.request import request_for
+    from elaunch.launcher.request import replay_of, request_for
     from elaunch.system import packages, processes
 
     processes.check_file_limit()
@@ -75,7 +76,7 @@ def request_of(line: CommandLine) -> "Request":
     return request if request.run.replay is None else replay_of(request)
 
 
-def carry_out(request: "Request") -> "Outcome":
+def launch_with_console(request: "Request") -> "LaunchOutcome":
     from elaunch.cli.console import Console
     from elaunch.launcher.launch import launch
 
@@ -90,7 +91,7 @@ def _sweep(line: CommandLine) -> int:
         for label, trial in trials.items():
             print(f"--- # {printable(label)}\n{settings_of(trial)}", end="")
         return 0
-    return sweep.run_each(sweep.requests_of(trials, request_of), carry_out)
+    return sweep.run_each(sweep.requests_of(trials, request_of), launch_with_console)
 
 
 def _asks_for_help(arguments: list[str]) -> bool:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from elaunch.cli.deploying import Parser, invalid, matching, workload_of
+from elaunch.cli.deploy_options import DeployParser, invalid, matching, workload_of
 from elaunch.deploy import sbatch
 from elaunch.protocol.text import parse_duration
 
@@ -26,8 +26,10 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _parser() -> Parser:
-    parser = Parser("slurm", "Print a script for sbatch. Give sbatch itself any other option.")
+def _parser() -> DeployParser:
+    parser = DeployParser(
+        "slurm", "Print a script for sbatch. Give sbatch itself any other option."
+    )
     add = parser.add_argument
     word = matching(r"\w[\w.,+@-]*", "one word, of letters, digits and _ . , + @ -")
     cpus = matching(r"[1-9]\d{0,3}", "a whole number, 1 or more")

@@ -9,7 +9,7 @@ from elaunch.protocol.text import format_duration, printable
 from elaunch.report import source
 from elaunch.system.channel import Channel
 
-_PATIENCE = 300.0
+_ANSWER_TIMEOUT = 300.0
 
 
 def main(words: list[str]) -> int:
@@ -30,8 +30,8 @@ def main(words: list[str]) -> int:
     try:
         launcher: Channel[Stacks] = Channel.connect(found.launch.control, Stacks)
         launcher.send(StacksRequested(arguments.native))
-        if not launcher.is_readable(_PATIENCE):
-            raise UsageError(f"the launcher did not answer in {format_duration(_PATIENCE)}")
+        if not launcher.is_readable(_ANSWER_TIMEOUT):
+            raise UsageError(f"the launcher did not answer in {format_duration(_ANSWER_TIMEOUT)}")
         print(printable(launcher.receive().text))
     except (FileNotFoundError, PermissionError, ConnectionError) as error:
         host = found.launch.host

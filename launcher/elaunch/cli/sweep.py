@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 
 from elaunch.cli.command_line import CommandLine
-from elaunch.cli.main import complain
+from elaunch.cli.main import print_error
 from elaunch.config import overrides
 from elaunch.journal import status
-from elaunch.launcher.context import Outcome
+from elaunch.launcher.context import LaunchOutcome
 from elaunch.launcher.request import Request
 from elaunch.protocol import exit_codes
 from elaunch.protocol.errors import UsageError
@@ -20,13 +20,13 @@ from elaunch.protocol.text import count, encodable, printable
 from elaunch.system import run_folder
 from elaunch.system.redaction import redact
 
-MOST_TRIALS = 1000
+MAX_TRIALS = 1000
 _LONGEST_LABEL = 120
 
 
-def run_each(requests: dict[str, Request], carry_out: Callable[[Request], Outcome]) -> int:
+def run_each(requests: dict[str, Request], launch: Callable[[Request], LaunchOutcome]) -> int:
     """A failed trial does not hold up the others, and a finished one is not run again."""
-    if any(request.meeting for request in requests.values()):
+    if any(request.join for request in requests.values()):
         raise UsageError(
             "nodes that meet at an endpoint could not agree on which trials are left. Launch each "
             "trial by itself, or sweep on a Ray cluster with cluster.address"
@@ -35,13 +35,13 @@ def run_each(requests: dict[str, Request], carry_out: Callable[[Request], Outcom
     for number, (label, request) in enumerate(requests.items(), start=1):
         heading = f"# trial {number} of {len(requests)}: {label}"
         if _is_finished(request):
-            _say(f"{heading}, finished already")
+            _print_progress(f"{heading}, finished already")
             continue
-        _say(heading)
+        _print_progress(heading)
         try:
-            outcome = carry_out(request)
+            outcome = launch(request)
         except UsageError as error:
-            complain(str(error))
+            print_error(str(error))
             codes[label] = exit_codes.BAD_INPUT
             continue
         codes[label] = outcome.ended.exit_code
@@ -52,9 +52,9 @@ def run_each(requests: dict[str, Request], carry_out: Callable[[Request], Outcom
                 exit_codes.INTERRUPTED if outcome.signal == signal.SIGINT else exit_codes.PREEMPTED
             )
     failed = [label for label, code in codes.items() if code]
-    _say(f"# {len(codes) - len(failed)} of {count(len(codes), 'trial')} finished")
+    _print_progress(f"# {len(codes) - len(failed)} of {count(len(codes), 'trial')} finished")
     for label in failed:
-        _say(f"  failed: {label}")
+        _print_progress(f"  failed: {label}")
     return max(codes.values())
 
 
@@ -62,11 +62,11 @@ def trials_of(line: CommandLine) -> dict[str, CommandLine]:
     """By their labels."""
     choices = [_choices(word) for word in line.overrides]
     trials = {}
-    for words in itertools.islice(itertools.product(*choices), MOST_TRIALS + 1):
+    for words in itertools.islice(itertools.product(*choices), MAX_TRIALS + 1):
         swept = [word for word, typed in zip(words, line.overrides, strict=True) if word != typed]
         trials[_label(swept)] = dataclasses.replace(line, overrides=list(words))
-    if len(trials) > MOST_TRIALS:
-        raise UsageError(f"the sweep has over {MOST_TRIALS} trials; split it")
+    if len(trials) > MAX_TRIALS:
+        raise UsageError(f"the sweep has over {MAX_TRIALS} trials; split it")
     if not trials or "" in trials:
         raise UsageError("--multirun needs an override with several values, as in recipe.seed=1,2")
     return trials
@@ -78,7 +78,7 @@ def _choices(word: str) -> list[str]:
         return [word]
     if not override.is_discrete_sweep() or "GLOB" in str(override.value_type):
         raise UsageError(f"{word}: a sweep takes a list of values, choice(...) or range(...)")
-    values = itertools.islice(override.sweep_string_iterator(), MOST_TRIALS + 1)
+    values = itertools.islice(override.sweep_string_iterator(), MAX_TRIALS + 1)
     return [f"{override.get_key_element()}={value}" for value in dict.fromkeys(values)]
 
 
@@ -125,5 +125,5 @@ def _is_finished(request: Request) -> bool:
     return before.state == "finished" and same
 
 
-def _say(text: str) -> None:
+def _print_progress(text: str) -> None:
     print(printable(encodable(text)), file=sys.stderr, flush=True)

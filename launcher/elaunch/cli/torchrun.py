@@ -78,20 +78,20 @@ NAMES = [f"--{flag.name}" for flag in FLAGS]
 
 
 @dataclass(frozen=True)
-class Given:
+class FlagValue:
     value: str
     words: str  # as it was typed
     is_variable: bool = False
 
 
 @dataclass
-class Translation:
+class TranslatedFlags:
     overrides: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     runs: str = "script"  # or module, program
 
 
-def take(word: str, rest: list[str]) -> tuple[Flag, Given] | None:
+def take(word: str, rest: list[str]) -> tuple[Flag, FlagValue] | None:
     """The flag that `word` is, if any. Its value may be taken off the front of `rest`."""
     option, equals, value = word.partition("=")
     if not word.startswith("--"):
@@ -109,21 +109,21 @@ def take(word: str, rest: list[str]) -> tuple[Flag, Given] | None:
     if flag.is_switch:
         if equals:
             raise UsageError(f"{word}: {option} takes no value")
-        return flag, Given("true", word)
+        return flag, FlagValue("true", word)
     if not equals:
         if not rest or re.match(r"--?[a-z]", rest[0]):
             raise UsageError(f"{option} needs {flag.takes}")
         value = rest.pop(0)
-    return flag, Given(value, f"{option}={value}")
+    return flag, FlagValue(value, f"{option}={value}")
 
 
 def translate(
-    typed: Mapping[Flag, Given], overrides: list[str], environment: Mapping[str, str]
-) -> Translation:
+    typed: Mapping[Flag, FlagValue], overrides: list[str], environment: Mapping[str, str]
+) -> TranslatedFlags:
     """An override outranks a variable, and must agree with a flag. Slurm's variables come last."""
     given = _by_name(typed, environment)
     overridden = {word.partition("=")[0].lstrip("+"): word for word in overrides}
-    result = Translation(runs=_what_runs(given))
+    result = TranslatedFlags(runs=_what_runs(given))
     _choose_head_as_torchrun(given, result.notices)
     for flag in FLAGS:
         if (it := given.get(flag.name)) is None:
@@ -151,16 +151,18 @@ def translate(
     return result
 
 
-def what_runs(typed: Mapping[Flag, Given], environment: Mapping[str, str]) -> str:
+def what_runs(typed: Mapping[Flag, FlagValue], environment: Mapping[str, str]) -> str:
     """A script, a module or a program."""
     return _what_runs(_by_name(typed, environment))
 
 
-def _by_name(typed: Mapping[Flag, Given], environment: Mapping[str, str]) -> dict[str, Given]:
+def _by_name(
+    typed: Mapping[Flag, FlagValue], environment: Mapping[str, str]
+) -> dict[str, FlagValue]:
     return {flag.name: it for flag, it in {**_from_variables(environment), **typed}.items()}
 
 
-def _from_variables(environment: Mapping[str, str]) -> dict[Flag, Given]:
+def _from_variables(environment: Mapping[str, str]) -> dict[Flag, FlagValue]:
     given = {}
     for flag in FLAGS:
         names = [f"PET_{flag.name.upper().replace('-', '_')}"]
@@ -173,11 +175,11 @@ def _from_variables(environment: Mapping[str, str]) -> dict[Flag, Given]:
         if flag.is_switch and not value.isdecimal():
             raise UsageError(f"{name}={value} is not valid: it takes 0 or 1")
         if not flag.is_switch or int(value):
-            given[flag] = Given("true" if flag.is_switch else value, f"{name}={value}", True)
+            given[flag] = FlagValue("true" if flag.is_switch else value, f"{name}={value}", True)
     return given
 
 
-def _what_runs(given: Mapping[str, Given]) -> str:
+def _what_runs(given: Mapping[str, FlagValue]) -> str:
     module, program = given.get("module"), given.get("no-python")
     if "run-path" in given:
         return "script"
@@ -186,16 +188,16 @@ def _what_runs(given: Mapping[str, Given]) -> str:
     return "module" if module else "program" if program else "script"
 
 
-def _choose_head_as_torchrun(given: dict[str, Given], notices: list[str]) -> None:
+def _choose_head_as_torchrun(given: dict[str, FlagValue], notices: list[str]) -> None:
     """Only its static back end reads the rank, so working scripts may pass any to the others."""
     backend, conf = given.get("rdzv-backend"), given.get("rdzv-conf")
     if backend and backend.value != "static" and (rank := given.pop("node-rank", None)):
         notices.append(f"{rank.words} has no effect with {backend.words}; see nodes.rank")
     if conf and re.search(r"(^|,)\s*is_host\s*=\s*(1|true|t|yes|y)\s*(,|$)", conf.value, re.I):
-        given["node-rank"] = Given("0", conf.words, conf.is_variable)
+        given["node-rank"] = FlagValue("0", conf.words, conf.is_variable)
 
 
-def _endpoint(given: Mapping[str, Given]) -> dict[str, str]:
+def _endpoint(given: Mapping[str, FlagValue]) -> dict[str, str]:
     """By the flag that it is taken from. As in torchrun, --rdzv-endpoint outranks the other two."""
     if "standalone" in given:
         return {}
@@ -207,7 +209,7 @@ def _endpoint(given: Mapping[str, Given]) -> dict[str, str]:
     return {"master-addr" if "master-addr" in given else "master-port": f"{host}:{port}"}
 
 
-def _settings(flag: Flag, given: Mapping[str, Given]) -> dict[str, str]:
+def _settings(flag: Flag, given: Mapping[str, FlagValue]) -> dict[str, str]:
     it = given[flag.name]
     if endpoint := _endpoint(given).get(flag.name):
         return {"nodes.endpoint": endpoint}

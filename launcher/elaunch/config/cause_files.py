@@ -6,7 +6,7 @@ from typing import Any, get_args
 import msgspec
 import yaml
 
-from elaunch.config import files, recipes
+from elaunch.config import recipes, yaml_files
 from elaunch.protocol.diagnostics import Cause
 from elaunch.protocol.errors import UsageError, did_you_mean
 
@@ -25,7 +25,7 @@ def load(own: Path | None) -> tuple[Cause, ...]:
 
 def _read(file: Path) -> list[Cause]:
     # Every scalar as text, so that `contains: 0x1f` means what it says.
-    listed = files.parse_yaml(file, files.read_yaml_text(file), yaml.BaseLoader) or []
+    listed = yaml_files.parse_yaml(file, yaml_files.read_yaml_text(file), yaml.BaseLoader) or []
     if not isinstance(listed, list):
         raise UsageError(f"{file} must hold a list: {_SHAPE}")
     if len(listed) > _MAX_CAUSES:

@@ -4,7 +4,6 @@ It uses `compose`, because `@hydra.main` would own argv, the exit code and an `o
 """
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,24 +22,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
-from elaunch.config import (
-    expansion,
-    files,
-    limits,
-    monitoring,
-    overrides,
-    parsing,
-    recipes,
-    settings,
-)
-from elaunch.config.recipes import Entry, Recipe
+from elaunch.config import limits, monitoring, overrides, parsing, recipes, settings, yaml_files
+from elaunch.config.recipes import Recipe, RecipeEntry
 from elaunch.config.settings import Settings
-from elaunch.protocol.errors import UsageError, did_you_mean
+from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import shorten
 from elaunch.system.redaction import scrubbed
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
-_LONGEST_KEY = 60
 
 
 @dataclass(frozen=True)
@@ -51,17 +40,17 @@ class Config:
     overridden: frozenset[str]  # the keys on the command line
 
 
-class _SavedFiles(FileConfigSource):
+class _YamlFileSource(FileConfigSource):
     """Hydra's file source, for files as editors save them: with a BOM, or in UTF-16."""
 
     @staticmethod
     def scheme() -> str:
-        return expansion.SCHEME
+        return limits.SCHEME
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        text = files.read_yaml_text(file)
-        content = files.parse_yaml(file, text, get_yaml_loader())
+        text = yaml_files.read_yaml_text(file)
+        content = yaml_files.parse_yaml(file, text, get_yaml_loader())
         if not isinstance(content, dict | None):
             found = "a list" if isinstance(content, list) else "a single value"
             raise UsageError(f"{file} must hold `key: value` lines, not {found}")
@@ -80,19 +69,21 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
     names = [word.partition("=")[2] for word in words if overrides.key_of(word) == "recipe"]
     file = recipes.find(names[-1], config_dirs) if names else None
     folders = [
-        f"{expansion.SCHEME}://{folder.resolve()}" for folder in [*config_dirs, recipes.PACKAGED]
+        f"{limits.SCHEME}://{folder.resolve()}" for folder in [*config_dirs, recipes.PACKAGED]
     ]
-    SourcesRegistry.instance().register(_SavedFiles)
+    SourcesRegistry.instance().register(_YamlFileSource)
     root = {"defaults": ["elaunch_settings", "_self_"], "hydra": {"searchpath": folders}}
     ConfigStore.instance().store("elaunch_settings", Settings)
     ConfigStore.instance().store("elaunch", root)
 
     with hydra.initialize(version_base="1.3", config_path=None):
-        chosen = [overrides.tidy(f"+recipe={file.stem}", is_text=True)] if file else []
+        chosen = [overrides.quote(f"+recipe={file.stem}", is_text=True)] if file else []
         config = _compose(chosen, file)
         defaults = dict(_flatten(OmegaConf.to_container(config)))
         if rest := [word for word in words if overrides.key_of(word) != "recipe"]:
-            config = _compose([*chosen, *(_checked(word, defaults) for word in rest)], None)
+            config = _compose(
+                [*chosen, *(overrides.checked(word, defaults) for word in rest)], None
+            )
     overridden = frozenset(map(overrides.key_of, words))
     composed = _resolve(config, file, overridden)
     parsed = parsing.parse(composed, overridden)
@@ -107,7 +98,7 @@ def to_yaml(composed: Settings) -> str:
 
 def _compose(words: list[str], file: Path | None) -> DictConfig:
     try:
-        with expansion.limited(), warnings.catch_warnings():
+        with limits.limited_composition(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Hydra's advice on defaults lists
             return hydra.compose("elaunch", words)
     except (HydraException, OmegaConfBaseException, ValueError, RecursionError, OSError) as error:
@@ -118,7 +109,7 @@ def _compose(words: list[str], file: Path | None) -> DictConfig:
 
 def _resolve(config: DictConfig, file: Path | None, overridden: frozenset[str]) -> Settings:
     try:
-        with expansion.limited():
+        with limits.limited_composition():
             composed = OmegaConf.to_object(config)
         assert isinstance(composed, Settings)
         limits.measure(composed.recipe)
@@ -128,58 +119,27 @@ def _resolve(config: DictConfig, file: Path | None, overridden: frozenset[str]) 
     return composed
 
 
-def _checked(word: str, defaults: dict[str, Any]) -> str:
-    key = overrides.key_of(word)
-    if key.count(".") > limits.MAX_DEPTH:
-        raise UsageError(f"{shorten(key, _LONGEST_KEY)}: {limits.TOO_DEEP}")
-    adds_to_recipe = key.startswith("recipe.") and word.startswith("+")
-    is_group = "." not in key
-    if is_group or (key not in defaults and not adds_to_recipe):
-        raise _unknown(key, defaults)
-    if word.startswith("~") and not key.startswith("recipe."):
-        raise UsageError(f"{key} cannot be removed; leave it out to get its default")
-    typed = dict(settings.fields()).get(key)
-    if typed and typed.type == list[str]:
-        return overrides.tidy_list(word.lstrip("+"))
-    is_text = typed.type in (str, str | None) if typed else isinstance(defaults.get(key), str)
-    counts = typed.type in (int, int | None, int | str) if typed else type(defaults.get(key)) is int
-    if counts and re.fullmatch(r"\d+e\d", value := word.partition("=")[2]):
-        word = f"{key}={float(value):.0f}"
-    return overrides.tidy(word.lstrip("+") if key in defaults else word, is_text)
-
-
-def _unknown(key: str, known: dict[str, Any] | list[str]) -> UsageError:
-    leaves = [name for name in known if "." in name]
-    same_name = [name for name in leaves if key in name.split(".")]
-    hint = f" Did you mean {same_name[0]}?" if same_name else did_you_mean(key, leaves)
-    if key.startswith("recipe.") and not any(name.startswith("recipe.") for name in known):
-        hint = " Choose a recipe with +recipe=NAME."
-    return UsageError(
-        f"there is no setting {key}.{hint or ' Arguments for a script go after its name.'}"
-    )
-
-
 def _explain(error: BaseException, file: Path | None) -> UsageError:
     while not isinstance(error, OmegaConfBaseException) and error.__context__:
         error = error.__context__
     prefix = f"{file}: " if file else ""
     key, known = getattr(error, "full_key", None), dict(settings.fields())
     if key and isinstance(error, KeyError | AttributeError) and key not in known:
-        return UsageError(prefix + str(_unknown(key, list(known))))
+        return UsageError(prefix + str(overrides.unknown_setting(key, list(known))))
     value = getattr(error, "value", None)
     if key in known and type(error).__name__ == "ValidationError":
         return UsageError(prefix + str(settings.invalid(key, "null" if value is None else value)))
     reason = str(error).strip().splitlines()[0]
     if "maximum recursion depth" in reason:  # OmegaConf passes on only the text of that error
         reason = "values or interpolations are nested too deeply, or refer to each other"
-        key = key and shorten(key, _LONGEST_KEY)
+        key = key and shorten(key, overrides.LONGEST_KEY)
     return UsageError(f"{prefix}{f'{key}: ' if key else ''}{reason}")
 
 
 def _recipe(file: Path, values: dict[str, Any], defaults: dict[str, Any]) -> Recipe:
     values = dict(values)
     try:
-        entry = msgspec.convert(values.pop("entry", {}), Entry)
+        entry = msgspec.convert(values.pop("entry", {}), RecipeEntry)
     except msgspec.ValidationError as error:
         raise UsageError(f"{file}: bad `entry`: {error}") from None
     if entry.schema is None:

@@ -23,9 +23,9 @@ from elaunch.protocol.text import STREAMS_PATTERN, format_duration, parse_durati
 
 Choice = TypeVar("Choice", bound=str)
 
-_LEAST_SILENCE = 2.0
+_MIN_SILENCE = 2.0
 _UNCATCHABLE = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
-_LEAST_SIZE = 1 << 20
+_MIN_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -186,8 +186,8 @@ def _nodes(settings: Settings) -> plan.NodeConfig:
     if not all(each.strip().isdecimal() and int(each) in counts for each in given.allowed):
         raise invalid("nodes.allowed", ",".join(given.allowed))
     _at_least("nodes.rank", given.rank, 0)
-    if (silence := _seconds("nodes.silence", given.silence)) < _LEAST_SILENCE:
-        raise UsageError(f"nodes.silence must be {format_duration(_LEAST_SILENCE)} or more")
+    if (silence := _seconds("nodes.silence", given.silence)) < _MIN_SILENCE:
+        raise UsageError(f"nodes.silence must be {format_duration(_MIN_SILENCE)} or more")
     return plan.NodeConfig(
         tuple(sorted({*map(int, given.allowed)} or counts)),
         0.0 if given.gather in (0, "0s") else _seconds("nodes.gather", given.gather),
@@ -215,7 +215,7 @@ def _seconds(key: str, value: Duration) -> float:
 
 def _size(key: str, value: int | str) -> int:
     with contextlib.suppress(ValueError):
-        if (size := parse_size(value)) >= _LEAST_SIZE:
+        if (size := parse_size(value)) >= _MIN_SIZE:
             return size
     raise invalid(key, value)
 

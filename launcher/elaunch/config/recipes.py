@@ -22,7 +22,7 @@ PACKAGED = Path(elaunch.__file__).parent / "configs"
 _MAX_JSON_BYTES = (128 << 10) - len(f"{RECIPE_VARIABLE}=\0")
 
 
-class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class RecipeEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`recipe.entry`: what a recipe runs."""
 
     module: str | None = None
@@ -36,7 +36,7 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Recipe:
     name: str
     file: Path
-    entry: Entry
+    entry: RecipeEntry
     settings: dict[str, Any]
 
 

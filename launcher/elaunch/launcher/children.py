@@ -21,19 +21,19 @@ from elaunch.system.channel import Channel
 from elaunch.system.helpers import listen, start_helper
 
 # Looks are counted, and not seconds, so that a pause of the launcher too is held against nobody.
-_LOOK_INTERVAL, _LOOKS_BORNE = 2.0, 5
+_POLL_INTERVAL, _MAX_STOPPED_POLLS = 2.0, 5
 
 
-class StoppedHelpers:
+class StoppedProcessMonitor:
     def __init__(self) -> None:
-        self._looks: dict[int, int] = {}  # in a row at which it was stopped, by pid
+        self._polls: dict[int, int] = {}  # in a row at which it was stopped, by pid
         self._due = 0.0
 
     def continue_overdue(self, leaders: dict[int, str]) -> list[Notice]:
         """Of these processes, by pid and name, and of the children that share their sessions."""
         if time.monotonic() < self._due:
             return []
-        self._due = time.monotonic() + _LOOK_INTERVAL
+        self._due = time.monotonic() + _POLL_INTERVAL
         names = leaders | {
             pid: f"a helper of {name}"
             for leader, name in leaders.items()
@@ -41,10 +41,10 @@ class StoppedHelpers:
             if _session_of(pid) == leader
         }
         stopped = [pid for pid in names if processes.state_of(pid) == "T"]
-        self._looks = {pid: self._looks.get(pid, 0) + 1 for pid in stopped}
-        notices, long = [], format_duration(_LOOKS_BORNE * _LOOK_INTERVAL)
-        for pid in [pid for pid in stopped if self._looks[pid] > _LOOKS_BORNE]:
-            del self._looks[pid]
+        self._polls = {pid: self._polls.get(pid, 0) + 1 for pid in stopped}
+        notices, long = [], format_duration(_MAX_STOPPED_POLLS * _POLL_INTERVAL)
+        for pid in [pid for pid in stopped if self._polls[pid] > _MAX_STOPPED_POLLS]:
+            del self._polls[pid]
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
             text = f"{names[pid]} (pid {pid}) stayed stopped by a signal for {long}; it now goes on"
@@ -59,16 +59,16 @@ def _session_of(pid: int) -> int | None:
         return None
 
 
-class Children:
+class ChildProcesses:
     def __init__(self, plan: LaunchPlan, request: Request, log: Path) -> None:
         processes.adopt_orphans()
         self.agents: list[Channel[Output | Entry]] = []  # those that are alive
-        self.arrivals = 0  # of agents
+        self.agents_seen = 0  # of agents
         self._plan, self._log = plan, log
         self._log_start = _size_of(log)  # earlier launches wrote what comes before
         self._console = listen(plan.console_socket)
         self._ray: subprocess.Popen[bytes] | None = None
-        self._stopped = StoppedHelpers()
+        self._stopped = StoppedProcessMonitor()
         self._fork_server = None
         if not request.cluster:
             self._fork_server = ForkServerProcess(
@@ -95,17 +95,17 @@ class Children:
     def sources(self) -> list[Any]:
         return [self._console, *self.agents]
 
-    def hear_agents(self, ready: list[Any]) -> list[Output | Entry]:
+    def read_agents(self, ready: list[Any]) -> list[Output | Entry]:
         if self._console in ready:
             self.agents.append(Channel(self._console.accept()[0], Output | Entry))
-            self.arrivals += 1
+            self.agents_seen += 1
         messages = [message for agent in self.agents for message in agent.available()]
         for agent in [agent for agent in self.agents if agent.closed]:
             self.agents.remove(agent)
             agent.close()
         return messages
 
-    def revive_fork_server(self) -> bool:
+    def restart_fork_server_if_killed(self) -> bool:
         """Replace it if it was killed. False if it has failed by itself, as it only would again."""
         if not self._fork_server or (code := self._fork_server.process.poll()) is None:
             return True
@@ -138,7 +138,7 @@ class Children:
         self._console.close()
         shutil.rmtree(self._plan.node_dir, ignore_errors=True)
 
-    def obituary(self, what: str) -> str:
+    def death_message(self, what: str) -> str:
         return f"{what} died; run the same command to go on{self.last_errors()}"
 
     def last_errors(self) -> str:

@@ -21,7 +21,7 @@ from elaunch.system.channel import readable
 from elaunch.system.helpers import make_node_dir
 
 _REDRAW_INTERVAL = 1.0
-_LAST_WORDS = 2.0  # how long a launcher that was told to stop waits for its console
+_FLUSH_TIMEOUT = 2.0  # how long a launcher that was told to stop waits for its console
 
 
 class Display(Protocol):
@@ -31,7 +31,7 @@ class Display(Protocol):
     def flush(self, timeout: float | None) -> None: ...
 
 
-class Outcome(NamedTuple):
+class LaunchOutcome(NamedTuple):
     ended: Ended
     signal: int | None  # that asked for a stop, even if the run finished all the same
     has_journal: bool
@@ -48,15 +48,17 @@ class LauncherContext:
     def __init__(self, request: Request, display: Display) -> None:
         self.request, self.display = request, display
         self.stopping: int | None = None  # by this signal
-        self._wanted = set(request.run.signals)
+        self._stop_signals = set(request.run.signals)
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup ignores it, and means it
-            self._wanted.discard(signal.SIGHUP)
+            self._stop_signals.discard(signal.SIGHUP)
         self._signals: socket.socket | None = None
-        self._said: str | None = None
+        self._waiting_for: str | None = None
 
     def listen(self) -> socket.socket:
         """From now on, signals are ours to act on."""
-        self._signals = self._signals or processes.signal_socket({*self._wanted, signal.SIGCHLD})
+        self._signals = self._signals or processes.signal_socket(
+            {*self._stop_signals, signal.SIGCHLD}
+        )
         return self._signals
 
     def wait(
@@ -66,16 +68,16 @@ class LauncherContext:
         self.display.redraw()
         signals = self.listen()
         ready = readable([signals, *sources], most)
-        came = signals.recv(4096) if signals in ready else b""
-        return ready, [number for number in came if number in self._wanted]
+        received = signals.recv(4096) if signals in ready else b""
+        return ready, [number for number in received if number in self._stop_signals]
 
     def idle(self, what: str, since: float, has_run: bool) -> None:
         """A moment of waiting for `what`, with no rank running. Raises Over."""
-        if what != self._said:
-            self._said = what
+        if what != self._waiting_for:
+            self._waiting_for = what
             self.display.show(Notice(f"waiting for {what}"))
-        if came := self.wait([])[1]:
-            raise self.stopped_at_once(came[0])
+        if received := self.wait([])[1]:
+            raise self.stopped_at_once(received[0])
         if time.monotonic() - since > self.request.nodes.wait:
             reason = f"waited as long as nodes.wait allows for {what}"
             raise LaunchOver(ending("preempted" if has_run else "failed", reason))
@@ -86,7 +88,7 @@ class LauncherContext:
             ending(stopped_by(number), "stopped at once; run the same command to go on")
         )
 
-    def begin_to_stop(self, number: int) -> Notice | None:
+    def begin_stop(self, number: int) -> Notice | None:
         """What to say, if this is the first signal. A second Ctrl-C raises Over."""
         if self.stopping and number == signal.SIGINT:
             raise self.stopped_at_once(number)
@@ -138,14 +140,14 @@ class LauncherContext:
             hardware=request.hardware,
         )
 
-    def finish(self, ended: Ended, has_journal: bool) -> Outcome:
+    def finish(self, ended: Ended, has_journal: bool) -> LaunchOutcome:
         # A pager may be slow to take the rest. That wait must be one that a signal can end, unless
         # one has come: the wait is then short, and a repeated signal must not cost the exit code.
         signals = self.listen()
-        for number in self._wanted:
+        for number in self._stop_signals:
             signal.signal(number, signal.SIG_IGN if self.stopping else signal.SIG_DFL)
         with contextlib.suppress(BlockingIOError):
-            late = set(signals.recv(4096, socket.MSG_DONTWAIT)) & self._wanted
+            late = set(signals.recv(4096, socket.MSG_DONTWAIT)) & self._stop_signals
             self.stopping = self.stopping or min(late, default=None)
-        self.display.flush(_LAST_WORDS if self.stopping else None)
-        return Outcome(ended, self.stopping, has_journal)
+        self.display.flush(_FLUSH_TIMEOUT if self.stopping else None)
+        return LaunchOutcome(ended, self.stopping, has_journal)

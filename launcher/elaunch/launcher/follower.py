@@ -18,8 +18,8 @@ from elaunch.checkpoint.fencing import unshared_reason
 from elaunch.checkpoint.storage import open_folder
 from elaunch.cluster import embedded
 from elaunch.config.experiment import SettingDifference, differences
-from elaunch.launcher import resume, roles, token
-from elaunch.launcher.children import Children
+from elaunch.launcher import rendezvous, resume
+from elaunch.launcher.children import ChildProcesses
 from elaunch.launcher.context import LauncherContext, LaunchOver
 from elaunch.launcher.placement import JoinSettings
 from elaunch.protocol.entries import Ended, Entry, Notice
@@ -32,90 +32,101 @@ from elaunch.system import network
 from elaunch.system.channel import Channel
 from elaunch.system.failures import ray_errors
 
-_ADMISSION = 180.0  # from reaching the head to having an agent
-_FALSE_START = 5.0  # an agent that is gone again this soon has not joined
-_LOOK_INTERVAL = 2.0  # at the head until then, and at the store once it is lost
-_AFTER_GRACE = 5.0  # for the head's word, once a preemption's grace is used up
+_JOIN_TIMEOUT = 180.0  # from reaching the head to having an agent
+_MIN_AGENT_LIFETIME = 5.0  # an agent that is gone again this soon has not joined
+_POLL_INTERVAL = 2.0  # at the head until then, and at the store once it is lost
+_SHUTDOWN_MARGIN = 5.0  # for the head's word, once a preemption's grace is used up
 
 
-def follow(context: LauncherContext, meeting: JoinSettings) -> None:
+def run_follower(context: LauncherContext, join: JoinSettings) -> None:
     """Raises Over with the job's end, or this node's. Returns if the endpoint becomes its own."""
     context.listen()
     log = context.open_log()
     own = context.plan(run_id="", generation=0, first_attempt=0)
-    children = Children(own, context.request, log)
+    children = ChildProcesses(own, context.request, log)
     for text in context.request.notices:
         context.display.show(Notice(text))
     try:
-        _Follower(context, meeting, own, children).run()
+        _Follower(context, join, own, children).run()
     finally:
         children.end()
 
 
 class _Follower:
     def __init__(
-        self, context: LauncherContext, meeting: JoinSettings, own: LaunchPlan, children: Children
+        self,
+        context: LauncherContext,
+        join: JoinSettings,
+        own: LaunchPlan,
+        children: ChildProcesses,
     ) -> None:
-        self._context, self._meeting = context, meeting
+        self._context, self._join_settings = context, join
         self._own, self._children = own, children
         self._generation: int | None = None  # of the head that it was last with
         self._is_released = False  # by a head that has gone with a word
-        self._has_foreseen = False
-        self._alone_since = self._looked = time.monotonic()
+        self._has_checked_store = False
+        self._disconnected_since = self._last_store_poll = time.monotonic()
 
     def run(self) -> None:
-        context, meeting, endpoint = self._context, self._meeting, self._meeting.endpoint
-        may_lead = meeting.rank is None and not roles.owns_endpoint(meeting)
+        context, join, endpoint = self._context, self._join_settings, self._join_settings.endpoint
+        may_become_head = join.rank is None and not rendezvous.owns_endpoint(join)
         while True:
             try:
                 head, route = network.reach(endpoint)
-                trouble = self._join(head, meeting.address or route)
+                problem = self._join(head, join.address or route)
             except network.HostUnreachable as error:
-                trouble = str(error)
-                self._foresee_refusal()
-                if may_lead and self._generation is None:
-                    if roles.owns_endpoint(meeting):  # its name was that of the head before it
+                problem = str(error)
+                self._check_stored_experiment()
+                if may_become_head and self._generation is None:
+                    if rendezvous.owns_endpoint(join):  # its name was that of the head before it
                         return
-                    trouble += " (if this node is to be the head, give it nodes.rank=0)"
+                    problem += " (if this node is to be the head, give it nodes.rank=0)"
             except StorageError as error:
-                trouble = f"this node cannot use checkpoint.url: {error}"
+                problem = f"this node cannot use checkpoint.url: {error}"
             if context.stopping:
                 raise context.stopped_at_once(context.stopping)
-            self._end_if_the_job_has()
-            if trouble:
+            self._end_if_job_ended()
+            if problem:
                 has_run = self._generation is not None
-                context.idle(f"the head at {endpoint}: {trouble}", self._alone_since, has_run)
+                context.idle(
+                    f"the head at {endpoint}: {problem}", self._disconnected_since, has_run
+                )
 
-    def _foresee_refusal(self) -> None:
+    def _check_stored_experiment(self) -> None:
         """A head that finds another experiment in the store never opens its port to say so."""
         request, is_new = self._context.request, self._generation is None
-        if is_new and self._meeting.strict and request.needs_store and not self._has_foreseen:
-            self._has_foreseen = True
+        if (
+            is_new
+            and self._join_settings.strict
+            and request.needs_store
+            and not self._has_checked_store
+        ):
+            self._has_checked_store = True
             resume.refuse_another_experiment(request)
 
     def _join(self, head: network.Endpoint, address: str) -> str | None:
-        """Returns why that came to nothing, or None once the node's agent has come and gone."""
+        """Returns why that received to nothing, or None once the node's agent has come and gone."""
         node_dir, children = self._own.node_dir, self._children
         variables = embedded.environment(
-            Path(node_dir), token.of_cluster(create=False), alone=False
+            Path(node_dir), rendezvous.cluster_token(create=False), alone=False
         )
         words, incoming = [str(head), node_dir], JobSpec | JoinRefused | JoinPostponed
         ray = children.start_ray("elaunch.cluster.join", words, variables, incoming)
         try:
-            if trouble := self._await_agent(ray, head, address):
-                return trouble
+            if problem := self._await_agent(ray, head, address):
+                return problem
             joined, self._is_released = time.monotonic(), False
             self._serve_agent()
             for line in ray_errors(node_dir):
                 self._context.display.show(Notice(line, warning=True))
-            if time.monotonic() - joined < _FALSE_START and not self._is_released:
+            if time.monotonic() - joined < _MIN_AGENT_LIFETIME and not self._is_released:
                 return "this node's agent died as it started; the head's console says why"
-            self._alone_since = time.monotonic()
+            self._disconnected_since = time.monotonic()
             return None
         finally:
             children.end_ray()
             ray.close()
-            self._hear(children.hear_agents([]))
+            self._handle(children.read_agents([]))
 
     def _await_agent(
         self,
@@ -124,9 +135,9 @@ class _Follower:
         address: str,
     ) -> str | None:
         context, children = self._context, self._children
-        began = looked = time.monotonic()
-        arrivals = children.arrivals
-        while children.arrivals == arrivals:
+        began = last_poll = time.monotonic()
+        agents_seen = children.agents_seen
+        while children.agents_seen == agents_seen:
             ready, signals = context.wait([ray, *children.sources()])
             if signals:
                 raise context.stopped_at_once(signals[0])
@@ -136,17 +147,19 @@ class _Follower:
                 if isinstance(answer, JoinPostponed):
                     return "\n  ".join([answer.reason, *ray_errors(self._own.node_dir)])
                 ray.send(self._plan_for(answer, address))
-            self._hear(children.hear_agents(ready))
-            self._look_after_children()
+            self._handle(children.read_agents(ready))
+            self._check_children()
             if ray.closed:
                 return f"Ray died on this node{children.last_errors()}"
-            if time.monotonic() - began > _ADMISSION:
+            if time.monotonic() - began > _JOIN_TIMEOUT:
                 hint = "see the head's console, and firewalls"
                 return f"no agent has started at {address}; {hint}{children.last_errors()}"
-            if time.monotonic() - looked > _LOOK_INTERVAL:
-                looked = time.monotonic()
+            if time.monotonic() - last_poll > _POLL_INTERVAL:
+                last_poll = time.monotonic()
                 network.reach(head)
-        context.display.show(Notice(f"joined the head at {self._meeting.endpoint} as {address}"))
+        context.display.show(
+            Notice(f"joined the head at {self._join_settings.endpoint} as {address}")
+        )
         return None
 
     def _serve_agent(self) -> None:
@@ -154,29 +167,29 @@ class _Follower:
         while children.agents and not self._is_released:
             ready, signals = context.wait(children.sources())
             for number in signals:
-                if notice := context.begin_to_stop(number):
+                if notice := context.begin_stop(number):
                     context.display.show(notice)
-                    leave_by = time.monotonic() + self._own.run.timeouts.shutdown + _AFTER_GRACE
+                    leave_by = time.monotonic() + self._own.run.timeouts.shutdown + _SHUTDOWN_MARGIN
                     for agent in children.agents:
                         agent.send(Signalled(number))
-            self._hear(children.hear_agents(ready))
-            self._look_after_children()
+            self._handle(children.read_agents(ready))
+            self._check_children()
             if leave_by and time.monotonic() > leave_by:
                 return
 
-    def _hear(self, messages: list[Output | Entry]) -> None:
+    def _handle(self, messages: list[Output | Entry]) -> None:
         display = self._context.display
         for message in messages:
             if isinstance(message, Output):
                 display.relay(message)
             elif isinstance(message, Ended):
-                self._hear_of_end(message)
-            elif isinstance(message, Notice) or not self._meeting.shares_console:
+                self._handle_end(message)
+            elif isinstance(message, Notice) or not self._join_settings.shares_console:
                 display.show(message)
 
-    def _hear_of_end(self, ended: Ended) -> None:
+    def _handle_end(self, ended: Ended) -> None:
         context = self._context
-        if self._meeting.rejoin and ended.exit_code == PREEMPTED and not context.stopping:
+        if self._join_settings.rejoin and ended.exit_code == PREEMPTED and not context.stopping:
             self._is_released = True
             context.display.show(Notice("the job has stopped, and this node waits for it to go on"))
         elif context.stopping == signal.SIGINT and ended.state == "preempted":
@@ -184,17 +197,17 @@ class _Follower:
         else:
             raise LaunchOver(ended)
 
-    def _look_after_children(self) -> None:
+    def _check_children(self) -> None:
         for notice in self._children.continue_stopped():
             self._context.display.show(notice)
-        if not self._children.revive_fork_server():
-            raise LaunchOver(ending("failed", self._children.obituary("the fork server")))
+        if not self._children.restart_fork_server_if_killed():
+            raise LaunchOver(ending("failed", self._children.death_message("the fork server")))
 
     def _plan_for(self, job_spec: JobSpec, address: str) -> LaunchPlan:
         """What must be the same on all nodes is the head's."""
         request, own, theirs = self._context.request, self._own, job_spec.run
         _require_same("job", differences(job_spec.fixed, request.fixed, {}), "")
-        if self._meeting.strict:
+        if self._join_settings.strict:
             hint = ", or set nodes.strict=false if they differ on purpose"
             found = differences(job_spec.experiment, request.experiment, request.defaults)
             _require_same("experiment", found, hint)
@@ -214,18 +227,18 @@ class _Follower:
             snapshot=own.snapshot if both_take_snapshots else theirs.snapshot,
             unshared=unshared,
         )
-        name = f"{socket.gethostname()} {self._meeting.rank}"
-        member = NodeIdentity(name, self._meeting.rank, is_head=False, unshared=unshared)
+        name = f"{socket.gethostname()} {self._join_settings.rank}"
+        member = NodeIdentity(name, self._join_settings.rank, is_head=False, unshared=unshared)
         return replace(own, run=run, nodes=job_spec.nodes, member=member, address=address)
 
-    def _end_if_the_job_has(self) -> None:
-        if time.monotonic() - self._looked < _LOOK_INTERVAL:
+    def _end_if_job_ended(self) -> None:
+        if time.monotonic() - self._last_store_poll < _POLL_INTERVAL:
             return
-        self._looked = time.monotonic()
+        self._last_store_poll = time.monotonic()
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
             if word := fencing.read_end_record(open_folder(self._own.run.checkpoint.url)):
                 left = msgspec.json.decode(word, type=HeadEndRecord)
-                # A node that came too late knows no generation.
+                # A node that received too late knows no generation.
                 if left.generation == self._generation or left.time > self._own.run.launched:
                     raise LaunchOver(left.ended)
 

@@ -1,9 +1,10 @@
-"""The launcher of the only node, or of the head: from taking the run folder to the last entry."""
+"""Requests from `elaunch stacks`. Only the run's user can enter the socket's folder."""
 
 import contextlib
 import os
 import secrets
 import socket
+import threading
 import time
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
@@ -18,15 +19,14 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.cluster import embedded
 from elaunch.journal import jsonl
 from elaunch.launcher import resume
-from elaunch.launcher.children import Children
+from elaunch.launcher.children import ChildProcesses
 from elaunch.launcher.context import LauncherContext, LaunchOver
-from elaunch.launcher.control import Control
 from elaunch.launcher.recorder import JournalRecorder
-from elaunch.launcher.roles import HeadLock
+from elaunch.launcher.rendezvous import HeadLock
 from elaunch.monitoring.dispatcher import Monitoring
 from elaunch.protocol import entries
 from elaunch.protocol.entries import Ended, Entry
-from elaunch.protocol.events import Output, Signalled, Stacks
+from elaunch.protocol.events import Output, Signalled, Stacks, StacksRequested
 from elaunch.protocol.exit_codes import BAD_INPUT, GAVE_UP, PREEMPTED, ending
 from elaunch.protocol.joining import HeadEndRecord, JobSpec, JoinRefused, SupervisorConfig
 from elaunch.protocol.plan import LOOPBACK, LaunchPlan, NodeIdentity, StandaloneConfig
@@ -38,21 +38,24 @@ from elaunch.system.redaction import redact
 
 _FromSupervisor: TypeAlias = Entry | Stacks | Output | JoinRefused
 
-_PATIENT_CLOSE, _HURRIED_CLOSE = 10.0, 2.0  # for the last lines to go out; a signal leaves less
+_CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFTER_SIGNAL = (
+    10.0,
+    2.0,
+)  # for the last lines to go out; a signal leaves less
 
 
-def lead(context: LauncherContext, post: HeadLock | None) -> Ended:
-    """`post` is where other nodes may join. The end has been shown by the time this returns."""
+def run_head(context: LauncherContext, lock: HeadLock | None) -> Ended:
+    """`lock` is where other nodes may join. The end has been shown by the time this returns."""
     request = context.request
-    with contextlib.ExitStack() as holding:
-        holding.callback(os.close, resume.lock_run_dir(request.run.dir))
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, resume.lock_run_dir(request.run.dir))
         # Before the takeover, so that a busy port changes nothing.
         monitoring = Monitoring(request.monitor, request.run.dir, request.timeouts.collective)
-        holding.callback(monitoring.close)
+        stack.callback(monitoring.close)
         takeover = _take_over_when_possible(context)
         monitoring.load_journal()
-        head = _Head(context, takeover, post, monitoring)
-        holding.callback(head.close)
+        head = _Head(context, takeover, lock, monitoring)
+        stack.callback(head.close)
         return head.run()
 
 
@@ -62,14 +65,14 @@ def _take_over_when_possible(context: LauncherContext) -> resume.Takeover:
     while True:
         try:
             return resume.take_over(context.request)
-        except resume.StoreDown as down:
+        except resume.StoreUnavailable as down:
             if since is None:
                 since, text = time.monotonic(), f"waiting for the store: {down}"
                 context.display.show(entries.Notice(text, warning=True))
             if time.monotonic() - since > context.request.checkpoint.max_outage:
                 raise
-        if came := context.wait([])[1]:
-            raise context.stopped_at_once(came[0])
+        if received := context.wait([])[1]:
+            raise context.stopped_at_once(received[0])
 
 
 class _Head:
@@ -77,10 +80,10 @@ class _Head:
         self,
         context: LauncherContext,
         takeover: resume.Takeover,
-        post: HeadLock | None,
+        lock: HeadLock | None,
         monitoring: Monitoring,
     ) -> None:
-        self._context, self._takeover, self._post = context, takeover, post
+        self._context, self._takeover, self._lock = context, takeover, lock
         self._request, self._display, request = context.request, context.display, context.request
         self._monitoring, self._log = monitoring, context.open_log()
         try:
@@ -92,35 +95,37 @@ class _Head:
 
     def close(self) -> None:
         self._monitoring.close()
-        self._attend_outlets()
-        self._recorder.close(_HURRIED_CLOSE if self._context.stopping else _PATIENT_CLOSE)
+        self._poll_monitoring()
+        self._recorder.close(
+            _CLOSE_TIMEOUT_AFTER_SIGNAL if self._context.stopping else _CLOSE_TIMEOUT
+        )
 
     def run(self) -> Ended:
         self._context.listen()
-        brief = self._brief()
-        plan = brief.plan
-        self._announce(plan)
+        config = self._supervisor_config()
+        plan = config.plan
+        self._record_launch(plan)
         with listen(plan.control_socket) as requests:
-            children = Children(plan, self._request, self._log)
+            children = ChildProcesses(plan, self._request, self._log)
             try:
                 module, variables = "elaunch.supervisor.main", self._ray_environment(plan)
                 supervisor = children.start_ray(module, [], variables, _FromSupervisor)
-                supervisor.send(brief)
-                self._serve(children, supervisor, Control(requests))
+                supervisor.send(config)
+                self._serve(children, supervisor, _ControlServer(requests))
             except LaunchOver as over:
                 ended = over.ended
             finally:
                 children.end()
-        self._relay(children.hear_agents([]))
+        self._relay(children.read_agents([]))
         self._record(ended)
-        if self._post and ended.exit_code != PREEMPTED:
-            self._leave_word(plan, ended)
+        if self._lock and ended.exit_code != PREEMPTED:
+            self._store_end_record(plan, ended)
         if self._request.run.resume == "never" and ended.state != "finished":
             self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
         return ended
 
-    def _brief(self) -> SupervisorConfig:
-        request, takeover, post = self._request, self._takeover, self._post
+    def _supervisor_config(self) -> SupervisorConfig:
+        request, takeover, lock = self._request, self._takeover, self._lock
         plan = self._context.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
@@ -131,24 +136,24 @@ class _Head:
                 request.needs_store,
                 external_cluster=external_cluster,
             )
-        if post is None:
+        if lock is None:
             return SupervisorConfig(plan)
-        assert request.meeting
-        member = NodeIdentity(f"{socket.gethostname()} 0", request.meeting.rank)
+        assert request.join
+        member = NodeIdentity(f"{socket.gethostname()} 0", request.join.rank)
         # The other nodes have URLs of their own, and this one may hold a password.
         shown = replace(plan.checkpoint, url=redact(plan.checkpoint.url), start_from=None)
         run = replace(plan.run, checkpoint=shown)
         job_spec = JobSpec(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
-        plan = replace(plan, member=member, address=post.address)
-        return SupervisorConfig(plan, request.needs_store, hosting=(post.port, job_spec))
+        plan = replace(plan, member=member, address=lock.address)
+        return SupervisorConfig(plan, request.needs_store, hosting=(lock.port, job_spec))
 
     def _ray_environment(self, plan: LaunchPlan) -> dict[str, str]:
         if self._request.cluster:
             return embedded.external_environment()
-        token = self._post.token if self._post else secrets.token_hex(32)
-        return embedded.environment(Path(plan.node_dir), token, alone=self._post is None)
+        token = self._lock.token if self._lock else secrets.token_hex(32)
+        return embedded.environment(Path(plan.node_dir), token, alone=self._lock is None)
 
-    def _announce(self, plan: LaunchPlan) -> None:
+    def _record_launch(self, plan: LaunchPlan) -> None:
         run = plan.run
         self._record(
             entries.Launched(
@@ -164,44 +169,47 @@ class _Head:
             )
         )
         notices = [*self._request.notices, *self._takeover.notices]
-        if self._post and self._post.address == LOOPBACK:
+        if self._lock and self._lock.address == LOOPBACK:
             notices.append("only nodes on this host can join; for others, give --local-addr")
         for text in notices:
             self._record(entries.Notice(text))
 
     def _serve(
-        self, children: Children, supervisor: Channel[_FromSupervisor], control: Control
+        self,
+        children: ChildProcesses,
+        supervisor: Channel[_FromSupervisor],
+        control: _ControlServer,
     ) -> NoReturn:
         context = self._context
         while True:
-            self._attend_outlets()
+            self._poll_monitoring()
             sources: list[Any] = [supervisor, *children.sources(), *control.sources()]
             ready, signals = context.wait(sources)
             for wanted in control.requests(ready):
                 supervisor.send(wanted)
             # Output comes first, so that a rank's last words stand before the news of its end.
-            self._relay(children.hear_agents(ready))
+            self._relay(children.read_agents(ready))
             for message in supervisor.available():
-                self._hear(message, control)
+                self._handle(message, control)
             if supervisor.closed:
                 # Where nodes are replaced by a scheduler, a new head is the cure.
-                code = PREEMPTED if self._post and self._has_attempt else GAVE_UP
+                code = PREEMPTED if self._lock and self._has_attempt else GAVE_UP
                 raise LaunchOver(
-                    Ended("failed", code, children.obituary("the supervisor or its Ray"))
+                    Ended("failed", code, children.death_message("the supervisor or its Ray"))
                 )
             for number in signals:
                 # Nodes that have joined are told, if the supervisor is there to tell them.
-                if not (self._has_attempt or (self._post and children.arrivals)):
+                if not (self._has_attempt or (self._lock and children.agents_seen)):
                     raise context.stopped_at_once(number)
-                if notice := context.begin_to_stop(number):
+                if notice := context.begin_stop(number):
                     supervisor.send(Signalled(number))
                     self._record(notice)
             for notice in children.continue_stopped():
                 self._record(notice)
-            if not children.revive_fork_server():
-                raise LaunchOver(ending("failed", children.obituary("the fork server")))
+            if not children.restart_fork_server_if_killed():
+                raise LaunchOver(ending("failed", children.death_message("the fork server")))
 
-    def _hear(self, message: _FromSupervisor, control: Control) -> None:
+    def _handle(self, message: _FromSupervisor, control: _ControlServer) -> None:
         match message:
             case Ended():
                 raise LaunchOver(message)
@@ -210,7 +218,7 @@ class _Head:
             case Output():
                 self._display.relay(message)
             case Stacks(attempt=int(attempt)):
-                self._keep_stacks(attempt, message.text)
+                self._write_stacks(attempt, message.text)
             case Stacks():
                 control.answer(message)
             case _:
@@ -221,7 +229,7 @@ class _Head:
             if isinstance(message, Output):
                 self._display.relay(message)
 
-    def _leave_word(self, plan: LaunchPlan, ended: Ended) -> None:
+    def _store_end_record(self, plan: LaunchPlan, ended: Ended) -> None:
         """A node that is cut off would otherwise wait for a head that will not come."""
         shown = replace(ended, reason=redact(encodable(ended.reason)))
         with contextlib.suppress(CheckpointError):
@@ -229,7 +237,7 @@ class _Head:
             word = HeadEndRecord(plan.run.generation, time.time(), shown)
             fencing.write_end_record(root, plan.run.generation, msgspec.json.encode(word))
 
-    def _keep_stacks(self, attempt: int, text: str) -> None:
+    def _write_stacks(self, attempt: int, text: str) -> None:
         path = self._request.run.dir / entries.stacks_file(attempt)
         with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -242,9 +250,46 @@ class _Head:
         self._recorder.record(line)
         self._monitoring.observe(line)
 
-    def _attend_outlets(self) -> None:
+    def _poll_monitoring(self) -> None:
         for notice in self._monitoring.poll():
             self._record(notice)
 
     def _warn(self, text: str) -> None:
         self._display.show(entries.Notice(text, warning=True))
+
+
+class _ControlServer:
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        self._new: list[Channel[StacksRequested]] = []
+        self._waiting: list[Channel[StacksRequested]] = []
+
+    def sources(self) -> list[Any]:
+        return [self._listener, *self._new]
+
+    def requests(self, ready: list[Any]) -> list[StacksRequested]:
+        if self._listener in ready:
+            self._new.append(Channel(self._listener.accept()[0], StacksRequested))
+        requests: list[StacksRequested] = []
+        for client in [client for client in self._new if client in ready]:
+            try:
+                asked = client.available()
+            except msgspec.DecodeError:
+                asked, client.closed = [], True
+            if asked or client.closed:
+                self._new.remove(client)
+            if asked:
+                self._waiting.append(client)
+            elif client.closed:
+                client.close()
+            requests += asked
+        return requests
+
+    def answer(self, stacks: Stacks) -> None:
+        def send(client: Channel[StacksRequested]) -> None:
+            client.send(stacks)
+            client.close()
+
+        # A client that has stopped reading must not hold up the launcher.
+        while self._waiting:
+            threading.Thread(target=send, args=(self._waiting.pop(),), daemon=True).start()

@@ -4,29 +4,29 @@ import contextlib
 import os
 import tempfile
 
-from elaunch.launcher import follower, head, roles
-from elaunch.launcher.context import Display, LauncherContext, LaunchOver, Outcome
+from elaunch.launcher import follower, head, rendezvous
+from elaunch.launcher.context import Display, LauncherContext, LaunchOutcome, LaunchOver
 from elaunch.launcher.request import Request
 from elaunch.protocol.errors import UsageError
 
 
-def launch(request: Request, display: Display) -> Outcome:
+def launch(request: Request, display: Display) -> LaunchOutcome:
     if request.logs.dir:
         _make_log_dir(request.logs.dir)
     context = LauncherContext(request, display)
     try:
-        with contextlib.ExitStack() as holding:
-            post, meeting = None, request.meeting
-            while meeting and not (post := roles.claim_head(context, meeting, holding)):
-                follower.follow(context, meeting)
-            ended, led = head.lead(context, post), True
+        with contextlib.ExitStack() as stack:
+            lock, join = None, request.join
+            while join and not (lock := rendezvous.claim_head(context, join, stack)):
+                follower.run_follower(context, join)
+            ended, was_head = head.run_head(context, lock), True
     except LaunchOver as over:
-        ended, led = over.ended, False
+        ended, was_head = over.ended, False
         display.show(ended)
     except UsageError:
         display.flush(None)
         raise
-    return context.finish(ended, led)
+    return context.finish(ended, was_head)
 
 
 def _make_log_dir(folder: str) -> None:

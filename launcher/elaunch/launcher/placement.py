@@ -17,7 +17,7 @@ from elaunch.protocol.text import encodable
 from elaunch.system import network
 
 DEFAULT_PORT = 29400
-_WITH_RANKS_ALONE = f"{LOOPBACK}:29500"  # as in torchrun
+_STATIC_ENDPOINT = f"{LOOPBACK}:29500"  # as in torchrun
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class JoinSettings:
         return self.endpoint.host in (LOOPBACK, "localhost", "::1")
 
 
-def meeting_of(given: Settings) -> JoinSettings | None:
+def join_settings_of(given: Settings) -> JoinSettings | None:
     nodes = given.nodes
     if nodes.max == 1 and nodes.rank:
         raise UsageError(
@@ -49,7 +49,7 @@ def meeting_of(given: Settings) -> JoinSettings | None:
             f"the job needs {nodes.min} nodes, so say where they meet: --rdzv-endpoint=HOST:PORT "
             "(nodes.endpoint), or name a Ray cluster in cluster.address"
         )
-    endpoint = _endpoint("nodes.endpoint", nodes.endpoint or _WITH_RANKS_ALONE, DEFAULT_PORT)
+    endpoint = _endpoint("nodes.endpoint", nodes.endpoint or _STATIC_ENDPOINT, DEFAULT_PORT)
     address = None if nodes.address is None else _own_address(nodes.address)
     under_srun = slurm_variables.in_step(os.environ)
     return JoinSettings(endpoint, nodes.rank, address, nodes.strict, nodes.rejoin, under_srun)

@@ -1,5 +1,6 @@
-"""From the composed config and the command line to what is to be run. Nothing is written yet."""
+"""A replay: one step again, in a folder of its own. It only reads the run's checkpoints."""
 
+import dataclasses
 import json
 import os
 import shlex
@@ -9,13 +10,16 @@ from typing import Any
 
 import msgspec
 
-from elaunch.checkpoint.storage import is_local
+from elaunch.checkpoint import step_folders
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.storage import is_local, open_folder
 from elaunch.config import cause_files, monitoring, overrides, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.config.experiment import digest
 from elaunch.forkserver.spawning import PROGRAM
+from elaunch.journal import status
 from elaunch.launcher import placement, resources
-from elaunch.launcher.malloc import preload_variables
+from elaunch.launcher.resources import allocator_variables
 from elaunch.launcher.targets import target_of
 from elaunch.monitoring.dispatcher import MonitoringConfig
 from elaunch.protocol import plan
@@ -47,7 +51,7 @@ class Request:
     run: RunOptions
     workers: plan.WorkerConfig
     nodes: plan.NodeConfig
-    meeting: placement.JoinSettings | None
+    join: placement.JoinSettings | None
     cluster: ExternalCluster | None
     restart: plan.RestartConfig
     timeouts: plan.TimeoutConfig
@@ -69,13 +73,15 @@ class Request:
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
-    """`script` is the script's path and its arguments, or empty. `options` came before it.
+    """`script` is the script's path and its arguments, or empty. `options` received before it.
 
     `runs` says what kind of thing the script is: "script", "module" or "program".
     """
     given, parsed, recipe = config.settings, config.parsed, config.recipe
     target = target_of(recipe, script, runs)
-    name = given.run.name or _of_task(recipe.name if recipe else _name(script[0], runs))
+    name = given.run.name or _with_array_task(
+        recipe.name if recipe else _script_name(script[0], runs)
+    )
     hardware = plan.Hardware() if given.cluster.address else accelerators.survey(os.environ)
     per_node = resources.workers_per_node(config, hardware)
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
@@ -87,16 +93,16 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     _require_utf8(name, os.path.abspath(run_dir), checkpoint.url, checkpoint.start_from)
     _require_utf8(given.workers.role, given.nodes.id, prefix, parsed.logs.dir)
     _require_utf8(*parsed.logs.duplicate_stdout, *parsed.logs.duplicate_stderr)
-    variables = preload_variables(parsed.memory.allocator)
+    variables = allocator_variables(parsed.memory.allocator)
     if recipe:
         variables[plan.RECIPE_VARIABLE] = json.dumps(recipe.settings, default=str)
-    meeting = placement.meeting_of(given)
-    if meeting and meeting.is_on_one_host and "OMP_NUM_THREADS" not in os.environ:
+    join = placement.join_settings_of(given)
+    if join and join.is_on_one_host and "OMP_NUM_THREADS" not in os.environ:
         variables["OMP_NUM_THREADS"] = "1"  # as for several workers of one node
     if cluster := placement.cluster_of(given, per_node, run_dir, checkpoint.url):
         target = placement.target_on(cluster, target)
         variables = placement.variables_to_send(given) | variables
-    alone = not (meeting or cluster)
+    alone = not (join or cluster)
     nodes = _single_node(config) if alone else parsed.nodes
     nodes, device_notices = resources.fit_nodes(given, hardware, nodes)
     devices = resources.own_devices(given, hardware, per_node)
@@ -109,15 +115,15 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
             per_node, given.workers.role, given.workers.virtual_local_rank, devices
         ),
         nodes=nodes,
-        meeting=meeting,
+        join=join,
         cluster=cluster,
-        restart=_restart(parsed.restart, bool(cluster or (meeting and has_gpus))),
+        restart=_restart(parsed.restart, bool(cluster or (join and has_gpus))),
         timeouts=parsed.timeouts,
         checkpoint=checkpoint,
         snapshot=parsed.snapshot,
         memory=parsed.memory,
         logs=_logs(config, prefix),
-        monitor=_monitor(config, meeting),
+        monitor=_monitor(config, join),
         target=target,
         variables=variables,
         command=_command(options, script),
@@ -173,9 +179,9 @@ def _command(options: list[str], script: list[str]) -> tuple[str, str]:
     return encodable(shlex.join(before)), encodable(shlex.join(after))
 
 
-def _monitor(config: Config, meeting: placement.JoinSettings | None) -> MonitoringConfig:
+def _monitor(config: Config, join: placement.JoinSettings | None) -> MonitoringConfig:
     """Off for a replay, which would be mistaken for its run, and for a node that is never head."""
-    if config.settings.run.replay is not None or (meeting and meeting.rank):
+    if config.settings.run.replay is not None or (join and join.rank):
         return MonitoringConfig()
     monitor = config.parsed.monitor
     return MonitoringConfig(monitor.listen, monitor.tensorboard, monitoring.webhook_url(monitor))
@@ -187,11 +193,11 @@ def _restart(restart: plan.RestartConfig, has_remote_gpus: bool) -> plan.Restart
     return msgspec.structs.replace(restart, compile_cache=False) if no_cache else restart
 
 
-def _name(script: str, runs: str) -> str:
+def _script_name(script: str, runs: str) -> str:
     return script.removesuffix(".__main__") if runs == "module" else Path(script).stem
 
 
-def _of_task(name: str) -> str:
+def _with_array_task(name: str) -> str:
     """The tasks of one of Slurm's job arrays are runs of their own."""
     task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     return f"{name}/{task}" if task.isdecimal() else name
@@ -238,3 +244,40 @@ def _fact(value: Any) -> str:
 def _absolute(url: str) -> str:
     """A script may change its directory."""
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
+
+
+def replay_of(request: Request) -> Request:
+    step, settings = request.run.replay, request.checkpoint
+    assert step is not None
+    try:
+        stored = step_folders.committed_steps(open_folder(settings.url))
+    except CheckpointError as error:
+        raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
+    before = status.read(request.run.dir)
+    failed_at = [incident.step for _, incident in before.incidents if incident.kind != "preempted"]
+    # Otherwise the loop might end first, and what follows it would overwrite the run's results.
+    if step not in failed_at and step >= max([before.step, *stored]):
+        raise UsageError(
+            f"run.replay={step}, but the run in {request.run.dir} never ran that step. Give the "
+            "run's own command and one of its steps; only a job.steps loop can be replayed"
+        )
+    earlier = [each for each in stored if each <= step]
+    if stored and not earlier and step:
+        raise UsageError(
+            f"run.replay={step}, but the oldest checkpoint in {settings.url} is of step "
+            f"{stored[0]}; choose that step or a later one"
+        )
+    source = settings.start_from
+    if earlier:
+        source = f"{settings.url.rstrip('/')}/{step_folders.step_name(earlier[-1])}"
+    run_dir = request.run.dir / "replays" / str(step)
+    url = os.path.abspath(run_dir / run_folder.CHECKPOINTS)
+    return dataclasses.replace(
+        request,
+        run=dataclasses.replace(request.run, dir=run_dir, resume="always"),
+        restart=plan.RestartConfig(
+            0, request.restart.reset_after, skipped=frozenset(before.skipped)
+        ),
+        checkpoint=msgspec.structs.replace(settings, url=url, start_from=source),
+        snapshot=plan.SnapshotConfig(memory=0),
+    )

@@ -30,7 +30,7 @@ class Takeover:
     claim: bytes  # on checkpoint.url
 
 
-class StoreDown(UsageError):
+class StoreUnavailable(UsageError):
     """The URL is not taken for a slip of the pen, so it may work again."""
 
 
@@ -61,7 +61,11 @@ def take_over(request: Request) -> Takeover:
     try:
         return _take_over(request, open_folder(request.checkpoint.url))
     except CheckpointError as error:
-        kind = StoreDown if isinstance(error, StorageError) and _trusts_url(request) else UsageError
+        kind = (
+            StoreUnavailable
+            if isinstance(error, StorageError) and _trusts_url(request)
+            else UsageError
+        )
         raise kind(f"{error}. Check checkpoint.url, and your access to it") from None
     except OSError as error:
         raise unwritable(request.run.dir, error) from None

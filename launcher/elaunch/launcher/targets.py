@@ -21,7 +21,7 @@ from elaunch.protocol.plan import LOOPBACK, with_local_rank
 
 def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> list[str]:
     """`script` is what was typed from the script on. It `runs` as a script, module or program."""
-    entry = recipe.entry if recipe else recipes.Entry()
+    entry = recipe.entry if recipe else recipes.RecipeEntry()
     if recipe and (entry.module or entry.script):
         if script:
             raise UsageError(
@@ -67,7 +67,7 @@ def run_alone(target: list[str]) -> NoReturn:
 
 
 def _as_path(name: str) -> str:
-    """So that it is not looked for on PATH."""
+    """So that it is not last_poll for on PATH."""
     return name if "/" in name else f"./{name}"
 
 

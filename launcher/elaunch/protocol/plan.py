@@ -231,7 +231,7 @@ class LaunchPlan(Struct, frozen=True):
 
     @property
     def snapshot_server_socket(self) -> str | None:
-        return f"{self.node_dir}/keeper" if self.snapshot.memory != 0 else None
+        return f"{self.node_dir}/snapshots" if self.snapshot.memory != 0 else None
 
     @property
     def peers_socket(self) -> str | None:

@@ -13,7 +13,7 @@ from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import parse_size
 
 
-class Parser(argparse.ArgumentParser):
+class DeployParser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str) -> None:
         usage = "%(prog)s [OPTIONS] [TORCHRUN'S FLAGS] [KEY=VALUE ...] [SCRIPT [ARGUMENT ...]]"
         super().__init__(f"elaunch {command}", usage, description, allow_abbrev=False)

@@ -34,7 +34,7 @@ def read_yaml_text(file: Path) -> str:
 
 def parse_yaml(file: Path, text: str, loader: Any) -> Any:
     try:
-        return yaml.load(text, limits.limited(loader))
+        return yaml.load(text, limits.limited_loader(loader))
     except limits.LimitError as error:
         raise UsageError(f"{file}: {error}") from None
     except RecursionError:

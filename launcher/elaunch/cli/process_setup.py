@@ -15,7 +15,7 @@ from elaunch.system import processes
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 
 
-class _Unfailing(io.FileIO):
+class _BestEffortFile(io.FileIO):
     """For messages: losing one must not change what the command does, or its exit code."""
 
     def write(self, data: Any) -> int:
@@ -36,7 +36,7 @@ def repair_streams() -> None:
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
     if sys.__stderr__ in (sys.stderr, None):
-        raw, encoding = _Unfailing(2, "w", closefd=False), sys.stderr.encoding
+        raw, encoding = _BestEffortFile(2, "w", closefd=False), sys.stderr.encoding
         sys.stderr = io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
 
 
@@ -49,7 +49,7 @@ def _is_usable(descriptor: int) -> bool:
     return descriptor == 0 or mode != os.O_RDONLY
 
 
-def leave_children_behind() -> None:
+def fork_if_has_children() -> None:
     """Return in a process that has no children. Call this before any thread starts.
 
     The launcher adopts orphans and kills every child at its end. After `side & exec elaunch` or

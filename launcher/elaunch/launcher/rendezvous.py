@@ -1,11 +1,16 @@
-"""Whether this node is the head: by its rank, or else by owning the endpoint's address."""
+"""The secret that the nodes of a job share: ELAUNCH_TOKEN, or else a private file at home."""
 
 import contextlib
+import hashlib
+import json
+import os
+import secrets
 import socket
+import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
-from elaunch.launcher import token
 from elaunch.launcher.context import LauncherContext
 from elaunch.launcher.placement import JoinSettings
 from elaunch.protocol.errors import UsageError
@@ -21,25 +26,25 @@ class HeadLock:
 
 
 def claim_head(
-    context: LauncherContext, meeting: JoinSettings, holding: contextlib.ExitStack
+    context: LauncherContext, join: JoinSettings, stack: contextlib.ExitStack
 ) -> HeadLock | None:
     """None if this node is to join another. Nothing of a running job is touched."""
-    if meeting.rank:
+    if join.rank:
         return None
-    (host, port), address = meeting.endpoint, meeting.address
-    if address is None or meeting.rank is None:
+    (host, port), address = join.endpoint, join.address
+    if address is None or join.rank is None:
         found = _resolved(context, host)
         if not network.is_own(found):
-            if meeting.rank is None:
+            if join.rank is None:
                 return None
-            _require_no_other_head(meeting)
+            _require_no_other_head(join)
         address = address or _address_behind(host, found)
     # A name in the network's own namespace settles it between launchers that start together.
-    lock = holding.enter_context(socket.socket(socket.AF_UNIX))
+    lock = stack.enter_context(socket.socket(socket.AF_UNIX))
     try:
         lock.bind(f"\0elaunch-head-{port}")
     except OSError:
-        if meeting.rank is None:
+        if join.rank is None:
             return None
         raise UsageError(
             f"port {port} is taken by another head of elaunch's. To join it, give this node "
@@ -53,21 +58,21 @@ def claim_head(
             f"cannot listen on port {port}: {str(error.strerror).partition(' (')[0].lower()}. "
             "Choose another in --rdzv-endpoint (nodes.endpoint), on every node"
         ) from None
-    return HeadLock(address, port, token.of_cluster(create=True))
+    return HeadLock(address, port, cluster_token(create=True))
 
 
-def owns_endpoint(meeting: JoinSettings) -> bool:
+def owns_endpoint(join: JoinSettings) -> bool:
     with contextlib.suppress(network.HostUnreachable):
-        return network.is_own(network.resolve(meeting.endpoint.host))
+        return network.is_own(network.resolve(join.endpoint.host))
     return False
 
 
-def _require_no_other_head(meeting: JoinSettings) -> None:
+def _require_no_other_head(join: JoinSettings) -> None:
     """A second one would take checkpoint.url from the first."""
     with contextlib.suppress(network.HostUnreachable):
-        network.reach(meeting.endpoint)
+        network.reach(join.endpoint)
         raise UsageError(
-            f"this node has rank 0, but another host already answers at {meeting.endpoint}. To "
+            f"this node has rank 0, but another host already answers at {join.endpoint}. To "
             "join that head, give another --node-rank (nodes.rank) or none; if that is only a "
             "proxy for this host, give --local-addr"
         )
@@ -92,3 +97,43 @@ def _address_behind(host: str, found: str) -> str:
         return own or network.outward_address() or LOOPBACK
     # Many a host has its own name on loopback, which is not what the others get for it.
     return LOOPBACK if host in (found, "localhost") else network.outward_address() or LOOPBACK
+
+
+TOKEN_VARIABLE = "ELAUNCH_TOKEN"
+_MAX_TOKEN_BYTES = 4096
+
+
+def cluster_token(create: bool) -> str:
+    """In a form that Ray takes, whatever characters the user chose."""
+    secret = os.environ.get(TOKEN_VARIABLE, "").strip() or _read_token_file(create)
+    return hashlib.sha256(os.fsencode(secret)).hexdigest()
+
+
+def _read_token_file(create: bool) -> str:
+    path = Path(os.path.expanduser("~/.elaunch/token"))
+    fix = f"Set {TOKEN_VARIABLE} to the same secret on every node"
+    try:
+        if create and not path.exists():
+            _create_token_file(path)
+        with path.open("rb") as file:
+            data, mode = file.read(_MAX_TOKEN_BYTES + 1), os.fstat(file.fileno()).st_mode
+    except FileNotFoundError:
+        raise UsageError(f"this node has no token. {fix}, or copy the head's {path}") from None
+    except OSError as error:
+        raise UsageError(f"cannot keep a token in {path}: {error.strerror}. {fix}") from None
+    if mode & 0o077:
+        raise UsageError(f"other users can read or change {path}; run: chmod 600 {path}")
+    with contextlib.suppress(UnicodeError):
+        secret = data.decode(json.detect_encoding(data)).strip()
+        if secret and len(data) <= _MAX_TOKEN_BYTES and secret.isprintable():
+            return secret
+    raise UsageError(f"{path} must hold one line of text, the same on every node")
+
+
+def _create_token_file(path: Path) -> None:
+    """Whole or not at all, since other nodes may share this home."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(secrets.token_hex(32), file=draft, flush=True)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
