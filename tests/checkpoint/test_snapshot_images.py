@@ -28,9 +28,9 @@ from elaunch.frameworks.torch import arrays as torch_arrays
 from elaunch.frameworks.torch import snapshot_copier
 from elaunch.snapshots import copying
 from elaunch.snapshots.allocator import SlotMemory, offset_of
-from elaunch.snapshots.backups import Backup
 from elaunch.snapshots.image import SnapshotMetadata
 from elaunch.snapshots.messages import Filled
+from elaunch.snapshots.peers import Backup
 from elaunch.snapshots.storing import SnapshotWriter
 
 HOOKS = "_global_optimizer_pre_hooks"
@@ -88,7 +88,7 @@ def test_any_tree_comes_back_from_a_stored_snapshot_although_a_node_is_lost(
     assert len({memory.opened.image.digest for memory in holders}) == 1
     if nodes > max(1, lost):
         memory = holders.pop(lost)
-        copies = [Backup(0, *memory.opened.make_backup(limit=1 << 30))]
+        copies = [Backup(*memory.opened.make_backup(limit=1 << 30))]
     store(holders, folder, copies=copies, tries=lost)
     assert bits(elaunch.load(folder)) == bits([tree, [np.arange(rank) for rank in ranks]])
     assert reader.verify(open_folder(folder / "step-00000007")).origin.world_size == len(ranks)
@@ -166,9 +166,7 @@ def test_only_the_allowed_infinities_pass():
 @pytest.mark.parametrize("damage", ["a stray write", "given up"])
 def test_memory_that_changed_after_sealing_is_never_stored(tmp_path, damage):
     (memory,) = sealed([[np.ones(4096)]])
-    memory.give_up() if damage == "given up" else os.pwrite(
-        memory.fileno(), b"!", offset_of(0) + 99
-    )
+    memory.free() if damage == "given up" else os.pwrite(memory.fileno(), b"!", offset_of(0) + 99)
     with pytest.raises(elaunch.DamagedCheckpoint):
         store([memory], tmp_path)
     assert not list(tmp_path.iterdir())

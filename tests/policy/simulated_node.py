@@ -1,97 +1,103 @@
-"""A simulated agent, with a real shelf. Its ranks move as their `Job` says."""
+"""A simulated agent with the real snapshot rules. Its ranks move as their `Job` says.
+
+Only the I/O is simulated. The contents of a slot or a backup are a *part*: the attempt, the step
+and the node rank that it belongs to.
+"""
 
 import signal
 
 from scene import WORKERS
 
+from elaunch.checkpoint.errors import NonFinite
 from elaunch.policy.outbox import Replace
 from elaunch.protocol import commands, events
-from elaunch.protocol.events import Action, RankStatus, Stage
+from elaunch.protocol.events import RankStatus, Stage
 from elaunch.protocol.reliable_link import ReliableLink
 from elaunch.snapshots.messages import Filled, Reserve
-from elaunch.snapshots.slot_table import SlotState, SlotTable
+from elaunch.snapshots.node_snapshots import NodeSnapshots
+from elaunch.snapshots.slot_table import SlotState
 
 
 class Agent:
-    def __init__(self, world, node, machine, member):
-        self.world, self.node, self.machine, self.member = world, node, machine, member
-        self.line = ReliableLink(world.now)
-        self.job, self.place, self.start = None, 0, None
+    def __init__(self, simulator, node, machine, identity):
+        self.simulator, self.node, self.machine, self.identity = simulator, node, machine, identity
+        self.link = ReliableLink(simulator.now)
+        self.job, self.node_rank, self.start = None, 0, None
         self.ranks, self.holds, self.orders = set(), 0, []
-        self.slot_table, self.answer, self.written = SlotTable(1), None, None
+        self.snapshots = NodeSnapshots(node, 1, self.emit)
+        self.slot_table, self.answer = self.snapshots.slot_table, None
         self.slot_table.max_slots = 3
-        self.parts = {}  # by slot: the attempt, step and place of what it holds
-        self.copies = set()  # the same, of the node before it
-        self.told = None
+        self.parts = {}  # by slot
         self._say_ready()
 
     @property
     def is_alive(self):
-        return self.node in self.world.agents
+        return self.node in self.simulator.agents
 
     def emit(self, event):
-        self.line.put(event, self.world.now)
+        self.link.put(event, self.simulator.now)
 
-    def turn(self):
-        world = self.world
-        if not self.member.is_head and world.now - self.line.last_contact > world.rules.nodes.lease:
-            world.seen["lease ran out"] += 1
-            world.end_agent(self, told=True)
+    def tick(self):
+        simulator = self.simulator
+        if (
+            not self.identity.is_head
+            and simulator.now - self.link.last_contact > simulator.rules.nodes.lease
+        ):
+            simulator.seen["lease ran out"] += 1
+            simulator.end_agent(self, is_noticed=True)
             return
-        self._keep()
+        self._serve_slots()
         job = self.job
         groups = [(job.position(), sorted(self.ranks))] if job and self.ranks else []
         moves, attempt_times = (
-            (job.step, job.attempt_times() if not self.place else None) if job else (0, None)
+            (job.step, job.attempt_times() if not self.node_rank else None) if job else (0, None)
         )
         self.emit(
             events.Heartbeat(
                 self.node, job and job.attempt, groups, moves, attempt_times=attempt_times
             )
         )
-        envelope = self.line.envelope()
-        world.transmit(self, lambda: world.receive(self, envelope))
+        envelope = self.link.envelope()
+        simulator.transmit(self, lambda: simulator.receive(self, envelope))
 
     def receive(self, envelope):
-        for command in self.line.open(envelope) if self.is_alive else ():
-            self._obey(command)
+        for command in self.link.open(envelope) if self.is_alive else ():
+            self._handle_command(command)
 
     def exit(self, rank, code, stage=Stage.LOOP, by_us=False, lines=()):
         self.ranks.remove(rank)
         at = RankStatus(stage, self.job.step, uses_api=True)
-        facts = (rank, code, self.world.now, by_us, at, list(lines), "")
+        facts = (rank, code, self.simulator.now, by_us, at, list(lines), "")
         self.emit(events.WorkerExited(self.node, self.job.attempt, *facts))
 
     def say(self, message):
-        self.emit(events.RankReport(self.node, self.job.attempt, self.place * WORKERS, message))
+        self.emit(events.RankReport(self.node, self.job.attempt, self.node_rank * WORKERS, message))
 
     def _say_ready(self):
-        self.emit(events.NodeReady(self.node, self.member.name, "10.0.0.1", (1, 2), self.member))
+        self.emit(
+            events.NodeReady(self.node, self.identity.name, "10.0.0.1", (1, 2), self.identity)
+        )
 
-    def _obey(self, command):
-        world, slot_table = self.world, self.slot_table
+    def _handle_command(self, command):
+        simulator = self.simulator
         match command:
             case commands.Start():
                 self._begin(command)
             case commands.CheckHealth():
                 self.emit(
-                    events.HealthReport(self.node, "no disk" if world.happens("unfit") else None)
+                    events.HealthReport(
+                        self.node, "no disk" if simulator.happens("unfit") else None
+                    )
                 )
             case commands.Upload():
                 self._upload(command)
             case commands.Commit():
-                self._chore(lambda: self._commit(command))
-            case commands.ReleaseSnapshot():
-                slot_table.release(command.step)
-                self.written = command.step if command.stored else self.written
-            case commands.DropSnapshot() if command.attempt == self.start.attempt:
-                world.seen["dropped"] += 1
-                slot_table.drop(command.step)
+                self._in_background(lambda: self._commit(command))
+            case commands.SnapshotGood() | commands.DropSnapshot() | commands.ReleaseSnapshot():
+                simulator.seen["dropped"] += isinstance(command, commands.DropSnapshot)
+                self.snapshots.handle(command)
             case _ if not self.job or command.attempt != self.job.attempt:
                 pass
-            case commands.SnapshotGood():
-                slot_table.settle(command.step)
-                self.copies = {copy for copy in self.copies if copy[1] >= command.step}
             case commands.Hold():
                 self.holds += 1
                 self.emit(
@@ -107,25 +113,27 @@ class Agent:
                 for rank in sorted(self.ranks):
                     self.exit(rank, -command.signal)
             case commands.Kill():
-                self._clear()
+                self._kill_ranks()
 
     def _begin(self, start):
         assert self.job is None, "started twice"
-        self.job, self.place, self.start = self.world.jobs[start.attempt], start.node_rank, start
-        self.ranks = set(range(self.place * WORKERS, (self.place + 1) * WORKERS))
-        self.holds, self.orders, self.written = 0, [], None
-        self.slot_table.begin_attempt(start.snapshot, start.taken_in, start.storing)
-        self.copies = {copy for copy in self.copies if copy[:2] == (start.taken_in, start.snapshot)}
-        self.job.agents[self.place] = self
+        self.job, self.node_rank, self.start = (
+            self.simulator.jobs[start.attempt],
+            start.node_rank,
+            start,
+        )
+        self.ranks = set(range(self.node_rank * WORKERS, (self.node_rank + 1) * WORKERS))
+        self.holds, self.orders = 0, []
+        self.snapshots.begin_attempt(start)
+        self.job.agents[self.node_rank] = self
 
-    def _clear(self):
+    def _kill_ranks(self):
         for rank in sorted(self.ranks):
             self.exit(rank, -signal.SIGKILL, by_us=True)
         self.slot_table.end_attempt()
         for slot in self.slot_table.slots:
             self._seal(slot, self.job)
-            slot.backed_up = bool(slot.backed_up)
-        self._keep()
+        self.snapshots.report_final()
         self.emit(events.WorkersStopped(self.node, self.job.attempt))
         self.job = None
         self._say_ready()
@@ -135,81 +143,70 @@ class Agent:
     def ask_for_slot(self, due):
         self.answer = None
         self.slot_table.request(
-            0, Reserve(self.job.step, int(due or not self.world.happens("skip")), due)
+            0, Reserve(self.job.step, int(due or not self.simulator.happens("skip")), due)
         )
-        self._keep()
+        self._serve_slots()
 
-    def has(self, attempt, step):
-        """The places whose part of that snapshot is here."""
-        slot = self.slot_table.find_good(step)
-        found = [*self.copies, *([self.parts[slot]] if slot else [])]
-        return {place for *which, place in found if which == [attempt, step]}
+    def restorable_parts(self):
+        slot, backup = self.snapshots.restore_sources()
+        return {part for part in (self.parts.get(slot), backup) if part}
 
-    def _keep(self):
+    def _serve_slots(self):
         slot_table, job = self.slot_table, self.job
         if new := slot_table.add_slot_if_needed():
             new.state = SlotState.FREE
         for _, slot in slot_table.answer_requests():
             self.answer = bool(slot)
             if slot:
-                self.parts[slot], slot.attempt = (job.attempt, job.step, self.place), job.attempt
+                self.parts[slot] = job.attempt, job.step, self.node_rank
+                slot.attempt, slot.stall = job.attempt, 0.01
                 slot_table.mark_filled(0, Filled(job.step, 0, 0, [], 0, True, True))
-                self._chore(lambda slot=slot: self._seal(slot, job))
-        if self.start and (news := (slot_table.held, slot_table.passed_step)) != self.told:
-            self.told = news
-            self.emit(events.SnapshotsHeld(self.node, self.start.attempt, *news, cost=0.01))
+                self._in_background(lambda slot=slot: self._seal(slot, job))
+        self.snapshots.report()
 
     def _seal(self, slot, job):
         if slot.state is not SlotState.SEALING or slot.attempt != job.attempt:
             return
-        flaw = (
-            job.flaw if job.flaw and job.flaw[1] == self.place and job.flaw[2] <= slot.step else ""
-        )
-        if flaw and flaw[0] == "nan":
-            needs = Action.SAVE if slot.due else Action.CHECK
-            self.slot_table.free(slot)
-            self.emit(events.SnapshotFailed(self.node, job.attempt, needs))
+        simulator, flaw = self.simulator, job.flaw_at(self.node_rank, slot.step)
+        if flaw == "nan":
+            self.snapshots.on_seal_failed(slot, NonFinite("NaN"))
             return
-        slot.state, slot.digest, slot.backed_up = SlotState.GOOD, "odd" if flaw else "", False
-        backup_node, part = self.world.agents.get(self.start.backup_node), self.parts[slot]
-        if backup_node and not (self.world.is_cut_off(self) or self.world.is_cut_off(backup_node)):
-            slot.backed_up = None
+        peer, part = simulator.agents.get(self.snapshots.backup_node), self.parts[slot]
+        is_reachable = bool(peer) and not (simulator.is_cut_off(self) or simulator.is_cut_off(peer))
+        self.snapshots.on_sealed(slot, "odd" if flaw else "", is_reachable)
 
-            def leave_copy():
-                is_kept = backup_node.is_alive and backup_node.start.attempt == job.attempt
-                backup_node.copies |= {part} if is_kept else set()
-                if slot.backed_up is None and self.parts[slot] == part:
-                    slot.backed_up = is_kept
+        def send_backup():
+            attempt, step, _ = part
+            is_kept = peer.is_alive and peer.snapshots.backups.add(attempt, step, part)
+            self.snapshots.on_backup_sent(slot, attempt, step, is_kept)
 
-            self._chore(leave_copy)
+        if is_reachable:
+            self._in_background(send_backup)
 
     def _upload(self, upload):
-        slot = self.slot_table.hold_for_upload(upload.step) if upload.turn else None
-        parts = [self.parts[slot]] if slot else []
-        parts += [copy for copy in self.copies if upload.copy and copy[1] == upload.step]
+        if (held := self.snapshots.hold_for_upload(upload)) is None:
+            return
+        parts = {part for part in (self.parts.get(held[0]), held[1]) if part}
 
         def done():
-            if self.world.happens("store fails"):
-                self.emit(events.UploadFailed(self.node, upload.write, "the store is down"))
+            if self.simulator.happens("store fails"):
+                self.emit(events.UploadFailed(self.node, upload.upload_id, "the store is down"))
                 return
-            self.world.uploaded[upload.write] |= set(parts)
-            self.emit(events.Uploaded(self.node, upload.write, ()))
+            self.simulator.uploaded[upload.upload_id] |= parts
+            self.emit(events.Uploaded(self.node, upload.upload_id, ()))
 
-        if len(parts) < bool(upload.turn) + upload.copy:
-            self.emit(events.UploadFailed(self.node, upload.write, None))
-        else:
-            self.world.seen["stored from a copy"] += upload.copy
-            self._chore(done, most=2.0)
+        self.simulator.seen["stored from a backup"] += upload.with_backup
+        self._in_background(done, most=2.0)
 
     def _commit(self, commit):
-        world, parts = self.world, self.world.uploaded[commit.write]
-        # One that is dismissed may not have heard of it yet, and still holds its lease.
-        assert world.gone.get(self.node) is not Replace, "a lost node has committed"
+        simulator, parts = self.simulator, self.simulator.uploaded[commit.upload_id]
+        # A dismissed node may not know that yet, and still holds its lease.
+        assert simulator.gone.get(self.node) is not Replace, "a lost node has committed"
         ((attempt, step),) = {part[:2] for part in parts}
-        assert len(parts) == world.jobs[attempt].nodes, "a part was not written"
-        assert world.jobs[attempt].is_good(step), "a step that is not good was stored"
-        world.store.setdefault(step, attempt)
-        self.emit(events.Committed(self.node, commit.write, 1))
+        assert len(parts) == simulator.jobs[attempt].nodes, "a part was not written"
+        assert simulator.jobs[attempt].is_good(step), "a step that is not good was stored"
+        simulator.store.setdefault(step, attempt)
+        self.emit(events.Committed(self.node, commit.upload_id, 1))
 
-    def _chore(self, work, most=0.4):
-        self.world.later(self.world.chance.random() * most, lambda: self.is_alive and work())
+    def _in_background(self, work, most=0.4):
+        self.simulator.later(self.simulator.rng.random() * most, lambda: self.is_alive and work())

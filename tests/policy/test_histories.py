@@ -30,48 +30,52 @@ HAZARDS = {
 }
 ONCE_FAILED = (1052, 3091)
 OUTCOMES = ("finished", "failed", "interrupted", "preempted", "crash", "non-finite", "node-lost")
-OUTCOMES += ("resize", "memory", "peers", "lease ran out", "dropped", "stored from a copy")
+OUTCOMES += ("resize", "memory", "peers", "lease ran out", "dropped", "stored from a backup")
 
 
 def simulate(seed):
-    chance = random.Random(seed)
-    least = chance.randint(1, 3)
-    counts = sorted({least, *(n for n in range(least, 5) if chance.random() < 0.6)})
-    given = rules(max_restarts=chance.choice([1, 3, 100, 100]), every="2s")
-    nodes = NodeConfig(tuple(counts), gather=chance.choice([0, 3]), silence=4)
+    rng = random.Random(seed)
+    least = rng.randint(1, 3)
+    counts = sorted({least, *(n for n in range(least, 5) if rng.random() < 0.6)})
+    given = rules(max_restarts=rng.choice([1, 3, 100, 100]), every="2s")
+    nodes = NodeConfig(tuple(counts), gather=rng.choice([0, 3]), silence=4)
     given = dataclasses.replace(given, nodes=nodes, clustered=True)
-    hazards = {kind: rate for kind, rate in HAZARDS.items() if chance.random() < 0.6}
-    world = Simulator(chance, given, counts[-1] + chance.randint(0, 1), hazards)
-    world.run()
-    return world
+    hazards = {kind: rate for kind, rate in HAZARDS.items() if rng.random() < 0.6}
+    simulator = Simulator(rng, given, counts[-1] + rng.randint(0, 1), hazards)
+    simulator.run()
+    return simulator
 
 
-def of_kind(world, kind):
-    return [entry for entry in world.journal if isinstance(entry, kind)]
+def of_kind(simulator, kind):
+    return [entry for entry in simulator.journal if isinstance(entry, kind)]
 
 
-def require_true_account(world):
-    ended, incidents, jobs = world.journal[-1], of_kind(world, entries.Incident), world.jobs
+def require_true_journal(simulator):
+    ended, incidents, jobs = (
+        simulator.journal[-1],
+        of_kind(simulator, entries.Incident),
+        simulator.jobs,
+    )
     failures = [each for each in incidents if each.kind not in ("preempted", "resize")]
     assert list(jobs) == list(range(len(jobs)))
     assert [incident.attempt for incident in incidents] == list(jobs)[: len(incidents)]
     assert len(incidents) >= len(jobs) - 1
-    assert all(0 <= each.delay <= 5 for each in of_kind(world, entries.Restarting))
+    assert all(0 <= each.delay <= 5 for each in of_kind(simulator, entries.Restarting))
     if ended.state == "finished":
-        assert max(world.store) == world.steps
+        assert max(simulator.store) == simulator.steps
     elif "times in a row" in ended.reason:
         assert len({(each.kind, each.step) for each in failures[-3:]}) == 1
     elif ended.state == "failed":
-        assert len(failures) == world.rules.restart.max + 1, "a planned restart was counted"
+        assert len(failures) == simulator.rules.restart.max + 1, "a planned restart was counted"
     else:
-        assert world.seen["signal"]
+        assert simulator.seen["signal"]
     for incident in incidents:
         job, following = jobs[incident.attempt], jobs.get(incident.attempt + 1)
         if incident.kind in ("crash", "non-finite"):
             assert set(incident.ranks) <= set(job.faults), "a victim was blamed"
         elif incident.kind == "resize":
             assert job.pausing
-        planned = job.paused or (incident.kind == "resize" and not world.gone)
+        planned = job.paused or (incident.kind == "resize" and not simulator.gone)
         if planned and following and following.first_step is not None:
             assert following.first_step == job.step, "a planned stop lost a step"
 
@@ -80,14 +84,18 @@ def run_histories(seeds):
     seen = collections.Counter()
     for seed in seeds:
         try:
-            world = simulate(seed)
-            require_true_account(world)
+            simulator = simulate(seed)
+            require_true_journal(simulator)
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
-        seen += world.seen
-        seen.update([world.journal[-1].state, *(i.kind for i in of_kind(world, entries.Incident))])
-        seen.update("peers" if r.from_peers else r.source for r in of_kind(world, entries.Resumed))
+        seen += simulator.seen
+        seen.update(
+            [simulator.journal[-1].state, *(i.kind for i in of_kind(simulator, entries.Incident))]
+        )
+        seen.update(
+            "peers" if r.from_peers else r.source for r in of_kind(simulator, entries.Resumed)
+        )
     return seen
 
 
@@ -106,7 +114,12 @@ def test_ten_thousand_more():
     ("target", "name", "flawed", "noticed"),
     [
         (NodeConfig, "lease", property(lambda nodes: 2 * nodes.silence), "two live attempts"),
-        (snapshot_index.IndexedSnapshot, "_has", lambda *_: True, "a part is on no node|stuck"),
+        (
+            snapshot_index.IndexedSnapshot,
+            "_is_available",
+            lambda *_: True,
+            "a part is on no node|stuck",
+        ),
         (snapshot_index.SnapshotIndex, "_drop", lambda *_: None, "stuck|not good"),
     ],
 )

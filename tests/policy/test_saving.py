@@ -13,14 +13,13 @@ def crash(scene):
     scene.clears()
 
 
-def shelved(scene, node, steps, cost=None, passed=0, **facts):
+def holds(scene, node, steps, cost=None, passed=0, **facts):
     held = tuple(events.HeldSnapshot(step, **facts) for step in steps)
     return events.SnapshotsHeld(node, scene.attempt, held, passed, cost)
 
 
-def write(scene, seconds=0, stall=0.1):
-    """See the latest write through."""
-    number = scene.all(commands.Upload)[-1].write
+def finish_upload(scene, seconds=0, stall=0.1):
+    number = scene.all(commands.Upload)[-1].upload_id
     scene.now += seconds
     scene.tell(events.Uploaded(0, number, (), stall), events.Committed(0, number, 1))
 
@@ -34,11 +33,11 @@ def pace(scene, steps, step_seconds):
 
 def test_a_snapshot_counts_once_every_node_holds_it():
     scene = Scene(nodes=2)
-    scene.tell(shelved(scene, 0, (4,)), shelved(scene, 1, (4,)), shelved(scene, 0, (4, 8)))
+    scene.tell(holds(scene, 0, (4,)), holds(scene, 1, (4,)), holds(scene, 0, (4, 8)))
     assert {each.step for each in scene.all(commands.SnapshotGood)} == {4}
     crash(scene)
     assert [each.snapshot for each in scene.all(commands.Start)] == [None, None, 4, 4]
-    scene.tell(shelved(scene, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
+    scene.tell(holds(scene, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
     crash(scene)
     scene.wait(5)
     assert scene.all(commands.Start)[-1].snapshot == 4
@@ -47,7 +46,7 @@ def test_a_snapshot_counts_once_every_node_holds_it():
 @pytest.mark.parametrize(("stored", "snapshot"), [(3, 4), (4, 4), (5, None)])
 def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
     scene = Scene()
-    scene.tell(shelved(scene, 0, (4,)))
+    scene.tell(holds(scene, 0, (4,)))
     scene.says(0, events.Saved(stored, 0.1, 1))
     crash(scene)
     assert scene.all(commands.Start)[-1].snapshot == snapshot
@@ -56,36 +55,36 @@ def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
 def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
     scene = Scene()
     scene.says(0, events.Saved(9, 0.1, 1))
-    scene.tell(shelved(scene, 0, (6,)), shelved(scene, 0, (6, 12)))
+    scene.tell(holds(scene, 0, (6,)), holds(scene, 0, (6, 12)))
     crash(scene)
-    scene.tell(shelved(scene, 0, ()))
+    scene.tell(holds(scene, 0, ()))
     crash(scene)
     scene.wait(5)
-    scene.tell(shelved(scene, 0, (10,)))
+    scene.tell(holds(scene, 0, (10,)))
     assert [each.step for each in scene.all(commands.SnapshotGood)] == [6, 12, 10]
 
 
 def test_ranks_that_found_their_snapshot_gone_have_earlier_steps_stored():
     scene = Scene()
-    scene.tell(shelved(scene, 0, (100,)))
+    scene.tell(holds(scene, 0, (100,)))
     crash(scene)
-    scene.tell(events.SnapshotsHeld(0, 1, (), forgot=True), shelved(scene, 0, (60,), due=True))
+    scene.tell(events.SnapshotsHeld(0, 1, (), forgot=True), holds(scene, 0, (60,), due=True))
     assert [each.step for each in scene.all(commands.Upload)] == [60]
 
 
-def test_a_write_that_loses_nodes_begins_anew_once_from_their_buddies_copies():
+def test_an_upload_that_loses_nodes_restarts_once_from_their_backups():
     scene = Scene(nodes=5)
-    scene.tell(*(shelved(scene, node, (4,), due=True, copied=True) for node in range(5)))
+    scene.tell(*(holds(scene, node, (4,), due=True, backed_up=True) for node in range(5)))
     scene.tell(events.NodeLost(0, "gone"), events.NodeLost(2, "gone"), events.Tick())
     again = {each for each in scene.all(commands.Upload) if each.tries}
-    turns = {(each.tries, each.turn, each.copy) for each in again}
-    assert turns == {(1, (0, 3), True), (1, (1, 3), True), (1, (2, 3), False)}
+    shares = {(each.tries, each.share, each.with_backup) for each in again}
+    assert shares == {(1, (0, 3), True), (1, (1, 3), True), (1, (2, 3), False)}
 
 
 def test_the_period_follows_the_cost_the_pace_and_the_room():
     scene = Scene()
     pace(scene, 21, 0.1)
-    scene.tell(shelved(scene, 0, (21,), cost=0.0199), events.HoldReport(0, 0, 0, 21))
+    scene.tell(holds(scene, 0, (21,), cost=0.0199), events.HoldReport(0, 0, 0, 21))
     pace(scene, 24, 1.0)
     scene.tell(events.HoldReport(0, 0, 1, 24))
     scene.tell(events.SnapshotBudget(0, "background", "no room"), events.HoldReport(0, 0, 2, 25))
@@ -97,7 +96,7 @@ def test_a_timed_checkpoint_comes_due_however_short_the_attempts_are():
     scene = Scene(every="30s")
     for step in (1, 2, 3):
         scene.stand(looping(step), looping(step))
-        scene.tell(shelved(scene, 0, (step,)))
+        scene.tell(holds(scene, 0, (step,)))
         scene.wait(11)
         assert len(scene.all(commands.Hold)) == (step == 3)
         scene.exits(0, 1, at=looping(step))
@@ -114,11 +113,11 @@ def test_snapshots_start_at_two_percent_and_then_follow_the_failures():
 def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
     def seconds_to_next_save(lose_snapshot):
         scene = Scene()
-        scene.tell(shelved(scene, 0, () if lose_snapshot else (4,)))
+        scene.tell(holds(scene, 0, () if lose_snapshot else (4,)))
         crash(scene)
         scene.stand(looping(5), looping(5))
-        scene.tell(shelved(scene, 0, (5,), due=True))
-        write(scene, seconds=9, stall=1.1)
+        scene.tell(holds(scene, 0, (5,), due=True))
+        finish_upload(scene, seconds=9, stall=1.1)
         while not scene.all(commands.Hold):
             scene.wait(1)
         return scene.now - 9
@@ -126,15 +125,15 @@ def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
     assert (seconds_to_next_save(False), seconds_to_next_save(True)) == (121, 85)
 
 
-def test_a_spoilt_snapshot_is_left_to_the_ranks():
+def test_a_failed_upload_is_left_to_the_ranks():
     scene = Scene()
-    scene.tell(shelved(scene, 0, (3,), due=True))
-    scene.tell(events.UploadFailed(0, 1, "the writer died"), events.HoldReport(0, 0, 0, 6))
+    scene.tell(holds(scene, 0, (3,), due=True))
+    scene.tell(events.UploadFailed(0, 1, "the uploader died"), events.HoldReport(0, 0, 0, 6))
     assert scene.all(commands.StepOrder) == [
         commands.StepOrder(0, 7, frozenset({Action.SAVE}), period=1)
     ]
-    assert scene.warnings() == ["step 3 was not stored from memory: the writer died"]
-    scene.tell(shelved(scene, 0, (5,)))
+    assert scene.warnings() == ["step 3 was not stored from memory: the uploader died"]
+    scene.tell(holds(scene, 0, (5,)))
     crash(scene)
     scene.stand(looping(5), looping(5))
     scene.wait(0)
@@ -144,7 +143,7 @@ def test_a_spoilt_snapshot_is_left_to_the_ranks():
 @pytest.mark.parametrize("outcome", ["stored", "too slow", "preempted", "lost"])
 def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
     scene = Scene(max_restarts=0, checkpoint=100)
-    scene.tell(shelved(scene, 0, (4,)))
+    scene.tell(holds(scene, 0, (4,)))
     crash(scene)
     scene.wait(10)
     assert ([each.step for each in scene.all(commands.Upload)], scene.all(entries.Ended)) == (
@@ -153,7 +152,7 @@ def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
     )
     match outcome:
         case "stored":
-            write(scene)
+            finish_upload(scene)
         case "too slow":
             scene.wait(90)
         case "preempted":

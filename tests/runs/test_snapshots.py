@@ -103,7 +103,7 @@ def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
     uploader.kill()
     run.until(lambda: None in [each.stall for each in recorded(run, entries.CheckpointStored)[:-1]])
     run.process.terminate()
-    assert "the writer died" in run.finish(75).output
+    assert "the uploader died" in run.finish(75).output
     assert recorded(run, entries.CheckpointStored)[-1].stall is not None
     require_whole(run)
 

@@ -79,7 +79,7 @@ class Cluster(contextlib.ExitStack):
         return self.nodes[node].server.read(file, offset, size)
 
     def store_backup(self, node, attempt, step, index, data):
-        return self.nodes[node].server.backups.add(attempt, step, index, data)
+        return self.nodes[node].server.add_backup(attempt, step, index, data)
 
 
 class Node:
@@ -157,12 +157,12 @@ class Node:
     def settle(self, step):
         self.command(commands.SnapshotGood(self.attempt, step))
 
-    def upload(self, step, turn=(0, 1), backup=False):
+    def upload(self, step, share=(0, 1), backup=False):
         self.writes += 1
-        return self._result_of(commands.Upload(self.writes, step, 0, turn, backup))
+        return self._result_of(commands.Upload(self.writes, step, 0, share, backup))
 
     def commit(self, uploaded):
-        return self._result_of(commands.Commit(uploaded.write, 0, uploaded.catalogs))
+        return self._result_of(commands.Commit(uploaded.upload_id, 0, uploaded.catalogs))
 
     def store(self, step):
         assert isinstance(self.commit(self.upload(step)), events.Committed)
@@ -192,7 +192,7 @@ class Node:
 
         def take(rank):
             layout = self.layout(rank, state_at)
-            return self.clients[rank].take(self.step, layout, due=due, proven=False, spent=0.0)
+            return self.clients[rank].take(self.step, layout, due=due, verified=False, spent=0.0)
 
         pool = ThreadPoolExecutor(RANKS)
         try:
@@ -217,7 +217,7 @@ class Node:
 
     def restore(self):
         """Load the snapshot that the attempt starts from, with the state of all ranks."""
-        with self.clients[0].recall() as found:
+        with self.clients[0].open_snapshot() as found:
             _, build = loading.load(
                 lambda: (found.folder, found.manifest),
                 Group(),

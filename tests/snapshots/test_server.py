@@ -51,7 +51,7 @@ def test_a_rank_that_dies_while_it_fills_its_region_leaves_the_last_snapshot_who
     node.settle(good)
     node.step += 1
     with contextlib.closing(node.channel_of(1)) as dying:
-        assert node.clients[0].take(node.step, node.layout(0), due=False, proven=False, spent=0.0)
+        assert node.clients[0].take(node.step, node.layout(0), due=False, verified=False, spent=0.0)
         dying.send(messages.Reserve(node.step, node.layout(1).size, due=False))
         assert isinstance(dying.receive(), messages.Granted)
         (descriptor,) = dying.take_descriptors(1)
@@ -145,10 +145,10 @@ def test_after_the_node_ran_out_of_memory_the_snapshot_is_restored_but_no_more_a
 def test_a_rank_reads_another_nodes_own_files_from_that_node_or_from_its_backup(cluster):
     nodes = cluster.start(nodes=3)
     (step,) = {node.snapshot(due=True) for node in nodes}
-    assert all(node.held[step].copied for node in nodes)
+    assert all(node.held[step].backed_up for node in nodes)
     for node in nodes:
         node.restart(snapshot=step)
-    name, file = next(iter(nodes[1].server.backups.get(step).opened.image.files.items()))
+    name, file = next(iter(nodes[1].server._snapshots.backups.get(step).opened.image.files.items()))
     start, size = len(file.header), file.size - len(file.header)
     with contextlib.closing(Channel.connect(nodes[2].plan.peers_socket, messages.Fetched)) as rank:
         for source, expected in enumerate([np.array([step, 0]).tobytes()] * 2 + [None]):

@@ -113,8 +113,8 @@ def test_slots_of_ten_gibibytes_that_fit(setting, room, slots):
 
 def test_what_could_just_be_afforded_is_not_given_up_at_once():
     assert MemoryBudget(20 * GIB, 35 * GIB, 100 * GIB).slots(10 * GIB) == 2
-    assert not MemoryBudget(20 * GIB, 31 * GIB, 100 * GIB).is_pressed(20 * GIB)
-    assert MemoryBudget(20 * GIB, 29 * GIB, 100 * GIB).is_pressed(20 * GIB)
+    assert not MemoryBudget(20 * GIB, 31 * GIB, 100 * GIB).is_under_pressure(20 * GIB)
+    assert MemoryBudget(20 * GIB, 29 * GIB, 100 * GIB).is_under_pressure(20 * GIB)
 
 
 def test_one_outage_does_not_end_background_writes_however_many_it_fails():

@@ -19,7 +19,7 @@ PINNING, BACKWARD, REST_OF_COPY = 2.0, 30.0, 500.0
 
 
 class Keeper:
-    """Grants two slots in turn."""
+    """Grants two slots in share."""
 
     def __init__(self):
         self.stalls, self._request = [], None
@@ -70,7 +70,7 @@ class Rank:
         monkeypatch.setattr(client.Channel, "connect", lambda *_: self.snapshot_server)
         self._cuda = SimpleNamespace(is_initialized=lambda: True, cudart=lambda: runtime)
 
-        rank_context = SimpleNamespace(snapshot_server="keeper", per_node=1, peers=None, attempt=0)
+        rank_context = SimpleNamespace(snapshot_server="server", per_node=1, peers=None, attempt=0)
         page = SimpleNamespace(add_saving=self._add_saving)
         self.snapshots = client.SnapshotClient(rank_context, Group(), page, self.warnings.append)
         self.model = torch.nn.Linear(3, 3)
@@ -87,7 +87,7 @@ class Rank:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch, "cuda", self._cuda)
             patch.setattr(torch, "zeros", lambda *_, **__: None)
-            assert self.snapshots.take(step, layout, due=False, proven=True, spent=0.0)
+            assert self.snapshots.take(step, layout, due=False, verified=True, spent=0.0)
 
     def _pin(self, *_):
         self.now, self.pins = self.now + PINNING, self.pins + 1

@@ -60,7 +60,7 @@ def test_after_a_failed_upload_the_ranks_save_directly_until_the_store_works(clu
     assert not node.take(due=True)
 
     cluster.store.unlink()
-    node.clients[0].note_direct_save()
+    node.clients[0].record_direct_save()
     assert node.take(due=True)
     node.wait(lambda: node.step in node.held)
     node.store(node.step)
@@ -72,7 +72,7 @@ def test_an_uploader_that_is_killed_is_reported_and_replaced(cluster, node):
     uploaded = node.upload(step)
     (process,) = uploader_processes()
     process.kill()
-    assert node.commit(uploaded).reason == "the writer died"
+    assert node.commit(uploaded).reason == "the uploader died"
     node.store(step)
     require_state(elaunch.load(cluster.store), step)
 

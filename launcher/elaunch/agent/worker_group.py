@@ -157,7 +157,7 @@ class WorkerGroup:
 
     def tick(self) -> None:
         for worker in self._workers.values():
-            worker.page.set_given_up(self._snapshot_server.evicted_slots)
+            worker.page.set_evicted_slots(self._snapshot_server.evicted_slots)
         self.report()
         for worker in self._workers.values():
             worker.log.flush_idle()

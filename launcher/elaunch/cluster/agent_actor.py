@@ -91,7 +91,7 @@ class AgentActor:
         return self._agent.snapshot_server.read(file, offset, size)
 
     def store_backup(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        return self._agent.snapshot_server.backups.add(attempt, step, index, data)
+        return self._agent.snapshot_server.add_backup(attempt, step, index, data)
 
     def _emit(self, event: FromAgent) -> None:
         with self._changed:

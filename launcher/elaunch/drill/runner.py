@@ -17,7 +17,6 @@ from elaunch.drill.record import RunRecord
 from elaunch.drill.results import DrillResults, Trial, UndisturbedRun, Verdict
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.launcher.request import Request
-from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_duration
 

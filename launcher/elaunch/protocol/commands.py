@@ -100,12 +100,12 @@ class Upload(Message, frozen=True):
     The reply is `Uploaded` or `UploadFailed`.
     """
 
-    write: int  # the id of this write, which the replies repeat
+    upload_id: int  # the replies repeat it
     step: int
-    tries: int  # the number of earlier writes of this snapshot
+    tries: int  # the number of earlier uploads of this snapshot
     # (index, count) among the snapshot's holders; None if the node is not one.
-    turn: tuple[int, int] | None
-    copy: bool  # also write the backup that this node holds for another node
+    share: tuple[int, int] | None
+    with_backup: bool  # also write the backup that this node holds for another node
 
 
 class Commit(Message, frozen=True):
@@ -114,7 +114,7 @@ class Commit(Message, frozen=True):
     The supervisor sends it to one node, with the catalogs from every node's `Uploaded`.
     """
 
-    write: int
+    upload_id: int
     tries: int
     catalogs: tuple[bytes, ...]
 

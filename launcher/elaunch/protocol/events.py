@@ -401,7 +401,7 @@ class HeldSnapshot(Struct, frozen=True):
 
     step: int
     digest: str = ""  # a digest of the state that should be the same on every node
-    copied: bool = False  # the backup node has the state that only this node had
+    backed_up: bool = False  # the backup node has the state that only this node had
     due: bool = False  # the snapshot is to be stored as a checkpoint
 
 
@@ -431,7 +431,7 @@ class Uploaded(Message, frozen=True):
     """The reply to `Upload`: the node's files are in storage."""
 
     node: int
-    write: int
+    upload_id: int
     catalogs: tuple[bytes, ...]  # the catalogs of those files, for the `Commit`
     stall: float = 0.0
 
@@ -440,7 +440,7 @@ class Committed(Message, frozen=True):
     """The reply to `Commit`: the checkpoint is complete, and has this size in bytes."""
 
     node: int
-    write: int
+    upload_id: int
     size: int
     warning: str | None = None
 
@@ -449,7 +449,7 @@ class UploadFailed(Message, frozen=True):
     """The reply to an `Upload` or a `Commit` that failed."""
 
     node: int
-    write: int
+    upload_id: int
     reason: str | None  # None: the snapshot was freed because memory ran short
 
 

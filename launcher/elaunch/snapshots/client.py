@@ -1,4 +1,4 @@
-"""A rank's snapshots: asking the node's keeper for a slot, filling it, and reading one back."""
+"""A rank's client of the snapshot server: it reserves a slot, fills it, and reads one back."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from elaunch.snapshots import copying, gathering, image, messages
 from elaunch.system.channel import Channel
 from elaunch.system.status_page import StatusPage
 
-_PATIENCE = 1.0  # for the answer about a snapshot that can be done without
+_REPLY_TIMEOUT = 1.0  # seconds to wait for the reply about a snapshot that is not due
 
 
 class _Region:
@@ -55,28 +55,28 @@ class SnapshotClient:
         self._copier: copying.Copier | None = None
 
     def take(
-        self, step: int, layout: copying.Layout, *, due: bool, proven: bool, spent: float
+        self, step: int, layout: copying.Layout, *, due: bool, verified: bool, spent: float
     ) -> bool:
-        """False if there is no slot for it: on this node, or if it is `due`, on any.
+        """Take a snapshot. Return False if this node had no slot, or with `due`, if any had none.
 
-        Once the replicas are `proven` alike, a sample of them will do, unless this is `due` to be
-        stored. Making `layout` took the seconds `spent`.
+        Once the replicas have been `verified` in full, a snapshot that is not due compares only a
+        sample of them. `spent` is the time that it took to make `layout`.
         """
-        taken = self._take(step, layout, due, proven, spent)
+        taken = self._take(step, layout, due, verified, spent)
         return self._on_every_node(taken) if due else taken
 
     def _take(
-        self, step: int, layout: copying.Layout, due: bool, proven: bool, spent: float
+        self, step: int, layout: copying.Layout, due: bool, verified: bool, spent: float
     ) -> bool:
         if self.is_first and (due or not self._taken):
             with contextlib.suppress(FileNotFoundError):  # the script has removed its folder
                 self._snapshot_server.send(
                     messages.RankEnvironment(dict(os.environb), os.getcwdb())
                 )
-        reply = self._ask(messages.Reserve(step, layout.size, due), None if due else _PATIENCE)
+        reply = self._ask(messages.Reserve(step, layout.size, due), None if due else _REPLY_TIMEOUT)
         if not isinstance(reply, messages.Granted | messages.Refused):
             return False
-        self._unmap(but=reply.live_slots)
+        self._unmap(keep=reply.live_slots)
         if isinstance(reply, messages.Refused):
             return False
         began = time.monotonic() - spent
@@ -87,7 +87,7 @@ class SnapshotClient:
         copying.copy(others, region.memory)
         region.memory[layout.data_size : layout.size] = layout.contents
         self._taken += 1
-        sampled = proven and not due
+        sampled = verified and not due
         audits = copying.replica_checks(layout, self._taken if sampled else 0, step)
         filled = functools.partial(messages.Filled, step, layout.data_size, layout.size, audits)
         stalls: list[float] = []
@@ -109,63 +109,63 @@ class SnapshotClient:
             self._page.add_saving(self._copier.wait())
 
     @contextlib.contextmanager
-    def recall(self) -> Iterator[gathering.GatheredSnapshot]:
-        """Raises NoCheckpoint, on every rank, if a part of the snapshot has been given up."""
+    def open_snapshot(self) -> Iterator[gathering.GatheredSnapshot]:
+        """Open the snapshot to restore. Raises NoCheckpoint on every rank if a part is gone."""
         reply = self._ask(messages.OpenSnapshot())
-        recalled = (
+        held = (
             reply if isinstance(reply, messages.SnapshotImages) else messages.SnapshotImages(0, [])
         )
         with contextlib.ExitStack() as closing:
             images = []
-            for index_size in recalled.index_sizes:
+            for index_size in held.index_sizes:
                 (descriptor,) = self._snapshot_server.take_descriptors(1)
                 closing.callback(os.close, descriptor)
                 with contextlib.suppress(ValueError):
                     images.append(image.open_image(descriptor, index_size))
             fetch = closing.enter_context(_fetching(self._peers))
-            yield gathering.gather(self._group, recalled.node, self.is_first, images, fetch)
+            yield gathering.gather(self._group, held.node, self.is_first, images, fetch)
 
     def drain(self, step: int | None = None, forget: bool = False) -> bool:
-        """Wait for the background writes, and say whether the last of them stored `step`."""
+        """Wait for the uploads, and return whether the last of them stored `step`."""
         reply = self._ask(messages.Forget() if forget else messages.Drain())
-        written = reply.stored_step if isinstance(reply, messages.Drained) else None
-        return self._on_every_node(written is not None and written == step)
+        stored_step = reply.stored_step if isinstance(reply, messages.Drained) else None
+        return self._on_every_node(stored_step is not None and stored_step == step)
 
-    def note_direct_save(self) -> None:
+    def record_direct_save(self) -> None:
         if self.is_first:
             self._snapshot_server.send(messages.DirectSaveSucceeded())
 
-    def let_go(self, step: int) -> None:
-        """Of the slots that are gone: pinned memory is free only once its rank has unpinned it."""
+    def unmap_evicted(self, step: int) -> None:
+        """Pinned memory of an evicted slot is not free until its rank has unpinned it."""
         self.finish_copy()
-        reply = self._ask(messages.Reserve(step, 0, due=False), _PATIENCE)
+        reply = self._ask(messages.Reserve(step, 0, due=False), _REPLY_TIMEOUT)
         if isinstance(reply, messages.Refused):
-            self._unmap(but=reply.live_slots)
+            self._unmap(keep=reply.live_slots)
 
     def _on_every_node(self, holds: bool) -> bool:
-        """The ranks of one node have the same answer from its keeper."""
+        """The ranks of one node get the same reply, so a single node needs no collective."""
         if self.per_node == self._group.size:
             return holds
         return self._group.collect(lambda: holds, bool, all, bool)
 
-    def _unmap(self, but: list[int]) -> None:
-        for slot in self._regions.keys() - but:
+    def _unmap(self, keep: list[int]) -> None:
+        for slot in self._regions.keys() - keep:
             self._wait_for_copy()
             if unpin := self._regions[slot].unpin:
                 unpin()
             del self._regions[slot]
 
-    def _ask(self, request: messages.Request, patience: float | None = None) -> object:
-        """None if the keeper is slow, or dead; in the latter case this rank is about to be."""
+    def _ask(self, request: messages.Request, timeout: float | None = None) -> object:
+        """Return None if the server is slow or dead. If it is dead, this rank is about to die."""
         self._wait_for_copy()
         try:
             if self._unanswered:
-                if not self._snapshot_server.is_readable(None if patience is None else 0):
+                if not self._snapshot_server.is_readable(None if timeout is None else 0):
                     return None
                 if isinstance(self._snapshot_server.receive(), messages.Granted):
                     os.close(*self._snapshot_server.take_descriptors(1))
             self._snapshot_server.send(request)
-            self._unanswered = not self._snapshot_server.is_readable(patience)
+            self._unanswered = not self._snapshot_server.is_readable(timeout)
             return None if self._unanswered else self._snapshot_server.receive()
         except EOFError:
             return None
@@ -184,7 +184,7 @@ class SnapshotClient:
         return self._regions[granted.slot]
 
     def _by_route(self, placed: copying.Placed) -> tuple[copying.Placed, copying.Placed]:
-        """The pieces that a device copies by itself, and the others."""
+        """Split the pieces into those that a device copies directly, and the others."""
         for plugin in plugins.imported():
             if plugin.copier and not self._copier:
                 self._copier = plugin.copier(self._page.add_saving)
@@ -206,19 +206,19 @@ class SnapshotClient:
 
 
 @contextlib.contextmanager
-def _fetching(relay: str | None) -> Iterator[gathering.Fetch]:
-    """Several threads read at once, each over a line of its own."""
+def _fetching(peer_reader_socket: str | None) -> Iterator[gathering.Fetch]:
+    """Yield a function that reads from other nodes. Concurrent calls use separate channels."""
     idle: queue.SimpleQueue[Channel[messages.Fetched]] = queue.SimpleQueue()
 
     def fetch(node: int, file: str, offset: int, size: int) -> bytes:
-        assert relay
+        assert peer_reader_socket
         try:
-            line = idle.get_nowait()
+            channel = idle.get_nowait()
         except queue.Empty:
-            line = Channel.connect(relay, messages.Fetched)
-        line.send(messages.Fetch(node, file, offset, size))
-        data = line.receive().data
-        idle.put(line)
+            channel = Channel.connect(peer_reader_socket, messages.Fetched)
+        channel.send(messages.Fetch(node, file, offset, size))
+        data = channel.receive().data
+        idle.put(channel)
         if data is None:
             raise FileNotFoundError(file)
         return data

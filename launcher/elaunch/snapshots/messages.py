@@ -1,4 +1,4 @@
-"""What a rank and its node's keeper of snapshots say to each other."""
+"""The messages between a rank and its node's snapshot server."""
 
 from typing import TypeAlias
 
@@ -11,14 +11,18 @@ class RankHello(Message, frozen=True):
 
 
 class RankEnvironment(Message, frozen=True):
-    """The first rank's, in which the keeper's writer finds the same credentials as it would."""
+    """The environment of the node's first rank. The uploader needs the same credentials."""
 
     environment: dict[bytes, bytes]
     folder: bytes
 
 
 class Reserve(Message, frozen=True):
-    """One that is `due` is to be stored: it waits for a slot, and all ranks get the same answer."""
+    """Ask for a slot. The reply is `Granted` or `Refused`.
+
+    A snapshot that is `due` will be stored. Its request waits for a slot, and all ranks get the
+    same reply.
+    """
 
     step: int
     size: int  # 0 is always refused
@@ -26,29 +30,31 @@ class Reserve(Message, frozen=True):
 
 
 class Filled(Message, frozen=True):
+    """The rank has copied its state into its region of the slot."""
+
     step: int
     data_size: int
     size: int
     audits: list[tuple[str, tuple[tuple[int, int], ...], int, str]]
     stall: float
     sampled: bool  # an ordinary snapshot, for which only a sample of the replicas was compared
-    intact: bool
+    intact: bool  # the state did not change during the copy
 
 
 class OpenSnapshot(Message, frozen=True):
-    """Asks for the snapshot that the attempt was started with."""
+    """Ask for the snapshot that the attempt starts from. The reply is `SnapshotImages`."""
 
 
 class Drain(Message, frozen=True):
-    """Is answered once nothing is being written."""
+    """Wait until no snapshot is being stored. The reply is `Drained`."""
 
 
 class Forget(Message, frozen=True):
-    """No attempt is to start from what is held now. It is answered like `Drain`."""
+    """Like `Drain`, and also free the snapshots so that no attempt starts from them."""
 
 
 class DirectSaveSucceeded(Message, frozen=True):
-    """The ranks have stored a step by themselves."""
+    """The ranks have stored a checkpoint without the uploader."""
 
 
 Request: TypeAlias = (
@@ -64,7 +70,7 @@ Request: TypeAlias = (
 
 
 class Granted(Message, frozen=True):
-    """Comes with the slot's descriptor."""
+    """The message carries the slot's file descriptor."""
 
     slot: int
     offset: int  # of the rank's region
@@ -77,21 +83,21 @@ class Refused(Message, frozen=True):
 
 
 class SnapshotImages(Message, frozen=True):
-    """Comes with a descriptor for each image that the node has: its own, and a copy."""
+    """The message carries a file descriptor for the node's own image and for its backup."""
 
     node: int
     index_sizes: list[int]
 
 
 class Drained(Message, frozen=True):
-    stored_step: int | None  # the last step that the keeper stored
+    stored_step: int | None  # the last step that was stored from a snapshot
 
 
 Reply: TypeAlias = Granted | Refused | SnapshotImages | Drained
 
 
 class Fetch(Message, frozen=True):
-    """To the relay: a piece of a file of another node's snapshot."""
+    """Ask the `PeerReader` for a piece of another node's snapshot."""
 
     node: int
     file: str

@@ -1,7 +1,8 @@
-"""The keeper: a thread of the agent that hands slots to the ranks, and has them sealed.
+"""The snapshot server: a thread of the agent that grants slots to the ranks and seals them.
 
-Its public methods may be called from any thread. Most only queue work for its own. With
-snapshots turned off no rank can reach it, so it holds nothing and has nothing to tell.
+This module does the I/O, and `node_snapshots` has the rules. Any thread may call the public
+methods, most of which only queue work for the server's thread. With snapshots turned off the server
+has no socket, so it holds nothing and reports nothing.
 """
 
 import functools
@@ -13,20 +14,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from elaunch.checkpoint import errors
 from elaunch.protocol import commands, events
-from elaunch.protocol.events import Action, AgentEvent
+from elaunch.protocol.events import AgentEvent
 from elaunch.protocol.plan import LaunchPlan
 from elaunch.protocol.text import encodable
-from elaunch.snapshots import backups, messages
+from elaunch.snapshots import messages
 from elaunch.snapshots.allocator import SlotAllocator, SlotMemory, offset_of
-from elaunch.snapshots.peers import PeerReader, Peers
-from elaunch.snapshots.slot_table import Slot, SlotState, SlotTable
-from elaunch.snapshots.uploader import Uploader
-from elaunch.snapshots.uploads import NodeUploads
+from elaunch.snapshots.node_snapshots import NodeSnapshots
+from elaunch.snapshots.peers import MAX_BACKUP_SIZE, Backup, PeerReader, Peers
+from elaunch.snapshots.slot_table import Slot
+from elaunch.snapshots.uploader import Uploader, UploadResult, WriteFiles
 from elaunch.system.channel import Channel
 from elaunch.system.event_loop import EventLoop
 from elaunch.system.helpers import listen
 
-_CORES_FOR_ONE_HASHER = 4
+_CORES_PER_HASH_THREAD = 4
 
 
 class SnapshotServer:
@@ -38,12 +39,13 @@ class SnapshotServer:
         peers: Peers,
         require_lease: Callable[[], None],
     ) -> None:
-        # The bytes of slots that each rank has mapped. None while one of them is at it.
+        # The bytes of slots that each rank has mapped, or None while a rank is mapping one.
         self.mapped_bytes: dict[int, int] | None = {}
-        self.evicted_slots = 0  # slots
-        self.backups = backups.Backups()
+        self.evicted_slots = 0
         self._node, self._emit, self._peers, self._require_lease = node, emit, peers, require_lease
-        self._loop, self._slot_table = EventLoop(), SlotTable(plan.workers.per_node)
+        self._loop = EventLoop()
+        self._snapshots: NodeSnapshots[Backup] = NodeSnapshots(node, plan.workers.per_node, emit)
+        self._slot_table = self._snapshots.slot_table
         self._allocator = SlotAllocator(
             self._slot_table,
             self._loop,
@@ -52,51 +54,52 @@ class SnapshotServer:
             lambda mode, reason: emit(events.SnapshotBudget(node, mode, reason)),
         )
         self._uploader = Uploader(plan.run, self._committing_attempt)
-        parts = (self._uploader, self._slot_table, self._allocator, self.backups, self._loop)
-        self._uploads = NodeUploads(node, *parts, emit)
-        self._sealer, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        hashers = len(os.sched_getaffinity(0)) // _CORES_FOR_ONE_HASHER
-        self._hashers = ThreadPoolExecutor(hashers).map if hashers > 1 else map
-        self._after_writes: list[Callable[[], None]] = []
+        self._seal_thread = ThreadPoolExecutor(1)
+        self._backup_thread = ThreadPoolExecutor(1)
+        self._upload_thread = ThreadPoolExecutor(1)
+        hash_threads = len(os.sched_getaffinity(0)) // _CORES_PER_HASH_THREAD
+        self._hash_map = ThreadPoolExecutor(hash_threads).map if hash_threads > 1 else map
+        self._upload_tasks = 0  # running or queued
+        self._newest_upload_id = 0
+        self._after_uploads: list[Callable[[], None]] = []
         self._after_sealing: list[Callable[[], None]] = []
-        self._death: Exception | None = None
-        # Of the attempt:
-        self._attempt = -1
-        self._backup_node: int | None = None
-        self._restores: int | None = None
-        self._recalls = 0
+        self._fatal_error: Exception | None = None
+        # The rest belongs to the current attempt.
+        self._restoring_ranks = 0
         self._ranks: dict[Channel[messages.Request], int] = {}
-        self._mapping: set[int] = set()
-        self._told: tuple[tuple[events.HeldSnapshot, ...], int] = ((), 0)  # to the supervisor
-        self._cost: float | None = None  # of the newest snapshot, until it is told
+        self._mapping_ranks: set[int] = set()
 
         if plan.snapshot_server_socket:
             listener = listen(plan.snapshot_server_socket)
             self._loop.add_reader(listener.fileno(), lambda: self._accept(listener))
         if plan.peers_socket:
             PeerReader(plan.peers_socket, peers)
-        threading.Thread(target=self._run, name="keeper", daemon=True).start()
+        threading.Thread(target=self._run, name="snapshot-server", daemon=True).start()
 
     @property
     def held_bytes(self) -> int:
-        return self._allocator.held
+        return self._allocator.held_bytes
 
     def begin_attempt(self, start: commands.Start) -> None:
-        self._loop.call_soon(lambda: self._begin(start))
+        self._loop.call_soon(lambda: self._begin_attempt(start))
 
     def end_attempt(self, then: Callable[[], None]) -> None:
-        """The ranks are dead. `then` is called once the supervisor has been told what they left."""
-        self._loop.call_soon(lambda: self._end(then))
+        """Call this when the ranks are dead. `then` runs once their snapshots are reported."""
+        self._loop.call_soon(lambda: self._end_attempt(then))
 
     def handle_command(self, command: commands.SnapshotCommand) -> None:
-        self._loop.call_soon(lambda: self._obey(command))
+        self._loop.call_soon(lambda: self._handle_command(command))
 
     def set_rank_memory(self, used: int) -> None:
-        self._loop.call_soon(lambda: self._allocator.note_ranks(used))
+        self._loop.call_soon(lambda: self._allocator.set_rank_memory(used))
+
+    def add_backup(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+        """Hold another node's backup, and return whether it is kept."""
+        return self._snapshots.backups.add(attempt, step, Backup(index, data))
 
     def read(self, file: str, offset: int, size: int) -> bytes | None:
-        """For a peer that restores. Its ranks check every byte."""
-        for memory in self._restored():
+        """Read for another node that is restoring. That node's ranks verify every byte."""
+        for memory in self._images(*self._snapshots.restore_sources()):
             if (opened := memory.opened) and file in opened.image.files:
                 data = bytearray(size)
                 opened.read(file, offset, [memoryview(data)])
@@ -104,105 +107,77 @@ class SnapshotServer:
         return None
 
     def raise_if_dead(self) -> None:
-        if self._death:
-            raise self._death
+        if self._fatal_error:
+            raise self._fatal_error
 
     def _run(self) -> None:
         try:
             while True:
                 self._loop.run_once(self._allocator.interval)
-                self._catch_up()
+                self._advance()
         except Exception as error:
-            self._death = error
+            self._fatal_error = error
 
-    def _catch_up(self) -> None:
-        """Do whatever the last turn has made possible."""
-        slot_table = self._slot_table
-        for slot in self._allocator.review():
+    def _advance(self) -> None:
+        """Do the work that the loop's last iteration has made possible."""
+        table = self._slot_table
+        for slot in self._allocator.rebalance():
             self.evicted_slots += 1
-            if slot.due:
-                self._spoil(Action.SAVE)
-        for rank, granted in slot_table.answer_requests():
+            self._snapshots.on_evicted(slot)
+        for rank, granted in table.answer_requests():
             self._answer(rank, granted)
-        mapped = {rank: slot_table.mapped_bytes(rank) for rank in self._ranks.values()}
-        self.mapped_bytes = None if self._mapping else mapped
-        self._tell_held()
-        if not self._uploads.is_busy:
-            _call_each(self._after_writes)
-        if not slot_table.is_sealing:
+        mapped = {rank: table.mapped_bytes(rank) for rank in self._ranks.values()}
+        self.mapped_bytes = None if self._mapping_ranks else mapped
+        self._snapshots.report()
+        if not table.has_due and not self._upload_tasks:
+            _call_each(self._after_uploads)
+        if not table.is_sealing:
             _call_each(self._after_sealing)
 
-    def _tell_held(self, forgot: bool = False) -> None:
-        slot_table = self._slot_table
-        # Only other nodes can be waiting for word of a snapshot that this one has passed by.
-        held, passed = slot_table.held, 0 if self._backup_node is None else slot_table.passed_step
-        told = tuple(kept for kept in self._told[0] if kept.step >= slot_table.settled_step)
-        if (held != told or passed > self._told[1] or forgot) and self._attempt >= 0:
-            self._emit(
-                events.SnapshotsHeld(self._node, self._attempt, held, passed, self._cost, forgot)
-            )
-            self._told, self._cost = (held, passed), None
-
-    def _obey(self, command: commands.SnapshotCommand) -> None:
+    def _handle_command(self, command: commands.SnapshotCommand) -> None:
         match command:
             case commands.Upload():
-                self._uploads.upload(command)
+                self._upload(command)
             case commands.Commit():
-                self._uploads.commit(command)
-            case commands.ReleaseSnapshot():
-                self._uploads.release(command)
-            case _ if command.attempt != self._attempt:
-                pass
-            case commands.SnapshotGood():
-                self._slot_table.settle(command.step)
-                self.backups.settle(command.step)
-            case commands.DropSnapshot():
-                self._slot_table.drop(command.step)
-                if command.differs:
-                    self._slot_table.breaker.trip()
+                self._commit(command)
+            case _:
+                self._snapshots.handle(command)
+
+    def _images(self, slot: Slot | None, backup: Backup | None) -> list[SlotMemory | Backup]:
+        return [each for each in (slot and self._allocator.memory.get(slot), backup) if each]
 
     # Attempts and their ranks
 
-    def _begin(self, start: commands.Start) -> None:
-        self._attempt, self._restores, self._recalls = start.attempt, start.snapshot, 0
-        self._backup_node, self._uploads.written = start.backup_node, None
+    def _begin_attempt(self, start: commands.Start) -> None:
+        self._restoring_ranks = 0
         self._allocator.begin_attempt(start.after_oom)
-        self._slot_table.begin_attempt(start.snapshot, start.taken_in, start.storing)
-        self.backups.begin(start.attempt, start.snapshot, start.taken_in)
-        self._told = self._slot_table.held, 0
+        self._snapshots.begin_attempt(start)
         if self._allocator.banned and (slot := self._slot_table.find_good(start.snapshot)):
             slot.due = True
 
-    def _end(self, then: Callable[[], None]) -> None:
+    def _end_attempt(self, then: Callable[[], None]) -> None:
         for channel in list(self._ranks):
-            self._hear(channel)
-            self._hang_up(channel)
-        self._mapping.clear()
+            self._receive(channel)
+            self._disconnect(channel)
+        self._mapping_ranks.clear()
         self._slot_table.end_attempt()
-
-        def tell() -> None:
-            # A buddy that does not answer may be why the attempt ends.
-            for slot in self._slot_table.slots:
-                slot.backed_up = bool(slot.backed_up)
-            self._tell_held()
-            then()
-
-        self._after_sealing.append(tell)
+        self._after_sealing += [self._snapshots.report_final, then]
 
     def _accept(self, listener: socket.socket) -> None:
         channel: Channel[messages.Request] = Channel(listener.accept()[0], messages.Request)
-        self._loop.add_reader(channel.fileno(), lambda: self._hear(channel))
+        self._loop.add_reader(channel.fileno(), lambda: self._receive(channel))
 
-    def _hear(self, channel: Channel[messages.Request]) -> None:
+    def _receive(self, channel: Channel[messages.Request]) -> None:
+        attempt = self._snapshots.attempt
         for request in channel.available():
-            if isinstance(request, messages.RankHello) and request.attempt == self._attempt:
+            if isinstance(request, messages.RankHello) and request.attempt == attempt:
                 self._ranks[channel] = request.local_rank
             elif channel in self._ranks:
                 self._serve(channel, self._ranks[channel], request)
         if channel.closed:
-            self._hang_up(channel)
+            self._disconnect(channel)
 
-    def _hang_up(self, channel: Channel[messages.Request]) -> None:
+    def _disconnect(self, channel: Channel[messages.Request]) -> None:
         self._ranks.pop(channel, None)
         if channel.fileno() >= 0:
             self._loop.remove_reader(channel.fileno())
@@ -211,126 +186,134 @@ class SnapshotServer:
     def _serve(
         self, channel: Channel[messages.Request], rank: int, request: messages.Request
     ) -> None:
-        def forget() -> None:
-            if channel not in self._ranks:
-                return  # the rank died while it waited, and the next attempt may start from these
-            self._slot_table.forget()
-            self._slot_table.settled_step = 0
-            self.backups.settle(0)
-            self._tell_held(forgot=True)
-            _tell(channel, messages.Drained(self._uploads.written))
+        def reply_drained() -> None:
+            if channel.fileno() >= 0:  # the rank may have died while it waited
+                channel.send(messages.Drained(self._snapshots.stored_step))
 
-        self._mapping.discard(rank)
+        def forget() -> None:
+            # If the rank died while it waited, the next attempt may need the snapshots.
+            if channel in self._ranks:
+                self._snapshots.forget()
+                reply_drained()
+
+        self._mapping_ranks.discard(rank)
         match request:
             case messages.RankEnvironment():
-                self._uploader.surroundings = request
+                self._uploader.rank_environment = request
             case messages.Reserve():
                 self._slot_table.request(rank, request)
             case messages.Filled():
                 if slot := self._slot_table.mark_filled(rank, request):
                     self._seal(slot)
             case messages.OpenSnapshot():
-                self._recall(channel)
+                self._send_images(channel)
             case messages.Drain():
-                self._after_writes.append(
-                    lambda: _tell(channel, messages.Drained(self._uploads.written))
-                )
+                self._after_uploads.append(reply_drained)
             case messages.Forget():
-                self._after_writes.append(lambda: self._after_sealing.append(forget))
+                self._after_uploads.append(lambda: self._after_sealing.append(forget))
             case messages.DirectSaveSucceeded():
                 self._slot_table.breaker.record_direct_save()
 
     def _answer(self, rank: int, slot: Slot | None) -> None:
         channel = next((each for each, its in self._ranks.items() if its == rank), None)
-        kept = [each.number for each in self._slot_table.slots]
+        live_slots = [each.number for each in self._slot_table.slots]
         if channel and slot:
             if rank not in slot.mapped_by:
                 slot.mapped_by.add(rank)
-                self._mapping.add(rank)
+                self._mapping_ranks.add(rank)
                 self.mapped_bytes = None
-            granted = messages.Granted(slot.number, offset_of(rank), slot.sizes[rank], kept)
+            granted = messages.Granted(slot.number, offset_of(rank), slot.sizes[rank], live_slots)
             channel.send(granted, [self._allocator.memory[slot].fileno()])
         elif channel:
-            channel.send(messages.Refused(kept))
+            channel.send(messages.Refused(live_slots))
 
-    def _restored(self) -> list[SlotMemory | backups.Backup]:
-        """What is here of the snapshot that the attempt starts from."""
-        slot, copy = self._slot_table.find_good(self._restores), self.backups.get(self._restores)
-        return [each for each in (slot and self._allocator.memory.get(slot), copy) if each]
+    def _send_images(self, channel: Channel[messages.Request]) -> None:
+        images = self._images(*self._snapshots.restore_sources())
+        reply = messages.SnapshotImages(self._node, [each.index_size for each in images])
+        channel.send(reply, [each.fileno() for each in images])
+        self._restoring_ranks += 1
+        if self._allocator.banned and self._restoring_ranks == self._slot_table.ranks:
+            self._after_uploads.append(self._slot_table.forget)
 
-    def _recall(self, channel: Channel[messages.Request]) -> None:
-        found = self._restored()
-        recalled = messages.SnapshotImages(self._node, [each.index_size for each in found])
-        channel.send(recalled, [each.fileno() for each in found])
-        self._recalls += 1
-        if self._allocator.banned and self._recalls == self._slot_table.ranks:
-            self._after_writes.append(self._slot_table.forget)
-
-    # From the ranks' copies to a good snapshot
+    # Sealing and backups
 
     def _seal(self, slot: Slot) -> None:
         filled = [slot.filled[rank] for rank in range(self._slot_table.ranks)]
-        slot.attempt, slot.stall = self._attempt, max(each.stall for each in filled)
+        slot.attempt, slot.stall = self._snapshots.attempt, max(each.stall for each in filled)
         memory = self._allocator.memory[slot]
 
-        def sealed(done: Future[None]) -> None:
-            due, error = slot.due, done.exception()
-            if error is None and memory.opened:
-                slot.state, slot.digest = SlotState.GOOD, memory.opened.image.digest
-                self._cost = slot.stall if all(each.sampled for each in filled) else None
-                self._store_backup(slot, memory)
+        def on_done(done: Future[None]) -> None:
+            error, backup_node = done.exception(), self._snapshots.backup_node
+            if error is not None or memory.opened is None:
+                if not isinstance(error, errors.CheckpointError):
+                    self._allocator.banned = encodable(f"one could not be sealed: {error!r}")
+                self._snapshots.on_seal_failed(slot, error)
                 return
-            self._slot_table.free(slot)
-            if not isinstance(error, errors.CheckpointError):
-                self._allocator.banned = encodable(f"one could not be sealed: {error!r}")
-            if differ := isinstance(error, errors.ReplicaMismatch):
-                self._slot_table.forget()  # a sample of their replicas may just have missed it
-            if due or differ:
-                self._spoil(Action.SAVE)
-            elif isinstance(error, errors.NonFinite):
-                self._spoil(Action.CHECK)
+            backup = None if backup_node is None else memory.opened.make_backup(MAX_BACKUP_SIZE)
+            self._snapshots.on_sealed(slot, memory.opened.image.digest, backup is not None)
+            if backup_node is not None and backup is not None:
+                self._send_backup(slot, backup_node, *backup)
 
-        self._loop.run_in_executor(
-            self._sealer, functools.partial(memory.seal, filled, self._hashers), sealed
-        )
+        seal = functools.partial(memory.seal, filled, self._hash_map)
+        self._loop.run_in_executor(self._seal_thread, seal, on_done)
 
-    def _store_backup(self, slot: Slot, memory: SlotMemory) -> None:
-        backup_node, attempt, step, opened = (
-            self._backup_node,
-            self._attempt,
-            slot.step,
-            memory.opened,
-        )
-        slot.backed_up = False
-        if (
-            backup_node is None
-            or opened is None
-            or (copy := opened.make_backup(backups.LARGEST)) is None
-        ):
+    def _send_backup(self, slot: Slot, node: int, index: bytes, data: bytes) -> None:
+        attempt, step = self._snapshots.attempt, slot.step
+
+        def on_done(done: Future[bool]) -> None:
+            is_kept = done.exception() is None and done.result()
+            self._snapshots.on_backup_sent(slot, attempt, step, is_kept)
+
+        send = functools.partial(self._peers.store_backup, node, attempt, step, index, data)
+        self._loop.run_in_executor(self._backup_thread, send, on_done)
+
+    # Uploads
+
+    def _upload(self, upload: commands.Upload) -> None:
+        self._newest_upload_id = upload.upload_id
+        if (held := self._snapshots.hold_for_upload(upload)) is None:
             return
-        slot.backed_up = None
+        slot, images = held[0], self._images(*held)
+        task = WriteFiles([it.index_size for it in images], upload.share or (0, 1), upload.tries)
 
-        def left(done: Future[bool]) -> None:
-            if (slot.attempt, slot.step, slot.backed_up) == (attempt, step, None):
-                slot.backed_up = done.exception() is None and done.result()
+        def write() -> UploadResult:
+            if upload.upload_id != self._newest_upload_id:
+                return UploadResult("a newer upload replaced it")
+            return self._uploader.run(task, [each.fileno() for each in images])
 
-        work = functools.partial(self._peers.store_backup, backup_node, attempt, step, *copy)
-        self._loop.run_in_executor(self._copier, work, left)
+        def event_for(result: UploadResult) -> events.UploadEvent:
+            if not result.failure:
+                stall = slot.stall if slot else 0.0
+                return events.Uploaded(self._node, upload.upload_id, result.catalogs, stall)
+            was_evicted = slot and slot not in self._slot_table.slots
+            reason = None if was_evicted else result.failure
+            return events.UploadFailed(self._node, upload.upload_id, reason)
 
-    def _spoil(self, needs: Action) -> None:
-        """The ranks' own save tells a sick store from bad state, and knows what each calls for."""
-        if needs is Action.SAVE:
-            self._slot_table.breaker.trip()
-        self._emit(events.SnapshotFailed(self._node, self._attempt, needs))
+        self._run_upload_task(write, event_for)
+
+    def _commit(self, commit: commands.Commit) -> None:
+        def event_for(result: UploadResult) -> events.UploadEvent:
+            if result.failure:
+                return events.UploadFailed(self._node, commit.upload_id, result.failure)
+            return events.Committed(self._node, commit.upload_id, result.size, result.warning)
+
+        self._run_upload_task(functools.partial(self._uploader.run, commit), event_for)
+
+    def _run_upload_task(
+        self,
+        task: Callable[[], UploadResult],
+        event_for: Callable[[UploadResult], events.UploadEvent],
+    ) -> None:
+        def on_done(done: Future[UploadResult]) -> None:
+            self._upload_tasks -= 1
+            self._emit(event_for(done.result()))
+
+        self._upload_tasks += 1
+        self._loop.run_in_executor(self._upload_thread, task, on_done)
 
     def _committing_attempt(self) -> int:
         self._require_lease()
-        return self._attempt
-
-
-def _tell(channel: Channel[messages.Request], reply: messages.Reply) -> None:
-    if channel.fileno() >= 0:  # its rank may have died meanwhile
-        channel.send(reply)
+        return self._snapshots.attempt
 
 
 def _call_each(calls: list[Callable[[], None]]) -> None:

@@ -30,13 +30,13 @@ class SnapshotWriter:
         self._root, self._attempt = open_folder(url), attempt
         self._pruner = Pruner(self._root, keep)
 
-    def upload(self, source: image.OpenImage, turn: tuple[int, int], tries: int) -> list[bytes]:
-        """Write the image's own files, and the common files at `[turn[0] :: turn[1]]`.
+    def upload(self, source: image.OpenImage, share: tuple[int, int], tries: int) -> list[bytes]:
+        """Write the image's own files, and the common files at `[share[0] :: share[1]]`.
 
         Every byte is verified as it is written. Returns the catalogs that the commit needs from
         this node.
         """
-        first, stride = turn
+        first, stride = share
         selections = [(source.image.own, slice(None))]
         if source.image.common:
             selections.append((source.image.common, slice(first, None, stride)))

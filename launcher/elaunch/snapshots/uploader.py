@@ -1,7 +1,9 @@
-"""The process that writes snapshots out as checkpoints, and the keeper's handle on it.
+"""The uploader, a process that stores snapshots as checkpoints, and the server's handle on it.
 
-It is a process of its own because it needs the script's environment, where the agent has Ray's,
-and because a write to a sick store can be ended only by a kill. Usage: scribe CHANNEL_FD
+The uploader is a separate process for two reasons. It needs the script's environment, while the
+agent has Ray's. And only a kill can end a write to a store that does not respond.
+
+Usage: python -m elaunch.snapshots.uploader CHANNEL_FD
 """
 
 import contextlib
@@ -26,10 +28,10 @@ if TYPE_CHECKING:
 
 
 class WriteFiles(Message, frozen=True):
-    """Comes with a descriptor for each image."""
+    """Write the files of some images. The message carries a file descriptor for each."""
 
     index_sizes: list[int]
-    turn: tuple[int, int]
+    share: tuple[int, int]
     tries: int
 
 
@@ -39,13 +41,13 @@ class UploadTask(Message, frozen=True):
 
 
 class CommitAs(Message, frozen=True):
-    """The attempt that took the snapshot may be over, and its claim on the store superseded."""
+    """The run's current attempt. The one that took the snapshot may have lost its claim."""
 
     attempt: int
 
 
 class AwaitsCommit(Message, frozen=True):
-    pass
+    """The uploader is about to commit. The reply is `CommitAs`."""
 
 
 class UploadResult(Message, frozen=True):
@@ -56,33 +58,33 @@ class UploadResult(Message, frozen=True):
 
 
 class Uploader:
-    """For one thread, which must outlive the process."""
+    """Starts the process when needed. Use it from one thread, whose end kills the process."""
 
     def __init__(self, run: RunConfig, attempt: Callable[[], int]) -> None:
-        self.surroundings = RankEnvironment({}, b"/")
+        self.rank_environment = RankEnvironment({}, b"/")
         self._run, self._attempt = run, attempt
         self._running: (
             tuple[subprocess.Popen[bytes], Channel[AwaitsCommit | UploadResult]] | None
         ) = None
 
-    def do(self, work: WriteFiles | Commit, descriptors: Sequence[int] = ()) -> UploadResult:
+    def run(self, work: WriteFiles | Commit, descriptors: Sequence[int] = ()) -> UploadResult:
         try:
-            done = self._converse(UploadTask(self._run.checkpoint, work), descriptors)
+            result = self._request(UploadTask(self._run.checkpoint, work), descriptors)
         except OSError as error:
-            done = UploadResult(f"the writer cannot start: {error}")
+            result = UploadResult(f"the uploader cannot start: {error}")
         except EOFError:
-            done = UploadResult("the writer died")
-        if done.failure and self._running:
-            # The next one gets the script's environment as it is by then.
+            result = UploadResult("the uploader died")
+        if result.failure and self._running:
+            # The next uploader gets the script's latest environment, and so fresh credentials.
             process, channel = self._running
             process.kill()
             process.wait()
             channel.close()
             self._running = None
-        return done
+        return result
 
-    def _converse(self, task: UploadTask, descriptors: Sequence[int]) -> UploadResult:
-        self._running = self._running or _start(self.surroundings)
+    def _request(self, task: UploadTask, descriptors: Sequence[int]) -> UploadResult:
+        self._running = self._running or _start(self.rank_environment)
         channel, limit = self._running[1], self._run.timeouts.checkpoint
         channel.send(task, descriptors)
         while channel.is_readable(limit):
@@ -93,15 +95,15 @@ class Uploader:
 
 
 def _start(
-    surroundings: RankEnvironment,
+    rank: RankEnvironment,
 ) -> tuple[subprocess.Popen[bytes], Channel[AwaitsCommit | UploadResult]]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
             [*processes.python_command(__name__), str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
-            env=surroundings.environment | {b"OMP_NUM_THREADS": b"1"},
-            cwd=surroundings.folder,
+            env=rank.environment | {b"OMP_NUM_THREADS": b"1"},
+            cwd=rank.folder,
             stdin=subprocess.DEVNULL,
         )
     return process, Channel(ours, AwaitsCommit | UploadResult)
@@ -122,34 +124,34 @@ def main() -> None:
         assert isinstance(answer, CommitAs)
         return answer.attempt
 
-    storer = None
+    writer = None
     with contextlib.suppress(EOFError):
         while isinstance(task := snapshot_server.receive(), UploadTask):
             work = task.work
             descriptors = snapshot_server.take_descriptors(len(getattr(work, "index_sizes", ())))
             try:
-                storer = storer or SnapshotWriter(
+                writer = writer or SnapshotWriter(
                     task.settings.url, RetentionPolicy.of(task.settings), attempt
                 )
-                done = _carry_out(storer, work, descriptors)
-            except Exception as error:  # the ranks try again, and know what to make of it
-                done = UploadResult(redact(encodable(str(error) or repr(error))))
+                result = _run_task(writer, work, descriptors)
+            except Exception as error:  # the ranks' own save follows, and classifies the error
+                result = UploadResult(redact(encodable(str(error) or repr(error))))
             for descriptor in descriptors:
                 os.close(descriptor)
-            snapshot_server.send(done)
+            snapshot_server.send(result)
 
 
-def _carry_out(
-    storer: "SnapshotWriter", work: WriteFiles | Commit, descriptors: list[int]
+def _run_task(
+    writer: "SnapshotWriter", work: WriteFiles | Commit, descriptors: list[int]
 ) -> UploadResult:
     from elaunch.snapshots.image import open_image
 
     if isinstance(work, Commit):
-        size, warning = storer.commit(work.catalogs, work.tries)
+        size, warning = writer.commit(work.catalogs, work.tries)
         return UploadResult(size=size, warning=warning and redact(encodable(warning)))
     images = map(open_image, descriptors, work.index_sizes)
     return UploadResult(
-        catalogs=tuple(c for it in images for c in storer.upload(it, work.turn, work.tries))
+        catalogs=tuple(c for it in images for c in writer.upload(it, work.share, work.tries))
     )
 
 

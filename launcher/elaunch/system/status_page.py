@@ -94,7 +94,7 @@ class StatusPage:
         return self._words[_QUESTIONS]
 
     @property
-    def given_up(self) -> int:
+    def evicted_slots(self) -> int:
         """How many slots the node's snapshot server has freed because memory ran short."""
         return self._words[_GIVEN_UP]
 
@@ -197,7 +197,7 @@ class StatusPage:
 
     # Written by the agent
 
-    def set_given_up(self, slots: int) -> None:
+    def set_evicted_slots(self, slots: int) -> None:
         self._words[_GIVEN_UP] = slots
 
     def set_snapshot_step(self, step: int) -> None:

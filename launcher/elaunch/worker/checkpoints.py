@@ -1,4 +1,4 @@
-"""A job's checkpoints, as its ranks see them: by which way a commit is checked and stored."""
+"""What a rank does with a commit: check it, take a snapshot of it, or store it."""
 
 import contextlib
 import math
@@ -61,11 +61,11 @@ class Checkpointer:
         self._restorer = Restorer(
             rank_context, group, link, self._claim, self._outage, self._snapshots
         )
-        self._given_up = 0
-        self._is_tied = False  # to its world size, as the supervisor has been told
+        self._evicted_slots = 0
+        self._has_reported_fixed_world_size = False
 
     def take_over(self) -> str | None:
-        """In place of `restore`. Says where there would have been something to resume from."""
+        """Claim the store without restoring. Return where a resume was possible, if anywhere."""
         return self._restorer.take_over()
 
     def restore(self, like: Any) -> Resumption | None:
@@ -81,41 +81,41 @@ class Checkpointer:
     def check(self, step: int, state: Any) -> None:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
         if self.finite_check.enabled:
-            with self._stalling(state), self._refusals(step), self._saving():
-                self.finite_check.check(self._group.together(lambda: self._outline(state, None)))
+            with self._timing_stall(state), self._classifying_errors(step), self._saving():
+                self.finite_check.check(self._group.together(lambda: self._flatten(state, None)))
             self.finite_check.clean_step = step
 
     def offer_snapshot(self, step: int, state: Any, metrics: dict[str, Any], wanted: bool) -> None:
-        """For a commit that is not stored. A snapshot that is `wanted` is taken if it can be."""
+        """Handle a commit that is not stored. If `wanted`, take a snapshot if a slot is free."""
         if wanted:
-            with self._stalling(state), self._refusals(step):
+            with self._timing_stall(state), self._classifying_errors(step):
                 self._snapshot(step, state, metrics, due=False)
-        elif self._given_up != self._link.page.given_up and self._snapshots:
-            self._given_up = self._link.page.given_up
-            self._snapshots.let_go(step)
+        elif self._evicted_slots != self._link.page.evicted_slots and self._snapshots:
+            self._evicted_slots = self._link.page.evicted_slots
+            self._snapshots.unmap_evicted(step)
 
     def store(
         self, step: int, state: Any, metrics: dict[str, Any], required: bool, fresh: bool = True
     ) -> float:
         """Store a step and return the seconds that training waited for it.
 
-        A `fresh` commit goes by way of a snapshot, if there is room. Only with `required` is it
-        stored by the time this returns.
+        A `fresh` commit is stored from a snapshot in the background, if there is memory for one.
+        With `required`, this method waits until the step is stored.
 
-        If the store fails, the save is dropped with a warning, or if `required` tried again, until
-        the outage has outlasted `checkpoint.max_outage`.
+        If the store fails, a required save is retried and any other is dropped with a warning. Once
+        the outage is longer than `checkpoint.max_outage`, this method raises StorageError.
         """
         started, size = time.monotonic(), None
-        with self._stalling(state):
+        with self._timing_stall(state):
             if self._snapshots:
-                with self._refusals(step), self._saving():
-                    wanted = fresh and not self._outage.is_on
+                with self._classifying_errors(step), self._saving():
+                    wanted = fresh and not self._outage.is_active
                     if wanted and self._snapshot(step, state, metrics, due=True) and not required:
                         return time.monotonic() - started
                     if self._snapshots.drain(step):
                         self.stored_step = step
                         return time.monotonic() - started
-            if step != self.stored_step and (required or not self._outage.is_resting()):
+            if step != self.stored_step and (required or not self._outage.is_backing_off()):
                 size = self._try_to_store(step, state, metrics, required)
                 while required and size is None:
                     time.sleep(RETRY_PAUSE)
@@ -126,7 +126,7 @@ class Checkpointer:
         return seconds
 
     def store_restored(self, step: int, state: Any) -> None:
-        """A loop's last step came from memory. What follows the loop may read it from storage."""
+        """Store a loop's last step that came from memory. Later code may read it from storage."""
 
         def is_stored() -> bool:
             with contextlib.suppress(errors.StorageError):
@@ -134,16 +134,16 @@ class Checkpointer:
             return False
 
         assert self._snapshots
-        with self._stalling(state), self._saving():
+        with self._timing_stall(state), self._saving():
             self._snapshots.drain()
             stored = self._group.lead(is_stored, bool)
         if not stored:
             self.store(step, state, {}, required=True, fresh=False)
 
     def forget_snapshots(self, state: Any) -> None:
-        """They do not show that the run was finished, so a restart from one would train on."""
+        """Free the snapshots. A restart from one would not know that the run has finished."""
         if self._snapshots:
-            with self._stalling(state), self._saving():
+            with self._timing_stall(state), self._saving():
                 # One rank may be steps ahead of another that is about to fail.
                 self._group.together(lambda: None)
                 self._snapshots.drain(forget=True)
@@ -164,20 +164,20 @@ class Checkpointer:
     ) -> int | None:
         started = time.monotonic()
         try:
-            with self._refusals(step), self._saving():
+            with self._classifying_errors(step), self._saving():
                 size = self._write(step, state, metrics)
         except errors.StorageError as error:
-            self._outage.note_failure(f"step {step} was not stored", error, started, required)
+            self._outage.record_failure(f"step {step} was not stored", error, started, required)
             return None
         self.stored_step, self._has_saved = step, True
         self._outage.end()
         self.finite_check.clean_step = step
         if self._snapshots:
-            self._snapshots.note_direct_save()
+            self._snapshots.record_direct_save()
         return size
 
     @contextlib.contextmanager
-    def _refusals(self, step: int) -> Iterator[None]:
+    def _classifying_errors(self, step: int) -> Iterator[None]:
         try:
             yield
         except errors.NonFinite as error:
@@ -185,7 +185,7 @@ class Checkpointer:
         except Exception as error:
             # Replicas that drift apart after a good save are a fault that a rollback may cure.
             refused = isinstance(error, errors.ReplicaMismatch | TypeError)
-            if (refused and not self._replicas_proven()) or isinstance(error, errors.Superseded):
+            if (refused and not self._replicas_verified()) or isinstance(error, errors.Superseded):
                 mark_fatal(error)
             mark_in_save(error)
             raise
@@ -193,46 +193,47 @@ class Checkpointer:
     def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
         self._saves += 1
         folder = self._root / step_folders.step_name(step)
-        author = step_folders.SaveId(self._run.generation, self._attempt, self._saves)
+        save_id = step_folders.SaveId(self._run.generation, self._attempt, self._saves)
 
         def commit(stored: Manifest) -> None:
-            label = self._label(step, metrics)
+            metadata = self._metadata(step, metrics)
             try:
-                warning = commit_step(self._root, self._pruner, author, label.apply_to(stored))
+                warning = commit_step(self._root, self._pruner, save_id, metadata.apply_to(stored))
             except errors.Superseded:
-                saving.discard(folder, author.prefix)
+                saving.discard(folder, save_id.prefix)
                 raise
             if warning:
                 self._link.log(warning, warning=True)
 
         self._group.lead(self._claim.make, None)
-        outline = self._group.together(lambda: self._outline(state, self._extras()))
-        vet = self.finite_check.validate if self.finite_check.enabled else None
-        return saving.save_tree(outline, folder, author.prefix, self._group, commit, vet)
+        tree = self._group.together(lambda: self._flatten(state, self._extras()))
+        validate = self.finite_check.validate if self.finite_check.enabled else None
+        return saving.save_tree(tree, folder, save_id.prefix, self._group, commit, validate)
 
     @pipeline.gc_paused()
     def _snapshot(self, step: int, state: Any, metrics: dict[str, Any], due: bool) -> bool:
         assert self._snapshots
-        if due:  # all ranks count these alike; any other snapshot, some may miss
+        if due:  # every rank sees a due snapshot, but a rank may miss any other
             self._saves += 1
         began = time.monotonic()
-        label = self._label(step, metrics) if self._snapshots.is_first else None
-        outline, per_node = self._outline(state, self._extras()), self._snapshots.per_node
-        layout = copying.layout_of(outline, self._group.size, per_node, label)
-        proven, spent = self._replicas_proven(), time.monotonic() - began
-        return self._snapshots.take(step, layout, due=due, proven=proven, spent=spent)
+        metadata = self._metadata(step, metrics) if self._snapshots.is_first else None
+        tree, per_node = self._flatten(state, self._extras()), self._snapshots.per_node
+        layout = copying.layout_of(tree, self._group.size, per_node, metadata)
+        verified, spent = self._replicas_verified(), time.monotonic() - began
+        return self._snapshots.take(step, layout, due=due, verified=verified, spent=spent)
 
     def _extras(self) -> dict[str, Any]:
         return {"streams": PerRank(rng.capture()), "infinities": self.finite_check.infinities}
 
-    def _outline(self, state: Any, extras: dict[str, Any] | None) -> FlatTree:
-        outline, group = flatten_tree(state, self._group.rank, extras), self._group
-        if outline.is_tied and group.leads and not self._is_tied:
-            self._is_tied, why = True, "its state has a PerRank that may not be reset"
+    def _flatten(self, state: Any, extras: dict[str, Any] | None) -> FlatTree:
+        tree, group = flatten_tree(state, self._group.rank, extras), self._group
+        if tree.is_tied and group.leads and not self._has_reported_fixed_world_size:
+            self._has_reported_fixed_world_size = True
+            why = "its state has a PerRank that may not be reset"
             self._link.send(WorldSizeBounds(group.size, group.size, why))
-        return outline
+        return tree
 
-    def _label(self, step: int, metrics: dict[str, Any]) -> SnapshotMetadata:
+    def _metadata(self, step: int, metrics: dict[str, Any]) -> SnapshotMetadata:
         run, values = self._run, metric_values.read(metrics).items()
         finite = {name: value if math.isfinite(value) else None for name, value in values}
         origin = Origin(
@@ -242,14 +243,14 @@ class Checkpointer:
         allowance = self.finite_check.allowance() if self.finite_check.enabled else None
         return SnapshotMetadata(step, self._saves, origin, skipped, allowance, self._group.rank)
 
-    def _replicas_proven(self) -> bool:
+    def _replicas_verified(self) -> bool:
         return self._has_saved or self._link.page.snapshot_step > 0
 
     def _saving(self) -> contextlib.AbstractContextManager[None]:
         return self._link.phase(SAVING, self._run.timeouts.checkpoint)
 
     @contextlib.contextmanager
-    def _stalling(self, state: Any) -> Iterator[None]:
+    def _timing_stall(self, state: Any) -> Iterator[None]:
         if self._snapshots:
             self._snapshots.finish_copy()
         # Python runs ahead of the devices. That wait belongs to the step, not to the save.

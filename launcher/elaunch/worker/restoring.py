@@ -91,7 +91,7 @@ class Restorer:
             try:
                 resumption = self._restore(like)
             except errors.StorageError as error:
-                self._outage.note_failure(
+                self._outage.record_failure(
                     "nothing could be restored", error, started, retrying=True
                 )
                 time.sleep(RETRY_PAUSE)
@@ -141,7 +141,7 @@ class Restorer:
         if self._snapshots is None or step is None:
             return None
         try:
-            with self._snapshots.recall() as found:
+            with self._snapshots.open_snapshot() as found:
                 loaded = loading.load(lambda: (found.folder, found.manifest), self._group, fit)
                 return _Found(*loaded, FROM_MEMORY, from_peers=found.from_peers)
         except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:

@@ -1,6 +1,6 @@
-"""The run's saved state, in memory and in storage: what there is, and when to save again.
+"""The save scheduler tracks the run's snapshots and checkpoints, and decides when to take the next.
 
-A restart takes the newest step of either tier.
+A restart uses the newest step that is in memory or in storage.
 """
 
 import collections
@@ -18,41 +18,43 @@ from elaunch.protocol.entries import AttemptTimes
 from elaunch.protocol.text import format_duration
 
 _COSTS_KEPT = 5
-_STEADY = 1.3  # a period stands until it is off by this factor: a change can void a snapshot
-_PACE_WINDOW = 1.0
-_WRITE_COSTS = 0.1  # what a second of writing in the background is taken to cost training
+_PERIOD_TOLERANCE = (
+    1.3  # a smaller change of period is ignored, since a change can cancel a snapshot
+)
+_STEP_TIME_WINDOW = 1.0  # the seconds over which the step time is measured
+_UPLOAD_COST = 0.1  # the assumed seconds of training lost for each second of uploading
 
 
 class SaveScheduler:
-    def __init__(self, rules: PolicySettings, out: Outbox) -> None:
+    def __init__(self, settings: PolicySettings, out: Outbox) -> None:
         self.stored_step = 0
-        self.save_due: float | None = None  # it outlasts attempts, as their steps do
-        self.save_seconds = 0.0  # until the last checkpoint was stored
+        self.save_due: float | None = None  # when to save next; a restart from memory keeps it
+        self.save_seconds = 0.0  # how long the last checkpoint took to store
         self.period = 0  # of snapshots, in steps
         self.store_is_failing = False
         self.uploads = UploadCoordinator(out)
-        self._rules, self._out = rules, out
+        self._settings, self._out = settings, out
         self._snapshot_index = SnapshotIndex(out)
-        self._short: set[int] = set()  # the nodes that have no room for snapshots
-        self._mode_told: tuple[bool, str] | None = None
+        self._short_of_memory: set[int] = set()  # the nodes that have no room for snapshots
+        self._recorded_mode: tuple[bool, str] | None = None
         self._costs: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
         self._save_cost = 0.0
         self._began: float | None = None
         self._failures = self._cold_restarts = 0
-        # Of the attempt:
-        self._short_now: set[int] = set()
-        self._mark: AttemptTimes | None = None
+        # The rest belongs to the current attempt.
+        self._short_in_attempt: set[int] = set()
+        self._window_start: AttemptTimes | None = None
         self._step_seconds: float | None = None
 
     def snapshot_step(self, nodes: Collection[int] | None = None) -> int | None:
-        """The newest that can be put together, by these nodes, unless a checkpoint is newer."""
+        """The newest snapshot that `nodes` can restore, unless a checkpoint is newer."""
         found = self._snapshot_index.settled
         if found is None or found.step < self.stored_step or found.sources(nodes) is None:
             return None
         return found.step
 
     def newest_snapshot_of(self, attempt: Attempt) -> int:
-        """The step of the newest good snapshot that it has taken itself, or 0."""
+        """The step of the newest good snapshot that the attempt has taken, or 0."""
         found = self._snapshot_index.settled
         return found.step if found and found.attempt == attempt.number else 0
 
@@ -60,7 +62,7 @@ class SaveScheduler:
         return self.snapshot_step() or self.stored_step
 
     def flush(self, now: float, again: bool = False) -> int | None:
-        """Have the newest snapshot stored, and return its step if that is only begun now."""
+        """Store the newest snapshot. Return its step if this call asked for the upload."""
         found = self._snapshot_index.settled
         if not found or (found.flushed and not again) or self.good_step() <= self.stored_step:
             return None
@@ -70,14 +72,19 @@ class SaveScheduler:
 
     def begin_attempt(self, attempt: Attempt, now: float) -> IndexedSnapshot | None:
         """Returns the snapshot that the attempt is to start from."""
-        found = self._snapshot_index.begin(attempt, self.snapshot_step(attempt.hosts) is not None)
+        found = self._snapshot_index.begin_attempt(
+            attempt, self.snapshot_step(attempt.hosts) is not None
+        )
         if self._began is None:
             self._began = now
         else:
             self._failures += 1
             self._cold_restarts += found is None
             self.save_due = self.save_due if found else None
-        self._mark, self._short_now = None, self._short & attempt.hosts.keys()
+        self._window_start, self._short_in_attempt = (
+            None,
+            self._short_of_memory & attempt.hosts.keys(),
+        )
         if self._takes_snapshots():
             self.period = self.period or 1  # until its cost is known
         else:
@@ -86,57 +93,55 @@ class SaveScheduler:
         return found
 
     def remove_node(self, node: int) -> None:
-        self._snapshot_index.forget(node, self.uploads.snapshots)
-        self._short.discard(node)
-        self.uploads.forget(node)
+        self._snapshot_index.remove_node(node, self.uploads.snapshots)
+        self._short_of_memory.discard(node)
+        self.uploads.remove_node(node)
 
     # Snapshots
 
     def on_snapshot_budget(
-        self, budgeted: events.SnapshotBudget, attempt: Attempt, now: float
+        self, budget: events.SnapshotBudget, attempt: Attempt, now: float
     ) -> None:
-        for short in (self._short, self._short_now):
-            if budgeted.mode == "memory":
-                short.discard(budgeted.node)
+        for short in (self._short_of_memory, self._short_in_attempt):
+            if budget.mode == "memory":
+                short.discard(budget.node)
             else:
-                short.add(budgeted.node)
-        # Of many nodes, only one that changes things for all is news.
-        told = bool(self._short_now), budgeted.mode
-        if told != self._mode_told and told != (True, "memory"):
-            self._mode_told, host = told, attempt.hosts[budgeted.node]
-            self._out.add(entries.SnapshotModeChanged(host, budgeted.mode, budgeted.reason))
-        self._announce(attempt, now)
+                short.add(budget.node)
+        # Record a change only if it affects the whole job, however many nodes report it.
+        mode = bool(self._short_in_attempt), budget.mode
+        if mode != self._recorded_mode and mode != (True, "memory"):
+            self._recorded_mode, host = mode, attempt.hosts[budget.node]
+            self._out.add(entries.SnapshotModeChanged(host, budget.mode, budget.reason))
+        self._update_period(attempt, now)
 
-    def on_snapshots_held(
-        self, shelved: events.SnapshotsHeld, attempt: Attempt, now: float
-    ) -> None:
-        if shelved.cost is not None:
-            self._costs.append(shelved.cost)
-        news = self._snapshot_index.hear(shelved, attempt)
-        if news.differ:
+    def on_snapshots_held(self, report: events.SnapshotsHeld, attempt: Attempt, now: float) -> None:
+        if report.cost is not None:
+            self._costs.append(report.cost)
+        update = self._snapshot_index.on_snapshots_held(report, attempt)
+        if update.replicas_differ:
             self.save_due = now  # the ranks' own save names what differs
-        for found in news.due:
+        for found in update.due:
             self.uploads.add(found, now)
-        if news.settled:
-            self._announce(attempt, now)
+        if update.settled:
+            self._update_period(attempt, now)
 
     def on_attempt_times(self, attempt: Attempt, now: float) -> None:
-        """The attempt's stint has grown."""
-        attempt_times, mark = attempt.attempt_times, self._mark
+        """Update the step time, from which the snapshot period follows."""
+        attempt_times, start = attempt.attempt_times, self._window_start
         if attempt_times is None or attempt_times.steps < 2:
             return
         steps, seconds = attempt_times.steps - 1, attempt_times.rest
-        if mark:
-            steps, seconds = attempt_times.steps - mark.steps, attempt_times.rest - mark.rest
-        if steps > 0 and (seconds >= _PACE_WINDOW or mark is None):
+        if start:
+            steps, seconds = attempt_times.steps - start.steps, attempt_times.rest - start.rest
+        if steps > 0 and (seconds >= _STEP_TIME_WINDOW or start is None):
             self._step_seconds = max(seconds / steps, 1e-6)
-            self._mark = attempt_times if seconds >= _PACE_WINDOW else None
-            self._announce(attempt, now)
+            self._window_start = attempt_times if seconds >= _STEP_TIME_WINDOW else None
+            self._update_period(attempt, now)
 
     def _takes_snapshots(self) -> bool:
-        return not self._short_now and self._rules.snapshot.memory != 0
+        return not self._short_in_attempt and self._settings.snapshot.memory != 0
 
-    def _announce(self, attempt: Attempt, now: float) -> None:
+    def _update_period(self, attempt: Attempt, now: float) -> None:
         nodes = len(attempt.hosts)
         if not self._takes_snapshots():
             period = 0
@@ -146,7 +151,7 @@ class SaveScheduler:
             period = math.ceil(interval / self._step_seconds)
         else:
             period = 1
-        if not self.period / _STEADY <= period <= self.period * _STEADY:
+        if not self.period / _PERIOD_TOLERANCE <= period <= self.period * _PERIOD_TOLERANCE:
             self.period = attempt.agreement.period = period
             if not attempt.is_ending:
                 self._out.send_to_all(attempt, attempt.agreement.hold())
@@ -157,7 +162,7 @@ class SaveScheduler:
         """Whether the run had never stored that step."""
         self._out.add(stored)
         self.store_is_failing = False
-        if stored.seconds > self._rules.timeouts.shutdown >= self.save_seconds:
+        if stored.seconds > self._settings.timeouts.shutdown >= self.save_seconds:
             text = (
                 f"a save took {format_duration(stored.seconds)}, longer than timeouts.shutdown: "
                 "a preemption would cut it short"
@@ -165,7 +170,7 @@ class SaveScheduler:
             self._out.add(entries.Notice(text, warning=True))
         self.save_seconds = self._save_cost = stored.seconds
         if stored.stall is not None:
-            self._save_cost = stored.stall + _WRITE_COSTS * stored.seconds
+            self._save_cost = stored.stall + _UPLOAD_COST * stored.seconds
         self.schedule_save(now)
         before, self.stored_step = self.stored_step, max(self.stored_step, stored.step)
         return stored.step > before
@@ -176,9 +181,9 @@ class SaveScheduler:
         self.schedule_save(now)
 
     def schedule_save(self, now: float) -> None:
-        settings, self.save_due = self._rules.checkpoint, None
+        settings, self.save_due = self._settings.checkpoint, None
         if settings.every.steps is None:  # otherwise the ranks count for themselves
-            # A failure that a snapshot made good is no reason to store more often.
+            # A failure that was recovered from memory is no reason to store more often.
             interval = intervals.auto_interval(self._save_cost, self._age(now), self._cold_restarts)
             self.save_due = now + (settings.every.seconds or interval)
 

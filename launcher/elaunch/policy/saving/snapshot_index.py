@@ -1,9 +1,9 @@
-"""Which node holds what of which snapshot.
+"""The supervisor's index of which node holds its part of which snapshot.
 
-- A snapshot is settled once every node of its attempt holds its part, and they agree on all that
-  they hold alike. Only then do older ones go.
-- One that a node has passed by is dropped on the others, or it would block their slots for good.
-- It outlives the loss of a node if that node's buddy has a copy of what only it had.
+- A snapshot is *settled* once every node of its attempt holds its part, and the digests of their
+  replicated state agree. Only then are older snapshots freed.
+- If one node skips a snapshot, the other nodes drop it. Otherwise it would block a slot for ever.
+- A snapshot survives the loss of a node if the node's backup node holds its backup.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,45 +14,52 @@ from elaunch.policy.outbox import Outbox
 from elaunch.protocol import commands, events
 
 
-def backup_node_of(nodes: tuple[int, ...], place: int) -> int | None:
-    return nodes[(place + 1) % len(nodes)] if len(nodes) > 1 else None
+def backup_node_of(nodes: tuple[int, ...], index: int) -> int | None:
+    return nodes[(index + 1) % len(nodes)] if len(nodes) > 1 else None
 
 
 @dataclass(eq=False)
 class IndexedSnapshot:
     step: int
     attempt: int
-    takers: tuple[int, ...]
+    nodes: tuple[int, ...]  # the nodes of the attempt that took it
     digest: str
     holders: set[int] = field(default_factory=set)
-    copied: set[int] = field(default_factory=set)  # the takers whose buddy has a copy
-    gone: set[int] = field(default_factory=set)  # takers, with all that they had
+    backed_up: set[int] = field(default_factory=set)  # the nodes whose backup is held
+    lost: set[int] = field(default_factory=set)  # the nodes that have left, with all they held
     due_in: int | None = None  # the attempt in which a node last asked to have it stored
-    flushed: bool = False
-    tries: int = 0  # to store it
+    flushed: bool = False  # the supervisor has asked to have it stored
+    tries: int = 0  # the uploads that were started
     is_stored: bool = False
 
     def sources(self, among: Collection[int] | None = None) -> tuple[list[int], list[int]] | None:
-        """The nodes with their own part, and those whose copy is needed. None if a part is lost."""
-        holders, buddies = [], []
-        for place, node in enumerate(self.takers):
-            if node in self.holders and self._has(node, among):
+        """Return the nodes that hold their own part, and those whose backups are needed.
+
+        Return None if a part is lost. With `among`, only those nodes count.
+        """
+        holders, backup_nodes = [], []
+        for index, node in enumerate(self.nodes):
+            if node in self.holders and self._is_available(node, among):
                 holders.append(node)
                 continue
-            backup_node = backup_node_of(self.takers, place)
-            if backup_node is None or node not in self.copied or not self._has(backup_node, among):
+            backup_node = backup_node_of(self.nodes, index)
+            if (
+                backup_node is None
+                or node not in self.backed_up
+                or not self._is_available(backup_node, among)
+            ):
                 return None
-            buddies.append(backup_node)
-        return (holders, buddies) if holders else None
+            backup_nodes.append(backup_node)
+        return (holders, backup_nodes) if holders else None
 
-    def _has(self, node: int, among: Collection[int] | None) -> bool:
-        return node not in self.gone and (among is None or node in among)
+    def _is_available(self, node: int, among: Collection[int] | None) -> bool:
+        return node not in self.lost and (among is None or node in among)
 
 
 @dataclass
 class IndexUpdate:
     settled: bool = False
-    differ: bool = False
+    replicas_differ: bool = False
     due: list[IndexedSnapshot] = field(default_factory=list)
 
 
@@ -60,79 +67,79 @@ class SnapshotIndex:
     def __init__(self, out: Outbox) -> None:
         self.settled: IndexedSnapshot | None = None
         self._out = out
-        # Of the attempt:
-        self._open: dict[int, IndexedSnapshot] = {}  # by step
-        self._passed = 0  # by any node
+        # The rest belongs to the current attempt.
+        self._open: dict[int, IndexedSnapshot] = {}  # the snapshots not yet settled, by step
+        self._passed = 0  # the newest step that any node has skipped or lost past
 
-    def begin(self, attempt: Attempt, from_memory: bool) -> IndexedSnapshot | None:
+    def begin_attempt(self, attempt: Attempt, from_memory: bool) -> IndexedSnapshot | None:
         self._open, self._passed = {}, 0
         if not from_memory:
             self.settled = None
         elif self.settled:
-            self.settled.gone |= set(self.settled.takers) - attempt.hosts.keys()
+            self.settled.lost |= set(self.settled.nodes) - attempt.hosts.keys()
         return self.settled
 
-    def forget(self, node: int, being_stored: Iterable[IndexedSnapshot]) -> None:
+    def remove_node(self, node: int, being_stored: Iterable[IndexedSnapshot]) -> None:
         """A snapshot that is being stored may be older than the settled one."""
         for snapshot in filter(None, [self.settled, *self._open.values(), *being_stored]):
-            snapshot.gone.add(node)
+            snapshot.lost.add(node)
 
-    def hear(self, shelved: events.SnapshotsHeld, attempt: Attempt) -> IndexUpdate:
-        news, node, held = IndexUpdate(), shelved.node, {kept.step: kept for kept in shelved.held}
-        if shelved.forgot:
+    def on_snapshots_held(self, report: events.SnapshotsHeld, attempt: Attempt) -> IndexUpdate:
+        update, node, held = IndexUpdate(), report.node, {part.step: part for part in report.held}
+        if report.forgot:
             self.settled = None
         if self.settled and self.settled.step not in held:
             self.settled.holders.discard(node)
         for step, snapshot in list(self._open.items()):
-            if step not in held and (step <= shelved.passed or node in snapshot.holders):
+            if step not in held and (step <= report.passed or node in snapshot.holders):
                 self._drop(snapshot)
-        for kept in shelved.held:
-            if self.settled and kept.step <= self.settled.step:
+        for part in report.held:
+            if self.settled and part.step <= self.settled.step:
                 snapshot = self.settled
-                if kept.due and kept.step == snapshot.step and snapshot.due_in != attempt.number:
+                if part.due and part.step == snapshot.step and snapshot.due_in != attempt.number:
                     snapshot.due_in = attempt.number
-                    news.due.append(snapshot)
+                    update.due.append(snapshot)
             else:
-                self._add(node, kept, attempt, news)
-        self._passed = max(self._passed, shelved.passed)
-        return news
+                self._add(node, part, attempt, update)
+        self._passed = max(self._passed, report.passed)
+        return update
 
     def _add(
-        self, node: int, kept: events.HeldSnapshot, attempt: Attempt, news: IndexUpdate
+        self, node: int, part: events.HeldSnapshot, attempt: Attempt, update: IndexUpdate
     ) -> None:
-        snapshot = self._open.get(kept.step)
-        if snapshot is None and kept.step <= self._passed:
-            self._out.send([node], commands.DropSnapshot(attempt.number, kept.step))
+        snapshot = self._open.get(part.step)
+        if snapshot is None and part.step <= self._passed:
+            self._out.send([node], commands.DropSnapshot(attempt.number, part.step))
             return
         if snapshot is None:
-            snapshot = IndexedSnapshot(kept.step, attempt.number, attempt.nodes, kept.digest)
-            self._open[kept.step] = snapshot
+            snapshot = IndexedSnapshot(part.step, attempt.number, attempt.nodes, part.digest)
+            self._open[part.step] = snapshot
         snapshot.holders.add(node)
-        if kept.copied:
-            snapshot.copied.add(node)
-        if kept.digest != snapshot.digest:
-            news.differ = True
+        if part.backed_up:
+            snapshot.backed_up.add(node)
+        if part.digest != snapshot.digest:
+            update.replicas_differ = True
             self._drop(snapshot)
             self._out.send_to_all(
-                attempt, commands.DropSnapshot(attempt.number, kept.step, differs=True)
+                attempt, commands.DropSnapshot(attempt.number, part.step, differs=True)
             )
-        elif len(snapshot.holders) == len(snapshot.takers):
-            del self._open[kept.step]
-            self._settle(snapshot, kept.due, attempt, news)
+        elif len(snapshot.holders) == len(snapshot.nodes):
+            del self._open[part.step]
+            self._settle(snapshot, part.due, attempt, update)
 
     def _settle(
-        self, snapshot: IndexedSnapshot, due: bool, attempt: Attempt, news: IndexUpdate
+        self, snapshot: IndexedSnapshot, due: bool, attempt: Attempt, update: IndexUpdate
     ) -> None:
-        # A node may have been lost before its buddy got this one's copy, but not the last one's.
-        if snapshot.gone and snapshot.sources() is None:
+        # If a node was lost before its backup arrived, keep the previous snapshot instead.
+        if snapshot.lost and snapshot.sources() is None:
             self._out.send(snapshot.holders, commands.DropSnapshot(attempt.number, snapshot.step))
             return
-        self.settled, news.settled = snapshot, True
+        self.settled, update.settled = snapshot, True
         if not attempt.is_ending:
             self._out.send_to_all(attempt, commands.SnapshotGood(attempt.number, snapshot.step))
         if due:
             snapshot.due_in = attempt.number
-            news.due.append(snapshot)
+            update.due.append(snapshot)
 
     def _drop(self, snapshot: IndexedSnapshot) -> None:
         del self._open[snapshot.step]

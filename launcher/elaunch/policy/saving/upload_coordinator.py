@@ -1,4 +1,4 @@
-"""Storing snapshots, one at a time: their holders upload, and then one of them commits."""
+"""The upload coordinator stores one snapshot at a time: its holders upload, and one commits."""
 
 import collections
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ Outcome: TypeAlias = entries.CheckpointStored | FailedUpload
 
 
 @dataclass
-class _Write:
-    number: int
+class _Upload:
+    id: int
     snapshot: IndexedSnapshot
     tries: int
     began: float
@@ -34,17 +34,17 @@ class UploadCoordinator:
     def __init__(self, out: Outbox) -> None:
         self._out = out
         self._queue: collections.deque[IndexedSnapshot] = collections.deque()
-        self._current: _Write | None = None
-        self._begun = 0
+        self._current: _Upload | None = None
+        self._last_id = 0
 
     @property
     def snapshots(self) -> Sequence[IndexedSnapshot]:
-        """The one that is being stored, then those that wait for it."""
+        """The snapshot that is being stored, then those that are waiting."""
         return self._queue
 
     @property
     def pending(self) -> tuple[tuple[int, int], ...]:
-        """The attempt and the step of each of those."""
+        """The attempt and the step of each of `snapshots`."""
         return tuple((snapshot.attempt, snapshot.step) for snapshot in self._queue)
 
     def add(self, snapshot: IndexedSnapshot, now: float) -> None:
@@ -53,27 +53,27 @@ class UploadCoordinator:
             self.begin_next(now)
 
     def on_event(self, event: events.UploadEvent, now: float) -> Outcome | None:
-        """None unless this ends the write."""
-        write = self._current
-        if write is None or event.write != write.number:
+        """Return the outcome if the event ends the upload."""
+        upload = self._current
+        if upload is None or event.upload_id != upload.id:
             return None
-        snapshot = write.snapshot
+        snapshot = upload.snapshot
         match event:
-            case events.Uploaded() if event.node in write.uploading:
-                write.uploading.remove(event.node)
-                write.catalogs += event.catalogs
-                write.stall = max(write.stall, event.stall)
-                if not write.uploading:
-                    commit = commands.Commit(write.number, write.tries, tuple(write.catalogs))
-                    self._out.send([write.committer], commit)
+            case events.Uploaded() if event.node in upload.uploading:
+                upload.uploading.remove(event.node)
+                upload.catalogs += event.catalogs
+                upload.stall = max(upload.stall, event.stall)
+                if not upload.uploading:
+                    commit = commands.Commit(upload.id, upload.tries, tuple(upload.catalogs))
+                    self._out.send([upload.committer], commit)
             case events.Committed():
                 if event.warning:
                     self._out.add(entries.Notice(event.warning, warning=True))
                 snapshot.is_stored = True
                 self._end(True, now)
-                took = now - write.began
+                took = now - upload.began
                 return entries.CheckpointStored(
-                    snapshot.attempt, snapshot.step, took, event.size, write.stall
+                    snapshot.attempt, snapshot.step, took, event.size, upload.stall
                 )
             case events.UploadFailed():
                 if event.reason:
@@ -83,10 +83,10 @@ class UploadCoordinator:
                 return FailedUpload()
         return None
 
-    def forget(self, node: int) -> None:
-        """If the others have the node's part, they begin anew: at a tick, since more may go."""
-        write = self._current
-        if write and (node in write.uploading or node == write.committer):
+    def remove_node(self, node: int) -> None:
+        """Abandon an upload that needs the node. It restarts at a tick, since more nodes may go."""
+        upload = self._current
+        if upload and (node in upload.uploading or node == upload.committer):
             self._current = None
 
     def begin_next(self, now: float) -> None:
@@ -95,16 +95,17 @@ class UploadCoordinator:
             if snapshot.is_stored or (sources := snapshot.sources()) is None:
                 self._release(snapshot.is_stored or None)
                 continue
-            holders, buddies = sources[0], set(sources[1])
-            self._begun += 1
-            turns = {node: (place, len(holders)) for place, node in enumerate(holders)}
-            nodes = turns.keys() | buddies
-            self._current = _Write(self._begun, snapshot, snapshot.tries, now, holders[0], nodes)
+            holders, backup_nodes = sources[0], set(sources[1])
+            self._last_id += 1
+            shares = {node: (index, len(holders)) for index, node in enumerate(holders)}
+            nodes = shares.keys() | backup_nodes
+            self._current = _Upload(self._last_id, snapshot, snapshot.tries, now, holders[0], nodes)
             for node in nodes:
-                upload = commands.Upload(
-                    self._begun, snapshot.step, snapshot.tries, turns.get(node), node in buddies
+                share, with_backup = shares.get(node), node in backup_nodes
+                command = commands.Upload(
+                    self._last_id, snapshot.step, snapshot.tries, share, with_backup
                 )
-                self._out.send([node], upload)
+                self._out.send([node], command)
             snapshot.tries += 1
 
     def _end(self, stored: bool | None, now: float) -> None:
@@ -114,4 +115,4 @@ class UploadCoordinator:
 
     def _release(self, stored: bool | None) -> None:
         snapshot = self._queue.popleft()
-        self._out.send(snapshot.takers, commands.ReleaseSnapshot(snapshot.step, stored))
+        self._out.send(snapshot.nodes, commands.ReleaseSnapshot(snapshot.step, stored))
