@@ -56,8 +56,8 @@ def recipe_workers(*words):
     return request_for(config, [], [], "script").workers.per_node
 
 
-def node(member=None, **env):
-    return NodeDevices(types.SimpleNamespace(hardware=accelerators.survey(env), member=member))
+def node(identity=None, **env):
+    return NodeDevices(types.SimpleNamespace(hardware=accelerators.survey(env), identity=identity))
 
 
 def problems(gpus, **check):

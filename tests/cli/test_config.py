@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import runpy
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 
 import elaunch as package
 from elaunch.cli.command_line import parse
+from elaunch.cli.main import SUBCOMMANDS
 from elaunch.config import settings
 from elaunch.config.compose import compose
 from elaunch.launcher.request import request_for
@@ -30,8 +32,15 @@ def mine(tmp_path):
     return composed
 
 
-def test_help_lists_every_setting(tmp_path):
+def test_help_fits_a_screen_and_names_every_subcommand(tmp_path):
     shown = elaunch("--help", cwd=tmp_path).stdout
+    assert len(shown.splitlines()) < 24
+    assert max(map(len, shown.splitlines())) <= 80
+    assert {*SUBCOMMANDS, "librispeech"} <= set(re.findall(r"\w+", shown))
+
+
+def test_help_settings_lists_every_setting(tmp_path):
+    shown = elaunch("--help-settings", cwd=tmp_path).stdout
     assert "librispeech" in shown
     for key, _ in settings.fields():
         assert key in shown

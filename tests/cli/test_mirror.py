@@ -62,7 +62,7 @@ def test_a_run_whose_pulse_has_stopped_is_dead(tmp_path, url):
     with source.opened(url) as run:
         assert run.status().state == "starting"
         old = msgspec.json.encode(mirror.MirrorHeartbeat(time.time() - 3600))
-        (open_folder(url) / "journal").replace(mirror.pulse_name(1), old)
+        (open_folder(url) / "journal").replace(mirror.heartbeat_name(1), old)
         assert run.status().state == "dead"
 
 
@@ -135,7 +135,7 @@ def test_a_generation_that_has_gone_to_another_launch_is_not_overwritten(tmp_pat
 
 def test_a_launch_that_was_killed_before_its_first_pulse_gets_one(tmp_path, url):
     assert Head(tmp_path, url, 1).mirroring.close(60)
-    (open_folder(url) / "journal").remove(mirror.pulse_name(1))
+    (open_folder(url) / "journal").remove(mirror.heartbeat_name(1))
     assert Head(tmp_path, url, 2).mirroring.close(60)
     assert mirror.Mirror(open_folder(url)).generations == [1, 2]
 
@@ -159,7 +159,7 @@ def test_the_run_folder_gets_no_copy_under_another_name(tmp_path):
 def test_a_watch_outlasts_a_store_that_fails_for_a_while(tmp_path, monkeypatch, capsys):
     head = Head(tmp_path / "run", str(tmp_path / "store"), 1)
     assert head.mirroring.close(60)
-    pulse = tmp_path / "store/journal" / mirror.pulse_name(1)
+    pulse = tmp_path / "store/journal" / mirror.heartbeat_name(1)
 
     def fail():
         pulse.unlink()

@@ -1,6 +1,6 @@
 """The ranks of one simulated attempt. A collective in every step keeps them together."""
 
-from scene import PEER, WORKERS
+from scenario import PEER, WORKERS
 
 from elaunch.protocol import events
 from elaunch.protocol.entries import FROM_MEMORY, AttemptTimes

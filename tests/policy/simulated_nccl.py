@@ -12,7 +12,7 @@ from collections import deque
 from datetime import timedelta
 from types import SimpleNamespace as Namespace
 
-from scene import WORKERS, Scene, ranks_of, rules
+from scenario import WORKERS, Scenario, ranks_of, rules
 
 from elaunch.frameworks import private_apis
 from elaunch.frameworks.torch.sensor import TorchSensor
@@ -257,7 +257,7 @@ class Rank:
         return torch
 
 
-class Job(Scene):
+class Job(Scenario):
     """An unchanged script on four ranks. At each tick, all probes look and all agents report."""
 
     size, tick = 4, 10

@@ -6,7 +6,7 @@ and the node rank that it belongs to.
 
 import signal
 
-from scene import WORKERS
+from scenario import WORKERS
 
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.policy.outbox import Replace

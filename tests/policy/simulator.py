@@ -10,7 +10,7 @@ import itertools
 import signal
 from dataclasses import dataclass
 
-from scene import WORKERS
+from scenario import WORKERS
 from simulated_job import Job
 from simulated_node import Agent
 

@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from scene import Scene, looping
+from scenario import Scenario, looping
 
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.diagnostics import MemoryGrowth
@@ -14,23 +14,23 @@ from elaunch.protocol.plan import RetryPlan
 MIB, LIMIT = 1 << 20, 8 << 30
 
 
-def fail(scene, at, text="IndexError: row 5"):
-    scene.says(1, events.ExceptionReport(0.0, text, ""))
-    scene.exits(1, 1, at=at)
-    scene.clears()
-    scene.wait(5)
+def fail(scenario, at, text="IndexError: row 5"):
+    scenario.says(1, events.ExceptionReport(0.0, text, ""))
+    scenario.exits(1, 1, at=at)
+    scenario.clears()
+    scenario.wait(5)
 
 
 def test_a_repeat_stops_the_run_with_the_rows_and_a_replay():
-    scene = Scene(max_restarts=50)
-    fail(scene, looping(17))
-    fail(scene, looping(17), "IndexError: row 6")
-    assert scene.all(commands.Start)[-1].retry_plan == RetryPlan(step=17, save_first=True)
-    scene.says(1, events.BatchRows(17, 100, [4, 8]))
-    fail(scene, looping(17))
-    assert scene.incident.rows == "rank 1 had rows 4, 8 (of 100)"
-    assert scene.incident.replay == "elaunch run.replay=17 train.py"
-    assert "step 17, 3 times" in scene.all(entries.Ended)[0].reason
+    scenario = Scenario(max_restarts=50)
+    fail(scenario, looping(17))
+    fail(scenario, looping(17), "IndexError: row 6")
+    assert scenario.all(commands.Start)[-1].retry_plan == RetryPlan(step=17, save_first=True)
+    scenario.says(1, events.BatchRows(17, 100, [4, 8]))
+    fail(scenario, looping(17))
+    assert scenario.incident.rows == "rank 1 had rows 4, 8 (of 100)"
+    assert scenario.incident.replay == "elaunch run.replay=17 train.py"
+    assert "step 17, 3 times" in scenario.all(entries.Ended)[0].reason
 
 
 @pytest.mark.parametrize(
@@ -43,74 +43,74 @@ def test_a_repeat_stops_the_run_with_the_rows_and_a_replay():
     ],
 )
 def test_what_counts_as_a_repeat(failures, stops):
-    scene = Scene(max_restarts=50)
+    scenario = Scenario(max_restarts=50)
     for at, text in failures:
-        fail(scene, at, text)
-    assert bool(scene.all(entries.Ended)) == stops
+        fail(scenario, at, text)
+    assert bool(scenario.all(entries.Ended)) == stops
 
 
 def test_skips_spend_no_restarts_and_have_a_limit_that_outlasts_a_launch():
-    scene = Scene(max_restarts=2, max_skips=3)
-    scene.says(0, events.Restored(4, "url", frozenset({2})))
+    scenario = Scenario(max_restarts=2, max_skips=3)
+    scenario.says(0, events.Restored(4, "url", frozenset({2})))
     for step in [5] * 3 + [9] * 3 + [12] * 3:
-        fail(scene, looping(step))
-    assert scene.all(entries.StepSkipped) == [entries.StepSkipped(5), entries.StepSkipped(9)]
-    assert scene.all(commands.Start)[-1].retry_plan.skip == {2, 5, 9}
-    assert "restart.max_skips=3" in scene.all(entries.Ended)[0].reason
+        fail(scenario, looping(step))
+    assert scenario.all(entries.StepSkipped) == [entries.StepSkipped(5), entries.StepSkipped(9)]
+    assert scenario.all(commands.Start)[-1].retry_plan.skip == {2, 5, 9}
+    assert "restart.max_skips=3" in scenario.all(entries.Ended)[0].reason
 
 
 def test_a_non_finite_step_is_narrowed_down_by_the_next_attempts():
-    scene = Scene(max_restarts=50)
+    scenario = Scenario(max_restarts=50)
     for low, high in [(0, 99), (15, 19), (17, 17), (17, 17)]:
-        scene.says(0, events.NonFiniteState("NaN", [], high, (low, high), (high,)))
-        scene.clears()
-        scene.wait(5)
-    assert [start.retry_plan.check for start in scene.all(commands.Start)] == [
+        scenario.says(0, events.NonFiniteState("NaN", [], high, (low, high), (high,)))
+        scenario.clears()
+        scenario.wait(5)
+    assert [start.retry_plan.check for start in scenario.all(commands.Start)] == [
         (),
         (99,),
         (19,),
         (17,),
     ]
-    assert "step 17" in scene.all(entries.Ended)[0].reason
+    assert "step 17" in scenario.all(entries.Ended)[0].reason
 
 
 @pytest.mark.parametrize("in_save", [False, True])
 def test_a_step_that_may_be_innocent_is_not_skipped(in_save):
-    scene = Scene(max_restarts=50, max_skips=5)
+    scenario = Scenario(max_restarts=50, max_skips=5)
     for _ in range(3):
         if in_save:
-            scene.exits(0, -9, at=looping(10, phase=events.SAVING))
+            scenario.exits(0, -9, at=looping(10, phase=events.SAVING))
         else:
-            scene.says(0, events.NonFiniteState("NaN", [], 10, (6, 10)))
-        scene.clears()
-        scene.wait(5)
-    assert (scene.all(entries.StepSkipped), scene.incident.replay) == ([], None)
-    assert "3 times in a row" in scene.all(entries.Ended)[0].reason
+            scenario.says(0, events.NonFiniteState("NaN", [], 10, (6, 10)))
+        scenario.clears()
+        scenario.wait(5)
+    assert (scenario.all(entries.StepSkipped), scenario.incident.replay) == ([], None)
+    assert "3 times in a row" in scenario.all(entries.Ended)[0].reason
 
 
 def test_a_step_is_skipped_only_once():
-    scene = Scene(max_restarts=50, max_skips=5)
+    scenario = Scenario(max_restarts=50, max_skips=5)
     for _ in range(6):
-        fail(scene, looping(17))
-    assert (len(scene.all(entries.StepSkipped)), len(scene.all(entries.Ended))) == (1, 1)
+        fail(scenario, looping(17))
+    assert (len(scenario.all(entries.StepSkipped)), len(scenario.all(entries.Ended))) == (1, 1)
 
 
-def weigh(scene, usage, at=lambda second: looping(1 + second), seconds=3000):
+def weigh(scenario, usage, at=lambda second: looping(1 + second), seconds=3000):
     """Returns the memory in use when the ranks were asked to pause, if they were.
 
     In a second for which `at` gives no position, the ranks show no sign of progress.
     """
     if at(0).uses_api:
-        scene.says(0, events.MetricsReport(1, None, {}))
+        scenario.says(0, events.MetricsReport(1, None, {}))
     for second in range(seconds):
-        scene.now += 1
+        scenario.now += 1
         if position := at(second):
-            scene.stand(position, position)
+            scenario.stand(position, position)
         used = round(usage(second))
-        scene.tell(
+        scenario.tell(
             events.MemoryReport(0, 0, used, LIMIT - used, [MemoryGrowth(1, "rank 1", "eval", used)])
         )
-        if scene.all(commands.Hold):
+        if scenario.all(commands.Hold):
             return used
     return None
 
@@ -125,9 +125,9 @@ def test_any_steady_leak_is_paused_for_before_the_limit_and_not_long_before(seed
         peak = spike * (second % 10 == 3)
         return 1024 * MIB + rate * (second // stair * stair) + chance.uniform(0, noise) + peak
 
-    scene = Scene(max_restarts=0)
-    assert 0.6 * LIMIT < weigh(scene, usage) < LIMIT
-    assert "rank 1 grew by" in scene.warnings()[0]
+    scenario = Scenario(max_restarts=0)
+    assert 0.6 * LIMIT < weigh(scenario, usage) < LIMIT
+    assert "rank 1 grew by" in scenario.warnings()[0]
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_any_steady_leak_is_paused_for_before_the_limit_and_not_long_before(seed
     ids=["full", "one jump", "saw-tooth", "wobble", "a jump and a drift", "a spike and a drift"],
 )
 def test_memory_that_does_not_keep_growing_is_no_leak(usage):
-    scene = Scene()
-    assert (weigh(scene, usage), scene.warnings()) == (None, [])
+    scenario = Scenario()
+    assert (weigh(scenario, usage), scenario.warnings()) == (None, [])
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_a_rise_within_one_step_is_no_leak_however_steady(meanwhile):
     def at(second):
         return meanwhile if 2 < second < 32 else looping(1 + second)
 
-    scene = Scene()
-    assert (weigh(scene, usage, at, seconds=600), scene.warnings()) == (None, [])
+    scenario = Scenario()
+    assert (weigh(scenario, usage, at, seconds=600), scenario.warnings()) == (None, [])
 
 
 @pytest.mark.parametrize(
@@ -171,38 +171,38 @@ def test_a_rise_within_one_step_is_no_leak_however_steady(meanwhile):
     ids=["slow steps", "a compile in every step", "one long phase"],
 )
 def test_a_leak_is_seen_however_the_work_goes_on(at):
-    assert 0.6 * LIMIT < weigh(Scene(), lambda second: second * 50 * MIB, at) < LIMIT
+    assert 0.6 * LIMIT < weigh(Scenario(), lambda second: second * 50 * MIB, at) < LIMIT
 
 
 @pytest.mark.parametrize(("stored", "ended"), [(True, []), (False, ["failed"])])
 def test_a_planned_restart_is_free_if_it_stored_its_step(stored, ended):
-    scene = Scene(max_restarts=0)
-    weigh(scene, lambda second: second * 50 * MIB)
-    scene.tell(events.HoldReport(0, 0, 0, 8))
-    assert scene.all(commands.StepOrder) == [
+    scenario = Scenario(max_restarts=0)
+    weigh(scenario, lambda second: second * 50 * MIB)
+    scenario.tell(events.HoldReport(0, 0, 0, 8))
+    assert scenario.all(commands.StepOrder) == [
         commands.StepOrder(0, 9, frozenset({Action.PAUSE}), period=1)
     ]
-    scene.says(0, events.Saved(9, 0.1, 1 if stored else None))
+    scenario.says(0, events.Saved(9, 0.1, 1 if stored else None))
     for rank in (0, 1):
-        scene.exits(rank, 0, at=RankStatus(Stage.PAUSED, 9, True))
-    scene.clears()
-    assert scene.blame() == [("leak", [1])]
-    assert [each.state for each in scene.all(entries.Ended)] == ended
+        scenario.exits(rank, 0, at=RankStatus(Stage.PAUSED, 9, True))
+    scenario.clears()
+    assert scenario.blame() == [("leak", [1])]
+    assert [each.state for each in scenario.all(entries.Ended)] == ended
 
 
 def test_an_unchanged_script_that_leaks_is_only_warned():
-    scene, at = Scene(), RankStatus(Stage.JOINED, stepping=True)
-    assert weigh(scene, lambda second: second * 50 * MIB, lambda _: at, seconds=160) is None
-    assert "cannot be restarted" in scene.warnings()[0]
+    scenario, at = Scenario(), RankStatus(Stage.JOINED, stepping=True)
+    assert weigh(scenario, lambda second: second * 50 * MIB, lambda _: at, seconds=160) is None
+    assert "cannot be restarted" in scenario.warnings()[0]
 
 
 def test_a_straggler_is_named_once_and_only_if_it_stays_one():
-    scene = Scene(nodes=2)
+    scenario = Scenario(nodes=2)
     for slow in (0, 2, 3, 3, 3):
         for node in (0, 1):
             shares = {rank: 0.1 if rank == slow else 0.6 for rank in (2 * node, 2 * node + 1)}
-            scene.tell(events.WaitReport(node, 0, shares))
-    (warning,) = scene.warnings()
+            scenario.tell(events.WaitReport(node, 0, shares))
+    (warning,) = scenario.warnings()
     assert "rank 3 on host1 kept the others waiting" in warning
 
 
@@ -210,7 +210,7 @@ def test_a_straggler_is_named_once_and_only_if_it_stays_one():
     ("values", "checks"), [([1, math.inf], 1), ([math.inf] * 2, 0), ([math.nan], 1)]
 )
 def test_a_metric_that_turns_non_finite_asks_for_a_check(values, checks):
-    scene = Scene()
+    scenario = Scenario()
     for value in values:
-        scene.says(0, events.MetricsReport(1, None, {"loss": value}))
-    assert len(scene.all(commands.Hold)) == checks
+        scenario.says(0, events.MetricsReport(1, None, {"loss": value}))
+    assert len(scenario.all(commands.Hold)) == checks

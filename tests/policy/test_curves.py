@@ -2,7 +2,7 @@
 
 import math
 
-from scene import Scene, looping
+from scenario import Scenario, looping
 
 from elaunch.journal.jsonl import JournalRecord
 from elaunch.launcher.recorder import MetricThinner
@@ -12,27 +12,27 @@ from elaunch.protocol import entries, events
 
 
 def test_a_metric_keeps_its_own_step_when_reports_are_merged():
-    scene = Scene()
+    scenario = Scenario()
     first = events.MetricsReport(10, None, {"loss": 2.0, "wer": 0.5})
     merged = first.followed_by(events.MetricsReport(11, None, {"loss": 1.0}))
-    scene.says(0, merged.followed_by(events.MetricsReport(12, None, {"loss": math.inf})))
-    assert scene.all(entries.StepMetrics) == [
+    scenario.says(0, merged.followed_by(events.MetricsReport(12, None, {"loss": math.inf})))
+    assert scenario.all(entries.StepMetrics) == [
         entries.StepMetrics(0, 10, {"wer": 0.5}),
         entries.StepMetrics(0, 12, {"loss": None}),
     ]
 
 
 def test_each_rank_has_its_own_pace_and_memory():
-    scene = Scene()
+    scenario = Scenario()
     for seconds in range(1, 6):
         work = {
             0: events.StepCount(10 * seconds, seconds),
             1: events.StepCount(seconds // 4, seconds),
         }
-        scene.stand(looping(seconds), looping(seconds))
-        scene.tell(events.MemoryReport(0, 0, 0, 1 << 40, [], {0: 5 << 20, 1: 7 << 20}, work))
-        scene.wait(1)
-    assert scene.all(entries.RankSamples)[:2] == [
+        scenario.stand(looping(seconds), looping(seconds))
+        scenario.tell(events.MemoryReport(0, 0, 0, 1 << 40, [], {0: 5 << 20, 1: 7 << 20}, work))
+        scenario.wait(1)
+    assert scenario.all(entries.RankSamples)[:2] == [
         entries.RankSamples(0, [5, 7], [0.1, None], [None, None]),
         entries.RankSamples(0, [5, 7], [0.1, 3.0], [None, None]),
     ]

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from scene import PEER, Scene, looping, ready, rules
+from scenario import PEER, Scenario, looping, ready, rules
 
 from elaunch.policy.run import Policy
 from elaunch.protocol import commands, entries, events, intervals
@@ -11,128 +11,130 @@ from elaunch.protocol.events import Action, RankStatus, Stage
 
 
 def test_the_verdict_and_the_restart_wait_for_every_node():
-    scene = Scene(nodes=2)
-    scene.exits(3, 1)
-    scene.tell(events.WorkersStopped(1, 0), ready(1))
-    assert (scene.blame(), scene.attempt) == ([], 0)
-    scene.tell(events.WorkersStopped(0, 0), ready(0))
-    assert (scene.blame(), scene.attempt) == ([("crash", [3])], 1)
+    scenario = Scenario(nodes=2)
+    scenario.exits(3, 1)
+    scenario.tell(events.WorkersStopped(1, 0), ready(1))
+    assert (scenario.blame(), scenario.attempt) == ([], 0)
+    scenario.tell(events.WorkersStopped(0, 0), ready(0))
+    assert (scenario.blame(), scenario.attempt) == ([("crash", [3])], 1)
 
 
 def test_news_of_an_older_attempt_is_ignored():
-    scene = Scene()
-    scene.exits(1, 1)
-    scene.clears()
-    scene.tell(
+    scenario = Scenario()
+    scenario.exits(1, 1)
+    scenario.clears()
+    scenario.tell(
         events.WorkerExited(0, 0, 0, 1, 0.0, False, looping(5), [], ""), events.WorkersStopped(0, 0)
     )
-    assert len(scene.all(commands.Kill)) == len(scene.blame()) == 1
+    assert len(scenario.all(commands.Kill)) == len(scenario.blame()) == 1
 
 
 def test_a_victim_that_reports_first_is_not_the_culprit():
-    scene = Scene(nodes=2)
-    scene.says(0, events.ExceptionReport(1.0, PEER, ""))
-    scene.exits(0, 1, time=1.1)
-    scene.exits(
+    scenario = Scenario(nodes=2)
+    scenario.says(0, events.ExceptionReport(1.0, PEER, ""))
+    scenario.exits(0, 1, time=1.1)
+    scenario.exits(
         1, -signal.SIGABRT, time=1.1, lines=["JAX distributed service detected fatal errors"]
     )
-    scene.exits(3, -signal.SIGKILL, time=1.2)
-    scene.exits(2, -signal.SIGKILL, time=0.0, by_us=True)
-    scene.clears()
-    assert scene.blame() == [("crash", [3])]
+    scenario.exits(3, -signal.SIGKILL, time=1.2)
+    scenario.exits(2, -signal.SIGKILL, time=0.0, by_us=True)
+    scenario.clears()
+    assert scenario.blame() == [("crash", [3])]
 
 
 def test_with_only_victims_nobody_is_blamed():
-    scene = Scene()
-    scene.says(0, events.ExceptionReport(1.0, PEER, ""))
-    scene.exits(0, 1)
-    scene.wait(24)
-    assert not scene.all(commands.Kill), "the culprit may still be on its way out"
-    scene.wait(2)
-    scene.clears()
-    assert scene.blame() == [("crash", [])]
+    scenario = Scenario()
+    scenario.says(0, events.ExceptionReport(1.0, PEER, ""))
+    scenario.exits(0, 1)
+    scenario.wait(24)
+    assert not scenario.all(commands.Kill), "the culprit may still be on its way out"
+    scenario.wait(2)
+    scenario.clears()
+    assert scenario.blame() == [("crash", [])]
 
 
 def test_a_scripts_own_network_error_is_no_lost_peer():
-    scene = Scene()
-    scene.says(0, events.ExceptionReport(1.0, "ConnectionResetError: Connection reset by peer", ""))
-    scene.exits(0, 1)
-    scene.clears()
-    assert scene.blame() == [("crash", [0])]
+    scenario = Scenario()
+    scenario.says(
+        0, events.ExceptionReport(1.0, "ConnectionResetError: Connection reset by peer", "")
+    )
+    scenario.exits(0, 1)
+    scenario.clears()
+    assert scenario.blame() == [("crash", [0])]
 
 
 @pytest.mark.parametrize("needed", [False, True])
 def test_leaving_the_loop_early_is_a_failure_only_if_others_need_the_rank(needed):
-    scene, outside = Scene(), RankStatus(Stage.LEFT_LOOP, 5, uses_api=True)
-    scene.exits(1, 0, at=outside)
+    scenario, outside = Scenario(), RankStatus(Stage.LEFT_LOOP, 5, uses_api=True)
+    scenario.exits(1, 0, at=outside)
     if needed:
-        scene.says(0, events.ExceptionReport(1.0, PEER, ""))
-    scene.exits(0, int(needed), at=outside)
-    scene.clears()
-    assert scene.blame() == [("silent-exit", [1])] * needed
+        scenario.says(0, events.ExceptionReport(1.0, PEER, ""))
+    scenario.exits(0, int(needed), at=outside)
+    scenario.clears()
+    assert scenario.blame() == [("silent-exit", [1])] * needed
 
 
 def test_a_lost_node_outranks_the_errors_that_it_caused():
-    scene = Scene(nodes=2)
-    scene.exits(0, 1)
-    scene.tell(events.WorkersStopped(0, 0), events.NodeLost(1, "gone"))
-    assert scene.blame() == [("node-lost", [2, 3])]
+    scenario = Scenario(nodes=2)
+    scenario.exits(0, 1)
+    scenario.tell(events.WorkersStopped(0, 0), events.NodeLost(1, "gone"))
+    assert scenario.blame() == [("node-lost", [2, 3])]
 
 
 def test_a_rank_that_lingers_after_its_error_is_killed():
-    scene = Scene()
-    scene.says(1, events.ExceptionReport(0.0, "ValueError", ""))
-    scene.wait(4)
-    assert not scene.all(commands.Kill)
-    scene.wait(2)
-    scene.clears()
-    assert scene.blame() == [("crash", [1])]
+    scenario = Scenario()
+    scenario.says(1, events.ExceptionReport(0.0, "ValueError", ""))
+    scenario.wait(4)
+    assert not scenario.all(commands.Kill)
+    scenario.wait(2)
+    scenario.clears()
+    assert scenario.blame() == [("crash", [1])]
 
 
 def test_false_starts_back_off_up_to_five_seconds_and_a_step_ends_that():
-    scene = Scene(max_restarts=9)
+    scenario = Scenario(max_restarts=9)
     for code, step in enumerate([0] * 6 + [1, 0], start=1):
-        scene.exits(0, code, at=looping(step))
-        scene.clears()
-        scene.wait(5)
-    assert [each.delay for each in scene.all(entries.Restarting)] == [0.5, 1, 2, 4, 5, 5, 0, 0.5]
+        scenario.exits(0, code, at=looping(step))
+        scenario.clears()
+        scenario.wait(5)
+    assert [each.delay for each in scenario.all(entries.Restarting)] == [0.5, 1, 2, 4, 5, 5, 0, 0.5]
 
 
 @pytest.mark.parametrize(("stretch", "state"), [(3599, ["failed"]), (3600, [])])
 def test_a_long_stretch_of_new_steps_resets_the_budget(stretch, state):
-    scene = Scene(max_restarts=1)
-    scene.exits(0, 1)
-    scene.clears()
-    scene.stand(looping(1), looping(1))
-    scene.now += stretch
-    scene.says(0, events.Saved(100, 0.1, 1))
-    scene.exits(0, 1)
-    scene.clears()
-    assert [ended.state for ended in scene.all(entries.Ended)] == state
+    scenario = Scenario(max_restarts=1)
+    scenario.exits(0, 1)
+    scenario.clears()
+    scenario.stand(looping(1), looping(1))
+    scenario.now += stretch
+    scenario.says(0, events.Saved(100, 0.1, 1))
+    scenario.exits(0, 1)
+    scenario.clears()
+    assert [ended.state for ended in scenario.all(entries.Ended)] == state
 
 
 def test_the_order_is_for_the_highest_step_plus_one_and_is_given_once():
-    scene = Scene(nodes=2)
-    scene.says(0, events.ActionRequest(Action.SAVE, 0))
-    scene.says(3, events.ActionRequest(Action.FINISH, 0))
-    scene.tell(events.HoldReport(0, 0, 0, 9))
-    assert not scene.all(commands.StepOrder)
-    scene.tell(events.HoldReport(1, 0, 0, 7))
-    scene.says(2, events.ActionRequest(Action.FINISH, 0))  # it crossed with the order
-    assert set(scene.all(commands.StepOrder)) == {
+    scenario = Scenario(nodes=2)
+    scenario.says(0, events.ActionRequest(Action.SAVE, 0))
+    scenario.says(3, events.ActionRequest(Action.FINISH, 0))
+    scenario.tell(events.HoldReport(0, 0, 0, 9))
+    assert not scenario.all(commands.StepOrder)
+    scenario.tell(events.HoldReport(1, 0, 0, 7))
+    scenario.says(2, events.ActionRequest(Action.FINISH, 0))  # it crossed with the order
+    assert set(scenario.all(commands.StepOrder)) == {
         commands.StepOrder(0, 10, frozenset({Action.SAVE, Action.FINISH}), period=1)
     }
-    assert len(scene.all(commands.Hold)) == 2
+    assert len(scenario.all(commands.Hold)) == 2
 
 
 def test_a_phase_covers_the_ranks_that_wait_and_blames_the_one_in_it():
-    scene = Scene(step=10)
-    scene.stand(looping(3, phase="eval", timeout=100), looping(3))
-    scene.wait(99)
-    assert not scene.all(commands.Kill)
-    scene.wait(2)
-    scene.clears()
-    assert scene.blame() == [("hang", [0])]
+    scenario = Scenario(step=10)
+    scenario.stand(looping(3, phase="eval", timeout=100), looping(3))
+    scenario.wait(99)
+    assert not scenario.all(commands.Kill)
+    scenario.wait(2)
+    scenario.clears()
+    assert scenario.blame() == [("hang", [0])]
 
 
 @pytest.mark.parametrize(
@@ -149,45 +151,45 @@ def test_a_phase_covers_the_ranks_that_wait_and_blames_the_one_in_it():
     ],
 )
 def test_each_stage_has_its_deadline(position, limit):
-    scene = Scene(every=5)
-    scene.wait(10_000)  # before the first arrival no clock runs
-    scene.stand(position, position)
-    scene.wait((limit or 10**6) - 1)
-    assert not scene.all(commands.Kill)
-    scene.wait(2)
-    assert bool(scene.all(commands.Kill)) == (limit is not None)
+    scenario = Scenario(every=5)
+    scenario.wait(10_000)  # before the first arrival no clock runs
+    scenario.stand(position, position)
+    scenario.wait((limit or 10**6) - 1)
+    assert not scenario.all(commands.Kill)
+    scenario.wait(2)
+    assert bool(scenario.all(commands.Kill)) == (limit is not None)
 
 
 def test_a_preemption_that_cannot_save_in_time_still_exits_75():
-    scene = Scene(max_restarts=0)
-    scene.stand(looping(3), looping(3))
-    scene.tell(events.Signalled(), events.HoldReport(0, 0, 0, 3))
-    scene.wait(25)
-    scene.exits(0, -signal.SIGKILL, by_us=True)
-    scene.clears()
-    assert (scene.blame(), scene.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
+    scenario = Scenario(max_restarts=0)
+    scenario.stand(looping(3), looping(3))
+    scenario.tell(events.Signalled(), events.HoldReport(0, 0, 0, 3))
+    scenario.wait(25)
+    scenario.exits(0, -signal.SIGKILL, by_us=True)
+    scenario.clears()
+    assert (scenario.blame(), scenario.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
 
 
 def test_a_preemption_does_not_wait_ten_minutes_for_a_silent_agent():
-    scene = Scene()
-    scene.stand(looping(3), looping(3))
-    scene.tell(events.Signalled())
-    for scene.now in range(40):
-        scene.tell(events.Tick())
-        assert scene.policy.ended == (scene.now >= 25)
-    assert (scene.blame(), scene.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
+    scenario = Scenario()
+    scenario.stand(looping(3), looping(3))
+    scenario.tell(events.Signalled())
+    for scenario.now in range(40):
+        scenario.tell(events.Tick())
+        assert scenario.policy.ended == (scenario.now >= 25)
+    assert (scenario.blame(), scenario.all(entries.Ended)[0].exit_code) == ([("preempted", [])], 75)
 
 
 def test_without_one_of_rays_servers_the_ranks_save_and_the_run_ends():
-    scene = Scene()
-    scene.stand(looping(3), looping(3))
-    scene.tell(events.RayDied("raylet"), events.HoldReport(0, 0, 0, 3))
-    assert events.Action.PAUSE in scene.all(commands.StepOrder)[-1].actions
+    scenario = Scenario()
+    scenario.stand(looping(3), looping(3))
+    scenario.tell(events.RayDied("raylet"), events.HoldReport(0, 0, 0, 3))
+    assert events.Action.PAUSE in scenario.all(commands.StepOrder)[-1].actions
     for rank in (0, 1):
-        scene.exits(rank, 0, at=RankStatus(Stage.PAUSED, 4, uses_api=True))
-    scene.clears()
-    (ended,) = scene.all(entries.Ended)
-    assert (scene.blame(), ended.exit_code) == ([], 1)
+        scenario.exits(rank, 0, at=RankStatus(Stage.PAUSED, 4, uses_api=True))
+    scenario.clears()
+    (ended,) = scenario.all(entries.Ended)
+    assert (scenario.blame(), ended.exit_code) == ([], 1)
     assert "Ray's raylet died" in ended.reason
 
 

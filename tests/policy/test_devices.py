@@ -1,7 +1,7 @@
 """Nodes that lose a GPU, and the check of a culprit's node."""
 
 import pytest
-from scene import WORKERS
+from scenario import WORKERS
 from test_node_pool import Site, kinds
 
 from elaunch.policy.node_pool import GIVE_UP_AFTER

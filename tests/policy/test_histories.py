@@ -5,7 +5,7 @@ import dataclasses
 import random
 
 import pytest
-from scene import rules
+from scenario import rules
 from simulator import Simulator
 
 from elaunch.policy.saving import snapshot_index

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 
 import pytest
-from scene import WORKERS, looping, rules
+from scenario import WORKERS, looping, rules
 
 from elaunch.policy.outbox import Dismiss, Send
 from elaunch.policy.run import Policy
@@ -25,13 +25,13 @@ class Site:
         self.uses_api = True
         self.join(*names)
 
-    def member(self, name, rank):
+    def identity(self, name, rank):
         return NodeIdentity(name, rank, is_head=not self.nodes)
 
     def join(self, *names, rank=None):
         for name in names:
-            member = self.member(name, rank)
-            self.nodes[name] = events.NodeReady(next(self._ids), name, name, (1, 2), member)
+            identity = self.member(name, rank)
+            self.nodes[name] = events.NodeReady(next(self._ids), name, name, (1, 2), identity)
             self.tell(self.nodes[name])
         self.wait(1)
 

@@ -1,106 +1,108 @@
 """Which step a restart takes, how often state is saved, and what is stored before the end."""
 
 import pytest
-from scene import Scene, looping
+from scenario import Scenario, looping
 
 from elaunch.protocol import commands, entries, events, intervals
 from elaunch.protocol.entries import AttemptTimes
 from elaunch.protocol.events import Action
 
 
-def crash(scene):
-    scene.exits(0, 1)
-    scene.clears()
+def crash(scenario):
+    scenario.exits(0, 1)
+    scenario.clears()
 
 
-def holds(scene, node, steps, cost=None, passed=0, **facts):
+def holds(scenario, node, steps, cost=None, passed=0, **facts):
     held = tuple(events.HeldSnapshot(step, **facts) for step in steps)
-    return events.SnapshotsHeld(node, scene.attempt, held, passed, cost)
+    return events.SnapshotsHeld(node, scenario.attempt, held, passed, cost)
 
 
-def finish_upload(scene, seconds=0, stall=0.1):
-    number = scene.all(commands.Upload)[-1].upload_id
-    scene.now += seconds
-    scene.tell(events.Uploaded(0, number, (), stall), events.Committed(0, number, 1))
+def finish_upload(scenario, seconds=0, stall=0.1):
+    number = scenario.all(commands.Upload)[-1].upload_id
+    scenario.now += seconds
+    scenario.tell(events.Uploaded(0, number, (), stall), events.Committed(0, number, 1))
 
 
-def pace(scene, steps, step_seconds):
-    scene.moves += 1
+def pace(scenario, steps, step_seconds):
+    scenario.moves += 1
     attempt_times = AttemptTimes(1, 1, (steps - 1) * step_seconds, 0, steps, steps)
     groups = [(looping(steps), [0, 1])]
-    scene.tell(events.Heartbeat(0, scene.attempt, groups, scene.moves, attempt_times=attempt_times))
+    scenario.tell(
+        events.Heartbeat(0, scenario.attempt, groups, scenario.moves, attempt_times=attempt_times)
+    )
 
 
 def test_a_snapshot_counts_once_every_node_holds_it():
-    scene = Scene(nodes=2)
-    scene.tell(holds(scene, 0, (4,)), holds(scene, 1, (4,)), holds(scene, 0, (4, 8)))
-    assert {each.step for each in scene.all(commands.SnapshotGood)} == {4}
-    crash(scene)
-    assert [each.snapshot for each in scene.all(commands.Start)] == [None, None, 4, 4]
-    scene.tell(holds(scene, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
-    crash(scene)
-    scene.wait(5)
-    assert scene.all(commands.Start)[-1].snapshot == 4
+    scenario = Scenario(nodes=2)
+    scenario.tell(holds(scenario, 0, (4,)), holds(scenario, 1, (4,)), holds(scenario, 0, (4, 8)))
+    assert {each.step for each in scenario.all(commands.SnapshotGood)} == {4}
+    crash(scenario)
+    assert [each.snapshot for each in scenario.all(commands.Start)] == [None, None, 4, 4]
+    scenario.tell(holds(scenario, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
+    crash(scenario)
+    scenario.wait(5)
+    assert scenario.all(commands.Start)[-1].snapshot == 4
 
 
 @pytest.mark.parametrize(("stored", "snapshot"), [(3, 4), (4, 4), (5, None)])
 def test_a_restart_takes_the_newest_step_of_either_tier(stored, snapshot):
-    scene = Scene()
-    scene.tell(holds(scene, 0, (4,)))
-    scene.says(0, events.Saved(stored, 0.1, 1))
-    crash(scene)
-    assert scene.all(commands.Start)[-1].snapshot == snapshot
+    scenario = Scenario()
+    scenario.tell(holds(scenario, 0, (4,)))
+    scenario.says(0, events.Saved(stored, 0.1, 1))
+    crash(scenario)
+    assert scenario.all(commands.Start)[-1].snapshot == snapshot
 
 
 def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
-    scene = Scene()
-    scene.says(0, events.Saved(9, 0.1, 1))
-    scene.tell(holds(scene, 0, (6,)), holds(scene, 0, (6, 12)))
-    crash(scene)
-    scene.tell(holds(scene, 0, ()))
-    crash(scene)
-    scene.wait(5)
-    scene.tell(holds(scene, 0, (10,)))
-    assert [each.step for each in scene.all(commands.SnapshotGood)] == [6, 12, 10]
+    scenario = Scenario()
+    scenario.says(0, events.Saved(9, 0.1, 1))
+    scenario.tell(holds(scenario, 0, (6,)), holds(scenario, 0, (6, 12)))
+    crash(scenario)
+    scenario.tell(holds(scenario, 0, ()))
+    crash(scenario)
+    scenario.wait(5)
+    scenario.tell(holds(scenario, 0, (10,)))
+    assert [each.step for each in scenario.all(commands.SnapshotGood)] == [6, 12, 10]
 
 
 def test_ranks_that_found_their_snapshot_gone_have_earlier_steps_stored():
-    scene = Scene()
-    scene.tell(holds(scene, 0, (100,)))
-    crash(scene)
-    scene.tell(events.SnapshotsHeld(0, 1, (), forgot=True), holds(scene, 0, (60,), due=True))
-    assert [each.step for each in scene.all(commands.Upload)] == [60]
+    scenario = Scenario()
+    scenario.tell(holds(scenario, 0, (100,)))
+    crash(scenario)
+    scenario.tell(events.SnapshotsHeld(0, 1, (), forgot=True), holds(scenario, 0, (60,), due=True))
+    assert [each.step for each in scenario.all(commands.Upload)] == [60]
 
 
 def test_an_upload_that_loses_nodes_restarts_once_from_their_backups():
-    scene = Scene(nodes=5)
-    scene.tell(*(holds(scene, node, (4,), due=True, backed_up=True) for node in range(5)))
-    scene.tell(events.NodeLost(0, "gone"), events.NodeLost(2, "gone"), events.Tick())
-    again = {each for each in scene.all(commands.Upload) if each.tries}
+    scenario = Scenario(nodes=5)
+    scenario.tell(*(holds(scenario, node, (4,), due=True, backed_up=True) for node in range(5)))
+    scenario.tell(events.NodeLost(0, "gone"), events.NodeLost(2, "gone"), events.Tick())
+    again = {each for each in scenario.all(commands.Upload) if each.tries}
     shares = {(each.tries, each.share, each.with_backup) for each in again}
     assert shares == {(1, (0, 3), True), (1, (1, 3), True), (1, (2, 3), False)}
 
 
 def test_the_period_follows_the_cost_the_pace_and_the_room():
-    scene = Scene()
-    pace(scene, 21, 0.1)
-    scene.tell(holds(scene, 0, (21,), cost=0.0199), events.HoldReport(0, 0, 0, 21))
-    pace(scene, 24, 1.0)
-    scene.tell(events.HoldReport(0, 0, 1, 24))
-    scene.tell(events.SnapshotBudget(0, "background", "no room"), events.HoldReport(0, 0, 2, 25))
-    agreed = [(each.step, each.period) for each in scene.all(commands.StepOrder)]
+    scenario = Scenario()
+    pace(scenario, 21, 0.1)
+    scenario.tell(holds(scenario, 0, (21,), cost=0.0199), events.HoldReport(0, 0, 0, 21))
+    pace(scenario, 24, 1.0)
+    scenario.tell(events.HoldReport(0, 0, 1, 24))
+    scenario.tell(events.SnapshotBudget(0, "background", "no room"), events.HoldReport(0, 0, 2, 25))
+    agreed = [(each.step, each.period) for each in scenario.all(commands.StepOrder)]
     assert agreed == [(22, 10), (25, 1), (26, 0)]
 
 
 def test_a_timed_checkpoint_comes_due_however_short_the_attempts_are():
-    scene = Scene(every="30s")
+    scenario = Scenario(every="30s")
     for step in (1, 2, 3):
-        scene.stand(looping(step), looping(step))
-        scene.tell(holds(scene, 0, (step,)))
-        scene.wait(11)
-        assert len(scene.all(commands.Hold)) == (step == 3)
-        scene.exits(0, 1, at=looping(step))
-        scene.clears()
+        scenario.stand(looping(step), looping(step))
+        scenario.tell(holds(scenario, 0, (step,)))
+        scenario.wait(11)
+        assert len(scenario.all(commands.Hold)) == (step == 3)
+        scenario.exits(0, 1, at=looping(step))
+        scenario.clears()
 
 
 def test_snapshots_start_at_two_percent_and_then_follow_the_failures():
@@ -112,61 +114,64 @@ def test_snapshots_start_at_two_percent_and_then_follow_the_failures():
 
 def test_only_failures_that_needed_storage_make_checkpoints_more_frequent():
     def seconds_to_next_save(lose_snapshot):
-        scene = Scene()
-        scene.tell(holds(scene, 0, () if lose_snapshot else (4,)))
-        crash(scene)
-        scene.stand(looping(5), looping(5))
-        scene.tell(holds(scene, 0, (5,), due=True))
-        finish_upload(scene, seconds=9, stall=1.1)
-        while not scene.all(commands.Hold):
-            scene.wait(1)
-        return scene.now - 9
+        scenario = Scenario()
+        scenario.tell(holds(scenario, 0, () if lose_snapshot else (4,)))
+        crash(scenario)
+        scenario.stand(looping(5), looping(5))
+        scenario.tell(holds(scenario, 0, (5,), due=True))
+        finish_upload(scenario, seconds=9, stall=1.1)
+        while not scenario.all(commands.Hold):
+            scenario.wait(1)
+        return scenario.now - 9
 
     assert (seconds_to_next_save(False), seconds_to_next_save(True)) == (121, 85)
 
 
 def test_a_failed_upload_is_left_to_the_ranks():
-    scene = Scene()
-    scene.tell(holds(scene, 0, (3,), due=True))
-    scene.tell(events.UploadFailed(0, 1, "the uploader died"), events.HoldReport(0, 0, 0, 6))
-    assert scene.all(commands.StepOrder) == [
+    scenario = Scenario()
+    scenario.tell(holds(scenario, 0, (3,), due=True))
+    scenario.tell(events.UploadFailed(0, 1, "the uploader died"), events.HoldReport(0, 0, 0, 6))
+    assert scenario.all(commands.StepOrder) == [
         commands.StepOrder(0, 7, frozenset({Action.SAVE}), period=1)
     ]
-    assert scene.warnings() == ["step 3 was not stored from memory: the uploader died"]
-    scene.tell(holds(scene, 0, (5,)))
-    crash(scene)
-    scene.stand(looping(5), looping(5))
-    scene.wait(0)
-    assert scene.all(commands.Hold)[-1].attempt == 1, "the next attempt owes that save"
+    assert scenario.warnings() == ["step 3 was not stored from memory: the uploader died"]
+    scenario.tell(holds(scenario, 0, (5,)))
+    crash(scenario)
+    scenario.stand(looping(5), looping(5))
+    scenario.wait(0)
+    assert scenario.all(commands.Hold)[-1].attempt == 1, "the next attempt owes that save"
 
 
 @pytest.mark.parametrize("outcome", ["stored", "too slow", "preempted", "lost"])
 def test_a_run_that_gives_up_first_stores_its_newest_snapshot(outcome):
-    scene = Scene(max_restarts=0, checkpoint=100)
-    scene.tell(holds(scene, 0, (4,)))
-    crash(scene)
-    scene.wait(10)
-    assert ([each.step for each in scene.all(commands.Upload)], scene.all(entries.Ended)) == (
+    scenario = Scenario(max_restarts=0, checkpoint=100)
+    scenario.tell(holds(scenario, 0, (4,)))
+    crash(scenario)
+    scenario.wait(10)
+    assert ([each.step for each in scenario.all(commands.Upload)], scenario.all(entries.Ended)) == (
         [4],
         [],
     )
     match outcome:
         case "stored":
-            finish_upload(scene)
+            finish_upload(scenario)
         case "too slow":
-            scene.wait(90)
+            scenario.wait(90)
         case "preempted":
-            scene.tell(events.Signalled())
-            scene.wait(25)
+            scenario.tell(events.Signalled())
+            scenario.wait(25)
         case "lost":
-            scene.tell(events.NodeLost(0, "gone"), events.Tick())
-    assert scene.outputs[-1].state == "failed"
-    assert (len(scene.all(entries.CheckpointStored)), scene.attempt) == (outcome == "stored", 0)
+            scenario.tell(events.NodeLost(0, "gone"), events.Tick())
+    assert scenario.outputs[-1].state == "failed"
+    assert (len(scenario.all(entries.CheckpointStored)), scenario.attempt) == (
+        outcome == "stored",
+        0,
+    )
 
 
 def test_the_agents_are_told_that_the_host_ran_out_of_memory():
-    scene = Scene()
-    scene.exits(0, -9)
-    scene.tell(events.NodeDiagnostics(0, 0, [], [], oom_kills=1))
-    scene.clears()
-    assert [each.after_oom for each in scene.all(commands.Start)] == [False, True]
+    scenario = Scenario()
+    scenario.exits(0, -9)
+    scenario.tell(events.NodeDiagnostics(0, 0, [], [], oom_kills=1))
+    scenario.clears()
+    assert [each.after_oom for each in scenario.all(commands.Start)] == [False, True]

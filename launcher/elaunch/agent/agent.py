@@ -53,7 +53,7 @@ class LauncherLink:
         self._channel.send(notice)
 
     def close(self, ended: Ended) -> None:
-        if self.plan.member and not self.plan.member.is_head:
+        if self.plan.identity and not self.plan.identity.is_head:
             self._channel.send(ended)
 
 
@@ -184,10 +184,10 @@ class Agent:
             self._workers.close()
             pending.append(events.WorkersStopped(self._node, self._workers.attempt))
             self._workers = None
-        host, member = socket.gethostname(), self._plan.member or NodeIdentity()
-        member = replace(member, devices=self._plan.hardware.devices)
+        host, identity = socket.gethostname(), self._plan.identity or NodeIdentity()
+        identity = replace(identity, devices=self._plan.hardware.devices)
         ports = self._renew_ports()
-        pending.append(events.NodeReady(self._node, host, self._plan.address, ports, member))
+        pending.append(events.NodeReady(self._node, host, self._plan.address, ports, identity))
 
         def emit_pending() -> None:
             for event in pending:

@@ -24,7 +24,7 @@ class NodeDevices:
         self._accelerator = accelerators.named(plan.hardware.accelerator)
         # A single node has no replacement and gets no initial check. So only a new fault counts
         # against it, and only one that would make a restart fail.
-        self._alone = plan.member is None
+        self._alone = plan.identity is None
         self._tolerated = plan.hardware.faults if self._alone else ()
 
     def states(self) -> list[str]:

@@ -1,4 +1,6 @@
-"""`elaunch.launch`. The launcher is a child, since it owns its process's signals and children.
+"""`elaunch.launch`, which runs the launcher as a child process.
+
+The launcher takes over its process's signals and children, so it cannot run in the caller's.
 
 Usage: api REPORT_FD WORDS...
 """
@@ -64,7 +66,7 @@ def launch(
         raise UsageError(told["error"])
     if "run_dir" not in told:
         raise RuntimeError(f"the launcher {describe_exit(code)} before it began")
-    if "state" in told:  # the journal is the head's
+    if "state" in told:  # only the head has a journal
         return dict(told)
 
     from elaunch.journal import status
@@ -75,7 +77,7 @@ def launch(
 
 
 def _report_file() -> IO[bytes]:
-    """Not at the number of a standard stream that the caller has closed."""
+    """Return a file whose descriptor is not that of a standard stream that the caller closed."""
     with tempfile.TemporaryFile() as file:
         return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3), "rb")
 
@@ -96,7 +98,7 @@ def _override_value(value: Any) -> str:
 
 
 def _run(command: list[str], report: int, env: Mapping[str, str], cwd: _Path | None) -> int:
-    # A notebook or a test has put objects of its own in place of the streams.
+    # A notebook or a test may have replaced sys.stdout and sys.stderr with its own objects.
     streams = [(sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__)]
     stdout, stderr = (None if now is first else subprocess.PIPE for now, first in streams)
     options: dict[str, Any] = {"pass_fds": [report], "start_new_session": True}
@@ -125,7 +127,7 @@ def _run(command: list[str], report: int, env: Mapping[str, str], cwd: _Path | N
 def _pump(pipe: IO[bytes], stream: IO[str] | None) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     while data := os.read(pipe.fileno(), 1 << 16):
-        # Reading goes on if the stream is closed, or the launcher would wait for ever.
+        # Keep reading if the stream is closed, or the launcher would block forever.
         with contextlib.suppress(OSError, ValueError):
             if stream:
                 stream.write(decoder.decode(data))

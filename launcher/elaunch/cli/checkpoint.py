@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _checkpoint_url(given: str) -> str:
-    """A run's folder stands for its checkpoints, and a manifest for its folder."""
+    """Resolve a run folder to its checkpoints, and a manifest to its folder."""
     given = given.removesuffix("/manifest.json")
     if not jsonl.segments(Path(given)):
         return given

@@ -1,4 +1,4 @@
-"""Telling options, torchrun's flags, overrides and the script apart."""
+"""Splits the command line into options, torchrun's flags, overrides and the script."""
 
 import os
 import re
@@ -10,22 +10,22 @@ from elaunch.cli import torchrun
 from elaunch.protocol.errors import UsageError, did_you_mean
 
 _OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=.*|~[A-Za-z_][\w.]*(=.*)?", re.DOTALL)
-_OPTIONS = ("--help", "--version", "--cfg", "--config-dir", "--multirun")
+_OPTIONS = ("--help", "--help-settings", "--version", "--cfg", "--config-dir", "--multirun")
 
 
 @dataclass
 class CommandLine:
-    action: str = "run"  # or help, version, cfg
+    action: str = "run"  # or help, help-settings, version, cfg
     sweeps: bool = False
     overrides: list[str] = field(default_factory=list)
-    options: list[str] = field(default_factory=list)  # all else before the script, as typed
+    options: list[str] = field(default_factory=list)  # the options before the script, as typed
     flags: dict[torchrun.Flag, torchrun.FlagValue] = field(default_factory=dict)
     config_dirs: list[Path] = field(default_factory=list)
     script: list[str] = field(default_factory=list)
 
 
 def parse(words: list[str]) -> CommandLine:
-    """The first word that is no option and no override is the script. The rest is the script's."""
+    """The script is the first word that is not an option or override. Its arguments follow."""
     line, rest = CommandLine(), list(words)
     while rest:
         position, word = len(words) - len(rest), rest.pop(0)
@@ -45,7 +45,7 @@ def parse(words: list[str]) -> CommandLine:
 
 
 def take_out(words: list[str], options: Mapping[str, bool]) -> tuple[list[str], list[str]]:
-    """A subcommand's `options` (true if one takes a value) before the script, and all else."""
+    """Split a subcommand's own `options` (true if one takes a value) from the other words."""
     taken: list[str] = []
     kept: list[str] = []
     rest = list(words)
@@ -66,11 +66,11 @@ def _is_override(word: str) -> bool:
 
 def _take_option(line: CommandLine, word: str, rest: list[str], others: Iterable[str] = ()) -> None:
     option, equals, value = word.partition("=")
-    if word in ("-h", "--help", "--version"):
-        line.action = "version" if word == "--version" else "help"
+    if word in ("-h", "--help", "--help-settings", "--version"):
+        line.action = "help" if word == "-h" else word.removeprefix("--")
     elif option in ("-c", "--cfg"):
         line.action = "cfg"
-        if rest[:1] == ["job"]:  # as Hydra's own takes it
+        if rest[:1] == ["job"]:  # Hydra's spelling is `--cfg job`
             del rest[0]
     elif option in ("-cd", "--config-dir"):
         if not (value or (rest and not equals)):
@@ -80,5 +80,5 @@ def _take_option(line: CommandLine, word: str, rest: list[str], others: Iterable
         line.flags[found[0]] = found[1]
     else:
         hint = did_you_mean(option, [*_OPTIONS, *torchrun.NAMES, *others])
-        hint = hint or " Settings take the form key=value; see --help."
+        hint = hint or " Settings take the form key=value; see --help-settings."
         raise UsageError(f"there is no option {option}.{hint}")

@@ -1,4 +1,4 @@
-"""What a running launch shows: ranks' output, elaunch's own lines, and a progress bar."""
+"""The console of a launch: the ranks' output, elaunch's own lines, and a progress bar."""
 
 import collections
 import contextlib
@@ -42,11 +42,12 @@ class Console:
         self._queue = console_queue(_write, _QUEUE_BYTES)
         self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
-        self._shared = {2, 1} if _same_file(1, 2) else {2}  # the streams that the bar lies in
+        # The streams that share the bar's screen.
+        self._shared = {2, 1} if _same_file(1, 2) else {2}
         self._progress: entries.Progress | None = None
         self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=_RATE_WINDOW)
         self._good_step = 0
-        self._bar = ""  # as it stands on the screen
+        self._bar = ""  # the text that is on the screen now
         self._mid_line = False  # a rank has left the cursor after some text
         self._plain_due = 0.0
         self._had_incident = False
@@ -134,7 +135,7 @@ class Console:
     def _note_progress(self, progress: entries.Progress) -> None:
         now = time.monotonic()
         self._progress = progress
-        # From the first finished step on, so that start-up and compilation do not count.
+        # Measure from the first finished step, so that start-up and compilation do not count.
         stepping = progress.step > self._good_step or bool(self._pace)
         if stepping and (not self._pace or progress.step > self._pace[-1][1]):
             self._pace.append((now, progress.step))
@@ -147,7 +148,7 @@ class Console:
         if progress is None or not (self._pace or progress.total):
             return ""
         good = max(self._good_step, progress.snapshot or 0)
-        # News of a save can overtake that of the steps before it.
+        # A save can be reported before the steps that precede it.
         step, total = max(progress.step, good), progress.total
         parts = [
             f"step {step}/{total}" if total else f"step {step}",

@@ -1,4 +1,4 @@
-"""What `elaunch k8s` and `elaunch slurm` share: their own options, then the usual arguments."""
+"""The argument parsing that `elaunch k8s` and `elaunch slurm` share."""
 
 import argparse
 import contextlib
@@ -25,7 +25,7 @@ class DeployParser(argparse.ArgumentParser):
         raise UsageError(f"{message.removeprefix('argument ')}; see {self.prog} --help")
 
     def split(self, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-        """This command's options, which may stand anywhere before the script, and the rest."""
+        """Separate this command's options, anywhere before the script, from the other words."""
         options = {name: each.nargs != 0 for each in self._actions for name in each.option_strings}
         own, rest = command_line.take_out(words, options)
         return self.parse_args(own), rest
@@ -34,7 +34,7 @@ class DeployParser(argparse.ArgumentParser):
 def workload_of(
     words: list[str], gpus: int, environment: Mapping[str, str], tpus: TpuSlice | None = None
 ) -> Workload:
-    """`environment` is the job's, as far as it is known. The script need not exist here."""
+    """`environment` is what is known of the job's variables. The script need not exist here."""
     line = command_line.parse(words)
     if line.sweeps:
         raise UsageError("a sweep cannot be one job: print one for each trial, with its run.name")

@@ -17,7 +17,10 @@ def main(words: list[str]) -> int:
     about = "Check that this node can run a job, and say how to fix what it cannot."
     parser = argparse.ArgumentParser("elaunch doctor", description=about, allow_abbrev=False)
     parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="the job's, such as checkpoint.url=URL"
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="the job's settings, such as checkpoint.url=URL",
     )
     parser.add_argument("--json", action="store_true", help="print one object, at the end")
     parser.add_argument(

@@ -39,7 +39,7 @@ def main(words: list[str]) -> int:
     request = run.request_of(parse(command.words(Path("runs/drill"))))
     if request.timeouts.on_expiry == "warn" and {"freeze", "hang"} & set(options.faults):
         raise UsageError(
-            "with timeouts.on_expiry=warn, a freeze or a hang would last for ever; leave that "
+            "with timeouts.on_expiry=warn, a freeze or a hang would last forever; leave that "
             "out, or give --faults=kill,preempt"
         )
     table = DrillTable(sys.stderr if given.json else sys.stdout)
@@ -86,11 +86,11 @@ def _faults(listed: str) -> list[FaultKind]:
 
 
 def command_of(line: CommandLine) -> tuple[DrillCommand, list[str]]:
-    """With what the user should know of how it differs from theirs."""
+    """Return the command to drill, and notes on how it differs from the user's."""
     if line.sweeps:
-        raise UsageError("a drill is of one run: leave out --multirun, and give one trial's values")
+        raise UsageError("a drill takes one run: leave out --multirun, and give one trial's values")
     if line.action != "run":
-        raise UsageError(f"--{line.action} is no option of a drill; give it to elaunch itself")
+        raise UsageError(f"--{line.action} is not an option of a drill; give it to elaunch itself")
     flags = torchrun.translate(line.flags, line.overrides, os.environ)
     overrides = [*flags.overrides, *line.overrides]
     given = compose(overrides, line.config_dirs).settings
@@ -112,4 +112,4 @@ def _redacted(value: object) -> object:
 
 
 def _exit_on_signal(number: int, _: object) -> NoReturn:
-    raise SystemExit(128 + number)  # on its way out, it ends the run and removes the folder
+    raise SystemExit(128 + number)  # unwinding ends the run and removes the folder

@@ -83,19 +83,35 @@ def _parser() -> DeployParser:
     add("--gpu-vendor", type=vendor, default="nvidia", metavar="NAME", help="nvidia or amd")
     add("--tpus", type=chips, metavar="N", help="TPU chips for each node, on GKE")
     add("--tpu-type", type=an_object, metavar="NAME", help="such as tpu-v6e-slice")
-    add("--tpu-topology", type=topology, metavar="SHAPE", help="the slice's, such as 4x4")
-    add("--image", required=True, type=image, help="with elaunch on its PATH; required")
-    add("--name", type=name, help="the job's; defaults to the run's")
+    add(
+        "--tpu-topology",
+        type=topology,
+        metavar="SHAPE",
+        help="the TPU slice's topology, such as 4x4",
+    )
+    add("--image", required=True, type=image, help="the image, with elaunch on its PATH (required)")
+    add("--name", type=name, help="the job's name; defaults to the run's")
     add("--namespace", type=matching(_LABEL, _LOWER_CASE), help="defaults to kubectl's")
-    add("--shm", type=size, default="8GiB", metavar="SIZE", help="of /dev/shm; defaults to 8GiB")
+    add(
+        "--shm",
+        type=size,
+        default="8GiB",
+        metavar="SIZE",
+        help="the size of /dev/shm; defaults to 8GiB",
+    )
     for option, kind, form, about in (
         ("--volume", _volume, "CLAIM:/PATH[:ro]", "mount a PersistentVolumeClaim"),
         ("--env", str, "NAME=VALUE", "set a variable"),
-        ("--env-from", an_object, "SECRET", "set a variable for each of its keys"),
+        ("--env-from", an_object, "SECRET", "set a variable for each key of this Secret"),
     ):
         add(option, type=kind, action="append", default=[], metavar=form, help=f"{about}; repeats")
     add("--token-secret", type=an_object, metavar="SECRET", help="defaults to elaunch-token")
-    add("--service-account", type=an_object, metavar="NAME", help="for access to a bucket")
+    add(
+        "--service-account",
+        type=an_object,
+        metavar="NAME",
+        help="the pods' service account, such as for a bucket",
+    )
     add("--user", type=user, default="1000", metavar="UID[:GID]", help="defaults to 1000")
     add("--ray-job", action="store_true", help="print a RayJob for KubeRay instead")
     return parser
@@ -163,7 +179,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Unquoted, kubectl would take y, 1e3 and 0o7 for no text, although PyYAML would."""
+        """Quote text such as y, 1e3 and 0o7, which kubectl reads as another type and PyYAML not."""
         plain = re.fullmatch(r"[A-Za-z/][\w./=:$()-]+", text, re.ASCII)
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else '"')
 

@@ -26,7 +26,12 @@ def main(words: list[str]) -> int:
     add("run_dir", metavar="RUN_DIR", help="such as runs/librispeech")
     add("-r", "--rank", type=_ranks, metavar="N", help="only these ranks, such as 3 or 0,8-15")
     add("-a", "--attempt", type=_attempt, metavar="N", help="this attempt, or all")
-    add("-f", "--follow", action="store_true", help="go on, through restarts, until the run ends")
+    add(
+        "-f",
+        "--follow",
+        action="store_true",
+        help="keep printing, through restarts, until the run ends",
+    )
     add("-n", "--tail", type=_number, metavar="N", help="begin with each log's last N lines")
     arguments = parser.parse_args(words)
     try:
@@ -40,7 +45,7 @@ def main(words: list[str]) -> int:
 
 def _show(run_dir: Path, arguments: argparse.Namespace) -> None:
     wanted, stays = arguments.rank, isinstance(arguments.attempt, int)
-    following = arguments.follow and _goes_on(run_dir)
+    following = arguments.follow and _is_running(run_dir)
     attempts = logs.attempts(run_dir)
     chosen = [arguments.attempt] if stays else attempts if arguments.attempt else attempts[-1:]
     if not following:
@@ -49,8 +54,8 @@ def _show(run_dir: Path, arguments: argparse.Namespace) -> None:
     headed = len(readers) > 1 or (following and not stays)
     tail, newest = arguments.tail, max(chosen, default=-1)
     while True:
-        # Looked at before reading, so that nothing that is written in between is missed.
-        following = following and _goes_on(run_dir)
+        # Check before reading, so that no line that is written in between is missed.
+        following = following and _is_running(run_dir)
         later = [attempt for attempt in logs.attempts(run_dir) if attempt > newest]
         if stays:
             following = following and not later
@@ -89,7 +94,7 @@ class _Reader:
 
 
 def _run_dir(place: str) -> Path:
-    """That of a node other than the head has logs, and no journal."""
+    """Return the run folder. A follower's has logs but no journal."""
     if (run_dir := Path(os.path.expanduser(place))).joinpath(run_folder.LAUNCHER_LOG).exists():
         return run_dir
     with source.opened(place) as run:
@@ -101,8 +106,8 @@ def _run_dir(place: str) -> Path:
         return run.folder
 
 
-def _goes_on(run_dir: Path) -> bool:
-    """On a node other than the head, that is not known."""
+def _is_running(run_dir: Path) -> bool:
+    """Return whether the run is alive. A follower's run folder cannot tell."""
     return run_folder.is_locked(run_dir) or not jsonl.segments(run_dir)
 
 
@@ -132,7 +137,7 @@ def _ranks(text: str) -> list[range]:
     spans = [re.fullmatch(r"\s*(\d{1,8})(?:-(\d{1,8}))?\s*", it, re.A) for it in text.split(",")]
     ranks = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
     if len(ranks) < len(spans) or not all(ranks):
-        raise argparse.ArgumentTypeError(f"{text!r} is no list of ranks; give 3, or 0,8-15")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks; give 3, or 0,8-15")
     return ranks
 
 

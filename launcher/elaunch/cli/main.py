@@ -1,4 +1,4 @@
-"""The entry point: pick the subcommand, and turn bad input into one message."""
+"""The entry point. It picks the subcommand, and turns bad input into one message."""
 
 import importlib
 import io

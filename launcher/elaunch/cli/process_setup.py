@@ -1,4 +1,4 @@
-"""What the command inherits from its shell: standard streams that may be closed, and children."""
+"""Deals with what the command inherits from its shell: closed standard streams, and children."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 
 
 class _BestEffortFile(io.FileIO):
-    """For messages: losing one must not change what the command does, or its exit code."""
+    """A stream for messages. Losing one must not change what the command does or its exit code."""
 
     def write(self, data: Any) -> int:
         with contextlib.suppress(OSError):

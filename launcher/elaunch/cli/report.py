@@ -36,8 +36,8 @@ def main(words: list[str]) -> int:
 
 
 def _write(path: Path, page: bytes) -> None:
-    """A browser never sees half a page, and a failure leaves the page before."""
-    if path.exists() and not path.is_file():  # a pipe or a device is not ours to replace
+    """Write atomically, so that a browser never sees half a page and a failure keeps the old one."""
+    if path.exists() and not path.is_file():  # never replace a pipe or a device
         path.write_bytes(page)
         return
     target = Path(os.path.realpath(path))

@@ -24,10 +24,11 @@ def main(words: list[str]) -> int:
     if line.action == "version":
         print(f"elaunch {elaunch.__version__}")
         return 0
-    if line.action == "help":
-        from elaunch.cli.help import help_text
+    if line.action in ("help", "help-settings"):
+        from elaunch.cli.help import settings_text, summary_text
 
-        print(help_text(line.config_dirs, line.overrides))
+        text = summary_text if line.action == "help" else settings_text
+        print(text(line.config_dirs, line.overrides))
         return 0
     runs = torchrun.what_runs(line.flags, os.environ)
     if runs == "script" and line.script and words[0] == line.script[0]:
@@ -49,7 +50,7 @@ def main(words: list[str]) -> int:
 def config_of(
     line: CommandLine, environment: Mapping[str, str]
 ) -> tuple["Config", TranslatedFlags]:
-    """With what torchrun's flags, and the variables of torchrun and Slurm, have come to."""
+    """Compose the settings, including those from torchrun's flags and Slurm's variables."""
     from elaunch.config.compose import compose
 
     flags = torchrun.translate(line.flags, line.overrides, environment)

@@ -10,7 +10,7 @@ from elaunch.protocol.text import parse_duration
 
 def main(words: list[str]) -> int:
     options, rest = _parser().split(words)
-    # sbatch passes this environment on, but the job gets Slurm's variables anew.
+    # sbatch passes this environment on, but gives the job new Slurm variables.
     passed_on = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
     workload = workload_of(rest, int(options.gpus), passed_on)
     allocation = sbatch.Allocation(
@@ -21,7 +21,7 @@ def main(words: list[str]) -> int:
         cpus=options.cpus and int(options.cpus),
         memory=options.memory,
     )
-    # The arguments' own bytes, whatever the terminal's encoding.
+    # Write the arguments' original bytes, whatever the terminal's encoding.
     sys.stdout.buffer.write(os.fsencode(sbatch.script(workload, allocation)))
     return 0
 
@@ -33,9 +33,9 @@ def _parser() -> DeployParser:
     add = parser.add_argument
     word = matching(r"\w[\w.,+@-]*", "one word, of letters, digits and _ . , + @ -")
     cpus = matching(r"[1-9]\d{0,3}", "a whole number, 1 or more")
-    add("--cpus", type=cpus, metavar="N", help="for each node; without it, whole nodes are taken")
-    add("--name", type=word, help="the job's; defaults to the run's")
-    add("--time", type=_duration, metavar="DURATION", help="until each requeue, as in 4h")
+    add("--cpus", type=cpus, metavar="N", help="cores for each node; defaults to whole nodes")
+    add("--name", type=word, help="the job's name; defaults to the run's")
+    add("--time", type=_duration, metavar="DURATION", help="the time until each requeue, as in 4h")
     add("--partition", type=word, metavar="NAME")
     add("--account", type=word, metavar="NAME")
     return parser

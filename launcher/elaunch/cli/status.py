@@ -26,7 +26,9 @@ def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser("elaunch status", description="Show how a run is doing.")
     parser.add_argument("run_dir", metavar="RUN_DIR", help=source.HELP)
     parser.add_argument("--json", action="store_true", help="print everything, for programs")
-    parser.add_argument("-w", "--watch", action="store_true", help="go on until the run ends")
+    parser.add_argument(
+        "-w", "--watch", action="store_true", help="keep updating until the run ends"
+    )
     arguments = parser.parse_args(words)
 
     def render(found: status.Status) -> str:

@@ -1,4 +1,4 @@
-"""`elaunch --multirun`: a run for each combination of the overrides, one after the other."""
+"""`elaunch --multirun`, which starts a run for each combination of overrides, one at a time."""
 
 import dataclasses
 import hashlib
@@ -25,7 +25,7 @@ _LONGEST_LABEL = 120
 
 
 def run_each(requests: dict[str, Request], launch: Callable[[Request], LaunchOutcome]) -> int:
-    """A failed trial does not hold up the others, and a finished one is not run again."""
+    """Run the trials in order. A failure does not stop the sweep, and finished ones are skipped."""
     if any(request.join for request in requests.values()):
         raise UsageError(
             "nodes that meet at an endpoint could not agree on which trials are left. Launch each "
@@ -59,7 +59,7 @@ def run_each(requests: dict[str, Request], launch: Callable[[Request], LaunchOut
 
 
 def trials_of(line: CommandLine) -> dict[str, CommandLine]:
-    """By their labels."""
+    """Return each trial's command line, by its label."""
     choices = [_choices(word) for word in line.overrides]
     trials = {}
     for words in itertools.islice(itertools.product(*choices), MAX_TRIALS + 1):
@@ -83,7 +83,7 @@ def _choices(word: str) -> list[str]:
 
 
 def _label(swept: list[str]) -> str:
-    """By its values, so that a trial is found again when the sweep grows or changes its order."""
+    """Name a trial by its values, so that it is found again if the sweep grows or is reordered."""
     text = ",".join(sorted(word.lstrip("+") for word in swept))
     safe = re.sub(r"[^\w.,=+-]", "_", redact(text), flags=re.ASCII)[:_LONGEST_LABEL]
     return (
@@ -94,7 +94,7 @@ def _label(swept: list[str]) -> str:
 def requests_of(
     trials: dict[str, CommandLine], request_of: Callable[[CommandLine], Request]
 ) -> dict[str, Request]:
-    """All are checked before the first is run. A place that names its own trial is left alone."""
+    """Check all trials before any runs. A folder that is already unique to a trial is kept."""
     requests = {label: request_of(trial) for label, trial in trials.items()}
     places: dict[str, Callable[[Request], str]] = {
         "run.dir": lambda request: str(request.run.dir),

@@ -1,4 +1,4 @@
-"""torchrun's flags and `PET_*` variables, as elaunch's settings. It does not import torch."""
+"""Translates torchrun's flags and `PET_*` variables into settings, without importing torch."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ class Flag:
     short: str | None = None
     is_switch: bool = False
     ignored: str | None = None  # why it has no effect
-    refused: str | None = None  # why only its `default` will do
+    refused: str | None = None  # why only its `default` is accepted
     default: str | None = None
 
 
@@ -92,14 +92,14 @@ class TranslatedFlags:
 
 
 def take(word: str, rest: list[str]) -> tuple[Flag, FlagValue] | None:
-    """The flag that `word` is, if any. Its value may be taken off the front of `rest`."""
+    """Return the flag that `word` names, if any. Its value may be taken from `rest`."""
     option, equals, value = word.partition("=")
     if not word.startswith("--"):
         option, equals, value = word[:2], word[2:], word[2:].removeprefix("=")
         found = [flag for flag in FLAGS if f"-{flag.short}" == option]
     elif option in _SPELLINGS:
         found = [_SPELLINGS[option]]
-    else:  # torchrun takes any beginning that is unique
+    else:  # torchrun accepts any unique prefix
         found = list(dict.fromkeys(f for name, f in _SPELLINGS.items() if name.startswith(option)))
     if not found:
         return None
@@ -120,7 +120,7 @@ def take(word: str, rest: list[str]) -> tuple[Flag, FlagValue] | None:
 def translate(
     typed: Mapping[Flag, FlagValue], overrides: list[str], environment: Mapping[str, str]
 ) -> TranslatedFlags:
-    """An override outranks a variable, and must agree with a flag. Slurm's variables come last."""
+    """An override beats a variable, and must agree with a flag. Slurm's variables come last."""
     given = _by_name(typed, environment)
     overridden = {word.partition("=")[0].lstrip("+"): word for word in overrides}
     result = TranslatedFlags(runs=_what_runs(given))
@@ -152,7 +152,7 @@ def translate(
 
 
 def what_runs(typed: Mapping[Flag, FlagValue], environment: Mapping[str, str]) -> str:
-    """A script, a module or a program."""
+    """Return "script", "module" or "program"."""
     return _what_runs(_by_name(typed, environment))
 
 
@@ -189,7 +189,7 @@ def _what_runs(given: Mapping[str, FlagValue]) -> str:
 
 
 def _choose_head_as_torchrun(given: dict[str, FlagValue], notices: list[str]) -> None:
-    """Only its static back end reads the rank, so working scripts may pass any to the others."""
+    """Only torchrun's static back end reads the node rank, so scripts may pass any to others."""
     backend, conf = given.get("rdzv-backend"), given.get("rdzv-conf")
     if backend and backend.value != "static" and (rank := given.pop("node-rank", None)):
         notices.append(f"{rank.words} has no effect with {backend.words}; see nodes.rank")
@@ -198,7 +198,7 @@ def _choose_head_as_torchrun(given: dict[str, FlagValue], notices: list[str]) ->
 
 
 def _endpoint(given: Mapping[str, FlagValue]) -> dict[str, str]:
-    """By the flag that it is taken from. As in torchrun, --rdzv-endpoint outranks the other two."""
+    """Return the endpoint by its flag. As in torchrun, --rdzv-endpoint beats the other two."""
     if "standalone" in given:
         return {}
     if "rdzv-endpoint" in given and given["rdzv-endpoint"].value:

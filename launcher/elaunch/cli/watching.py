@@ -1,4 +1,4 @@
-"""Showing a run again and again, until it ends."""
+"""Redraws a run's status until the run ends, for `--watch`."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from elaunch.journal.status import Status
 from elaunch.report.source import Source, StoreUnreachable
 from elaunch.system import run_folder
 
-# A screen of our own, with no cursor, on which long lines are cut.
+# Switch to the alternate screen, hide the cursor, and turn off line wrapping.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 _INTERVAL, _MIRROR_INTERVAL = 1.0, 5.0
@@ -33,7 +33,7 @@ def watch(run: Source, render: Callable[[Status], str], in_place: bool) -> None:
             time.sleep(_MIRROR_INTERVAL if run.is_mirror else _INTERVAL)
             try:
                 found, reached = run.status(), time.time()
-            except StoreUnreachable:  # a night's watch outlasts a store's hiccup
+            except StoreUnreachable:  # keep watching through a short outage
                 if time.time() - reached > _LONGEST_OUTAGE:
                     raise
     finally:

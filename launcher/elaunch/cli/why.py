@@ -27,7 +27,7 @@ def main(words: list[str]) -> int:
         hint = f"these had one: {others}" if incidents else "the run has had none"
         raise UsageError(f"attempt {wanted} had no incident; {hint}")
 
-    # A preemption says less than the failure before it.
+    # Prefer a failure to a later preemption, which says less.
     failures = [number for number, each in incidents.items() if each.kind != "preempted"]
     incident, mark = incidents.get(max(failures or incidents, default=0)), "✗"
     if wanted is not None:

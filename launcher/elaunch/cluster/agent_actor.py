@@ -55,7 +55,7 @@ class AgentActor:
         processes.raise_file_limit()
         plan = self._host.plan
         # The head's agent is on the supervisor's machine, so no network can cut it off.
-        self._lease = None if not plan.member or plan.member.is_head else plan.nodes.lease
+        self._lease = None if not plan.identity or plan.identity.is_head else plan.nodes.lease
         self._agent = Agent(node, self._host, self._emit, _RayPeers(), self._require_lease)
         self._link.last_contact = _now()
         threading.Thread(target=self._run, name="agent", daemon=True).start()

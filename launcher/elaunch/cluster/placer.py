@@ -49,7 +49,7 @@ class AgentPlacer:
         if config.hosting:
             store = JoinStore(context.gcs_address)
             store.publish(config.hosting[1])
-        if config.plan.member:
+        if config.plan.identity:
             threading.Thread(target=self._poll, args=(store,), daemon=True).start()
 
     def set_ray_node(self, node: int, ray_node: str) -> None:

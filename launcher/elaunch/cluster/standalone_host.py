@@ -59,7 +59,7 @@ class StandaloneHost:
             plan,
             run=run,
             node_dir=node_dir,
-            member=NodeIdentity(
+            identity=NodeIdentity(
                 address, accelerator.host_index(os.environ), False, unshared, ray_node
             ),
             address=address,

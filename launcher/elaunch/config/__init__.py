@@ -1,1 +1,1 @@
-"""The typed settings, and composing them with Hydra."""
+"""The typed settings, and their composition with Hydra."""

@@ -1,4 +1,4 @@
-"""The table of known causes: the user's file, then the packaged one."""
+"""Loads the known causes of failure: the user's file, and then the packaged one."""
 
 from pathlib import Path
 from typing import Any, get_args
@@ -24,7 +24,7 @@ def load(own: Path | None) -> tuple[Cause, ...]:
 
 
 def _read(file: Path) -> list[Cause]:
-    # Every scalar as text, so that `contains: 0x1f` means what it says.
+    # Read every scalar as text, so that `contains: 0x1f` is not a number.
     listed = yaml_files.parse_yaml(file, yaml_files.read_yaml_text(file), yaml.BaseLoader) or []
     if not isinstance(listed, list):
         raise UsageError(f"{file} must hold a list: {_SHAPE}")
@@ -52,7 +52,7 @@ def _cause(entry: Any, where: str) -> Cause:
         elif key in ("fatal", "secondary") and isinstance(value, str):
             entry[key] = {"yes": True, "no": False}.get(value.lower(), value)
     try:
-        # By way of bytes, which refuses half of a surrogate pair.
+        # Convert through bytes, which rejects half of a surrogate pair.
         return msgspec.msgpack.decode(msgspec.msgpack.encode(entry), type=Cause, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{where} is not valid: {error}") from None

@@ -1,4 +1,4 @@
-"""Composing the settings with Hydra: the typed defaults, then a recipe, then the overrides.
+"""Composes the settings with Hydra: the typed defaults, then a recipe, then the overrides.
 
 It uses `compose`, because `@hydra.main` would own argv, the exit code and an `outputs/` folder.
 """
@@ -41,7 +41,7 @@ class Config:
 
 
 class _YamlFileSource(FileConfigSource):
-    """Hydra's file source, for files as editors save them: with a BOM, or in UTF-16."""
+    """A Hydra file source that also reads files with a byte-order mark, or in UTF-16."""
 
     @staticmethod
     def scheme() -> str:

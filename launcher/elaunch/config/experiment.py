@@ -1,4 +1,4 @@
-"""Telling one experiment from another.
+"""Compares experiments, to decide whether a launch may resume a run.
 
 An experiment is a set of facts, each a key and a value as text: the script and its arguments, or
 the recipe and its settings. A recipe setting that one side lacks counts as the default in the
@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 Facts: TypeAlias = dict[str, str]
 
-_UNSET = "unset"  # no value reads so, since a string is in quotes
+_UNSET = "unset"  # no value looks like this, because strings are quoted
 _MASKED = re.compile(r".* #([0-9a-f]{12})", re.DOTALL)
 
 
@@ -33,6 +33,6 @@ def differences(theirs: Facts, ours: Facts, defaults: Facts) -> list[SettingDiff
 
 
 def digest(fact: str) -> str:
-    """Of the whole value. What is masked depends on the environment, which is no part of it."""
+    """Hash the unmasked value. Masking depends on the environment, which must not matter."""
     masked = _MASKED.fullmatch(fact)
     return masked[1] if masked else hashlib.sha256(fact.encode()).hexdigest()[:12]

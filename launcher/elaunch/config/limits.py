@@ -1,4 +1,4 @@
-"""Holding Hydra's `defaults` lists and OmegaConf's interpolations to `limits`.
+"""Limits the size of a config, including what `defaults` lists and interpolations expand to.
 
 Neither library has a limit or a hook, and only they know what a name refers to. So while a config
 is composed, their own functions are wrapped. Both are pinned to one minor version.

@@ -1,4 +1,4 @@
-"""The values of the `monitor` settings. The webhook's URL is a secret, all of it."""
+"""Parses the `monitor` settings. The whole of the webhook's URL is a secret."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ def _webhook_variable(given: MonitorSettings) -> str | None:
 
 
 def webhook_url(monitor: ParsedMonitor) -> str | None:
-    """Only for a launch: the variable need not be set where a job is merely printed."""
+    """Resolve the URL. Only a launch calls this: printing a job does not need the variable."""
     if not (name := monitor.webhook_variable):
         return monitor.webhook or None
     if not (url := os.environ.get(name, "").strip()):
@@ -69,7 +69,7 @@ def webhook_url(monitor: ParsedMonitor) -> str | None:
 
 
 def to_show(given: MonitorSettings) -> MonitorSettings:
-    """Masked before it is quoted for YAML, which might put it past recognition."""
+    """Mask the webhook before YAML quotes it, because quoting could hide it from the mask."""
     is_secret = given.webhook and not _webhook_variable(given)
     return dataclasses.replace(given, webhook=MASK) if is_secret else given
 

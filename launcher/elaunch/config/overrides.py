@@ -1,4 +1,4 @@
-"""Hydra overrides as people type them."""
+"""Checks and quotes Hydra overrides, so that they work as people type them."""
 
 import re
 from typing import Any
@@ -22,7 +22,7 @@ def key_of(override: str) -> str:
 
 
 def parse(override: str) -> Override | None:
-    """None for a text that Hydra would want in quotes."""
+    """Return None for text that Hydra accepts only in quotes."""
     try:
         return OverridesParser.create().parse_override(override)
     except HydraException:
@@ -76,7 +76,7 @@ def quote(override: str, is_text: bool) -> str:
 
 
 def _quote_list(override: str) -> str:
-    """A list of texts, with or without its brackets: `[a, b]`, `a,b` or `a`."""
+    """Quote a list of strings, with or without its brackets: `[a, b]`, `a,b` or `a`."""
     key, _, value = override.partition("=")
     inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
     items = ["".join(parts) for parts in _ITEM.findall("" if inner == "null" else inner)]

@@ -30,7 +30,7 @@ _MIN_SIZE = 1 << 20
 
 @dataclass(frozen=True)
 class ParsedSettings:
-    """What follows from the settings alone. A launch adds what depends on its script and host."""
+    """The parsed values. A launch adds those that depend on its script and its host."""
 
     run_signals: tuple[int, ...]
     workers_per_node: int | str | None  # gpu, cpu and auto are counted on the host
@@ -86,7 +86,7 @@ def timeouts(settings: Settings, overridden: Collection[str] = ()) -> plan.Timeo
                 f"timeouts.{name} is {format_duration(value)}, but the frameworks would give up "
                 f"first, after {format_duration(backstop)}; raise timeouts.collective"
             )
-        seconds[name] = backstop  # a default follows a backstop that the user lowered
+        seconds[name] = backstop  # lower a default along with timeouts.collective
     return plan.TimeoutConfig(**seconds, on_expiry=on_expiry, chosen=chosen)
 
 

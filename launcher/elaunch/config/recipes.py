@@ -1,4 +1,4 @@
-"""Finding recipes, and checking one before anything is started."""
+"""Finds recipes, and checks one before anything is started."""
 
 import dataclasses
 import importlib
@@ -18,7 +18,7 @@ from elaunch.protocol.plan import RECIPE_VARIABLE
 from elaunch.system.packages import install_hint
 
 PACKAGED = Path(elaunch.__file__).parent / "configs"
-# The ranks get the settings in one variable, and Linux starts no program with a longer NAME=value.
+# The ranks get the settings in one variable, and this is Linux's limit for NAME=value.
 _MAX_JSON_BYTES = (128 << 10) - len(f"{RECIPE_VARIABLE}=\0")
 
 
@@ -76,13 +76,13 @@ def check(recipe: Recipe) -> None:
         raise UsageError(f"the {recipe.name} recipe needs {' and '.join(missing)}. {fix}")
     if entry.schema:
         _check_settings(recipe, _load_schema(entry.schema, recipe.file))
-    # Last, since its name may be made from a setting.
+    # Check the entry last, because its name may be made from a setting.
     if entry.module and not _importable(entry.module):
         raise UsageError(f"{recipe.file}: there is no module {entry.module} here or installed")
 
 
 def schema_defaults(recipe: Recipe) -> dict[str, Any]:
-    """What the recipe's program gets for a setting that is left out."""
+    """Return the values that the recipe's program gets for settings that are left out."""
     if not recipe.entry.schema:
         return {}
     defaults = {}
@@ -135,7 +135,7 @@ def _explain(recipe: Recipe, schema: Any, error: Exception) -> UsageError:
 
 
 def _with_working_directory() -> None:
-    # The user's modules are found as `python -m` finds them, but after everything of ours.
+    # Find the user's modules as `python -m` does, but after the installed ones.
     if "" not in sys.path:
         sys.path.append("")
 

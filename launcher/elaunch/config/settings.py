@@ -1,7 +1,8 @@
-"""Every setting, with its type, default and meaning. `checked` reads their values.
+"""Every setting, with its type, default and meaning. `parsing` checks and converts their values.
 
-Hydra reads these classes as a structured config. This module does not import it. `--help` and the
-tables in docs/settings.md come from here: after a change, run docs/write_settings.py.
+Hydra reads these classes as a structured config, but this module does not import Hydra.
+`--help-settings` and the tables in docs/settings.md are generated from them. After a change, run
+docs/write_settings.py.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ Duration = int | float | str
 MAX_WORKERS, MAX_NODES = 1024, 16_384
 
 _SIZE = "a size of 1MiB or more, such as 512MiB or 2GiB"
-_STREAMS = "0, 1 (stdout), 2 (stderr), 3 (both), or those by local rank, as in 0:1,1:3"
+_STREAMS = "0, 1 (stdout), 2 (stderr), 3 (both), or a choice by local rank, as in 0:1,1:3"
 
 
 def _setting(default: T, takes: str, meaning: str) -> T:
@@ -34,23 +35,25 @@ def _list(default: list[str], takes: str, meaning: str) -> list[str]:
 
 @dataclass
 class RunSettings:
-    name: str | None = _setting(None, "a name", "Defaults to the recipe's or the script's name.")
+    name: str | None = _setting(
+        None, "a name", "The run's name. Defaults to the recipe's or the script's name."
+    )
     dir: str | None = _setting(
-        None, "a folder", "Holds the journal, the config and the logs. Defaults to runs/<name>."
+        None, "a folder", "The folder for the journal, config and logs. Defaults to runs/<name>."
     )
     resume: str = _setting(
         "auto",
         "auto, always or never",
-        "auto resumes the same experiment and refuses another. always resumes any. "
-        "never sets the old run aside.",
+        "auto resumes the same experiment and refuses another. always resumes any experiment. "
+        "never moves the old run aside and starts again.",
     )
     replay: int | None = _setting(
-        None, "a step", "Run from the checkpoint before this step to its end, and store nothing."
+        None, "a step", "Runs from the last checkpoint to the end of this step, and stores nothing."
     )
     signals: list[str] = _list(
         ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"],
         "a list of signals, such as SIGUSR1",
-        "These stop the run. SIGTERM and SIGINT always do.",
+        "Signals that stop the run. SIGTERM and SIGINT always do.",
     )
 
 
@@ -59,9 +62,10 @@ class WorkerSettings:
     per_node: int | str | None = _setting(
         None,
         f"a number from 1 to {MAX_WORKERS}, or gpu, cpu or auto",
-        "Defaults to 1 for a script. For a recipe: one per GPU, 1 on a TPU host, or else 2.",
+        "Workers on each node. Defaults to 1 for a script. A recipe gets one per GPU, "
+        "1 on a TPU host, or else 2.",
     )
-    role: str = _setting("default", "a name", "The ranks' ROLE_NAME.")
+    role: str = _setting("default", "a name", "The value of ROLE_NAME in each rank.")
     virtual_local_rank: bool = _setting(
         False, "true or false", "Each rank sees only its own GPU, and has LOCAL_RANK=0."
     )
@@ -73,29 +77,35 @@ class NodeSettings:
     max: int = _setting(
         1,
         "a whole number, 1 or more",
-        f"The most to run on, up to {MAX_NODES:,}; others are spares.",
+        f"The most nodes to run on, up to {MAX_NODES:,}. Further nodes are spares.",
     )
     allowed: list[str] = _list(
         [],
         "a list of counts from nodes.min to nodes.max",
-        "The job can run on these counts only; with none, on any.",
+        "The node counts that the job can run on. An empty list allows any.",
     )
     endpoint: str | None = _setting(
         None, "HOST or HOST:PORT", "Where the nodes find their head. The port defaults to 29400."
     )
     rank: int | None = _setting(
-        None, "a whole number, 0 or more", "0 is the head. Defaults to 0 on the endpoint's host."
+        None,
+        "a whole number, 0 or more",
+        "This node's rank; 0 is the head. Defaults to 0 on the endpoint's host.",
     )
     address: str | None = _setting(
-        None, "an address or a name", "This node's. Defaults to that of its route to the head."
+        None,
+        "an address or a name",
+        "This node's address. Defaults to the one that it uses to reach the head.",
     )
-    id: str | None = _setting(None, "a name", "TORCHELASTIC_RUN_ID. Defaults to the run's id.")
+    id: str | None = _setting(
+        None, "a name", "The value of TORCHELASTIC_RUN_ID. Defaults to the run's id."
+    )
     gather: Duration = _duration(
-        "10s", "At the start, with nodes.min there, the wait for more. It can be 0."
+        "10s", "How long the first attempt waits for more nodes than nodes.min. It can be 0."
     )
-    wait: Duration = _duration("30m", "For nodes while there are too few, and for the head.")
+    wait: Duration = _duration("30m", "How long to wait for enough nodes, or for the head.")
     silence: Duration = _duration(
-        "8s", "A node that is not heard for this long is lost. At least 2s. A lone node gets 10m."
+        "8s", "A node that is silent for this long is lost. At least 2s. A single node gets 10m."
     )
     rejoin: bool = _setting(
         False, "true or false", "When the head is preempted, wait for a new one instead of exiting."
@@ -111,17 +121,25 @@ class ClusterSettings:
     gpus: int | None = _setting(
         None,
         "a whole number, 0 or more",
-        "Reserved there for each node. Defaults to one for each worker, if the cluster has GPUs.",
+        "GPUs to reserve on each node. Defaults to one per worker, if the cluster has GPUs.",
     )
     cpus: int | None = _setting(
-        None, "a whole number, 1 or more", "The same for cores. Defaults to one for each worker."
+        None,
+        "a whole number, 1 or more",
+        "Cores to reserve on each node. Defaults to one per worker.",
     )
     tpus: int = _setting(
-        0, "a whole number, 0 or more", "The same for TPU chips: all of a host's, such as 4."
+        0,
+        "a whole number, 0 or more",
+        "TPU chips to reserve on each node: all of a host's chips, such as 4.",
     )
-    code: str = _setting(".", "a folder, or none", "Is sent to the nodes, whose ranks run in it.")
+    code: str = _setting(
+        ".", "a folder, or none", "The folder that is sent to the nodes. The ranks run in it."
+    )
     env: list[str] = _list(
-        [], "a list of variables' names, with * for any text", "These are sent to the ranks."
+        [],
+        "a list of variable names, with * for any text",
+        "Environment variables to send to the ranks.",
     )
 
 
@@ -136,11 +154,15 @@ class RestartSettings:
         "1h", "An attempt that stores new steps for this long clears the count of failures."
     )
     on_repeat: str = _setting(
-        "stop", "stop or skip", "After the same failure at the same step three times running."
+        "stop",
+        "stop or skip",
+        "What to do when the same step fails in the same way three times in a row.",
     )
-    max_skips: int = _setting(10, "a whole number, 0 or more", "Steps that a run may skip in all.")
+    max_skips: int = _setting(
+        10, "a whole number, 0 or more", "The most steps that a run may skip."
+    )
     warm: bool = _setting(
-        True, "true or false", "Fork ranks from a process that has their imports."
+        True, "true or false", "Fork ranks from a process that has already made their imports."
     )
     compile_cache: bool = _setting(
         True, "true or false", "Keep JAX's compiled programs in the run folder, for later attempts."
@@ -149,55 +171,69 @@ class RestartSettings:
 
 @dataclass
 class TimeoutSettings:
-    rendezvous: Duration = _duration("5m", "For all ranks to join, from the first arrival.")
-    first_step: Duration = _duration(
-        "30m", "From joining to the end of an attempt's first step, compilation included."
+    rendezvous: Duration = _duration(
+        "5m", "Time for all ranks to join, counted from the first arrival."
     )
-    step: Duration = _duration("10m", "For every later step.")
-    checkpoint: Duration = _duration("30m", "For one save or restore.")
-    shutdown: Duration = _duration("25s", "For the ranks to save and exit after SIGTERM.")
+    first_step: Duration = _duration(
+        "30m", "Time from joining to the end of an attempt's first step, including compilation."
+    )
+    step: Duration = _duration("10m", "Time for each later step.")
+    checkpoint: Duration = _duration("30m", "Time for one save or restore.")
+    shutdown: Duration = _duration("25s", "Time for the ranks to save and exit after SIGTERM.")
     stuck: Duration = _duration(
-        "2m", "After XLA warns of a stuck rendezvous, with no progress and no compile since."
+        "2m", "Time without progress or a compile after XLA warns of a stuck rendezvous."
     )
     collective: Duration = _duration(
-        "1h", "The frameworks' own timeouts, a backstop. No deadline or phase may be longer."
+        "1h", "The frameworks' own timeout for a collective. No other timeout may be longer."
     )
-    on_expiry: str = _setting("kill", "kill or warn", "warn turns off every kill for slowness.")
+    on_expiry: str = _setting(
+        "kill",
+        "kill or warn",
+        "What to do when a timeout expires. With warn, no job is killed for being slow.",
+    )
 
 
 @dataclass
 class CheckpointSettings:
     url: str | None = _setting(
-        None, "a folder or an fsspec URL", "Defaults to <run.dir>/checkpoints."
+        None,
+        "a folder or an fsspec URL",
+        "Where checkpoints are stored. Defaults to <run.dir>/checkpoints.",
     )
     every: int | str = _setting(
         "auto",
         "a number of steps, a duration such as 10m, or auto",
-        "auto weighs the measured cost of a save against the rate of failures.",
+        "How often to store a checkpoint. auto weighs a save's cost against the failure rate.",
     )
-    keep: int = _setting(3, "a whole number, 1 or more", "How many of the newest to keep.")
+    keep: int = _setting(
+        3, "a whole number, 1 or more", "How many of the newest checkpoints to keep."
+    )
     keep_every: int | None = _setting(
         None,
         "a number of steps",
-        "Also keep the first checkpoint at or past each multiple of this.",
+        "Also keep the first checkpoint at or past each multiple of this step count.",
     )
     keep_best: str | None = _setting(
-        None, "the name of a metric", "Also keep the checkpoint committed with its best value."
+        None, "the name of a metric", "Also keep the checkpoint with the best value of this metric."
     )
-    best_is: str = _setting("min", "min or max", "Which end of keep_best's metric is best.")
+    best_is: str = _setting(
+        "min", "min or max", "Whether the lowest or highest value of that metric is best."
+    )
     max_outage: Duration = _duration("30m", "How long the store may fail before the run stops.")
     wait_at_launch: bool = _setting(
         False,
         "true or false",
-        "Wait for a store that fails even if this run folder has never used it, as on a new pod.",
+        "Wait for a failing store even if this run folder has never used it, as on a new pod.",
     )
     start_from: str | None = _setting(
         None,
         "a checkpoint, or a folder of them",
-        "Only ever read, and used while checkpoint.url is empty.",
+        "The checkpoint to start from while checkpoint.url is empty. It is never changed.",
     )
     allow_non_finite: list[str] = _list(
-        [], "a list of paths in the state, with * for any text", "These may hold NaN or infinities."
+        [],
+        "a list of paths in the state, with * for any text",
+        "Arrays that may hold NaN or infinities.",
     )
 
 
@@ -206,51 +242,67 @@ class SnapshotSettings:
     memory: int | str = _setting(
         "auto",
         "a size such as 512MiB or 2GiB, auto, or 0",
-        "A node's budget for snapshots. auto is half of what the ranks leave; 0 turns them off.",
+        "A node's memory for snapshots. auto is half of what the ranks leave; 0 disables them.",
     )
 
 
 @dataclass
 class MemorySettings:
     limit: int | str | None = _setting(
-        None, _SIZE, "For a node's ranks and snapshots. Defaults to the cgroup's or the host's."
+        None,
+        _SIZE,
+        "Memory for a node's ranks and snapshots. Defaults to the cgroup's or host's limit.",
     )
     allocator: str = _setting(
-        "system", "system, tcmalloc, jemalloc or a library's path", "Preloaded into the ranks."
+        "system",
+        "system, tcmalloc, jemalloc or a library's path",
+        "The memory allocator to preload into the ranks.",
     )
 
 
 @dataclass
 class LogSettings:
     extra: list[str] = _list(
-        ["/tmp/tpu_logs"], "a list of files, folders or globs", "Side logs to search for evidence."
+        ["/tmp/tpu_logs"], "a list of files, folders or globs", "Other logs to search for evidence."
     )
     causes: str | None = _setting(None, "a YAML file", "Your own known causes, with their advice.")
     max_size: int | str = _setting(
-        "256MiB", _SIZE, "For one rank's log in one attempt. The newest lines are kept."
+        "256MiB",
+        _SIZE,
+        "The largest size of one rank's log in one attempt. The newest lines are kept.",
     )
     dir: str | None = _setting(
         None,
         "a folder",
-        "For the files of redirects, tee and @record. Defaults to the attempt's log folder.",
+        "The folder for redirects, tee and @record. Defaults to the attempt's log folder.",
     )
     redirects: str = _setting("0", _STREAMS, "Streams that go to files instead of the console.")
-    tee: str = _setting("0", _STREAMS, "Streams that go to both, with the rank before each line.")
+    tee: str = _setting(
+        "0",
+        _STREAMS,
+        "Streams that go to files and to the console, with the rank before each line.",
+    )
     ranks: list[str] = _list(
-        [], "a list of local ranks", "The console shows only these; with none, all."
+        [], "a list of local ranks", "The ranks that the console shows. An empty list shows all."
     )
     duplicate_stdout: list[str] = _list(
-        [], "a list of texts", "Lines of a tee that hold one also go to filtered_stdout.log."
+        [],
+        "a list of texts",
+        "Lines of a teed stdout that contain one of these also go to filtered_stdout.log.",
     )
     duplicate_stderr: list[str] = _list(
-        [], "a list of texts", "The same for standard error and filtered_stderr.log."
+        [],
+        "a list of texts",
+        "Lines of a teed stderr that contain one of these also go to filtered_stderr.log.",
     )
 
 
 @dataclass
 class MonitorSettings:
     listen: int | str | None = _setting(
-        None, "PORT or HOST:PORT", "Serves /metrics and /health; on loopback, if no host is named."
+        None,
+        "PORT or HOST:PORT",
+        "The address that serves /metrics and /health. The host defaults to loopback.",
     )
     tensorboard: bool | str | None = _setting(
         False,
@@ -260,7 +312,7 @@ class MonitorSettings:
     webhook: str | None = _setting(
         None,
         "an http or https URL, or env:NAME for a variable that holds one",
-        "Is told of each incident, and of the run's end.",
+        "URL that receives a POST for each incident, and when the run ends.",
     )
 
 
@@ -281,14 +333,14 @@ class Settings:
 
 
 def fields() -> Iterator[tuple[str, dataclasses.Field[Any]]]:
-    """Each setting by its dotted key."""
+    """Yield each setting with its dotted key."""
     for name, group in vars(Settings()).items():
         if dataclasses.is_dataclass(group):
             yield from ((f"{name}.{each.name}", each) for each in dataclasses.fields(group))
 
 
 def default_of(setting: dataclasses.Field[Any]) -> str | None:
-    """As it would be typed."""
+    """Return the default as a user would type it."""
     if callable(setting.default_factory):
         return f"[{','.join(setting.default_factory())}]"
     if isinstance(setting.default, bool):

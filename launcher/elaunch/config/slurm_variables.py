@@ -1,4 +1,4 @@
-"""The settings that follow from Slurm's variables, when `srun` starts elaunch on each node."""
+"""Derives settings from Slurm's variables, when `srun` starts elaunch on each node."""
 
 import re
 from collections.abc import Mapping
@@ -14,14 +14,14 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's shell and ssh log
 
 
 def in_step(environment: Mapping[str, str]) -> bool:
-    """Whether `srun` has started this process, and not as a shell."""
+    """Return whether `srun` started this process as a task, and not as a shell."""
     step = environment.get("SLURM_STEP_ID", "")
     is_ordinary = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
     return is_ordinary and "SLURM_PTY_PORT" not in environment
 
 
 def defaults(environment: Mapping[str, str]) -> dict[str, str]:
-    """Values by setting. Outside a step there are none: Slurm has started no other node."""
+    """Return values by setting. Outside a step there are none, since no other node was started."""
     if not in_step(environment):
         return {}
     found = {"run.signals": f"[{','.join([*RunSettings().signals, WARNING_SIGNAL])}]"}
@@ -46,7 +46,7 @@ def defaults(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _first_host(hostlist: str) -> str:
-    """`rack2-gpu007` from `rack[2-3]-gpu[007-012,020],cpu1`."""
+    """Return `rack2-gpu007` for `rack[2-3]-gpu[007-012,020],cpu1`."""
     host = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", hostlist).partition(",")[0]
     if not re.fullmatch(r"[\w.-]+", host):
         raise _unreadable("SLURM_STEP_NODELIST", hostlist)

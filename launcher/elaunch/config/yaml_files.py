@@ -1,4 +1,4 @@
-"""Reading the YAML files that people type, as their editors save them."""
+"""Reads the YAML files that people write, as their editors save them."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def read_yaml_text(file: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{file}, line {line}, is not UTF-8 text; save it as UTF-8") from None
-    # Text pasted from a web page has these, and YAML takes them for letters.
+    # Text pasted from a web page has no-break spaces, which YAML treats as letters.
     if stray := re.search(r"^( *-?| *(- )?[\w.-]+:)\xa0", text, re.MULTILINE):
         line = text.count("\n", 0, stray.end()) + 1
         raise UsageError(f"{file}, line {line}, has a no-break space; type a plain one instead")

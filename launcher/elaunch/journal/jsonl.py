@@ -1,7 +1,7 @@
-"""The journal: a segment in the run folder for each launch, in three files of JSON lines.
+"""The journal's files. Each launch writes a segment, which is three files of JSON lines.
 
-`events` has all that happened, and `history` the curves. Of `progress` only the last line matters.
-So `status` reads little however long the run, and a long run's files stay small.
+`events` records what happened, and `history` has the data for charts. Only the last line of
+`progress` matters. So `status` reads little even for a long run, and the files stay small.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _MOST_PROGRESS_BYTES = _BUFFER_BYTES = 1 << 20
 _ATTEMPT_STARTED, _RANKS_STARTED = (
     f'{{"type":"{kind.__struct_config__.tag}"'.encode() for kind in (AttemptStarted, RanksStarted)
 )
-_OPENING_BYTES = 64  # of a line, within which its entry's type stands
+_OPENING_BYTES = 64  # an entry's type is within this many bytes of its line's start
 
 
 class JournalRecord(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ _DECODER = msgspec.json.Decoder(JournalRecord)
 
 
 def record_of(entry: Entry) -> JournalRecord:
-    """The entry as it may be stored or sent: with the time, and with no secret."""
+    """Return the entry as it is stored or sent: with a timestamp, and with secrets masked."""
     return JournalRecord(round(time.time(), 3), scrubbed(entry))
 
 
@@ -93,7 +93,7 @@ class _File:
         return self._file.tell()
 
     def append(self, data: bytes) -> None:
-        """After a write that fell short, the next one starts on a new line."""
+        """After a partial write, the next write starts on a new line."""
         data = b"\n" + data if self._torn else data
         self._torn = True
         self._torn = self._file.write(data) != len(data)
@@ -127,9 +127,9 @@ def read_events(run_dir: Path, segment: int) -> Iterator[JournalRecord]:
 
 
 def read_events_briefly(run_dir: Path, segment: int) -> Iterator[JournalRecord]:
-    """Of each attempt but the last, only the first nodes' `RanksStarted`.
+    """Read the events, but only the first few `RanksStarted` of each attempt before the last.
 
-    On many nodes those are nearly all of the lines, so they are passed over without decoding.
+    On many nodes those are nearly all of the lines, so they are skipped without decoding.
     """
     path = path_of(run_dir, segment, "events")
     with path.open("rb", buffering=_BUFFER_BYTES) as file:

@@ -1,7 +1,7 @@
-"""The journal's copy at checkpoint.url, which outlives the pods. `launcher/mirroring` writes it.
+"""Reads the journal's mirror at checkpoint.url, which outlives the pods.
 
-An object store cannot append, so a launch's events and history lie there in numbered pieces, of
-which the last is replaced as it grows. A launch is known by its generation.
+An object store cannot append, so a launch's events and history are stored in numbered pieces. The
+last piece is replaced as it grows. A launch is identified by its generation.
 """
 
 import re
@@ -17,8 +17,8 @@ from elaunch.journal.jsonl import JournalRecord, Part
 from elaunch.protocol.entries import Launched
 
 PIECE_BYTES = 1 << 18
-PULSE_INTERVAL = 10.0
-_DEAD_AFTER = 12 * PULSE_INTERVAL  # with room for clocks that differ
+HEARTBEAT_INTERVAL = 10.0
+_DEAD_AFTER = 12 * HEARTBEAT_INTERVAL  # allows for clock skew
 _PULSE = re.compile(r"(\d{8})\.pulse\.json", re.ASCII)
 _READERS = 8
 
@@ -38,7 +38,7 @@ def piece_name(generation: int, part: Part, index: int) -> str:
     return f"{generation:08d}.{part}.{index:06d}.jsonl"
 
 
-def pulse_name(generation: int) -> str:
+def heartbeat_name(generation: int) -> str:
     return f"{generation:08d}.pulse.json"
 
 
@@ -51,7 +51,7 @@ def _launch_in(first: JournalRecord | None) -> Launched | None:
 
 
 class Mirror:
-    """As it was listed at one moment. Its methods raise CheckpointError if the store fails."""
+    """One listing of the mirror. Its methods raise CheckpointError if the store fails."""
 
     def __init__(self, root: Folder) -> None:
         self.folder = root / jsonl.FOLDER
@@ -59,18 +59,18 @@ class Mirror:
         self.generations = sorted(int(m[1]) for m in map(_PULSE.fullmatch, self.sizes) if m)
 
     def launch(self, generation: int) -> Launched | None:
-        """None if it is damaged, or of a version that would make a run folder unreadable."""
+        """Return None if the launch is damaged, or its version is too new for this release."""
         name = piece_name(generation, "events", 0)
         lines = self.folder.read(name).split(b"\n", 2) if name in self.sizes else []
         is_readable = len(lines) > 1 and jsonl.version_of(lines[0]) <= jsonl.VERSION
         return _launch_in(jsonl.decode(lines[1])) if is_readable else None
 
     def fetch(self, generation: int, run_dir: Path, segment: int, history: bool) -> MirrorHeartbeat:
-        """Make a launch a segment of `run_dir`. Only what that lacks is read."""
+        """Copy a launch into a segment of `run_dir`, reading only the missing part."""
         (run_dir / jsonl.FOLDER).mkdir(exist_ok=True)
         try:
             pulse = msgspec.json.decode(
-                self.folder.read(pulse_name(generation)), type=MirrorHeartbeat
+                self.folder.read(heartbeat_name(generation)), type=MirrorHeartbeat
             )
         except (msgspec.DecodeError, UnicodeDecodeError):
             pulse = MirrorHeartbeat(0.0)
@@ -83,7 +83,7 @@ class Mirror:
         return pulse
 
     def is_ahead_of(self, run_dir: Path, segment: int, generation: int) -> bool:
-        """Whether it has more of that launch's events than the segment has."""
+        """Return whether the mirror has more of the launch's events than the segment has."""
         have = jsonl.path_of(run_dir, segment, "events").stat().st_size
         index, within = divmod(have, PIECE_BYTES)
         return (self.sizes.get(piece_name(generation, "events", index)) or 0) > within

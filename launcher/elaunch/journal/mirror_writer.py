@@ -1,4 +1,4 @@
-"""Copying the journal to checkpoint.url, and back from there for a head that replaces another."""
+"""Copies the journal to checkpoint.url, and back from there for a head that replaces another."""
 
 import math
 import os
@@ -30,14 +30,14 @@ class _Piece(NamedTuple):
 
 
 def is_needed(run_dir: Path, url: str) -> bool:
-    """Checkpoints in the run folder have the journal itself beside them."""
+    """No mirror is needed if the checkpoints are in the run folder, beside the journal."""
     path = url.removeprefix("file://").rstrip("/")
     places = (path, path.removesuffix(f"/{run_folder.CHECKPOINTS}"))
     return os.path.realpath(run_dir) not in map(os.path.realpath, places)
 
 
 def unfinished_launch(root: Folder) -> Launched | None:
-    """The newest that is mirrored there, unless it finished its run."""
+    """Return the newest mirrored launch, unless it finished its run."""
     copy = Mirror(root)
     launch = copy.launch(copy.generations[-1]) if copy.generations else None
     if launch is None:
@@ -48,8 +48,8 @@ def unfinished_launch(root: Folder) -> Launched | None:
 
 
 def fetch_missed_launches(run_dir: Path, root: Folder, run_id: str) -> None:
-    """Add the launches of this run that other heads have led since this folder's last."""
-    # Not by their URL, which may have been spelt otherwise, or copied to this one.
+    """Fetch the launches of this run that other heads made after this folder's last one."""
+    # Do not match launches by URL, because it may be spelled differently or have been copied.
     copy, launches, missed = Mirror(root), _launches(run_dir), []
     for segment, it in launches.items():
         # The store may have failed while it was fetched, or its head may still have been writing.
@@ -71,7 +71,7 @@ def fetch_missed_launches(run_dir: Path, root: Folder, run_id: str) -> None:
 
 
 class MirrorWriter:
-    """A thread that keeps the copy up to date. A store that fails only makes it late."""
+    """A thread that keeps the mirror up to date. A failing store only delays it."""
 
     def __init__(self, run_dir: Path, root: Folder, url: str) -> None:
         self._run_dir, self._root, self._url = run_dir, root, url
@@ -86,7 +86,7 @@ class MirrorWriter:
         self._news.set()
 
     def close(self, timeout: float) -> bool:
-        """Whether the copy is complete."""
+        """Return whether the mirror is complete."""
         self._closing.set()
         self._news.set()
         self._thread.join(timeout)
@@ -101,9 +101,9 @@ class MirrorWriter:
                 self._catch_up()
                 self._whole = last
             except (CheckpointError, OSError):
-                pass  # the checkpoints' own warnings tell of the store
+                pass  # failed checkpoints already warn about the store
             if not self._closing.wait(_LEAST_INTERVAL):
-                self._news.wait(mirror.PULSE_INTERVAL - _LEAST_INTERVAL)
+                self._news.wait(mirror.HEARTBEAT_INTERVAL - _LEAST_INTERVAL)
 
     def _catch_up(self) -> None:
         if self._copy is None:
@@ -133,7 +133,7 @@ class MirrorWriter:
                 copy.folder.replace(name, os.pread(file.fileno(), length, offset))
             copy.sizes[name] = length
         pulse = MirrorHeartbeat(alive_at(), jsonl.last_progress(self._run_dir, segment))
-        copy.folder.replace(mirror.pulse_name(generation), msgspec.json.encode(pulse))
+        copy.folder.replace(mirror.heartbeat_name(generation), msgspec.json.encode(pulse))
 
     def _unsent(self, copy: Mirror, segment: int, generation: int) -> list[_Piece]:
         pieces = []
@@ -147,13 +147,13 @@ class MirrorWriter:
 
 
 def _launches(run_dir: Path) -> dict[int, Launched]:
-    """By segment."""
+    """Return the folder's launches by segment."""
     launches = {each: mirror.launch_of(run_dir, each) for each in jsonl.segments(run_dir)}
     return {each: launch for each, launch in launches.items() if launch}
 
 
 def _launches_at(run_dir: Path, url: str) -> dict[int, Launched]:
-    """Those that stored at this URL since it was last emptied, when generations began again."""
+    """Return the launches that used this URL since it was last emptied."""
     found: dict[int, Launched] = {}
     later = math.inf
     for segment, launch in reversed(_launches(run_dir).items()):

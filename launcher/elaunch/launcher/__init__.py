@@ -1,1 +1,1 @@
-"""The launcher: checks the launch, starts the other processes, keeps the journal, reaps all."""
+"""The launcher checks a launch, starts and reaps the other processes, and writes the journal."""

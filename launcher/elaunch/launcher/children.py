@@ -20,17 +20,17 @@ from elaunch.system import failures, processes
 from elaunch.system.channel import Channel
 from elaunch.system.helpers import listen, start_helper
 
-# Looks are counted, and not seconds, so that a pause of the launcher too is held against nobody.
+# Count polls and not seconds, so that time for which the launcher was also stopped does not count.
 _POLL_INTERVAL, _MAX_STOPPED_POLLS = 2.0, 5
 
 
 class StoppedProcessMonitor:
     def __init__(self) -> None:
-        self._polls: dict[int, int] = {}  # in a row at which it was stopped, by pid
+        self._polls: dict[int, int] = {}  # by pid: polls in a row that found it stopped
         self._due = 0.0
 
     def continue_overdue(self, leaders: dict[int, str]) -> list[Notice]:
-        """Of these processes, by pid and name, and of the children that share their sessions."""
+        """Continue any of `leaders` (names by pid), or of their sessions, that stays stopped."""
         if time.monotonic() < self._due:
             return []
         self._due = time.monotonic() + _POLL_INTERVAL
@@ -47,7 +47,7 @@ class StoppedProcessMonitor:
             del self._polls[pid]
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
-            text = f"{names[pid]} (pid {pid}) stayed stopped by a signal for {long}; it now goes on"
+            text = f"{names[pid]} (pid {pid}) stayed stopped by a signal for {long}; it has been continued"
             notices.append(Notice(text, warning=True))
         return notices
 
@@ -63,9 +63,9 @@ class ChildProcesses:
     def __init__(self, plan: LaunchPlan, request: Request, log: Path) -> None:
         processes.adopt_orphans()
         self.agents: list[Channel[Output | Entry]] = []  # those that are alive
-        self.agents_seen = 0  # of agents
+        self.agents_seen = 0
         self._plan, self._log = plan, log
-        self._log_start = _size_of(log)  # earlier launches wrote what comes before
+        self._log_start = _size_of(log)  # earlier launches wrote the text before this
         self._console = listen(plan.console_socket)
         self._ray: subprocess.Popen[bytes] | None = None
         self._stopped = StoppedProcessMonitor()
@@ -106,7 +106,7 @@ class ChildProcesses:
         return messages
 
     def restart_fork_server_if_killed(self) -> bool:
-        """Replace it if it was killed. False if it has failed by itself, as it only would again."""
+        """Return False if the fork server failed by itself, because it would only fail again."""
         if not self._fork_server or (code := self._fork_server.process.poll()) is None:
             return True
         processes.kill_children(spare=lambda pid: bool(self._ray and pid == self._ray.pid))
@@ -139,10 +139,10 @@ class ChildProcesses:
         shutil.rmtree(self._plan.node_dir, ignore_errors=True)
 
     def death_message(self, what: str) -> str:
-        return f"{what} died; run the same command to go on{self.last_errors()}"
+        return f"{what} died; run the same command to resume{self.last_errors()}"
 
     def last_errors(self) -> str:
-        """What the helpers and Ray have logged, as lines to append to a message."""
+        """Return what the helpers and Ray have logged, as lines to append to a message."""
         own = failures.last_lines(self._log, self._log_start)
         lines = [f"{self._log}:", *own] if own else []
         return "".join(f"\n  {it}" for it in [*lines, *failures.ray_errors(self._plan.node_dir)])

@@ -1,4 +1,4 @@
-"""What every launcher has, the head's or not: its signals, its console, and its node's plan."""
+"""What the head's and a follower's launcher share: signals, the console and the node's plan."""
 
 import contextlib
 import os
@@ -33,12 +33,12 @@ class Display(Protocol):
 
 class LaunchOutcome(NamedTuple):
     ended: Ended
-    signal: int | None  # that asked for a stop, even if the run finished all the same
+    signal: int | None  # the signal that asked for a stop, even if the run then finished
     has_journal: bool
 
 
 class LaunchOver(Exception):
-    """The launch has come to its end."""
+    """Raised to end the launch, with its outcome."""
 
     def __init__(self, ended: Ended) -> None:
         self.ended = ended
@@ -47,15 +47,15 @@ class LaunchOver(Exception):
 class LauncherContext:
     def __init__(self, request: Request, display: Display) -> None:
         self.request, self.display = request, display
-        self.stopping: int | None = None  # by this signal
+        self.stopping: int | None = None  # the signal that asked for a stop
         self._stop_signals = set(request.run.signals)
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup ignores it, and means it
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # respect nohup
             self._stop_signals.discard(signal.SIGHUP)
         self._signals: socket.socket | None = None
         self._waiting_for: str | None = None
 
     def listen(self) -> socket.socket:
-        """From now on, signals are ours to act on."""
+        """Start handling signals."""
         self._signals = self._signals or processes.signal_socket(
             {*self._stop_signals, signal.SIGCHLD}
         )
@@ -64,7 +64,7 @@ class LauncherContext:
     def wait(
         self, sources: list[Any], most: float = _REDRAW_INTERVAL
     ) -> tuple[list[Any], list[int]]:
-        """The sources that are ready, and the signals that ask for a stop."""
+        """Return the sources that are ready, and the signals that ask for a stop."""
         self.display.redraw()
         signals = self.listen()
         ready = readable([signals, *sources], most)
@@ -72,7 +72,7 @@ class LauncherContext:
         return ready, [number for number in received if number in self._stop_signals]
 
     def idle(self, what: str, since: float, has_run: bool) -> None:
-        """A moment of waiting for `what`, with no rank running. Raises Over."""
+        """Wait briefly for `what`, while no rank runs. Raises LaunchOver on a signal or timeout."""
         if what != self._waiting_for:
             self._waiting_for = what
             self.display.show(Notice(f"waiting for {what}"))
@@ -85,11 +85,11 @@ class LauncherContext:
     def stopped_at_once(self, number: int) -> LaunchOver:
         self.stopping = self.stopping or number
         return LaunchOver(
-            ending(stopped_by(number), "stopped at once; run the same command to go on")
+            ending(stopped_by(number), "stopped at once; run the same command to resume")
         )
 
     def begin_stop(self, number: int) -> Notice | None:
-        """What to say, if this is the first signal. A second Ctrl-C raises Over."""
+        """Return a notice for the first signal. A second Ctrl-C raises LaunchOver."""
         if self.stopping and number == signal.SIGINT:
             raise self.stopped_at_once(number)
         if self.stopping:
@@ -141,8 +141,9 @@ class LauncherContext:
         )
 
     def finish(self, ended: Ended, has_journal: bool) -> LaunchOutcome:
-        # A pager may be slow to take the rest. That wait must be one that a signal can end, unless
-        # one has come: the wait is then short, and a repeated signal must not cost the exit code.
+        # A pager may be slow to read the rest, so a signal must be able to end this wait. If a
+        # signal has already come, the wait is short, and a second one must not change the exit
+        # code.
         signals = self.listen()
         for number in self._stop_signals:
             signal.signal(number, signal.SIG_IGN if self.stopping else signal.SIG_DFL)

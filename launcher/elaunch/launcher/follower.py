@@ -1,6 +1,6 @@
-"""The launcher of a node that joins a head, and joins again whenever it has lost touch.
+"""A follower's launcher. It joins the head, and joins again whenever it loses its agent.
 
-It keeps no journal and takes no lock, so its run folder may be the head's or its own.
+It keeps no journal and takes no lock, so it may share the head's run folder or have its own.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ from elaunch.system.failures import ray_errors
 
 _JOIN_TIMEOUT = 180.0  # from reaching the head to having an agent
 _MIN_AGENT_LIFETIME = 5.0  # an agent that is gone again this soon has not joined
-_POLL_INTERVAL = 2.0  # at the head until then, and at the store once it is lost
-_SHUTDOWN_MARGIN = 5.0  # for the head's word, once a preemption's grace is used up
+_POLL_INTERVAL = 2.0  # for polling the head, and the store once the head is lost
+_SHUTDOWN_MARGIN = 5.0  # to hear from the head after a preemption's grace period
 
 
 def run_follower(context: LauncherContext, join: JoinSettings) -> None:
-    """Raises Over with the job's end, or this node's. Returns if the endpoint becomes its own."""
+    """Raises LaunchOver when the job or this node ends. Returns if this node is to be the head."""
     context.listen()
     log = context.open_log()
     own = context.plan(run_id="", generation=0, first_attempt=0)
@@ -62,8 +62,8 @@ class _Follower:
     ) -> None:
         self._context, self._join_settings = context, join
         self._own, self._children = own, children
-        self._generation: int | None = None  # of the head that it was last with
-        self._is_released = False  # by a head that has gone with a word
+        self._generation: int | None = None  # of the head that it last joined
+        self._is_released = False  # the head has said that it is stopping
         self._has_checked_store = False
         self._disconnected_since = self._last_store_poll = time.monotonic()
 
@@ -78,7 +78,7 @@ class _Follower:
                 problem = str(error)
                 self._check_stored_experiment()
                 if may_become_head and self._generation is None:
-                    if rendezvous.owns_endpoint(join):  # its name was that of the head before it
+                    if rendezvous.owns_endpoint(join):  # the endpoint's name has moved here
                         return
                     problem += " (if this node is to be the head, give it nodes.rank=0)"
             except StorageError as error:
@@ -93,7 +93,7 @@ class _Follower:
                 )
 
     def _check_stored_experiment(self) -> None:
-        """A head that finds another experiment in the store never opens its port to say so."""
+        """Check here too, because a head that finds another experiment never opens its port."""
         request, is_new = self._context.request, self._generation is None
         if (
             is_new
@@ -105,7 +105,7 @@ class _Follower:
             resume.refuse_another_experiment(request)
 
     def _join(self, head: network.Endpoint, address: str) -> str | None:
-        """Returns why that received to nothing, or None once the node's agent has come and gone."""
+        """Return why joining failed, or None after the node's agent has started and ended."""
         node_dir, children = self._own.node_dir, self._children
         variables = embedded.environment(
             Path(node_dir), rendezvous.cluster_token(create=False), alone=False
@@ -191,7 +191,9 @@ class _Follower:
         context = self._context
         if self._join_settings.rejoin and ended.exit_code == PREEMPTED and not context.stopping:
             self._is_released = True
-            context.display.show(Notice("the job has stopped, and this node waits for it to go on"))
+            context.display.show(
+                Notice("the job has stopped, and this node waits for it to resume")
+            )
         elif context.stopping == signal.SIGINT and ended.state == "preempted":
             raise LaunchOver(ending("interrupted", ended.reason))
         else:
@@ -204,7 +206,7 @@ class _Follower:
             raise LaunchOver(ending("failed", self._children.death_message("the fork server")))
 
     def _plan_for(self, job_spec: JobSpec, address: str) -> LaunchPlan:
-        """What must be the same on all nodes is the head's."""
+        """Take from the head every setting that must be the same on all nodes."""
         request, own, theirs = self._context.request, self._own, job_spec.run
         _require_same("job", differences(job_spec.fixed, request.fixed, {}), "")
         if self._join_settings.strict:
@@ -228,8 +230,8 @@ class _Follower:
             unshared=unshared,
         )
         name = f"{socket.gethostname()} {self._join_settings.rank}"
-        member = NodeIdentity(name, self._join_settings.rank, is_head=False, unshared=unshared)
-        return replace(own, run=run, nodes=job_spec.nodes, member=member, address=address)
+        identity = NodeIdentity(name, self._join_settings.rank, is_head=False, unshared=unshared)
+        return replace(own, run=run, nodes=job_spec.nodes, identity=identity, address=address)
 
     def _end_if_job_ended(self) -> None:
         if time.monotonic() - self._last_store_poll < _POLL_INTERVAL:
@@ -238,7 +240,7 @@ class _Follower:
         with contextlib.suppress(CheckpointError, msgspec.DecodeError):
             if word := fencing.read_end_record(open_folder(self._own.run.checkpoint.url)):
                 left = msgspec.json.decode(word, type=HeadEndRecord)
-                # A node that received too late knows no generation.
+                # A node that came too late to join knows no generation.
                 if left.generation == self._generation or left.time > self._own.run.launched:
                     raise LaunchOver(left.ended)
 

@@ -1,4 +1,4 @@
-"""Requests from `elaunch stacks`. Only the run's user can enter the socket's folder."""
+"""The head's launcher. It takes over the run, starts the supervisor, and records its entries."""
 
 import contextlib
 import os
@@ -38,18 +38,16 @@ from elaunch.system.redaction import redact
 
 _FromSupervisor: TypeAlias = Entry | Stacks | Output | JoinRefused
 
-_CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFTER_SIGNAL = (
-    10.0,
-    2.0,
-)  # for the last lines to go out; a signal leaves less
+# How long to wait for the journal's last lines to be mirrored.
+_CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFTER_SIGNAL = 10.0, 2.0
 
 
 def run_head(context: LauncherContext, lock: HeadLock | None) -> Ended:
-    """`lock` is where other nodes may join. The end has been shown by the time this returns."""
+    """Run the launch and show its end. `lock` is None unless other nodes may join."""
     request = context.request
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, resume.lock_run_dir(request.run.dir))
-        # Before the takeover, so that a busy port changes nothing.
+        # Bind before the takeover, so that a busy port changes nothing.
         monitoring = Monitoring(request.monitor, request.run.dir, request.timeouts.collective)
         stack.callback(monitoring.close)
         takeover = _take_over_when_possible(context)
@@ -60,7 +58,7 @@ def run_head(context: LauncherContext, lock: HeadLock | None) -> Ended:
 
 
 def _take_over_when_possible(context: LauncherContext) -> resume.Takeover:
-    """A scheduler may start a job again during an outage, and would take a refusal for final."""
+    """Wait out a store outage, because a scheduler would treat a refusal as final."""
     since = None
     while True:
         try:
@@ -132,19 +130,19 @@ class _Head:
             facts = (request.target, request.variables, folder, takeover.claim)
             external_cluster = request.cluster, StandaloneConfig(elaunch.__version__, *facts)
             return SupervisorConfig(
-                replace(plan, member=NodeIdentity()),
+                replace(plan, identity=NodeIdentity()),
                 request.needs_store,
                 external_cluster=external_cluster,
             )
         if lock is None:
             return SupervisorConfig(plan)
         assert request.join
-        member = NodeIdentity(f"{socket.gethostname()} 0", request.join.rank)
+        identity = NodeIdentity(f"{socket.gethostname()} 0", request.join.rank)
         # The other nodes have URLs of their own, and this one may hold a password.
         shown = replace(plan.checkpoint, url=redact(plan.checkpoint.url), start_from=None)
         run = replace(plan.run, checkpoint=shown)
         job_spec = JobSpec(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
-        plan = replace(plan, member=member, address=lock.address)
+        plan = replace(plan, identity=identity, address=lock.address)
         return SupervisorConfig(plan, request.needs_store, hosting=(lock.port, job_spec))
 
     def _ray_environment(self, plan: LaunchPlan) -> dict[str, str]:
@@ -178,7 +176,7 @@ class _Head:
         self,
         children: ChildProcesses,
         supervisor: Channel[_FromSupervisor],
-        control: _ControlServer,
+        control: "_ControlServer",
     ) -> NoReturn:
         context = self._context
         while True:
@@ -187,18 +185,18 @@ class _Head:
             ready, signals = context.wait(sources)
             for wanted in control.requests(ready):
                 supervisor.send(wanted)
-            # Output comes first, so that a rank's last words stand before the news of its end.
+            # Relay output first, so that a rank's last lines appear before the report of its exit.
             self._relay(children.read_agents(ready))
             for message in supervisor.available():
                 self._handle(message, control)
             if supervisor.closed:
-                # Where nodes are replaced by a scheduler, a new head is the cure.
+                # A scheduler that replaces nodes can fix this by starting a new head.
                 code = PREEMPTED if self._lock and self._has_attempt else GAVE_UP
                 raise LaunchOver(
                     Ended("failed", code, children.death_message("the supervisor or its Ray"))
                 )
             for number in signals:
-                # Nodes that have joined are told, if the supervisor is there to tell them.
+                # If nodes have joined, let the supervisor tell them about the stop.
                 if not (self._has_attempt or (self._lock and children.agents_seen)):
                     raise context.stopped_at_once(number)
                 if notice := context.begin_stop(number):
@@ -209,7 +207,7 @@ class _Head:
             if not children.restart_fork_server_if_killed():
                 raise LaunchOver(ending("failed", children.death_message("the fork server")))
 
-    def _handle(self, message: _FromSupervisor, control: _ControlServer) -> None:
+    def _handle(self, message: _FromSupervisor, control: "_ControlServer") -> None:
         match message:
             case Ended():
                 raise LaunchOver(message)
@@ -230,16 +228,16 @@ class _Head:
                 self._display.relay(message)
 
     def _store_end_record(self, plan: LaunchPlan, ended: Ended) -> None:
-        """A node that is cut off would otherwise wait for a head that will not come."""
+        """Record the end in the store, so that a node that is cut off stops waiting for a head."""
         shown = replace(ended, reason=redact(encodable(ended.reason)))
         with contextlib.suppress(CheckpointError):
             root = open_folder(plan.checkpoint.url)
-            word = HeadEndRecord(plan.run.generation, time.time(), shown)
-            fencing.write_end_record(root, plan.run.generation, msgspec.json.encode(word))
+            record = HeadEndRecord(plan.run.generation, time.time(), shown)
+            fencing.write_end_record(root, plan.run.generation, msgspec.json.encode(record))
 
     def _write_stacks(self, attempt: int, text: str) -> None:
         path = self._request.run.dir / entries.stacks_file(attempt)
-        with contextlib.suppress(OSError):  # the incident itself holds the most telling ones
+        with contextlib.suppress(OSError):  # the incident has the main stacks
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(redact(encodable(text)) + "\n", "utf-8")
 
@@ -259,6 +257,8 @@ class _Head:
 
 
 class _ControlServer:
+    """Takes requests from `elaunch stacks`. Only the run's user can enter the socket's folder."""
+
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._new: list[Channel[StacksRequested]] = []

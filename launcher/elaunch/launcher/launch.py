@@ -1,4 +1,4 @@
-"""One launch: as the only node, as the head of several, or as one that joins a head."""
+"""Runs one launch: as the only node, as the head of several, or as a follower."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ def launch(request: Request, display: Display) -> LaunchOutcome:
 
 
 def _make_log_dir(folder: str) -> None:
-    """Output that is redirected there would otherwise vanish without a word."""
+    """Fail early, because output that is redirected there would otherwise be lost silently."""
     try:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

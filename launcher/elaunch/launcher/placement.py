@@ -1,4 +1,4 @@
-"""From the settings to where the job runs: here alone, on nodes that meet, or on a Ray cluster."""
+"""Works out where the job runs: on this node alone, on nodes that join, or on a Ray cluster."""
 
 import contextlib
 import fnmatch
@@ -24,7 +24,7 @@ _STATIC_ENDPOINT = f"{LOOPBACK}:29500"  # as in torchrun
 class JoinSettings:
     endpoint: network.Endpoint
     rank: int | None
-    address: str | None  # this node's, by number, if the user has named it
+    address: str | None  # this node's IP address, if the user has given it
     strict: bool
     rejoin: bool
     shares_console: bool  # srun puts all nodes' output into one file
@@ -83,7 +83,7 @@ def cluster_of(given: Settings, workers: int, run_dir: Path, url: str) -> Extern
 
 
 def target_on(cluster: ExternalCluster, target: list[str]) -> list[str]:
-    """A script that is sent along is run from the folder that it arrives in."""
+    """Make the path of a script that is sent to the nodes relative to the folder it is in."""
     place = 1 if target[0] == PROGRAM else 0
     script = os.path.abspath(target[place])
     if cluster.code and os.path.isfile(script) and (not place or "/" in target[place]):
@@ -108,7 +108,7 @@ def _own_address(named: str) -> str:
         if network.is_own(address := network.resolve(named)):
             return address
     raise UsageError(
-        f"nodes.address={named} (--local-addr) is no address of this host; leave it out to use "
+        f"nodes.address={named} (--local-addr) is not an address of this host; leave it out to use "
         "that of the route to the head"
     )
 

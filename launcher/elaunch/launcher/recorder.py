@@ -1,4 +1,4 @@
-"""Writing one launch's journal, and its copy at checkpoint.url. Neither can end the run."""
+"""Writes one launch's journal and its mirror. A failure of either does not end the run."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,7 @@ class JournalRecorder:
                 self._journal.append(line)
         except OSError as error:
             if not self._failed:
-                self._warn(f"the journal cannot be written: {error.strerror}; training goes on")
+                self._warn(f"the journal cannot be written: {error.strerror}; training continues")
             self._failed = True
         run_dir, url = self._request.run.dir, self._request.checkpoint.url
         if isinstance(line.entry, entries.Launched) and mirror_writer.is_needed(run_dir, url):
@@ -43,14 +43,15 @@ class JournalRecorder:
 
 
 class MetricThinner:
-    """Leaves out more and more of the metrics as a launch ages, but never a change of their shape.
+    """Keeps fewer metrics as a launch ages, but always keeps a new set of names or of NaNs.
 
     So a rare metric is kept whenever it comes, and so is the first NaN.
     """
 
     def __init__(self) -> None:
         self._began: float | None = None
-        self._kept: dict[tuple[int, frozenset[tuple[str, bool]]], float] = {}  # when, by shape
+        # The time when each set was last kept.
+        self._kept: dict[tuple[int, frozenset[tuple[str, bool]]], float] = {}
 
     def keeps(self, line: JournalRecord) -> bool:
         self._began = self._began or line.time

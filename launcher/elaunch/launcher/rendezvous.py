@@ -1,4 +1,7 @@
-"""The secret that the nodes of a job share: ELAUNCH_TOKEN, or else a private file at home."""
+"""Decides which node is the head, and finds the token that a job's nodes share.
+
+The token comes from ELAUNCH_TOKEN, or else from a private file in the home folder.
+"""
 
 import contextlib
 import hashlib
@@ -28,7 +31,7 @@ class HeadLock:
 def claim_head(
     context: LauncherContext, join: JoinSettings, stack: contextlib.ExitStack
 ) -> HeadLock | None:
-    """None if this node is to join another. Nothing of a running job is touched."""
+    """Return None if this node is a follower. This never disturbs a running job."""
     if join.rank:
         return None
     (host, port), address = join.endpoint, join.address
@@ -39,7 +42,7 @@ def claim_head(
                 return None
             _require_no_other_head(join)
         address = address or _address_behind(host, found)
-    # A name in the network's own namespace settles it between launchers that start together.
+    # An abstract socket name decides between launchers that start together on one host.
     lock = stack.enter_context(socket.socket(socket.AF_UNIX))
     try:
         lock.bind(f"\0elaunch-head-{port}")
@@ -47,7 +50,7 @@ def claim_head(
         if join.rank is None:
             return None
         raise UsageError(
-            f"port {port} is taken by another head of elaunch's. To join it, give this node "
+            f"port {port} is taken by another elaunch head. To join it, give this node "
             "another --node-rank (nodes.rank); for another job, choose another port"
         ) from None
     try:
@@ -68,7 +71,7 @@ def owns_endpoint(join: JoinSettings) -> bool:
 
 
 def _require_no_other_head(join: JoinSettings) -> None:
-    """A second one would take checkpoint.url from the first."""
+    """A second head would take over checkpoint.url from the first."""
     with contextlib.suppress(network.HostUnreachable):
         network.reach(join.endpoint)
         raise UsageError(
@@ -88,14 +91,14 @@ def _resolved(context: LauncherContext, host: str) -> str:
 
 
 def _address_behind(host: str, found: str) -> str:
-    """Ours, as the other nodes can reach it. To us, `host` is `found`."""
+    """Return our address as other nodes reach it. Here, `host` resolves to `found`."""
     if found in ("0.0.0.0", "::"):
         return network.outward_address() or LOOPBACK
     if not network.is_loopback(found):
-        # It may be a balancer's, or that of the head that this one replaces.
+        # The address may be a load balancer's, or belong to the head that this one replaces.
         own = found if network.is_own(found) else network.route_to(found)
         return own or network.outward_address() or LOOPBACK
-    # Many a host has its own name on loopback, which is not what the others get for it.
+    # Many hosts resolve their own name to loopback, which other nodes cannot use.
     return LOOPBACK if host in (found, "localhost") else network.outward_address() or LOOPBACK
 
 
@@ -104,7 +107,7 @@ _MAX_TOKEN_BYTES = 4096
 
 
 def cluster_token(create: bool) -> str:
-    """In a form that Ray takes, whatever characters the user chose."""
+    """Return the token in a form that Ray accepts, whatever characters the user chose."""
     secret = os.environ.get(TOKEN_VARIABLE, "").strip() or _read_token_file(create)
     return hashlib.sha256(os.fsencode(secret)).hexdigest()
 
@@ -131,7 +134,7 @@ def _read_token_file(create: bool) -> str:
 
 
 def _create_token_file(path: Path) -> None:
-    """Whole or not at all, since other nodes may share this home."""
+    """Create the file atomically, because other nodes may share this home folder."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(secrets.token_hex(32), file=draft, flush=True)

@@ -1,4 +1,4 @@
-"""A replay: one step again, in a folder of its own. It only reads the run's checkpoints."""
+"""Builds a `Request`, the checked description of a launch, from the composed settings."""
 
 import dataclasses
 import json
@@ -68,12 +68,12 @@ class Request:
     notices: list[str]
     hardware: plan.Hardware
     fixed: dict[str, str]  # what must be equal on all nodes, besides the experiment
-    needs_store: bool  # it is known that the ranks will use checkpoint.url
+    needs_store: bool  # whether the ranks are known to use checkpoint.url
     defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
-    """`script` is the script's path and its arguments, or empty. `options` received before it.
+    """`script` is the script's path and its arguments, or empty. `options` came before it.
 
     `runs` says what kind of thing the script is: "script", "module" or "program".
     """
@@ -198,7 +198,7 @@ def _script_name(script: str, runs: str) -> str:
 
 
 def _with_array_task(name: str) -> str:
-    """The tasks of one of Slurm's job arrays are runs of their own."""
+    """Each task of a Slurm job array is a separate run."""
     task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     return f"{name}/{task}" if task.isdecimal() else name
 
@@ -220,7 +220,7 @@ def _notices(given: settings.Settings, target: list[str], runs: str, alone: bool
 
 
 def _experiment(recipe: recipes.Recipe | None, script: list[str], runs: str) -> dict[str, str]:
-    """What must stay the same for a launch to count as the same experiment."""
+    """Return the facts that must stay the same for a launch to count as the same experiment."""
     facts: dict[str, Any] = {}
     if script:
         named = os.path.relpath(script[0]) if runs == "script" else script[0]
@@ -235,18 +235,19 @@ def _experiment(recipe: recipes.Recipe | None, script: list[str], runs: str) -> 
 
 
 def _fact(value: Any) -> str:
-    """Safe to store and show. What that hides still counts, by its hash; a login does not."""
+    """Return the value as text that is safe to show. Masked parts count by hash, except logins."""
     text = without_logins(encodable(json.dumps(value, ensure_ascii=False, default=str)))
     shown = redact(text)[:_LONGEST_FACT]
     return text if shown == text else f"{shown} #{digest(text)}"
 
 
 def _absolute(url: str) -> str:
-    """A script may change its directory."""
+    """Make a local path absolute, because a script may change its directory."""
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
 
 
 def replay_of(request: Request) -> Request:
+    """Run one step again in a separate folder. The replay only reads the run's checkpoints."""
     step, settings = request.run.replay, request.checkpoint
     assert step is not None
     try:

@@ -1,4 +1,4 @@
-"""Finding tcmalloc or jemalloc, to preload it into the ranks."""
+"""Fits a launch to the node: its number of workers, their devices, and their memory allocator."""
 
 import ctypes.util
 import os
@@ -54,7 +54,7 @@ def _workers_on_cluster(given: Settings, wanted: str | None) -> int:
 
 
 def own_devices(given: Settings, hardware: plan.Hardware, workers: int) -> tuple[str, ...]:
-    """Of each local rank, if it is to see no other."""
+    """Return each local rank's device, if ranks are to see only their own."""
     if not given.workers.virtual_local_rank:
         return ()
     selection = accelerators.named(hardware.accelerator).selection(hardware.variables)
@@ -90,7 +90,7 @@ def fit_nodes(
     advice = f"{whole}; launch on each with --nnodes={hosts}, or set {accelerator.hide}"
     if nodes.allowed != (1,):
         raise UsageError(advice)
-    return nodes, [*notices, advice]  # one node's script may well have no use for the TPU
+    return nodes, [*notices, advice]  # a script on one node may not use the TPU
 
 
 # name: (its libraries, the best first; Debian's package; conda-forge's)
@@ -104,7 +104,7 @@ def allocator_variables(allocator: str) -> dict[str, str]:
     if allocator == "system":
         return {}
     library = _find_allocator(allocator)
-    # The loader only warns of a library that it cannot use, and would go on without it.
+    # The dynamic loader only warns about a library that it cannot use, so test it here.
     trial = subprocess.run(
         [sys.executable, "-I", "-S", "-c", ""],
         env=os.environ | {"LD_PRELOAD": library},

@@ -1,4 +1,4 @@
-"""Taking over a run folder and a checkpoint URL: the same experiment resumes, another does not."""
+"""Takes over a run folder and a checkpoint URL. Only the same experiment resumes."""
 
 import contextlib
 import os
@@ -31,11 +31,11 @@ class Takeover:
 
 
 class StoreUnavailable(UsageError):
-    """The URL is not taken for a slip of the pen, so it may work again."""
+    """This run has used the URL before, so treat the error as an outage and retry."""
 
 
 def lock_run_dir(run_dir: Path) -> int:
-    """The descriptor that holds the lock."""
+    """Return the descriptor that holds the lock."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         lock = run_folder.lock(run_dir)
@@ -57,7 +57,7 @@ def unwritable(run_dir: Path, error: OSError) -> UsageError:
 
 
 def take_over(request: Request) -> Takeover:
-    """Refuses before it changes anything. The caller holds the lock."""
+    """Any refusal comes before any change. The caller holds the run folder's lock."""
     try:
         return _take_over(request, open_folder(request.checkpoint.url))
     except CheckpointError as error:
@@ -79,7 +79,7 @@ def _trusts_url(request: Request) -> bool:
 
 
 def refuse_another_experiment(request: Request) -> None:
-    """As `take_over` would, for a node that only reads the store."""
+    """Make the same check as `take_over`, for a node that only reads the store."""
     with contextlib.suppress(CheckpointError):
         if request.run.resume == "auto":
             _resumed_run(request, open_folder(request.checkpoint.url), [])
@@ -124,7 +124,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
 def _adopt_mirror(
     request: Request, root: Folder, run_id: str | None, notices: list[str]
 ) -> str | None:
-    """A new pod's run folder is empty, and the run's past is in the store. Returns its id."""
+    """Fill a new pod's empty run folder from the mirror, and return the run's id."""
     try:
         newest = None if run_id else mirror_writer.unfinished_launch(root)
         if newest and not _changes(newest.experiment, request):
@@ -201,7 +201,7 @@ def _set_aside(run_dir: Path, root: Folder, generation: int) -> list[str]:
         while (destination := run_dir / step_folders.SET_ASIDE / str(number)).exists():
             number += 1
         destination.mkdir(parents=True)
-        # Only what elaunch wrote: the user's own files may share the folder.
+        # Move only what elaunch wrote, because the user's files may share the folder.
         attempts = [str(run_folder.logs_of(Path(), each)) for each in logs.attempts(run_dir)]
         for name in (*attempts, run_folder.CONFIG, entries.INCIDENTS, jsonl.FOLDER):
             if (run_dir / name).exists():

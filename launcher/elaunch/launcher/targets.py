@@ -1,4 +1,4 @@
-"""What each rank runs: a script, `-m` and a module, or `--` and a program; then the arguments."""
+"""Builds the target that each rank runs: a script, a module or a program, with its arguments."""
 
 import os
 import shlex
@@ -57,7 +57,7 @@ def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> li
 
 
 def run_alone(target: list[str]) -> NoReturn:
-    """Become the only rank, with no run around it: enough for a script to print its help."""
+    """Exec the target as a single rank without a run, so that a script can print its help."""
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -67,7 +67,7 @@ def run_alone(target: list[str]) -> NoReturn:
 
 
 def _as_path(name: str) -> str:
-    """So that it is not last_poll for on PATH."""
+    """Make the name a path, so that it is not looked up on PATH."""
     return name if "/" in name else f"./{name}"
 
 

@@ -1,4 +1,4 @@
-"""Passing a launch's journal records to the HTTP server, TensorBoard and the webhook."""
+"""Passes a launch's journal records to the HTTP server, TensorBoard and the webhook."""
 
 import collections
 import json

@@ -1,4 +1,4 @@
-"""The metrics as TensorBoard's scalars. What a rollback undid is purged."""
+"""Writes the metrics as TensorBoard scalars, and purges the points that a rollback undid."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from elaunch.system.background_queue import BackgroundQueue
 TAGS_FILE = "tags.jsonl"  # a purge must name the tags of earlier launches too
 MOST_TAGS, MOST_WAITING = 1000, 3000
 
-# Both readers take a folder's files in the order of their names, so those hold no clock's time.
+# Both readers sort a folder's files by name, so the names must not depend on a clock.
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{10})\.elaunch", re.ASCII)
 
 
@@ -28,7 +28,7 @@ class _Points(NamedTuple):
 
 class _Purge(NamedTuple):
     time: float
-    step: int  # the first that is forgotten
+    step: int  # the first step to purge
 
 
 class TensorBoardWriter:
@@ -39,9 +39,9 @@ class TensorBoardWriter:
             "tensorboard",
             self._write,
             MOST_WAITING,
-            lambda: self._complain("the disk is too far behind"),
+            lambda: self._warn_of("the disk is too far behind"),
         )
-        self._attempt: int | None = None  # the last one whose start has been purged for
+        self._attempt: int | None = None  # the last attempt whose start was purged
 
     def observe(self, line: JournalRecord) -> None:
         match entry := line.entry:
@@ -58,15 +58,15 @@ class TensorBoardWriter:
         if self._queue.close(patience):
             self._writer.close()
         else:
-            self._complain("the disk does not answer")
+            self._warn_of("the disk does not answer")
 
     def _write(self, item: _Points | _Purge) -> None:
         try:
             self._writer.write(item)
         except OSError as error:
-            self._complain(str(error.strerror).lower())
+            self._warn_of(str(error.strerror).lower())
 
-    def _complain(self, reason: str) -> None:
+    def _warn_of(self, reason: str) -> None:
         self._warn(f"TensorBoard's scalars in {self._folder} have gaps: {reason}")
 
 
@@ -76,10 +76,10 @@ class _Writer:
         self._path: Path | None = None
         self._file: BinaryIO | None = None
         self._tags: set[str] = set()
-        self._purge_from: int | None = None  # until that has been written
+        self._purge_from: int | None = None  # a purge that is not yet written
 
     def write(self, item: _Points | _Purge) -> None:
-        """Raises OSError. The item's points are then lost, and a purge is made up for later."""
+        """Raises OSError. The item's points are then lost, but a purge is retried later."""
         if isinstance(item, _Purge):
             owed = self._purge_from
             self._purge_from = item.step if owed is None else min(owed, item.step)
@@ -115,7 +115,7 @@ class _Writer:
             file.write(data)
             file.flush()
         except OSError:
-            self.close()  # no reader gets past a torn record, so the next goes in a new file
+            self.close()  # readers stop at a torn record, so start a new file
             raise
 
     def _admit(self, values: dict[str, float | None]) -> dict[str, float | None]:

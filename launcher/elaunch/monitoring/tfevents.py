@@ -1,7 +1,7 @@
-"""The few records of TensorBoard's event files that scalars need.
+"""Encodes the few records of TensorBoard's event files that scalars need.
 
 They are TFRecords of `Event` messages (tensorboard/compat/proto/event.proto and summary.proto).
-Every library that writes them brings protobuf and more into the launcher.
+Every library that writes them would bring protobuf and more into the launcher.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 _EVENT_VERSION, _EVENT_SUMMARY, _EVENT_SESSION_LOG = 3, 5, 7
 _SUMMARY_VALUE, _VALUE_TAG, _VALUE_TENSOR = 1, 1, 8
-# These hold a field's number and its wire type.
+# Each constant combines a protobuf field number and its wire type.
 _WALL_TIME, _STEP, _SIMPLE_VALUE, _STATUS_IS_START = b"\x09", b"\x10", b"\x15", b"\x08\x01"
 
 

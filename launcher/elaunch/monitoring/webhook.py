@@ -1,4 +1,4 @@
-"""Posting to a webhook. Its URL is a secret, so no warning holds any part of it."""
+"""Posts incidents to a webhook. Its URL is a secret, so no warning contains any part of it."""
 
 import base64
 import http.client
@@ -22,14 +22,14 @@ from elaunch.system.background_queue import BackgroundQueue
 VERSION = 1
 
 _LONGEST_NAME, _LONGEST_QUOTE = 200, 2000
-# Slack reads <...> as a link or a mention even in code, and other receivers read @name so.
+# Slack treats <...> as a link or mention even in code, and other receivers do so with @name.
 _INERT = str.maketrans(
     {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'", "@": "@\N{ZERO WIDTH SPACE}"}
 )
 
 
 def message_of(line: JournalRecord, status: Status) -> dict[str, Any] | None:
-    """`status` has taken the line in. None if the line is no news for a webhook."""
+    """Return the message for a record that `status` has applied, or None if it needs none."""
     facts: dict[str, Any]
     match entry := line.entry:
         case entries.Incident():
@@ -66,7 +66,7 @@ def message_of(line: JournalRecord, status: Status) -> dict[str, Any] | None:
 
 
 def _text(name: str, headline: str, quoted: list[str]) -> str:
-    """Users' text stands as code, where no markup applies."""
+    """Format users' text as code, so that no markup in it applies."""
     text = f"elaunch: `{_inert(' '.join(name.split()), _LONGEST_NAME)}` {headline}"
     quote = _inert("\n".join(filter(None, quoted)), _LONGEST_QUOTE)
     return f"{text}\n```\n{quote}\n```" if quote else text
@@ -88,7 +88,7 @@ class _DeliveryError(NamedTuple):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, and so report success for a message that never came."""
+    """urllib would follow a redirect with a GET, and report success for a lost message."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
@@ -102,7 +102,7 @@ class Webhook:
         self._warn = warn
         self._closing = threading.Event()
         self._queue = BackgroundQueue[bytes](
-            "webhook", self._deliver, MOST_WAITING, lambda: self._complain("it is too far behind")
+            "webhook", self._deliver, MOST_WAITING, lambda: self._warn_of("it is too far behind")
         )
 
     def send(self, message: dict[str, Any]) -> None:
@@ -115,7 +115,7 @@ class Webhook:
     def close(self, patience: float) -> None:
         self._closing.set()
         if not self._queue.close(patience):
-            self._complain("it does not answer")
+            self._warn_of("it does not answer")
 
     def _deliver(self, body: bytes) -> None:
         failure = self._post(body)
@@ -124,7 +124,7 @@ class Webhook:
                 self._closing.wait(pause)
                 failure = self._post(body)
         if failure:
-            self._complain(failure.reason)
+            self._warn_of(failure.reason)
 
     def _post(self, body: bytes) -> _DeliveryError | None:
         try:
@@ -141,12 +141,12 @@ class Webhook:
             return _DeliveryError(_describe(error))
         return None
 
-    def _complain(self, reason: str) -> None:
+    def _warn_of(self, reason: str) -> None:
         self._warn(f"the webhook has missed a message: {reason}. Check monitor.webhook")
 
 
 def _without_login(url: str) -> tuple[str, dict[str, str]]:
-    """And the header that stands for the login, which urllib would take for part of the host."""
+    """Move the URL's login into a header, because urllib would read it as part of the host."""
     parts = urllib.parse.urlsplit(url)
     if parts.username is None:
         return url, {}
@@ -156,7 +156,7 @@ def _without_login(url: str) -> tuple[str, dict[str, str]]:
 
 
 def _describe(error: object) -> str:
-    """Not in the error's own words, if those might quote the URL."""
+    """Describe the error without its own text, if that might quote the URL."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return "its certificate is not trusted"
     if isinstance(error, ssl.SSLError):

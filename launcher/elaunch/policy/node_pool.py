@@ -55,7 +55,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.ready.member.name or self.ready.host
+        return self.ready.identity.name or self.ready.host
 
     @property
     def is_usable(self) -> bool:
@@ -85,7 +85,7 @@ class DeviceUse:
         return min(needed, self._max_devices)
 
     def on_node_ready(self, ready: events.NodeReady) -> None:
-        self._max_devices = max(self._max_devices, ready.member.devices)
+        self._max_devices = max(self._max_devices, ready.identity.devices)
 
     def on_accelerator_started(self, attempt: Attempt, rank: int, framework: str) -> None:
         if self._attempt != attempt.number:
@@ -169,7 +169,7 @@ class NodePool:
             node, of_device = self.nodes.get(number), diagnosis.kind == "device"
             if node is None or node.problem:
                 continue
-            if self._clustered or (of_device and node.ready.member.devices):
+            if self._clustered or (of_device and node.ready.identity.devices):
                 node.problem, node.suspected_at, node.start_runtime = _UNCHECKED, now, of_device
                 self.healthy -= 1
                 self.awaited.add(number)
@@ -231,8 +231,12 @@ class NodePool:
         before = latest.hosts if latest else {}
 
         def order(number: int) -> tuple[bool, float, int]:
-            member = self.nodes[number].ready.member
-            return not member.is_head, math.inf if member.rank is None else member.rank, number
+            identity = self.nodes[number].ready.identity
+            return (
+                not identity.is_head,
+                math.inf if identity.rank is None else identity.rank,
+                number,
+            )
 
         usable = [number for number, node in self.nodes.items() if node.is_usable]
         unreliable = {number for number in usable if self._why_avoided(self.nodes[number], now)}

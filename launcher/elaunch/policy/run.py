@@ -245,7 +245,7 @@ class Policy:
         if self.state is RunState.CLOSING:
             return
         for node in self._pool.given_up(now):
-            if not node.ready.member.is_head:
+            if not node.ready.identity.is_head:
                 if not self._saves.uploads.pending:  # The node may hold a part of that upload.
                     self._dismiss(node.ready.node, endings.unhealthy(node, has_run=True), now)
             elif not self._has_attempt and self._pool.choose(self._latest, now) is None:
@@ -255,7 +255,7 @@ class Policy:
     def _refuse_if_unshared(self, number: int, now: float) -> None:
         """Refuses a node that has a checkpoint.url of its own, if the script stores there."""
         node, latest = self._pool.nodes[number], self._latest
-        if not (why := node.ready.member.unshared) or (latest and number in latest.hosts):
+        if not (why := node.ready.identity.unshared) or (latest and number in latest.hosts):
             return
         uses_store = self._restarts.budget.resumes_itself and latest and latest.shares_store
         if not (self._settings.needs_store or uses_store):
@@ -269,7 +269,7 @@ class Policy:
 
     def _drain(self, draining: events.NodeDraining, now: float) -> None:
         number, node, latest = draining.node, self._pool.nodes.get(draining.node), self._latest
-        if node and node.ready.member.is_head:
+        if node and node.ready.identity.is_head:
             self._request_stop(draining.signal, now)
         elif self.state in (RunState.STOPPING, RunState.CLOSING) or (node and node.leaves_by):
             return
@@ -349,7 +349,7 @@ class Policy:
             settings.workers.per_node,
             started=now,
             is_first=not self._attempts,
-            shares_store=not any(ready.member.unshared for ready in nodes),
+            shares_store=not any(ready.identity.unshared for ready in nodes),
         )
         self._controller = AttemptController(
             attempt, settings, self._restarts, self._saves, self._out

@@ -253,7 +253,7 @@ class NodeReady(Message, frozen=True):
     host: str
     address: str
     ports: tuple[int, int]  # for torch's store and for JAX's coordinator
-    member: NodeIdentity = NodeIdentity()
+    identity: NodeIdentity = NodeIdentity()
 
 
 class HealthReport(Message, frozen=True):

@@ -204,7 +204,7 @@ class LaunchPlan(Struct, frozen=True):
     first_attempt: int
     node_dir: str  # private to this launcher: its sockets, and Ray's files
     nodes: NodeConfig = NodeConfig()
-    member: NodeIdentity | None = None  # None: the run has this one node and no other
+    identity: NodeIdentity | None = None  # None: the run has this one node and no other
     address: str = LOOPBACK  # at which the others reach it
     hardware: Hardware = Hardware()
 
@@ -235,7 +235,7 @@ class LaunchPlan(Struct, frozen=True):
 
     @property
     def peers_socket(self) -> str | None:
-        return f"{self.node_dir}/peers" if self.member and self.snapshot_server_socket else None
+        return f"{self.node_dir}/peers" if self.identity and self.snapshot_server_socket else None
 
     @property
     def control_socket(self) -> str:

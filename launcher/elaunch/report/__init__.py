@@ -1,1 +1,1 @@
-"""What a run's journal says. Nothing here writes to a run."""
+"""Presents a run's journal and logs to people. Nothing here writes to a run."""

@@ -1,4 +1,4 @@
-"""An incident in words: the short form for the console, and the screenful for `elaunch why`."""
+"""Formats an incident: briefly for the console, and in one screen for `elaunch why`."""
 
 import textwrap
 from pathlib import Path
@@ -17,7 +17,7 @@ def short_form(incident: Incident, run_dir: Path, mark: str = "✗") -> str:
 
 
 def screen(incident: Incident, run_dir: Path | None, mark: str = "✗") -> str:
-    """`run_dir` is None if the journal is all that is left of it."""
+    """`run_dir` is None if only the mirror of the journal is available."""
     summary = incident_line(incident).splitlines()
     head = _under(
         f"{mark} {shorten(summary[0], 2 * _LONGEST_LINE)}",
@@ -25,7 +25,7 @@ def screen(incident: Incident, run_dir: Path | None, mark: str = "✗") -> str:
     )
     known = f" ({', '.join(incident.causes)})" if incident.causes else ""
     culprits = format_ranks(incident.ranks) if incident.ranks else "not known"
-    # Journals of before there were excerpts have only the whole evidence.
+    # Older journals have no excerpt, only the whole evidence.
     excerpt = incident.excerpt or incident.evidence.splitlines()[-_MOST_EXCERPT:] * (
         not incident.details
     )

@@ -1,4 +1,4 @@
-"""Reading the ranks' logs, while they grow and are rotated."""
+"""Reads the ranks' logs while they grow and are rotated."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class Tail:
         self._unfinished = b""
 
     def new_lines(self) -> Iterator[str]:
-        """The whole lines since the call before, safe for a terminal."""
+        """Yield the complete lines since the last call, made safe for a terminal."""
         for block in self._new_blocks():
             *lines, self._unfinished = (self._unfinished + block).split(b"\n")
             if len(self._unfinished) > _BLOCK_BYTES:
@@ -39,7 +39,7 @@ class Tail:
             yield from map(_shown, lines)
 
     def last_words(self) -> Iterator[str]:
-        """A line that will get no end."""
+        """Return the last line of a finished log, if it has no line end."""
         line, self._unfinished = self._unfinished, b""
         if line:
             yield _shown(line)
@@ -47,7 +47,7 @@ class Tail:
     def _new_blocks(self) -> Iterator[bytes]:
         with contextlib.ExitStack() as stack:
             files = {}
-            # The newer first: a rotation in between then yields one file twice, and skips none.
+            # Open the newer file first. A rotation in between then repeats a file, and skips none.
             for path in (self._path, Path(f"{self._path}.1")):
                 with contextlib.suppress(FileNotFoundError):
                     file = stack.enter_context(path.open("rb"))

@@ -1,4 +1,4 @@
-"""Finding a run from what the user typed: its folder, or its checkpoint.url."""
+"""Finds a run from what the user typed: its folder, or its checkpoint.url."""
 
 import contextlib
 import os
@@ -44,7 +44,7 @@ class Source:
         return status.read(self.folder, alive, self._history)
 
     def _copy(self, store: Folder) -> bool:
-        """Whether the newest launcher is alive."""
+        """Update the copy of the mirror, and return whether the newest launcher is alive."""
         mirror, alive = Mirror(store), False
         if not mirror.generations:
             raise UsageError(_no_run(self.place, store))
@@ -57,7 +57,7 @@ class Source:
 
 @contextlib.contextmanager
 def opened(place: str, history: bool = False) -> Iterator[Source]:
-    """`history` is whether the curves will be read. Raises UsageError if there is no run."""
+    """Set `history` to also fetch the charts' data. Raises UsageError if there is no run."""
     try:
         store = open_folder(place)
         run_dir = _run_dir(place, store)

@@ -98,8 +98,8 @@ def _supervise(
                 event = inbox.get(timeout=_TICK - (now - ticked))
         now, last = now + min(time.monotonic() - last, _LONGEST_WAIT), time.monotonic()
         ticked = now if isinstance(event, Tick) else ticked
-        if isinstance(event, events.NodeReady) and event.member.ray_node:
-            placer.set_ray_node(event.node, event.member.ray_node)
+        if isinstance(event, events.NodeReady) and event.identity.ray_node:
+            placer.set_ray_node(event.node, event.identity.ray_node)
         if isinstance(event, events.NodeLost) and event.node == placer.head_node:
             _show_ray_errors(launcher, config.plan.node_dir)
         for decision in policy.handle(event, now):
@@ -134,7 +134,7 @@ def _policy_settings(config: SupervisorConfig) -> PolicySettings:
         plan.first_attempt,
         plan.run.replay,
         plan.nodes,
-        clustered=plan.member is not None,
+        clustered=plan.identity is not None,
         needs_store=config.needs_store,
     )
 

@@ -1,5 +1,5 @@
 """A run as one HTML page, with no script and nothing to fetch.
 
-`story` and `history` read the journal, `costs` and `outliers` draw conclusions, and `markup` and
-`chart` know HTML and SVG. Each other module writes one section, and `document` joins them.
+`history` reads the charts' data, `costs` and `outliers` analyze it, and `markup` and `chart` build
+HTML and SVG. Each other module writes one section, and `document` joins them.
 """

@@ -1,4 +1,4 @@
-"""Charts in SVG that fit any width with no script.
+"""Draws SVG charts that fit any width without a script.
 
 Shapes are drawn in a square that is stretched to the chart. Labels and marks are placed by
 percentages outside that square, so they keep their size and form.
@@ -30,7 +30,7 @@ class Axis:
     log: bool = False
 
     def share(self, values: ArrayLike) -> Values:
-        """From 0 to 1. What lies beyond the axis is put at its edge."""
+        """Map values to the range 0 to 1. Values beyond the axis go to its edge."""
         inside = np.clip(np.asarray(values, dtype=float), self.low, self.high)
         if self.log:
             return np.asarray(np.log(inside / self.low) / math.log(self.high / self.low))
@@ -136,7 +136,7 @@ def mark(kind: str, x: str, y: str, outline: str, tip: Content) -> Html:
 
 @dataclass(frozen=True)
 class MinMaxSeries:
-    """Many points as one for each column, with the extremes, so that no spike is lost."""
+    """Reduces many points to one per column, and keeps the extremes so that no spike is lost."""
 
     xs: Values
     lows: Values

@@ -1,4 +1,4 @@
-"""What each incident cost, and which incidents are one problem."""
+"""Works out what each incident cost, and groups incidents that are the same problem."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from elaunch.journal.summaries import AttemptSummary
 from elaunch.protocol.entries import Incident
 from elaunch.report.page.history import History, elapsed
 
-# What tells two crashes, or two hangs, apart.
+# This part of a summary distinguishes two crashes, or two hangs.
 _SYMPTOM = re.compile(r"raised [\w.]+|killed by SIG\w+|stopped by a signal|hung in \S+")
 _REPEATS = 3
 
@@ -31,31 +31,31 @@ class IncidentCost:
 
 @dataclass(frozen=True)
 class Problem:
-    setbacks: list[IncidentCost]
+    costs: list[IncidentCost]
     host: str | None  # if it has far more than its share of them
 
     @property
     def seconds(self) -> float:
-        return sum(setback.seconds for setback in self.setbacks)
+        return sum(cost.seconds for cost in self.costs)
 
     @property
     def latest(self) -> Incident:
-        return self.setbacks[-1].incident
+        return self.costs[-1].incident
 
 
-def setbacks_of(status: Status, history: History) -> list[IncidentCost]:
-    setbacks = {it.number: IncidentCost(it, incident) for it, incident in status.failed_attempts()}
+def incident_costs(status: Status, history: History) -> list[IncidentCost]:
+    costs = {it.number: IncidentCost(it, incident) for it, incident in status.failed_attempts()}
     if goodputs := status.goodput_by_attempt():
-        _share_out(status, goodputs, setbacks)
+        _share_out(status, goodputs, costs)
     else:
-        _count_downtime(status, history, setbacks)
-    return list(setbacks.values())
+        _count_downtime(status, history, costs)
+    return list(costs.values())
 
 
 def _share_out(
-    status: Status, goodputs: dict[int, Goodput], setbacks: dict[int, IncidentCost]
+    status: Status, goodputs: dict[int, Goodput], costs: dict[int, IncidentCost]
 ) -> None:
-    """The way to an attempt's loop is charged to the incidents since the loop before it."""
+    """Charge the time before an attempt's loop to the incidents since the previous loop."""
     waiting: list[IncidentCost] = []
     has_looped = False
     for attempt in status.attempts.values():
@@ -66,46 +66,46 @@ def _share_out(
             if waiting and has_looped:
                 waiting[0].restart += max(0.0, left)
             waiting, has_looped = [], True
-        if setback := setbacks.get(attempt.number):
-            waiting.append(setback)
+        if cost := costs.get(attempt.number):
+            waiting.append(cost)
             if spent:
-                setback.detection, setback.redone = spent.detection, spent.redone
+                cost.detection, cost.redone = spent.detection, spent.redone
             else:
-                setback.restart = status.end_of(attempt) - attempt.started
+                cost.restart = status.end_of(attempt) - attempt.started
 
 
-def _count_downtime(status: Status, history: History, setbacks: dict[int, IncidentCost]) -> None:
+def _count_downtime(status: Status, history: History, costs: dict[int, IncidentCost]) -> None:
     """With no steps to count, only the time until the script ran again is known."""
     attempts = list(status.attempts.values())
     for attempt, following in itertools.pairwise(attempts):
-        if setback := setbacks.get(attempt.number):
+        if cost := costs.get(attempt.number):
             phases = history.phases.get(following.number, [(following.started, "running")])
             running = (time for time, phase in phases if phase == "running")
             again = next(running, status.end_of(following))
             down, up = elapsed(status, [status.end_of(attempt), again])
-            setback.restart = max(0.0, float(up - down))
+            cost.restart = max(0.0, float(up - down))
 
 
-def problems_of(status: Status, setbacks: list[IncidentCost]) -> list[Problem]:
-    """The dearest first, after the one that ended a failed run."""
+def problems_of(status: Status, costs: list[IncidentCost]) -> list[Problem]:
+    """Order the problems by cost, but put first the one that ended a failed run."""
     alike: dict[object, list[IncidentCost]] = defaultdict(list)
-    for setback in setbacks:
-        incident = setback.incident
+    for cost in costs:
+        incident = cost.incident
         symptom = _SYMPTOM.search(incident.summary)
-        alike[incident.kind, incident.causes or (symptom and symptom[0])].append(setback)
+        alike[incident.kind, incident.causes or (symptom and symptom[0])].append(cost)
     hosts = len(set().union(*(attempt.hosts.values() for attempt in status.attempts.values())))
     problems = [problem for group in alike.values() for problem in _by_host(group, hosts)]
-    fatal = setbacks[-1] if setbacks and status.state == "failed" else None
-    return sorted(problems, key=lambda it: (it.setbacks[-1] is not fatal, -it.seconds))
+    fatal = costs[-1] if costs and status.state == "failed" else None
+    return sorted(problems, key=lambda it: (it.costs[-1] is not fatal, -it.seconds))
 
 
-def culprit_hosts(setbacks: list[IncidentCost]) -> Counter[str]:
-    return Counter(host for setback in setbacks for host in setback.attempt.culprit_hosts)
+def culprit_hosts(costs: list[IncidentCost]) -> Counter[str]:
+    return Counter(host for cost in costs for host in cost.attempt.culprit_hosts)
 
 
 def _by_host(group: list[IncidentCost], hosts: int) -> list[Problem]:
-    """A host that chance cannot account for is a problem of its own."""
-    steps = {setback.incident.step for setback in group}
+    """A host with more incidents than chance explains is a separate problem."""
+    steps = {cost.incident.step for cost in group}
     if len(steps) == 1 and None not in steps:  # the step is at fault, wherever it runs
         return [Problem(group, None)]
     for host, _ in culprit_hosts(group).most_common(1):

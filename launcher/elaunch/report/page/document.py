@@ -1,4 +1,4 @@
-"""The whole page."""
+"""Assembles the page from its sections."""
 
 import base64
 import hashlib
@@ -25,12 +25,12 @@ from elaunch.report.page.markup import Html, counted, join, moment, note, sectio
 
 
 def render(folder: Path, status: Status, place: str) -> str:
-    """`place` is what the page's commands call the run."""
+    """`place` is the folder or URL that the page's example commands use for the run."""
     curves = history.read(folder, status)
-    setbacks = costs.setbacks_of(status, curves)
-    problems = costs.problems_of(status, setbacks)
+    costs = costs.incident_costs(status, curves)
+    problems = costs.problems_of(status, costs)
     compared = outliers.compare(status, curves.samples)
-    listing = incidents.render(status, setbacks, problems, place)
+    listing = incidents.render(status, costs, problems, place)
     suspicion = incidents.suspicion(status.suspicion) if status.suspicion else None
     sections = {
         "fix": ("What to fix", overview.fixes(problems, compared, listing.attempts)),
@@ -48,8 +48,8 @@ def render(folder: Path, status: Status, place: str) -> str:
     body = tag(
         "main",
         tag("header", tag("div", tag("h1", name), note(_about(status))), links),
-        health.render(status, setbacks),
-        overview.figures(status, setbacks),
+        health.render(status, costs),
+        overview.figures(status, costs),
         (section(it, title, content) for it, (title, content) in present.items()),
         tag("footer", _origin(status, place)),
     )

@@ -1,4 +1,4 @@
-"""Whether the run is healthy, in a word and a sentence."""
+"""The section that says whether the run is healthy, in one word and one sentence."""
 
 from elaunch.journal.status import Status
 from elaunch.journal.wording import incident_line
@@ -7,16 +7,16 @@ from elaunch.report.page.costs import IncidentCost
 from elaunch.report.page.history import elapsed
 from elaunch.report.page.markup import Html, counted, tag, text
 
-_DEAR = 0.1  # of the run's time
-_LOOP = 3  # incidents with no step gained
+_COSTLY_SHARE = 0.1  # incidents that cost this share of the run's time are notable
+_CRASH_LOOP = 3  # incidents with no step gained
 
 
-def render(status: Status, setbacks: list[IncidentCost]) -> Html:
-    tone, headline, detail = _judge(status, setbacks)
+def render(status: Status, costs: list[IncidentCost]) -> Html:
+    tone, headline, detail = _judge(status, costs)
     return tag(f"div.verdict.{tone}", tag("strong", headline), tag("span", text(detail, 600)))
 
 
-def _judge(status: Status, setbacks: list[IncidentCost]) -> tuple[str, str, str]:
+def _judge(status: Status, costs: list[IncidentCost]) -> tuple[str, str, str]:
     again = "The same command resumes it."
     match status.state:
         case "failed":
@@ -26,35 +26,35 @@ def _judge(status: Status, setbacks: list[IncidentCost]) -> tuple[str, str, str]
         case "preempted" | "interrupted":
             return "warn", status.state.title(), f"It stopped at step {status.step:,}. {again}"
         case "finished":
-            return "good", "Finished", _record(status, setbacks)
-    return _judge_live(status, setbacks)
+            return "good", "Finished", _record(status, costs)
+    return _judge_live(status, costs)
 
 
-def _judge_live(status: Status, setbacks: list[IncidentCost]) -> tuple[str, str, str]:
+def _judge_live(status: Status, costs: list[IncidentCost]) -> tuple[str, str, str]:
     if status.suspicion:
         return "bad", "Standing still", _sentence(status.suspicion.summary)
     if status.nodes and status.nodes.waiting:
         return "warn", "Waiting", f"It is waiting for {status.nodes.waiting}."
-    ahead = _not_got_past(status, setbacks)
-    if ahead >= _LOOP:
+    ahead = _incidents_without_progress(status, costs)
+    if ahead >= _CRASH_LOOP:
         return (
             "bad",
             "Failing repeatedly",
             f"Its last {ahead} attempts failed, and it has gained no step.",
         )
     if ahead:
-        return "warn", "Recovering", _sentence(incident_line(setbacks[-1].incident))
+        return "warn", "Recovering", _sentence(incident_line(costs[-1].incident))
     if status.state == "starting":
         return "warn", "Starting", "No rank has started yet."
     if status.progress and status.progress.metrics.get("loss", 0) is None:
         return "bad", "Diverged", "It is running, but its loss is not finite."
-    if sum(setback.seconds for setback in setbacks) > _DEAR * status.seconds:
-        return "warn", "Running, but losing time", _record(status, setbacks)
-    return "good", "Healthy", _record(status, setbacks)
+    if sum(cost.seconds for cost in costs) > _COSTLY_SHARE * status.seconds:
+        return "warn", "Running, but losing time", _record(status, costs)
+    return "good", "Healthy", _record(status, costs)
 
 
-def _not_got_past(status: Status, setbacks: list[IncidentCost]) -> int:
-    """How many of the latest incidents no new step has followed."""
+def _incidents_without_progress(status: Status, costs: list[IncidentCost]) -> int:
+    """Return the number of incidents since the run last reached a new step."""
     current = status.attempts.get(status.attempt)
     is_working = False
     if current and not current.incident and status.progress:
@@ -62,25 +62,23 @@ def _not_got_past(status: Status, setbacks: list[IncidentCost]) -> int:
         is_current = status.progress.attempt == current.number
         is_working = is_current and (uncounted or bool(current.times and current.times.steps))
     reached = status.step if is_working else -1
-    for place, setback in enumerate(reversed(setbacks)):
-        times = setback.attempt.times
+    for place, cost in enumerate(reversed(costs)):
+        times = cost.attempt.times
         if reached > (times.step if times else -1):
             return place
         if times and times.steps:
             reached = max(reached, times.step)
-    return len(setbacks)
+    return len(costs)
 
 
-def _record(status: Status, setbacks: list[IncidentCost]) -> str:
-    if not setbacks:
+def _record(status: Status, costs: list[IncidentCost]) -> str:
+    if not costs:
         return f"No incident in {format_duration(status.seconds)}."
-    cost = format_duration(sum(setback.seconds for setback in setbacks))
-    record = (
-        f"{counted(len(setbacks), 'incident')} cost {cost} of {format_duration(status.seconds)}."
-    )
+    cost = format_duration(sum(cost.seconds for cost in costs))
+    record = f"{counted(len(costs), 'incident')} cost {cost} of {format_duration(status.seconds)}."
     if not status.is_alive:
         return record
-    calm = status.seconds - float(elapsed(status, status.end_of(setbacks[-1].attempt)))
+    calm = status.seconds - float(elapsed(status, status.end_of(costs[-1].attempt)))
     return f"{record} It has run for {format_duration(calm)} since the last."
 
 

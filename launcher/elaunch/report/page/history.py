@@ -37,7 +37,7 @@ class Sample:
 
     time: float
     attempt: int
-    readings: dict[str, Values]  # by the names of the fields of `entries.Sampled`
+    readings: dict[str, Values]  # by the names of the fields of `entries.RankSamples`
 
 
 @dataclass

@@ -18,7 +18,7 @@ _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 300, 4000
 @dataclass(frozen=True)
 class Listing:
     markup: Html
-    attempts: set[int]  # those whose incidents it has
+    attempts: set[int]  # the attempts whose incidents are listed
 
 
 def tone_of(incident: Incident) -> str:
@@ -34,24 +34,24 @@ def link(incident: Incident, content: Content) -> Html:
 
 
 def render(
-    status: Status, setbacks: list[IncidentCost], problems: list[Problem], place: str
+    status: Status, costs: list[IncidentCost], problems: list[Problem], place: str
 ) -> Listing:
-    """Room goes first to the latest incident of each problem, and then to the newest."""
-    examples = [problem.setbacks[-1] for problem in problems[:_MOST_PROBLEMS]]
-    by_need = {it.attempt.number: it for it in [*examples, *reversed(setbacks)]}
-    share = _SHORT_BYTES // 3 // max(1, len(setbacks))
+    """Space goes first to the latest incident of each problem, and then to the newest others."""
+    examples = [problem.costs[-1] for problem in problems[:_MOST_PROBLEMS]]
+    by_need = {it.attempt.number: it for it in [*examples, *reversed(costs)]}
+    share = _SHORT_BYTES // 3 // max(1, len(costs))
     excerpt = min(max(share, _SHORTEST_EXCERPT), _LONGEST_EXCERPT)
     rows, short_room, whole_room, shortened = {}, _SHORT_BYTES, _WHOLE_BYTES, 0
-    for number, setback in by_need.items():
-        incident = setback.incident
+    for number, cost in by_need.items():
+        incident = cost.incident
         whole = None
         if len(incident.evidence) <= min(whole_room, _LONGEST_EVIDENCE):
             whole = text(incident.evidence)
         if whole is not None and whole.size <= whole_room:
-            row = _row(status, setback, _evidence(incident, whole))
+            row = _row(status, cost, _evidence(incident, whole))
             whole_room, short_room = whole_room - whole.size, short_room + whole.size
         else:
-            row = _row(status, setback, _excerpt(incident, excerpt, place))
+            row = _row(status, cost, _excerpt(incident, excerpt, place))
             whole = None
         if (short_room := short_room - row.size) < 0:
             break
@@ -60,7 +60,7 @@ def render(
     ordered = [rows[number] for number in sorted(rows, reverse=True)]
     shown = len(ordered) if len(ordered) <= _SHOWN + 5 else _SHOWN
     cuts = [f"the evidence of {counted(shortened, 'incident')} is shortened"] if shortened else []
-    if left_out := len(setbacks) - len(rows):
+    if left_out := len(costs) - len(rows):
         cuts.append(f"{left_out:,} of the oldest are left out")
     how = note(
         f"To keep this page small, {' and '.join(cuts)}. ",
@@ -76,7 +76,7 @@ def render(
 
 
 def suspicion(incident: Incident) -> Html:
-    """What the running attempt will be charged with, unless it moves again."""
+    """Show the incident that a suspected hang will become unless the attempt makes progress."""
     head = tag(
         "summary", tag("span.badge.bad", "now"), tag("span.what", text(incident.summary, 300))
     )
@@ -84,31 +84,31 @@ def suspicion(incident: Incident) -> Html:
     return tag("details.incident", head, tag("div", body), open="")
 
 
-def _row(status: Status, setback: IncidentCost, evidence: Content) -> Html:
-    incident = setback.incident
+def _row(status: Status, cost: IncidentCost, evidence: Content) -> Html:
+    incident = cost.incident
     step = "" if incident.step is None else f", step {incident.step:,}"
     head = tag(
         "summary",
         badge(incident),
         tag("span.what", text(incident.summary.partition("\n")[0], 240)),
-        tag("span.aside", f"attempt {incident.attempt}{step} · {format_duration(setback.seconds)}"),
+        tag("span.aside", f"attempt {incident.attempt}{step} · {format_duration(cost.seconds)}"),
     )
-    body = _facts(status, setback), _account(incident), evidence
+    body = _facts(status, cost), _account(incident), evidence
     # A link to something inside a `details` unfolds it.
     return tag("details.incident", head, tag("div", body, id=f"attempt-{incident.attempt}"))
 
 
-def _facts(status: Status, setback: IncidentCost) -> Html:
-    incident, hosts = setback.incident, setback.attempt.culprit_hosts
+def _facts(status: Status, cost: IncidentCost) -> Html:
+    incident, hosts = cost.incident, cost.attempt.culprit_hosts
     parts = {
-        "to detect": setback.detection,
-        "of lost work": setback.redone,
-        "to restart": setback.restart,
+        "to detect": cost.detection,
+        "of lost work": cost.redone,
+        "to restart": cost.restart,
     }
     following = status.attempts.get(incident.attempt + 1)
     culprits = format_ranks(incident.ranks) if incident.ranks else "not known"
     facts = {
-        "When": moment(status.end_of(setback.attempt)),
+        "When": moment(status.end_of(cost.attempt)),
         "Culprit": f"{culprits} on {', '.join(hosts)}" if hosts else culprits,
         "Cause": ", ".join(incident.causes),
         "Cost": ", ".join(

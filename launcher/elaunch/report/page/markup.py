@@ -1,4 +1,4 @@
-"""HTML in which every plain string stays text: only what `tag` made is markup."""
+"""Builds HTML. Every plain string is escaped, and only the output of `tag` is markup."""
 
 import html
 import re
@@ -10,7 +10,7 @@ from elaunch.protocol.text import encodable, printable
 from elaunch.system.redaction import quote
 
 _LONGEST_TEXT = 100_000
-_REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")  # these would turn other text around
+_REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")  # these would reverse the surrounding text
 
 
 class Html(str):
@@ -25,7 +25,7 @@ Content: TypeAlias = "str | Iterable[Content] | None"
 
 
 def text(value: str, most: int = _LONGEST_TEXT) -> Html:
-    """At most that many characters, with secrets masked and control characters spelt out."""
+    """Return at most `most` characters, with secrets masked and control characters escaped."""
     shown = printable(encodable(quote(value, most)))
     return Html(html.escape(_REORDERING.sub(lambda it: ascii(it[0])[1:-1], shown), quote=False))
 
@@ -70,7 +70,7 @@ def folded(title: str, *content: Content) -> Html:
 
 
 def long_table(columns: Sequence[str], rows: Sequence[Sequence[Content]], shown: int) -> Html:
-    """The rows past the first few are a click away."""
+    """A table whose rows after the first `shown` are folded away."""
     if len(rows) <= shown + 2:
         return table(columns, rows)
     rest = folded(f"{len(rows) - shown:,} more", table(columns, rows[shown:]))
@@ -78,7 +78,7 @@ def long_table(columns: Sequence[str], rows: Sequence[Sequence[Content]], shown:
 
 
 def legend(keys: Iterable[tuple[str, Content]]) -> Html:
-    """From the class of each swatch, and its meaning."""
+    """`keys` maps each swatch's class to its meaning."""
     return tag("ul.legend", (tag("li", tag(f"i.{kind}"), meaning) for kind, meaning in keys))
 
 

@@ -9,7 +9,7 @@ from elaunch.report.page.history import LOSS, History, Series
 from elaunch.report.page.markup import Content, Html, counted, join, legend, note, tag, text
 
 _COLUMNS, _MOST_MARKS = 600, 60
-_WIDE_RANGE = 30  # of the largest value to the usual one, from which the scale is logarithmic
+_WIDE_RANGE = 30  # use a log scale if the largest value is this many times the usual one
 _CROSS, _PIN = "M-3.5-3.5l7 7m0-7l-7 7", "M0 0l-4-7h8z"
 _SAMPLED = "Not every step is recorded, so kept and lost work can differ even in an exact replay."
 _THINNED = (
@@ -134,7 +134,7 @@ def _figure(
 
 
 def _scale(kept: Values, lost: Values) -> Axis:
-    """Lost work may widen it only so far, since a blow-up would flatten all that was kept."""
+    """Limit how far lost work widens the scale, because a spike would flatten the kept curve."""
     values = kept if len(kept) else lost
     if not len(values):
         return chart.value_axis(0, 1)
@@ -156,12 +156,14 @@ def _curves(plane: Plane, series: Series, kept: Values, lost: Values, columns: i
     return (
         plane.band("spread", few.xs, few.lows, few.highs),
         plane.line("train", few.xs, few.means),
-        _lost(plane, series, _telling(series, lost, few, plane.x, columns), columns),
+        _lost(plane, series, _visible_lost_work(series, lost, few, plane.x, columns), columns),
     )
 
 
-def _telling(series: Series, lost: Values, kept: MinMaxSeries, axis: Axis, columns: int) -> Values:
-    """Lost work that is narrower than a column, and like what was kept, would only hide that."""
+def _visible_lost_work(
+    series: Series, lost: Values, kept: MinMaxSeries, axis: Axis, columns: int
+) -> Values:
+    """Leave out lost work that is narrower than a column and would only hide the kept curve."""
     steps, values = series.steps[lost], series.values[lost]
     _, firsts, sizes = np.unique(series.attempts[lost], return_index=True, return_counts=True)
     widths = axis.share(steps[firsts + sizes - 1]) - axis.share(steps[firsts])

@@ -9,18 +9,18 @@ from elaunch.journal.status import Status
 from elaunch.report.page.chart import Values
 from elaunch.report.page.history import Sample
 
-_DEVIATIONS = 6  # of the median absolute kind
+_DEVIATIONS = 6  # median absolute deviations
 
 
 @dataclass(frozen=True)
 class Gauge:
-    name: str  # of the field of `entries.Sampled`
+    name: str  # of the field of `entries.RankSamples`
     title: str
-    summary: str  # what stands for a rank's samples
+    summary: str  # the statistic that summarizes a rank's samples
     quantile: float
     label: Callable[[float], str]
-    sign: int  # of a difference that is bad
-    least: tuple[float, float]  # the difference that matters: a share of the median, and its floor
+    sign: int  # the direction in which a difference is bad
+    least: tuple[float, float]  # the smallest notable difference: relative, and absolute
     finding: str
 
 
@@ -69,7 +69,7 @@ class Ranks:
 
 
 def compare(status: Status, samples: list[Sample]) -> Ranks:
-    """The ranks of the last sample, each over the samples in which it was on the same host."""
+    """Compare the last sample's ranks, each over the samples in which it had the same host."""
     latest = status.attempts.get(samples[-1].attempt) if samples else None
     if not latest:
         return Ranks(0, {}, [])

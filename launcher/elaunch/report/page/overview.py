@@ -13,7 +13,7 @@ from elaunch.report.page.ranks import findings
 _SHOWN_PROBLEMS, _MOST_PROBLEMS, _MOST_HOSTS, _MOST_FINDINGS = 4, 40, 3, 3
 
 
-def figures(status: Status, setbacks: list[IncidentCost]) -> Html:
+def figures(status: Status, costs: list[IncidentCost]) -> Html:
     seconds = status.goodput()
     total = status.progress.total if status.progress else None
     tiles = []
@@ -26,18 +26,18 @@ def figures(status: Status, setbacks: list[IncidentCost]) -> Html:
     else:
         tiles.append(_tile("Time", format_duration(status.seconds), "with no step counted"))
     restarts = counted(max(0, len(status.attempts) - 1), "restart")
-    tiles.append(_tile("Incidents", f"{len(setbacks):,}", restarts))
+    tiles.append(_tile("Incidents", f"{len(costs):,}", restarts))
     name = "Lost to incidents" if seconds else "Down after incidents"
-    return tag("dl.figures", tiles, _cost(name, status, setbacks), _checkpoint(status))
+    return tag("dl.figures", tiles, _cost(name, status, costs), _checkpoint(status))
 
 
 def _tile(name: str, value: str, aside: str) -> Html:
     return tag("div", tag("dt", name), tag("dd", value), tag("dd.aside", aside))
 
 
-def _cost(name: str, status: Status, setbacks: list[IncidentCost]) -> Html:
-    seconds = sum(setback.seconds for setback in setbacks)
-    hours = sum(setback.seconds * setback.attempt.world_size for setback in setbacks) / 3600
+def _cost(name: str, status: Status, costs: list[IncidentCost]) -> Html:
+    seconds = sum(cost.seconds for cost in costs)
+    hours = sum(cost.seconds * cost.attempt.world_size for cost in costs) / 3600
     share = f"{seconds / (status.seconds or 1):.1%}"
     aside = f"{share} · {hours:,.0f} rank-hours" if hours >= 2 else f"{share} of the time"
     return _tile(name, format_duration(seconds), aside)
@@ -73,7 +73,7 @@ def fixes(problems: list[Problem], ranks: Ranks, listed: set[int]) -> Html | Non
 
 
 def _problem(problem: Problem, dearest: float, listed: set[int]) -> Html:
-    latest, times = problem.latest, len(problem.setbacks)
+    latest, times = problem.latest, len(problem.costs)
     summary = text(latest.summary.partition("\n")[0], 240)
     advice = [text(it, 600) for it in latest.advice[:2]]
     if problem.host:
@@ -94,14 +94,14 @@ def _problem(problem: Problem, dearest: float, listed: set[int]) -> Html:
 
 
 def _where(problem: Problem) -> Html:
-    hosts = culprit_hosts(problem.setbacks).most_common()
-    ranks = {rank for setback in problem.setbacks for rank in setback.incident.ranks}
-    steps = {setback.incident.step for setback in problem.setbacks}
+    hosts = culprit_hosts(problem.costs).most_common()
+    ranks = {rank for cost in problem.costs for rank in cost.incident.ranks}
+    steps = {cost.incident.step for cost in problem.costs}
     named = [f"{host} ({times})" for host, times in hosts[:_MOST_HOSTS]]
     others = f" and {len(hosts) - len(named):,} more" if len(hosts) > len(named) else ""
     culprits = format_ranks(ranks) if len(ranks) <= 8 else counted(len(ranks), "rank")
     facts = [f"known cause: {cause}" for cause in problem.latest.causes]
-    if len(problem.setbacks) > 1:
+    if len(problem.costs) > 1:
         blamed = f"culprits: {culprits} on {', '.join(named)}{others}"
         facts += ["the latest is shown", blamed if hosts else "no culprit is known"]
         if len(steps) == 1 and None not in steps:

@@ -60,7 +60,7 @@ def render(status: Status, samples: list[Sample], ranks: Ranks) -> Html:
 
 
 def findings(ranks: Ranks) -> list[tuple[Html, str]]:
-    """Who stands out, and how. A host's ranks go together, and each gauge's worst comes first."""
+    """Describe the outliers. Ranks are grouped by host, with each gauge's worst first."""
     found = []
     for comparison in ranks.comparisons:
         by_host: dict[str, list[int]] = {}

@@ -49,7 +49,7 @@ def checkpoints(status: Status) -> Html:
 
 
 def warnings(status: Status) -> Html:
-    """One that was given again and again has one row."""
+    """A repeated warning gets one row."""
     times: dict[str, list[float]] = {}
     for time, words in reversed(status.warnings):
         times.setdefault(words, []).append(time)

@@ -95,7 +95,7 @@ def render(status: Status, history: History, listed: set[int]) -> Html:
 def _spans(
     status: Status, history: History, attempt: AttemptSummary, spent: Goodput | None
 ) -> list[Span]:
-    """In the run's elapsed seconds."""
+    """Return the attempt's spans, in the run's elapsed seconds."""
     phases = history.phases.get(attempt.number)
     if not phases:
         loop = attempt.times and (attempt.started + attempt.times.before, "step")
@@ -113,7 +113,7 @@ def _spans(
 
 
 def _lane(spans: list[Span], axis: Axis, columns: int) -> Content:
-    """Each span, or if they are too many to see, each kind's share of each column."""
+    """Draw each span, or each kind's share of each column if there are too many to see."""
     if len(spans) <= columns:
         return [
             chart.block(
@@ -137,15 +137,15 @@ def _lane(spans: list[Span], axis: Axis, columns: int) -> Content:
 
 
 def _pins(status: Status, axis: Axis, listed: set[int]) -> Content:
-    setbacks = status.failed_attempts()
-    times = elapsed(status, [status.end_of(attempt) for attempt, _ in setbacks])
+    costs = status.failed_attempts()
+    times = elapsed(status, [status.end_of(attempt) for attempt, _ in costs])
     columns = axis.columns(times, _MOST_MARKS) if len(times) > _MOST_MARKS else range(len(times))
     together: dict[int, list[int]] = {}
     for place, column in enumerate(columns):
         together.setdefault(column, []).append(place)
     pins = []
     for places in together.values():
-        _, incident = setbacks[places[-1]]
+        _, incident = costs[places[-1]]
         more = f", and {len(places) - 1} before it" if len(places) > 1 else ""
         tip = text(incident_line(incident), 200), more
         pin = chart.mark(tone_of(incident), axis.percent(times[places[-1]]), "-2", _PIN, tip)

@@ -42,7 +42,7 @@ def ranks_of(node):
     return range(node * WORKERS, (node + 1) * WORKERS)
 
 
-class Scene:
+class Scenario:
     tick = 1  # seconds
 
     def __init__(self, nodes=1, **settings):
