@@ -1,6 +1,6 @@
 """The real policy among simulated nodes, over a network that loses, delays and repeats its calls.
 
-The links between them and each node's snapshot rules are the real code too. The simulator knows what
+The links and each node's snapshot rules are the real code too. The simulator knows what
 is true, and asserts as it goes that the policy's decisions and journal entries match it.
 """
 

@@ -43,12 +43,12 @@ def test_the_top_says_what_the_incidents_cost_and_what_to_fix(run):
 def test_the_incidents_costs_add_up_to_the_account_of_status(run):
     unlucky(run).end()
     found = status.read(run.write(), detailed=True)
-    costs, seconds = (
+    each, seconds = (
         costs.incident_costs(found, history.read(run.folder, found)),
         status.read(run.folder).goodput(),
     )
     for part in ("detection", "redone", "restart"):
-        assert sum(getattr(it, part) for it in costs) == getattr(seconds, part) > 0
+        assert sum(getattr(it, part) for it in each) == getattr(seconds, part) > 0
 
 
 def test_a_host_that_keeps_failing_is_a_problem_of_its_own(tmp_path):

@@ -36,7 +36,7 @@ def main(words: list[str]) -> int:
 
 
 def _write(path: Path, page: bytes) -> None:
-    """Write atomically, so that a browser never sees half a page and a failure keeps the old one."""
+    """Write atomically, so that no browser sees half a page and a failure keeps the old one."""
     if path.exists() and not path.is_file():  # never replace a pipe or a device
         path.write_bytes(page)
         return

@@ -47,7 +47,7 @@ class StoppedProcessMonitor:
             del self._polls[pid]
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
-            text = f"{names[pid]} (pid {pid}) stayed stopped by a signal for {long}; it has been continued"
+            text = f"{names[pid]} (pid {pid}) stayed stopped by a signal for {long}; continuing it"
             notices.append(Notice(text, warning=True))
         return notices
 

@@ -27,10 +27,10 @@ from elaunch.report.page.markup import Html, counted, join, moment, note, sectio
 def render(folder: Path, status: Status, place: str) -> str:
     """`place` is the folder or URL that the page's example commands use for the run."""
     curves = history.read(folder, status)
-    costs = costs.incident_costs(status, curves)
-    problems = costs.problems_of(status, costs)
+    incident_costs = costs.incident_costs(status, curves)
+    problems = costs.problems_of(status, incident_costs)
     compared = outliers.compare(status, curves.samples)
-    listing = incidents.render(status, costs, problems, place)
+    listing = incidents.render(status, incident_costs, problems, place)
     suspicion = incidents.suspicion(status.suspicion) if status.suspicion else None
     sections = {
         "fix": ("What to fix", overview.fixes(problems, compared, listing.attempts)),
@@ -48,8 +48,8 @@ def render(folder: Path, status: Status, place: str) -> str:
     body = tag(
         "main",
         tag("header", tag("div", tag("h1", name), note(_about(status))), links),
-        health.render(status, costs),
-        overview.figures(status, costs),
+        health.render(status, incident_costs),
+        overview.figures(status, incident_costs),
         (section(it, title, content) for it, (title, content) in present.items()),
         tag("footer", _origin(status, place)),
     )

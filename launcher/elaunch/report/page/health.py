@@ -74,8 +74,8 @@ def _incidents_without_progress(status: Status, costs: list[IncidentCost]) -> in
 def _record(status: Status, costs: list[IncidentCost]) -> str:
     if not costs:
         return f"No incident in {format_duration(status.seconds)}."
-    cost = format_duration(sum(cost.seconds for cost in costs))
-    record = f"{counted(len(costs), 'incident')} cost {cost} of {format_duration(status.seconds)}."
+    total = format_duration(sum(cost.seconds for cost in costs))
+    record = f"{counted(len(costs), 'incident')} cost {total} of {format_duration(status.seconds)}."
     if not status.is_alive:
         return record
     calm = status.seconds - float(elapsed(status, status.end_of(costs[-1].attempt)))
