@@ -67,7 +67,7 @@ class Cluster:
         return self.timed([*reports, events.Tick()])
 
     def snapshot(self) -> float:
-        held = (events.HeldSnapshot(self.step, "digest", copied=True),)
+        held = (events.HeldSnapshot(self.step, "digest", backed_up=True),)
         return self.timed(
             events.SnapshotsHeld(n, self.attempt, held, self.step) for n in self.nodes
         )

@@ -5,6 +5,7 @@ module that is named in a string, such as a subcommand's, is not followed.
 """
 
 import ast
+import collections
 import graphlib
 import importlib.util
 import re
@@ -185,6 +186,17 @@ def test_only_one_file_uses_rays_private_apis():
     files = (file for file in PACKAGE.rglob("*.py") if not within(name_of(file), "doctor"))
     users = {name_of(file) for file in files if RAY_PRIVATE.search(file.read_text())}
     assert users == {"elaunch.cluster.private_apis"}
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(
+        node.name
+        for file in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    # Users import the callback of each adapter under this one public name.
+    assert {name for name, count in names.items() if count > 1} == {"ElaunchCallback"}
 
 
 def test_the_layers_are_those_of_the_architecture_page():

@@ -12,10 +12,10 @@ framework: torch        # torch
 optimizer: lamb         # lamb
 precision: auto         # fp32, bf16 or fp16; auto: bf16 on a GPU that has it, else fp16; fp32 on a CPU
 
-batch_size: null        # sentence pairs per step, over all ranks; null: the size's own
-micro_batch_size: null  # the most that a rank runs at once, accumulating; null: the size's own
-learning_rate: null     # the peak, reached at the end of the warm-up; null: the size's own
-warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size's own
+batch_size: null        # sentence pairs per step, over all ranks; null: set by size
+micro_batch_size: null  # the most that a rank runs at once, accumulating; null: set by size
+learning_rate: null     # the peak, reached at the end of the warm-up; null: set by size
+warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
 weight_decay: 0.01      # on the matrices
 max_gradient_norm: 1.0  # longer gradients are scaled down to this
 seed: 0                 # for the weights, the order of the data, the masks and the swaps

@@ -12,10 +12,10 @@ size: tiny              # tiny (for CPUs), or reference (DLRM-small, with a tabl
 framework: jax          # jax
 optimizer: adam         # adam, for the MLPs; the table has row-wise Adagrad
 
-batch_size: null        # rows per step, over all ranks; null: the size's own
-learning_rate: null     # Adam's peak for the MLPs, at the end of the warm-up; null: the size's own
-warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size's own
-table_learning_rate: null  # row-wise Adagrad's, for the embedding table; null: the size's own
+batch_size: null        # rows per step, over all ranks; null: set by size
+learning_rate: null     # Adam's peak for the MLPs, at the end of the warm-up; null: set by size
+warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
+table_learning_rate: null  # row-wise Adagrad's, for the embedding table; null: set by size
 seed: 0                 # for the weights; the rows come in the order of the files
 
 eval_every: 100         # steps between evaluations

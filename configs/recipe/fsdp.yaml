@@ -10,13 +10,13 @@ framework: torch        # torch (FSDP2) or jax
 optimizer: adamw        # adamw
 precision: auto         # of the passes: fp32, bf16, or auto: bf16 on a device that has it
 
-batch_size: null        # windows of text per step, over all ranks; null: the size's own
+batch_size: null        # windows of text per step, over all ranks; null: set by size
 micro_batch_size: 16    # the most windows that a device takes at once; more are accumulated
-learning_rate: null     # the peak, reached at the end of the warm-up; null: the size's own
-warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size's own
+learning_rate: null     # the peak, reached at the end of the warm-up; null: set by size
+warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
 weight_decay: 0.1       # AdamW's, on matrices only
 max_gradient_norm: 1.0  # longer gradients are scaled down to this
-ema_decay: null         # the share of the averaged weights that a step keeps; null: the size's own
+ema_decay: null         # the share of the averaged weights that a step keeps; null: set by size
 seed: 0                 # for the weights and the order of the data
 
 eval_every: 100         # steps between evaluations

@@ -9,9 +9,9 @@ size: tiny              # tiny (for CPUs), small, or reference (MLCommons AlgoPe
 framework: torch        # torch or jax
 optimizer: adamw        # adamw, or with jax, shampoo
 
-batch_size: null        # utterances per step, over all ranks; null: the size's own
-learning_rate: null     # the peak, reached at the end of the warm-up; null: the size's own
-warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: the size's own
+batch_size: null        # utterances per step, over all ranks; null: set by size
+learning_rate: null     # the peak, reached at the end of the warm-up; null: set by size
+warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
 weight_decay: 0.01      # decoupled, as in AdamW, on every weight
 max_gradient_norm: 1.0  # longer gradients are scaled down to this
 spec_augment: true      # mask random bands and stretches of the training features

@@ -1,4 +1,4 @@
-"""From sentence pairs to rows with hidden words. A row depends only on its number and its seed."""
+"""Turn sentence pairs into rows with masked words. A row depends only on its number and seed."""
 
 import random
 from collections.abc import Sequence
@@ -62,7 +62,8 @@ class Examples:
         places = self._places_to_hide(tokens, chance)
         targets = [tokens[place] for place in places]
         for place in places:
-            # Some are left or garbled, so that the model doubts the tokens that it can see too.
+            # Some tokens are kept or replaced at random, so that the model cannot trust visible
+            # ones.
             if (draw := chance.random()) < 0.8:
                 tokens[place] = MASK
             elif draw < 0.9:

@@ -11,7 +11,7 @@ _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_precision(setting: str, device: torch.device) -> torch.dtype:
-    if device.type == "cpu":  # most have no 16-bit arithmetic, and are slower for emulating it
+    if device.type == "cpu":  # most CPUs emulate 16-bit arithmetic, which is slower
         return _TYPES.get(setting, torch.float32)
     if setting == "bf16" and not has_bf16(device.type):
         name = torch.cuda.get_device_name(device)

@@ -1,4 +1,4 @@
-"""Get the text that `recipe.data` asks for, and see that it has sentence pairs to learn from."""
+"""Get the text that `recipe.data` asks for, and check that it has sentence pairs."""
 
 from elaunch import UsageError
 from elaunch.recipes.common.text.corpus import Corpus, open_corpus

@@ -1,4 +1,4 @@
-"""From a global batch of text to what the model takes, split over the devices."""
+"""Turn a global batch of text into the model's inputs, split over the devices."""
 
 from typing import Any, NamedTuple
 

@@ -86,7 +86,7 @@ def inspect_file(path: Path) -> DataFile:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn what the user has to mend into a UsageError. A disk's own errors may pass with time."""
+    """Turn errors that the user must fix into a UsageError. Disk errors may be temporary."""
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

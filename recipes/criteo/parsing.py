@@ -96,7 +96,7 @@ def _split(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
 
 
 def _numbers(fields: NDArray[np.bytes_]) -> NDArray[np.float64]:
-    """NaN for what is no number. Floats, because exports write a column with gaps as 260.0."""
+    """Return NaN for a field that is not a number. Exports may write integers as 260.0."""
     try:
         return fields.astype(np.float64)
     except ValueError:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Even in the logit, not in the probability, since click rates crowd near zero.
+# The bins are evenly spaced in the logit, because click probabilities cluster near zero.
 _BINS, _FARTHEST_LOGIT = 1 << 16, 16.0
 
 
 @dataclass
-class Tally:
-    """Both fields are sums, so the ranks' tallies add up."""
+class ScoreSums:
+    """Both fields are sums, so the ranks' sums add up."""
 
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros((2, _BINS), np.int64))
     loss: float = 0.0

@@ -32,7 +32,7 @@ class TrainingStream:
         self._batches = in_batches(_endless(files, position), batch_size)
 
     def batch(self, step: int) -> Batch:
-        """Steps must rise. The rows of one that is left out, as a skipped step is, are too."""
+        """Steps must increase. If a step is skipped, its rows are skipped too."""
         for _ in range(self.position.step, step):
             next(self._batches)
         batch = next(self._batches)
@@ -74,7 +74,7 @@ def rows_in(batch: Batch, share: range) -> Batch:
 
 def _endless(files: list[DataFile], position: Position) -> Iterator[Rows]:
     if position.file is not None:
-        # A file may have been unpacked, to mend a row.
+        # The user may have unpacked a file to fix a row.
         names = [file.path.name.removesuffix(".gz") for file in files]
         if (name := position.file.removesuffix(".gz")) not in names:
             raise UsageError(

@@ -1,6 +1,6 @@
 """Windows of text, cut into passes that keep the ranks in step.
 
-Every pass through a sharded model is a row of collectives. So a rank whose share is shorter than
+Every pass through a sharded model is a series of collectives. So a rank whose share is shorter than
 the others', or empty, must still make as many passes as they do.
 """
 

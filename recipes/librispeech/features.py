@@ -1,4 +1,4 @@
-"""From a waveform to what the model sees: log-mel features, and SpecAugment's masks on them."""
+"""Turn a waveform into log-mel features, and apply SpecAugment's masks to them."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""Find the way around a LibriSpeech tree: <split>/<speaker>/<chapter>/{*.flac,*.trans.txt}."""
+"""Find the files of a LibriSpeech tree: <split>/<speaker>/<chapter>/{*.flac,*.trans.txt}."""
 
 import os
 from collections.abc import Iterator

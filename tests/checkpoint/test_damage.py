@@ -34,8 +34,8 @@ def test_a_change_to_any_byte_of_any_file_is_caught(folder):
     for file in folder.iterdir():
         intact = file.read_bytes().rstrip(b"\n")
         for at in range(len(intact)):
-            for spoilt in (intact[:at], intact[:at] + bytes([intact[at] ^ 1]) + intact[at + 1 :]):
-                file.write_bytes(spoilt)
+            for damaged in (intact[:at], intact[:at] + bytes([intact[at] ^ 1]) + intact[at + 1 :]):
+                file.write_bytes(damaged)
                 with pytest.raises(elaunch.DamagedCheckpoint):
                     elaunch.load(folder)
         file.write_bytes(intact)

@@ -19,7 +19,7 @@ from elaunch.recipes.criteo.files import inspect_file
 from elaunch.recipes.criteo.learner import Learner
 from elaunch.recipes.criteo.model import DLRM
 from elaunch.recipes.criteo.parsing import Clicks, parse
-from elaunch.recipes.criteo.scoring import Tally
+from elaunch.recipes.criteo.scoring import ScoreSums
 from elaunch.recipes.criteo.sizes import SIZES
 from elaunch.recipes.criteo.stream import one_pass
 from elaunch.recipes.criteo.synthetic import day_of_clicks
@@ -36,20 +36,20 @@ def test_log_loss_and_auc_agree_with_scikit_learn(centre, spread):
     random = np.random.default_rng(0)
     logits = random.normal(centre, spread, 100_000).astype(np.float32)
     labels = random.logistic(size=len(logits)) < logits
-    tally = Tally()
+    sums = ScoreSums()
     for part in np.array_split(np.arange(len(logits)), 7):
-        tally.add(labels[part], logits[part])
-    assert tally.auc == pytest.approx(roc_auc_score(labels, logits), abs=5e-5)
-    assert tally.log_loss == pytest.approx(log_loss(labels, expit(logits.astype(float))), rel=1e-9)
+        sums.add(labels[part], logits[part])
+    assert sums.auc == pytest.approx(roc_auc_score(labels, logits), abs=5e-5)
+    assert sums.log_loss == pytest.approx(log_loss(labels, expit(logits.astype(float))), rel=1e-9)
 
 
 def test_ties_count_half_and_one_class_has_no_auc():
     labels, logits = np.array([0, 0, 0, 1, 1, 1]), np.array([-99.0, 0, 1, 0, 1, 99])
-    tally = Tally()
-    tally.add(labels[:3], logits[:3])
-    assert tally.auc is None
-    tally.add(labels[3:], logits[3:])
-    assert tally.auc == pytest.approx(roc_auc_score(labels, logits))
+    sums = ScoreSums()
+    sums.add(labels[:3], logits[:3])
+    assert sums.auc is None
+    sums.add(labels[3:], logits[3:])
+    assert sums.auc == pytest.approx(roc_auc_score(labels, logits))
 
 
 def test_the_same_value_in_another_column_gets_another_row():
@@ -112,8 +112,8 @@ def test_training_and_scores_are_those_of_the_plain_model_on_any_number_of_devic
     assert set(np.flatnonzero(trained[1].table.squares)) == set(data.ids[:150].ravel())
 
     job = SimpleNamespace(rank=0, step=3, shard=range, phase=contextlib.nullcontext)
-    tally = evaluate(job, learner, weights, files)
+    sums = evaluate(job, learner, weights, files)
     logits = DLRM(SMALL).apply(trained[1].mlps, data.dense, trained[1].table.vectors[data.ids])
-    assert tally.rows == 333
-    assert tally.auc == pytest.approx(roc_auc_score(data.labels, logits), abs=2e-4)
-    assert tally.log_loss == pytest.approx(log_loss(data.labels, expit(np.float64(logits))), 1e-5)
+    assert sums.rows == 333
+    assert sums.auc == pytest.approx(roc_auc_score(data.labels, logits), abs=2e-4)
+    assert sums.log_loss == pytest.approx(log_loss(data.labels, expit(np.float64(logits))), 1e-5)

@@ -38,10 +38,10 @@ def snapshot_past(run, step=0, attempt=0):
     run.until(newest)
 
 
-def cue(run, rank, moment):
-    draft = run.folder / "cue"
+def trigger(run, rank, moment):
+    draft = run.folder / "trigger"
     draft.write_text(moment)
-    draft.replace(run.folder / f"run/cue-{rank}")
+    draft.replace(run.folder / f"run/trigger-{rank}")
 
 
 def require_whole(run):
@@ -61,13 +61,13 @@ def bytes_in_slots(run):
 
 
 def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stored(launcher):
-    mishaps = "tear 1 first, nan 0 second, nan 1 second, raise 0 third"
-    run = start(launcher, "checkpoint.every=1000000", "restart.max=2", MISHAPS=mishaps)
+    rank_faults = "tear 1 first, nan 0 second, nan 1 second, raise 0 third"
+    run = start(launcher, "checkpoint.every=1000000", "restart.max=2", MISHAPS=rank_faults)
     for attempt, moment in enumerate(["first", "second", "third"]):
         restored = run.until(lambda attempt=attempt: run.notes("restored")[2 * attempt :])
         snapshot_past(run, restored[0]["step"], attempt)
         for rank in (0, 1):
-            cue(run, rank, moment)
+            trigger(run, rank, moment)
     status = run.finish(1).status()
 
     assert [each["kind"] for each in status["incidents"]] == ["crash", "non-finite", "crash"]
@@ -90,7 +90,7 @@ def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
     uploader.suspend()
     held_up = step_folders.committed_steps(root)[-1] + 50
     run.until(lambda: {n["rank"] for n in run.notes("step") if n["step"] > held_up} == {0, 1})
-    cue(run, 1, "now")
+    trigger(run, 1, "now")
     (resumed,) = run.until(lambda: recorded(run, entries.Resumed))
     assert resumed.source == "memory"
     assert resumed.step >= held_up > step_folders.committed_steps(root)[-1]
@@ -124,21 +124,21 @@ def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
 
 @pytest.mark.slow
 def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(launcher):
-    mishaps = "save 0 3 0, save 0 again 0, stop 0 now, wait 0 restore 1"
-    run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
+    rank_faults = "save 0 3 0, save 0 again 0, stop 0 now, wait 0 restore 1"
+    run = start(launcher, "checkpoint.every=1000000", MISHAPS=rank_faults)
     run.until(lambda: recorded(run, entries.CheckpointStored))
     uploader = run.named("elaunch.snapshots.uploader")[0]
     uploader.suspend()
-    cue(run, 0, "again")
-    run.until(lambda: len(run.notes("mishap")) == 2)
+    trigger(run, 0, "again")
+    run.until(lambda: len(run.notes("rank_fault")) == 2)
     snapshot_past(run, run.notes("step")[-1]["step"] + 100)
 
     # To stop, they have the snapshots dropped, which waits for the write that is held up.
-    cue(run, 0, "now")
-    run.until(lambda: len(run.notes("mishap")) == 3)
+    trigger(run, 0, "now")
+    run.until(lambda: len(run.notes("rank_fault")) == 3)
     run.until(lambda: [rank["phase"] for rank in run.status()["ranks"]] == [SAVING] * 2)
     os.kill(run.notes("step")[-1]["pid"], signal.SIGKILL)
-    run.until(lambda: len(run.notes("mishap")) == 4)
+    run.until(lambda: len(run.notes("rank_fault")) == 4)
     uploader.resume()
     run.until(lambda: len(recorded(run, entries.CheckpointStored)) == 2)
     (run.folder / "notes/go").touch()
@@ -150,12 +150,12 @@ def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(
 
 @pytest.mark.slow
 def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there(launcher):
-    mishaps = "save 0 3 0, hang 0 now, stop 1 now"
-    run = start(launcher, "checkpoint.every=1000000", MISHAPS=mishaps)
+    rank_faults = "save 0 3 0, hang 0 now, stop 1 now"
+    run = start(launcher, "checkpoint.every=1000000", MISHAPS=rank_faults)
     snapshot_past(run, run.until(lambda: recorded(run, entries.CheckpointStored))[0].step)
-    cue(run, 0, "now")
-    hung = run.until(lambda: run.notes("mishap")[1:])[0]
-    cue(run, 1, "now")
+    trigger(run, 0, "now")
+    hung = run.until(lambda: run.notes("rank_fault")[1:])[0]
+    trigger(run, 1, "now")
     run.until(lambda: [rank["phase"] for rank in run.status()["ranks"]] == ["step", SAVING])
     os.kill(hung["pid"], signal.SIGKILL)
     assert [each.source for each in run.until(lambda: recorded(run, entries.Resumed))] == ["memory"]
@@ -167,7 +167,7 @@ def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there
 def test_replicas_that_drift_apart_are_rolled_back_to_storage(launcher):
     run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3, drift 1 now")
     run.until(lambda: recorded(run, entries.CheckpointStored))
-    cue(run, 1, "now")
+    trigger(run, 1, "now")
     (resumed,) = run.until(lambda: recorded(run, entries.Resumed))
     run.process.terminate()
     assert "hold different values at tables/" in run.finish(75).output
@@ -179,7 +179,7 @@ def test_replicas_that_drift_apart_are_rolled_back_to_storage(launcher):
 def test_snapshots_fit_their_budget_or_are_not_taken(launcher, budget, mode):
     settings = (f"snapshot.memory={budget}", "checkpoint.every=5")
     run = start(launcher, *settings, steps=20, SIZE=8 * MIB, MISHAPS="wait 0 12, kill 0 13")
-    run.until(lambda: run.notes("mishap"))
+    run.until(lambda: run.notes("rank_fault"))
     assert bytes_in_slots(run) // MIB == (8 if mode == "background" else 0)
     (run.folder / "notes/go").touch()
     status = run.finish().status()
@@ -198,7 +198,7 @@ def test_snapshots_are_given_up_when_the_ranks_need_the_memory(launcher):
     snapshot_past(run)
     run.until(lambda: bytes_in_slots(run) >= 128 * MIB)
     assert bytes_in_slots(run) < 132 * MIB, "two slots, and in each the replicated state once"
-    cue(run, 0, "now")
+    trigger(run, 0, "now")
     run.until(lambda: bytes_in_slots(run) == 0)
     run.process.terminate()
     status = run.finish(75).status()
@@ -235,9 +235,9 @@ def test_three_hundred_restarts_leak_nothing_and_change_no_bit(launcher, tmp_pat
     figures = []
     for pause in pauses:
         while not run.notes("step") or run.notes("step")[-1]["step"] < pause - gap * 20:
-            count = len(run.notes("mishap"))
-            run.until(lambda count=count: len(run.notes("mishap")) > count + 10)
-        run.until(lambda: [n["kind"] for n in run.notes("mishap")].count("wait") > len(figures))
+            count = len(run.notes("rank_fault"))
+            run.until(lambda count=count: len(run.notes("rank_fault")) > count + 10)
+        run.until(lambda: [n["kind"] for n in run.notes("rank_fault")].count("wait") > len(figures))
         watched = [run.named(name)[0] for name in ("ray::AgentActor", "supervisor.main")]
         figures.append([(p.memory_info().rss, p.num_fds(), p.num_threads()) for p in watched])
         (run.folder / "notes/go").touch()

@@ -14,7 +14,7 @@ STEPS, STORE_EVERY = 60, 13
 
 
 class Node:
-    """Ranks that run at their own pace and disagree on the period, and a keeper that dawdles."""
+    """Ranks that run at their own pace and disagree on the period, and a slow server."""
 
     def __init__(self, chance):
         self.chance, self.ranks = chance, range(chance.randint(1, 3))

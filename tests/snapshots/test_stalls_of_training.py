@@ -18,7 +18,7 @@ from elaunch.system.memory import memfd_create
 PINNING, BACKWARD, REST_OF_COPY = 2.0, 30.0, 500.0
 
 
-class Keeper:
+class FakeServer:
     """Grants two slots in share."""
 
     def __init__(self):
@@ -47,7 +47,7 @@ class Rank:
 
     def __init__(self, monkeypatch):
         self.now, self.saving, self.warnings, self.pins = 0.0, 0.0, [], 0
-        self.status, self.snapshot_server, self.arrived = 0, Keeper(), threading.Event()
+        self.status, self.snapshot_server, self.arrived = 0, FakeServer(), threading.Event()
         self._is_behind = False
         rank = self
 

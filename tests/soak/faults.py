@@ -21,8 +21,8 @@ ALWAYS = (*RUNNING, "launch")
 @dataclass(frozen=True)
 class Kind:
     name: str
-    action: str  # "cue" for a rank's own mishap, else a function of `striking`
-    target: str  # the mishap, or whom the action strikes
+    action: str  # "trigger" for a rank's own rank_fault, else a function of `injection`
+    target: str  # the rank_fault, or whom the action strikes
     moments: tuple[str, ...]
     incident: str | None = None
     culprit: str = "rank"  # the one that was struck; or "all", "any" one, or "nobody"
@@ -35,8 +35,8 @@ class Kind:
         return bool(self.incident or self.exit_code)
 
 
-def _mishaps(incident, moments, *names, **more):
-    return [Kind(name, "cue", name, moments, incident, **more) for name in names]
+def _rank_faults(incident, moments, *names, **more):
+    return [Kind(name, "trigger", name, moments, incident, **more) for name in names]
 
 
 def _paused(*targets):
@@ -50,19 +50,19 @@ def _frozen(*targets):
 
 _ANYWHERE = (*IN_RANK, "pair", "overlap")
 KINDS = [
-    *_mishaps("crash", _ANYWHERE, "kill", "raise", weight=3),
-    *_mishaps("crash", _ANYWHERE, "segfault", "abort", weight=2),
-    *_mishaps("crash", IN_STEP, "linger"),
-    *_mishaps("oom", _ANYWHERE, "host-oom", "device-oom"),
-    *_mishaps("silent-exit", _ANYWHERE, "leave", "quit"),
-    *_mishaps("hang", _ANYWHERE, "hang", "gil", "freeze"),
-    *_mishaps("hang", IN_STEP, "spin", "disk"),
-    *_mishaps("device", IN_STEP, "device"),
-    *_mishaps("rendezvous", IN_STEP, "stuck"),
-    *_mishaps("desync", ("step",), "stray", only="torch"),
-    *_mishaps("non-finite", ("step", "overlap"), "nan", weight=2),
-    *_mishaps("leak", ("step",), "leak"),
-    Kind("absent", "cue", "hang", ("start",), "rendezvous"),
+    *_rank_faults("crash", _ANYWHERE, "kill", "raise", weight=3),
+    *_rank_faults("crash", _ANYWHERE, "segfault", "abort", weight=2),
+    *_rank_faults("crash", IN_STEP, "linger"),
+    *_rank_faults("oom", _ANYWHERE, "host-oom", "device-oom"),
+    *_rank_faults("silent-exit", _ANYWHERE, "leave", "quit"),
+    *_rank_faults("hang", _ANYWHERE, "hang", "gil", "freeze"),
+    *_rank_faults("hang", IN_STEP, "spin", "disk"),
+    *_rank_faults("device", IN_STEP, "device"),
+    *_rank_faults("rendezvous", IN_STEP, "stuck"),
+    *_rank_faults("desync", ("step",), "stray", only="torch"),
+    *_rank_faults("non-finite", ("step", "overlap"), "nan", weight=2),
+    *_rank_faults("leak", ("step",), "leak"),
+    Kind("absent", "trigger", "hang", ("start",), "rendezvous"),
     Kind("rank killed", "kill", "rank", ("any", "write"), "crash", weight=3),
     Kind("loader killed", "kill", "loader", ("any",), "crash", only="torch"),
     Kind("agent killed", "kill", "agent", ALWAYS, "node-lost", "all", weight=2),
@@ -114,7 +114,7 @@ class Fault:
         return "rendezvous" if absent else self.kind.incident
 
     def __str__(self):
-        ranked = self.kind.action == "cue" or self.kind.target in ("rank", "loader")
+        ranked = self.kind.action == "trigger" or self.kind.target in ("rank", "loader")
         return f"#{self.number} {self.kind.name}{f' (rank {self.rank})' * ranked} at {self.moment}"
 
 
@@ -147,7 +147,7 @@ def _leads(kind, moment):
             return _ENDS_LAUNCH
         case "pair":
             return _PAIRS
-        case "overlap" if kind.action == "cue":
+        case "overlap" if kind.action == "trigger":
             return _LASTS
         case "overlap":
             return ("kill", "raise", "hang", "freeze", *_LASTS, *_FROZEN)

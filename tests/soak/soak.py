@@ -16,9 +16,9 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
+import checking
 import faults
-import judging
-import striking
+import injection
 from scheduler import Scheduler, Stuck
 
 from harness import elaunch, notes
@@ -42,7 +42,7 @@ _CLEARING_UP = 30.0
 
 
 @dataclass
-class Tally:
+class Totals:
     kinds: collections.Counter = field(default_factory=collections.Counter)
     moments: collections.Counter = field(default_factory=collections.Counter)
     outcomes: collections.Counter = field(default_factory=collections.Counter)
@@ -62,134 +62,134 @@ def log(text):
     print(time.strftime("%H:%M:%S"), text, flush=True)
 
 
-def play(job, episode, tally):
+def play(job, episode, totals):
     """One fault or two, from a healthy run until it is healthy again."""
     struck, exits, began = {}, len(job.exit_codes), time.time()
 
     def fired(fault, when=None):
         noted = {each["number"]: each["time"] for each in notes(job.folder, "fired")}
         struck[fault] = when or noted[fault.number]
-        tally.furthest = max(tally.furthest, job.progress()[1])
+        totals.furthest = max(totals.furthest, job.progress()[1])
         log(f"{fault}, near step {job.progress()[1]}")
 
     try:
         try:
-            striking.inject(job, episode, fired)
-        except striking.NoTarget as reason:
-            tally.no_target += len(episode) - len(struck)
+            injection.inject(job, episode, fired)
+        except injection.NoTarget as reason:
+            totals.no_target += len(episode) - len(struck)
             log(f"{episode[len(struck)]} is left out: {reason}")
-            _withdraw_cues(job)
-        _await_recovery(job, struck, exits, tally)
-        tally.recovered += len(struck)
+            _withdraw_triggers(job)
+        _await_recovery(job, struck, exits, totals)
+        totals.recovered += len(struck)
         job.until(lambda: not job.strays(), "earlier launches to be cleared up", _CLEARING_UP)
     except Stuck as stuck:
-        tally.miss(f"{' + '.join(map(str, episode))}: {stuck}; strays: {job.strays()}")
+        totals.miss(f"{' + '.join(map(str, episode))}: {stuck}; strays: {job.strays()}")
         log(elaunch("why", "run", cwd=job.folder).stdout)
         job.clear()
-        _withdraw_cues(job)
-        _await_steps(job, time.time(), tally)
-    _judge(job, list(struck), job.exit_codes[exits:], tally)
+        _withdraw_triggers(job)
+        _await_steps(job, time.time(), totals)
+    _judge(job, list(struck), job.exit_codes[exits:], totals)
     log(f"  over after {time.time() - began:.1f} s")
 
 
-def _withdraw_cues(job):
-    for cue in job.notes.glob("cue-*"):
-        cue.unlink()
+def _withdraw_triggers(job):
+    for trigger in job.notes.glob("trigger-*"):
+        trigger.unlink()
 
 
-def _await_recovery(job, struck, exits, tally):
+def _await_recovery(job, struck, exits, totals):
     due = sum(bool(fault.kind.exit_code) for fault in struck)
     job.until(lambda: len(job.exit_codes) >= exits + due, "the launch to end")
     job.until(lambda: not job.has_chores, "the fault to pass")
     ends = [when for fault, when in struck.items() if fault.kind.ends_attempt]
     if ends:
         surely_ends = list(struck)[-1].moment not in ("overlap", "launch")
-        _await_steps(job, max(ends) if surely_ends else min(ends), tally)
+        _await_steps(job, max(ends) if surely_ends else min(ends), totals)
     else:  # its harm might show only at the next checkpoint
         stored = len(job.entries("Stored"))
         job.until(lambda: job.entries("Stored")[stored:], "another checkpoint")
-        _await_steps(job, 0.0, tally)
+        _await_steps(job, 0.0, totals)
 
 
-def _await_steps(job, since, tally):
+def _await_steps(job, since, totals):
     """Of ranks that began after that time. A damaged checkpoint needs another to go back to."""
     job.until(lambda: job.progress()[0] > since, "new ranks to make a step")
-    goal = max(tally.furthest, job.progress()[1]) + _STEPS_TO_RECOVER
+    goal = max(totals.furthest, job.progress()[1]) + _STEPS_TO_RECOVER
     job.until(lambda: job.progress()[1] >= goal and job.checkpoints()[1:], f"step {goal}")
 
 
-def _judge(job, struck, exit_codes, tally):
-    incidents = job.entries("Incident")[tally.incidents :]
+def _judge(job, struck, exit_codes, totals):
+    incidents = job.entries("Incident")[totals.incidents :]
     for each in incidents:
         log(f"  attempt {each['attempt']}: {each['kind']} {each['ranks']}: {each['summary'][:150]}")
-    judgement = judging.judge(struck, incidents, exit_codes)
-    tally.incidents += len(incidents)
-    tally.unexplained += len(judgement.unexplained)
-    tally.kinds.update(fault.kind.name for fault in struck)
-    tally.moments.update(fault.moment for fault in struck)
-    tally.outcomes.update(judgement.outcomes.values())
+    judgement = checking.judge(struck, incidents, exit_codes)
+    totals.incidents += len(incidents)
+    totals.unexplained += len(judgement.unexplained)
+    totals.kinds.update(fault.kind.name for fault in struck)
+    totals.moments.update(fault.moment for fault in struck)
+    totals.outcomes.update(judgement.outcomes.values())
     for text in judgement.misses:
-        tally.miss(f"{' + '.join(map(str, struck))}: {text}")
+        totals.miss(f"{' + '.join(map(str, struck))}: {text}")
 
 
-def _finish(job, tally, patience):
+def _finish(job, totals, patience):
     """Each rank's last step and the digests of its state."""
     job.until(lambda: job.exit_codes[-1:] == [0], "the run to finish", patience)
     with contextlib.suppress(Stuck):
         job.until(lambda: not job.strays(), "all to be cleared up", _CLEARING_UP)
     if strays := job.strays():
-        tally.miss(f"left behind: {strays}")
+        totals.miss(f"left behind: {strays}")
     return {each["rank"]: (each["step"], each["digests"]) for each in notes(job.folder, "end")}
 
 
 def soak(folder, framework, minutes, seed, only):
     script = Path(__file__).resolve().with_name(f"soaked_{framework}.py")
-    ranks, tally = f"workers.per_node={faults.RANKS}", Tally()
+    ranks, totals = f"workers.per_node={faults.RANKS}", Totals()
     words, env = (ranks, *SETTINGS, script, 0), {"PACE": PACE, "SAVE_EVERY": SAVE_EVERY}
     with contextlib.closing(Scheduler(folder / "soaked", words, **env)) as job:
         began = time.monotonic()
-        _await_steps(job, 0.0, tally)
+        _await_steps(job, 0.0, totals)
         end = time.monotonic() + 60 * minutes
         for episode in faults.episodes(seed, framework, only):
             if time.monotonic() >= end:
                 break
-            play(job, episode, tally)
+            play(job, episode, totals)
         exits = len(job.exit_codes)
-        striking.cue(job, "stop", 0, "step", "stop")
-        soaked = _finish(job, tally, patience=240)
-        _judge(job, [], job.exit_codes[exits:-1], tally)
+        injection.trigger(job, "stop", 0, "step", "stop")
+        soaked = _finish(job, totals, patience=240)
+        _judge(job, [], job.exit_codes[exits:-1], totals)
         wall, launches = time.monotonic() - began, len(job.exit_codes)
         status = json.loads(elaunch("status", "run", "--json", cwd=job.folder).stdout)
     steps = status["step"]
     log(f"running {steps} steps undisturbed")
     with contextlib.closing(Scheduler(folder / "calm", (ranks, script, steps))) as job:
-        calm = _finish(job, tally, patience=240 + steps * PACE)
+        calm = _finish(job, totals, patience=240 + steps * PACE)
         if job.exit_codes != [0] or job.entries("Incident"):
-            tally.miss("the undisturbed run was disturbed")
+            totals.miss("the undisturbed run was disturbed")
     exact = soaked == calm and len(calm) == faults.RANKS
     if not exact:
-        tally.miss(f"the final states differ: {soaked} after the faults, and {calm} without")
+        totals.miss(f"the final states differ: {soaked} after the faults, and {calm} without")
     print(
         f"\n{framework}, seed {seed}: {wall / 60:.1f} minutes, {steps} steps, {launches} launches"
     )
-    _print_figures(tally, status["goodput"], wall)
+    _print_figures(totals, status["goodput"], wall)
     print(f"final state: {'bit-exact' if exact else 'DIFFERENT'}")
-    print(f"misses: {len(tally.misses)}", *tally.misses, sep="\n  ")
-    return not tally.misses
+    print(f"misses: {len(totals.misses)}", *totals.misses, sep="\n  ")
+    return not totals.misses
 
 
-def _print_figures(tally, goodput, wall):
+def _print_figures(totals, goodput, wall):
     def listed(counts):
         return ", ".join(f"{name} {count:.0f}" for name, count in sorted(counts.items()))
 
-    outcomes, injected = tally.outcomes, tally.kinds.total()
-    print(f"injected: {injected}, and {tally.no_target} left out for want of a target")
-    print(f"  by kind: {listed(tally.kinds)}")
-    print(f"  by moment: {listed(tally.moments)}")
-    print(f"recovered: {tally.recovered} of {injected}")
+    outcomes, injected = totals.outcomes, totals.kinds.total()
+    print(f"injected: {injected}, and {totals.no_target} left out for want of a target")
+    print(f"  by kind: {listed(totals.kinds)}")
+    print(f"  by moment: {listed(totals.moments)}")
+    print(f"recovered: {totals.recovered} of {injected}")
     print(f"blamed correctly: {outcomes['blamed']} of {outcomes['blamed'] + outcomes['missed']}")
     print(f"  masked: {outcomes['masked']}; of kinds that have no incident: {outcomes['silent']}")
-    print(f"incidents with no fault: {tally.unexplained} of {tally.incidents}")
+    print(f"incidents with no fault: {totals.unexplained} of {totals.incidents}")
     kept = goodput["seconds"]["kept"]
     print(f"goodput: {goodput['share']:.1%}; with the time between launches {kept / wall:.1%}")
     print(f"  seconds: {listed(goodput['seconds'])}")

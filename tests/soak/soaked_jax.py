@@ -3,17 +3,17 @@
 import random
 import sys
 
-import cues
 import jax
 import numpy as np
 import optax
+import triggers
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import elaunch
 
 ROWS, WIDTH = 4, 96  # of each rank's batch
 
-cues.take("start")
+triggers.take("start")
 job = elaunch.init("jax")
 for seed in (np.random.seed, random.seed):
     seed(job.rank)
@@ -47,20 +47,20 @@ def local(tree):
 
 layout = jax.tree.map(lambda leaf: by_rows if leaf.ndim else everywhere, jax.eval_shape(begin))
 train = jax.jit(advance, out_shardings=(layout, by_rows), donate_argnums=0)
-diary, mean = cues.Diary(job), np.zeros(WIDTH)
-own = elaunch.PerRank({"diary": diary, "mean": mean})
+losses, mean = triggers.LossDigest(job), np.zeros(WIDTH)
+own = elaunch.PerRank({"losses": losses, "mean": mean})
 learner = job.restore({"learner": jax.jit(begin, out_shardings=layout)(), "own": own})["learner"]
 for step in job.steps(int(sys.argv[1]) or None):
-    scale = np.nan if cues.take("step", job) == "nan" else 1 + random.random()
+    scale = np.nan if triggers.take("step", job) == "nan" else 1 + random.random()
     rows = np.random.normal(size=(ROWS, WIDTH)) * scale
     mean += 0.01 * (rows.mean(0) - mean)
     batch = jax.make_array_from_process_local_data(by_rows, (rows - mean).astype(np.float32))
     learner, losses = train(learner, batch)
-    cues.take("update", job)
+    triggers.take("update", job)
     loss = float(local(losses)[0].mean())
-    diary.end_step(step, loss)
+    losses.end_step(step, loss)
     job.commit({"learner": learner, "own": own}, loss=loss)
-diary.end_run(
+losses.end_run(
     weights=local(learner[0]),
     optimizer=local(learner[1]),
     key=local(jax.random.key_data(learner[2])),

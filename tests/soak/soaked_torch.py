@@ -3,9 +3,9 @@
 import random
 import sys
 
-import cues
 import numpy as np
 import torch
+import triggers
 from torch import nn
 
 import elaunch
@@ -19,7 +19,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 def main(steps):
-    cues.take("start")
+    triggers.take("start")
     job = elaunch.init("torch")
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(job.rank)
@@ -27,8 +27,8 @@ def main(steps):
     model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.03)
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
-    diary, mean = cues.Diary(job), torch.zeros(WIDTH)
-    own = elaunch.PerRank({"diary": diary, "mean": mean})
+    losses, mean = triggers.LossDigest(job), torch.zeros(WIDTH)
+    own = elaunch.PerRank({"losses": losses, "mean": mean})
     state = job.restore({"model": model, "optimizer": optimizer, "lr": schedule, "own": own})
     sampler = job.sampler(ROWS, BATCH)
     loader = torch.utils.data.DataLoader(
@@ -39,18 +39,20 @@ def main(steps):
         collate_fn=np.stack,
     )
     for step, rows in zip(job.steps(steps), loader, strict=False):
-        scale = np.nan if cues.take("step", job) == "nan" else random.random() + np.random.rand()
+        scale = (
+            np.nan if triggers.take("step", job) == "nan" else random.random() + np.random.rand()
+        )
         batch = torch.from_numpy(rows) * scale
         mean.lerp_(batch.mean(0), 0.01)
         loss = (model(batch - mean) - batch).square().mean()
         optimizer.zero_grad()
         loss.backward()
-        cues.take("update", job)
+        triggers.take("update", job)
         optimizer.step()
         schedule.step()
-        diary.end_step(step, loss.item())
+        losses.end_step(step, loss.item())
         job.commit(state, loss=loss)
-    diary.end_run(
+    losses.end_run(
         weights=[each.detach().numpy() for each in net.parameters()],
         optimizer=[v.numpy() for each in optimizer.state.values() for v in each.values()],
         schedule=schedule.get_last_lr(),

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from checking import judge
 from faults import BY_NAME, KINDS, Fault, episodes
-from judging import judge
 
 
 def fault(number, name, moment, rank=0):

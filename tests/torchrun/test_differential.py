@@ -48,16 +48,16 @@ def outcome(program, folder, flags, target, env):
 @pytest.mark.parametrize(
     ("flags", "target", "env"),
     [
-        ("--standalone --nproc-per-node=2 --max-restarts 3", [workload("onlooker")], {}),
+        ("--standalone --nproc-per-node=2 --max-restarts 3", [workload("report_environment")], {}),
         (
             "--nproc_per_node 3 --role trainer --log-dir logs -r 0:1 -t 1:3,2:1 "
             "--duplicate-stdout-filters pear --local-ranks-filter 0,1",
-            ["-m", "onlooker"],
+            ["-m", "report_environment"],
             {"OMP_NUM_THREADS": "2"},
         ),
         (
             "--virtual-local-rank --rdzv-id job-7 --master-port 29611 --tee 3",
-            ["--no-python", sys.executable, "-u", workload("onlooker")],
+            ["--no-python", sys.executable, "-u", workload("report_environment")],
             {
                 "PET_NPROC_PER_NODE": "2",
                 "CUDA_VISIBLE_DEVICES": "4,6",

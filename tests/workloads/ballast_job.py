@@ -1,6 +1,6 @@
 """A state whose every number is the step, so that a mixture of two steps shows.
 
-The mishap `tear` kills the rank halfway through its next copy into a snapshot, and `swell` takes
+The fault `tear` kills the rank halfway through its next copy into a snapshot, and `swell` takes
 SWELL bytes for good.
 """
 
@@ -10,7 +10,7 @@ import sys
 import time
 
 import numpy as np
-from script import mishap, note
+from script import note, rank_fault
 
 import elaunch
 from elaunch.snapshots import copying
@@ -24,7 +24,7 @@ def copy_half(placed, region, copy=copying.copy):
 
 job = elaunch.init("jax")
 size = int(os.environ.get("SIZE", 1 << 20))
-mishap("restore")
+rank_fault("restore")
 tables = [np.zeros(size // 32, np.float32) for _ in range(8)]
 state = job.restore({"tables": tables, "own": elaunch.PerRank(np.full(4, job.rank))})
 values = {float(extreme(table)) for table in tables for extreme in (np.min, np.max)}
@@ -32,9 +32,9 @@ note("restored", step=job.step, values=sorted(values), own=int(state["own"].valu
 kept = []
 for step in job.steps(int(sys.argv[1]) or None):
     # Once the test has seen what it was waiting for, and so at no step that it could name.
-    cue = job.run_dir / f"cue-{job.rank}"
-    moment = cue.read_text() if cue.exists() else step
-    match mishap(moment, job):
+    trigger = job.run_dir / f"trigger-{job.rank}"
+    moment = trigger.read_text() if trigger.exists() else step
+    match rank_fault(moment, job):
         case "tear":
             copying.copy = copy_half
         case "swell":

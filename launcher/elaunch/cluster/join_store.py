@@ -11,7 +11,7 @@ from elaunch.cluster.private_apis import GcsKVStore
 from elaunch.protocol.joining import JobSpec
 from elaunch.protocol.plan import LaunchPlan
 
-_VERSIONS, _JOB_SPEC, _JOIN_REQUEST = b"versions", b"charter", b"applicant/"
+_VERSIONS, _JOB_SPEC, _JOIN_REQUEST = b"versions", b"job-spec", b"join-request/"
 
 
 def versions() -> dict[str, str]:

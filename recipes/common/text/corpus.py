@@ -1,4 +1,4 @@
-"""From `recipe.data` to training and held-out tokens, made once on each node."""
+"""Turn `recipe.data` into training and held-out tokens, once on each node."""
 
 import hashlib
 import json

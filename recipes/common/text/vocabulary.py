@@ -66,7 +66,7 @@ def learn_vocabulary(sentences: Iterable[str], size: int) -> Vocabulary:
     counts: Counter[Pair] = Counter()
     holders: defaultdict[Pair, set[int]] = defaultdict(set)  # the words that a pair was seen in
 
-    def tally(word: int, sign: int) -> Iterable[Pair]:
+    def count_pairs(word: int, sign: int) -> Iterable[Pair]:
         pairs = list(pairwise(words[word]))
         for pair in pairs:
             counts[pair] += sign * common[word][1]
@@ -74,7 +74,7 @@ def learn_vocabulary(sentences: Iterable[str], size: int) -> Vocabulary:
         return pairs
 
     for word in range(len(words)):
-        tally(word, +1)
+        count_pairs(word, +1)
     queue = sorted((-count, pair) for pair, count in counts.items())
     learnt: dict[bytes, None] = {}
     while queue and SMALLEST + len(learnt) < size:
@@ -86,9 +86,9 @@ def learn_vocabulary(sentences: Iterable[str], size: int) -> Vocabulary:
         learnt[piece] = None
         changed: set[Pair] = set()
         for word in holders.pop(best):
-            changed.update(tally(word, -1))
+            changed.update(count_pairs(word, -1))
             words[word] = _merge(words[word], best)
-            changed.update(tally(word, +1))
+            changed.update(count_pairs(word, +1))
         for pair in changed:
             heapq.heappush(queue, (-counts[pair], pair))
     return Vocabulary(b"\n".join(learnt))

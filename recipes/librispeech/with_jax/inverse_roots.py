@@ -19,7 +19,7 @@ TOLERANCE = 1e-3
 
 
 def inverse_fourth_root(matrix: Array) -> Array:
-    """(matrix + DAMPING * trace * I) ** (-1 / 4), or NaNs if that cannot be had.
+    """(matrix + DAMPING * trace * I) ** (-1 / 4), or NaNs if the iteration does not converge.
 
     The coupled Newton iteration takes only products, which accelerators are good at. It keeps
     `rest` equal to root ** 4 @ the matrix, and drives it to the identity.

@@ -62,7 +62,7 @@ def scale_by_shampoo(
         )
 
     def refresh(statistics: Any, roots: Any) -> Any:
-        # A block whose root cannot be had, say with no gradient so far, keeps its last one.
+        # A block keeps its last root if none can be computed, such as before its first gradient.
         fresh = inverse_fourth_roots(mesh, statistics)
         return jax.tree.map(lambda new, old: jnp.where(jnp.isnan(new), old, new), fresh, roots)
 

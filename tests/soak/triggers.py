@@ -1,4 +1,4 @@
-"""The soak's hand inside a rank: it leaves a cue in a file, and the rank acts on it once."""
+"""The soak's code inside a rank. The soak writes a trigger file, and the rank acts on it once."""
 
 import hashlib
 import json
@@ -17,33 +17,33 @@ _leaked = []
 
 
 def take(moment, job=None):
-    """Returns the mishap, for those that only the workload can bring about."""
-    path = FOLDER / f"cue-{RANK}-{moment}"
+    """Returns the rank_fault, for those that only the workload can bring about."""
+    path = FOLDER / f"trigger-{RANK}-{moment}"
     try:
-        cue = json.loads(path.read_text())
+        trigger = json.loads(path.read_text())
     except FileNotFoundError:
         return None
     step = job.step if job else 0
-    if step < cue["step"]:
+    if step < trigger["step"]:
         return None
     path.unlink()
-    number, mishap = cue["number"], cue["mishap"]
+    number, rank_fault = trigger["number"], trigger["rank_fault"]
     note("fired", number=number, step=step)
     (FOLDER / f"fired-{number}").touch()
-    while cue["after"] and not (FOLDER / cue["after"]).exists():
+    while trigger["after"] and not (FOLDER / trigger["after"]).exists():
         time.sleep(0.002)
-    match mishap:
+    match rank_fault:
         case "host-oom":
             np.ones(1 << 50, np.uint8)
         case "device-oom":
             raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")
         case "leak":
             _leaked.append(None)
-    happen(mishap, job)
-    return mishap
+    happen(rank_fault, job)
+    return rank_fault
 
 
-class Diary:
+class LossDigest:
     """A hash of every loss so far: one wrong step shows at the end, however training goes on.
 
     As part of the state, it is also called in the midst of each restore, snapshot and save.

@@ -1,4 +1,4 @@
-"""Bringing a fault about at its moment. Each function returns only with proof that it fired."""
+"""Injects a fault at its moment. Each function returns only with proof that the fault fired."""
 
 import contextlib
 import json
@@ -47,33 +47,37 @@ def inject(job, faults, fired):
     _at_its_moment(job, last, fired)
 
 
-def cue(job, number, rank, moment, mishap, step=0, after=None):
+def trigger(job, number, rank, moment, rank_fault, step=0, after=None):
     """The rank notes that it has fired, and then waits for the file `after`."""
     draft = job.notes / "draft"
-    draft.write_text(json.dumps({"number": number, "mishap": mishap, "step": step, "after": after}))
-    draft.replace(job.notes / f"cue-{rank}-{moment}")
+    draft.write_text(
+        json.dumps({"number": number, "rank_fault": rank_fault, "step": step, "after": after})
+    )
+    draft.replace(job.notes / f"trigger-{rank}-{moment}")
 
 
 def _arm(job, fault, moment):
     """For a blow from outside, the rank only stays where it is."""
-    if fault.kind.action == "cue":
-        cue(job, fault.number, fault.rank, moment, fault.kind.target)
+    if fault.kind.action == "trigger":
+        trigger(job, fault.number, fault.rank, moment, fault.kind.target)
     else:
-        cue(job, fault.number, fault.rank, moment, "stay", after=f"go-{fault.number}")
+        trigger(job, fault.number, fault.rank, moment, "stay", after=f"go-{fault.number}")
 
 
 def _await(job, number):
-    job.until((job.notes / f"fired-{number}").exists, f"a rank to take cue {number}")
+    job.until((job.notes / f"fired-{number}").exists, f"a rank to take trigger {number}")
 
 
 def _pair(job, faults, fired):
-    """While one rank stays in a step, no other can get to the next, so both find their cues."""
+    """While one rank stays in a step, no other can get to the next, so both find their triggers."""
     stay = f"{faults[0].number}-stay"
-    cue(job, stay, 0, "step", "stay", after=f"go-{stay}")
+    trigger(job, stay, 0, "step", "stay", after=f"go-{stay}")
     _await(job, stay)
     step = notes(job.folder, "fired")[-1]["step"] + 1
     for fault, other in (faults, faults[::-1]):
-        cue(job, fault.number, fault.rank, "step", fault.kind.target, step, f"fired-{other.number}")
+        trigger(
+            job, fault.number, fault.rank, "step", fault.kind.target, step, f"fired-{other.number}"
+        )
     (job.notes / f"go-{stay}").touch()
     for fault in faults:
         _await(job, fault.number)
@@ -82,7 +86,7 @@ def _pair(job, faults, fired):
 
 
 def _at_its_moment(job, fault, fired):
-    own, moment = fault.kind.action == "cue", fault.moment
+    own, moment = fault.kind.action == "trigger", fault.moment
     if moment not in ("start", "restore") and (own or moment == "save"):
         _arm(job, fault, "step" if moment == "overlap" else moment)
     with contextlib.ExitStack() as afterwards:

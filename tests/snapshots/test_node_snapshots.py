@@ -1,0 +1,55 @@
+"""The rules that tell apart two snapshots of one step, taken in different attempts."""
+
+import pytest
+
+from elaunch.protocol import commands
+from elaunch.snapshots.messages import Filled, Reserve
+from elaunch.snapshots.node_snapshots import NodeSnapshots
+from elaunch.snapshots.slot_table import SlotState
+
+STEP = 8
+
+
+def start(attempt, **more):
+    return commands.Start(attempt, 0, 2, "10.0.0.1", (1, 2), 0, 3, **more)
+
+
+@pytest.fixture
+def node():
+    """A node with its own part of STEP from attempt 0, and the backup of another node's."""
+    node = NodeSnapshots(0, 1, lambda event: None)
+    node.begin_attempt(start(0))
+    table = node.slot_table
+    table.max_slots = 2
+    table.request(0, Reserve(STEP, 1, True))
+    table.add_slot_if_needed().state = SlotState.FREE
+    ((_, slot),) = table.answer_requests()
+    slot.attempt = 0
+    table.mark_filled(0, Filled(STEP, 0, 0, [], 0, True, True))
+    node.on_sealed(slot, "", sends_backup=False)
+    assert node.backups.add(0, STEP, "backup")
+    table.end_attempt()
+    return node
+
+
+def test_an_attempt_restores_from_the_snapshot_that_it_names(node):
+    node.begin_attempt(start(2, snapshot=STEP, taken_in=0))
+    slot, backup = node.restore_sources()
+    assert (slot.step, backup) == (STEP, "backup")
+
+
+def test_the_same_step_of_another_attempt_is_not_restored(node):
+    node.begin_attempt(start(2, snapshot=STEP, taken_in=1))
+    assert node.restore_sources() == (None, None)
+
+
+def test_a_late_backup_from_an_earlier_attempt_is_refused(node):
+    node.begin_attempt(start(1, snapshot=STEP, taken_in=0))
+    assert not node.backups.add(0, STEP + 1, "late")
+    assert node.backups.get(STEP + 1) is None
+
+
+def test_a_late_command_from_an_earlier_attempt_drops_nothing(node):
+    node.begin_attempt(start(1, snapshot=STEP, taken_in=0))
+    node.handle(commands.DropSnapshot(0, STEP))
+    assert node.restore_sources()[0].step == STEP
