@@ -184,7 +184,7 @@ def faked_node(folder, gpus):
 def test_a_run_survives_cuda_that_fails_and_a_gpu_that_is_gone_for_a_while(launcher):
     script = """
 import pathlib, elaunch, fake_hardware, torch
-from script import ATTEMPT, RANK, mishap, note
+from script import ATTEMPT, RANK, rank_fault, note
 
 if ATTEMPT == 2 and RANK == 1:
     pathlib.Path("gpus").write_text("1")
@@ -194,12 +194,12 @@ note("joined", device=job.device.type)
 state = job.restore({"step": 0})
 for step in job.steps(6):
     torch.distributed.all_reduce(torch.ones(1))
-    mishap(step)
+    rank_fault(step)
     job.commit(state)
 """
     (launcher.folder / "train.py").write_text(script)
     env = faked_node(launcher.folder, 2)
-    run = launcher.start("workers.per_node=gpu", "train.py", MISHAPS="kill 0 3", **env)
+    run = launcher.start("workers.per_node=gpu", "train.py", RANK_FAULTS="kill 0 3", **env)
     run.until(lambda: "it shows 1 NVIDIA GPU, and had 2 at the launch" in run.output)
     fake_hardware.write(launcher.folder, {"gpus.new": 2})
     (launcher.folder / "gpus.new").rename(launcher.folder / "gpus")
@@ -242,7 +242,7 @@ note("index", index=jax.process_index())
 runpy.run_path({workload("jax_job")!r})
 """
     (launcher.folder / "train.py").write_text(script)
-    env = {"PYTHONPATH": search_path(ROOT / "tests/workloads"), "MISHAPS": "kill 1 8"}
+    env = {"PYTHONPATH": search_path(ROOT / "tests/workloads"), "RANK_FAULTS": "kill 1 8"}
     words = ("workers.per_node=2", "checkpoint.every=2", "train.py", 12)
     run = launcher.start(*words, PACE=0.1, **env).finish()
     assert {(note["rank"], note["index"]) for note in run.notes("index")} == {(0, 1), (1, 0)}

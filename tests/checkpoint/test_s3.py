@@ -81,8 +81,8 @@ def test_wrong_credentials_and_buckets_are_named_and_not_shown(server, tmp_path)
 def test_a_run_trains_through_an_outage_and_resumes_from_the_store_alone(server, launcher):
     url = "s3://bucket/run"
     words = ("workers.per_node=2", f"checkpoint.url={url}", "checkpoint.every=5")
-    run = launcher.start(*words, workload("counter_job"), 12, MISHAPS="wait 0 7")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start(*words, workload("counter_job"), 12, RANK_FAULTS="wait 0 7")
+    run.until(lambda: run.notes("rank_fault"))
     run.until(lambda: run.status()["good_step"] == 5)
     server.stop()
     (run.folder / "notes/go").touch()

@@ -57,7 +57,7 @@ def test_a_log_stays_text_and_shows_no_secret(run):
     [
         (["--attempt", 3], "those there are of attempts 9 to 10"),
         (["--rank", 11], "logs of ranks 2, 10 only; look in the run folder on far"),
-        (["--rank", "3-1"], "no list of ranks"),
+        (["--rank", "3-1"], "not a list of ranks"),
     ],
 )
 def test_what_is_not_there_is_named(run, words, message):

@@ -194,7 +194,7 @@ def test_a_place_that_holds_no_run_is_named(tmp_path, command):
 def test_a_run_is_told_whole_from_its_url_after_two_pods_are_gone(launcher):
     folder, secret = launcher.folder, "a poisoned batch"  # what the workload's error says
     words = ["checkpoint.url=store", "restart.max=0", workload("counter_job"), 150]
-    launcher.start(*words, MISHAPS="raise 0 40", MY_TOKEN=secret).finish(1)
+    launcher.start(*words, RANK_FAULTS="raise 0 40", MY_TOKEN=secret).finish(1)
     assert secret in (folder / "run/logs/attempt-0/rank-0.log").read_text()
     shutil.rmtree(folder / "run")
     second = launcher.start(*words)
@@ -225,7 +225,9 @@ def test_status_why_and_report_work_from_s3(launcher, tmp_path, monkeypatch):
     server.start()
     try:
         words = [f"checkpoint.url={url}", workload("counter_job"), 60]
-        told = launcher.start(*words, MISHAPS="raise 0 40", **server.variables).finish().status()
+        told = (
+            launcher.start(*words, RANK_FAULTS="raise 0 40", **server.variables).finish().status()
+        )
         shutil.rmtree(launcher.folder / "run")
         monkeypatch.chdir(tmp_path)
         assert json.loads(server.run(ELAUNCH, "status", url, "--json").stdout) == told

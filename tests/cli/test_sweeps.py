@@ -79,7 +79,7 @@ def test_a_bad_sweep_starts_no_trial(tmp_path, conf, word, message):
 
 def test_launch_returns_the_final_status_and_shows_the_output(tmp_path, capsys):
     settings = {"workers": {"per_node": 2}, "restart.max": 1, "logs.extra": ["a, b", tmp_path]}
-    env = {"NOTES": str(tmp_path / "notes"), "MISHAPS": "kill 1 start"}
+    env = {"NOTES": str(tmp_path / "notes"), "RANK_FAULTS": "kill 1 start"}
     status = elaunch.launch(workload("plain"), ["-x", 3], settings=settings, env=env, cwd=tmp_path)
     assert (status["state"], status["world_size"]) == ("finished", 2)
     assert [each["ranks"] for each in status["incidents"]] == [[1]]

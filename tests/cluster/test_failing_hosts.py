@@ -70,7 +70,7 @@ def latest_step(run):
 @pytest.mark.parametrize("job", ["torch_job", "jax_job"])
 def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     site.words = ["--nnodes=3", "checkpoint.every=100", workload(job), STEPS]
-    site.variables, figures = {"PACE": 0.05, "MISHAPS": "wait 0 3"}, {}
+    site.variables, figures = {"PACE": 0.05, "RANK_FAULTS": "wait 0 3"}, {}
     nodes = {name: site.start(name) for name in "abc"}
     for node in nodes.values():
         node.until(lambda node=node: "the name head does not resolve" in node.output)

@@ -40,7 +40,7 @@ def test_arguments_and_variables_reach_the_script_unchanged(cluster, tmp_path):
 
 @pytest.mark.slow
 def test_giving_up_is_final(cluster, tmp_path):
-    cluster.apply(manifests(tmp_path, "--env=MISHAPS=raise 0 start", workload("plain")))
+    cluster.apply(manifests(tmp_path, "--env=RANK_FAULTS=raise 0 start", workload("plain")))
     assert cluster.outcome("job") == ("Failed", "PodFailurePolicy")
     assert [each.running.process.returncode for each in cluster.containers] == [1]
 

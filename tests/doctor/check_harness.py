@@ -14,15 +14,15 @@ _PROGRAM = """
 import json, os, resource, sys
 from pathlib import Path
 import msgspec
-from elaunch.doctor.runner import Runner
-from elaunch.doctor.results import Devices
+from elaunch.doctor.runner import CheckRunner
+from elaunch.doctor.results import FoundDevices
 
 def request(*overrides):
     from elaunch.config.compose import compose
     from elaunch.doctor.checklist import request_of
     return request_of(compose(list(overrides), []))
 
-runner = Runner(lambda result: print(json.dumps(msgspec.structs.asdict(result)), flush=True))
+runner = CheckRunner(lambda result: print(json.dumps(msgspec.structs.asdict(result)), flush=True))
 
 def run(*checks):
     return [runner.run(check) for check in checks][-1]

@@ -83,7 +83,7 @@ def test_ctrl_c_in_the_middle_of_a_write_leaves_nothing(launcher):
     doctor.look_around()
     doctor.process.send_signal(signal.SIGINT)
     doctor.process.wait(PATIENCE)
-    assert "Stopped: 2" in doctor.output
+    assert "ChecksInterrupted: 2" in doctor.output
     assert (list(store.iterdir()), doctor.alive()) == ([], [])
 
 

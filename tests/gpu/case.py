@@ -107,7 +107,7 @@ def warnings(run):
 
 def fired(run):
     """The faults that the workload has brought about."""
-    return [(note["kind"], note["rank"]) for note in run.notes("mishap")]
+    return [(note["kind"], note["rank"]) for note in run.notes("rank_fault")]
 
 
 def snapshot_step(run):
@@ -119,7 +119,7 @@ def snapshot_step(run):
 
 
 def kill_after_a_snapshot(run):
-    """Of the rank that MISHAPS has told to wait."""
-    (waiting,) = run.until(lambda: run.notes("mishap"))
+    """Of the rank that RANK_FAULTS has told to wait."""
+    (waiting,) = run.until(lambda: run.notes("rank_fault"))
     run.until(lambda: snapshot_step(run))
     os.kill(waiting["pid"], signal.SIGKILL)

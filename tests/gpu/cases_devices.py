@@ -33,7 +33,7 @@ def survived(run, fault, kind, cause):
 
 @case(limit=60, alone=True)  # the driver reports its Xid error to every launch on this GPU
 def device_side_assert(launch):
-    run = launch.job("torch_training", ranks=2, STEPS=10, MISHAPS="assert 1 5")
+    run = launch.job("torch_training", ranks=2, STEPS=10, RANK_FAULTS="assert 1 5")
     incident = survived(run, "assert", "device", "device-assert")
     if ON_GPU:
         assert MEMORY_BY_NVML.search(incident.evidence), incident.evidence
@@ -41,20 +41,20 @@ def device_side_assert(launch):
 
 @case(limit=60, alone=True)
 def out_of_memory_torch(launch):
-    run = launch.job("torch_training", ranks=2, STEPS=10, MISHAPS="exhaust 1 5")
+    run = launch.job("torch_training", ranks=2, STEPS=10, RANK_FAULTS="exhaust 1 5")
     survived(run, "exhaust", "oom", "device-out-of-memory")
 
 
 @case(limit=110)  # JAX stops at its XLA_PYTHON_CLIENT_MEM_FRACTION, so others are safe
 def out_of_memory_jax(launch):
-    run = launch.job("jax_training", ranks=2, STEPS=10, MISHAPS="exhaust 1 5")
+    run = launch.job("jax_training", ranks=2, STEPS=10, RANK_FAULTS="exhaust 1 5")
     survived(run, "exhaust", "oom", "device-out-of-memory")
 
 
 @case(each=["torch", "jax"])
 def cuda_fails_to_start(launch, framework):
     """In the second attempt, which must not train on the CPU instead."""
-    run = launch.job("small_job", framework, MISHAPS="kill 0 5, no-cuda 0 start 1").finish()
+    run = launch.job("small_job", framework, RANK_FAULTS="kill 0 5, no-cuda 0 start 1").finish()
     assert fired(run) == [("kill", 0), ("no-cuda", 0)]
     assert {note["on_gpu"] for note in run.notes("joined")} == {ON_GPU}
     if ON_GPU:
@@ -65,7 +65,7 @@ def cuda_fails_to_start(launch, framework):
 def cuda_in_the_template(launch, outcome):
     """A library's import starts CUDA, or fails to. No rank that is forked after it has a GPU."""
     variables = with_module("eager_library", "eager") | {"CUDA_IN_TEMPLATE": outcome}
-    run = launch.job("small_job", "torch", "eager", MISHAPS="kill 0 5", **variables).finish()
+    run = launch.job("small_job", "torch", "eager", RANK_FAULTS="kill 0 5", **variables).finish()
     imports = map(json.loads, (run.folder / "imports.jsonl").read_text().splitlines())
     in_template = {each["available"] for each in imports if not each["in_rank"]}
     assert in_template == {ON_GPU and outcome == "started"}

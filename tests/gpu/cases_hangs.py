@@ -27,7 +27,7 @@ def assert_left_alone(run):
 @case(limit=110)
 def hung_kernel(launch):
     """Both ranks have queued the same all-reduce, and stand in the same line of Python."""
-    run = launch.job("torch_training", ranks=2, settings=[STEP], STEPS=10, MISHAPS="kernel 1 5")
+    run = launch.job("torch_training", ranks=2, settings=[STEP], STEPS=10, RANK_FAULTS="kernel 1 5")
     run.finish()
     assert [note["running"] for note in run.notes("kernel")] == [True]
     assert blame(run) == [("hang", [1])]
@@ -36,21 +36,21 @@ def hung_kernel(launch):
 
 @case()
 def hang_in_all_reduce(launch):
-    run = launch.job("collectives", "sums", ranks=2, settings=[STEP], MISHAPS="hang 1 15")
+    run = launch.job("collectives", "sums", ranks=2, settings=[STEP], RANK_FAULTS="hang 1 15")
     assert "all_reduce" in waiting_line(the_incident(run, "hang", "hang"))
 
 
 @case()
 def hang_within_the_scripts_timeout(launch):
     """elaunch's deadlines are left at 10 minutes and more; torch alone would take 20 s."""
-    run = launch.job("collectives", "impatient", ranks=2, MISHAPS="hang 1 15").finish(1)
+    run = launch.job("collectives", "impatient", ranks=2, RANK_FAULTS="hang 1 15").finish(1)
     assert fired(run) == [("hang", 1)]
     assert blame(run) == [("hang", [1])], blame(run)
 
 
 @case()
 def hang_after_batched_sends(launch):
-    run = launch.job("collectives", "batches", ranks=2, settings=[STEP], MISHAPS="hang 1 15")
+    run = launch.job("collectives", "batches", ranks=2, settings=[STEP], RANK_FAULTS="hang 1 15")
     assert "all_reduce" in waiting_line(the_incident(run, "hang", "hang"))
 
 
@@ -59,13 +59,13 @@ def hang_as_nccl_is(launch, stage):
     """Rank 1 never comes to the first collective, which has that left to do."""
     mode = {"created": "lazy", "connected": "sums"}[stage]
     settings = ["timeouts.first_step=20s"]
-    run = launch.job("collectives", mode, ranks=2, settings=settings, MISHAPS="hang 1 0")
+    run = launch.job("collectives", mode, ranks=2, settings=settings, RANK_FAULTS="hang 1 0")
     waiting_line(the_incident(run, "hang", "hang"))
 
 
 @case()
 def desync(launch):
-    run = launch.job("collectives", "sums", ranks=2, MISHAPS="astray 1 15")
+    run = launch.job("collectives", "sums", ranks=2, RANK_FAULTS="astray 1 15")
     incident = the_incident(run, "desync", "astray")
     assert "broadcast" in incident.evidence
 

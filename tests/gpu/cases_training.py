@@ -56,7 +56,7 @@ def nccl_groups(launch):
 
 @case(each=["torch", "jax"])
 def warm_start(launch, framework):
-    run = launch.job("small_job", framework, MISHAPS="kill 0 5").finish()
+    run = launch.job("small_job", framework, RANK_FAULTS="kill 0 5").finish()
     assert (fired(run), blame(run)) == ([("kill", 0)], [("crash", [0])])
     assert run.notes("start")[1]["warm"], warnings(run)
     assert [note["on_gpu"] for note in run.notes("joined")] == [ON_GPU] * 2
@@ -71,7 +71,7 @@ def exact_resume(launch, framework):
         return launch.job(f"{framework}_training", ranks=2, **env)
 
     undisturbed = train("undisturbed", 30)
-    killed = train("killed", 20, MISHAPS="wait 1 12")
+    killed = train("killed", 20, RANK_FAULTS="wait 1 12")
     kill_after_a_snapshot(killed)
     killed.finish()
     extended = train("killed", 30).finish()
@@ -89,7 +89,7 @@ def jax_mesh_and_transfer_guard(launch):
     def train(folder, **env):
         return launch.job("jax_training", "guarded", STEPS=20, folder=folder, **DETERMINISTIC | env)
 
-    undisturbed, killed = train("undisturbed"), train("killed", MISHAPS="wait 0 12")
+    undisturbed, killed = train("undisturbed"), train("killed", RANK_FAULTS="wait 0 12")
     kill_after_a_snapshot(killed)
     assert (blame(undisturbed.finish()), blame(killed.finish())) == ([], [("crash", [0])])
     assert [in_memory for in_memory, _ in resumes(killed)] == [True]

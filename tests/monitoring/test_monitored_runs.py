@@ -34,7 +34,7 @@ def test_a_run_is_seen_through_a_crash_and_a_new_launch_whose_receivers_hang(lau
     with receiver(200, 200, None) as hook:
         words = ["monitor.listen=0", "monitor.tensorboard=true", f"monitor.webhook={hook.url}"]
         words += ["checkpoint.every=5", "snapshot.memory=0", SCRIPT]
-        env = {"MISHAPS": "tell 0 9, wait 0 12, raise 0 16", "HOOK": hook.url}
+        env = {"RANK_FAULTS": "tell 0 9, wait 0 12, raise 0 16", "HOOK": hook.url}
 
         run = launcher.start(*words, STEPS=14, **env)
         port = port_of(run)
@@ -65,7 +65,7 @@ def test_a_run_is_seen_through_a_crash_and_a_new_launch_whose_receivers_hang(lau
         (board / TAGS_FILE).unlink()
         os.mkfifo(board / TAGS_FILE)  # reading it waits for good
         (launcher.folder / "notes/go").unlink()
-        env["MISHAPS"] += ", wait 0 17"
+        env["RANK_FAULTS"] += ", wait 0 17"
         run = launcher.start(*words, STEPS=20, **env)
         with socket.create_connection(("127.0.0.1", port := port_of(run))):
             run.until(lambda: len(hook.posts) > 2 and scrape(port)["step"] == 17)

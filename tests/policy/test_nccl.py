@@ -88,19 +88,19 @@ def test_with_a_recorder_that_cannot_be_read_torchs_own_timeout_stays(job):
     assert "flight recorder" in warning
 
 
-@pytest.mark.parametrize("mishap", ["broken recorder", "held GIL"])
-def test_a_hang_ends_in_time_even_if_no_waiter_can_say_so(job, mishap):
+@pytest.mark.parametrize("rank_fault", ["broken recorder", "held GIL"])
+def test_a_hang_ends_in_time_even_if_no_waiter_can_say_so(job, rank_fault):
     world = job.new_group()
     job.train(world)
     for group in leave_out(world, 2):
         group.collective().start()
     job.wait(0)
     for rank in job.ranks:
-        rank.recorder.broken = mishap == "broken recorder"
-        rank.holds_gil = mishap == "held GIL" and rank.rank != 2
+        rank.recorder.broken = rank_fault == "broken recorder"
+        rank.holds_gil = rank_fault == "held GIL" and rank.rank != 2
     job.ranks[2].frame = type(job.ranks[2].frame)("load_batch", "/home/me/data.py", 3)
     ends_in_time(job, "hang", [2])
-    assert len(job.warnings) == (mishap == "broken recorder")
+    assert len(job.warnings) == (rank_fault == "broken recorder")
 
 
 def test_a_gil_that_is_held_for_part_of_a_pause_is_no_hang(job):

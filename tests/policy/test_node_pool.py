@@ -30,7 +30,7 @@ class Site:
 
     def join(self, *names, rank=None):
         for name in names:
-            identity = self.member(name, rank)
+            identity = self.identity(name, rank)
             self.nodes[name] = events.NodeReady(next(self._ids), name, name, (1, 2), identity)
             self.tell(self.nodes[name])
         self.wait(1)

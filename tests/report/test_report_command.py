@@ -16,8 +16,8 @@ from harness import ROOT, elaunch, workload
 def test_a_real_run_has_a_page_while_it_runs_and_from_its_storage(launcher):
     folder, store = launcher.folder, f"file://{launcher.folder}/store"
     words = ["--nproc-per-node=2", f"checkpoint.url={store}", workload("counter_job"), 30]
-    running = launcher.start(*words, MISHAPS="kill 1 10,wait 0 20 1")
-    running.until(lambda: len(running.notes("mishap")) == 2)
+    running = launcher.start(*words, RANK_FAULTS="kill 1 10,wait 0 20 1")
+    running.until(lambda: len(running.notes("rank_fault")) == 2)
     assert elaunch("report", "run", cwd=folder).stdout == "run/report.html\n"
     live = Page((folder / "run/report.html").read_text())
     assert "still running" in live.text("timeline")

@@ -10,7 +10,7 @@ from harness import WORKLOADS
 
 JAX = """
 import os, pathlib, jax
-from script import ATTEMPT, RANK, mishap, note
+from script import ATTEMPT, RANK, rank_fault, note
 hits = []
 jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
 jax.distributed.initialize()
@@ -21,7 +21,7 @@ board.wait_at_barrier("compiled", 100_000)
 if (RANK, ATTEMPT) == (0, 1):
     for entry in pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).iterdir():
         os.truncate(entry, entry.stat().st_size // 2)
-mishap("end")
+rank_fault("end")
 """
 
 TORCH = """
@@ -45,7 +45,7 @@ kill -9 0
 def test_every_jax_rank_finds_its_programs_again_and_torn_ones_are_replaced(launcher):
     (launcher.folder / "train.py").write_text(JAX)
     words = ("workers.per_node=2", "restart.max=3", "train.py")
-    run = launcher.start(*words, MISHAPS="kill 0 end," * 3, PYTHONPATH=WORKLOADS).finish()
+    run = launcher.start(*words, RANK_FAULTS="kill 0 end," * 3, PYTHONPATH=WORKLOADS).finish()
     seen = sorted((each["attempt"], each["hits"], each["value"]) for each in run.notes("ran"))
     assert seen == [(attempt, attempt % 2, 7.0) for attempt in range(4) for _ in range(2)]
     assert "compilation cache" not in run.output

@@ -30,28 +30,32 @@ def faults_of(seed):
     """The script, its ranks, and one (fault, rank, moment, expected incident) for each attempt."""
     rng, script = random.Random(seed), SCRIPTS[seed % len(SCRIPTS)]
     ranks = rng.choice([2, 3])
-    mishaps = [kind for kind in KINDS if kind != "stray" or "jax" not in script]
+    rank_faults = [kind for kind in KINDS if kind != "stray" or "jax" not in script]
     faults = []
     for attempt in range(FAULTS_EACH):
-        mishap, step = rng.choice(mishaps), 6 * attempt + rng.randint(3, 5)
+        rank_fault, step = rng.choice(rank_faults), 6 * attempt + rng.randint(3, 5)
         moment = rng.choice([step, f"{step}-backward"]) if "script" in script else step
-        kind = KINDS[mishap]
-        if attempt % 3 == 0 and mishap not in ("stray", "stuck", "device") and rng.random() < 0.5:
+        kind = KINDS[rank_fault]
+        if (
+            attempt % 3 == 0
+            and rank_fault not in ("stray", "stuck", "device")
+            and rng.random() < 0.5
+        ):
             moment = "start"
-            kind = "rendezvous" if kind == "hang" and mishap != "freeze" else kind
-        faults.append((mishap, rng.randrange(ranks), moment, kind))
+            kind = "rendezvous" if kind == "hang" and rank_fault != "freeze" else kind
+        faults.append((rank_fault, rng.randrange(ranks), moment, kind))
     return script, ranks, faults
 
 
 def drill(folder, seed):
     script, ranks, faults = faults_of(seed)
-    mishaps = ",".join(f"{m} {rank} {when} {n}" for n, (m, rank, when, _) in enumerate(faults))
+    rank_faults = ",".join(f"{m} {rank} {when} {n}" for n, (m, rank, when, _) in enumerate(faults))
     deadlines = ("timeouts.step=6", "timeouts.rendezvous=20", "timeouts.stuck=2")
     words = (f"workers.per_node={ranks}", "restart.max=99", "checkpoint.every=2", *deadlines)
     with Launcher(folder / f"seed-{seed}") as launcher:
-        run = launcher.start(*words, workload(script), 6 * FAULTS_EACH + 3, MISHAPS=mishaps)
+        run = launcher.start(*words, workload(script), 6 * FAULTS_EACH + 3, RANK_FAULTS=rank_faults)
         assert run.process.wait(1200) == 0, run.output
-        assert len(run.notes("mishap")) == FAULTS_EACH, run.output
+        assert len(run.notes("rank_fault")) == FAULTS_EACH, run.output
         blame = run.blame()
     assert len(blame) == FAULTS_EACH, run.output
     return [(seed, script, fault, found[:2]) for fault, found in zip(faults, blame, strict=True)]

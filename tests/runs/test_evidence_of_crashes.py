@@ -99,8 +99,8 @@ def test_the_kernels_oom_killer_is_named(small_cgroup, launcher):
 
 @pytest.mark.skipif(not ctypes.util.find_library("tcmalloc_minimal"), reason="needs tcmalloc")
 def test_an_allocator_is_preloaded_into_the_ranks(launcher):
-    run = launcher.start("memory.allocator=tcmalloc", workload("plain"), MISHAPS="wait 0 start")
-    rank = psutil.Process(run.until(lambda: run.notes("mishap"))[0]["pid"])
+    run = launcher.start("memory.allocator=tcmalloc", workload("plain"), RANK_FAULTS="wait 0 start")
+    rank = psutil.Process(run.until(lambda: run.notes("rank_fault"))[0]["pid"])
     assert any("libtcmalloc" in mapped.path for mapped in rank.memory_maps())
 
 

@@ -20,9 +20,9 @@ def evidence(run):
 @pytest.mark.core
 def test_an_unchanged_torch_script(launcher):
     words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", workload("ddp_script"), 12)
-    mishaps = "gil 1 3, stray 0 5, disk 0 7-backward, evaluate 1 9"
-    run = launcher.start(*words, MISHAPS=mishaps, EVALUATIONS=10).finish()
-    assert len(run.notes("mishap")) == 4
+    rank_faults = "gil 1 3, stray 0 5, disk 0 7-backward, evaluate 1 9"
+    run = launcher.start(*words, RANK_FAULTS=rank_faults, EVALUATIONS=10).finish()
+    assert len(run.notes("rank_fault")) == 4
     assert run.blame() == [("hang", [1], None), ("desync", [0], None), ("hang", [0], None)]
     gil, stray, disk = evidence(run)
     assert "rank 0 is waiting for it in all_reduce #" in gil
@@ -72,9 +72,9 @@ def test_a_torch_rank_that_waits_to_receive_is_not_the_culprit(launcher):
 @pytest.mark.core
 def test_an_unchanged_jax_script(launcher):
     words = ("workers.per_node=2", "restart.max=9", "timeouts.step=3", "timeouts.stuck=1")
-    mishaps = "spin 0 3, device 1 5, stuck 1 7, leave 1 9, evaluate 0 11"
+    rank_faults = "spin 0 3, device 1 5, stuck 1 7, leave 1 9, evaluate 0 11"
     run = launcher.start(
-        *words, workload("jax_script"), 13, MISHAPS=mishaps, EVALUATIONS=10, ODD_RANK=1
+        *words, workload("jax_script"), 13, RANK_FAULTS=rank_faults, EVALUATIONS=10, ODD_RANK=1
     )
     assert [blame[:2] for blame in run.finish().blame()] == [
         ("hang", [0]),
@@ -82,7 +82,7 @@ def test_an_unchanged_jax_script(launcher):
         ("rendezvous", [1]),
         ("silent-exit", [1]),
     ]
-    assert len(run.notes("mishap")) == 5
+    assert len(run.notes("rank_fault")) == 5
     spin, device, stuck, _ = evidence(run)
     assert "rank 1 is waiting for it in the collectives of train" in spin
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in device

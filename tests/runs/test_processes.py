@@ -49,8 +49,8 @@ def test_a_rank_gets_torchruns_environment_and_its_arguments_untouched(tmp_path)
 @pytest.mark.slow
 def test_a_killed_launcher_leaves_nothing_and_the_same_command_resumes(launcher):
     words = ("workers.per_node=2", "checkpoint.every=4", workload("torch_job"), 12)
-    first = launcher.start(*words, MISHAPS="hang 0 9")
-    first.until(lambda: first.notes("mishap"))
+    first = launcher.start(*words, RANK_FAULTS="hang 0 9")
+    first.until(lambda: first.notes("rank_fault"))
     ranks = [psutil.Process(rank["pid"]) for rank in first.status()["ranks"]]
     assert all(rank.children() for rank in ranks), "each has its DataLoader worker"
     node_dir = first.named("elaunch.supervisor.main")[0].cwd()
@@ -69,9 +69,9 @@ def test_a_killed_launcher_leaves_nothing_and_the_same_command_resumes(launcher)
 
 def test_a_daemon_of_a_failed_attempt_is_dead_before_the_next_starts(launcher):
     run = launcher.start(
-        "restart.max=1", workload("plain"), DAEMON=1, MISHAPS="kill 0 start, wait 0 end"
+        "restart.max=1", workload("plain"), DAEMON=1, RANK_FAULTS="kill 0 start, wait 0 end"
     )
-    run.until(lambda: len(run.notes("mishap")) == 2)
+    run.until(lambda: len(run.notes("rank_fault")) == 2)
     old, new = (daemon["child"] for daemon in run.notes("daemon"))
     assert (psutil.pid_exists(old), psutil.pid_exists(new)) == (False, True)
     (run.folder / "notes/go").touch()
@@ -80,10 +80,10 @@ def test_a_daemon_of_a_failed_attempt_is_dead_before_the_next_starts(launcher):
 
 
 def test_a_killed_agent_or_fork_server_is_replaced(launcher):
-    mishaps = "hang 0 start, hang 0 start"
-    run = launcher.start("restart.max=2", workload("plain"), MISHAPS=mishaps)
+    rank_faults = "hang 0 start, hang 0 start"
+    run = launcher.start("restart.max=2", workload("plain"), RANK_FAULTS=rank_faults)
     for fired, victim in enumerate(["ray::AgentActor", "elaunch.forkserver.server"], start=1):
-        run.until(lambda fired=fired: len(run.notes("mishap")) == fired)
+        run.until(lambda fired=fired: len(run.notes("rank_fault")) == fired)
         run.named(victim)[0].kill()
     assert run.finish().blame() == [("node-lost", [0], None)] * 2
     assert not run.alive()
@@ -93,8 +93,8 @@ def test_a_killed_agent_or_fork_server_is_replaced(launcher):
     "victim", ["elaunch.supervisor.main", pytest.param("raylet/raylet ", marks=pytest.mark.slow)]
 )
 def test_the_launcher_outlives_its_supervisor_or_its_ray(launcher, victim):
-    run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start(workload("plain"), RANK_FAULTS="hang 0 start")
+    run.until(lambda: run.notes("rank_fault"))
     run.named(victim)[0].send_signal(signal.SIGKILL)
     assert "run the same command" in run.finish(1).output
     assert run.status()["state"] == "failed"
@@ -107,7 +107,7 @@ def test_four_jobs_share_a_machine_and_one_ending_leaves_the_others_alone(tmp_pa
         f"import sys; sys.path.append({str(WORKLOADS)!r})\n"
         "import os, socket, script\n"
         "with socket.create_server(('127.0.0.1', int(os.environ['MASTER_PORT']))):\n"
-        "    script.mishap('start')\n"
+        "    script.rank_fault('start')\n"
     )
     with (
         Launcher(tmp_path / "a") as a,
@@ -115,17 +115,17 @@ def test_four_jobs_share_a_machine_and_one_ending_leaves_the_others_alone(tmp_pa
         Launcher(tmp_path / "c") as c,
         Launcher(tmp_path / "d") as d,
     ):
-        runs = [each.start("../meet.py", MISHAPS="wait 0 start") for each in (a, b, c, d)]
+        runs = [each.start("../meet.py", RANK_FAULTS="wait 0 start") for each in (a, b, c, d)]
         for run in runs:
-            run.until(lambda run=run: run.notes("mishap"))
+            run.until(lambda run=run: run.notes("rank_fault"))
         for run in runs:
             (run.folder / "notes/go").touch()
             assert run.finish().blame() == []
 
 
 def test_everything_listens_on_loopback_and_ray_wants_its_token(launcher):
-    run = launcher.start("workers.per_node=2", workload("torch_job"), 3, MISHAPS="wait 0 1")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start("workers.per_node=2", workload("torch_job"), 3, RANK_FAULTS="wait 0 1")
+    run.until(lambda: run.notes("rank_fault"))
     listening = {
         (process.name(), socket.laddr)
         for process in run.alive()

@@ -27,9 +27,9 @@ def test_a_killed_and_a_raising_rank_change_no_bit(launcher, tmp_path, script, r
     words = (f"workers.per_node={ranks}", "checkpoint.every=4", workload(script), 20)
     with Launcher(tmp_path / "calm") as other:
         calm = other.start(*words).finish()
-    run = launcher.start(*words, MISHAPS="kill 1 6, raise 0 13").finish()
+    run = launcher.start(*words, RANK_FAULTS="kill 1 6, raise 0 13").finish()
 
-    assert len(run.notes("mishap")) == 2
+    assert len(run.notes("rank_fault")) == 2
     assert run.blame() == [("crash", [1], 6), ("crash", [0], 13)]
     killed, raised = run.status()["incidents"]
     assert "SIGKILL" in killed["evidence"]
@@ -42,7 +42,9 @@ def test_a_killed_and_a_raising_rank_change_no_bit(launcher, tmp_path, script, r
 
 
 def test_a_script_that_may_not_resume_itself_is_not_restarted_unasked(launcher):
-    run = launcher.start("workers.per_node=2", workload("plain"), MISHAPS="raise 1 start").finish(1)
+    run = launcher.start(
+        "workers.per_node=2", workload("plain"), RANK_FAULTS="raise 1 start"
+    ).finish(1)
     assert "restart.max" in run.output
     assert run.blame() == [("crash", [1], None)]
     assert run.status()["state"] == "failed"
@@ -53,7 +55,7 @@ def test_a_script_that_may_not_resume_itself_is_not_restarted_unasked(launcher):
 
 def test_failures_at_start_up_back_off_and_use_the_restart_budget(launcher):
     run = launcher.start(
-        "restart.max=3", workload("plain"), MISHAPS="kill 0 start, raise 0 start," * 4
+        "restart.max=3", workload("plain"), RANK_FAULTS="kill 0 start, raise 0 start," * 4
     )
     assert "gave up after 4 failures" in run.finish(1).output
     starts = run.notes("start")
@@ -66,7 +68,7 @@ def test_failures_at_start_up_back_off_and_use_the_restart_budget(launcher):
 
 def test_deadlines_and_early_exits_are_incidents_too(launcher):
     words = ("workers.per_node=2", "timeouts.step=3", "checkpoint.every=2", workload("counter_job"))
-    run = launcher.start(*words, 12, MISHAPS="leave 1 3, hang 0 7").finish()
+    run = launcher.start(*words, 12, RANK_FAULTS="leave 1 3, hang 0 7").finish()
     assert run.blame() == [("silent-exit", [1], 3), ("hang", [0], 7)]
     assert elaunch.load(run.folder / "run/checkpoints")["count"].tolist() == [12] * 4
 
@@ -76,7 +78,7 @@ def test_deadlines_and_early_exits_are_incidents_too(launcher):
 @pytest.mark.slow
 def test_a_stuck_rendezvous_names_the_rank_that_never_came(launcher, script):
     words = ("workers.per_node=2", "timeouts.rendezvous=2", "restart.max=0", workload(script), 2)
-    run = launcher.start(*words, MISHAPS="hang 1 start").finish(1)
+    run = launcher.start(*words, RANK_FAULTS="hang 1 start").finish(1)
     assert run.blame() == [("rendezvous", [1], None)]
 
 

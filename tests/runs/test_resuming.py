@@ -100,8 +100,8 @@ def test_state_that_differs_by_rank_is_refused_at_the_first_save(launcher):
 @pytest.mark.slow
 def test_a_second_job_on_the_same_url_ends_the_first(launcher):
     job = ("checkpoint.url=shared", "checkpoint.every=2", workload("counter_job"), 6)
-    first = launcher.start(*job, MISHAPS="wait 0 3")
-    first.until(lambda: first.notes("mishap"))
+    first = launcher.start(*job, RANK_FAULTS="wait 0 3")
+    first.until(lambda: first.notes("rank_fault"))
     launcher.start("run.dir=other", *job).finish()
     commits = {path: path.read_bytes() for path in launcher.folder.glob("shared/step-*/*")}
     (launcher.folder / "notes/go").touch()

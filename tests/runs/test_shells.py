@@ -30,8 +30,8 @@ def test_inherited_children_and_their_orphans_live_and_the_runs_own_do_not(launc
         "exec sleep 300\n"
     )
     line = f"sh side.sh & echo $! >side.pid; exec {ELAUNCH} {workload('plain')} 2> >(tee log)"
-    run = launcher.run(["setsid", "bash", "-c", line], DAEMON=1, MISHAPS="hang 0 start")
-    run.until(lambda: run.notes("mishap") and run.notes("daemon"))
+    run = launcher.run(["setsid", "bash", "-c", line], DAEMON=1, RANK_FAULTS="hang 0 start")
+    run.until(lambda: run.notes("rank_fault") and run.notes("daemon"))
     (folder / "begun").touch()
     others = [psutil.Process(pid_in(folder / f"{name}.pid")) for name in ("side", "orphan")]
     run.family.update(others)

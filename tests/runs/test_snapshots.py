@@ -62,7 +62,7 @@ def bytes_in_slots(run):
 
 def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stored(launcher):
     rank_faults = "tear 1 first, nan 0 second, nan 1 second, raise 0 third"
-    run = start(launcher, "checkpoint.every=1000000", "restart.max=2", MISHAPS=rank_faults)
+    run = start(launcher, "checkpoint.every=1000000", "restart.max=2", RANK_FAULTS=rank_faults)
     for attempt, moment in enumerate(["first", "second", "third"]):
         restored = run.until(lambda attempt=attempt: run.notes("restored")[2 * attempt :])
         snapshot_past(run, restored[0]["step"], attempt)
@@ -81,7 +81,7 @@ def test_neither_a_torn_nor_a_poisoned_snapshot_is_restored_and_the_last_is_stor
 
 
 def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
-    run = start(launcher, "checkpoint.every=50", "checkpoint.keep=99", MISHAPS="kill 1 now")
+    run = start(launcher, "checkpoint.every=50", "checkpoint.keep=99", RANK_FAULTS="kill 1 now")
     run.until(lambda: recorded(run, entries.CheckpointStored))
     uploader, root = (
         run.named("elaunch.snapshots.uploader")[0],
@@ -109,7 +109,7 @@ def test_a_save_neither_stalls_training_nor_dies_with_its_ranks(launcher):
 
 
 def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
-    run = start(launcher, "checkpoint.every=5", steps=8, MISHAPS="wait 0 6")
+    run = start(launcher, "checkpoint.every=5", steps=8, RANK_FAULTS="wait 0 6")
     run.until(lambda: recorded(run, entries.CheckpointStored))
     uploader = run.named("elaunch.snapshots.uploader")[0]
     uploader.suspend()
@@ -125,7 +125,7 @@ def test_a_loop_that_is_over_in_memory_still_ends_with_a_checkpoint(launcher):
 @pytest.mark.slow
 def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(launcher):
     rank_faults = "save 0 3 0, save 0 again 0, stop 0 now, wait 0 restore 1"
-    run = start(launcher, "checkpoint.every=1000000", MISHAPS=rank_faults)
+    run = start(launcher, "checkpoint.every=1000000", RANK_FAULTS=rank_faults)
     run.until(lambda: recorded(run, entries.CheckpointStored))
     uploader = run.named("elaunch.snapshots.uploader")[0]
     uploader.suspend()
@@ -151,7 +151,7 @@ def test_ranks_that_die_on_their_way_to_a_stop_leave_their_snapshot_to_the_next(
 @pytest.mark.slow
 def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there(launcher):
     rank_faults = "save 0 3 0, hang 0 now, stop 1 now"
-    run = start(launcher, "checkpoint.every=1000000", MISHAPS=rank_faults)
+    run = start(launcher, "checkpoint.every=1000000", RANK_FAULTS=rank_faults)
     snapshot_past(run, run.until(lambda: recorded(run, entries.CheckpointStored))[0].step)
     trigger(run, 0, "now")
     hung = run.until(lambda: run.notes("rank_fault")[1:])[0]
@@ -165,7 +165,7 @@ def test_a_rank_that_is_first_at_a_stop_leaves_the_snapshots_until_all_are_there
 
 
 def test_replicas_that_drift_apart_are_rolled_back_to_storage(launcher):
-    run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3, drift 1 now")
+    run = start(launcher, "checkpoint.every=1000000", RANK_FAULTS="save 0 3, drift 1 now")
     run.until(lambda: recorded(run, entries.CheckpointStored))
     trigger(run, 1, "now")
     (resumed,) = run.until(lambda: recorded(run, entries.Resumed))
@@ -178,7 +178,7 @@ def test_replicas_that_drift_apart_are_rolled_back_to_storage(launcher):
 @pytest.mark.parametrize(("budget", "mode"), [("12MiB", "background"), ("7MiB", "off")])
 def test_snapshots_fit_their_budget_or_are_not_taken(launcher, budget, mode):
     settings = (f"snapshot.memory={budget}", "checkpoint.every=5")
-    run = start(launcher, *settings, steps=20, SIZE=8 * MIB, MISHAPS="wait 0 12, kill 0 13")
+    run = start(launcher, *settings, steps=20, SIZE=8 * MIB, RANK_FAULTS="wait 0 12, kill 0 13")
     run.until(lambda: run.notes("rank_fault"))
     assert bytes_in_slots(run) // MIB == (8 if mode == "background" else 0)
     (run.folder / "notes/go").touch()
@@ -193,7 +193,7 @@ def test_snapshots_fit_their_budget_or_are_not_taken(launcher, budget, mode):
 
 
 def test_snapshots_are_given_up_when_the_ranks_need_the_memory(launcher):
-    env = {"SIZE": 64 * MIB, "SWELL": 1200 * MIB, "MISHAPS": "swell 0 now"}
+    env = {"SIZE": 64 * MIB, "SWELL": 1200 * MIB, "RANK_FAULTS": "swell 0 now"}
     run = start(launcher, "memory.limit=1500MiB", "checkpoint.every=1000000", **env)
     snapshot_past(run)
     run.until(lambda: bytes_in_slots(run) >= 128 * MIB)
@@ -208,7 +208,7 @@ def test_snapshots_are_given_up_when_the_ranks_need_the_memory(launcher):
 
 
 def test_a_lost_agent_takes_its_snapshots_along_and_storage_serves(launcher):
-    run = start(launcher, "checkpoint.every=1000000", MISHAPS="save 0 3")
+    run = start(launcher, "checkpoint.every=1000000", RANK_FAULTS="save 0 3")
     (stored,) = run.until(lambda: recorded(run, entries.CheckpointStored))
     snapshot_past(run, stored.step)
     uploader = run.named("elaunch.snapshots.uploader")[0]
@@ -231,7 +231,7 @@ def test_three_hundred_restarts_leak_nothing_and_change_no_bit(launcher, tmp_pat
         calm = other.start(*words).finish()
     kills = [f"kill {n % 2} {gap * n}" for n in range(1, restarts + 1)]
     pauses = [gap * 50 + 2, gap * restarts + 2]
-    run = launcher.start(*words, MISHAPS=",".join([*kills, *(f"wait 0 {at}" for at in pauses)]))
+    run = launcher.start(*words, RANK_FAULTS=",".join([*kills, *(f"wait 0 {at}" for at in pauses)]))
     figures = []
     for pause in pauses:
         while not run.notes("step") or run.notes("step")[-1]["step"] < pause - gap * 20:

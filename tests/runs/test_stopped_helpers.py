@@ -46,8 +46,8 @@ def test_a_helper_is_continued_after_ten_seconds_and_a_rank_is_left_to_the_polic
 @pytest.mark.slow
 def test_the_only_agent_is_replaced_after_the_silence_that_was_asked_for(launcher):
     words = ("nodes.silence=8s", "restart.max=1", workload("plain"))
-    run = launcher.start(*words, MISHAPS="hang 0 start")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start(*words, RANK_FAULTS="hang 0 start")
+    run.until(lambda: run.notes("rank_fault"))
     run.named("ray::AgentActor")[0].suspend()
     assert run.finish().blame() == [("node-lost", [0], None)]
     assert not run.alive()
@@ -55,8 +55,8 @@ def test_the_only_agent_is_replaced_after_the_silence_that_was_asked_for(launche
 
 @pytest.mark.slow
 def test_stopped_helpers_still_clean_up_after_a_killed_launcher(launcher):
-    run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start(workload("plain"), RANK_FAULTS="hang 0 start")
+    run.until(lambda: run.notes("rank_fault"))
     for name in ("elaunch.supervisor.main", "elaunch.forkserver.server"):
         run.named(name)[0].suspend()
     run.process.kill()

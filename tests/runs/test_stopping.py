@@ -56,8 +56,8 @@ def test_a_loaders_workers_outlive_a_signal_to_every_process(launcher):
 
 
 def test_sigterm_again_and_again_still_gives_75(launcher):
-    run = launcher.start(workload("plain"), MISHAPS="hang 0 start")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start(workload("plain"), RANK_FAULTS="hang 0 start")
+    run.until(lambda: run.notes("rank_fault"))
     while run.process.poll() is None:
         run.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -66,8 +66,8 @@ def test_sigterm_again_and_again_still_gives_75(launcher):
 
 
 def test_a_second_ctrl_c_stops_at_once(launcher):
-    run = launcher.start(workload("counter_job"), 0, MISHAPS="hang 0 3")
-    run.until(lambda: run.notes("mishap"))
+    run = launcher.start(workload("counter_job"), 0, RANK_FAULTS="hang 0 3")
+    run.until(lambda: run.notes("rank_fault"))
     run.process.send_signal(signal.SIGINT)
     run.until(lambda: "Ctrl-C again" in run.output)
     run.process.send_signal(signal.SIGINT)
@@ -104,7 +104,7 @@ def test_a_reader_that_has_stopped_does_not_hold_up_a_preemption(tmp_path):
 @pytest.mark.slow
 def test_one_rank_saves_and_stops_all_and_the_run_stays_finished(launcher):
     words = ("workers.per_node=2", "checkpoint.every=100000", workload("counter_job"), 0)
-    run = launcher.start(*words, MISHAPS="save 1 3, stop 1 40").finish()
+    run = launcher.start(*words, RANK_FAULTS="save 1 3, stop 1 40").finish()
     saved, stopped = stored_steps(run.folder / "run/checkpoints")
     assert 3 < saved < stopped
     assert [end["step"] for end in run.notes("end")] == [stopped] * 2
@@ -120,7 +120,7 @@ def test_a_loop_that_seldom_commits_still_keeps_its_checkpoint_interval(launcher
 
 @pytest.mark.slow
 def test_ranks_agree_on_a_step_with_no_launcher(tmp_path):
-    options = {"MISHAPS": "save 1 3, stop 1 40", "ELAUNCH_CHECKPOINT_URL": "stored"}
+    options = {"RANK_FAULTS": "save 1 3, stop 1 40", "ELAUNCH_CHECKPOINT_URL": "stored"}
     run_ranks(tmp_path, 2, workload("counter_job"), 0, **options)
     saved, stopped = stored_steps(tmp_path / "stored")
     assert 3 < saved < stopped

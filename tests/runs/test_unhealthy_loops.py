@@ -33,9 +33,9 @@ def test_a_repeated_failure_stops_the_run_and_its_replay_runs_only_that_step(lau
 @pytest.mark.slow
 def test_a_step_that_makes_the_weights_nan_is_found_and_skipped_with_its_rows(launcher):
     words = ("restart.on_repeat=skip", "restart.max=2", workload("fragile_job"), 12)
-    run = launcher.start(*TWO, *words, NAN_ROW=4 * 6 + 3, MISHAPS="overflow 0 2, overflow 1 4")
+    run = launcher.start(*TWO, *words, NAN_ROW=4 * 6 + 3, RANK_FAULTS="overflow 0 2, overflow 1 4")
     incidents = run.finish().status()["incidents"]
-    assert len(run.notes("mishap")) == 2
+    assert len(run.notes("rank_fault")) == 2
     assert [(each["kind"], each["ranks"]) for each in incidents] == [("non-finite", [1])] * 3
     assert (incidents[-1]["step"], run.status()["skipped"]) == (6, [6])
     assert "NaN in model/weight" in incidents[-1]["summary"]
@@ -49,7 +49,7 @@ def test_a_step_that_makes_the_weights_nan_is_found_and_skipped_with_its_rows(la
 
 def test_a_nan_loss_brings_the_rollback_forward(launcher):
     words = ("checkpoint.every=1000", "restart.max=0", workload("fragile_job"), 1000)
-    run = launcher.start(*words, MISHAPS="nan 0 3", PAUSE=0.05).finish(1)
+    run = launcher.start(*words, RANK_FAULTS="nan 0 3", PAUSE=0.05).finish(1)
     assert run.blame() == [("non-finite", [0], 4)]
     assert len(steps(run)) < 500
     assert (run.status()["good_step"] or 0) <= 3

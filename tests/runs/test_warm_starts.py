@@ -34,7 +34,7 @@ sys.stdout.reconfigure(encoding="utf-8")
 import atexit, multiprocessing, random, signal
 import numpy as np
 import mine
-from script import mishap, note
+from script import rank_fault, note
 
 def double(x):
     return 2 * x

@@ -8,7 +8,7 @@ from harness import PATIENCE
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
     # On a busy machine, a slow answer must not pass for a refusal.
-    monkeypatch.setattr(client, "_PATIENCE", PATIENCE)
+    monkeypatch.setattr(client, "_REPLY_TIMEOUT", PATIENCE)
     with Cluster(tmp_path / "store") as made:
         yield made
 

@@ -3,6 +3,7 @@
 import pytest
 
 from elaunch.protocol import commands
+from elaunch.protocol.plan import RetryPlan
 from elaunch.snapshots.messages import Filled, Reserve
 from elaunch.snapshots.node_snapshots import NodeSnapshots
 from elaunch.snapshots.slot_table import SlotState
@@ -11,7 +12,7 @@ STEP = 8
 
 
 def start(attempt, **more):
-    return commands.Start(attempt, 0, 2, "10.0.0.1", (1, 2), 0, 3, **more)
+    return commands.Start(attempt, 0, 2, "10.0.0.1", (1, 2), 0, 3, RetryPlan(), **more)
 
 
 @pytest.fixture

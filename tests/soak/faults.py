@@ -21,8 +21,8 @@ ALWAYS = (*RUNNING, "launch")
 @dataclass(frozen=True)
 class Kind:
     name: str
-    action: str  # "trigger" for a rank's own rank_fault, else a function of `injection`
-    target: str  # the rank_fault, or whom the action strikes
+    action: str  # "trigger" for a rank's own fault, else a function of `injection`
+    target: str  # the rank's fault, or whom the action strikes
     moments: tuple[str, ...]
     incident: str | None = None
     culprit: str = "rank"  # the one that was struck; or "all", "any" one, or "nobody"

@@ -17,7 +17,7 @@ _leaked = []
 
 
 def take(moment, job=None):
-    """Returns the rank_fault, for those that only the workload can bring about."""
+    """Returns the fault, for those that only the workload can bring about."""
     path = FOLDER / f"trigger-{RANK}-{moment}"
     try:
         trigger = json.loads(path.read_text())

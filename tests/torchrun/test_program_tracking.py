@@ -146,7 +146,7 @@ def test_a_stop_waits_for_the_training_and_not_for_a_helper(run, tmp_path, endin
 
 def test_the_snapshot_is_kept_for_the_first_python_that_has_a_loop(run):
     show, loop = (
-        "link = init(); print(link.context.snapshot)",
+        "link = init(); print(link.rank_context.snapshot)",
         "link.page.set_stage(Stage.AFTER_LOOP)",
     )
     assert run(f"py '{show}'; py '{show}; {loop}'; py '{show}'").lines == ["7", "7", "None"]
@@ -167,7 +167,9 @@ def test_an_order_that_comes_during_an_evaluation_reaches_the_next_loop(run):
 @pytest.mark.parametrize("flag", ["-E", "-I"])
 def test_the_api_works_in_a_python_that_ignores_pythonpath(run, flag):
     imports = f"import sys; sys.path[:0] = '.', '{ROOT}/launcher'; from preamble import init"
-    assert run(f'"$PY" {flag} -c "{imports}; print(init().context.run.id)"; true').lines == ["id"]
+    assert run(f'"$PY" {flag} -c "{imports}; print(init().rank_context.run.id)"; true').lines == [
+        "id"
+    ]
 
 
 def test_the_ranks_children_get_the_users_environment(run):

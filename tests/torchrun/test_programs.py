@@ -32,9 +32,9 @@ def first_steps(run):
 def test_an_unchanged_program_is_killed_and_wedged_and_recovers(launcher, name):
     arguments = [f"+steps={STEPS}"] if name == "hydra" else ["unchanged", STEPS]
     settings = ("--max-restarts=2", "timeouts.step=8")
-    run = start(launcher, name, *arguments, settings=settings, MISHAPS="kill 1 7, hang 0 13")
+    run = start(launcher, name, *arguments, settings=settings, RANK_FAULTS="kill 1 7, hang 0 13")
     assert run.process.wait(400) == 0, run.output
-    assert len(run.notes("mishap")) == 2
+    assert len(run.notes("rank_fault")) == 2
     assert run.blame() == [("crash", [1], None), ("hang", [0], None)]
     assert first_steps(run) == [0, 5, 10]
     assert [each["step"] for each in run.notes("end")] == [STEPS] * 2
@@ -61,7 +61,7 @@ def test_mpirun_as_one_worker_is_restarted_and_leaves_nothing_behind(launcher):
 
 def preempt(run):
     """While rank 0 waits in a step. All of the ranks get the signal too, as under Slurm."""
-    run.until(lambda: "wait" in [each["kind"] for each in run.notes("mishap")])
+    run.until(lambda: "wait" in [each["kind"] for each in run.notes("rank_fault")])
     for pid in [run.process.pid, *(rank["pid"] for rank in run.status()["ranks"])]:
         os.kill(pid, signal.SIGTERM)
     (run.folder / "notes/go").touch()
@@ -71,7 +71,7 @@ def preempt(run):
 
 @pytest.mark.slow
 def test_the_trainers_callback_resumes_only_what_is_whole_and_saves_on_preemption(launcher):
-    run = start(launcher, "trainer", "adapted", STEPS, MISHAPS="kill 1 7, wait 0 12")
+    run = start(launcher, "trainer", "adapted", STEPS, RANK_FAULTS="kill 1 7, wait 0 12")
     assert preempt(run) in (13, 14)
     saved, out = run.status()["good_step"], run.folder / "out"
     for step, file in [(15, "optimizer.pt"), (16, "model.safetensors"), (17, "trainer_state.json")]:
@@ -93,15 +93,17 @@ def test_the_trainers_callback_resumes_only_what_is_whole_and_saves_on_preemptio
 def test_a_trainer_with_the_callback_ends_with_the_same_weights(launcher, tmp_path):
     with Launcher(tmp_path / "calm") as other:
         calm = start(other, "trainer", "adapted", STEPS).finish()
-    settings, mishaps = ["timeouts.step=8"], "kill 1 7, hang 0 13"
-    run = start(launcher, "trainer", "adapted", STEPS, settings=settings, MISHAPS=mishaps).finish()
+    settings, rank_faults = ["timeouts.step=8"], "kill 1 7, hang 0 13"
+    run = start(
+        launcher, "trainer", "adapted", STEPS, settings=settings, RANK_FAULTS=rank_faults
+    ).finish()
     assert run.blame() == [("crash", [1], 7), ("hang", [0], 13)]
     assert len({each["digest"] for each in calm.notes("end") + run.notes("end")}) == 1
 
 
 @pytest.mark.slow
 def test_lightnings_callback_resumes_only_what_is_whole_and_saves_on_preemption(launcher):
-    run = start(launcher, "lightning", "adapted", STEPS, MISHAPS="kill 1 7, wait 0 12")
+    run = start(launcher, "lightning", "adapted", STEPS, RANK_FAULTS="kill 1 7, wait 0 12")
     saved = preempt(run)
     assert saved in (13, 14)
     whole = run.folder / f"run/lightning/fit-1/elaunch-step-{saved}.ckpt"

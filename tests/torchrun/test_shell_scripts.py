@@ -70,7 +70,7 @@ def test_jobs_resume_whatever_the_script_does_around_them(launcher):
         "true\n"
     )
     settings = ("--nproc-per-node=1", "checkpoint.every=2")
-    run = start(launcher, text, *settings, MISHAPS="raise 0 3, kill 0 9").finish()
+    run = start(launcher, text, *settings, RANK_FAULTS="raise 0 3, kill 0 9").finish()
     raised, killed = summaries(run)
     assert "raised ValueError: a poisoned batch" in raised
     assert "died before its loop ended" in killed
@@ -83,8 +83,8 @@ def test_jobs_resume_whatever_the_script_does_around_them(launcher):
 @pytest.mark.parametrize("to_all", [False, True])
 def test_a_preemption_saves_and_the_script_does_not_go_on(launcher, to_all):
     text = '"$PY" "$W/counter_job.py" 0\ntouch went-on\n'
-    run = start(launcher, text, "snapshot.memory=0", MISHAPS="wait 0 3")
-    pid = run.until(lambda: run.notes("mishap"))[0]["pid"]
+    run = start(launcher, text, "snapshot.memory=0", RANK_FAULTS="wait 0 3")
+    pid = run.until(lambda: run.notes("rank_fault"))[0]["pid"]
     run.until(lambda: [rank["pid"] for rank in run.status()["ranks"]] == [pid])
     for each in [run.process.pid, *[os.getpgid(pid), pid] * to_all]:
         os.kill(each, signal.SIGTERM)
@@ -97,11 +97,11 @@ def test_a_preemption_saves_and_the_script_does_not_go_on(launcher, to_all):
 def test_an_unchanged_script_is_watched_in_the_second_of_two_trainings(launcher):
     text = (
         "set -e\n"
-        '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || MISHAPS= "$PY" "$W/ddp_script.py" 9\n'
+        '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || RANK_FAULTS= "$PY" "$W/ddp_script.py" 9\n'
         'exec "$PY" "$W/ddp_script.py" 5\n'
     )
     settings = ("--nproc-per-node=2", "--max-restarts=1", "timeouts.step=3")
-    run = start(launcher, text, *settings, MISHAPS="hang 1 3").finish()
+    run = start(launcher, text, *settings, RANK_FAULTS="hang 1 3").finish()
     assert run.blame() == [("hang", [1], None)]
     assert "hung in sleep_for_good (script.py:" in run.output
 
@@ -109,7 +109,7 @@ def test_an_unchanged_script_is_watched_in_the_second_of_two_trainings(launcher)
 @pytest.mark.slow
 def test_the_exit_code_decides_for_a_script_without_the_api(launcher):
     text = f'"$PY" -c "import missing" || true\n"$PY" {workload("plain")} || exit\n'
-    run = start(launcher, text, "restart.max=2", MISHAPS="raise 0 start, kill 0 end").finish()
+    run = start(launcher, text, "restart.max=2", RANK_FAULTS="raise 0 start, kill 0 end").finish()
     raised, killed = summaries(run)
     assert "raised ValueError: a poisoned batch" in raised
     assert "was killed by SIGKILL" in killed
@@ -123,7 +123,7 @@ def test_a_job_among_other_pythons_resumes_bit_for_bit(launcher, tmp_path):
         '"$PY" "$W/torch_job.py" "$("$PY" -c "print(4 * 5)")" | tee "rank-$RANK.txt"\n'
         "\"$PY\" -c \"import elaunch; elaunch.init('torch'); print('evaluated')\"\n"
     )
-    run = start(launcher, text, "--nproc-per-node=2", MISHAPS="kill 1 13", PACE=0.1).finish()
+    run = start(launcher, text, "--nproc-per-node=2", RANK_FAULTS="kill 1 13", PACE=0.1).finish()
     assert run.blame() == [("crash", [1], 13)]
     assert "(memory)" in run.output
     assert run.output.count("evaluated") == 2
@@ -138,7 +138,7 @@ def test_a_stopped_python_is_found_below_the_shell(launcher):
     text = (
         f'PYTHONPATH=$W "$PY" -I -c "import time; time.sleep(5)"; "$PY" {workload("plain")}; true'
     )
-    run = start(launcher, text, MISHAPS="freeze 0 start").finish(1)
+    run = start(launcher, text, RANK_FAULTS="freeze 0 start").finish(1)
     assert run.blame() == [("hang", [0], None)]
     assert "stayed stopped by a signal" in run.output
     assert "Add to PYTHONPATH instead of replacing it" in run.output

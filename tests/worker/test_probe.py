@@ -89,7 +89,7 @@ class Sensor:
     def __init__(self, failures):
         self.failures = failures
 
-    def look(self):
+    def poll(self):
         self.failures -= 1
         if self.failures >= 0:
             raise KeyError(f"pg_status {self.failures}")

@@ -5,7 +5,7 @@ import sys
 import time
 
 import numpy as np
-from script import mishap, note
+from script import note, rank_fault
 
 import elaunch
 
@@ -13,7 +13,7 @@ job = elaunch.init("jax")
 size = int(os.environ.get("SIZE", "4"))
 state = job.restore({"count": np.full(size, job.rank if os.environ.get("DIFFER") else 0)})
 for step in job.steps(int(sys.argv[1]) or None):
-    mishap(step, job)
+    rank_fault(step, job)
     state["count"] += 1
     time.sleep(0.01 * (1 + job.rank))  # the work, which takes each rank another time
     note("step", step=step)

@@ -6,20 +6,20 @@ import time
 
 import torch
 import torch.distributed as dist
-from script import RANK, mishap, note
+from script import RANK, note, rank_fault
 
-mishap("start")
+rank_fault("start")
 dist.init_process_group("gloo")
 net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
 model = torch.nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for step in range(int(sys.argv[1]) or sys.maxsize):
-    if mishap(step) == "evaluate":  # alone, for longer than the step's deadline
+    if rank_fault(step) == "evaluate":  # alone, for longer than the step's deadline
         for _ in range(int(os.environ["EVALUATIONS"])):
             net(torch.ones(1, 8))
             time.sleep(0.5)
     loss = model(torch.randn(4, 8)).square().mean()
-    mishap(f"{step}-backward")
+    rank_fault(f"{step}-backward")
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import torch
-from script import RANK, mishap, note
+from script import RANK, note, rank_fault
 
 import elaunch
 
@@ -27,7 +27,7 @@ kept = []
 for step, rows in zip(
     job.steps(int(sys.argv[1])), job.sampler(4000, 4, shuffle=False), strict=False
 ):
-    happened = mishap(step, job)
+    happened = rank_fault(step, job)
     if POISON in rows:
         note("poison", step=step)
         raise IndexError(f"row {POISON} is bad")

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from script import mishap, note
+from script import note, rank_fault
 
 import elaunch
 
-mishap("start")
+rank_fault("start")
 job = elaunch.init("jax")
 mesh = Mesh(np.array(jax.devices()), "ranks")
 everywhere, by_rows = (
@@ -47,7 +47,7 @@ train = jax.jit(advance, out_shardings=(layout, everywhere), donate_argnums=0)
 state = job.restore(jax.jit(begin, out_shardings=layout)())
 note("restored", digest=digest(state))
 for step in job.steps(int(sys.argv[1]) or None):
-    mishap(step, job)
+    rank_fault(step, job)
     state, loss = jax.block_until_ready(train(state))
     time.sleep(float(os.environ.get("PACE", 0)))
     note("step", step=step)

@@ -7,9 +7,9 @@ import time
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from script import RANK, mishap, note
+from script import RANK, note, rank_fault
 
-mishap("start")
+rank_fault("start")
 jax.distributed.initialize()
 mesh = Mesh(np.array(jax.devices()), "ranks")
 rate = 0.2 if os.environ.get("ODD_RANK") == str(RANK) else 0.1
@@ -27,12 +27,12 @@ def train(weights, batch):
 
 weights = spread(np.zeros(8, np.float32))
 for step in range(int(sys.argv[1]) or sys.maxsize):
-    if mishap(step) == "evaluate":  # alone, for longer than the step's deadline
+    if rank_fault(step) == "evaluate":  # alone, for longer than the step's deadline
         for _ in range(int(os.environ["EVALUATIONS"])):
             jax.numpy.ones(3).sum()
             time.sleep(0.5)
     weights, loss = train(weights, spread(np.ones((4, 8), np.float32), "ranks"))
-    mishap(f"{step}-backward")
+    rank_fault(f"{step}-backward")
     note("step", step=step, loss=float(loss))
     time.sleep(0.1 if os.environ.get("STRAGGLER") == str(RANK) else 0.01)
 note("end")

@@ -3,14 +3,14 @@
 import os
 
 import numpy as np
-from script import ATTEMPT, mishap
+from script import ATTEMPT, rank_fault
 
 import elaunch
 
 job = elaunch.init("jax")
 state = job.restore({"count": np.zeros(4)})
 for step in job.steps(int(os.environ["STEPS"])):
-    if mishap(step, job) == "tell":
+    if rank_fault(step, job) == "tell":
         raise ConnectionError(f"cannot reach {os.environ['HOOK']}")
     state["count"] += 1
     # Rare metrics are never sampled away.

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from script import ATTEMPT, FOLDER, RANK, mishap, note
+from script import ATTEMPT, FOLDER, RANK, note, rank_fault
 
 facts = {"argv": sys.argv, "cwd": os.getcwd(), "path": sys.path[0], "name": __name__}
 note("start", env=dict(os.environ), modules=sorted(sys.modules), **facts)
@@ -14,8 +14,8 @@ print(f"err of rank {RANK}", file=sys.stderr)
 if os.environ.get("DAEMON"):
     sleeper = [sys.executable, "-c", "import signal; signal.pause()"]
     note("daemon", child=subprocess.Popen(sleeper, start_new_session=True).pid)
-mishap("start")
+rank_fault("start")
 (FOLDER / f"here-{ATTEMPT}-{RANK}").touch()
 while len(list(FOLDER.glob(f"here-{ATTEMPT}-*"))) < int(os.environ["WORLD_SIZE"]):
     time.sleep(0.02)
-mishap("end")
+rank_fault("end")

@@ -1,6 +1,6 @@
-"""What the workloads share: notes for the test to read, and mishaps at chosen moments.
+"""What the workloads share: notes for the test to read, and faults at chosen moments.
 
-MISHAPS is a list such as "kill 1 13, raise 0 20": what happens, to which rank, at which moment.
+RANK_FAULTS is a list such as "kill 1 13, raise 0 20": what happens, to which rank, at which moment.
 A fourth word names the only attempt in which it may.
 Each entry fires once, whatever restarts follow, and leaves a note that it did.
 """
@@ -32,14 +32,14 @@ def note(what, **facts):
         file.write(json.dumps(facts) + "\n")
 
 
-def mishap(moment, job=None):
+def rank_fault(moment, job=None):
     """Returns the kind, for those that only the workload can bring about."""
-    for number, entry in enumerate(filter(None, os.environ.get("MISHAPS", "").split(","))):
+    for number, entry in enumerate(filter(None, os.environ.get("RANK_FAULTS", "").split(","))):
         kind, rank, when, attempt = [*entry.split(), str(ATTEMPT)][:4]
         fired = FOLDER / f"fired-{number}"
         if (rank, when, attempt) == (str(RANK), str(moment), str(ATTEMPT)) and not fired.exists():
             fired.touch()
-            note("mishap", kind=kind)
+            note("rank_fault", kind=kind)
             happen(kind, job)
             return kind
     return None

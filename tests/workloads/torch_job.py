@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import torch
-from script import mishap, note
+from script import note, rank_fault
 from torch import nn
 
 import elaunch
@@ -24,7 +24,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 def main(steps):
-    mishap("start")
+    rank_fault("start")
     job = elaunch.init("torch")
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(job.rank)
@@ -40,7 +40,7 @@ def main(steps):
         Noisy(), batch_sampler=sampler, generator=sampler.generator, num_workers=1
     )
     for step, batch in zip(job.steps(steps), loader, strict=False):
-        mishap(step, job)
+        rank_fault(step, job)
         loss = model(batch * (random.random() + np.random.rand())).square().mean()
         optimizer.zero_grad()
         loss.backward()

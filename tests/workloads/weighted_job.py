@@ -7,7 +7,7 @@ import os
 import time
 
 import torch
-from script import FOLDER, mishap, note
+from script import FOLDER, note, rank_fault
 
 import elaunch
 
@@ -23,7 +23,7 @@ ballast = torch.arange(int(os.environ.get("BALLAST", 1 << 20)), dtype=torch.int3
 state = job.restore({"model": model, "optimizer": optimizer, "ballast": ballast})
 note("restored", step=job.step, ballast=int(ballast[-1]))
 for step in job.steps(int(os.environ.get("STEPS", 0)) or None):
-    mishap(step, job)
+    rank_fault(step, job)
     rows = job.indices(step, ROWS, BATCH)
     losses = (model(data[rows]) - data[rows].sum(1, keepdim=True)).square()
     optimizer.zero_grad()

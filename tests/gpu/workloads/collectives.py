@@ -14,7 +14,7 @@ import time
 import torch
 import torch.distributed as dist
 from device import BACKEND, DEVICE, ON_GPU, keep_flight_records, synchronize
-from script import RANK, mishap, note
+from script import RANK, note, rank_fault
 from sharing import share_the_gpu
 
 MODE, PEER = sys.argv[1], 1 - RANK
@@ -39,7 +39,7 @@ for step in range(32 if MODE == "pipeline" else 20):
         for request in dist.batch_isend_irecv(batch):
             request.wait()
         assert theirs[0].item() == PEER + 1
-    if mishap(step) == "astray":
+    if rank_fault(step) == "astray":
         # It waits to receive. A sender's data could pass for its part of the all-reduce.
         dist.broadcast(torch.zeros(1 << 22, device=DEVICE), src=PEER)
         synchronize()

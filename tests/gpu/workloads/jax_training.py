@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from script import mishap, note
+from script import note, rank_fault
 from sharing import ON_GPU, copy_as_from_a_device, share_the_gpu
 
 import elaunch
@@ -59,7 +59,7 @@ with contextlib.ExitStack() as contexts:
         contexts.enter_context(jax.transfer_guard("disallow"))
     state = job.restore(state)
     for step in job.steps(int(os.environ["STEPS"])):
-        if mishap(step) == "exhaust":
+        if rank_fault(step) == "exhaust":
             exhaust_memory()
         state, loss = jax.block_until_ready(train(state))
         time.sleep(0.05)

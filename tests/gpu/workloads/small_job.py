@@ -4,7 +4,7 @@ import importlib
 import sys
 import time
 
-from script import mishap, note
+from script import note, rank_fault
 from sharing import hide_the_gpu
 
 import elaunch
@@ -12,7 +12,7 @@ import elaunch
 FRAMEWORK, *LIBRARIES = sys.argv[1:]
 
 note("start", warm=FRAMEWORK in sys.modules)
-if mishap("start") == "no-cuda":
+if rank_fault("start") == "no-cuda":
     hide_the_gpu()
 for name in (FRAMEWORK, *LIBRARIES):
     importlib.import_module(name)
@@ -22,7 +22,7 @@ state = {"count": arrays.zeros(8, device=job.device)}
 note("joined", on_gpu="cuda" in str(state["count"].device).lower())
 state = job.restore(state)
 for step in job.steps(10):
-    mishap(step)
+    rank_fault(step)
     state = {"count": state["count"] + 1}
     time.sleep(0.05)
     job.commit(state)

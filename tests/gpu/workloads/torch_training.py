@@ -6,7 +6,7 @@ import time
 
 import device
 import torch
-from script import mishap, note
+from script import note, rank_fault
 from sharing import copy_as_from_a_device, share_the_gpu
 from torch import nn
 
@@ -34,7 +34,7 @@ state = job.restore({"model": model, "optimizer": optimizer})
 for step in job.steps(int(os.environ["STEPS"])):
     rows = torch.randn(16, WIDTH, device=job.device)
     loss = (model(rows) - rows).square().mean()
-    if fault := FAULTS.get(mishap(step)):
+    if fault := FAULTS.get(rank_fault(step)):
         fault()
     optimizer.zero_grad()
     loss.backward()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from script import mishap, note
+from script import note, rank_fault
 
 accelerator = Accelerator(cpu=True)
 assert accelerator.num_processes == 2
@@ -15,7 +15,7 @@ first = int(Path("saved").read_text()) if Path("saved").exists() else 0
 if first:
     accelerator.load_state(f"state-{first}")
 for step in range(first, int(sys.argv[2])):
-    mishap(step)
+    rank_fault(step)
     note("step", step=step)
     optimizer.zero_grad()
     accelerator.backward(model(torch.randn(4, 8)).square().mean())

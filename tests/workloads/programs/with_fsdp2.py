@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from script import mishap, note
+from script import note, rank_fault
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -29,7 +29,7 @@ if first:
         model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
     )
 for step in range(first, int(sys.argv[2])):
-    mishap(step)
+    rank_fault(step)
     note("step", step=step)
     optimizer.zero_grad()
     model(torch.randn(4, 8)).square().mean().backward()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import hydra
 import torch
-from script import RANK, mishap, note
+from script import RANK, note, rank_fault
 
 
 @hydra.main(version_base="1.3")
@@ -16,7 +16,7 @@ def main(config):
         first, weights = torch.load(file)
         model.load_state_dict(weights)
     for step in range(first, config.steps):
-        mishap(step)
+        rank_fault(step)
         note("step", step=step)
         optimizer.zero_grad()
         model(torch.randn(4, 8)).square().mean().backward()

@@ -6,7 +6,7 @@ import sys
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from script import mishap, note
+from script import note, rank_fault
 
 
 class Regression(lightning.LightningModule):
@@ -15,7 +15,7 @@ class Regression(lightning.LightningModule):
         self.layer = torch.nn.Linear(8, 1)
 
     def training_step(self, batch):
-        mishap(self.global_step)
+        rank_fault(self.global_step)
         note("step", step=self.global_step)
         return self.validation_step(batch)
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 import transformers
-from script import mishap, note
+from script import note, rank_fault
 from transformers.trainer_utils import get_last_checkpoint
 
 TEXT = torch.tensor(list(Path(__file__).read_bytes()))
 ROWS = [{"input_ids": row, "labels": row} for row in TEXT.unfold(0, 16, 4)]
 
 
-class Mishaps(transformers.TrainerCallback):
+class RankFaults(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
-        mishap(state.global_step)
+        rank_fault(state.global_step)
         note("step", step=state.global_step)
 
 
@@ -37,7 +37,7 @@ arguments = transformers.TrainingArguments(
     disable_tqdm=True,
 )
 trainer = transformers.Trainer(
-    model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:8], callbacks=[Mishaps()]
+    model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:8], callbacks=[RankFaults()]
 )
 if sys.argv[1] == "adapted":
     from elaunch.adapters.transformers import ElaunchCallback
