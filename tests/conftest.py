@@ -3,7 +3,7 @@ import os
 import hypothesis
 import pytest
 
-from harness import Launcher
+from harness import ROOT, Launcher
 
 # Before JAX starts: several devices, so that one process can hold real shardings.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -11,6 +11,35 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "6"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# The folders and files under tests/ whose tests are quick, unless they are marked or launch a job.
+QUICK = (
+    "agent/",
+    "policy/",
+    "snapshots/",
+    "accelerators/test_known_errors.py",
+    "checkpoint/test_finite.py",
+    "checkpoint/test_round_trip.py",
+    "checkpoint/test_snapshot_images.py",
+    "cli/test_encodings.py",
+    "cli/test_goodput.py",
+    "cli/test_mirror.py",
+    "cli/test_redaction.py",
+    "cli/test_setting_names.py",
+    "drill/test_evaluation.py",
+    "monitoring/test_metrics.py",
+    "monitoring/test_webhook.py",
+    "worker/test_job.py",
+    "worker/test_sampler.py",
+    "test_layers.py",
+)
+
+
+def pytest_itemcollected(item):
+    is_long = {"slow", "drill"} & {mark.name for mark in item.iter_markers()}
+    is_listed = item.path.relative_to(ROOT / "tests").as_posix().startswith(QUICK)
+    if is_listed and not is_long and "launcher" not in item.fixturenames:
+        item.add_marker("quick")
 
 
 @pytest.fixture
