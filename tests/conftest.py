@@ -35,10 +35,20 @@ QUICK = (
 )
 
 
+def is_listed_as_quick(path):
+    return path.relative_to(ROOT / "tests").as_posix().startswith(QUICK)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the other test files would take as long as running the quick tests."""
+    if config.option.markexpr == "quick" and collection_path.is_file():
+        return not is_listed_as_quick(collection_path) or None
+    return None
+
+
 def pytest_itemcollected(item):
     is_long = {"slow", "drill"} & {mark.name for mark in item.iter_markers()}
-    is_listed = item.path.relative_to(ROOT / "tests").as_posix().startswith(QUICK)
-    if is_listed and not is_long and "launcher" not in item.fixturenames:
+    if is_listed_as_quick(item.path) and not is_long and "launcher" not in item.fixturenames:
         item.add_marker("quick")
 
 

@@ -22,7 +22,7 @@ class GpuSite(Site):
         self.devices = devices
         super().__init__(counts, *names, clustered=clustered)
 
-    def member(self, name, rank):
+    def identity(self, name, rank):
         return NodeIdentity(name, rank, is_head=not self.nodes, devices=self.devices)
 
     def says(self, name, message):
