@@ -20,7 +20,6 @@ QUICK = (
     "accelerators/test_known_errors.py",
     "checkpoint/test_finite.py",
     "checkpoint/test_round_trip.py",
-    "checkpoint/test_snapshot_images.py",
     "cli/test_encodings.py",
     "cli/test_goodput.py",
     "cli/test_mirror.py",
@@ -29,7 +28,6 @@ QUICK = (
     "drill/test_evaluation.py",
     "monitoring/test_metrics.py",
     "monitoring/test_webhook.py",
-    "worker/test_job.py",
     "worker/test_sampler.py",
     "test_layers.py",
 )
