@@ -1,6 +1,6 @@
 import pytest
 
-from elaunch.checkpoint import device_digests, manifest, pipeline, storage, write_plan
+from elaunch.checkpoint import chunk_threads, device_digests, manifest, storage, write_plan
 from elaunch.frameworks.jax import arrays as jax_arrays
 from elaunch.frameworks.jax import device_blocks
 from elaunch.frameworks.torch import arrays as torch_arrays
@@ -10,7 +10,7 @@ from elaunch.frameworks.torch import arrays as torch_arrays
 def small_chunks(monkeypatch):
     """Chunks of 48 bytes, so that small arrays meet every boundary that large ones do."""
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 48)
-    monkeypatch.setattr(pipeline, "BATCH_BYTES", 96)
+    monkeypatch.setattr(chunk_threads, "BATCH_BYTES", 96)
     monkeypatch.setattr(device_blocks, "_SMALL_BYTES", 24)
     monkeypatch.setattr(device_blocks, "_PINNED_ABOVE", 64)
     monkeypatch.setattr(device_blocks.JaxDeviceBlock, "largest_read", 96)

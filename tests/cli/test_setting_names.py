@@ -7,7 +7,7 @@ import pytest
 
 from elaunch.config import settings
 from elaunch.launcher.placement import JoinSettings
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.policy.settings import PolicySettings
 from elaunch.protocol.plan import LaunchPlan, RunConfig
 
@@ -31,7 +31,7 @@ def keys_in(holder):
 
 def test_a_request_has_every_setting_under_its_own_name():
     joining = {f"nodes.{field.name}" for field in dataclasses.fields(JoinSettings)}
-    assert dict(settings.fields()).keys() - keys_in(Request) - joining == FOLDED
+    assert dict(settings.fields()).keys() - keys_in(LaunchRequest) - joining == FOLDED
 
 
 @pytest.mark.parametrize("holder", [LaunchPlan, RunConfig, PolicySettings])
@@ -39,7 +39,7 @@ def test_a_resolved_group_has_the_fields_of_its_settings(holder):
     keys = {key for key in keys_in(holder) if not key.startswith("run.")}
     assert keys
     assert keys - dict(settings.fields()).keys() <= DERIVED
-    assert keys <= keys_in(Request)
+    assert keys <= keys_in(LaunchRequest)
 
 
 def test_the_run_config_has_the_run_settings_that_a_rank_needs():

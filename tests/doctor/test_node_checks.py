@@ -96,10 +96,10 @@ run(check)
 def test_stacks_are_really_read_and_a_denial_is_reported(tmp_path):
     code = """
 import ctypes
-from elaunch.doctor import tracing
-run(tracing.check())
+from elaunch.doctor import ptrace
+run(ptrace.check())
 ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: the kernel lets no other process look
-run(tracing.check())
+run(ptrace.check())
 """
     allowed, denied = results(tmp_path, code, UNPRIVILEGED)
     assert (allowed["status"], denied["status"]) == ("ok", "warning")

@@ -9,7 +9,7 @@ import signal
 from scenario import WORKERS
 
 from elaunch.checkpoint.errors import NonFinite
-from elaunch.policy.outbox import Replace
+from elaunch.policy.outbox import ReplaceAgent
 from elaunch.protocol import commands, events
 from elaunch.protocol.events import RankStatus, Stage
 from elaunch.protocol.reliable_link import ReliableLink
@@ -93,7 +93,7 @@ class Agent:
                 self._upload(command)
             case commands.Commit():
                 self._in_background(lambda: self._commit(command))
-            case commands.SnapshotGood() | commands.DropSnapshot() | commands.ReleaseSnapshot():
+            case commands.SnapshotSettled() | commands.DropSnapshot() | commands.ReleaseSnapshot():
                 simulator.seen["dropped"] += isinstance(command, commands.DropSnapshot)
                 self.snapshots.handle(command)
             case _ if not self.job or command.attempt != self.job.attempt:
@@ -201,7 +201,7 @@ class Agent:
     def _commit(self, commit):
         simulator, parts = self.simulator, self.simulator.uploaded[commit.upload_id]
         # A dismissed node may not know that yet, and still holds its lease.
-        assert simulator.gone.get(self.node) is not Replace, "a lost node has committed"
+        assert simulator.gone.get(self.node) is not ReplaceAgent, "a lost node has committed"
         ((attempt, step),) = {part[:2] for part in parts}
         assert len(parts) == simulator.jobs[attempt].nodes, "a part was not written"
         assert simulator.jobs[attempt].is_good(step), "a step that is not good was stored"

@@ -14,7 +14,7 @@ from scenario import WORKERS
 from simulated_job import Job
 from simulated_node import Agent
 
-from elaunch.policy.outbox import Dismiss, Replace, Send
+from elaunch.policy.outbox import RemoveNode, ReplaceAgent, Send
 from elaunch.policy.run import Policy
 from elaunch.protocol import entries, events
 from elaunch.protocol.plan import NodeIdentity
@@ -102,7 +102,7 @@ class Simulator:
             if isinstance(output, Send):
                 self.links[output.node].put(output.command)
                 self._call(output.node)
-            elif isinstance(output, Replace | Dismiss):
+            elif isinstance(output, ReplaceAgent | RemoveNode):
                 self.gone[output.node] = type(output)
                 del self.links[output.node]
                 agent = self.agents.get(output.node)

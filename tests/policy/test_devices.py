@@ -5,7 +5,7 @@ from scenario import WORKERS
 from test_node_pool import Site, kinds
 
 from elaunch.policy.node_pool import GIVE_UP_AFTER
-from elaunch.policy.outbox import Dismiss, Send
+from elaunch.policy.outbox import RemoveNode, Send
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.events import RankStatus
 from elaunch.protocol.plan import NodeIdentity
@@ -65,7 +65,7 @@ def test_a_spare_takes_the_place_of_a_node_that_lost_a_gpu_which_is_then_given_u
     )
     assert any(SHORT in notice.text for notice in site.all(entries.Notice))
     site.wait(int(GIVE_UP_AFTER))
-    assert [(each.node, each.ended.exit_code) for each in site.all(Dismiss)] == [(1, 75)]
+    assert [(each.node, each.ended.exit_code) for each in site.all(RemoveNode)] == [(1, 75)]
     assert (site.hosts, site.all(entries.Ended)) == ("ac", [])
 
 
@@ -120,7 +120,7 @@ def test_a_node_that_recovers_is_used_again():
     assert site.hosts == ""
     site.problems.clear()
     site.wait(60)
-    assert (site.hosts, site.all(Dismiss)) == ("ab", [])
+    assert (site.hosts, site.all(RemoveNode)) == ("ab", [])
 
 
 @pytest.mark.parametrize(("has_run", "code"), [(True, 75), (False, 1)])

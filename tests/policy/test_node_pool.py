@@ -6,7 +6,7 @@ import itertools
 import pytest
 from scenario import WORKERS, looping, rules
 
-from elaunch.policy.outbox import Dismiss, Send
+from elaunch.policy.outbox import RemoveNode, Send
 from elaunch.policy.run import Policy
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.events import Action, RankStatus, Stage
@@ -76,7 +76,7 @@ class Site:
             for each in outputs:
                 if isinstance(each, Send):
                     told += self._answers(each.node, each.command)
-                elif isinstance(each, Dismiss):
+                elif isinstance(each, RemoveNode):
                     self.nodes = {n: it for n, it in self.nodes.items() if it.node != each.node}
 
     def _ranks(self, start):
@@ -216,7 +216,7 @@ def test_a_node_that_goes_costs_no_restart_and_the_head_takes_all_along():
     for name in "cb":
         site.tell(events.NodeDraining(site.nodes[name].node))
         site.wait(1)
-    assert [each.ended.exit_code for each in site.all(Dismiss)] == [75, 75]
+    assert [each.ended.exit_code for each in site.all(RemoveNode)] == [75, 75]
     assert (site.hosts, kinds(site)) == ("a", ["preempted"])
     site.tell(events.NodeDraining(0, drained=True))
     assert site.outputs[-1].exit_code == 75

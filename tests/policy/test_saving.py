@@ -36,7 +36,7 @@ def pace(scenario, steps, step_seconds):
 def test_a_snapshot_counts_once_every_node_holds_it():
     scenario = Scenario(nodes=2)
     scenario.tell(holds(scenario, 0, (4,)), holds(scenario, 1, (4,)), holds(scenario, 0, (4, 8)))
-    assert {each.step for each in scenario.all(commands.SnapshotGood)} == {4}
+    assert {each.step for each in scenario.all(commands.SnapshotSettled)} == {4}
     crash(scenario)
     assert [each.snapshot for each in scenario.all(commands.Start)] == [None, None, 4, 4]
     scenario.tell(holds(scenario, 1, (4, 8)))  # another 8 than the one that node 0 has dropped
@@ -63,7 +63,7 @@ def test_a_slot_is_freed_whatever_storage_holds_and_after_a_fall_back_to_it():
     crash(scenario)
     scenario.wait(5)
     scenario.tell(holds(scenario, 0, (10,)))
-    assert [each.step for each in scenario.all(commands.SnapshotGood)] == [6, 12, 10]
+    assert [each.step for each in scenario.all(commands.SnapshotSettled)] == [6, 12, 10]
 
 
 def test_ranks_that_found_their_snapshot_gone_have_earlier_steps_stored():

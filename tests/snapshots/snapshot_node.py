@@ -155,7 +155,7 @@ class Node:
         return {each.step: each for each in reports[-1].held} if reports else {}
 
     def settle(self, step):
-        self.command(commands.SnapshotGood(self.attempt, step))
+        self.command(commands.SnapshotSettled(self.attempt, step))
 
     def upload(self, step, share=(0, 1), backup=False):
         self.writes += 1

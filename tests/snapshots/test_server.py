@@ -40,8 +40,8 @@ def test_a_due_request_waits_for_a_slot(node):
     rank0, rank1 = node.channel_of(0), node.channel_of(1)
     for rank in (rank0, rank1):
         rank.send(messages.Reserve(second + 1, 1, due=True))
-        rank.send(messages.Drain())
-        assert isinstance(rank.receive(), messages.Drained), "the request was answered"
+        rank.send(messages.WaitForUploads())
+        assert isinstance(rank.receive(), messages.UploadsDone), "the request was answered"
     node.settle(second)
     assert rank0.receive().slot == rank1.receive().slot
 
@@ -104,8 +104,8 @@ def test_ranks_and_commands_of_an_earlier_attempt_are_ignored(node):
     node.restart(snapshot=step)
     node.command(commands.DropSnapshot(0, step))
     with node.connect(0, attempt=0) as stale, node.connect(1, attempt=1) as current:
-        stale.send(messages.Forget())
-        current.send(messages.Drain())
+        stale.send(messages.FreeSnapshots())
+        current.send(messages.WaitForUploads())
         current.receive()
         require_state(node.restore(), step)
         assert not stale.is_readable(0)

@@ -18,11 +18,11 @@ def test_a_snapshot_becomes_a_checkpoint_only_with_the_commit(cluster, node):
     with pytest.raises(elaunch.NoCheckpoint):
         elaunch.load(cluster.store)
     with contextlib.closing(node.channel_of(0)) as rank:
-        rank.send(messages.Drain())
+        rank.send(messages.WaitForUploads())
         assert isinstance(node.commit(uploaded), events.Committed)
         assert not rank.is_readable(0), "the snapshot is still due"
         node.command(commands.ReleaseSnapshot(step, True))
-        assert rank.receive() == messages.Drained(step)
+        assert rank.receive() == messages.UploadsDone(step)
     require_state(elaunch.load(cluster.store), step)
 
 

@@ -132,7 +132,7 @@ class Agent:
             case commands.Kill():
                 self._fork_server.send(server.KillAll())
                 workers.begin_diagnostics()
-            case commands.SnapshotGood():
+            case commands.SnapshotSettled():
                 self.snapshot_server.handle_command(command)
                 workers.set_snapshot_step(command.step)
 
@@ -172,7 +172,7 @@ class Agent:
                     self._workers.on_spawned(reply)
                 case server.Reaped() if self._workers:
                     self._workers.on_reaped(reply)
-                case server.AllGone():
+                case server.AllKilled():
                     self._finish_attempt()
         if self._fork_server.closed:
             raise ConnectionError("the fork server died, and its ranks with it")

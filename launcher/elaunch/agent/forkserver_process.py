@@ -9,7 +9,7 @@ from pathlib import Path
 from elaunch.agent.environment import launch_defaults
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.protocol.plan import LaunchPlan
-from elaunch.system.helpers import listen, start_helper
+from elaunch.system.helper_processes import listen, start_helper
 
 
 class ForkServerProcess:

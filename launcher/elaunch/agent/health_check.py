@@ -1,4 +1,7 @@
-"""The quick check of disks, memory, accelerators and peers that a node passes before it trains."""
+"""The check that a node passes before it trains, and the state of its accelerators.
+
+The check is quick, and covers disks, memory, accelerators and peers.
+"""
 
 import os
 import shutil

@@ -20,7 +20,7 @@ from elaunch.system import memory
 from elaunch.system.processes import children_of, state_of
 from elaunch.system.status_page import RankCounters
 
-# A `WaitMeter` window lasts until every rank has had this many of each, so it spans several steps.
+# A `WaitMeter` window lasts until every rank has had this many polls, collectives and steps.
 _WINDOW_POLLS, _WINDOW_COLLECTIVES, _WINDOW_STEPS = 80, 5, 3
 
 

@@ -99,7 +99,7 @@ class HostBlock(Block):
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class LoadTarget:
     """The blocks that a load fills, and a function that then returns the array."""
 
     blocks: list[Block]
@@ -121,9 +121,9 @@ class Adapter(Protocol):
     def blocks(self, array: Any) -> list[Block]:
         """Return this process's blocks, after any pending computation has written them."""
 
-    def target_like(self, array: Any, info: ArrayInfo) -> Target: ...
+    def target_like(self, array: Any, info: ArrayInfo) -> LoadTarget: ...
 
-    def new_target(self, info: ArrayInfo, beside: Any) -> Target:
+    def new_target(self, info: ArrayInfo, beside: Any) -> LoadTarget:
         """Allocate an array on the host, or laid out like `beside` if that has the same shape."""
 
 
@@ -181,12 +181,12 @@ class NumpyAdapter:
     def blocks(self, array: NDArray[Any]) -> list[Block]:
         return [HostBlock(boxes.whole(array.shape), None, array)]
 
-    def target_like(self, array: NDArray[Any], info: ArrayInfo) -> Target:
+    def target_like(self, array: NDArray[Any], info: ArrayInfo) -> LoadTarget:
         if not array.flags.writeable:
             return self.new_target(info, None)
-        return Target(self.blocks(array), lambda: array)
+        return LoadTarget(self.blocks(array), lambda: array)
 
-    def new_target(self, info: ArrayInfo, beside: Any) -> Target:
+    def new_target(self, info: ArrayInfo, beside: Any) -> LoadTarget:
         return self.target_like(np.empty(info.shape, numpy_dtype(info.dtype)), info)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from elaunch.checkpoint import containers, manifest, pipeline, tree_nodes, values
+from elaunch.checkpoint import chunk_threads, containers, manifest, tree_nodes, values
 from elaunch.checkpoint.arrays import Adapter, Block, adapter_of, identity_of
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.tree_nodes import ModuleBuffer, Node, PerRank
@@ -70,7 +70,7 @@ class FlatTree:
         return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
 
 
-@pipeline.gc_paused()
+@chunk_threads.gc_paused()
 def flatten_tree(tree: Any, rank: int, extras: Any = None) -> FlatTree:
     """Raises TypeError, with the path, for a leaf that cannot be stored."""
     walker = _TreeWalker(FlatTree(rank))

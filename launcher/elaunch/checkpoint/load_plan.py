@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from elaunch.checkpoint import containers, tree_nodes, values
-from elaunch.checkpoint.arrays import Adapter, Target, adapter_for, adapter_of, identity_of
+from elaunch.checkpoint.arrays import Adapter, LoadTarget, adapter_for, adapter_of, identity_of
 from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
 from elaunch.checkpoint.flatten import any_state, holds_state
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -57,13 +57,13 @@ class PlannedRead:
 
     __slots__ = ("_allocate", "_array", "_target", "name")
 
-    def __init__(self, name: str, allocate: Callable[[], Target]) -> None:
+    def __init__(self, name: str, allocate: Callable[[], LoadTarget]) -> None:
         self.name = name
         self._allocate = allocate
-        self._target: Target | None = None
+        self._target: LoadTarget | None = None
         self._array: Any = None
 
-    def target(self) -> Target:
+    def target(self) -> LoadTarget:
         self._target = self._target or self._allocate()
         return self._target
 
@@ -165,7 +165,7 @@ class LoadPlanner:
         return read.build
 
     def _add_read(
-        self, key: Hashable | None, name: str, allocate: Callable[[], Target]
+        self, key: Hashable | None, name: str, allocate: Callable[[], LoadTarget]
     ) -> PlannedRead:
         read = PlannedRead(name, allocate)
         self.reads.append(read)

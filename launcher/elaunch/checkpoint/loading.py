@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from elaunch.checkpoint import manifest, pipeline, reader, step_folders, tree_nodes
+from elaunch.checkpoint import chunk_threads, manifest, reader, step_folders, tree_nodes
 from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import LoadPlanner
@@ -35,7 +35,7 @@ def load_newest(
     return first_good(folder, group, attempt)
 
 
-@pipeline.gc_paused()
+@chunk_threads.gc_paused()
 def load(
     find: Callable[[], tuple[Folder, Manifest]],
     group: Group,

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from elaunch.checkpoint import boxes, manifest, pipeline
+from elaunch.checkpoint import boxes, chunk_threads, manifest
 from elaunch.checkpoint.arrays import Block, as_raw
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.manifest import Manifest, Shard, checksum
@@ -109,7 +109,7 @@ def _read(folder: Folder, stored: Manifest, chunks: list[_ReadChunk], files: Ite
     def check_header(name: str, scratch: memoryview) -> None:
         _read_header(folder, stored, name)
 
-    for _ in pipeline.overlap(check_header, files, _THREADS):
+    for _ in chunk_threads.overlap(check_header, files, _THREADS):
         pass
     for _ in _read_chunks(folder, chunks, _THREADS):
         pass
@@ -128,8 +128,8 @@ def _read_chunks(
     folder: Folder, chunks: list[_ReadChunk], threads: int
 ) -> Iterator[list[memoryview]]:
     chunks.sort(key=lambda chunk: (chunk.shard.file, chunk.offset()))
-    batches = pipeline.batched(chunks, _ReadChunk.size, _follows)
-    return pipeline.overlap(functools.partial(_read_batch, folder), batches, threads)
+    batches = chunk_threads.batched(chunks, _ReadChunk.size, _follows)
+    return chunk_threads.overlap(functools.partial(_read_batch, folder), batches, threads)
 
 
 def _follows(before: _ReadChunk, after: _ReadChunk) -> bool:

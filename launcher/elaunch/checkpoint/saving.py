@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from elaunch.checkpoint import (
+    chunk_threads,
     device_digests,
     errors,
     manifest,
-    pipeline,
     reader,
     replicas,
     step_folders,
@@ -42,7 +42,7 @@ class RankPart(msgspec.Struct):
     replica_checks: list[ReplicaCheck] = []
 
 
-@pipeline.gc_paused()
+@chunk_threads.gc_paused()
 def save_tree(
     flat: FlatTree,
     folder: Folder,
@@ -102,7 +102,7 @@ def commit_step(
         return f"old checkpoint files were not removed: {error}"
 
 
-@pipeline.gc_paused()
+@chunk_threads.gc_paused()
 def scan_non_finite(flat: FlatTree, group: Group) -> NonFiniteArrays:
     """Return the non-finite arrays that a save would find on this rank, but write nothing."""
     plan = write_plan.plan_writes(flat.leaves, group.rank, group.size)

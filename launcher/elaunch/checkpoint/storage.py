@@ -1,4 +1,4 @@
-"""Folders on a local file system or any fsspec store, with the operations that checkpoints need."""
+"""`Folder`, which retries storage operations, and its two back ends: local files and fsspec."""
 
 import contextlib
 import errno

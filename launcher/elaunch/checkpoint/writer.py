@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from elaunch.checkpoint import boxes, finite, manifest, pipeline
+from elaunch.checkpoint import boxes, chunk_threads, finite, manifest
 from elaunch.checkpoint.arrays import as_raw
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.finite import NonFiniteArrays
@@ -120,8 +120,8 @@ def _stream(
         ]
 
     sums.update((piece, []) for piece in pieces)
-    batches = pipeline.batched(chunks_of(pieces), WriteChunk.size)
-    for prepared in pipeline.overlap(prepare, batches, _THREADS):
+    batches = chunk_threads.batched(chunks_of(pieces), WriteChunk.size)
+    for prepared in chunk_threads.overlap(prepare, batches, _THREADS):
         for piece, _, digest, found in prepared:
             sums[piece].append(digest)
             if non_finite is not None:

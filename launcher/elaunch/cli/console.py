@@ -16,7 +16,7 @@ from elaunch.journal.wording import (
     skip_line,
     snapshots_line,
 )
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol import entries
 from elaunch.protocol.entries import Entry
 from elaunch.protocol.events import Output
@@ -37,7 +37,7 @@ _CLEAR_LINE = b"\r\x1b[K"
 class Console:
     """elaunch's own lines go to standard error, so a script's standard output can be piped."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: LaunchRequest) -> None:
         self._request = request
         self._queue = console_queue(_write, _QUEUE_BYTES)
         self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
@@ -184,7 +184,7 @@ class Console:
             self._bar = ""
 
 
-def _opening(request: Request, launched: entries.Launched) -> str:
+def _opening(request: LaunchRequest, launched: entries.Launched) -> str:
     if request.run.replay is not None:
         return f"▶ {launched.name}: a replay of step {request.run.replay}, in {request.run.dir}"
     workers, counts = count(request.workers.per_node, "worker"), request.nodes.allowed
@@ -199,7 +199,7 @@ def _opening(request: Request, launched: entries.Launched) -> str:
     )
 
 
-def _about_program(request: Request) -> str:
+def _about_program(request: LaunchRequest) -> str:
     if request.target[0] != PROGRAM:
         return ""
     return (

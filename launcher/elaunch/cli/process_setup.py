@@ -41,7 +41,7 @@ def repair_streams() -> None:
 
 
 def _is_usable(descriptor: int) -> bool:
-    """A wrapper script that was started with a stream closed may leave its own text open there."""
+    """A wrapper script that starts with a stream closed may leave itself open there."""
     try:
         mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
     except OSError:

@@ -16,7 +16,7 @@ from elaunch.protocol.text import printable
 if TYPE_CHECKING:
     from elaunch.config.compose import Config
     from elaunch.launcher.context import LaunchOutcome
-    from elaunch.launcher.request import Request
+    from elaunch.launcher.request import LaunchRequest
 
 
 def main(words: list[str]) -> int:
@@ -65,7 +65,7 @@ def settings_of(line: CommandLine) -> str:
     return redact(to_yaml(config.settings))
 
 
-def request_of(line: CommandLine) -> "Request":
+def request_of(line: CommandLine) -> "LaunchRequest":
     from elaunch.launcher.request import replay_of, request_for
     from elaunch.system import packages, processes
 
@@ -77,7 +77,7 @@ def request_of(line: CommandLine) -> "Request":
     return request if request.run.replay is None else replay_of(request)
 
 
-def launch_with_console(request: "Request") -> "LaunchOutcome":
+def launch_with_console(request: "LaunchRequest") -> "LaunchOutcome":
     from elaunch.cli.console import Console
     from elaunch.launcher.launch import launch
 

@@ -13,7 +13,7 @@ from elaunch.cli.main import print_error
 from elaunch.config import overrides
 from elaunch.journal import status
 from elaunch.launcher.context import LaunchOutcome
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol import exit_codes
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, encodable, printable
@@ -24,7 +24,9 @@ MAX_TRIALS = 1000
 _LONGEST_LABEL = 120
 
 
-def run_each(requests: dict[str, Request], launch: Callable[[Request], LaunchOutcome]) -> int:
+def run_each(
+    requests: dict[str, LaunchRequest], launch: Callable[[LaunchRequest], LaunchOutcome]
+) -> int:
     """Run the trials in order. A failure does not stop the sweep, and finished ones are skipped."""
     if any(request.join for request in requests.values()):
         raise UsageError(
@@ -92,11 +94,11 @@ def _label(swept: list[str]) -> str:
 
 
 def requests_of(
-    trials: dict[str, CommandLine], request_of: Callable[[CommandLine], Request]
-) -> dict[str, Request]:
+    trials: dict[str, CommandLine], request_of: Callable[[CommandLine], LaunchRequest]
+) -> dict[str, LaunchRequest]:
     """Check all trials before any runs. A folder that is already unique to a trial is kept."""
     requests = {label: request_of(trial) for label, trial in trials.items()}
-    places: dict[str, Callable[[Request], str]] = {
+    places: dict[str, Callable[[LaunchRequest], str]] = {
         "run.dir": lambda request: str(request.run.dir),
         "checkpoint.url": lambda request: request.checkpoint.url,
     }
@@ -116,7 +118,7 @@ def requests_of(
     }
 
 
-def _is_finished(request: Request) -> bool:
+def _is_finished(request: LaunchRequest) -> bool:
     if request.run.resume == "never":
         return False
     before, config = status.read(request.run.dir), request.run.dir / run_folder.CONFIG

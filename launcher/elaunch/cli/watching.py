@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from elaunch.journal.status import Status
-from elaunch.report.source import Source, StoreUnreachable
+from elaunch.report.source import RunSource, StoreUnreachable
 from elaunch.system import run_folder
 
 # Switch to the alternate screen, hide the cursor, and turn off line wrapping.
@@ -17,7 +17,7 @@ _INTERVAL, _MIRROR_INTERVAL = 1.0, 5.0
 _LONGEST_OUTAGE = 600.0
 
 
-def watch(run: Source, render: Callable[[Status], str], in_place: bool) -> None:
+def watch(run: RunSource, render: Callable[[Status], str], in_place: bool) -> None:
     """A terminal is redrawn `in_place`. Otherwise each change is printed after the one before."""
     in_place = in_place and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     found, shown, reached = run.status(), None, time.time()

@@ -17,7 +17,7 @@ from elaunch.protocol.events import AgentEvent, Output
 from elaunch.protocol.plan import LaunchPlan, StandaloneConfig
 from elaunch.protocol.reliable_link import Envelope, ReliableLink
 from elaunch.protocol.text import encodable, format_duration
-from elaunch.system import failures, processes, run_folder
+from elaunch.system import internal_errors, processes, run_folder
 from elaunch.system.redaction import redact
 
 # Ray's concurrency group for other agents' calls, so they never delay a report.
@@ -41,7 +41,7 @@ class AgentActor:
         self._link: ReliableLink[FromAgent, AgentCommand] = ReliableLink(_now())
         self._failure: AgentFailed | None = None
         self._name = f"the agent on {socket.gethostname()}"
-        failures.report_failed_threads(self._name, self._warn)
+        internal_errors.report_failed_threads(self._name, self._warn)
         try:
             self._start(node, plan, standalone)
         except Exception as error:
@@ -105,12 +105,12 @@ class AgentActor:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        text = f"{self._name} failed: {failures.describe_error(error)}"
+        text = f"{self._name} failed: {internal_errors.describe_error(error)}"
         host = getattr(self, "_host", None)
         if isinstance(host, StandaloneHost) and isinstance(error, ConnectionError):
             # No launcher is there to show why the fork server died.
             log = Path(host.plan.run.dir, run_folder.LAUNCHER_LOG)
-            text = "\n  ".join([text, *failures.last_lines(log)])
+            text = "\n  ".join([text, *internal_errors.last_lines(log)])
         self._warn(text)
         # A failure to start ends the run and is shown whole, so it omits the traceback.
         if hasattr(self, "_agent"):

@@ -16,7 +16,7 @@ from elaunch.protocol.joining import JobSpec, JoinPostponed, JoinRefused
 from elaunch.protocol.plan import LaunchPlan
 from elaunch.system import processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import clean_up_and_exit
+from elaunch.system.helper_processes import clean_up_and_exit
 
 _PUBLISH_TIMEOUT = 60.0  # how long a head may take from opening its port to publishing its job
 

@@ -18,7 +18,7 @@ from elaunch.protocol.events import Output, Signalled
 from elaunch.protocol.plan import LaunchPlan, NodeIdentity, StandaloneConfig
 from elaunch.system import accelerators, processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import make_node_dir
+from elaunch.system.helper_processes import make_node_dir
 
 _SET_BY_RAY = ("OMP_NUM_THREADS",)
 

@@ -117,7 +117,7 @@ def limited_composition() -> Iterator[None]:
     with (
         _wrapped(defaults_list, "_create_defaults_tree_impl", _limit_defaults),
         _wrapped(GrammarVisitor, "visitInterpolation", _limit_interpolations),
-        # Parsing a value anew at each reference to it would be most of the time to a refusal.
+        # Parsing a value at each reference to it would make refusing an oversized config slow.
         _wrapped(omegaconf.base, "parse", functools.cache),
         # `oc.create` reads YAML from a string.
         _wrapped(omegaconf._utils, "get_yaml_loader", lambda get: lambda: limited_loader(get())),

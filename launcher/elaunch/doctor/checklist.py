@@ -10,16 +10,16 @@ from elaunch.doctor import (
     hardware,
     limits,
     private_apis,
+    ptrace,
     storage,
-    tracing,
     versions,
 )
 from elaunch.doctor.results import CheckResult, FoundDevices, ok, warning
 from elaunch.doctor.runner import CheckRunner
-from elaunch.launcher.request import Request, request_for
+from elaunch.launcher.request import LaunchRequest, request_for
 
 
-def request_of(config: Config) -> Request:
+def request_of(config: Config) -> LaunchRequest:
     """Return the request that a run would have. A recipe gives its name, but is not loaded."""
     name = config.recipe.name if config.recipe else "<name>"
     return request_for(dataclasses.replace(config, recipe=None), [], [name], "module")
@@ -43,7 +43,7 @@ def run_checks(config: Config, show: Callable[[CheckResult], None]) -> None:
         show(warning("frameworks", "neither torch nor JAX is installed", fix))
     for each in (*usable, None):
         runner.run(private_apis.check(each, in_full=False))
-    for check in (tracing.check(), *limits.checks(request), *storage.checks(request)):
+    for check in (ptrace.check(), *limits.checks(request), *storage.checks(request)):
         runner.run(check)
     for name, seen in usable.items():
         runner.run(collective.check(name, seen.gpus, config.settings))

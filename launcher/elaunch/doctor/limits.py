@@ -21,10 +21,10 @@ from elaunch.doctor.results import (
     ok,
     warning,
 )
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_size
-from elaunch.system import helpers, memory, processes
+from elaunch.system import helper_processes, memory, processes
 
 # A LEAST value is about what a launch with no framework uses. An AMPLE value leaves room for
 # training.
@@ -35,7 +35,7 @@ _AMPLE_SPACE = 1 << 30
 _SHM = "/dev/shm"
 
 
-def checks(request: Request) -> list[Check]:
+def checks(request: LaunchRequest) -> list[Check]:
     ranks = request.workers.per_node
     judges: dict[str, Callable[[], CheckResult]] = {
         "open-files": functools.partial(open_files, ranks),
@@ -103,7 +103,7 @@ def locked_memory(adapters: Path = Path("/sys/class/infiniband")) -> CheckResult
     return warning(name, f"{summary}, and NCCL locks its buffers for this node's InfiniBand", fix)
 
 
-def file_size(request: Request) -> CheckResult:
+def file_size(request: LaunchRequest) -> CheckResult:
     name, most = "file-size", resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if most == resource.RLIM_INFINITY:
         return ok(name, "no limit")
@@ -150,12 +150,12 @@ def free_memory(ranks: int, setting: int | None, proc: Path = Path("/proc")) -> 
 
 def _temp_dir(fix: str) -> Iterator[CheckMessage]:
     try:
-        folder = helpers.make_node_dir()
+        folder = helper_processes.make_node_dir()
     except (UsageError, OSError) as error:
         yield failure("temp-dir", str(error), fix)
         return
     yield ScratchFolder(os.fsencode(folder), folder)
-    helpers.listen(f"{folder}/socket").close()  # not every file system has sockets
+    helper_processes.listen(f"{folder}/socket").close()  # not every file system has sockets
     remove_tree(folder)
     parent, asked = os.path.dirname(folder), os.environ.get("TMPDIR")
     summary = f"sockets go in {parent}"

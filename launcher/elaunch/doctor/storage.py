@@ -22,7 +22,7 @@ from elaunch.doctor.results import (
     ok,
     warning,
 )
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import format_duration, format_size
 from elaunch.system import run_folder
@@ -38,7 +38,7 @@ _FIX_REMOTE = (
 )
 
 
-def checks(request: Request) -> list[Check]:
+def checks(request: LaunchRequest) -> list[Check]:
     limit, url = min(_LIMIT, request.timeouts.checkpoint), request.checkpoint.url
     run_dir = os.path.abspath(request.run.dir)
     fix = _FIX_REMOTE if "://" in url else _fix_local("checkpoint.url")

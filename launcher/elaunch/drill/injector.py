@@ -1,7 +1,6 @@
 """The drill's code in a rank: it fires the fault, ends the run early, and records the times.
 
-This module is a `worker.rank_plugin.RankPlugin`. Every rank of a drill imports it, so it must not
-import the drill's runner or the launcher.
+It also looks for variables that hold state which the script does not save.
 """
 
 import atexit

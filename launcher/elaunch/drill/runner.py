@@ -16,7 +16,7 @@ from elaunch.drill.faults import DrillPlan, Fault, FaultKind
 from elaunch.drill.record import RunRecord
 from elaunch.drill.results import DrillResults, Trial, UndisturbedRun, Verdict
 from elaunch.forkserver.spawning import PROGRAM
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_duration
 
@@ -54,7 +54,7 @@ class Drill:
     def __init__(
         self,
         command: workspace.DrillCommand,
-        request: Request,
+        request: LaunchRequest,
         options: DrillOptions,
         display: DrillDisplay,
     ) -> None:
@@ -206,7 +206,7 @@ def _difference(reference: RunRecord, other: RunRecord) -> StateDifference | Non
     return compare(expected, found)
 
 
-def _starting_step(request: Request) -> int:
+def _starting_step(request: LaunchRequest) -> int:
     if not request.checkpoint.start_from:
         return 0
     source = open_folder(request.checkpoint.start_from)

@@ -55,7 +55,7 @@ def preload(name: str, context: ImportContext) -> None:
             failing,
         ):
             importlib.import_module(name)
-    except reseeding.UnseededDraw:
+    except reseeding.UnseededRngUse:
         raise UnsafeImport("draws from an unseeded generator") from None
     if name not in sys.modules and any(each.startswith(f"{name}.") for each in sys.modules):
         raise PartialImport

@@ -30,7 +30,7 @@ from elaunch.protocol.events import ExceptionReport, LogMessage, Stage
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import listen
+from elaunch.system.helper_processes import listen
 from elaunch.system.redaction import quote
 from elaunch.worker.program import messages
 from elaunch.worker.program.messages import (

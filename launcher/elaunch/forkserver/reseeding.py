@@ -22,7 +22,7 @@ _numpy: list[Any] = []  # seed sequences and bit generators
 _LEAST_SEED_BYTES = 4  # fewer could equal a fixed seed by chance
 
 
-class UnseededDraw(Exception):
+class UnseededRngUse(Exception):
     """The import has used an unseeded NumPy generator, and may have kept what it drew."""
 
 
@@ -76,7 +76,7 @@ def _made_from(entropy: set[int], numpy_random: Any) -> Iterator[Any]:
             continue
         if isinstance(seeds.entropy, int) and seeds.entropy in entropy:
             if is_generator and repr(each.state) != repr(type(each)(seeds).state):
-                raise UnseededDraw
+                raise UnseededRngUse
             yield each
 
 

@@ -38,7 +38,7 @@ class SignalAll(Message, frozen=True):
 
 
 class KillAll(Message, frozen=True):
-    """From the agent: kill every rank and its descendants. The reply is `AllGone`."""
+    """From the agent: kill every rank and its descendants. The reply is `AllKilled`."""
 
 
 class Spawned(Message, frozen=True):
@@ -58,12 +58,12 @@ class Reaped(Message, frozen=True):
     by_us: bool
 
 
-class AllGone(Message, frozen=True):
+class AllKilled(Message, frozen=True):
     """To the agent: every rank and all of their descendants are dead."""
 
 
-Request: TypeAlias = Spawn | SignalAll | KillAll
-Reply: TypeAlias = Spawned | Reaped | AllGone
+LaunchRequest: TypeAlias = Spawn | SignalAll | KillAll
+Reply: TypeAlias = Spawned | Reaped | AllKilled
 
 
 class _RankStarter:
@@ -116,7 +116,7 @@ class _RankStarter:
 class _AgentSession:
     """Serves one agent, until that agent disconnects."""
 
-    def __init__(self, agent: Channel[Request], starter: _RankStarter) -> None:
+    def __init__(self, agent: Channel[LaunchRequest], starter: _RankStarter) -> None:
         self.agent = agent
         self._starter = starter
         self._ranks: dict[int, int] = {}  # by pid
@@ -140,7 +140,7 @@ class _AgentSession:
                 self._watched[rank] = pid
                 self.agent.send(Spawned(rank, pid, []))
 
-    def handle(self, request: Request) -> None:
+    def handle(self, request: LaunchRequest) -> None:
         match request:
             case Spawn():
                 self._spawn(request, self.agent.take_descriptors(4))
@@ -148,7 +148,7 @@ class _AgentSession:
                 self._signal(request.signal)
             case KillAll():
                 self.kill_all()
-                self.agent.send(AllGone())
+                self.agent.send(AllKilled())
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -220,7 +220,7 @@ def main() -> None:
     )
     starter = _RankStarter(target, warm, os.path.dirname(listener.getsockname()))
     while lifeline not in readable([listener, lifeline]):
-        session = _AgentSession(Channel(listener.accept()[0], Request), starter)
+        session = _AgentSession(Channel(listener.accept()[0], LaunchRequest), starter)
         try:
             while not session.agent.closed:
                 ready = session.wait([exits, lifeline])

@@ -1,4 +1,4 @@
-"""All of elaunch's code for torch and JAX.
+"""The code that adapts a worker to torch or JAX.
 
 The rest of the code reaches a framework through `Framework`, and the checkpoint engine through
 `checkpoint.plugins`. Nothing imports a framework before the script does.

@@ -1,4 +1,4 @@
-"""The launcher's two children, the fork server and the process that runs Ray, and their folder."""
+"""Starts, watches and ends the launcher's two children: the fork server and the Ray process."""
 
 import contextlib
 import os
@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from elaunch.agent.forkserver_process import ForkServerProcess
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.entries import Entry, Notice
 from elaunch.protocol.events import Output
 from elaunch.protocol.plan import LaunchPlan
 from elaunch.protocol.text import format_duration
-from elaunch.system import failures, processes
+from elaunch.system import internal_errors, processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import listen, start_helper
+from elaunch.system.helper_processes import listen, start_helper
 
 # Count polls and not seconds, so that time for which the launcher was also stopped does not count.
 _POLL_INTERVAL, _MAX_STOPPED_POLLS = 2.0, 5
@@ -60,7 +60,7 @@ def _session_of(pid: int) -> int | None:
 
 
 class ChildProcesses:
-    def __init__(self, plan: LaunchPlan, request: Request, log: Path) -> None:
+    def __init__(self, plan: LaunchPlan, request: LaunchRequest, log: Path) -> None:
         processes.adopt_orphans()
         self.agents: list[Channel[Output | Entry]] = []  # those that are alive
         self.agents_seen = 0
@@ -143,9 +143,11 @@ class ChildProcesses:
 
     def last_errors(self) -> str:
         """Return what the helpers and Ray have logged, as lines to append to a message."""
-        own = failures.last_lines(self._log, self._log_start)
+        own = internal_errors.last_lines(self._log, self._log_start)
         lines = [f"{self._log}:", *own] if own else []
-        return "".join(f"\n  {it}" for it in [*lines, *failures.ray_errors(self._plan.node_dir)])
+        return "".join(
+            f"\n  {it}" for it in [*lines, *internal_errors.ray_errors(self._plan.node_dir)]
+        )
 
 
 def _size_of(log: Path) -> int:

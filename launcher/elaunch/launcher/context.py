@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from elaunch.launcher import resume
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.entries import Ended, Entry, Notice
 from elaunch.protocol.events import Output
 from elaunch.protocol.exit_codes import ending, stopped_by
@@ -18,7 +18,7 @@ from elaunch.protocol.plan import LaunchPlan, RunConfig
 from elaunch.protocol.text import encodable
 from elaunch.system import processes, run_folder
 from elaunch.system.channel import readable
-from elaunch.system.helpers import make_node_dir
+from elaunch.system.helper_processes import make_node_dir
 
 _REDRAW_INTERVAL = 1.0
 _FLUSH_TIMEOUT = 2.0  # how long a launcher that was told to stop waits for its console
@@ -45,7 +45,7 @@ class LaunchOver(Exception):
 
 
 class LauncherContext:
-    def __init__(self, request: Request, display: Display) -> None:
+    def __init__(self, request: LaunchRequest, display: Display) -> None:
         self.request, self.display = request, display
         self.stopping: int | None = None  # the signal that asked for a stop
         self._stop_signals = set(request.run.signals)

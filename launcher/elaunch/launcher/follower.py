@@ -30,7 +30,7 @@ from elaunch.protocol.joining import HeadEndRecord, JobSpec, JoinPostponed, Join
 from elaunch.protocol.plan import LaunchPlan, NodeIdentity
 from elaunch.system import network
 from elaunch.system.channel import Channel
-from elaunch.system.failures import ray_errors
+from elaunch.system.internal_errors import ray_errors
 
 _JOIN_TIMEOUT = 180.0  # from reaching the head to having an agent
 _MIN_AGENT_LIFETIME = 5.0  # an agent that is gone again this soon has not joined

@@ -1,4 +1,7 @@
-"""The head's launcher. It takes over the run, starts the supervisor, and records its entries."""
+"""The head's launcher. It takes over the run, starts the supervisor, and records its entries.
+
+It also passes on the requests of `elaunch stacks`.
+"""
 
 import contextlib
 import os
@@ -33,7 +36,7 @@ from elaunch.protocol.plan import LOOPBACK, LaunchPlan, NodeIdentity, Standalone
 from elaunch.protocol.text import encodable
 from elaunch.system import run_folder
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import listen
+from elaunch.system.helper_processes import listen
 from elaunch.system.redaction import redact
 
 _FromSupervisor: TypeAlias = Entry | Stacks | Output | JoinRefused

@@ -6,11 +6,11 @@ import tempfile
 
 from elaunch.launcher import follower, head, rendezvous
 from elaunch.launcher.context import Display, LauncherContext, LaunchOutcome, LaunchOver
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.errors import UsageError
 
 
-def launch(request: Request, display: Display) -> LaunchOutcome:
+def launch(request: LaunchRequest, display: Display) -> LaunchOutcome:
     if request.logs.dir:
         _make_log_dir(request.logs.dir)
     context = LauncherContext(request, display)

@@ -1,11 +1,14 @@
-"""Writes one launch's journal and its mirror. A failure of either does not end the run."""
+"""Writes one launch's journal and its mirror. A failure of either does not end the run.
+
+The metrics of a long launch are thinned, so that the journal stays small.
+"""
 
 from collections.abc import Callable
 
 from elaunch.checkpoint.storage import open_folder
 from elaunch.journal import jsonl, mirror_writer
 from elaunch.journal.jsonl import JournalRecord
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol import entries, intervals
 from elaunch.system.redaction import redact
 
@@ -14,7 +17,7 @@ _URGENT = entries.Incident | entries.HangSuspected | entries.Resumed | entries.R
 
 
 class JournalRecorder:
-    def __init__(self, request: Request, warn: Callable[[str], None]) -> None:
+    def __init__(self, request: LaunchRequest, warn: Callable[[str], None]) -> None:
         """Raises OSError if the run folder cannot be written."""
         self._request, self._warn = request, warn
         self._journal = jsonl.SegmentWriter(request.run.dir)

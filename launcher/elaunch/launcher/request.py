@@ -1,4 +1,4 @@
-"""Builds a `Request`, the checked description of a launch, from the composed settings."""
+"""Builds a `LaunchRequest`, the checked description of a launch or a replay, from the settings."""
 
 import dataclasses
 import json
@@ -45,7 +45,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchRequest:
     """A launch that has been checked but not started. Each group of settings keeps its name."""
 
     run: RunOptions
@@ -69,10 +69,11 @@ class Request:
     hardware: plan.Hardware
     fixed: dict[str, str]  # what must be equal on all nodes, besides the experiment
     needs_store: bool  # whether the ranks are known to use checkpoint.url
-    defaults: dict[str, str] = field(default_factory=dict)  # for the facts an experiment lacks
+    # Recipe defaults for settings that an older run lacks.
+    defaults: dict[str, str] = field(default_factory=dict)
 
 
-def request_for(config: Config, options: list[str], script: list[str], runs: str) -> Request:
+def request_for(config: Config, options: list[str], script: list[str], runs: str) -> LaunchRequest:
     """`script` is the script's path and its arguments, or empty. `options` came before it.
 
     `runs` says what kind of thing the script is: "script", "module" or "program".
@@ -109,7 +110,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     has_gpus = resources.has_gpus(hardware)
     fixed = {"workers.per_node": per_node, "nodes.id": nodes.id, "run.replay": run.replay}
     fixed["recipe.steps"] = recipe.settings.get("steps") if recipe else None
-    request = Request(
+    request = LaunchRequest(
         run=run,
         workers=plan.WorkerConfig(
             per_node, given.workers.role, given.workers.virtual_local_rank, devices
@@ -154,8 +155,9 @@ def _checkpoint(checkpoint: plan.CheckpointConfig, run_dir: Path) -> plan.Checkp
 
 
 def _single_node(config: Config) -> plan.NodeConfig:
-    """nodes.silence is long by default: no network can cut off the only node, and giving that
-    node up would lose its snapshots.
+    """For a single node, nodes.silence defaults to 10m.
+
+    No network can cut off the only node, and declaring it lost would lose its snapshots.
     """
     nodes = config.parsed.nodes
     is_default = config.settings.nodes.silence == settings.NodeSettings.silence
@@ -246,7 +248,7 @@ def _absolute(url: str) -> str:
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
 
 
-def replay_of(request: Request) -> Request:
+def replay_of(request: LaunchRequest) -> LaunchRequest:
     """Run one step again in a separate folder. The replay only reads the run's checkpoints."""
     step, settings = request.run.replay, request.checkpoint
     assert step is not None

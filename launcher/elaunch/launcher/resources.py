@@ -1,4 +1,4 @@
-"""Fits a launch to the node: its number of workers, their devices, and their memory allocator."""
+"""Fits a launch to the hardware: workers, their devices, a TPU slice's nodes and the allocator."""
 
 import ctypes.util
 import os

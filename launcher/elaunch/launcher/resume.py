@@ -12,7 +12,7 @@ from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.config.experiment import differences
 from elaunch.journal import jsonl, mirror_writer, status
 from elaunch.journal.mirror import Mirror
-from elaunch.launcher.request import Request
+from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
 from elaunch.report import logs
@@ -56,7 +56,7 @@ def unwritable(run_dir: Path, error: OSError) -> UsageError:
     return UsageError(f"cannot write to {run_dir}: {reason}. Choose another folder with run.dir=")
 
 
-def take_over(request: Request) -> Takeover:
+def take_over(request: LaunchRequest) -> Takeover:
     """Any refusal comes before any change. The caller holds the run folder's lock."""
     try:
         return _take_over(request, open_folder(request.checkpoint.url))
@@ -71,21 +71,21 @@ def take_over(request: Request) -> Takeover:
         raise unwritable(request.run.dir, error) from None
 
 
-def _trusts_url(request: Request) -> bool:
+def _trusts_url(request: LaunchRequest) -> bool:
     if request.checkpoint.wait_at_launch:
         return True
     launch = status.read(request.run.dir).launch
     return launch is not None and launch.checkpoint_url == redact(request.checkpoint.url)
 
 
-def refuse_another_experiment(request: Request) -> None:
+def refuse_another_experiment(request: LaunchRequest) -> None:
     """Make the same check as `take_over`, for a node that only reads the store."""
     with contextlib.suppress(CheckpointError):
         if request.run.resume == "auto":
             _resumed_run(request, open_folder(request.checkpoint.url), [])
 
 
-def _take_over(request: Request, root: Folder) -> Takeover:
+def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
     notices: list[str] = []
     before = status.read(request.run.dir)
     steps = step_folders.committed_steps(root) if request.run.resume != "never" else []
@@ -122,7 +122,7 @@ def _take_over(request: Request, root: Folder) -> Takeover:
 
 
 def _adopt_mirror(
-    request: Request, root: Folder, run_id: str | None, notices: list[str]
+    request: LaunchRequest, root: Folder, run_id: str | None, notices: list[str]
 ) -> str | None:
     """Fill a new pod's empty run folder from the mirror, and return the run's id."""
     try:
@@ -136,7 +136,9 @@ def _adopt_mirror(
     return run_id
 
 
-def _require_consent_to_start_over(request: Request, before: status.Status, root: Folder) -> None:
+def _require_consent_to_start_over(
+    request: LaunchRequest, before: status.Status, root: Folder
+) -> None:
     if request.run.resume == "auto" and not request.checkpoint.start_from:
         assert before.launch
         raise UsageError(
@@ -146,7 +148,7 @@ def _require_consent_to_start_over(request: Request, before: status.Status, root
         )
 
 
-def _require_same_experiment(request: Request, then: dict[str, str], checkpoint: str) -> None:
+def _require_same_experiment(request: LaunchRequest, then: dict[str, str], checkpoint: str) -> None:
     if request.run.resume == "auto" and (changes := _changes(then, request)):
         raise UsageError(
             f"the run in {request.run.dir} is another experiment, and has saved {checkpoint}:\n"
@@ -155,7 +157,7 @@ def _require_same_experiment(request: Request, then: dict[str, str], checkpoint:
         )
 
 
-def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | None:
+def _resumed_run(request: LaunchRequest, root: Folder, notices: list[str]) -> str | None:
     newest = step_folders.newest_manifest(root)
     if newest is None or newest.origin is None:
         return None
@@ -172,7 +174,7 @@ def _resumed_run(request: Request, root: Folder, notices: list[str]) -> str | No
     return newest.origin.run_id
 
 
-def _changes(then: dict[str, str], request: Request) -> str:
+def _changes(then: dict[str, str], request: LaunchRequest) -> str:
     found = differences(then, request.experiment, request.defaults)
     return "\n  ".join(f"{each.key}: was {each.theirs}, is {each.ours}" for each in found)
 

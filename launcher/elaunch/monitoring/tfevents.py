@@ -28,8 +28,8 @@ def purge(time: float, step: int, tags: Iterable[str]) -> bytes:
 
     The Rust data server ignores session logs. It drops a tag's points when another comes at their
     step or before, and it shows no point that is not a scalar: so each tag gets an empty tensor.
-    The Python reader drops all tags' points, those too, at a session's start. It passes over the
-    first start in a folder, so one must come before any point.
+    The Python reader drops all points, even the empty tensors, at a session's start. It skips
+    the first start in a folder, so one must come before any point.
     """
     blanks = dict.fromkeys(tags, _field(_VALUE_TENSOR, b""))
     start = _record(time, step, _field(_EVENT_SESSION_LOG, _STATUS_IS_START))

@@ -97,7 +97,7 @@ class DeviceUse:
             self.frameworks += (framework,)
 
     def revise(self, attempt: Attempt, diagnosis: Diagnosis) -> Diagnosis:
-        """Tells a node that has lost a GPU from a job that asks for too many. A rank cannot."""
+        """Distinguishes a lost GPU from a job that asks for too many, which a rank cannot do."""
         if (diagnosis.kind, diagnosis.exit_code) != ("device", BAD_INPUT):
             return diagnosis
         if not (self._last_rank_had_one or self._max_devices >= self._per_node):
@@ -208,7 +208,7 @@ class NodePool:
         return node.ready.host if chosen and node.ready.node not in chosen else None
 
     def restrict_counts(self, bounds: events.WorldSizeBounds, per_node: int) -> str | None:
-        """Applies the script's limits on its world size. Returns a warning if any count goes."""
+        """Applies the script's limits on its world size. Warns if they rule out a node count."""
         counts = tuple(n for n in self._counts if bounds.least <= n * per_node <= bounds.most)
         if counts in ((), self._counts):
             return None

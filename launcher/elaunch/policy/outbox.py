@@ -17,21 +17,21 @@ class Send:
 
 
 @dataclass(frozen=True)
-class Replace:
+class ReplaceAgent:
     """Kill a lost node's agent, and start a new one if the supervisor manages that node."""
 
     node: int
 
 
 @dataclass(frozen=True)
-class Dismiss:
+class RemoveNode:
     """Tell a node to leave the run, with this outcome as its own."""
 
     node: int
     ended: Ended
 
 
-Decision: TypeAlias = Send | Replace | Dismiss | Stacks | Entry
+Decision: TypeAlias = Send | ReplaceAgent | RemoveNode | Stacks | Entry
 
 
 class Outbox:

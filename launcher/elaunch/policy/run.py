@@ -21,13 +21,13 @@ import signal
 from dataclasses import replace
 from typing import assert_never
 
-from elaunch.policy import endings, states
+from elaunch.policy import run_outcome, states
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.attempt_controller import NO_RANKS, AttemptController
 from elaunch.policy.diagnosis import incidents
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.node_pool import DeviceUse, NodePool
-from elaunch.policy.outbox import Decision, Dismiss, Outbox, Replace
+from elaunch.policy.outbox import Decision, Outbox, RemoveNode, ReplaceAgent
 from elaunch.policy.restarts import RestartPolicy
 from elaunch.policy.saving import upload_coordinator
 from elaunch.policy.saving.scheduler import SaveScheduler
@@ -47,7 +47,7 @@ _HAS_ATTEMPT = (RunState.RUNNING, RunState.STOPPING)
 
 class Policy:
     _controller: AttemptController  # of the latest attempt; set on entering RUNNING
-    _final_upload: endings.FinalUpload  # set on entering CLOSING
+    _final_upload: run_outcome.FinalUpload  # set on entering CLOSING
 
     def __init__(self, settings: PolicySettings) -> None:
         self._machine = states.StateMachine(states.RUN_TRANSITIONS, RunState.WAITING)
@@ -88,7 +88,7 @@ class Policy:
                 self._request_stop(event.number, now)
             case events.RayDied():
                 has_followers = self._settings.clustered and self._attempts > 0
-                outcome = endings.ray_died(event.server, has_followers)
+                outcome = run_outcome.ray_died(event.server, has_followers)
                 self._request_stop(signal.SIGTERM, now, outcome)
             case events.StacksRequested() if self._has_attempt:
                 self._controller.request_stacks(event.native)
@@ -225,7 +225,7 @@ class Policy:
                 return
             if clustered:
                 self._out.warn_once(f"a node was lost as it joined: {reason}")
-        self._out.add(Replace(node))
+        self._out.add(ReplaceAgent(node))
         if self._has_attempt and node in self._controller.attempt.hosts:
             self._controller.on_node_lost(node, reason, now)
 
@@ -238,7 +238,7 @@ class Policy:
 
     def _dismiss(self, node: int, ended: entries.Ended, now: float) -> None:
         self._remove(node, now)
-        self._out.add(Dismiss(node, ended))
+        self._out.add(RemoveNode(node, ended))
 
     def _replace_unhealthy(self, now: float) -> None:
         """A node's exit code 75 asks a scheduler to replace it. The head's ends the whole job."""
@@ -247,10 +247,10 @@ class Policy:
         for node in self._pool.given_up(now):
             if not node.ready.identity.is_head:
                 if not self._saves.uploads.pending:  # The node may hold a part of that upload.
-                    self._dismiss(node.ready.node, endings.unhealthy(node, has_run=True), now)
+                    self._dismiss(node.ready.node, run_outcome.unhealthy(node, has_run=True), now)
             elif not self._has_attempt and self._pool.choose(self._latest, now) is None:
                 has_run = bool(self._devices.frameworks or self._saves.good_step())
-                self._close(endings.unhealthy(node, has_run), now)
+                self._close(run_outcome.unhealthy(node, has_run), now)
 
     def _refuse_if_unshared(self, number: int, now: float) -> None:
         """Refuses a node that has a checkpoint.url of its own, if the script stores there."""
@@ -274,9 +274,9 @@ class Policy:
         elif self.state in (RunState.STOPPING, RunState.CLOSING) or (node and node.leaves_by):
             return
         elif node is None or latest is None or number not in latest.hosts:
-            self._dismiss(number, endings.NODE_LEFT, now)
+            self._dismiss(number, run_outcome.NODE_LEFT, now)
         elif self.state is RunState.RUNNING and latest.has_finished(number):
-            self._dismiss(number, endings.NODE_LEFT, now)
+            self._dismiss(number, run_outcome.NODE_LEFT, now)
             self._controller.on_node_lost(number, "", now)
         else:
             deadline = now + self._settings.timeouts.shutdown
@@ -307,7 +307,7 @@ class Policy:
             saves.flush(now)
             for node in list(self._draining):
                 if not saves.uploads.pending or now >= (pool.nodes[node].leaves_by or now):
-                    self._dismiss(node, endings.NODE_LEFT, now)
+                    self._dismiss(node, run_outcome.NODE_LEFT, now)
         if self._draining or pool.awaited or now < self._restarts.not_before:
             return
         if (chosen := pool.choose(self._latest, now)) is None:
@@ -336,7 +336,7 @@ class Policy:
         waited, limit = now - self._too_few_since, self._settings.nodes.wait
         if waited > limit:
             membership = self._pool.membership(None, now)
-            self._close(endings.too_few_nodes(membership, limit, bool(self._attempts)), now)
+            self._close(run_outcome.too_few_nodes(membership, limit, bool(self._attempts)), now)
         elif waited >= _REPORT_WAIT_AFTER:
             self._pool.report_membership(None, now)
 
@@ -456,6 +456,6 @@ class Policy:
     def _close(self, outcome: entries.Ended, now: float) -> None:
         self._machine.fire(RunTrigger.CLOSE)
         limit = now + self._settings.timeouts.checkpoint
-        self._final_upload = endings.FinalUpload(
+        self._final_upload = run_outcome.FinalUpload(
             outcome, self._saves, self._out, limit, self._grace_ends, now
         )

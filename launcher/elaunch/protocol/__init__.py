@@ -6,4 +6,6 @@
 - `joining`: how a launcher sets up its Ray process, and how a follower joins the head.
 - `plan`: the parsed settings of a launch.
 - `diagnostics`: the stacks, collectives and log matches that events carry.
+
+The other modules are pure helpers that several packages share.
 """

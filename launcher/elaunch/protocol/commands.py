@@ -79,7 +79,7 @@ class Kill(Message, frozen=True):
     attempt: int
 
 
-class SnapshotGood(Message, frozen=True):
+class SnapshotSettled(Message, frozen=True):
     """The snapshot of this step is good on every node, so the agent may free older ones."""
 
     attempt: int
@@ -126,7 +126,7 @@ class ReleaseSnapshot(Message, frozen=True):
     stored: bool | None  # whether it was stored; None if it was not, but no upload failed
 
 
-SnapshotCommand: TypeAlias = SnapshotGood | DropSnapshot | Upload | Commit | ReleaseSnapshot
+SnapshotCommand: TypeAlias = SnapshotSettled | DropSnapshot | Upload | Commit | ReleaseSnapshot
 
 
 class ShowEntry(Message, frozen=True):

@@ -70,7 +70,7 @@ class RestartConfig(Struct, frozen=True):
 
 
 class StreamSelection(Struct, frozen=True):
-    """Of each local rank: 1 is standard output, 2 standard error, and 3 both."""
+    """The streams of each local rank: 1 is standard output, 2 standard error, and 3 both."""
 
     of_all: int = 0
     by_rank: dict[int, int] = {}
@@ -123,19 +123,19 @@ class Hardware(Struct, frozen=True):
     """A node's accelerators at the launch."""
 
     accelerator: str = "cpu"  # its name in `system/accelerators`
-    devices: int = 0  # that the ranks can see
-    variables: dict[str, str] = {}  # the ranks' own, which choose those
+    devices: int = 0  # how many the ranks can see
+    variables: dict[str, str] = {}  # the ranks' variables that select devices
     faults: tuple[str, ...] = ()
 
 
 class NodeIdentity(Struct, frozen=True):
-    """Who a node is."""
+    """A node's name, rank and role."""
 
-    name: str = ""  # the same when it returns
+    name: str = ""  # stays the same when the node rejoins
     rank: int | None = None
     is_head: bool = True
-    unshared: str | None = None  # how it was found that its checkpoint.url is not the head's
-    ray_node: str | None = None  # its id, where Ray chose it
+    unshared: str | None = None  # the error, if its checkpoint.url is not the head's
+    ray_node: str | None = None  # Ray's id for the node, if Ray placed the agent
     devices: int = 0  # as in `Hardware`
 
 
@@ -143,8 +143,8 @@ class RetryPlan(Struct, frozen=True):
     """What an attempt does about the steps at which earlier ones failed."""
 
     skip: frozenset[int] = frozenset()
-    step: int | None = None  # tell the rows of this one
-    save_first: bool = False  # store the state that it starts from, for a replay
+    step: int | None = None  # the step whose batch rows the ranks report
+    save_first: bool = False  # store the starting state, for a replay
     check: tuple[int, ...] = ()  # look for NaN after each of these
 
 
@@ -164,20 +164,20 @@ class RunConfig(Struct, frozen=True):
     launched: float = 0.0
     head_dir: str | None = None  # the head's run folder, on the other nodes
     unshared: str | None = None  # as for a `NodeIdentity`
-    signals: tuple[int, ...] = ()  # that stop the run
-    defaults: dict[str, str] = {}  # for the facts that an experiment lacks
+    signals: tuple[int, ...] = ()  # the signals that stop the run
+    defaults: dict[str, str] = {}  # recipe defaults for settings that an older run lacks
 
 
 class RankContext(Struct, frozen=True):
-    """The value of ELAUNCH_JOB: a rank's run, and its lines to its agent."""
+    """The value of ELAUNCH_JOB: a rank's run, and its connections to its agent."""
 
     run: RunConfig
     attempt: int
     retry_plan: RetryPlan = RetryPlan()
     snapshot_server: str | None = None  # the socket for snapshots
-    peers: str | None = None  # the socket for those of other nodes
+    peers: str | None = None  # the socket for reading other nodes' snapshots
     snapshot: int | None = None  # the step to restore from there
-    period: int = 0  # of snapshots, until an order changes it
+    period: int = 0  # steps between snapshots, until an order changes it
     per_node: int = 1  # ranks
     page: int = -1  # file descriptors
     channel: int = -1
@@ -189,8 +189,8 @@ class StandaloneConfig(Struct, frozen=True):
     version: str
     target: list[str]
     variables: dict[str, str]
-    folder: str | None  # to run in, if no code is sent
-    claim: bytes  # the launcher's on checkpoint.url
+    folder: str | None  # the working directory, if no code is sent
+    claim: bytes  # the launcher's claim on checkpoint.url
 
 
 class LaunchPlan(Struct, frozen=True):
@@ -205,7 +205,7 @@ class LaunchPlan(Struct, frozen=True):
     node_dir: str  # private to this launcher: its sockets, and Ray's files
     nodes: NodeConfig = NodeConfig()
     identity: NodeIdentity | None = None  # None: the run has this one node and no other
-    address: str = LOOPBACK  # at which the others reach it
+    address: str = LOOPBACK  # the address at which other nodes reach this one
     hardware: Hardware = Hardware()
 
     # The ranks need these three groups too, so `run` carries them.
@@ -243,6 +243,6 @@ class LaunchPlan(Struct, frozen=True):
 
 
 def with_local_rank(words: list[str], environment: Mapping[str, str]) -> list[str]:
-    """Not LOCAL_RANK, which may be a virtual one."""
+    """Substitute the real local rank. LOCAL_RANK itself may be a virtual one."""
     local_rank = int(environment["RANK"]) % int(environment["LOCAL_WORLD_SIZE"])
     return [words[0], *(word.replace("${local_rank}", str(local_rank)) for word in words[1:])]

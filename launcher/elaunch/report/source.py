@@ -22,7 +22,7 @@ class StoreUnreachable(UsageError):
     """The store failed, and may work again."""
 
 
-class Source:
+class RunSource:
     """`folder` holds the journal. For a mirror it is a copy, which `status` brings up to date."""
 
     def __init__(self, place: str, folder: Path, store: Folder | None, history: bool) -> None:
@@ -56,7 +56,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(place: str, history: bool = False) -> Iterator[Source]:
+def opened(place: str, history: bool = False) -> Iterator[RunSource]:
     """Set `history` to also fetch the charts' data. Raises UsageError if there is no run."""
     try:
         store = open_folder(place)
@@ -64,10 +64,10 @@ def opened(place: str, history: bool = False) -> Iterator[Source]:
     except OSError as error:
         raise UsageError(f"cannot read the run in {place}: {error.strerror or error}") from None
     if run_dir:
-        yield Source(place, run_dir, None, history)
+        yield RunSource(place, run_dir, None, history)
         return
     with tempfile.TemporaryDirectory(prefix="elaunch-mirror-") as copy:
-        source = Source(place, Path(copy), store, history)
+        source = RunSource(place, Path(copy), store, history)
         source.status()
         yield source
 

@@ -136,7 +136,7 @@ class SlotAllocator:
         announce: Callable[[SnapshotMode, str], None],
     ) -> None:
         self.memory: dict[Slot, SlotMemory] = {}
-        self.banned: str | None = None  # why snapshots are off for the rest of the launch
+        self.disabled: str | None = None  # why snapshots are off for the rest of the launch
         self._slot_table, self._loop, self._announce = slot_table, loop, announce
         self._setting, self._limit = setting, limit
         self._prepare_thread = ThreadPoolExecutor(1)
@@ -158,7 +158,7 @@ class SlotAllocator:
 
     def begin_attempt(self, after_oom: bool) -> None:
         if after_oom and self._is_significant():
-            self.banned = (
+            self.disabled = (
                 f"the node ran out of memory while they took {format_size(self.held_bytes)}"
             )
         self._min_room, self._rank_memory, self._measured_at = [math.inf, math.inf], None, -math.inf
@@ -185,16 +185,17 @@ class SlotAllocator:
             allowed = min(allowed, slot_table.max_slots)  # ranks that are starting have yet to grow
         if not under_pressure:
             allowed = max(allowed, slot_table.usable_slots)
-        slot_table.max_slots = 0 if self.banned else allowed
+        slot_table.max_slots = 0 if self.disabled else allowed
         if (mode := mode_of(slot_table.max_slots)) != self._mode:
             self._mode, why = mode, budget.explain(size)
             why = f"memory is running short: {why}" if under_pressure else why
-            self._announce(mode, self.banned or why)
+            self._announce(mode, self.disabled or why)
         slot_table.evict_for_due_request()
         evicted = slot_table.remove_surplus(under_pressure)
         for slot in evicted:
-            # After a ban, ranks may be restoring from it. Its pages then go when they close it.
-            if (slot_memory := self.memory.pop(slot)) and (under_pressure or not self.banned):
+            # If snapshots were disabled, ranks may still be restoring from this slot. Its pages are
+            # then freed when they close it.
+            if (slot_memory := self.memory.pop(slot)) and (under_pressure or not self.disabled):
                 slot_memory.free()
         if new := slot_table.add_slot_if_needed():
             self._prepare(new)
@@ -218,7 +219,7 @@ class SlotAllocator:
             self.memory[slot] = SlotMemory(slot.sizes)
         except OSError as error:
             self._slot_table.slots.remove(slot)
-            self.banned = f"the system refuses the memory: {error.strerror}"
+            self.disabled = f"the system refuses the memory: {error.strerror}"
             self._loop.call_soon(lambda: None)  # wake the loop, which calls `rebalance` again
             return
         done = functools.partial(self._prepared, slot)

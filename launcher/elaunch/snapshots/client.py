@@ -127,8 +127,8 @@ class SnapshotClient:
 
     def drain(self, step: int | None = None, forget: bool = False) -> bool:
         """Wait for the uploads, and return whether the last of them stored `step`."""
-        reply = self._ask(messages.Forget() if forget else messages.Drain())
-        stored_step = reply.stored_step if isinstance(reply, messages.Drained) else None
+        reply = self._ask(messages.FreeSnapshots() if forget else messages.WaitForUploads())
+        stored_step = reply.stored_step if isinstance(reply, messages.UploadsDone) else None
         return self._on_every_node(stored_step is not None and stored_step == step)
 
     def record_direct_save(self) -> None:
@@ -155,7 +155,7 @@ class SnapshotClient:
                 unpin()
             del self._regions[slot]
 
-    def _ask(self, request: messages.Request, timeout: float | None = None) -> object:
+    def _ask(self, request: messages.LaunchRequest, timeout: float | None = None) -> object:
         """Return None if the server is slow or dead. If it is dead, this rank is about to die."""
         self._wait_for_copy()
         try:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import msgspec
 
-from elaunch.checkpoint import boxes, device_digests, pipeline, replicas, write_plan, writer
+from elaunch.checkpoint import boxes, chunk_threads, device_digests, replicas, write_plan, writer
 from elaunch.checkpoint.arrays import Block, Raw, as_raw
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.flatten import FlatTree
@@ -137,7 +137,7 @@ def replica_checks(layout: Layout, turn: int, step: int) -> list[ReplicaCheck]:
     size = sum(piece.size for piece in layout.replicas)
     stride = max(1, math.ceil(size / allowed)) if turn else 1
     others = [piece for piece in layout.replicas if not device_digests.can_summarize(piece)]
-    scratch = pipeline.scratch(1)
+    scratch = chunk_threads.scratch(1)
     return checks + [
         (piece.array, piece.box, chunk.number(), checksum(data))
         for chunk in list(writer.chunks_of(others))[turn % stride :: stride]

@@ -45,26 +45,26 @@ class OpenSnapshot(Message, frozen=True):
     """Ask for the snapshot that the attempt starts from. The reply is `SnapshotImages`."""
 
 
-class Drain(Message, frozen=True):
-    """Wait until no snapshot is being stored. The reply is `Drained`."""
+class WaitForUploads(Message, frozen=True):
+    """Wait until no snapshot is being stored. The reply is `UploadsDone`."""
 
 
-class Forget(Message, frozen=True):
-    """Like `Drain`, and also free the snapshots so that no attempt starts from them."""
+class FreeSnapshots(Message, frozen=True):
+    """Like `WaitForUploads`, and also free the snapshots so that no attempt starts from them."""
 
 
 class DirectSaveSucceeded(Message, frozen=True):
     """The ranks have stored a checkpoint without the uploader."""
 
 
-Request: TypeAlias = (
+LaunchRequest: TypeAlias = (
     RankHello
     | RankEnvironment
     | Reserve
     | Filled
     | OpenSnapshot
-    | Drain
-    | Forget
+    | WaitForUploads
+    | FreeSnapshots
     | DirectSaveSucceeded
 )
 
@@ -89,11 +89,11 @@ class SnapshotImages(Message, frozen=True):
     index_sizes: list[int]
 
 
-class Drained(Message, frozen=True):
+class UploadsDone(Message, frozen=True):
     stored_step: int | None  # the last step that was stored from a snapshot
 
 
-Reply: TypeAlias = Granted | Refused | SnapshotImages | Drained
+Reply: TypeAlias = Granted | Refused | SnapshotImages | UploadsDone
 
 
 class Fetch(Message, frozen=True):

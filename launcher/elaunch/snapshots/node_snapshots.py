@@ -15,7 +15,7 @@ from elaunch.snapshots.slot_table import Slot, SlotState, SlotTable
 
 B = TypeVar("B")  # the contents of a backup
 
-_MAX_UNSETTLED_BACKUPS = 2  # the other node has no slots for more
+_MAX_UNSETTLED_BACKUPS = 2  # the sending node holds at most this many unsettled snapshots
 
 
 class BackupTable(Generic[B]):
@@ -85,7 +85,7 @@ class NodeSnapshots(Generic[B]):
         return self.slot_table.find_good(self._restore_step), self.backups.get(self._restore_step)
 
     def handle(
-        self, command: commands.SnapshotGood | commands.DropSnapshot | commands.ReleaseSnapshot
+        self, command: commands.SnapshotSettled | commands.DropSnapshot | commands.ReleaseSnapshot
     ) -> None:
         match command:
             case commands.ReleaseSnapshot():
@@ -96,7 +96,7 @@ class NodeSnapshots(Generic[B]):
                     self.stored_step = command.step
             case _ if command.attempt != self.attempt:
                 pass
-            case commands.SnapshotGood():
+            case commands.SnapshotSettled():
                 self.slot_table.settle(command.step)
                 self.backups.settle(command.step)
             case commands.DropSnapshot():

@@ -11,7 +11,7 @@ from typing import Protocol
 from elaunch.snapshots import image
 from elaunch.snapshots.messages import Fetch, Fetched
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import listen
+from elaunch.system.helper_processes import listen
 from elaunch.system.memory import memfd_create
 
 MAX_BACKUP_SIZE = 16 << 20

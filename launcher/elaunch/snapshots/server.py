@@ -25,7 +25,7 @@ from elaunch.snapshots.slot_table import Slot
 from elaunch.snapshots.uploader import Uploader, UploadResult, WriteFiles
 from elaunch.system.channel import Channel
 from elaunch.system.event_loop import EventLoop
-from elaunch.system.helpers import listen
+from elaunch.system.helper_processes import listen
 
 _CORES_PER_HASH_THREAD = 4
 
@@ -66,7 +66,7 @@ class SnapshotServer:
         self._fatal_error: Exception | None = None
         # The rest belongs to the current attempt.
         self._restoring_ranks = 0
-        self._ranks: dict[Channel[messages.Request], int] = {}
+        self._ranks: dict[Channel[messages.LaunchRequest], int] = {}
         self._mapping_ranks: set[int] = set()
 
         if plan.snapshot_server_socket:
@@ -152,7 +152,7 @@ class SnapshotServer:
         self._restoring_ranks = 0
         self._allocator.begin_attempt(start.after_oom)
         self._snapshots.begin_attempt(start)
-        if self._allocator.banned and (slot := self._slot_table.find_good(start.snapshot)):
+        if self._allocator.disabled and (slot := self._slot_table.find_good(start.snapshot)):
             slot.due = True
 
     def _end_attempt(self, then: Callable[[], None]) -> None:
@@ -164,10 +164,12 @@ class SnapshotServer:
         self._after_sealing += [self._snapshots.report_final, then]
 
     def _accept(self, listener: socket.socket) -> None:
-        channel: Channel[messages.Request] = Channel(listener.accept()[0], messages.Request)
+        channel: Channel[messages.LaunchRequest] = Channel(
+            listener.accept()[0], messages.LaunchRequest
+        )
         self._loop.add_reader(channel.fileno(), lambda: self._receive(channel))
 
-    def _receive(self, channel: Channel[messages.Request]) -> None:
+    def _receive(self, channel: Channel[messages.LaunchRequest]) -> None:
         attempt = self._snapshots.attempt
         for request in channel.available():
             if isinstance(request, messages.RankHello) and request.attempt == attempt:
@@ -177,18 +179,18 @@ class SnapshotServer:
         if channel.closed:
             self._disconnect(channel)
 
-    def _disconnect(self, channel: Channel[messages.Request]) -> None:
+    def _disconnect(self, channel: Channel[messages.LaunchRequest]) -> None:
         self._ranks.pop(channel, None)
         if channel.fileno() >= 0:
             self._loop.remove_reader(channel.fileno())
             channel.close()
 
     def _serve(
-        self, channel: Channel[messages.Request], rank: int, request: messages.Request
+        self, channel: Channel[messages.LaunchRequest], rank: int, request: messages.LaunchRequest
     ) -> None:
         def reply_drained() -> None:
             if channel.fileno() >= 0:  # the rank may have died while it waited
-                channel.send(messages.Drained(self._snapshots.stored_step))
+                channel.send(messages.UploadsDone(self._snapshots.stored_step))
 
         def forget() -> None:
             # If the rank died while it waited, the next attempt may need the snapshots.
@@ -207,9 +209,9 @@ class SnapshotServer:
                     self._seal(slot)
             case messages.OpenSnapshot():
                 self._send_images(channel)
-            case messages.Drain():
+            case messages.WaitForUploads():
                 self._after_uploads.append(reply_drained)
-            case messages.Forget():
+            case messages.FreeSnapshots():
                 self._after_uploads.append(lambda: self._after_sealing.append(forget))
             case messages.DirectSaveSucceeded():
                 self._slot_table.breaker.record_direct_save()
@@ -227,12 +229,12 @@ class SnapshotServer:
         elif channel:
             channel.send(messages.Refused(live_slots))
 
-    def _send_images(self, channel: Channel[messages.Request]) -> None:
+    def _send_images(self, channel: Channel[messages.LaunchRequest]) -> None:
         images = self._images(*self._snapshots.restore_sources())
         reply = messages.SnapshotImages(self._node, [each.index_size for each in images])
         channel.send(reply, [each.fileno() for each in images])
         self._restoring_ranks += 1
-        if self._allocator.banned and self._restoring_ranks == self._slot_table.ranks:
+        if self._allocator.disabled and self._restoring_ranks == self._slot_table.ranks:
             self._after_uploads.append(self._slot_table.forget)
 
     # Sealing and backups
@@ -246,7 +248,7 @@ class SnapshotServer:
             error, backup_node = done.exception(), self._snapshots.backup_node
             if error is not None or memory.opened is None:
                 if not isinstance(error, errors.CheckpointError):
-                    self._allocator.banned = encodable(f"one could not be sealed: {error!r}")
+                    self._allocator.disabled = encodable(f"one could not be sealed: {error!r}")
                 self._snapshots.on_seal_failed(slot, error)
                 return
             backup = None if backup_node is None else memory.opened.make_backup(MAX_BACKUP_SIZE)

@@ -9,6 +9,7 @@
 - Due requests wait for each other and for a slot, and all of them get the same answer.
 - If there is memory for only one slot, that slot serves due requests alone. It is overwritten once
   its snapshot is stored.
+- `UploadBreaker` refuses due requests after uploads have failed, so that the ranks save directly.
 """
 
 import enum

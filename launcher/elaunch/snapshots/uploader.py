@@ -40,14 +40,14 @@ class UploadTask(Message, frozen=True):
     work: WriteFiles | Commit
 
 
-class CommitAs(Message, frozen=True):
+class CurrentAttempt(Message, frozen=True):
     """The run's current attempt. The one that took the snapshot may have lost its claim."""
 
     attempt: int
 
 
-class AwaitsCommit(Message, frozen=True):
-    """The uploader is about to commit. The reply is `CommitAs`."""
+class AttemptQuery(Message, frozen=True):
+    """The uploader is about to commit. The reply is `CurrentAttempt`."""
 
 
 class UploadResult(Message, frozen=True):
@@ -64,7 +64,7 @@ class Uploader:
         self.rank_environment = RankEnvironment({}, b"/")
         self._run, self._attempt = run, attempt
         self._running: (
-            tuple[subprocess.Popen[bytes], Channel[AwaitsCommit | UploadResult]] | None
+            tuple[subprocess.Popen[bytes], Channel[AttemptQuery | UploadResult]] | None
         ) = None
 
     def run(self, work: WriteFiles | Commit, descriptors: Sequence[int] = ()) -> UploadResult:
@@ -90,13 +90,13 @@ class Uploader:
         while channel.is_readable(limit):
             if isinstance(reply := channel.receive(), UploadResult):
                 return reply
-            channel.send(CommitAs(self._attempt()))
+            channel.send(CurrentAttempt(self._attempt()))
         return UploadResult(f"it took over {format_duration(limit)} (timeouts.checkpoint)")
 
 
 def _start(
     rank: RankEnvironment,
-) -> tuple[subprocess.Popen[bytes], Channel[AwaitsCommit | UploadResult]]:
+) -> tuple[subprocess.Popen[bytes], Channel[AttemptQuery | UploadResult]]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -106,7 +106,7 @@ def _start(
             cwd=rank.folder,
             stdin=subprocess.DEVNULL,
         )
-    return process, Channel(ours, AwaitsCommit | UploadResult)
+    return process, Channel(ours, AttemptQuery | UploadResult)
 
 
 def main() -> None:
@@ -114,14 +114,14 @@ def main() -> None:
     from elaunch.snapshots.storing import SnapshotWriter
 
     processes.die_with_parent()
-    snapshot_server: Channel[UploadTask | CommitAs] = Channel(
-        socket.socket(fileno=int(sys.argv[1])), UploadTask | CommitAs
+    snapshot_server: Channel[UploadTask | CurrentAttempt] = Channel(
+        socket.socket(fileno=int(sys.argv[1])), UploadTask | CurrentAttempt
     )
 
     def attempt() -> int:
-        snapshot_server.send(AwaitsCommit())
+        snapshot_server.send(AttemptQuery())
         answer = snapshot_server.receive()
-        assert isinstance(answer, CommitAs)
+        assert isinstance(answer, CurrentAttempt)
         return answer.attempt
 
     writer = None

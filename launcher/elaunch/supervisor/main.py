@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from elaunch.cluster import embedded, external
-from elaunch.policy.outbox import Dismiss, Replace, Send
+from elaunch.policy.outbox import RemoveNode, ReplaceAgent, Send
 from elaunch.policy.run import Policy
 from elaunch.policy.settings import PolicySettings
 from elaunch.protocol import commands, entries, events
@@ -26,9 +26,9 @@ from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import Event, Output, Signalled, StacksRequested, Tick
 from elaunch.protocol.joining import JoinRefused, SupervisorConfig
 from elaunch.protocol.text import count
-from elaunch.system import failures, processes
+from elaunch.system import internal_errors, processes
 from elaunch.system.channel import Channel
-from elaunch.system.helpers import clean_up_and_exit
+from elaunch.system.helper_processes import clean_up_and_exit
 
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # a longer gap between iterations means that this process was paused
@@ -43,7 +43,7 @@ def main() -> None:
     processes.adopt_orphans()
     processes.wake_when_orphaned()
     processes.raise_file_limit()
-    failures.report_failed_threads("the supervisor", functools.partial(_warn, launcher))
+    internal_errors.report_failed_threads("the supervisor", functools.partial(_warn, launcher))
     config = launcher.receive()
     assert isinstance(config, SupervisorConfig)
     plan, actor_options = config.plan, {}
@@ -106,10 +106,10 @@ def _supervise(
             match decision:
                 case Send():
                     agents.send(decision.node, decision.command)
-                case Replace():
+                case ReplaceAgent():
                     agents.remove(decision.node)
                     placer.replace(decision.node)
-                case Dismiss():
+                case RemoveNode():
                     agents.dismiss(decision.node, decision.ended)
                     placer.replace(decision.node)
                 case entries.Ended():
@@ -155,7 +155,7 @@ def _watch_ray(
 
 
 def _show_ray_errors(launcher: Channel[_FromLauncher], node_dir: str) -> None:
-    if lines := failures.ray_errors(node_dir):
+    if lines := internal_errors.ray_errors(node_dir):
         _warn(launcher, "\n  ".join(lines))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elaunch import frameworks
-from elaunch.checkpoint import errors, fencing, pipeline, saving, step_folders
+from elaunch.checkpoint import chunk_threads, errors, fencing, saving, step_folders
 from elaunch.checkpoint.flatten import FlatTree, flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
@@ -210,7 +210,7 @@ class Checkpointer:
         validate = self.finite_check.validate if self.finite_check.enabled else None
         return saving.save_tree(tree, folder, save_id.prefix, self._group, commit, validate)
 
-    @pipeline.gc_paused()
+    @chunk_threads.gc_paused()
     def _snapshot(self, step: int, state: Any, metrics: dict[str, Any], due: bool) -> bool:
         assert self._snapshots
         if due:  # every rank sees a due snapshot, but a rank may miss any other

@@ -33,19 +33,19 @@ class Resumption:
     is_stored: bool  # in the run's own folder
 
 
-class _Builds(NamedTuple):
+class _TreeBuilders(NamedTuple):
     state: Builder
     streams: Builder
     infinities: Builder
 
 
-_Fit: TypeAlias = Callable[[Folder, Manifest, LoadPlanner], _Builds]
+_Fit: TypeAlias = Callable[[Folder, Manifest, LoadPlanner], _TreeBuilders]
 
 
 @dataclass(frozen=True)
-class _Found:
+class _RestoreSource:
     manifest: Manifest
-    builds: _Builds
+    builds: _TreeBuilders
     source: str
     finish: step_folders.FinishMarker | None = None
     from_peers: bool = False
@@ -70,7 +70,7 @@ class Restorer:
         self._snapshot_step = rank_context.snapshot  # until it has been restored
 
     def take_over(self) -> str | None:
-        """Take the folder over, and say where there is something to resume from."""
+        """Claim the folder. Return where a resume is possible, if anywhere."""
 
         def has_steps() -> bool:
             # First, so that no earlier attempt commits a step after the one that we resume from.
@@ -100,11 +100,11 @@ class Restorer:
                 return resumption
 
     def _restore(self, like: Any) -> Resumption | None:
-        def fit(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _Builds:
+        def fit(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _TreeBuilders:
             extras = dict(tree_nodes.children(stored.extras))
             ranks = dict(tree_nodes.children(extras.get("streams")))
             # A rank that the stored run did not have keeps the streams that its script seeded.
-            return _Builds(
+            return _TreeBuilders(
                 state=planner.plan(stored.tree, like),
                 streams=planner.plan(ranks.get(str(self._group.rank)), None),
                 infinities=planner.plan(extras.get("infinities"), None),
@@ -135,7 +135,7 @@ class Restorer:
                 self._link.log(f"resumed from step {step} ({found.source})")
         return resumption
 
-    def _from_memory(self, fit: _Fit) -> _Found | None:
+    def _from_memory(self, fit: _Fit) -> _RestoreSource | None:
         """It does not touch the store, so a restart does not wait for one that is slow or down."""
         step, self._snapshot_step = self._snapshot_step, None
         if self._snapshots is None or step is None:
@@ -143,7 +143,7 @@ class Restorer:
         try:
             with self._snapshots.open_snapshot() as found:
                 loaded = loading.load(lambda: (found.folder, found.manifest), self._group, fit)
-                return _Found(*loaded, FROM_MEMORY, from_peers=found.from_peers)
+                return _RestoreSource(*loaded, FROM_MEMORY, from_peers=found.from_peers)
         except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:
             self._snapshots.drain(forget=True)
             text = f"the snapshot of step {step} is of no use: {error}"
@@ -153,8 +153,8 @@ class Restorer:
                 self._link.log(text, warning=True)
             return None
 
-    def _from_storage(self, fit: _Fit) -> _Found | None:
-        def fit_a_step(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _Builds:
+    def _from_storage(self, fit: _Fit) -> _RestoreSource | None:
+        def fit_a_step(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _TreeBuilders:
             if own and stored.step != step_folders.step_of(folder):
                 held = "no job's step" if stored.step is None else f"step {stored.step}"
                 raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
@@ -168,10 +168,12 @@ class Restorer:
         finish = self._group.lead(
             lambda: self._settle(loaded, own), step_folders.FinishMarker | None
         )
-        return _Found(loaded.manifest, loaded.result, str(loaded.folder), finish, is_stored=own)
+        return _RestoreSource(
+            loaded.manifest, loaded.result, str(loaded.folder), finish, is_stored=own
+        )
 
     def _settle(self, loaded: loading.Loaded[Any], own: bool) -> step_folders.FinishMarker | None:
-        # Only now, with a good one in hand: a folder left empty would start the run over.
+        # Set damaged checkpoints aside only after a good one has loaded.
         for folder, reason in loaded.damaged:
             kept = ""
             if own:
@@ -183,7 +185,7 @@ class Restorer:
 
 @contextlib.contextmanager
 def _lasting_errors() -> Iterator[None]:
-    """Only the store's own trouble may have passed by the next attempt."""
+    """Mark every checkpoint error as fatal, except a storage error, which may be temporary."""
     try:
         yield
     except errors.CheckpointError as error:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays import Block, HostBlock, Target, dtype_name, info_of, numpy_dtype
+from elaunch.checkpoint.arrays import Block, HostBlock, LoadTarget, dtype_name, info_of, numpy_dtype
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -87,7 +87,7 @@ def on_host(device: Any) -> bool:
     return bool(device.platform == "cpu")
 
 
-def target_like(array: Any, info: ArrayInfo) -> Target:
+def target_like(array: Any, info: ArrayInfo) -> LoadTarget:
     exists = isinstance(array, jax.Array)
     if not exists:  # An existing 64-bit array was made with those types on, if only briefly.
         _require_dtype(info)
@@ -117,34 +117,34 @@ def target_like(array: Any, info: ArrayInfo) -> Target:
         return _restore_type(whole, info)
 
     blocks = [part.blocks[0] for part in parts.values()]
-    return Target(blocks, lambda: with_default_config(finish, x64=needs_x64(dtype)))
+    return LoadTarget(blocks, lambda: with_default_config(finish, x64=needs_x64(dtype)))
 
 
-def new_target(info: ArrayInfo, beside: Any) -> Target:
+def new_target(info: ArrayInfo, beside: Any) -> LoadTarget:
     _require_dtype(info)
     return _uncommitted_target(info, _default_device())
 
 
-def _uncommitted_target(info: ArrayInfo, device: Any) -> Target:
+def _uncommitted_target(info: ArrayInfo, device: Any) -> LoadTarget:
     dtype = numpy_dtype(info.dtype)
     part = _allocate(boxes.whole(info.shape), dtype, device)
 
     def finish() -> Any:
         return _restore_type(jax.device_put(part.finish()), info)
 
-    return Target(part.blocks, lambda: with_default_config(finish, device, needs_x64(dtype)))
+    return LoadTarget(part.blocks, lambda: with_default_config(finish, device, needs_x64(dtype)))
 
 
-def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None) -> Target:
+def _allocate(box: Box, dtype: Any, device: Any, memory_kind: str | None = None) -> LoadTarget:
     """Allocate a target that yields a NumPy array, or an uncommitted JAX array on `device`."""
     shape = boxes.shape_of(box)
     if not (on_host(device) or _is_offloaded(device, memory_kind)):
         zeros = with_default_config(lambda: jnp.zeros(shape, dtype), device, needs_x64(dtype))
         block = JaxDeviceBlock(box, None, zeros)
-        return Target([block], lambda: block.data)
+        return LoadTarget([block], lambda: block.data)
     memory = np.empty(boxes.volume(box) * dtype.itemsize + _ALIGNMENT, np.uint8)
     host = np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
-    return Target([HostBlock(box, None, host)], lambda: host)
+    return LoadTarget([HostBlock(box, None, host)], lambda: host)
 
 
 def _require_dtype(info: ArrayInfo) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from elaunch.checkpoint import boxes, device_digests, manifest
-from elaunch.checkpoint.arrays import Block, Holders, HostBlock, Raw, Summary, Target
+from elaunch.checkpoint.arrays import Block, Holders, HostBlock, LoadTarget, Raw, Summary
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
@@ -147,16 +147,16 @@ def on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
 
 
-def target_like(tensor: torch.Tensor, info: ArrayInfo) -> Target:
+def target_like(tensor: torch.Tensor, info: ArrayInfo) -> LoadTarget:
     if any(
         length > 1 and not stride
         for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         tensor = torch.empty_like(tensor)  # An expanded view has no memory for its own elements.
-    return Target(blocks(tensor), lambda: tensor)
+    return LoadTarget(blocks(tensor), lambda: tensor)
 
 
-def new_target(info: ArrayInfo, beside: Any) -> Target:
+def new_target(info: ArrayInfo, beside: Any) -> LoadTarget:
     dtype = getattr(torch, info.dtype, None)
     if not isinstance(dtype, torch.dtype):
         raise CheckpointError(f"this version of torch has no dtype {info.dtype}")

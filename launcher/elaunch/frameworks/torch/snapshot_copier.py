@@ -23,7 +23,7 @@ _Copy = tuple[torch.Tensor, torch.Tensor]  # (destination, source)
 
 
 class TorchCopier:
-    """A `copying.Copier`."""
+    """Implements `copying.Copier`."""
 
     def __init__(self, on_wait: Callable[[float], None]) -> None:
         self._on_wait = on_wait

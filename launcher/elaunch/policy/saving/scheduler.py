@@ -1,4 +1,4 @@
-"""The save scheduler tracks the run's snapshots and checkpoints, and decides when to take the next.
+"""The save scheduler decides when to take a snapshot and when to store a checkpoint.
 
 A restart uses the newest step that is in memory or in storage.
 """
@@ -119,7 +119,7 @@ class SaveScheduler:
             self._costs.append(report.cost)
         update = self._snapshot_index.on_snapshots_held(report, attempt)
         if update.replicas_differ:
-            self.save_due = now  # the ranks' own save names what differs
+            self.save_due = now  # a direct save reports which arrays differ
         for found in update.due:
             self.uploads.add(found, now)
         if update.settled:

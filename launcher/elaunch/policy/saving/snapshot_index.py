@@ -69,7 +69,7 @@ class SnapshotIndex:
         self._out = out
         # The rest belongs to the current attempt.
         self._open: dict[int, IndexedSnapshot] = {}  # the snapshots not yet settled, by step
-        self._passed = 0  # the newest step that any node has skipped or lost past
+        self._passed = 0  # some node will gain no more snapshots up to this step
 
     def begin_attempt(self, attempt: Attempt, from_memory: bool) -> IndexedSnapshot | None:
         self._open, self._passed = {}, 0
@@ -136,7 +136,7 @@ class SnapshotIndex:
             return
         self.settled, update.settled = snapshot, True
         if not attempt.is_ending:
-            self._out.send_to_all(attempt, commands.SnapshotGood(attempt.number, snapshot.step))
+            self._out.send_to_all(attempt, commands.SnapshotSettled(attempt.number, snapshot.step))
         if due:
             snapshot.due_in = attempt.number
             update.due.append(snapshot)

@@ -84,7 +84,7 @@ def log_axis(low: float, high: float, label: Callable[[float], str] = number) ->
 
 
 @dataclass(frozen=True)
-class Plane:
+class PlotArea:
     x: Axis
     y: Axis
 

@@ -30,7 +30,7 @@ class IncidentCost:
 
 
 @dataclass(frozen=True)
-class Problem:
+class IncidentGroup:
     costs: list[IncidentCost]
     host: str | None  # if it has far more than its share of them
 
@@ -86,7 +86,7 @@ def _count_downtime(status: Status, history: History, costs: dict[int, IncidentC
             cost.restart = max(0.0, float(up - down))
 
 
-def problems_of(status: Status, costs: list[IncidentCost]) -> list[Problem]:
+def problems_of(status: Status, costs: list[IncidentCost]) -> list[IncidentGroup]:
     """Order the problems by cost, but put first the one that ended a failed run."""
     alike: dict[object, list[IncidentCost]] = defaultdict(list)
     for cost in costs:
@@ -103,16 +103,16 @@ def culprit_hosts(costs: list[IncidentCost]) -> Counter[str]:
     return Counter(host for cost in costs for host in cost.attempt.culprit_hosts)
 
 
-def _by_host(group: list[IncidentCost], hosts: int) -> list[Problem]:
+def _by_host(group: list[IncidentCost], hosts: int) -> list[IncidentGroup]:
     """A host with more incidents than chance explains is a separate problem."""
     steps = {cost.incident.step for cost in group}
     if len(steps) == 1 and None not in steps:  # the step is at fault, wherever it runs
-        return [Problem(group, None)]
+        return [IncidentGroup(group, None)]
     for host, _ in culprit_hosts(group).most_common(1):
         expected = len(group) / hosts
         deviation = (expected * (1 - 1 / hosts)) ** 0.5
         theirs = [it for it in group if it.attempt.culprit_hosts == [host]]
         if hosts > 1 and len(theirs) >= max(_REPEATS, len(group) / 4, expected + 2.5 * deviation):
             rest = [it for it in group if it.attempt.culprit_hosts != [host]]
-            return [Problem(theirs, host), *_by_host(rest, hosts)]
-    return [Problem(group, None)] if group else []
+            return [IncidentGroup(theirs, host), *_by_host(rest, hosts)]
+    return [IncidentGroup(group, None)] if group else []

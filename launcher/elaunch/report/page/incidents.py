@@ -7,7 +7,7 @@ from elaunch.journal.goodput import PLANNED_KINDS
 from elaunch.journal.status import Status
 from elaunch.protocol.entries import Incident
 from elaunch.protocol.text import format_duration, format_ranks
-from elaunch.report.page.costs import IncidentCost, Problem
+from elaunch.report.page.costs import IncidentCost, IncidentGroup
 from elaunch.report.page.markup import Content, Html, counted, folded, join, moment, note, tag, text
 
 _SHORT_BYTES, _WHOLE_BYTES = 2_400_000, 1_000_000  # for all short forms, and all whole evidence
@@ -16,7 +16,7 @@ _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 300, 4000
 
 
 @dataclass(frozen=True)
-class Listing:
+class IncidentSection:
     markup: Html
     attempts: set[int]  # the attempts whose incidents are listed
 
@@ -34,8 +34,8 @@ def link(incident: Incident, content: Content) -> Html:
 
 
 def render(
-    status: Status, costs: list[IncidentCost], problems: list[Problem], place: str
-) -> Listing:
+    status: Status, costs: list[IncidentCost], problems: list[IncidentGroup], place: str
+) -> IncidentSection:
     """Space goes first to the latest incident of each problem, and then to the newest others."""
     examples = [problem.costs[-1] for problem in problems[:_MOST_PROBLEMS]]
     by_need = {it.attempt.number: it for it in [*examples, *reversed(costs)]}
@@ -72,7 +72,7 @@ def render(
         ordered[:shown],
         folded(f"{len(ordered) - shown:,} earlier", ordered[shown:]) if ordered[shown:] else None,
     )
-    return Listing(markup, set(rows))
+    return IncidentSection(markup, set(rows))
 
 
 def suspicion(incident: Incident) -> Html:

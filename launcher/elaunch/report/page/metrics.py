@@ -4,7 +4,7 @@ import numpy as np
 
 from elaunch.journal.status import Status
 from elaunch.report.page import chart
-from elaunch.report.page.chart import Axis, MinMaxSeries, Plane, Values
+from elaunch.report.page.chart import Axis, MinMaxSeries, PlotArea, Values
 from elaunch.report.page.history import LOSS, History, Series
 from elaunch.report.page.markup import Content, Html, counted, join, legend, note, tag, text
 
@@ -109,7 +109,7 @@ def _figure(
     name: str, series: Series, lost: Values, axis: Axis, marks: Content, columns: int
 ) -> Html:
     finite = ~np.isnan(series.values)
-    plane = Plane(axis, _scale(series.values[finite & ~lost], series.values[finite & lost]))
+    plane = PlotArea(axis, _scale(series.values[finite & ~lost], series.values[finite & lost]))
     shapes = _curves(plane, series, finite & ~lost, finite & lost, columns)
     standing = series.values[~lost]
     facts = []
@@ -147,7 +147,7 @@ def _scale(kept: Values, lost: Values) -> Axis:
     return chart.log_axis(low, high) if is_log else chart.value_axis(low, high)
 
 
-def _curves(plane: Plane, series: Series, kept: Values, lost: Values, columns: int) -> Content:
+def _curves(plane: PlotArea, series: Series, kept: Values, lost: Values, columns: int) -> Content:
     steps, values = series.steps[kept], series.values[kept]
     if len(steps) <= 2 * columns:
         line = plane.line("train.dot" if len(steps) == 1 else "train", steps, values)
@@ -174,7 +174,7 @@ def _visible_lost_work(
     return telling
 
 
-def _lost(plane: Plane, series: Series, chosen: Values, columns: int) -> Content:
+def _lost(plane: PlotArea, series: Series, chosen: Values, columns: int) -> Content:
     steps, values = series.steps[chosen], series.values[chosen]
     if not len(steps):
         return None

@@ -13,7 +13,7 @@ _DEVIATIONS = 6  # median absolute deviations
 
 
 @dataclass(frozen=True)
-class Gauge:
+class RankMeasure:
     name: str  # of the field of `entries.RankSamples`
     title: str
     summary: str  # the statistic that summarizes a rank's samples
@@ -33,16 +33,16 @@ def _mebibytes(value: float) -> str:
 
 
 GAUGES = (
-    Gauge(
+    RankMeasure(
         *("step_seconds", "Step time", "median", 0.5, _seconds, 1, (0.15, 0.001)),
         finding="steps take {value}, against {usual} for most ranks",
     ),
     # Ranks that step together take equally long, so the slow one is the one that does not wait.
-    Gauge(
+    RankMeasure(
         *("waiting", "Waiting in collectives", "median", 0.5, "{:.0%}".format, -1, (0.5, 0.1)),
         finding="the others wait for it: {value} of its time is in collectives, against {usual}",
     ),
-    Gauge(
+    RankMeasure(
         *("memory", "Memory", "peak", 1.0, _mebibytes, 1, (0.25, 256)),
         finding="memory peaked at {value}, against {usual} for most ranks",
     ),
@@ -51,7 +51,7 @@ GAUGES = (
 
 @dataclass(frozen=True)
 class Comparison:
-    gauge: Gauge
+    gauge: RankMeasure
     values: Values  # by rank
     usual: float
     outliers: list[int]  # the worst first
@@ -62,17 +62,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Ranks:
+class RankComparisons:
     world_size: int
     hosts: dict[int, str]
     comparisons: list[Comparison]
 
 
-def compare(status: Status, samples: list[Sample]) -> Ranks:
+def compare(status: Status, samples: list[Sample]) -> RankComparisons:
     """Compare the last sample's ranks, each over the samples in which it had the same host."""
     latest = status.attempts.get(samples[-1].attempt) if samples else None
     if not latest:
-        return Ranks(0, {}, [])
+        return RankComparisons(0, {}, [])
     ranks = range(latest.world_size)
     unmoved = {
         attempt.number: attempt.hosts == latest.hosts
@@ -89,7 +89,7 @@ def compare(status: Status, samples: list[Sample]) -> Ranks:
         ]
         if rows and not np.isnan(matrix := np.array(rows)).all():
             comparisons.append(_compared(gauge, quantiles(matrix.T, [gauge.quantile])[0]))
-    return Ranks(latest.world_size, latest.hosts, comparisons)
+    return RankComparisons(latest.world_size, latest.hosts, comparisons)
 
 
 def quantiles(rows: Values, shares: list[float]) -> Values:
@@ -100,7 +100,7 @@ def quantiles(rows: Values, shares: list[float]) -> Values:
     return np.asarray(below + (above - below) * (places % 1))
 
 
-def _compared(gauge: Gauge, values: Values) -> Comparison:
+def _compared(gauge: RankMeasure, values: Values) -> Comparison:
     badness = gauge.sign * values
     known = np.sort(badness[~np.isnan(badness)])
     middle = known[(len(known) - 1) // 2]  # of two ranks, the better one sets the standard

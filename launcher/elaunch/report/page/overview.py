@@ -3,11 +3,11 @@
 from elaunch.journal.status import Status
 from elaunch.protocol.text import format_duration, format_ranks
 from elaunch.report.page import chart
-from elaunch.report.page.costs import IncidentCost, Problem, culprit_hosts
+from elaunch.report.page.costs import IncidentCost, IncidentGroup, culprit_hosts
 from elaunch.report.page.history import elapsed
 from elaunch.report.page.incidents import badge, link
 from elaunch.report.page.markup import Content, Html, counted, folded, join, note, tag, text
-from elaunch.report.page.outliers import Ranks
+from elaunch.report.page.outliers import RankComparisons
 from elaunch.report.page.ranks import findings
 
 _SHOWN_PROBLEMS, _MOST_PROBLEMS, _MOST_HOSTS, _MOST_FINDINGS = 4, 40, 3, 3
@@ -53,7 +53,7 @@ def _checkpoint(status: Status) -> Html:
     return _tile("Last good step", "none" if step is None else f"{step:,}", aside)
 
 
-def fixes(problems: list[Problem], ranks: Ranks, listed: set[int]) -> Html | None:
+def fixes(problems: list[IncidentGroup], ranks: RankComparisons, listed: set[int]) -> Html | None:
     """`listed` has the attempts whose incidents are on the page."""
     dearest = max((problem.seconds for problem in problems), default=0) or 1
     rows = [_problem(problem, dearest, listed) for problem in problems[:_MOST_PROBLEMS]]
@@ -72,7 +72,7 @@ def fixes(problems: list[Problem], ranks: Ranks, listed: set[int]) -> Html | Non
     return join(rows[:shown], rest, tag("ul.findings", odd) if odd else None)
 
 
-def _problem(problem: Problem, dearest: float, listed: set[int]) -> Html:
+def _problem(problem: IncidentGroup, dearest: float, listed: set[int]) -> Html:
     latest, times = problem.latest, len(problem.costs)
     summary = text(latest.summary.partition("\n")[0], 240)
     advice = [text(it, 600) for it in latest.advice[:2]]
@@ -93,7 +93,7 @@ def _problem(problem: Problem, dearest: float, listed: set[int]) -> Html:
     return tag("div.problem", cost, about)
 
 
-def _where(problem: Problem) -> Html:
+def _where(problem: IncidentGroup) -> Html:
     hosts = culprit_hosts(problem.costs).most_common()
     ranks = {rank for cost in problem.costs for rank in cost.incident.ranks}
     steps = {cost.incident.step for cost in problem.costs}

@@ -5,7 +5,7 @@ import numpy as np
 from elaunch.journal.status import Status
 from elaunch.protocol.text import format_ranks
 from elaunch.report.page import chart
-from elaunch.report.page.chart import Axis, Plane
+from elaunch.report.page.chart import Axis, PlotArea
 from elaunch.report.page.history import Sample, elapsed
 from elaunch.report.page.markup import (
     Content,
@@ -18,7 +18,7 @@ from elaunch.report.page.markup import (
     tag,
     text,
 )
-from elaunch.report.page.outliers import GAUGES, Comparison, Gauge, Ranks, quantiles
+from elaunch.report.page.outliers import GAUGES, Comparison, RankComparisons, RankMeasure, quantiles
 
 _COLUMNS, _FEW_RANKS, _MOST_BARS, _MOST_DOTS, _SHOWN_FINDINGS, _MOST_FINDINGS = (
     300,
@@ -30,7 +30,7 @@ _COLUMNS, _FEW_RANKS, _MOST_BARS, _MOST_DOTS, _SHOWN_FINDINGS, _MOST_FINDINGS = 
 )
 
 
-def render(status: Status, samples: list[Sample], ranks: Ranks) -> Html:
+def render(status: Status, samples: list[Sample], ranks: RankComparisons) -> Html:
     if not ranks.comparisons:
         return note("The journal has no sample of the ranks.")
     keys = [
@@ -59,7 +59,7 @@ def render(status: Status, samples: list[Sample], ranks: Ranks) -> Html:
     )
 
 
-def findings(ranks: Ranks) -> list[tuple[Html, str]]:
+def findings(ranks: RankComparisons) -> list[tuple[Html, str]]:
     """Describe the outliers. Ranks are grouped by host, with each gauge's worst first."""
     found = []
     for comparison in ranks.comparisons:
@@ -72,7 +72,7 @@ def findings(ranks: Ranks) -> list[tuple[Html, str]]:
     return [(who, what) for _, who, what in sorted(found, key=lambda it: it[0])]
 
 
-def _findings(ranks: Ranks) -> Content:
+def _findings(ranks: RankComparisons) -> Content:
     found = findings(ranks)
     if not found:
         return note("No rank stands out from the others.") if ranks.world_size > 1 else None
@@ -81,7 +81,7 @@ def _findings(ranks: Ranks) -> Content:
     return rows, note(cut) if len(found) > _MOST_FINDINGS else None
 
 
-def _over_time(status: Status, samples: list[Sample], gauge: Gauge) -> Html:
+def _over_time(status: Status, samples: list[Sample], gauge: RankMeasure) -> Html:
     known = [it for it in samples if not np.isnan(it.readings[gauge.name]).all()]
     matrix = np.full((len(known), max(len(it.readings[gauge.name]) for it in known)), np.nan)
     for row, sample in zip(matrix, known, strict=True):
@@ -91,7 +91,7 @@ def _over_time(status: Status, samples: list[Sample], gauge: Gauge) -> Html:
         chart.envelope(axis, times, values, _COLUMNS)
         for values in quantiles(matrix, [0, 0.1, 0.5, 0.9, 1])
     )
-    plane = Plane(axis, _scale(gauge, most.highs.max(), float(np.median(median.means))))
+    plane = PlotArea(axis, _scale(gauge, most.highs.max(), float(np.median(median.means))))
     shapes = (
         plane.band("spread", median.xs, least.lows, most.highs),
         plane.band("middle", median.xs, low.means, high.means),
@@ -101,7 +101,7 @@ def _over_time(status: Status, samples: list[Sample], gauge: Gauge) -> Html:
     return _figure(gauge.title, about, plane.draw("short", f"{gauge.title} over time", shapes))
 
 
-def _scale(gauge: Gauge, high: float, usual: float) -> Axis:
+def _scale(gauge: RankMeasure, high: float, usual: float) -> Axis:
     if gauge.name == "step_seconds" and 0 < 10 * usual < high:
         return chart.log_axis(usual / 3, high, gauge.label)
     if gauge.name == "memory" and high > 2048:  # so that the ticks are round in GiB
@@ -110,11 +110,11 @@ def _scale(gauge: Gauge, high: float, usual: float) -> Axis:
     return chart.value_axis(0, max(high, 0.05) if gauge.name == "waiting" else high, gauge.label)
 
 
-def _by_rank(comparison: Comparison, ranks: Ranks) -> Html:
+def _by_rank(comparison: Comparison, ranks: RankComparisons) -> Html:
     gauge, values = comparison.gauge, comparison.values
     ticks = [tick for tick in chart.count_axis(0, len(values) - 1).ticks if tick[0] < len(values)]
     axis = Axis(-0.5, len(values) - 0.5, tuple(ticks))
-    plane = Plane(axis, _scale(gauge, float(np.nanmax(values)), comparison.usual))
+    plane = PlotArea(axis, _scale(gauge, float(np.nanmax(values)), comparison.usual))
     known = np.flatnonzero(~np.isnan(values))
 
     def place(rank: int) -> tuple[Html, str, str]:
@@ -150,7 +150,7 @@ def _figure(title: str, about: str, drawing: Html) -> Html:
     return tag("figure", tag("figcaption", tag("h3", title), tag("span.aside", about)), drawing)
 
 
-def _each_rank(ranks: Ranks) -> Html:
+def _each_rank(ranks: RankComparisons) -> Html:
     columns = [f"{it.gauge.title}, {it.gauge.summary}.number" for it in ranks.comparisons]
     rows = [
         [

@@ -11,7 +11,7 @@ from elaunch.journal.wording import incident_line
 from elaunch.protocol.events import RESTORING, SAVING
 from elaunch.protocol.text import format_duration
 from elaunch.report.page import chart
-from elaunch.report.page.chart import Axis, Plane
+from elaunch.report.page.chart import Axis, PlotArea
 from elaunch.report.page.history import History, elapsed
 from elaunch.report.page.incidents import badge, link, tone_of
 from elaunch.report.page.markup import (
@@ -85,7 +85,7 @@ def render(status: Status, history: History, listed: set[int]) -> Html:
     gaps = "Dashed lines part the launches; the time between them is left out."
     return join(
         _steps(status, history, goodputs, axis),
-        Plane(axis, Axis(0, 1)).draw("lane", "Phases over time", None, (lane, pins)),
+        PlotArea(axis, Axis(0, 1)).draw("lane", "Phases over time", None, (lane, pins)),
         legend([*keys, ("pin", "incident")] if listed else keys),
         note(gaps) if len(status.launches) > 1 else None,
         _attempts(status, spans, listed),
@@ -124,7 +124,7 @@ def _lane(spans: list[Span], axis: Axis, columns: int) -> Content:
             )
             for span in spans
         ]
-    plane, edges = Plane(axis, Axis(0, 1)), np.linspace(axis.low, axis.high, columns + 1)
+    plane, edges = PlotArea(axis, Axis(0, 1)), np.linspace(axis.low, axis.high, columns + 1)
     bands, floor = [], np.zeros(columns)
     for kind in _MEANINGS:
         if len(times := np.array([span[:2] for span in spans if span.kind == kind])):
@@ -176,7 +176,7 @@ def _steps(
     if len(times) > 4 * _COLUMNS:
         few = chart.envelope(axis, times, steps, 2 * _COLUMNS)
         times, steps = few.xs, few.means
-    plane = Plane(Axis(axis.low, axis.high), chart.count_axis(steps.min(), steps.max()))
+    plane = PlotArea(Axis(axis.low, axis.high), chart.count_axis(steps.min(), steps.max()))
     shapes = (
         plane.band("wash", times, np.zeros(len(times)), steps),
         plane.line("train", times, steps),

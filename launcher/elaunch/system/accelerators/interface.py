@@ -29,7 +29,7 @@ class Device:
         return f"{self.name}: {', '.join(filter(None, [used, self.fault])) or 'present'}"
 
 
-class Driver(NamedTuple):
+class DeviceDriver(NamedTuple):
     description: str
     cuda: int | None = None  # the newest major CUDA version that the driver runs
 
@@ -79,7 +79,7 @@ class Accelerator(abc.ABC):
         """The errors that the driver has reported since the last call on this object."""
         return []
 
-    def driver(self) -> Driver | None:
+    def driver(self) -> DeviceDriver | None:
         return None
 
     def on_bus(self) -> int:

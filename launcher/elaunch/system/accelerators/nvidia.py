@@ -15,7 +15,7 @@ from elaunch.protocol.text import count
 from elaunch.system.accelerators.interface import (
     Accelerator,
     Device,
-    Driver,
+    DeviceDriver,
     Environment,
     faults_of,
     select,
@@ -96,13 +96,13 @@ class Nvidia(Accelerator):
                 errors.append(f"{name} reported Xid {event.eventData}")
         return errors
 
-    def driver(self) -> Driver | None:
+    def driver(self) -> DeviceDriver | None:
         with _gpus() as gpus:
             if not gpus:
                 return None
             major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
             version = pynvml.nvmlSystemGetDriverVersion()
-        return Driver(f"driver {version} for CUDA {major}.{rest // 10}", major)
+        return DeviceDriver(f"driver {version} for CUDA {major}.{rest // 10}", major)
 
     def on_bus(self) -> int:
         return sum(f.vendor == _VENDOR and f.kind.startswith(_DISPLAY_CLASS) for f in self._pci())

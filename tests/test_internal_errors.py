@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from elaunch.system import failures
+from elaunch.system import internal_errors
 from elaunch.system.channel import Channel, readable
 
 
@@ -39,13 +39,13 @@ def test_descriptors_that_were_dropped_are_an_error_that_names_the_limit(file_li
         with pytest.raises(OSError, match=os.strerror(errno.EMFILE)) as raised:
             receiver.receive()
     file_limit(1000)
-    assert "the limit is 1000 open files" in failures.describe_error(raised.value)
+    assert "the limit is 1000 open files" in internal_errors.describe_error(raised.value)
 
 
 def test_a_threads_exception_is_reported(monkeypatch):
     monkeypatch.setattr(threading, "excepthook", threading.excepthook)
     warnings = []
-    failures.report_failed_threads("the agent", warnings.append)
+    internal_errors.report_failed_threads("the agent", warnings.append)
     thread = threading.Thread(target=lambda: os.no_such_call(), name="monitor")
     thread.start()
     thread.join()
@@ -59,4 +59,4 @@ def test_only_fatal_lines_are_taken_from_rays_logs(tmp_path):
     fatal = "[2026-01-02 03:04:05,678 C 12 12] (raylet) main.cc:1: Too many open files"
     (logs / "raylet.out").write_text(f"[2026-01-02 03:04:05,677 I 12 12] (raylet) fine\n{fatal}\n")
     (logs / "raylet.err").write_text(f"{fatal}\n*** StackTrace Information ***\n")
-    assert failures.ray_errors(str(tmp_path)) == [f"Ray's raylet.out: {fatal}"]
+    assert internal_errors.ray_errors(str(tmp_path)) == [f"Ray's raylet.out: {fatal}"]
