@@ -8,7 +8,7 @@ steps: 300              # raise it to extend a finished run
 size: tiny              # tiny (for CPUs) or reference (GPT-2 small)
 framework: torch        # torch (FSDP2) or jax
 optimizer: adamw        # adamw
-precision: auto         # of the passes: fp32, bf16, or auto: bf16 on a device that has it
+precision: auto         # fp32 or bf16 for the forward and backward passes; auto: bf16 if supported
 
 batch_size: null        # windows of text per step, over all ranks; null: set by size
 micro_batch_size: 16    # the most windows that a device takes at once; more are accumulated

@@ -39,8 +39,9 @@ def test_help_fits_a_screen_and_names_every_subcommand(tmp_path):
     assert {*SUBCOMMANDS, "librispeech"} <= set(re.findall(r"\w+", shown))
 
 
-def test_help_settings_lists_every_setting(tmp_path):
-    shown = elaunch("--help-settings", cwd=tmp_path).stdout
+@pytest.mark.parametrize("subcommand", [[], ["k8s"]])
+def test_help_settings_lists_every_setting(tmp_path, subcommand):
+    shown = elaunch(*subcommand, "--help-settings", cwd=tmp_path).stdout
     assert "librispeech" in shown
     for key, _ in settings.fields():
         assert key in shown

@@ -93,7 +93,7 @@ class Console:
             case entries.StepSkipped():
                 self._say(f"! {skip_line(entry.step)}", _YELLOW)
             case entries.Restarting(planned=True):
-                self._say("↻ restarting (this counts as no failure)")
+                self._say("↻ restarting (this does not count as a failure)")
             case entries.Restarting():
                 pause = f" in {format_duration(entry.delay)}" if entry.delay else ""
                 self._say(
@@ -213,7 +213,7 @@ def _cadence(checkpoints: CheckpointConfig) -> str:
         return f"every {count(checkpoints.every.steps, 'step')}"
     if checkpoints.every.seconds:
         return f"every {format_duration(checkpoints.every.seconds)} of training"
-    return "as often as their cost allows"
+    return "at an automatic interval"
 
 
 def _resumed(entry: entries.Resumed) -> str:

@@ -18,8 +18,10 @@ class DeployParser(argparse.ArgumentParser):
         usage = "%(prog)s [OPTIONS] [TORCHRUN'S FLAGS] [KEY=VALUE ...] [SCRIPT [ARGUMENT ...]]"
         super().__init__(f"elaunch {command}", usage, description, allow_abbrev=False)
         count = matching(r"\d{1,4}", "a whole number")
-        self.add_argument("--gpus", type=count, default="0", metavar="N", help="for each node")
-        self.add_argument("--memory", type=size, metavar="SIZE", help="for each node, as in 64GiB")
+        self.add_argument("--gpus", type=count, default="0", metavar="N", help="GPUs for each node")
+        self.add_argument(
+            "--memory", type=size, metavar="SIZE", help="memory for each node, as in 64GiB"
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.removeprefix('argument ')}; see {self.prog} --help")

@@ -22,7 +22,7 @@ def main(words: list[str]) -> int:
         metavar="KEY=VALUE",
         help="the job's settings, such as checkpoint.url=URL",
     )
-    parser.add_argument("--json", action="store_true", help="print one object, at the end")
+    parser.add_argument("--json", action="store_true", help="print the results as one JSON object")
     parser.add_argument(
         "--private-apis",
         action="store_true",

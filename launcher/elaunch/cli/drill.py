@@ -48,7 +48,9 @@ def main(words: list[str]) -> int:
         f"▶ drill of {request.run.name}: {workers}, {options.steps} steps, seed {options.seed}"
     )
     if line.script:
-        notices.append("checkpoints go to a folder of its own; files that the script writes do not")
+        notices.append(
+            "the drill uses its own checkpoint folder; the script's own files are not moved"
+        )
     for notice in notices:
         table.notice(notice)
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -13,6 +13,7 @@ elaunch runs a PyTorch or JAX job, and restarts it from the last good step.
 
   elaunch +recipe=NAME [KEY=VALUE ...]
   elaunch [torchrun's flags] [KEY=VALUE ...] SCRIPT [ARGUMENT ...]
+  In place of SCRIPT, you can give -m MODULE or --no-python PROGRAM.
 
 Commands (each has its own --help):
   status, why, logs, stacks   Show a run's state, last failure, logs or stacks.

@@ -76,7 +76,7 @@ def _parser() -> DeployParser:
     cpus = matching(r"(?=.*[1-9])\d{1,4}(\.\d\d?)?", "a number of cores, such as 8 or 0.5")
     user = matching(r"[1-9]\d{0,8}(:\d{1,9})?", "UID or UID:GID, and not root")
     image = matching(r"\w[\w./:@-]*", "an image, such as trainer:1")
-    add("--cpus", type=cpus, metavar="N", help="for each node")
+    add("--cpus", type=cpus, metavar="N", help="cores for each node")
     vendor = matching("nvidia|amd", "nvidia or amd")
     chips = matching("[1248]", "1, 2, 4 or 8")
     topology = matching(r"[1-9]\d?(x[1-9]\d?){1,2}", "a topology, such as 4x4 or 2x2x4")
@@ -104,7 +104,14 @@ def _parser() -> DeployParser:
         ("--env", str, "NAME=VALUE", "set a variable"),
         ("--env-from", an_object, "SECRET", "set a variable for each key of this Secret"),
     ):
-        add(option, type=kind, action="append", default=[], metavar=form, help=f"{about}; repeats")
+        add(
+            option,
+            type=kind,
+            action="append",
+            default=[],
+            metavar=form,
+            help=f"{about}; can be repeated",
+        )
     add("--token-secret", type=an_object, metavar="SECRET", help="defaults to elaunch-token")
     add(
         "--service-account",

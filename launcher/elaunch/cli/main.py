@@ -25,6 +25,8 @@ def main() -> int:
     if words[:1] == [encoding.OPTION]:
         words = encoding.decode(words[1:])
     name = words.pop(0) if words and words[0] in SUBCOMMANDS else "run"
+    if words[:1] == ["--help-settings"]:  # the subcommands that take settings take the same ones
+        name = "run"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

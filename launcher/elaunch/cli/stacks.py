@@ -13,7 +13,7 @@ _ANSWER_TIMEOUT = 300.0
 
 
 def main(words: list[str]) -> int:
-    about = "Show the stacks of a live run's ranks and their children, equal ones once."
+    about = "Show the stacks of a live run's ranks and their children. Equal stacks are merged."
     parser = argparse.ArgumentParser("elaunch stacks", description=about)
     parser.add_argument("run_dir", metavar="RUN_DIR", help="such as runs/librispeech")
     parser.add_argument(

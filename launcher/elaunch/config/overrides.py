@@ -57,9 +57,8 @@ def unknown_setting(key: str, known: dict[str, Any] | list[str]) -> UsageError:
     hint = f" Did you mean {same_name[0]}?" if same_name else did_you_mean(key, leaves)
     if key.startswith("recipe.") and not any(name.startswith("recipe.") for name in known):
         hint = " Choose a recipe with +recipe=NAME."
-    return UsageError(
-        f"there is no setting {key}.{hint or ' Arguments for a script go after its name.'}"
-    )
+    hint = hint or " See `elaunch --help-settings`. Arguments for a script go after its name."
+    return UsageError(f"there is no setting {key}.{hint}")
 
 
 def quote(override: str, is_text: bool) -> str:

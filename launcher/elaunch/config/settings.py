@@ -44,11 +44,13 @@ class RunSettings:
     resume: str = _setting(
         "auto",
         "auto, always or never",
-        "auto resumes the same experiment and refuses another. always resumes any experiment. "
-        "never moves the old run aside and starts again.",
+        "With auto, the same experiment resumes and another is refused. With always, any resumes. "
+        "With never, the old run is moved aside.",
     )
     replay: int | None = _setting(
-        None, "a step", "Runs from the last checkpoint to the end of this step, and stores nothing."
+        None,
+        "a step",
+        "Runs this step again, from the newest checkpoint at or before it, and stores nothing.",
     )
     signals: list[str] = _list(
         ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"],
@@ -184,7 +186,8 @@ class TimeoutSettings:
         "2m", "Time without progress or a compile after XLA warns of a stuck rendezvous."
     )
     collective: Duration = _duration(
-        "1h", "The frameworks' own timeout for a collective. No other timeout may be longer."
+        "1h",
+        "The frameworks' own timeout for a collective. No other timeout or phase may be longer.",
     )
     on_expiry: str = _setting(
         "kill",

@@ -45,7 +45,8 @@ class MemoryBudget:
         if self.setting is not None and self.setting // size <= self.slots(size):
             return f"each takes {format_size(size)}, of snapshot.memory={format_size(self.setting)}"
         return (
-            f"each takes {format_size(size)}, and the ranks leave {format_size(max(0, self.room))}"
+            f"each takes {format_size(size)}, "
+            f"and the ranks leave {format_size(max(0, self.room))} free"
         )
 
     def _reserve(self, held: int) -> int:

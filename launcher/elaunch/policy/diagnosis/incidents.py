@@ -11,7 +11,7 @@ from elaunch.protocol.text import format_ranks, shorten
 
 _MAX_NODES, _MAX_DIFFERENCES, _MAX_EVIDENCE, _MAX_RANKS = 3, 8, 64_000, 64
 _ADVICE: dict[IncidentKind, str] = {
-    "crash": "Read the culprit's log from its end: the other ranks' errors only follow from it.",
+    "crash": "Read the end of the culprit's log. The other ranks failed only because it did.",
     "silent-exit": "Look for an exit or a return that only some ranks take, and for a loader that "
     "ends early. If a driver ended the process, name its logs in logs.extra.",
     "device": "Run `elaunch doctor` on that node, and look for the driver's errors in dmesg.",
