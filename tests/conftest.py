@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -48,6 +49,14 @@ def pytest_itemcollected(item):
     is_long = {"slow", "drill"} & {mark.name for mark in item.iter_markers()}
     if is_listed_as_quick(item.path) and not is_long and "launcher" not in item.fixturenames:
         item.add_marker("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def children_receive_signals():
+    """nohup and `&` ignore these signals. A child inherits that, but does not inherit a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

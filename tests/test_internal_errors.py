@@ -50,7 +50,7 @@ def test_a_threads_exception_is_reported(monkeypatch):
     thread.start()
     thread.join()
     assert warnings[0].startswith("thread monitor of the agent failed: AttributeError: module 'os'")
-    assert "test_failures.py" in warnings[0]
+    assert "test_internal_errors.py" in warnings[0]
 
 
 def test_only_fatal_lines_are_taken_from_rays_logs(tmp_path):
