@@ -59,7 +59,7 @@ def test_a_node_that_does_not_belong_is_told_why_and_the_job_goes_on(launcher):
         "workers.per_node: 2 here, 1 on the head": nodes.start(4, "workers.per_node=2"),
         f"0.0.1 here and {elaunch.__version__} on the head": nodes.start(5, PYTHONPATH=older),
         "checkpoint.url is not shared": nodes.start(6, "checkpoint.url=elsewhere"),
-        "is taken by another head": nodes.start(0, "run.dir=second"),
+        "is taken by another elaunch head": nodes.start(0, "run.dir=second"),
     }
     for cause, stranger in strangers.items():
         assert cause in stranger.finish(2).output
