@@ -174,10 +174,11 @@ class Agent:
         peer, part = simulator.agents.get(self.snapshots.backup_node), self.parts[slot]
         is_reachable = bool(peer) and not (simulator.is_cut_off(self) or simulator.is_cut_off(peer))
         self.snapshots.on_sealed(slot, "odd" if flaw else "", is_reachable)
+        steps = self.slot_table.steps
 
         def send_backup():
             attempt, step, _ = part
-            is_kept = peer.is_alive and peer.snapshots.backups.add(attempt, step, part)
+            is_kept = peer.is_alive and peer.snapshots.backups.add(attempt, step, steps, part)
             self.snapshots.on_backup_sent(slot, attempt, step, is_kept)
 
         if is_reachable:

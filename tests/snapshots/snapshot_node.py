@@ -78,8 +78,8 @@ class Cluster(contextlib.ExitStack):
     def read(self, node, file, offset, size):
         return self.nodes[node].server.read(file, offset, size)
 
-    def store_backup(self, node, attempt, step, index, data):
-        return self.nodes[node].server.add_backup(attempt, step, index, data)
+    def store_backup(self, node, *backup):
+        return self.nodes[node].server.add_backup(*backup)
 
 
 class Node:

@@ -1,4 +1,4 @@
-"""The rules that tell apart two snapshots of one step, taken in different attempts."""
+"""Which snapshots and backups a node keeps, when attempts change and commands come late."""
 
 import pytest
 
@@ -28,7 +28,7 @@ def node():
     slot.attempt = 0
     table.mark_filled(0, Filled(STEP, 0, 0, [], 0, True, True))
     node.on_sealed(slot, "", sends_backup=False)
-    assert node.backups.add(0, STEP, "backup")
+    assert node.backups.add(0, STEP, [STEP], "backup")
     table.end_attempt()
     return node
 
@@ -46,8 +46,22 @@ def test_the_same_step_of_another_attempt_is_not_restored(node):
 
 def test_a_late_backup_from_an_earlier_attempt_is_refused(node):
     node.begin_attempt(start(1, snapshot=STEP, taken_in=0))
-    assert not node.backups.add(0, STEP + 1, "late")
+    assert not node.backups.add(0, STEP + 1, [STEP + 1], "late")
     assert node.backups.get(STEP + 1) is None
+
+
+def test_a_backup_is_kept_while_the_news_that_it_is_settled_is_late(node):
+    for step in range(STEP + 1, STEP + 5):  # each is dropped, because another node skips it
+        node.backups.add(0, step, [STEP, step], "dropped")
+    node.handle(commands.SnapshotSettled(0, STEP))
+    assert node.backups.get(STEP) == "backup"
+
+
+def test_only_the_settled_backup_outlasts_the_senders_snapshot(node):
+    node.handle(commands.SnapshotSettled(0, STEP))
+    for step in range(STEP + 1, STEP + 5):
+        node.backups.add(0, step, [step - 1, step], "newer")
+    assert [step - STEP for step in range(20) if node.backups.get(step)] == [0, 3, 4]
 
 
 def test_a_late_command_from_an_earlier_attempt_drops_nothing(node):

@@ -90,8 +90,10 @@ class AgentActor:
     def read(self, file: str, offset: int, size: int) -> bytes | None:
         return self._agent.snapshot_server.read(file, offset, size)
 
-    def store_backup(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        return self._agent.snapshot_server.add_backup(attempt, step, index, data)
+    def store_backup(
+        self, attempt: int, step: int, sender_steps: tuple[int, ...], index: bytes, data: bytes
+    ) -> bool:
+        return self._agent.snapshot_server.add_backup(attempt, step, sender_steps, index, data)
 
     def _emit(self, event: FromAgent) -> None:
         with self._changed:
@@ -159,8 +161,20 @@ class _RayPeers:
         data: bytes | None = self._call(node, "read", _READ_TIMEOUT, file, offset, size)
         return data
 
-    def store_backup(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        return bool(self._call(node, "store_backup", _BACKUP_TIMEOUT, attempt, step, index, data))
+    def store_backup(
+        self,
+        node: int,
+        attempt: int,
+        step: int,
+        sender_steps: tuple[int, ...],
+        index: bytes,
+        data: bytes,
+    ) -> bool:
+        return bool(
+            self._call(
+                node, "store_backup", _BACKUP_TIMEOUT, attempt, step, sender_steps, index, data
+            )
+        )
 
     def _call(self, node: int, method: str, timeout: float, *arguments: object) -> Any:
         import ray

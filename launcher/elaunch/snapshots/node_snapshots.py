@@ -5,7 +5,7 @@ The snapshot server and the policy's simulator both drive `NodeSnapshots`. They 
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
 from elaunch.checkpoint import errors
@@ -14,8 +14,6 @@ from elaunch.protocol.events import Action
 from elaunch.snapshots.slot_table import Slot, SlotState, SlotTable
 
 B = TypeVar("B")  # the contents of a backup
-
-_MAX_UNSETTLED_BACKUPS = 2  # the sending node holds at most this many unsettled snapshots
 
 
 class BackupTable(Generic[B]):
@@ -33,15 +31,19 @@ class BackupTable(Generic[B]):
         found = self._by_step.get(step or 0)
         return found[1] if found else None
 
-    def add(self, attempt: int, step: int, backup: B) -> bool:
-        """Return whether the backup is kept. One from another attempt is not."""
+    def add(self, attempt: int, step: int, sender_steps: Collection[int], backup: B) -> bool:
+        """Return whether the backup is kept. One from another attempt is not.
+
+        Older backups go once their step is not among `sender_steps`, the snapshots that the sending
+        node still has. Any of those may be settled already, although this node has not heard so.
+        """
         with self._lock:
             if attempt != self._attempt:
                 return False
-            self._by_step[step] = attempt, backup
-            unsettled = sorted(self._by_step.keys() - {self._settled_step})
-            for old in unsettled[:-_MAX_UNSETTLED_BACKUPS]:
-                del self._by_step[old]
+            needed = {self._settled_step, *sender_steps}
+            self._by_step = {
+                each: kept for each, kept in self._by_step.items() if each in needed or each > step
+            } | {step: (attempt, backup)}
             return True
 
     def begin_attempt(self, attempt: int, step: int | None, taken_in: int) -> None:

@@ -27,8 +27,16 @@ class Peers(Protocol):
     def read(self, node: int, file: str, offset: int, size: int) -> bytes | None:
         """Read from the node's snapshot. Return None if the node does not have the file."""
 
-    def store_backup(self, node: int, attempt: int, step: int, index: bytes, data: bytes) -> bool:
-        """Return whether the node keeps the backup."""
+    def store_backup(
+        self,
+        node: int,
+        attempt: int,
+        step: int,
+        sender_steps: tuple[int, ...],
+        index: bytes,
+        data: bytes,
+    ) -> bool:
+        """Return whether the node keeps the backup. See `BackupTable.add`."""
 
 
 class Backup:

@@ -93,9 +93,11 @@ class SnapshotServer:
     def set_rank_memory(self, used: int) -> None:
         self._loop.call_soon(lambda: self._allocator.set_rank_memory(used))
 
-    def add_backup(self, attempt: int, step: int, index: bytes, data: bytes) -> bool:
+    def add_backup(
+        self, attempt: int, step: int, sender_steps: tuple[int, ...], index: bytes, data: bytes
+    ) -> bool:
         """Hold another node's backup, and return whether it is kept."""
-        return self._snapshots.backups.add(attempt, step, Backup(index, data))
+        return self._snapshots.backups.add(attempt, step, sender_steps, Backup(index, data))
 
     def read(self, file: str, offset: int, size: int) -> bytes | None:
         """Read for another node that is restoring. That node's ranks verify every byte."""
@@ -260,13 +262,13 @@ class SnapshotServer:
         self._loop.run_in_executor(self._seal_thread, seal, on_done)
 
     def _send_backup(self, slot: Slot, node: int, index: bytes, data: bytes) -> None:
-        attempt, step = self._snapshots.attempt, slot.step
+        attempt, step, steps = self._snapshots.attempt, slot.step, self._slot_table.steps
 
         def on_done(done: Future[bool]) -> None:
             is_kept = done.exception() is None and done.result()
             self._snapshots.on_backup_sent(slot, attempt, step, is_kept)
 
-        send = functools.partial(self._peers.store_backup, node, attempt, step, index, data)
+        send = functools.partial(self._peers.store_backup, node, attempt, step, steps, index, data)
         self._loop.run_in_executor(self._backup_thread, send, on_done)
 
     # Uploads

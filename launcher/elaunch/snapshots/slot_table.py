@@ -116,6 +116,12 @@ class SlotTable:
         )
 
     @property
+    def steps(self) -> tuple[int, ...]:
+        """The step of each slot that is not empty."""
+        empty = SlotState.PREPARING, SlotState.FREE
+        return tuple(slot.step for slot in self.slots if slot.state not in empty)
+
+    @property
     def passed_step(self) -> int:
         """No step up to this one will be added to `held` any more."""
         pending = [*self._pending_steps(), *(request.step for request in self._waiting.values())]
