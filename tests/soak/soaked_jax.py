@@ -47,8 +47,8 @@ def local(tree):
 
 layout = jax.tree.map(lambda leaf: by_rows if leaf.ndim else everywhere, jax.eval_shape(begin))
 train = jax.jit(advance, out_shardings=(layout, by_rows), donate_argnums=0)
-losses, mean = triggers.LossDigest(job), np.zeros(WIDTH)
-own = elaunch.PerRank({"losses": losses, "mean": mean})
+digest, mean = triggers.LossDigest(job), np.zeros(WIDTH)
+own = elaunch.PerRank({"digest": digest, "mean": mean})
 learner = job.restore({"learner": jax.jit(begin, out_shardings=layout)(), "own": own})["learner"]
 for step in job.steps(int(sys.argv[1]) or None):
     scale = np.nan if triggers.take("step", job) == "nan" else 1 + random.random()
@@ -58,9 +58,9 @@ for step in job.steps(int(sys.argv[1]) or None):
     learner, losses = train(learner, batch)
     triggers.take("update", job)
     loss = float(local(losses)[0].mean())
-    losses.end_step(step, loss)
+    digest.end_step(step, loss)
     job.commit({"learner": learner, "own": own}, loss=loss)
-losses.end_run(
+digest.end_run(
     weights=local(learner[0]),
     optimizer=local(learner[1]),
     key=local(jax.random.key_data(learner[2])),

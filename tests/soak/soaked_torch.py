@@ -27,8 +27,8 @@ def main(steps):
     model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.03)
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
-    losses, mean = triggers.LossDigest(job), torch.zeros(WIDTH)
-    own = elaunch.PerRank({"losses": losses, "mean": mean})
+    digest, mean = triggers.LossDigest(job), torch.zeros(WIDTH)
+    own = elaunch.PerRank({"digest": digest, "mean": mean})
     state = job.restore({"model": model, "optimizer": optimizer, "lr": schedule, "own": own})
     sampler = job.sampler(ROWS, BATCH)
     loader = torch.utils.data.DataLoader(
@@ -50,9 +50,9 @@ def main(steps):
         triggers.take("update", job)
         optimizer.step()
         schedule.step()
-        losses.end_step(step, loss.item())
+        digest.end_step(step, loss.item())
         job.commit(state, loss=loss)
-    losses.end_run(
+    digest.end_run(
         weights=[each.detach().numpy() for each in net.parameters()],
         optimizer=[v.numpy() for each in optimizer.state.values() for v in each.values()],
         schedule=schedule.get_last_lr(),
