@@ -14,5 +14,6 @@ note(
     main=(__name__, __package__, __file__),
     unbuffered=sys.stdout.write_through,
 )
-print(f"apple {RANK}\npear {RANK}")
-print(f"plum {RANK}", file=sys.stderr)
+# Under torchrun the ranks share one pipe, and print() would write the last newline separately.
+sys.stdout.write(f"apple {RANK}\npear {RANK}\n")
+sys.stderr.write(f"plum {RANK}\n")
