@@ -74,17 +74,16 @@ def test_a_failure_at_each_storage_call_in_turn(tmp_path, quick_retries, level, 
     assert nth > 10
 
 
-def kill_drill(folder, kills):
-    command = [sys.executable, workload("killed_saves"), folder, str(kills)]
+def kill_drill(folder, cut_short):
+    command = [sys.executable, workload("killed_saves"), folder, str(cut_short)]
     env = environment(folder, PYTHONPATH=ROOT / "tests/checkpoint")
-    cut_short, commits = map(int, subprocess.check_output(command, env=env, timeout=900).split())
+    kills, commits = map(int, subprocess.check_output(command, env=env, timeout=900).split())
     print(f"{kills} kills, {cut_short} of which left a partial save; {commits} commits")
-    assert cut_short >= kills // 4
-    assert commits >= kills // 4
+    assert commits >= kills // 2
 
 
 def test_a_saving_process_is_killed_at_random_moments(tmp_path):
-    kill_drill(tmp_path, 30)
+    kill_drill(tmp_path, 20)
 
 
 @pytest.mark.drill

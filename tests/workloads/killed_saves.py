@@ -1,4 +1,7 @@
-"""`FOLDER KILLS`: kill a process that saves without pause, and check what it leaves, many times."""
+"""`FOLDER KILLS`: kill a process that saves without pause, and check what it leaves, many times.
+
+Where a kill lands depends on the machine's load, so it goes on until KILLS have cut a save short.
+"""
 
 import itertools
 import os
@@ -17,10 +20,11 @@ warnings.simplefilter("error", UserWarning)  # which is how `load` reports a dam
 folder, size, chance = Path(sys.argv[1], "stored"), 3 << 20, random.Random(0)
 began = time.monotonic()
 store(checkpoints_at(folder, keep=1), 1, 2, 3, size=size)
-three_saves = time.monotonic() - began
+one_save = (time.monotonic() - began) / 3
 
-newest, cut_short = 3, 0
-for _ in range(int(sys.argv[2])):
+newest, kills, cut_short = 3, 0, 0
+while cut_short < int(sys.argv[2]):
+    kills += 1
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -32,15 +36,16 @@ for _ in range(int(sys.argv[2])):
             os._exit(1)
     os.close(writer)
     with os.fdopen(reader) as reports:
-        first = reports.readline()
-        time.sleep(chance.random() * three_saves)
+        # Every second process finishes a save first, so the kills also land among commits.
+        seen = [reports.readline() for _ in range(1 + kills % 2)]
+        time.sleep(chance.random() * 2 * one_save)
         os.kill(child, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-        confirmed = int([first, *reports][-1])
+        confirmed = int([*seen, *reports][-1])
     cut_short += any(not (step / "manifest.json").exists() for step in folder.glob("step-*"))
     newest = require_whole(elaunch.load(folder))
     assert newest in (confirmed, confirmed + 1)
 
 store(checkpoints_at(folder, keep=1), newest + 1)
 assert len(list(folder.glob("step-*/*"))) == 2, "every abandoned file is gone"
-print(cut_short, newest)
+print(kills, newest - 3)
