@@ -1,6 +1,8 @@
 """The same command resumes, another experiment does not, and nothing silently starts over."""
 
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -51,9 +53,46 @@ def test_resume_never_moves_the_old_run_aside_and_deletes_nothing(launcher, chec
     assert (checkpoints.parent / "mine.txt").exists()
 
 
-def test_a_run_whose_checkpoints_are_gone_does_not_start_over_unasked(launcher, checkpoints):
+def test_a_run_whose_checkpoints_are_gone_does_not_start_over_unasked(
+    launcher, checkpoints, finished
+):
     shutil.rmtree(checkpoints)
-    assert "stored step 6" in launcher.start(*JOB, 6).finish(2).output
+    for setting in ("run.resume=auto", "run.resume=always", f"checkpoint.init_from={finished}"):
+        assert "stored step 6" in launcher.start(setting, *JOB, 6).finish(2).output
+    assert not checkpoints.exists()
+
+
+def test_a_launch_says_that_it_falls_back_to_an_older_checkpoint(launcher, checkpoints):
+    shutil.rmtree(checkpoints / "step-00000006")
+    run = launcher.start(*JOB, 6).finish()
+    assert "the run had stored step 6, but the newest checkpoint" in run.output
+    assert first_step(run) == 4
+
+
+def test_a_restart_falls_back_with_a_warning_but_never_starts_over(launcher, finished):
+    source = f"checkpoint.start_from={finished}/checkpoints/step-00000002"
+    job = (source, "snapshot.memory=0", "checkpoint.every=2", workload("counter_job"), 9)
+    run = launcher.start(*job, RANK_FAULTS="wait 0 7 0,wait 0 5 1")
+    checkpoints = launcher.folder / "run/checkpoints"
+    for faults, gone in enumerate([checkpoints / "step-00000006", checkpoints], start=1):
+        run.until(lambda faults=faults: len(run.notes("rank_fault")) == faults)
+        shutil.rmtree(gone)
+        os.kill(run.notes("rank_fault")[-1]["pid"], signal.SIGKILL)
+    run.finish(1)
+    assert [note["step"] for note in run.notes("step")] == [2, 3, 4, 5, 6, 4]
+    assert "the checkpoint of step 6 is gone" in run.output
+    assert "stored step 4" in run.output
+    assert [kind for kind, *_ in run.blame()] == ["crash", "crash", "storage"]
+    assert "stored step 4" in launcher.start(*job).finish(2).output
+    # Naming another source is a choice of where to go on.
+    launcher.start(f"checkpoint.start_from={finished}", *job[1:]).finish()
+
+
+def test_a_new_run_that_takes_no_step_is_refused_until_it_gets_more(launcher, finished):
+    job = (f"checkpoint.start_from={finished}", workload("counter_job"))
+    assert "checkpoint.init_from" in launcher.start(*job, 4).finish(2).output
+    assert first_step(launcher.start(*job, 7).finish()) == 6
+    assert "already finished at step 7" in launcher.start(*job, 7).finish().output
 
 
 def test_start_from_rewinds_on_another_world_size_and_only_reads(launcher, finished):

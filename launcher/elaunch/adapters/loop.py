@@ -34,6 +34,11 @@ class FrameworkLoop:
         context = link.rank_context
         if context and (context.run.replay is not None or context.retry_plan.skip):
             raise UsageError("only a job.steps loop can replay or skip a step")
+        if self.run and self.run.checkpoint.init_from:
+            raise UsageError(
+                "only job.restore reads checkpoint.init_from; with Trainer or Lightning, load the "
+                "weights in the script, for example with elaunch.load"
+            )
         if context and DRILL_VARIABLE in os.environ:
             raise UsageError(
                 "only a job.steps loop can be drilled: Trainer and Lightning keep checkpoints in "

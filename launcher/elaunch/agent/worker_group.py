@@ -79,6 +79,7 @@ class WorkerGroup:
             peers=plan.peers_socket,
             snapshot=start.snapshot,
             period=start.period,
+            stored_step=start.stored_step,
             per_node=plan.workers.per_node,
         )
         return Spawn(rank, rank_context, variables, self._defaults), theirs

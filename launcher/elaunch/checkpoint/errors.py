@@ -33,5 +33,9 @@ class StorageError(CheckpointError, OSError):
     """The store failed, and retries failed too. The data may be intact."""
 
 
+class StoreFull(StorageError):
+    """The disk is full, or a quota is used up."""
+
+
 class Superseded(CheckpointError):
     """A newer launcher or attempt has claimed the checkpoint folder."""

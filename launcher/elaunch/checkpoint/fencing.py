@@ -47,9 +47,8 @@ class AttemptClaim:
 
 def claim_generation(root: Folder) -> int:
     """Become the folder's writer. Every earlier writer's next commit is refused."""
-    claim = {"version": 1, "host": socket.gethostname(), "nonce": secrets.token_hex(8)}
-    generation = _newest(root).generation + 1
-    while not (root / FOLDER).create(f"{generation:08d}.json", msgspec.json.encode(claim)):
+    generation, claim = _newest(root).generation + 1, _new_claim()
+    while not (root / FOLDER).create(f"{generation:08d}.json", claim):
         generation += 1
     return generation
 
@@ -72,6 +71,21 @@ def require_newest(root: Folder, generation: int, attempt: int) -> None:
         )
     if newest > _ClaimId(generation, attempt):
         raise Superseded(f"attempt {newest.attempt} has taken over {root} from attempt {attempt}")
+
+
+def renew_if_gone(root: Folder, generation: int) -> bool:
+    """Claim a folder again whose claims have vanished. Return whether they had.
+
+    Otherwise the next launcher would count from 1 again, and would not fence off this one.
+    """
+    if not generation or any("-" not in name for name in _claims(root)):
+        return False
+    return (root / FOLDER).create(f"{generation:08d}.json", _new_claim())
+
+
+def _new_claim() -> bytes:
+    claim = {"version": 1, "host": socket.gethostname(), "nonce": secrets.token_hex(8)}
+    return msgspec.json.encode(claim)
 
 
 def read_claim(root: Folder, generation: int) -> bytes | None:

@@ -17,6 +17,7 @@ _PAGE_BYTES = 4 << 20  # torch's store refuses values over 8 MiB.
 _SHARED_ERRORS: dict[str, type[Exception]] = {
     "TypeError": TypeError,
     "CheckpointError": errors.CheckpointError,
+    "StoreFull": errors.StoreFull,
     **{error.__name__: error for error in errors.CheckpointError.__subclasses__()},
 }
 # The process has one counter, because every rank takes part in the same rounds in the same order.

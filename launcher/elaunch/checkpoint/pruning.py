@@ -1,11 +1,12 @@
 """Removes the checkpoints that the retention policy no longer keeps, and nothing else."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from elaunch.checkpoint import fencing, manifest, step_folders
-from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat
+from elaunch.checkpoint import fencing, manifest, reader, step_folders
+from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat, NoCheckpoint
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.step_folders import SaveId
 from elaunch.checkpoint.storage import Folder
@@ -45,8 +46,13 @@ class _CheckpointInfo:
 
 
 def steps_to_keep(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int]:
+    return {*sorted(metrics)[-keep.newest :], *_chosen_steps(metrics, keep)}
+
+
+def _chosen_steps(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int]:
+    """Return the steps that the user wants to keep, however old they are."""
     steps = sorted(metrics)
-    kept = set(steps[-keep.newest :])
+    kept: set[int] = set()
     if keep.every:
         # Timed saves rarely land on a multiple, so the first checkpoint of each interval is kept.
         firsts = {step // keep.every: step for step in reversed(steps) if step >= keep.every}
@@ -61,7 +67,11 @@ def steps_to_keep(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int
 class Pruner:
     """Prunes a job's folder. It remembers the manifests that it has read, so each is read once."""
 
-    def __init__(self, root: Folder, keep: RetentionPolicy) -> None:
+    def __init__(
+        self, root: Folder, keep: RetentionPolicy, warn: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._warn = warn
+        self._warned: set[str] = set()
         self._root = root
         self._keep = keep
         # None marks a folder that this job must not remove.
@@ -70,6 +80,11 @@ class Pruner:
     def prune(self, save_id: SaveId, step: int, stored: Manifest) -> None:
         """Prune after the save `save_id` has committed `stored` at `step`."""
         fencing.require_newest(self._root, save_id.generation, save_id.attempt)
+        if fencing.renew_if_gone(self._root, save_id.generation):
+            self._warn(
+                f"{self._root} was removed or unmounted during the run, with any checkpoints in "
+                f"it; step {step} is stored there in a new folder"
+            )
         self._checkpoints[step] = _info_of(stored)
         self._remove_leftovers(step, save_id)
         present = step_folders.step_folders(self._root)
@@ -80,12 +95,81 @@ class Pruner:
             s: info.metrics for s in present if s <= step and (info := self._checkpoints.get(s))
         }
         for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
-            # The manifest is removed first, so that a crash leaves what looks like a partial save.
-            self._folder(old).remove(manifest.NAME)
-            if info := self._checkpoints.pop(old):
-                for name in info.files:
-                    self._folder(old).remove(name)
-            self._remove_leftovers(old, save_id)
+            self._remove(old, save_id)
+
+    def make_room(self, save_id: SaveId, step: int, attempt: int) -> bool:
+        """Free some space for the save `save_id` of `step`. Return False if none can be freed.
+
+        Abandoned files go first, and then one checkpoint for each call. `attempt` holds the claim.
+        Several nodes may do this at once: each removes only steps older than one it has verified.
+        """
+        fencing.require_newest(self._root, save_id.generation, attempt)
+        if self._remove_abandoned(save_id):
+            return True
+        present = step_folders.committed_steps(self._root)
+        for other in set(present) - self._checkpoints.keys():
+            self._inspect(other, save_id)
+        ours = {s: info.metrics for s in present if s < step and (info := self._checkpoints.get(s))}
+        chosen = _chosen_steps(ours, self._keep)
+        oldest = min(ours.keys() - chosen, default=step)
+        if not any(self._is_good(s) for s in sorted(ours, reverse=True) if s > oldest):
+            if step_folders.committed_steps(self._root) != present:
+                return True
+            if chosen - {max(ours, default=0)}:
+                self._warn_once(
+                    f"{self._root} is full, and the checkpoints of checkpoint.keep_every and "
+                    "checkpoint.keep_best are never removed to make room; move some elsewhere"
+                )
+            return False
+        # Verifying takes long. Meanwhile another node may have made room, or a new job have begun.
+        fencing.require_newest(self._root, save_id.generation, attempt)
+        if step_folders.committed_steps(self._root) == present:
+            self._remove(oldest, save_id)
+            self._warn_once(
+                f"{self._root} is full, so old checkpoints are removed before a new one is "
+                "complete, but never the last good one. Free some space, or lower checkpoint.keep"
+            )
+        return True
+
+    def discard_uncommitted(self, save_id: SaveId, step: int) -> None:
+        """Remove the files of a save that has failed on every rank, unless its commit landed."""
+        folder = self._folder(step)
+        if folder.size(manifest.NAME) is None:
+            for name in folder.entries():
+                if step_folders.save_id_of(name) == save_id:
+                    folder.remove(name)
+
+    def _remove_abandoned(self, save_id: SaveId) -> bool:
+        """Remove the data of earlier saves that never committed. Return whether there was any."""
+        found = False
+        for folder in map(self._folder, step_folders.step_folders(self._root)):
+            if folder.is_link() or folder.size(manifest.NAME) is not None:
+                continue
+            for name in folder.entries():
+                if (written_by := step_folders.save_id_of(name)) and written_by < save_id:
+                    folder.remove(name)
+                    found = True
+        return found
+
+    def _is_good(self, step: int) -> bool:
+        try:
+            reader.verify(self._folder(step))
+        except (DamagedCheckpoint, NoCheckpoint):
+            return False
+        return True
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._warn(text)
+
+    def _remove(self, step: int, save_id: SaveId) -> None:
+        # The manifest is removed first, so that a crash leaves what looks like a partial save.
+        self._folder(step).remove(manifest.NAME)
+        if info := self._checkpoints.pop(step):
+            for name in info.files:
+                self._folder(step).remove(name)
+        self._remove_leftovers(step, save_id)
 
     def _inspect(self, step: int, save_id: SaveId) -> None:
         if self._folder(step).is_link():  # The link points to another run's checkpoint.
@@ -96,6 +180,8 @@ class Pruner:
             return
         try:
             self._checkpoints[step] = _info_of(manifest.read(self._folder(step)))
+        except NoCheckpoint:  # Another node has just removed it.
+            return
         except (DamagedCheckpoint, NewerFormat):
             self._checkpoints[step] = None
         if self._checkpoints[step]:

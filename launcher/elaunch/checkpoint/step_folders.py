@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from elaunch.checkpoint import fencing, manifest
-from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.errors import DamagedCheckpoint, StorageError
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.storage import Folder
 
@@ -78,7 +78,12 @@ def newest_manifest(root: Folder) -> Manifest | None:
 def commit(root: Folder, save_id: SaveId, step: int, stored: Manifest) -> bool:
     """Publish a step's manifest. Returns False if the step already has one, which is kept."""
     fencing.require_newest(root, save_id.generation, save_id.attempt)
-    return (root / step_name(step)).create(manifest.NAME, manifest.encode(stored))
+    folder = root / step_name(step)
+    # The folder may have been removed or unmounted while the files were written.
+    for name in stored.files.keys() - folder.entries().keys():
+        if folder.size(name) is None:  # A shared file system may have a stale listing.
+            raise StorageError(f"{folder / name} was written, but cannot be found")
+    return folder.create(manifest.NAME, manifest.encode(stored))
 
 
 def mark_finished(folder: Folder, steps: int | None) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from elaunch.checkpoint.errors import DamagedCheckpoint, StorageError
+from elaunch.checkpoint.errors import DamagedCheckpoint, StorageError, StoreFull
 from elaunch.protocol.errors import UsageError
 from elaunch.system.packages import install_hint
 from elaunch.system.redaction import redact
@@ -22,14 +22,8 @@ Batch = Sequence[memoryview]
 # S3 takes 10,000 parts, so a file can reach 156 GiB; the writer keeps files well below that.
 PART_BYTES = 16 << 20
 RETRY_PAUSES = (0.1, 0.5, 2.0)
-_PERMANENT_ERRORS = {
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EROFS,
-    errno.ENOTDIR,
-    errno.EISDIR,
-    errno.EFBIG,
-}
+_FULL = {errno.ENOSPC, errno.EDQUOT}
+_PERMANENT_ERRORS = {*_FULL, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EFBIG}
 _NO_SUPPORT = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 
 
@@ -144,8 +138,9 @@ class Folder:
                 if pause is None:
                     reason = getattr(error, "strerror", None) or str(error) or repr(error)
                     where = self / name if name else self
+                    kind = StoreFull if getattr(error, "errno", None) in _FULL else StorageError
                     # The cause is not chained, because its text may hold credentials.
-                    raise StorageError(redact(f"cannot {verb} {where}: {reason}")) from None
+                    raise kind(redact(f"cannot {verb} {where}: {reason}")) from None
                 time.sleep(pause)
 
 

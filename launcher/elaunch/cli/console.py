@@ -10,6 +10,7 @@ import time
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.journal.wording import (
     incident_line,
+    initialized_line,
     membership_news,
     metrics_line,
     short_path,
@@ -219,6 +220,8 @@ def _cadence(checkpoints: CheckpointConfig) -> str:
 def _resumed(entry: entries.Resumed) -> str:
     source = "the nodes' memory" if entry.from_peers else short_path(entry.source)
     text = f"↻ resumed from step {entry.step} ({source})"
+    if entry.init_keys:
+        text = f"↻ {initialized_line(entry)}"
     if entry.seconds is None or entry.steps_lost is None:
         return text
     return f"{text} in {format_duration(entry.seconds)}, {count(entry.steps_lost, 'step')} lost"

@@ -9,6 +9,7 @@ from elaunch.journal import status
 from elaunch.journal.wording import (
     goodput_line,
     incident_line,
+    initialized_line,
     membership_news,
     metrics_line,
     short_path,
@@ -58,6 +59,8 @@ def _text(found: status.Status) -> str:
         lines.append(f"  {found.reason}")
     if facts["metrics"]:
         lines.append(f"  {metrics_line(facts['metrics'], most=8)}")
+    if found.initialized:
+        lines.append(f"  {initialized_line(found.initialized)}")
     if found.good_step is not None:
         place = found.framework_checkpoint or facts["checkpoint_url"]
         lines.append(f"  last good step: {found.good_step}, in {short_path(place)}")

@@ -37,7 +37,7 @@ class ParsedSettings:
     nodes: plan.NodeConfig
     restart: plan.RestartConfig
     timeouts: plan.TimeoutConfig
-    checkpoint: plan.CheckpointConfig  # with `url` and `start_from` as they were typed
+    checkpoint: plan.CheckpointConfig  # with its URLs as they were typed
     snapshot: plan.SnapshotConfig
     memory: plan.MemoryConfig
     logs: plan.LogConfig  # without `causes` and `prefix`, and with `extra` as it was typed
@@ -128,7 +128,23 @@ def checkpoint(settings: Settings, url: str) -> plan.CheckpointConfig:
         start_from=given.start_from,
         allow_non_finite=tuple(given.allow_non_finite),
         wait_at_launch=given.wait_at_launch,
+        init_from=given.init_from or None,
+        init_keys=_init_keys(settings),
     )
+
+
+def _init_keys(settings: Settings) -> tuple[str, ...]:
+    given = settings.checkpoint
+    keys = dict.fromkeys(key.strip().strip("/") for key in given.init_keys)
+    if not keys or "" in keys:
+        raise invalid("checkpoint.init_keys", f"[{','.join(given.init_keys)}]")
+    if given.init_from and given.start_from:
+        raise UsageError(
+            "set only one of these: checkpoint.start_from continues from a checkpoint with all of "
+            "its state, at its step; checkpoint.init_from takes its weights, and starts at step 0"
+        )
+    # A path inside another adds nothing, and its arrays would be planned twice.
+    return tuple(key for key in keys if not any(key.startswith(f"{it}/") for it in keys))
 
 
 def _snapshot_memory(value: int | str) -> int | None:

@@ -18,6 +18,7 @@ Duration = int | float | str
 MAX_WORKERS, MAX_NODES = 1024, 16_384
 
 _SIZE = "a size of 1MiB or more, such as 512MiB or 2GiB"
+_SOURCE = "a checkpoint, a folder of them, or a run folder"
 _STREAMS = "0, 1 (stdout), 2 (stderr), 3 (both), or a choice by local rank, as in 0:1,1:3"
 
 
@@ -230,8 +231,20 @@ class CheckpointSettings:
     )
     start_from: str | None = _setting(
         None,
-        "a checkpoint, or a folder of them",
-        "The checkpoint to start from while checkpoint.url is empty. It is never changed.",
+        _SOURCE,
+        "The checkpoint to continue from, at its step, while checkpoint.url is empty. "
+        "It is never changed.",
+    )
+    init_from: str | None = _setting(
+        None,
+        _SOURCE,
+        "The checkpoint that fills checkpoint.init_keys while checkpoint.url is empty. "
+        "The run starts at step 0.",
+    )
+    init_keys: list[str] = _list(
+        ["model"],
+        "a list of paths in the state, such as model or state/params",
+        "The parts of the state that checkpoint.init_from fills.",
     )
     allow_non_finite: list[str] = _list(
         [],

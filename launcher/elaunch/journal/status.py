@@ -40,6 +40,7 @@ class Status:
     warnings: list[tuple[float, str]] = field(default_factory=list)
     notices: list[entries.Notice | entries.SnapshotModeChanged] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
+    initialized: entries.Resumed | None = None  # from checkpoint.init_from
 
     # The latest launch.
     launch: entries.Launched | None = None
@@ -47,6 +48,7 @@ class Status:
     reason: str = ""
     exit_code: int | None = None
     good_step: int | None = None  # the step of the newest checkpoint
+    own_step: int = 0  # the same, but only if it is at checkpoint.url
     framework_checkpoint: str | None = None  # where that is, if an adapter's framework wrote it
     snapshots: entries.SnapshotModeChanged | None = None
     nodes: entries.Membership | None = None
@@ -111,8 +113,11 @@ class Status:
                     attempt.hosts |= dict.fromkeys(entry.pids, entry.host)
             case entries.Resumed():
                 self.step = entry.step
-                if entry.source != entries.FROM_MEMORY:
+                if entry.init_keys:
+                    self.initialized = entry
+                elif entry.source != entries.FROM_MEMORY:
                     self.good_step = entry.step
+                    self.own_step = entry.step if entry.is_own and not entry.by_framework else 0
                     self.framework_checkpoint = entry.source if entry.by_framework else None
                 if attempt := self.attempts.get(entry.attempt):
                     attempt.resumes.append(entry)
@@ -125,6 +130,7 @@ class Status:
             case entries.CheckpointStored():
                 self._reach_step(entry.step, when)
                 self.good_step, self.framework_checkpoint = entry.step, entry.place
+                self.own_step = 0 if entry.place else entry.step
                 if not self.detailed:
                     self.checkpoints.clear()
                 self.checkpoints.append((when, entry))
@@ -165,10 +171,11 @@ class Status:
         if self.launch and self.launch.run_id != entry.run_id:  # another run has taken the folder
             self.launches, self.attempts, self.checkpoints, self.incidents = [], {}, [], []
             self.warnings, self.notices, self.skipped = [], [], []
-            self.framework_checkpoint = None
+            self.framework_checkpoint = self.initialized = None
         self.launches.append(LaunchSummary(when, when))
         self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
         self.step, self.good_step, self.progressed = entry.step, entry.step or None, when
+        self.own_step = entry.step
         self.snapshots = self.nodes = self.progress = self.suspicion = None
         self.workers = {}
 
@@ -230,7 +237,7 @@ def _apply_segment(status: Status, run_dir: Path, segment: int, is_last: bool) -
 def as_json(status: Status) -> dict[str, Any]:
     """The output of `elaunch status --json`. Its fields are public."""
     launch, progress, snapshots = status.launch, status.progress, status.snapshots
-    seconds = status.goodput()
+    seconds, initialized = status.goodput(), status.initialized
     groups = {
         rank: group for group in (progress.groups if progress else []) for rank in group.ranks
     }
@@ -259,6 +266,8 @@ def as_json(status: Status) -> dict[str, Any]:
         "run_id": launch.run_id if launch else None,
         "total_steps": progress.total if progress else None,
         "good_step": status.good_step,
+        "init_from": initialized
+        and {"url": initialized.source, "keys": list(initialized.init_keys)},
         "snapshots": snapshots
         and {
             "mode": snapshots.mode,

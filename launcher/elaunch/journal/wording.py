@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from elaunch.journal.goodput import Goodput
-from elaunch.protocol.entries import Incident, Membership, SnapshotModeChanged
+from elaunch.protocol.entries import Incident, Membership, Resumed, SnapshotModeChanged
 from elaunch.protocol.text import count, format_duration
 
 _MODES = {
@@ -21,6 +21,11 @@ def incident_line(incident: Incident) -> str:
 
 def skip_line(step: int) -> str:
     return f"step {step} is skipped (restart.on_repeat=skip)"
+
+
+def initialized_line(entry: Resumed) -> str:
+    keys, source = ", ".join(entry.init_keys), short_path(entry.source)
+    return f"started at step 0 with {keys} from {source} (checkpoint.init_from)"
 
 
 def snapshots_line(entry: SnapshotModeChanged) -> str:

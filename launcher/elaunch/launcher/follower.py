@@ -214,7 +214,9 @@ class _Follower:
             found = differences(job_spec.experiment, request.experiment, request.defaults)
             _require_same("experiment", found, hint)
         ours = own.checkpoint
-        checkpoint = replace(theirs.checkpoint, url=ours.url, start_from=ours.start_from)
+        checkpoint = replace(
+            theirs.checkpoint, url=ours.url, start_from=ours.start_from, init_from=ours.init_from
+        )
         # Snapshots are taken on all nodes or on none, but each node may have its own budget.
         both_take_snapshots = 0 not in (own.snapshot.memory, theirs.snapshot.memory)
         unshared = unshared_reason(ours.url, theirs.generation, job_spec.claim)

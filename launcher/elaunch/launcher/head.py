@@ -128,6 +128,7 @@ class _Head:
     def _supervisor_config(self) -> SupervisorConfig:
         request, takeover, lock = self._request, self._takeover, self._lock
         plan = self._context.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
+        plan = replace(plan, stored_step=takeover.step)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim)
@@ -142,7 +143,8 @@ class _Head:
         assert request.join
         identity = NodeIdentity(f"{socket.gethostname()} 0", request.join.rank)
         # The other nodes have URLs of their own, and this one may hold a password.
-        shown = replace(plan.checkpoint, url=redact(plan.checkpoint.url), start_from=None)
+        url = redact(plan.checkpoint.url)
+        shown = replace(plan.checkpoint, url=url, start_from=None, init_from=None)
         run = replace(plan.run, checkpoint=shown)
         job_spec = JobSpec(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
         plan = replace(plan, identity=identity, address=lock.address)
@@ -167,6 +169,7 @@ class _Head:
                 redact(run.checkpoint.url),
                 self._takeover.step,
                 plan.control_socket,
+                run.checkpoint.start_from and redact(run.checkpoint.start_from),
             )
         )
         notices = [*self._request.notices, *self._takeover.notices]

@@ -17,7 +17,7 @@ from elaunch.config import cause_files, monitoring, overrides, recipes, settings
 from elaunch.config.compose import Config, to_yaml
 from elaunch.config.experiment import digest
 from elaunch.forkserver.spawning import PROGRAM
-from elaunch.journal import status
+from elaunch.journal import locating, status
 from elaunch.launcher import placement, resources
 from elaunch.launcher.resources import allocator_variables
 from elaunch.launcher.targets import target_of
@@ -91,7 +91,8 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     run = RunOptions(name, run_dir, given.run.resume, given.run.replay, parsed.run_signals)
     checkpoint = _checkpoint(parsed.checkpoint, run_dir)
     prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
-    _require_utf8(name, os.path.abspath(run_dir), checkpoint.url, checkpoint.start_from)
+    _require_utf8(name, os.path.abspath(run_dir), checkpoint.url)
+    _require_utf8(checkpoint.start_from, checkpoint.init_from, *checkpoint.init_keys)
     _require_utf8(given.workers.role, given.nodes.id, prefix, parsed.logs.dir)
     _require_utf8(*parsed.logs.duplicate_stdout, *parsed.logs.duplicate_stderr)
     variables = allocator_variables(parsed.memory.allocator)
@@ -110,6 +111,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     has_gpus = resources.has_gpus(hardware)
     fixed = {"workers.per_node": per_node, "nodes.id": nodes.id, "run.replay": run.replay}
     fixed["recipe.steps"] = recipe.settings.get("steps") if recipe else None
+    fixed["checkpoint.init_from"] = checkpoint.init_from and "given"  # its path may differ by node
     request = LaunchRequest(
         run=run,
         workers=plan.WorkerConfig(
@@ -150,8 +152,12 @@ def _require_utf8(*texts: str | None) -> None:
 
 def _checkpoint(checkpoint: plan.CheckpointConfig, run_dir: Path) -> plan.CheckpointConfig:
     url = _absolute(checkpoint.url or str(run_dir / run_folder.CHECKPOINTS))
-    start_from = _absolute(checkpoint.start_from) if checkpoint.start_from else None
-    return msgspec.structs.replace(checkpoint, url=url, start_from=start_from)
+    start_from, init_from = _source(checkpoint.start_from), _source(checkpoint.init_from)
+    return msgspec.structs.replace(checkpoint, url=url, start_from=start_from, init_from=init_from)
+
+
+def _source(url: str | None) -> str | None:
+    return locating.checkpoint_url(_absolute(url)) if url else None
 
 
 def _single_node(config: Config) -> plan.NodeConfig:
@@ -270,9 +276,9 @@ def replay_of(request: LaunchRequest) -> LaunchRequest:
             f"run.replay={step}, but the oldest checkpoint in {settings.url} is of step "
             f"{stored[0]}; choose that step or a later one"
         )
-    source = settings.start_from
     if earlier:
         source = f"{settings.url.rstrip('/')}/{step_folders.step_name(earlier[-1])}"
+        settings = msgspec.structs.replace(settings, start_from=source, init_from=None)
     run_dir = request.run.dir / "replays" / str(step)
     url = os.path.abspath(run_dir / run_folder.CHECKPOINTS)
     return dataclasses.replace(
@@ -281,6 +287,6 @@ def replay_of(request: LaunchRequest) -> LaunchRequest:
         restart=plan.RestartConfig(
             0, request.restart.reset_after, skipped=frozenset(before.skipped)
         ),
-        checkpoint=msgspec.structs.replace(settings, url=url, start_from=source),
+        checkpoint=msgspec.structs.replace(settings, url=url),
         snapshot=plan.SnapshotConfig(memory=0),
     )

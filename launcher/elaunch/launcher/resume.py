@@ -90,11 +90,13 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
     before = status.read(request.run.dir)
     steps = step_folders.committed_steps(root) if request.run.resume != "never" else []
     run_id = _resumed_run(request, root, notices) if steps else None
-    if start_from := request.checkpoint.start_from:
+    if request.run.resume != "never" and not steps:
+        _refuse_to_start_over(request, before, root)
+    for key, url in _sources(request).items():
         if steps:
-            notices.append("checkpoint.start_from is not used: checkpoint.url has checkpoints")
+            notices.append(f"{key} is not used: checkpoint.url has checkpoints")
         else:
-            _check_start_from(open_folder(start_from), root)
+            _check_source(key, url, root)
 
     generation = fencing.claim_generation(root)
     if request.run.resume == "never":
@@ -105,8 +107,6 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
             notices.append("the launcher before this one vanished without stopping the run")
         if before.framework_checkpoint and not steps:
             _require_same_experiment(request, before.launch.experiment, before.framework_checkpoint)
-        elif before.good_step and not steps:
-            _require_consent_to_start_over(request, before, root)
         same = not _changes(before.launch.experiment, request)
         if run_id is None and same and before.state != "finished":
             run_id = before.launch.run_id
@@ -117,6 +117,14 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
         run_id = _adopt_mirror(request, root, run_id, notices)
         if jsonl.segments(request.run.dir) != known:
             before = status.read(request.run.dir)
+            # A new pod has only now learned what the run had stored.
+            if not (steps or step_folders.committed_steps(root)):
+                _refuse_to_start_over(request, before, root)
+    if steps and before.launch and before.launch.run_id == run_id and steps[-1] < before.own_step:
+        notices.append(
+            f"the run had stored step {before.own_step}, but the newest checkpoint in {root} is "
+            f"of step {steps[-1]}"
+        )
     run_id, claim = run_id or secrets.token_hex(6), fencing.read_claim(root, generation) or b""
     return Takeover(run_id, generation, before.next_attempt, max(steps, default=0), notices, claim)
 
@@ -136,16 +144,19 @@ def _adopt_mirror(
     return run_id
 
 
-def _require_consent_to_start_over(
-    request: LaunchRequest, before: status.Status, root: Folder
-) -> None:
-    if request.run.resume == "auto" and not request.checkpoint.start_from:
-        assert before.launch
-        raise UsageError(
-            f"the run in {request.run.dir} stored step {before.good_step} in "
-            f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url "
-            "to resume it, or start over with run.resume=never or another run.name"
-        )
+def _refuse_to_start_over(request: LaunchRequest, before: status.Status, root: Folder) -> None:
+    """`root` holds no checkpoint. Raise UsageError if the journal shows that the run had some."""
+    if not (before.launch and before.own_step) or request.run.replay is not None:
+        return
+    start_from = request.checkpoint.start_from
+    # A start_from that the last launch did not have is the user's choice of where to go on.
+    if start_from and redact(start_from) != before.launch.start_from:
+        return
+    raise UsageError(
+        f"the run in {request.run.dir} stored step {before.own_step} in "
+        f"{before.launch.checkpoint_url}, but {root} holds no checkpoint. Set checkpoint.url "
+        "to resume it, or start over with run.resume=never or another run.name"
+    )
 
 
 def _require_same_experiment(request: LaunchRequest, then: dict[str, str], checkpoint: str) -> None:
@@ -179,16 +190,23 @@ def _changes(then: dict[str, str], request: LaunchRequest) -> str:
     return "\n  ".join(f"{each.key}: was {each.theirs}, is {each.ours}" for each in found)
 
 
-def _check_start_from(source: Folder, root: Folder) -> None:
+def _sources(request: LaunchRequest) -> dict[str, str]:
+    """Return the settings that name another run's checkpoint, with their values."""
+    given = {"start_from": request.checkpoint.start_from, "init_from": request.checkpoint.init_from}
+    return {f"checkpoint.{name}": url for name, url in given.items() if url}
+
+
+def _check_source(key: str, url: str, root: Folder) -> None:
+    source = open_folder(url)
     if source.path == root.path or source.path.rpartition("/")[0] == root.path:
         raise UsageError(
-            f"checkpoint.start_from lies in {root}, which this run writes to; "
+            f"{key} lies in {root}, which this run writes to; "
             "give the new run its own run.name or checkpoint.url"
         )
     if not loading.candidates(source):
         raise UsageError(
-            f"checkpoint.start_from: there is no checkpoint at {source}; "
-            "name a step's folder, or the folder that holds the steps"
+            f"{key}: there is no checkpoint at {source}; name a step's folder, the folder that "
+            "holds the steps, or a run folder. `elaunch checkpoint import` converts other formats"
         )
 
 

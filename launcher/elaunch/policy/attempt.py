@@ -199,6 +199,7 @@ class WorkerReports:
         self.differences = RankDifferences(len(nodes) * workers_per_node)
         self.metrics = events.MetricsReport(0, None, {})
         self.times: AttemptTimes | None = None
+        self.restored: events.Restored | None = None
         self.first_step = 0  # the step that the ranks restored
         self.in_loop_since: float | None = None
 
@@ -229,7 +230,7 @@ class WorkerReports:
             case events.MetricsReport():
                 self.metrics = self.metrics.followed_by(message)
             case events.Restored():
-                self.first_step = message.step
+                self.restored, self.first_step = message, message.step
             case events.ExceptionReport():
                 self.exceptions.setdefault(rank, message)
             case events.ExitCalled():

@@ -23,6 +23,9 @@ from elaunch.protocol.exit_codes import describe_exit
 from elaunch.protocol.text import count, format_duration
 
 NO_RANKS = "no ranks are running just now: the run is between two attempts"
+_INIT_FROM_NEEDS_API = (
+    "the script seems to train without elaunch.init; only job.restore reads checkpoint.init_from"
+)
 _EXIT_GRACE = 5.0  # A rank that has raised gets this long to run its exit handlers.
 _STARTUP_ERROR_GRACE = 2.0  # The other ranks get this long to show the same start-up error.
 _PROGRESS_INTERVAL = 0.5
@@ -71,6 +74,7 @@ class AttemptController:
                 storing=saves.uploads.pending,
                 backup_node=backup_node_of(attempt.nodes, node_rank),
                 accelerated=restarts.devices.frameworks,
+                stored_step=saves.own_step,
             )
             self._out.send([node], start)
         if retry_plan.save_first and snapshot and snapshot.step == retry_plan.step:
@@ -275,6 +279,8 @@ class AttemptController:
             self._suspected_since = None
         for status, _ in heartbeat.groups:
             self._restarts.budget.note_status(status)
+            if self._settings.checkpoint.init_from and status.stepping and not status.uses_api:
+                self._out.warn_once(_INIT_FROM_NEEDS_API)
         if workers.in_loop_since != was_in_loop and self._saves.save_due is None:
             self._saves.schedule_save(now)
         if heartbeat.attempt_times:
@@ -362,8 +368,7 @@ class AttemptController:
                     self._out.warn_once(line)
 
     def _on_restored(self, restored: events.Restored, now: float) -> None:
-        if restored.source != entries.FROM_MEMORY:
-            self._saves.stored_step = restored.step
+        self._saves.on_restored(restored)
         self._restarts.repeats.add_skipped(restored.skipped)
         previous = self._restarts.previous_end
         resumed = entries.Resumed(
@@ -374,6 +379,8 @@ class AttemptController:
             now - previous.time if previous else None,
             restored.by_framework,
             restored.from_peers,
+            restored.is_own,
+            restored.init_keys,
         )
         self._out.add(resumed)
 

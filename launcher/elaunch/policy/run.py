@@ -407,7 +407,8 @@ class Policy:
             case states.ScriptFinished():
                 knows_step = self._restarts.budget.resumes_itself
                 at_step = f"at step {attempt.workers.step()}" if knows_step else ""
-                self._close(ending("finished", at_step), now)
+                refusal = run_outcome.misused_source(attempt, self._settings)
+                self._close(refusal or ending("finished", at_step), now)
             case _:
                 assert_never(reason)
 

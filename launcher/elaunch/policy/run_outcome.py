@@ -1,11 +1,14 @@
 """How a run ends: its exit code and reason, and the upload of its last snapshot."""
 
+from elaunch.policy.attempt import Attempt
 from elaunch.policy.node_pool import Node
 from elaunch.policy.outbox import Outbox
 from elaunch.policy.saving.scheduler import SaveScheduler
+from elaunch.policy.settings import PolicySettings
 from elaunch.protocol import entries
 from elaunch.protocol.entries import Ended
-from elaunch.protocol.exit_codes import GAVE_UP, PREEMPTED, ending
+from elaunch.protocol.events import Stage
+from elaunch.protocol.exit_codes import BAD_INPUT, GAVE_UP, PREEMPTED, ending
 from elaunch.protocol.text import count, format_duration
 
 _MIN_UPLOAD_TIME = 3.0  # It applies when the ranks have used up a preemption's grace period.
@@ -33,6 +36,32 @@ def ray_died(server: str, has_followers: bool) -> Ended:
     """On a cluster, exit code 75 has the scheduler start a new head, which fixes the problem."""
     reason = f"Ray's {server} died; run the same command to continue"
     return Ended("failed", PREEMPTED if has_followers else GAVE_UP, reason)
+
+
+def misused_source(attempt: Attempt, settings: PolicySettings) -> Ended | None:
+    """A script that has succeeded may not have done what init_from or start_from was set for.
+
+    This is known only at its end, because with a loop for each epoch, the first loops may be empty.
+    """
+    workers, restored = attempt.workers, attempt.workers.restored
+    if restored is None and settings.checkpoint.init_from:
+        reason = (
+            "checkpoint.init_from was not used, because the script never called job.restore; add "
+            "that call, or load the weights with elaunch.load"
+        )
+        return Ended("failed", BAD_INPUT, reason)
+    if restored is None or restored.is_own or restored.init_keys or settings.replay is not None:
+        return None
+    # A script that has no loop restores for another purpose, such as an evaluation.
+    has_loop = any(status.stage is Stage.AFTER_LOOP for status, _ in workers.statuses())
+    if not has_loop or workers.step() > restored.step:
+        return None
+    reason = (
+        f"the run took no step: checkpoint.start_from continues at step {restored.step}, where the "
+        "script's loop is already over. To train from those weights, starting at step 0, use "
+        "checkpoint.init_from instead. To continue that run, give the script more steps"
+    )
+    return Ended("failed", BAD_INPUT, reason)
 
 
 class FinalUpload:

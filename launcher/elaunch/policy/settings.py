@@ -27,3 +27,4 @@ class PolicySettings:
     nodes: NodeConfig = NodeConfig()  # noqa: RUF009 (it is frozen)
     clustered: bool = False  # nodes may come and go
     needs_store: bool = False  # it is known from the start that the ranks use checkpoint.url
+    stored_step: int = 0  # see `LaunchPlan.stored_step`

@@ -25,6 +25,7 @@ class Start(Message, frozen=True):
     storing: tuple[tuple[int, int], ...] = ()  # snapshots still to be stored, as (attempt, step)
     backup_node: int | None = None  # the node that backs up the state that only this node has
     accelerated: tuple[str, ...] = ()  # the frameworks that must not fall back to the CPU
+    stored_step: int = 0  # as in `RankContext`
 
 
 class CheckHealth(Message, frozen=True):

@@ -37,6 +37,7 @@ class Launched(_Entry, frozen=True, tag="Launched"):
     checkpoint_url: str
     step: int  # the step of the newest checkpoint at that URL, or 0
     control: str | None = None  # the socket at which the launcher takes requests
+    start_from: str | None = None
 
 
 class AttemptStarted(_Entry, frozen=True, tag="AttemptStarted"):
@@ -65,6 +66,8 @@ class Resumed(_Entry, frozen=True, tag="Resumed"):
     seconds: float | None  # the time since the incident
     by_framework: bool = False  # `source` is a checkpoint that an adapter's framework wrote
     from_peers: bool = False  # some node read the snapshot from other nodes
+    is_own: bool = True  # False if `source` is checkpoint.start_from or checkpoint.init_from
+    init_keys: tuple[str, ...] = ()  # with checkpoint.init_from, the only parts that were filled
 
 
 class CheckpointStored(_Entry, frozen=True, tag="Stored"):

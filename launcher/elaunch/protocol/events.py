@@ -129,6 +129,8 @@ class Restored(Message, frozen=True):
     skipped: frozenset[int] = frozenset()
     by_framework: bool = False
     from_peers: bool = False
+    is_own: bool = True  # this and the next are as in `entries.Resumed`
+    init_keys: tuple[str, ...] = ()
 
 
 class Saved(Message, frozen=True):
@@ -434,6 +436,7 @@ class Uploaded(Message, frozen=True):
     upload_id: int
     catalogs: tuple[bytes, ...]  # the catalogs of those files, for the `Commit`
     stall: float = 0.0
+    warning: str | None = None
 
 
 class Committed(Message, frozen=True):

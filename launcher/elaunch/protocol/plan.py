@@ -48,6 +48,8 @@ class CheckpointConfig(Struct, frozen=True):
     start_from: str | None
     allow_non_finite: tuple[str, ...]
     wait_at_launch: bool = False
+    init_from: str | None = None
+    init_keys: tuple[str, ...] = ("model",)
 
 
 class SnapshotConfig(Struct, frozen=True):
@@ -178,6 +180,7 @@ class RankContext(Struct, frozen=True):
     peers: str | None = None  # the socket for reading other nodes' snapshots
     snapshot: int | None = None  # the step to restore from there
     period: int = 0  # steps between snapshots, until an order changes it
+    stored_step: int = 0  # the newest step that the run has stored at checkpoint.url
     per_node: int = 1  # ranks
     page: int = -1  # file descriptors
     channel: int = -1
@@ -207,6 +210,7 @@ class LaunchPlan(Struct, frozen=True):
     identity: NodeIdentity | None = None  # None: the run has this one node and no other
     address: str = LOOPBACK  # the address at which other nodes reach this one
     hardware: Hardware = Hardware()
+    stored_step: int = 0  # the newest step at checkpoint.url when the launch began
 
     # The ranks need these three groups too, so `run` carries them.
     @property

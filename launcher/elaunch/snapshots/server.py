@@ -288,7 +288,9 @@ class SnapshotServer:
         def event_for(result: UploadResult) -> events.UploadEvent:
             if not result.failure:
                 stall = slot.stall if slot else 0.0
-                return events.Uploaded(self._node, upload.upload_id, result.catalogs, stall)
+                return events.Uploaded(
+                    self._node, upload.upload_id, result.catalogs, stall, result.warning
+                )
             was_evicted = slot and slot not in self._slot_table.slots
             reason = None if was_evicted else result.failure
             return events.UploadFailed(self._node, upload.upload_id, reason)

@@ -5,15 +5,18 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import msgspec
 
 from elaunch.checkpoint import manifest, reader, saving, step_folders
-from elaunch.checkpoint.errors import CheckpointError, StorageError, Superseded
+from elaunch.checkpoint.errors import CheckpointError, StoreFull, Superseded
 from elaunch.checkpoint.pruning import Pruner, RetentionPolicy
 from elaunch.checkpoint.saving import commit_step
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.snapshots import catalog, image
+
+T = TypeVar("T")
 
 _FILE_NUMBER = re.compile(r"\d+(?=\.safetensors$)")
 _NUMBERS_PER_TRY = 1000
@@ -28,7 +31,14 @@ class SnapshotWriter:
     def __init__(self, url: str, keep: RetentionPolicy, attempt: Callable[[], int]) -> None:
         """`attempt` returns the run's current attempt, under whose claim a step is committed."""
         self._root, self._attempt = open_folder(url), attempt
-        self._pruner = Pruner(self._root, keep)
+        self._warnings: list[str] = []
+        self._pruner = Pruner(self._root, keep, self._warnings.append)
+
+    def take_warning(self) -> str | None:
+        """Return what there has been to warn of since the last call."""
+        text = "; ".join(self._warnings)
+        self._warnings.clear()
+        return text or None
 
     def upload(self, source: image.OpenImage, share: tuple[int, int], tries: int) -> list[bytes]:
         """Write the image's own files, and the common files at `[share[0] :: share[1]]`.
@@ -46,10 +56,10 @@ class SnapshotWriter:
             folder, stored = self._folder(found.step), found.as_manifest()
             for name in list(stored.files)[selection]:
                 started.append(_stored_name(name, tries))
+                stream = functools.partial(reader.stream_file, files, stored, name)
+                write = functools.partial(folder.write, started[-1], stream)
                 try:
-                    folder.write(
-                        started[-1], functools.partial(reader.stream_file, files, stored, name)
-                    )
+                    self._making_room(write, name, found.step)
                 except CheckpointError:
                     with contextlib.suppress(CheckpointError):
                         saving.discard_files(folder, started)
@@ -62,17 +72,28 @@ class SnapshotWriter:
         stored = _renamed(catalog.assemble(catalogs), tries)
         assert stored.step is not None
         folder = self._folder(stored.step)
-        for name in stored.files.keys() - folder.entries().keys():
-            if folder.size(name) is None:  # A shared file system may have a stale listing.
-                raise StorageError(f"{folder / name} was written, but cannot be found")
+        commit, file = functools.partial(self._commit, stored), next(iter(stored.files), "")
         try:
-            return stored.size, self._commit(stored)
+            return stored.size, self._making_room(commit, file, stored.step)
         except Superseded:
             # After any other failure the commit may have taken effect, so the data is kept.
             with contextlib.suppress(CheckpointError):
                 if not _is_committed(folder, stored):
                     saving.discard_files(folder, stored.files)
             raise
+
+    def _making_room(self, write: Callable[[], T], file: str, step: int) -> T:
+        """Repeat `write` while the store is full and room can be made. `file` names the save."""
+        save_id = step_folders.save_id_of(file)
+        while True:
+            before = step_folders.step_folders(self._root)
+            try:
+                return write()
+            except StoreFull:
+                if set(before) - set(step_folders.step_folders(self._root)):
+                    continue  # Another node has made room since.
+                if not (save_id and self._pruner.make_room(save_id, step, self._attempt())):
+                    raise
 
     def _commit(self, stored: manifest.Manifest) -> str | None:
         save_id, attempt = step_folders.save_id_of(next(iter(stored.files), "")), self._attempt()

@@ -148,11 +148,14 @@ def _run_task(
 
     if isinstance(work, Commit):
         size, warning = writer.commit(work.catalogs, work.tries)
-        return UploadResult(size=size, warning=warning and redact(encodable(warning)))
+        return UploadResult(size=size, warning=_shown(warning, writer.take_warning()))
     images = map(open_image, descriptors, work.index_sizes)
-    return UploadResult(
-        catalogs=tuple(c for it in images for c in writer.upload(it, work.share, work.tries))
-    )
+    catalogs = tuple(c for it in images for c in writer.upload(it, work.share, work.tries))
+    return UploadResult(catalogs=catalogs, warning=_shown(writer.take_warning()))
+
+
+def _shown(*warnings: str | None) -> str | None:
+    return redact(encodable("; ".join(filter(None, warnings)))) or None
 
 
 if __name__ == "__main__":

@@ -136,6 +136,7 @@ def _policy_settings(config: SupervisorConfig) -> PolicySettings:
         plan.nodes,
         clustered=plan.identity is not None,
         needs_store=config.needs_store,
+        stored_step=plan.stored_step,
     )
 
 

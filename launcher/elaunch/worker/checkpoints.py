@@ -46,7 +46,7 @@ class Checkpointer:
         if rank_context.run.unshared:
             raise UsageError(rank_context.run.unshared)
         self._root = open_folder(settings.url)
-        self._pruner = Pruner(self._root, RetentionPolicy.of(settings))
+        self._pruner = Pruner(self._root, RetentionPolicy.of(settings), link.warn_once)
         self._saves = 0
         self._has_saved = False
         self._claim = fencing.AttemptClaim(
@@ -77,6 +77,9 @@ class Checkpointer:
             self._skipped = resumed.skipped
             self.stored_step = resumed.step if resumed.is_stored else None
         return resumed
+
+    def initialize(self, state: Any) -> Any:
+        return self._restorer.initialize(state)
 
     def check(self, step: int, state: Any) -> None:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
@@ -165,7 +168,7 @@ class Checkpointer:
         started = time.monotonic()
         try:
             with self._classifying_errors(step), self._saving():
-                size = self._write(step, state, metrics)
+                size = self._write_making_room(step, state, metrics)
         except errors.StorageError as error:
             self._outage.record_failure(f"step {step} was not stored", error, started, required)
             return None
@@ -189,6 +192,19 @@ class Checkpointer:
                 mark_fatal(error)
             mark_in_save(error)
             raise
+
+    def _write_making_room(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
+        def make_room() -> bool:
+            failed = step_folders.SaveId(self._run.generation, self._attempt, self._saves)
+            self._pruner.discard_uncommitted(failed, step)
+            return self._pruner.make_room(failed, step, self._attempt)
+
+        while True:
+            try:
+                return self._write(step, state, metrics)
+            except errors.StoreFull:
+                if not self._group.lead(make_room, bool):
+                    raise
 
     def _write(self, step: int, state: Any, metrics: dict[str, Any]) -> int:
         self._saves += 1

@@ -85,7 +85,7 @@ class TrainingLoop:
         self._looked_for_checkpoint = True
         resumption = self._checkpoints.restore(state) if self._checkpoints else None
         if resumption is None:
-            return state
+            return self._checkpoints.initialize(state) if self._checkpoints else state
         # Holding the tree keeps its JAX arrays alive, so hold it only if it may have to be stored.
         self._resumption = resumption if resumption.from_memory else replace(resumption, state=None)
         self._first_step = self.step = resumption.step
@@ -143,6 +143,11 @@ class TrainingLoop:
             raise UsageError(
                 "there is a checkpoint to resume from, but the script did not call job.restore "
                 "before job.steps; add that, or start over with run.resume=never"
+            )
+        if not self._looked_for_checkpoint and self._run.checkpoint.init_from:
+            raise UsageError(
+                "checkpoint.init_from is set, but the script did not call job.restore before "
+                "job.steps; add that call, which fills the state"
             )
         self._looked_for_checkpoint = True
         self.total = total

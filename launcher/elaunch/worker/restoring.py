@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from elaunch.checkpoint import errors, loading, step_folders, tree_nodes
 from elaunch.checkpoint.fencing import AttemptClaim
@@ -17,8 +17,12 @@ from elaunch.protocol.entries import FROM_MEMORY
 from elaunch.protocol.events import RESTORING, Restored
 from elaunch.protocol.plan import RankContext
 from elaunch.snapshots.client import SnapshotClient
-from elaunch.worker.link import AgentLink, mark_fatal
+from elaunch.worker import init_from
+from elaunch.worker.link import AgentLink, exit_code_for, mark_fatal
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
+from elaunch.worker.vanished import check_not_vanished
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,32 +76,47 @@ class Restorer:
     def take_over(self) -> str | None:
         """Claim the folder. Return where a resume is possible, if anywhere."""
 
-        def has_steps() -> bool:
+        def newest_step() -> int | None:
             # First, so that no earlier attempt commits a step after the one that we resume from.
             # A full store can still be resumed from, and the first save claims it again.
             with contextlib.suppress(errors.StorageError):
                 self._claim.make()
-            return bool(step_folders.committed_steps(self._root))
+            return max(step_folders.committed_steps(self._root), default=None)
 
         if self._snapshot_step is not None:
             return FROM_MEMORY
-        has_own = self._group.lead(has_steps, bool)
-        return self._settings.url if has_own else self._settings.start_from
+        newest = self._group.lead(newest_step, int | None)
+        check_not_vanished(self._root, self._rank_context.stored_step, newest, self._link)
+        return self._settings.start_from if newest is None else self._settings.url
 
     def restore(self, like: Any) -> Resumption | None:
+        return self._despite_outage(lambda: self._restore(like))
+
+    def initialize(self, state: Any) -> Any:
+        """Return the state that a run starts with if it has nothing to resume from."""
+
+        def fill() -> Any:
+            with self._link.phase(RESTORING, self._rank_context.run.timeouts.checkpoint):
+                return init_from.initialize(state, self._settings, self._group, self._link)
+
+        return self._despite_outage(fill) if self._settings.init_from else state
+
+    def _despite_outage(self, read: Callable[[], T]) -> T:
         """Waits for a store that is down, as long as `checkpoint.max_outage` allows."""
         while True:
             started = time.monotonic()
             try:
-                resumption = self._restore(like)
+                result = read()
             except errors.StorageError as error:
+                if exit_code_for(error):
+                    raise
                 self._outage.record_failure(
                     "nothing could be restored", error, started, retrying=True
                 )
                 time.sleep(RETRY_PAUSE)
             else:
                 self._outage.end()
-                return resumption
+                return result
 
     def _restore(self, like: Any) -> Resumption | None:
         def fit(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _TreeBuilders:
@@ -130,7 +149,10 @@ class Restorer:
                 is_stored=found.is_stored,
             )
         if self._group.leads:
-            self._link.send(Restored(step, found.source, skipped, from_peers=found.from_peers))
+            own = found.is_stored or resumption.from_memory
+            self._link.send(
+                Restored(step, found.source, skipped, from_peers=found.from_peers, is_own=own)
+            )
             if self._link.rank_context is None:
                 self._link.log(f"resumed from step {step} ({found.source})")
         return resumption

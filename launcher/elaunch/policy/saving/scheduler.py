@@ -27,7 +27,8 @@ _UPLOAD_COST = 0.1  # the assumed seconds of training lost for each second of up
 
 class SaveScheduler:
     def __init__(self, settings: PolicySettings, out: Outbox) -> None:
-        self.stored_step = 0
+        self.stored_step = 0  # in any place: it may be checkpoint.start_from's, or a framework's
+        self.own_step = settings.stored_step  # the newest step at checkpoint.url
         self.save_due: float | None = None  # when to save next; a restart from memory keeps it
         self.save_seconds = 0.0  # how long the last checkpoint took to store
         self.period = 0  # of snapshots, in steps
@@ -158,6 +159,12 @@ class SaveScheduler:
 
     # Checkpoints
 
+    def on_restored(self, restored: events.Restored) -> None:
+        if restored.source != entries.FROM_MEMORY:
+            self.stored_step = restored.step
+            if restored.is_own and not restored.by_framework:
+                self.own_step = restored.step
+
     def on_checkpoint_stored(self, stored: entries.CheckpointStored, now: float) -> bool:
         """Whether the run had never stored that step."""
         self._out.add(stored)
@@ -172,6 +179,8 @@ class SaveScheduler:
         if stored.stall is not None:
             self._save_cost = stored.stall + _UPLOAD_COST * stored.seconds
         self.schedule_save(now)
+        if stored.place is None:
+            self.own_step = max(self.own_step, stored.step)
         before, self.stored_step = self.stored_step, max(self.stored_step, stored.step)
         return stored.step > before
 

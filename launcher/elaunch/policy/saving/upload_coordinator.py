@@ -60,6 +60,7 @@ class UploadCoordinator:
         snapshot = upload.snapshot
         match event:
             case events.Uploaded() if event.node in upload.uploading:
+                self._out.warn_once(event.warning)
                 upload.uploading.remove(event.node)
                 upload.catalogs += event.catalogs
                 upload.stall = max(upload.stall, event.stall)
@@ -67,8 +68,7 @@ class UploadCoordinator:
                     commit = commands.Commit(upload.id, upload.tries, tuple(upload.catalogs))
                     self._out.send([upload.committer], commit)
             case events.Committed():
-                if event.warning:
-                    self._out.add(entries.Notice(event.warning, warning=True))
+                self._out.warn_once(event.warning)
                 snapshot.is_stored = True
                 self._end(True, now)
                 took = now - upload.began
