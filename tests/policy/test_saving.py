@@ -94,6 +94,23 @@ def test_the_period_follows_the_cost_the_pace_and_the_room():
     assert agreed == [(22, 10), (25, 1), (26, 0)]
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_long_first_stall_sets_the_period_until_a_typical_cost_is_known(nodes):
+    scenario = Scenario(nodes)
+
+    def answer_hold(step):
+        number = scenario.all(commands.Hold)[-1].round
+        scenario.tell(*(events.HoldReport(node, 0, number, step) for node in range(nodes)))
+
+    times = entries.AttemptTimes(before=1, first=0.125, rest=0, saving=2, steps=1, step=1)
+    scenario.tell(events.Heartbeat(0, 0, [(looping(1), [0, 1])], 1, attempt_times=times))
+    answer_hold(1)
+    scenario.tell(*(holds(scenario, node, (80,), cost=0.0199) for node in range(nodes)))
+    answer_hold(80)
+    agreed = {each.step: each.period for each in scenario.all(commands.StepOrder)}
+    assert agreed == {2: 80, 81: 8}
+
+
 def test_a_timed_checkpoint_comes_due_however_short_the_attempts_are():
     scenario = Scenario(every="30s")
     for step in (1, 2, 3):

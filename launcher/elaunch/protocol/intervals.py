@@ -37,6 +37,14 @@ def snapshot_interval(cost: float, running_for: float, failures: int, nodes: int
     return max(interval, cost / _LARGEST_SHARE, shortest)
 
 
+def provisional_interval(stall: float) -> float:
+    """The seconds between snapshots while only the stalls of the first commits are known.
+
+    Those include one-time work, so the interval is the shortest that such a cost allows.
+    """
+    return stall / _LARGEST_SHARE
+
+
 def passes(previous: int, step: int, period: int | None) -> bool:
     """Whether a multiple of `period` lies after `previous` and at or before `step`.
 

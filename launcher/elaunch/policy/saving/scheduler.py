@@ -22,6 +22,7 @@ _PERIOD_TOLERANCE = (
     1.3  # a smaller change of period is ignored, since a change can cancel a snapshot
 )
 _STEP_TIME_WINDOW = 1.0  # the seconds over which the step time is measured
+_STALLS_WHILE_MEASURING = 1.0  # the seconds that may go into finding a snapshot's typical cost
 _UPLOAD_COST = 0.1  # the assumed seconds of training lost for each second of uploading
 
 
@@ -39,6 +40,7 @@ class SaveScheduler:
         self._short_of_memory: set[int] = set()  # the nodes that have no room for snapshots
         self._recorded_mode: tuple[bool, str] | None = None
         self._costs: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
+        self._first_stall = 0.0  # the first commits' mean stall, if they stalled for long
         self._save_cost = 0.0
         self._began: float | None = None
         self._failures = self._cold_restarts = 0
@@ -129,7 +131,16 @@ class SaveScheduler:
     def on_attempt_times(self, attempt: Attempt, now: float) -> None:
         """Update the step time, from which the snapshot period follows."""
         attempt_times, start = attempt.attempt_times, self._window_start
-        if attempt_times is None or attempt_times.steps < 2:
+        if attempt_times is None or not attempt_times.steps:
+            return
+        # A typical cost is reported only after two snapshots have been sealed, which takes long for
+        # a large tree. Meanwhile every commit walks that tree, even if it then gets no slot.
+        is_unknown = self.period and not (self._costs or self._first_stall)
+        if is_unknown and attempt_times.saving >= _STALLS_WHILE_MEASURING:
+            self._first_stall = attempt_times.saving / attempt_times.steps
+            self._step_seconds = self._step_seconds or max(attempt_times.first, 1e-6)
+            self._update_period(attempt, now)
+        if attempt_times.steps < 2:
             return
         steps, seconds = attempt_times.steps - 1, attempt_times.rest
         if start:
@@ -146,9 +157,11 @@ class SaveScheduler:
         nodes = len(attempt.hosts)
         if not self._takes_snapshots():
             period = 0
-        elif self._step_seconds and (self._costs or nodes > 1):
+        elif self._step_seconds and (self._costs or self._first_stall or nodes > 1):
             cost = statistics.median_low(self._costs or [0.0])
             interval = intervals.snapshot_interval(cost, self._age(now), self._failures, nodes)
+            if not self._costs:
+                interval = max(interval, intervals.provisional_interval(self._first_stall))
             period = math.ceil(interval / self._step_seconds)
         else:
             period = 1
