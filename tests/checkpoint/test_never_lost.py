@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import checkpoints_at, require_whole, state_at, store
+from small_disk import run_with_small_disk
 
 import elaunch
 from elaunch.checkpoint import step_folders
@@ -117,14 +118,7 @@ def test_a_full_disk_costs_a_warning_and_no_checkpoint(tmp_path):
         "writer.store(3, jobs.state_at(3), {}, required=True)\n"
         "print(elaunch.load('disk')['step'], elaunch.load('disk/step-00000001')['step'])\n"
     )
-    small_disk = 'mkdir disk && mount -t tmpfs -o size=1m none disk || exit 77; exec "$@"'
-    command = ["unshare", "-rm", "sh", "-c", small_disk, "sh", sys.executable, "-c", script]
-    env = environment(tmp_path, PYTHONPATH=ROOT / "tests/checkpoint")
-    done = subprocess.run(
-        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60
-    )
-    if done.returncode == 77 or done.stderr.startswith("unshare:"):
-        pytest.skip("this user may not mount a tmpfs")
+    done = run_with_small_disk(tmp_path, 1 << 20, script)
     assert done.stdout == "3 1\n", done.stderr
     assert "step 2 was not stored" in done.stderr
     assert "No space left on device; training goes on" in done.stderr

@@ -6,6 +6,7 @@ import socket
 import sys
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 from nodes import LONG_SILENCE, TOKEN, Nodes
@@ -169,3 +170,16 @@ def test_a_token_file_is_read_however_it_was_saved_but_only_if_private(
     file.chmod(0o644)
     with pytest.raises(elaunch.UsageError, match="chmod 600"):
         rendezvous.cluster_token(create=True)
+
+
+@pytest.mark.slow
+def test_every_node_reads_init_from_at_its_own_path(launcher):
+    elaunch.save({"count": np.full(4, 100)}, launcher.folder / "source")
+    (launcher.folder / "mounted").symlink_to("source")
+    job = ("--nnodes=2", LONG_SILENCE, "checkpoint.init_keys=count", workload("counter_job"), 3)
+    nodes = Nodes(launcher, *job)
+    head = nodes.start(0, "checkpoint.init_from=source")
+    assert "checkpoint.init_from: unset here" in nodes.start(1).finish(2).output
+    nodes.start(1, "checkpoint.init_from=mounted").finish()
+    head.finish()
+    assert elaunch.load(launcher.folder / "store")["count"][0] == 103

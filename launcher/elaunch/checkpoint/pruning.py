@@ -138,6 +138,7 @@ class Pruner:
             for name in folder.entries():
                 if step_folders.save_id_of(name) == save_id:
                     folder.remove(name)
+            folder.remove_if_empty()
 
     def _remove_abandoned(self, save_id: SaveId) -> bool:
         """Remove the data of earlier saves that never committed. Return whether there was any."""
