@@ -23,6 +23,7 @@ QUICK = (
     "checkpoint/test_round_trip.py",
     "cli/test_encodings.py",
     "cli/test_goodput.py",
+    "cli/test_may_change.py",
     "cli/test_mirror.py",
     "cli/test_redaction.py",
     "cli/test_setting_names.py",

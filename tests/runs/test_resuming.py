@@ -1,6 +1,7 @@
 """The same command resumes, another experiment does not, and nothing silently starts over."""
 
 import os
+import shlex
 import shutil
 import signal
 
@@ -41,6 +42,17 @@ def test_another_experiment_is_refused_until_the_user_chooses(launcher, checkpoi
     assert 'arguments: was ["6"], is ["8"]' in refused
     assert all(way in refused for way in ("run.name", "run.resume=always", "run.resume=never"))
     assert first_step(launcher.start("run.resume=always", *JOB, 8).finish()) == 6
+
+
+def test_the_setting_that_a_refusal_shows_extends_the_run(launcher, checkpoints):
+    longer = (*JOB, 8, "--lr", "-1e-3")
+    (setting,) = shlex.split(launcher.start(*longer).finish(2).output.rpartition(" add ")[2])
+    assert setting == "run.may_change=[1,--lr]"
+    run = launcher.start(setting, *longer).finish()
+    assert first_step(run) == 6
+    assert 'run.may_change allows:\n  arguments: was ["6"], is ["8", "--lr", "-1e-3"]' in run.output
+    # The checkpoint has recorded the new arguments.
+    assert "already finished at step 8" in launcher.start(*longer).finish().output
 
 
 def test_resume_never_moves_the_old_run_aside_and_deletes_nothing(launcher, checkpoints):

@@ -6,6 +6,7 @@ import os
 import msgspec
 
 from elaunch.checkpoint.storage import open_folder
+from elaunch.config import may_change
 from elaunch.config.experiment import differences
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.plan import RunConfig
@@ -43,18 +44,21 @@ def claim(run: RunConfig | None, url: str, newest: float | None) -> None:
             f"run.resume=never, but {folder} holds checkpoints of the framework's own, which "
             "elaunch does not move; move them away, or give the script another folder"
         )
-    if newest is not None and run.resume == "auto" and owner and not _owns(run, owner):
-        raise UsageError(
-            f"{folder} holds the checkpoints of another run or experiment; give the script a "
-            "folder for each, or resume from them anyway with run.resume=always"
-        )
+    if newest is not None and run.resume == "auto" and owner:
+        _require_same_run(run, owner, str(folder))
     if owner != ours and os.environ["RANK"] == "0":
         folder.replace(_FILE, msgspec.json.encode(ours))
 
 
-def _owns(run: RunConfig, owner: _FolderOwner) -> bool:
+def _require_same_run(run: RunConfig, owner: _FolderOwner, folder: str) -> None:
     changes = differences(owner.experiment or {}, run.experiment or {}, run.defaults)
-    return owner.run_dir == _head_run_dir(run) and not changes
+    is_same_folder = owner.run_dir == _head_run_dir(run)
+    if not is_same_folder or may_change.not_allowed(changes, run.may_change):
+        advice = may_change.advice(changes, run.may_change) if is_same_folder else ""
+        raise UsageError(
+            f"{folder} holds the checkpoints of another run or experiment; give the script a "
+            f"folder for each, or resume from them anyway with run.resume=always{advice}"
+        )
 
 
 def _head_run_dir(run: RunConfig) -> str:

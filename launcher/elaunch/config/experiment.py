@@ -32,6 +32,11 @@ def differences(theirs: Facts, ours: Facts, defaults: Facts) -> list[SettingDiff
     return found
 
 
+def shown_part(fact: str) -> str:
+    """Return the fact without the hash that follows a masked or shortened value."""
+    return fact.rpartition(" #")[0] if _MASKED.fullmatch(fact) else fact
+
+
 def digest(fact: str) -> str:
     """Hash the unmasked value. Masking depends on the environment, which must not matter."""
     masked = _MASKED.fullmatch(fact)

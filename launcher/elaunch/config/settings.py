@@ -48,6 +48,11 @@ class RunSettings:
         "With auto, the same experiment resumes and another is refused. With always, any resumes. "
         "With never, the old run is moved aside.",
     )
+    may_change: list[str] = _list(
+        [],
+        "a list of names, such as --steps, lr or recipe.dropout",
+        "The script's arguments and the recipe settings that may change when the run resumes.",
+    )
     replay: int | None = _setting(
         None,
         "a step",

@@ -124,6 +124,7 @@ class LauncherContext:
             time.time(),
             signals=request.run.signals,
             defaults=request.defaults,
+            may_change=request.run.may_change,
         )
         watched_folders = (run.dir, os.getcwd(), tempfile.gettempdir(), "/dev/shm")
         return LaunchPlan(

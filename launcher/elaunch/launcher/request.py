@@ -42,6 +42,7 @@ class RunOptions:
     resume: str
     replay: int | None
     signals: tuple[int, ...]
+    may_change: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,15 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     run_dir = Path(os.path.expanduser(given.run.dir or f"runs/{name}"))
     if not is_local(given.run.dir or name):
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
-    run = RunOptions(name, run_dir, given.run.resume, given.run.replay, parsed.run_signals)
+    may_change = tuple(given.run.may_change)
+    run = RunOptions(
+        name, run_dir, given.run.resume, given.run.replay, parsed.run_signals, may_change
+    )
     checkpoint = _checkpoint(parsed.checkpoint, run_dir)
     prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
     _require_utf8(name, os.path.abspath(run_dir), checkpoint.url)
     _require_utf8(checkpoint.start_from, checkpoint.init_from, *checkpoint.init_keys)
-    _require_utf8(given.workers.role, given.nodes.id, prefix, parsed.logs.dir)
+    _require_utf8(given.workers.role, given.nodes.id, prefix, parsed.logs.dir, *may_change)
     _require_utf8(*parsed.logs.duplicate_stdout, *parsed.logs.duplicate_stderr)
     variables = allocator_variables(parsed.memory.allocator)
     if recipe:

@@ -9,7 +9,8 @@ from pathlib import Path
 from elaunch.checkpoint import fencing, loading, step_folders
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
-from elaunch.config.experiment import differences
+from elaunch.config import may_change
+from elaunch.config.experiment import SettingDifference, differences
 from elaunch.journal import jsonl, mirror_writer, status
 from elaunch.journal.mirror import Mirror
 from elaunch.launcher.request import LaunchRequest
@@ -164,7 +165,7 @@ def _require_same_experiment(request: LaunchRequest, then: dict[str, str], check
         raise UsageError(
             f"the run in {request.run.dir} is another experiment, and has saved {checkpoint}:\n"
             f"  {changes}\nGive this one its own run.name and its own folder for checkpoints, or "
-            "resume that one anyway with run.resume=always."
+            f"resume that one anyway with run.resume=always.{_advice(then, request)}"
         )
 
 
@@ -180,13 +181,28 @@ def _resumed_run(request: LaunchRequest, root: Folder, notices: list[str]) -> st
                 f"{root} holds step {newest.step} of another experiment:\n  {changes}\n"
                 "Give this one its own run.name (or run.dir and checkpoint.url), resume that one "
                 "anyway with run.resume=always, or set it aside with run.resume=never."
+                f"{_advice(then, request)}"
             )
         notices.append(f"resuming although the experiment has changed:\n  {changes}")
+    elif then is not None and (allowed := _differences(then, request)):
+        notices.append(f"resuming with a change that run.may_change allows:\n  {_lines(allowed)}")
     return newest.origin.run_id
 
 
 def _changes(then: dict[str, str], request: LaunchRequest) -> str:
-    found = differences(then, request.experiment, request.defaults)
+    """Describe what makes the request another experiment, if anything does."""
+    return _lines(may_change.not_allowed(_differences(then, request), request.run.may_change))
+
+
+def _advice(then: dict[str, str], request: LaunchRequest) -> str:
+    return may_change.advice(_differences(then, request), request.run.may_change)
+
+
+def _differences(then: dict[str, str], request: LaunchRequest) -> list[SettingDifference]:
+    return differences(then, request.experiment, request.defaults)
+
+
+def _lines(found: list[SettingDifference]) -> str:
     return "\n  ".join(f"{each.key}: was {each.theirs}, is {each.ours}" for each in found)
 
 

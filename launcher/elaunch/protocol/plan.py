@@ -168,6 +168,7 @@ class RunConfig(Struct, frozen=True):
     unshared: str | None = None  # as for a `NodeIdentity`
     signals: tuple[int, ...] = ()  # the signals that stop the run
     defaults: dict[str, str] = {}  # recipe defaults for settings that an older run lacks
+    may_change: tuple[str, ...] = ()
 
 
 class RankContext(Struct, frozen=True):
