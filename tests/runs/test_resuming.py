@@ -107,6 +107,29 @@ def test_a_new_run_that_takes_no_step_is_refused_until_it_gets_more(launcher, fi
     assert "already finished at step 7" in launcher.start(*job, 7).finish().output
 
 
+@pytest.mark.slow
+def test_a_new_run_folder_learns_from_the_mirror_that_checkpoints_are_gone(launcher):
+    job = ("checkpoint.url=store", "snapshot.memory=0", "restart.max=0", *JOB, 6)
+    launcher.start(*job, RANK_FAULTS="kill 0 3").finish(1)
+    for gone in ("run", "store/step-00000002"):
+        shutil.rmtree(launcher.folder / gone)
+    assert "stored step 2" in launcher.start(*job).finish(2).output
+
+
+@pytest.mark.slow
+def test_start_from_passes_over_the_loops_of_earlier_epochs(launcher, finished):
+    (launcher.folder / "epochs.py").write_text(
+        "import elaunch, numpy as np\n"
+        "job = elaunch.init('jax')\n"
+        "state = job.restore({'count': np.full(4, 0)})\n"
+        "for end in (3, 6, 9):\n"
+        "    for step in job.steps(end):\n"
+        "        job.commit(state)\n"
+    )
+    run = launcher.start(f"checkpoint.start_from={finished}", "epochs.py").finish()
+    assert run.status()["step"] == 9
+
+
 def test_start_from_rewinds_on_another_world_size_and_only_reads(launcher, finished):
     before = {path: path.stat().st_mtime_ns for path in finished.rglob("*")}
     source = f"checkpoint.start_from={finished}/checkpoints/step-00000004"
