@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         StateMismatch,
         StorageError,
     )
+    from elaunch.checkpoint.registry import register_type
     from elaunch.checkpoint.tree_nodes import PerRank
     from elaunch.cli.api import launch
     from elaunch.protocol.errors import UsageError
@@ -42,6 +43,7 @@ __all__ = [
     "launch",
     "load",
     "recipe_settings",
+    "register_type",
     "save",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "launch": "cli.api",
     "load": "checkpoint.api",
     "recipe_settings": "worker.start",
+    "register_type": "checkpoint.registry",
     "save": "checkpoint.api",
 }
 

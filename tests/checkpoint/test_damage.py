@@ -148,7 +148,7 @@ def test_a_folder_of_steps_gives_the_newest_good_one_and_is_left_as_it_is(tmp_pa
 
 def test_a_newer_format_is_never_skipped_as_damage(tmp_path):
     store(checkpoints_at(tmp_path), 1, 2)
-    reseal(tmp_path / "step-00000002", lambda content: content.update(version=2))
+    reseal(tmp_path / "step-00000002", lambda content: content.update(version=manifest.VERSION + 1))
     with pytest.raises(elaunch.NewerFormat, match="upgrade elaunch"):
         elaunch.load(tmp_path)
 

@@ -107,7 +107,7 @@ def test_a_read_that_fails_on_its_thread_fails_the_snapshot(monkeypatch):
 
 
 def piece_of(array):
-    (piece,) = write_plan.plan_writes(flatten_tree(array, 0).leaves, 0, 1).mine
+    (piece,) = write_plan.plan_writes(flatten_tree(array, 0), 1).mine
     return piece
 
 

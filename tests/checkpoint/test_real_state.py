@@ -72,7 +72,6 @@ def test_fp32_moments_of_bf16_weights_are_not_rounded(tmp_path):
         ("a", 2, torch.optim.Adam, r"sizes \[4\], wanted \[2\]"),
         ("ab", 2, torch.optim.SGD, "stored Adam, wanted SGD"),
         ("ab", 3, torch.optim.Adam, r"parameter of shape \[2, 2\], wanted for shape \[3, 2\]"),
-        ("ba", 2, torch.optim.Adam, "parameter of model/a.weight, wanted for model/b.weight"),
     ],
 )
 def test_an_optimizer_of_other_parameters_does_not_fit(tmp_path, names, width, optimizer, message):

@@ -234,7 +234,7 @@ def donated():
     [
         (lambda: len, "nothing is pickled"),
         (lambda: np.array([object()]), "dtype object"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: torch.eye(2).to_mkldnn(), "MKL-DNN"),
         (lambda: torch.ones(1, device="meta"), "no data"),
         (lambda: {object(): 1}, "keyed by"),
         (cyclic, "contains itself"),

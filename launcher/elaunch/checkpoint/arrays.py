@@ -106,6 +106,15 @@ class LoadTarget:
     finish: Callable[[], Any]
 
 
+@dataclass(frozen=True, eq=False)
+class BlockArray:
+    """An array that exists only as blocks, such as a parameter that ZeRO has cut into pieces."""
+
+    info: ArrayInfo
+    blocks: list[Block]
+    ranks: tuple[int, ...] = ()  # The ranks that hold parts of it, if this process lacks some.
+
+
 class Adapter(Protocol):
     """The operations that the engine needs on one framework's arrays."""
 
@@ -118,13 +127,19 @@ class Adapter(Protocol):
     def is_split(self, array: Any) -> bool:
         """Whether some of the array is held only by other processes."""
 
+    def first_rank(self, array: Any) -> int:
+        """Return the lowest of the ranks over which the array is split."""
+
+    def place(self, array: Any) -> str:
+        """Describe the device or the sharding, for `new_target`. "" stands for the default."""
+
     def blocks(self, array: Any) -> list[Block]:
         """Return this process's blocks, after any pending computation has written them."""
 
     def target_like(self, array: Any, info: ArrayInfo) -> LoadTarget: ...
 
-    def new_target(self, info: ArrayInfo, beside: Any) -> LoadTarget:
-        """Allocate an array on the host, or laid out like `beside` if that has the same shape."""
+    def new_target(self, info: ArrayInfo, beside: Any, place: str) -> LoadTarget:
+        """Allocate an array, laid out like `beside` if that has the shape, or else at `place`."""
 
 
 # Many arrays have the same dtype and shape, so they share one description.
@@ -178,16 +193,51 @@ class NumpyAdapter:
     def is_split(self, array: NDArray[Any]) -> bool:
         return False
 
+    def first_rank(self, array: NDArray[Any]) -> int:
+        return 0
+
+    def place(self, array: NDArray[Any]) -> str:
+        return ""
+
     def blocks(self, array: NDArray[Any]) -> list[Block]:
         return [HostBlock(boxes.whole(array.shape), None, array)]
 
     def target_like(self, array: NDArray[Any], info: ArrayInfo) -> LoadTarget:
         if not array.flags.writeable:
-            return self.new_target(info, None)
+            return self.new_target(info, None, "")
         return LoadTarget(self.blocks(array), lambda: array)
 
-    def new_target(self, info: ArrayInfo, beside: Any) -> LoadTarget:
+    def new_target(self, info: ArrayInfo, beside: Any, place: str) -> LoadTarget:
         return self.target_like(np.empty(info.shape, numpy_dtype(info.dtype)), info)
+
+
+class _BlockAdapter:
+    def describe(self, array: BlockArray) -> ArrayInfo:
+        return array.info
+
+    def identity(self, array: BlockArray) -> Hashable | None:
+        return id(array)
+
+    def is_split(self, array: BlockArray) -> bool:
+        return bool(array.ranks)
+
+    def first_rank(self, array: BlockArray) -> int:
+        return min(array.ranks)
+
+    def place(self, array: BlockArray) -> str:
+        return ""
+
+    def blocks(self, array: BlockArray) -> list[Block]:
+        return array.blocks
+
+    def target_like(self, array: BlockArray, info: ArrayInfo) -> LoadTarget:
+        return LoadTarget(array.blocks, lambda: array)
+
+    def new_target(self, info: ArrayInfo, beside: Any, place: str) -> LoadTarget:
+        return adapter_for(info.kind).new_target(info, None, place)
+
+
+_BLOCK_ADAPTER = _BlockAdapter()
 
 
 def adapter_of(value: object) -> Adapter | None:
@@ -195,14 +245,9 @@ def adapter_of(value: object) -> Adapter | None:
     if isinstance(value, np.ndarray):
         return adapter_for("numpy")
     for plugin in plugins.imported():
-        if isinstance(value, plugin.array_types):
+        if plugin.is_array(value):
             return adapter_for(plugin.name)
-    return None
-
-
-def identity_of(array: object) -> Hashable | None:
-    adapter = adapter_of(array)
-    return adapter.identity(array) if adapter else None
+    return _BLOCK_ADAPTER if isinstance(value, BlockArray) else None
 
 
 @functools.cache

@@ -10,13 +10,15 @@ import copy
 import dataclasses
 import random
 import types
-from collections.abc import Callable, Mapping, MutableSequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, MutableSequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from elaunch.checkpoint import plugins
+from elaunch.checkpoint import plugins, registry
+from elaunch.checkpoint.arrays import adapter_of
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.plugins import Stateful, has_state_dict
 from elaunch.checkpoint.tree_nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
@@ -33,6 +35,7 @@ _MAPPINGS: dict[KeyedKind, type] = {
     "ordered": collections.OrderedDict,
     "dict": dict,
 }
+_MUTABLE = (list, dict, set, collections.deque, types.SimpleNamespace, argparse.Namespace)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Container:
     children: Mapping[Any, Any]
     rebuild: Callable[[dict[Any, Any]], Any] | None = None  # None: build the stored kind.
     fixed: bool = False  # True if the class decides which children there are.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # See `Stateful`.
 
 
 def take_apart(value: Any) -> Container | None:
@@ -52,13 +56,17 @@ def take_apart(value: Any) -> Container | None:
         return Container(KeyedNode("dict", []), value)
     if kind is list or kind is tuple:
         return Container(ItemsNode("list" if kind is list else "tuple", []), dict(enumerate(value)))
+    if (entry := registry.entry_of(kind)) and (from_state := entry.from_state):
+        node, state = KeyedNode("registered", [], entry.name), entry.get_state(value)
+        return Container(node, {"state": state}, lambda new: from_state(new["state"]), fixed=True)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         node = KeyedNode("namedtuple", [], kind.__name__)
         fields = dict(zip(value._fields, value, strict=True))
-        return Container(node, fields, lambda new: kind(*map(new.get, fields)), fixed=True)
+        settings = _optax_settings(fields) if kind.__module__.startswith("optax.") else {}
+        return Container(node, fields, lambda new: kind(*map(new.get, fields)), True, settings)
     builtin = kind.__module__ in ("builtins", "collections")
-    if not builtin and (pytree := _take_apart_pytree(value)):
-        return pytree
+    if not builtin and (container := _take_apart_by_plugin(value)):
+        return container
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return _record(value, names)
@@ -85,6 +93,11 @@ def take_apart(value: Any) -> Container | None:
 
 def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
     """Build the plain container for a node. A record becomes a dict, as its class is unknown."""
+    if isinstance(node, KeyedNode):
+        if node.kind == "registered":
+            return registry.build(node.name, children.get("state"))
+        if (framework := node.kind.partition(".")[0]) in plugins.FRAMEWORKS:
+            return plugins.get(framework).builders[node.kind](node.name, children)
     try:
         if isinstance(node, ItemsNode):
             if node.kind == "deque":
@@ -95,6 +108,45 @@ def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
         return _MAPPINGS.get(node.kind, dict)(children)
     except (TypeError, ValueError, OverflowError) as error:
         raise DamagedCheckpoint(f"the manifest holds a malformed {node.kind}: {error}") from None
+
+
+def is_mutable(value: Any) -> bool:
+    """Whether `assign` can change this container."""
+    if dataclasses.is_dataclass(value):
+        return not type(value).__dataclass_params__.frozen  # type: ignore[union-attr]
+    return isinstance(value, _MUTABLE)
+
+
+def assign(target: Any, source: Any) -> bool:
+    """Give a container the children of another. Returns False if that is impossible."""
+    if not is_mutable(target):
+        return False
+    if isinstance(target, list | collections.deque) and isinstance(source, type(target) | list):
+        target.clear()
+        target.extend(source)
+    elif not isinstance(source, type(target)):
+        return False
+    elif isinstance(target, dict | set):
+        target.clear()
+        target.update(source)
+    elif dataclasses.is_dataclass(target):
+        for name in (each.name for each in dataclasses.fields(target)):
+            if hasattr(source, name):
+                setattr(target, name, getattr(source, name))
+    else:
+        vars(target).clear()
+        vars(target).update(vars(source))
+    return True
+
+
+def _optax_settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """`inject_hyperparams` keeps its settings in the state. It recomputes the scheduled ones."""
+    scheduled = fields.get("hyperparams_states", {})
+    return {
+        f"hyperparams/{name}": value.item()
+        for name, value in fields.get("hyperparams", {}).items()
+        if name not in scheduled and hasattr(value, "item") and value.shape == ()
+    }
 
 
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
@@ -130,10 +182,11 @@ def _refill(mapping: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
     return rebuilt
 
 
-def _take_apart_pytree(value: Any) -> Container | None:
+def _take_apart_by_plugin(value: Any) -> Container | None:
     for plugin in plugins.imported():
         if parts := plugin.take_apart(value):
-            return Container(KeyedNode("record", [], type(value).__name__), *parts, fixed=True)
+            node = KeyedNode(parts.kind, [], parts.name or type(value).__name__)
+            return Container(node, parts.children, parts.rebuild, fixed=parts.kind == "record")
     return None
 
 
@@ -141,6 +194,10 @@ def stateful(value: Any) -> Stateful | None:
     """Return the way to get and set the value's state, or None if it is not a stateful object."""
     if isinstance(value, type):
         return None
+    if entry := registry.entry_of(type(value)):
+        if not (set_state := entry.set_state):
+            return None
+        return Stateful(partial(entry.get_state, value), partial(set_state, value))
     for plugin in plugins.imported():
         if known := plugin.stateful(value):
             return known
@@ -150,8 +207,52 @@ def stateful(value: Any) -> Stateful | None:
         case random.Random():
             return Stateful(value.getstate, value.setstate)
         case np.random.Generator():
-            source = value.bit_generator
-            return Stateful(lambda: source.state, lambda state: setattr(source, "state", state))
+            return _bit_generator(value.bit_generator)
+        case np.random.BitGenerator():
+            return _bit_generator(value)
+        case np.random.SeedSequence():
+            return Stateful(lambda: value.state, lambda state: type(value).__init__(value, **state))
         case np.random.RandomState():
             return Stateful(lambda: value.get_state(legacy=False), value.set_state)
+    has_accessors = hasattr(type(value), "get_state") and hasattr(type(value), "set_state")
+    # Checkpoints hold a container as its children, whichever methods it has.
+    if has_accessors and take_apart(value) is None:
+        return Stateful(value.get_state, value.set_state)
     return None
+
+
+def _bit_generator(source: Any) -> Stateful:
+    """`spawn` depends on the seed sequence, which the generator's own state leaves out."""
+    seeds = source.seed_seq if isinstance(source.seed_seq, np.random.SeedSequence) else None
+
+    def state() -> dict[str, Any]:
+        return source.state | ({"seed_sequence": seeds.state} if seeds else {})  # type: ignore[no-any-return]
+
+    def load(stored: dict[str, Any]) -> None:
+        source.state = stored
+        if seeds and "seed_sequence" in stored:
+            type(seeds).__init__(seeds, **stored["seed_sequence"])
+
+    return Stateful(state, load)
+
+
+def identity_of(value: Any) -> Hashable | None:
+    """Return a key that is equal for arrays that share memory. See `Adapter.identity`."""
+    if adapter := adapter_of(value):
+        return adapter.identity(value)
+    container = take_apart(value)
+    if container is None or container.node.kind != "torch.subclass":
+        return None
+    return next(filter(None, map(identity_of, container.children.values())), None)
+
+
+def is_registered(value: Any) -> bool:
+    return registry.entry_of(type(value)) is not None
+
+
+def shape_of(parameter: Any) -> tuple[int, ...]:
+    """A lazy layer's parameter has no shape until the layer has run."""
+    try:
+        return tuple(parameter.shape)
+    except RuntimeError:
+        return (0,)

@@ -7,6 +7,8 @@ from typing import TypeAlias
 import msgspec
 import numpy as np
 
+from elaunch.checkpoint.tree_nodes import RUNTIME
+
 
 class NonFiniteValue(enum.IntFlag):
     NAN = 1
@@ -42,6 +44,8 @@ class AllowedNonFinite(msgspec.Struct, frozen=True):
             name: unexpected
             for name, found in non_finite.items()
             if (unexpected := found & ~self.known.get(path_of(name), 0))
+            # A loss scaler expects non-finite gradients, and metrics are reset to infinities.
+            and f"{RUNTIME}/" not in name
             and not any(_within(path_of(name), pattern) for pattern in self.exempt)
         }
 

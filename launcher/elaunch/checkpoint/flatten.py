@@ -1,15 +1,29 @@
 """Flattens a live tree into stored nodes and the arrays that they name, without copying data."""
 
-from collections.abc import Hashable, Iterable
+import enum
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from elaunch.checkpoint import chunk_threads, containers, manifest, tree_nodes, values
-from elaunch.checkpoint.arrays import Adapter, Block, adapter_of, identity_of
+from elaunch.checkpoint import chunk_threads, containers, manifest, optimizers, tree_nodes, values
+from elaunch.checkpoint.arrays import Adapter, Block, adapter_of
+from elaunch.checkpoint.finite import path_of
 from elaunch.checkpoint.manifest import ArrayInfo
-from elaunch.checkpoint.tree_nodes import ModuleBuffer, Node, PerRank
+from elaunch.checkpoint.plugins import Groups, Runtime, Stateful
+from elaunch.checkpoint.tree_nodes import (
+    KeyedNode,
+    LaidOutLike,
+    ModuleBuffer,
+    Node,
+    ObjectNode,
+    PerRank,
+    Selection,
+    join,
+)
 from elaunch.protocol.text import encodable
 
+UNNAMED = "parameter from outside the tree"  # In `FlatTree.instances`.
 _EXTRAS = "__extras__"
 
 
@@ -30,8 +44,15 @@ def needs_all_ranks(tree: Any, depth: int = 0) -> bool:
     if adapter := adapter_of(tree):
         return adapter.is_split(tree)
     inner: Iterable[Any] = ()
-    if handle := containers.stateful(tree):
-        inner = [*handle.parameters, (handle.template or handle.state)()]
+    if isinstance(tree, LaidOutLike | ModuleBuffer):
+        inner = [tree.value]
+    elif isinstance(tree, Selection):
+        inner = tree.items.values()
+    elif handle := containers.stateful(tree):
+        if handle.is_split:
+            return True
+        groups = handle.optimizer.groups if handle.optimizer else ()
+        inner = [*itertools.chain(*groups), (handle.template or handle.state)()]
     elif container := containers.take_apart(tree):
         inner = container.children.values()
     return depth < tree_nodes.MAX_DEPTH and any(
@@ -43,14 +64,27 @@ def any_state(children: Iterable[Any]) -> bool:
     return any(map(holds_state, children))
 
 
+def child_path(path: str, key: Any) -> str:
+    """Return the path of a container's child. Raises TypeError if the key cannot be stored."""
+    return join(path, key if values.is_plain_json(key) else tree_nodes.label(_key(key, path, 0)))
+
+
+class Copies(enum.Enum):
+    """Which ranks' copies of a block are stored."""
+
+    REPLICATED = enum.auto()  # One, after all have been compared.
+    FIRST = enum.auto()  # The lowest rank's, whatever the others hold.
+    OWN = enum.auto()  # Each rank's, under a name of its own.
+
+
 @dataclass(frozen=True, slots=True)
 class Leaf:
     """One array of the tree, with the blocks of it that this rank holds."""
 
     info: ArrayInfo
     blocks: list[Block]
-    owner: int | None  # The only rank whose copy is stored. None: the blocks name their holders.
-    private: bool  # True inside a PerRank, so other ranks do not know the array.
+    copies: Copies
+    private: bool  # True inside a PerRank, so the tree that the ranks share does not name it.
 
 
 @dataclass
@@ -61,45 +95,59 @@ class FlatTree:
     tree: Node = None
     extras: Node = None
     leaves: dict[str, Leaf] = field(default_factory=dict)
-    per_rank: dict[str, Node] = field(
-        default_factory=dict
-    )  # This rank's entries for the per-rank nodes, in tree order.
+    per_rank: dict[str, Node] = field(default_factory=dict)  # This rank's entries.
     is_tied: bool = False  # True if the tree can be restored only at this world size.
+    # The ranks that have each array, which `union` finds. None if all have the same tree.
+    holders: Mapping[str, tuple[int, ...]] | None = None
+    # By path, the class of each value that a load cannot build, so the live tree must have one.
+    instances: dict[str, str] = field(default_factory=dict)
+    opaque: list[str] = field(default_factory=list)  # The paths of objects that check themselves.
+    problems: list[tuple[str, str]] = field(default_factory=list)  # See `Runtime.problems`.
 
     def private_arrays(self) -> dict[str, ArrayInfo]:
         return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
 
 
 @chunk_threads.gc_paused()
-def flatten_tree(tree: Any, rank: int, extras: Any = None) -> FlatTree:
-    """Raises TypeError, with the path, for a leaf that cannot be stored."""
-    walker = _TreeWalker(FlatTree(rank))
+def flatten_tree(tree: Any, rank: int, extras: Any = None, *, to_resume: bool = False) -> FlatTree:
+    """Raises TypeError, with the path, for a leaf that cannot be stored.
+
+    `to_resume` adds what only a running job needs: each object's `Runtime`, and where arrays are.
+    """
+    walker = _TreeWalker(FlatTree(rank), to_resume)
     # A top-level key is its tensor's name, so no nested path may take that name first.
     if isinstance(tree, dict):
         walker.reserved.update(key for key in tree if isinstance(key, str))
-    walker.flat.tree = walker.walk(tree, "", 0, False)
+    walker.flat.tree = walker.walk(tree, "", 0, _Nesting())
+    walker.finish()
     walker.flat.is_tied = walker.needs_same_world_size
-    walker.flat.extras = walker.walk(extras, _EXTRAS, 0, False)
-    walker.name_parameters()
+    walker.flat.extras = walker.walk(extras, _EXTRAS, 0, _Nesting(in_object=True))
     return walker.flat
 
 
+class _Nesting(NamedTuple):
+    private: bool = False  # inside a PerRank
+    in_object: bool = False
+    in_record: bool = False
+
+
 class _TreeWalker:
-    def __init__(self, flat: FlatTree) -> None:
+    def __init__(self, flat: FlatTree, to_resume: bool) -> None:
         self.flat = flat
         self.reserved: set[str] = set()
         self.needs_same_world_size = False
+        self._to_resume = to_resume
         # The arrays are kept alive here, so that a new array cannot reuse a freed one's identity.
         self._seen: dict[Hashable, tuple[str, Any]] = {}
-        self._parameters: list[tuple[tree_nodes.Parameter, Any]] = []
+        self._seen_by_runtimes: set[int] = set()
+        self._last: list[Callable[[], None]] = []
 
-    def name_parameters(self) -> None:
-        """Name each optimizer's parameters. This runs last, as a model may follow its optimizer."""
-        for parameter, tensor in self._parameters:
-            shared = self._seen.get((identity_of(tensor), None, False))
-            parameter.array = shared[0] if shared else None
+    def finish(self) -> None:
+        """Walk the optimizers' state. It needs the names of parameters, which may come later."""
+        while self._last:
+            self._last.pop(0)()
 
-    def walk(self, value: Any, path: str, depth: int, private: bool) -> Node:
+    def walk(self, value: Any, path: str, depth: int, scope: _Nesting) -> Node:
         if depth > tree_nodes.MAX_DEPTH:
             raise _cannot_store(
                 path[:200], f"nested over {tree_nodes.MAX_DEPTH} deep, or contains itself"
@@ -109,84 +157,164 @@ class _TreeWalker:
             plain: Node = value
             return plain
         if type(value) in (dict, list, tuple) and (container := containers.take_apart(value)):
-            return self._container(container, path, depth + 1, private)
+            return self._container(container, path, depth + 1, scope)
         if adapter := adapter_of(value):
-            owner = self.flat.rank if private else None
-            return self._array(adapter, value, path, depth, owner, private)
+            return self._array(adapter, value, path, depth, Copies.REPLICATED, scope.private)
+        if isinstance(value, PerRank):
+            self.needs_same_world_size |= not (value.reset or scope.private)
+            return self._per_rank(value.value, path, depth, scope, buffer=False)
+        if isinstance(value, ModuleBuffer):
+            return self._buffer(value, path, depth, scope)
         try:
-            return values.encode(value)
+            if not containers.is_registered(value):
+                return values.encode(value)
         except values.NotAValue:
             pass
         except TypeError as error:
             raise _cannot_store(path, str(error)) from None
-        if isinstance(value, PerRank):
-            self.needs_same_world_size |= not (value.reset or private)
-            return self._per_rank(value.value, path, depth, private, buffer=False)
-        if isinstance(value, ModuleBuffer):
-            return self._buffer(value, path, depth, private)
         if handle := containers.stateful(value):
-            parameters = tuple(
-                tree_nodes.Parameter(tuple(each.shape)) for each in handle.parameters
-            )
-            self._parameters += zip(parameters, handle.parameters, strict=True)
-            state = self.walk(handle.state(), path, depth + 1, private)
-            return tree_nodes.ObjectNode(state, handle.optimizer, parameters)
+            self._note_instance(value, path, scope)
+            return self._object(handle, path, depth + 1, scope)
         if container := containers.take_apart(value):
-            return self._container(container, path, depth + 1, private)
+            if container.node.kind == "record":
+                self._note_instance(value, path, scope)
+                scope = scope._replace(in_record=True)
+            return self._container(container, path, depth + 1, scope)
+        if scope.in_record and callable(value):  # such as an Equinox module's activation
+            return values.function_node(value)
         raise _cannot_store(
             path,
             f"a {type(value).__qualname__}, and nothing is pickled. Use arrays, plain values "
-            "and containers, or give it state_dict() and load_state_dict()",
+            "and containers, give it state_dict() and load_state_dict(), or pass its class to "
+            "elaunch.register_type",
         )
 
-    def _container(self, of: containers.Container, path: str, depth: int, private: bool) -> Node:
+    def _note_instance(self, value: Any, path: str, scope: _Nesting) -> None:
+        if not scope.in_object:
+            self.flat.instances[path] = type(value).__qualname__
+
+    def _container(self, of: containers.Container, path: str, depth: int, scope: _Nesting) -> Node:
         for key, child in of.children.items():
             if isinstance(of.node, tree_nodes.ItemsNode):
-                of.node.items.append(self.walk(child, tree_nodes.join(path, key), depth, private))
+                of.node.items.append(self.walk(child, join(path, key), depth, scope))
             elif values.is_plain_json(key):
-                inner = tree_nodes.join(path, key)
-                of.node.items.append((key, self.walk(child, inner, depth, private)))
+                of.node.items.append((key, self.walk(child, join(path, key), depth, scope)))
             else:
                 stored = _key(key, path, depth)
-                inner = tree_nodes.join(path, tree_nodes.label(stored))
-                of.node.items.append((stored, self.walk(child, inner, depth, private)))
+                inner = join(path, tree_nodes.label(stored))
+                of.node.items.append((stored, self.walk(child, inner, depth, scope)))
         return of.node
 
-    def _buffer(self, buffer: ModuleBuffer, path: str, depth: int, private: bool) -> Node:
-        adapter = adapter_of(buffer.value)
-        if private or adapter is None or adapter.is_split(buffer.value):
-            return self.walk(buffer.value, path, depth, private)
-        if buffer.by_rank:
-            return self._per_rank(buffer.value, path, depth, private, buffer=True)
-        return self._array(adapter, buffer.value, path, depth, 0, private)
+    def _fill(self, node: KeyedNode, items: Any, path: str, depth: int, scope: _Nesting) -> None:
+        self._container(containers.Container(node, items), path, depth + 1, scope)
 
-    def _per_rank(self, value: Any, path: str, depth: int, private: bool, buffer: bool) -> Node:
-        if private:
-            return self.walk(value, path, depth, private)
-        name = _unused_name(path, self.flat.per_rank, set())
-        self.flat.per_rank[name] = self.walk(value, path, depth + 1, True)
-        return tree_nodes.PerRankNode([], buffer)
+    def _object(self, handle: Stateful, path: str, depth: int, outer: _Nesting) -> Node:
+        scope = _Nesting(outer.private, in_object=True)
+        optimizer, runtime = handle.optimizer, handle.runtime if self._to_resume else None
+        extra = KeyedNode("dict", []) if runtime else None
+        state = handle.state()
+        if optimizer and optimizers.has_standard_form(state, optimizer.groups):
+            node = ObjectNode(KeyedNode("dict", []), optimizer.name, runtime=extra)
+            self._last.append(
+                lambda: self._optimizer(node, state, optimizer.groups, path, depth, scope)
+            )
+        else:
+            name = optimizer.name if optimizer else ""
+            node = ObjectNode(self.walk(state, path, depth, scope), name, runtime=extra)
+            if not (handle.strict or optimizer):
+                self.flat.opaque.append(path)
+        if runtime and extra:
+            if optimizer:  # It covers only the parameters that no module of the tree has.
+                self._last.append(lambda: self._runtime(extra, runtime, path, depth, scope))
+            else:
+                self._runtime(extra, runtime, path, depth, scope)
+        return node
+
+    def _runtime(
+        self, node: KeyedNode, runtime: Runtime, path: str, depth: int, scope: _Nesting
+    ) -> None:
+        self.flat.problems += [(path, problem) for problem in runtime.problems()]
+        state = runtime.state(self._seen_by_runtimes)
+        self._fill(node, state, join(path, tree_nodes.RUNTIME), depth, scope)
+
+    def _optimizer(
+        self, node: ObjectNode, state: Any, groups: Groups, path: str, depth: int, scope: _Nesting
+    ) -> None:
+        keys: dict[str | int, None] = {}
+        for number, (tensors, group) in enumerate(zip(groups, state["param_groups"], strict=True)):
+            labels = group.get("param_names") or [None] * len(tensors)
+            for tensor, label in zip(tensors, labels, strict=True):
+                array = self._name_of(tensor)
+                key = path_of(array) if array and path_of(array) not in keys else len(keys)
+                keys[key] = None
+                if array is None:
+                    self.flat.instances[join(path, f"state/{key}")] = UNNAMED
+                shape = containers.shape_of(tensor)
+                node.parameters.append(tree_nodes.Parameter(shape, array, key, number, label))
+        stored = {
+            **state,
+            "state": {key: state["state"][n] for n, key in enumerate(keys) if n in state["state"]},
+            "param_groups": [
+                {name: value for name, value in group.items() if name not in optimizers.MEMBER_KEYS}
+                for group in state["param_groups"]
+            ],
+        }
+        assert isinstance(node.state, KeyedNode)
+        self._fill(node.state, stored, path, depth, scope)
+
+    def _name_of(self, tensor: Any) -> str | None:
+        identity = containers.identity_of(tensor)
+        for copies, private in (
+            (Copies.REPLICATED, False),
+            (Copies.OWN, True),
+            (Copies.REPLICATED, True),
+        ):
+            if seen := self._seen.get((identity, copies, private)):
+                return path_of(seen[0]) if private else seen[0]
+        return None
+
+    def _buffer(self, buffer: ModuleBuffer, path: str, depth: int, scope: _Nesting) -> Node:
+        adapter = adapter_of(buffer.value)
+        if scope.private or (adapter and adapter.is_split(buffer.value)):
+            return self.walk(buffer.value, path, depth, scope)
+        if buffer.by_rank:
+            return self._per_rank(buffer.value, path, depth, scope, buffer=True)
+        if adapter is None:
+            return self.walk(buffer.value, path, depth, scope)
+        return self._array(adapter, buffer.value, path, depth, Copies.FIRST, False)
+
+    def _per_rank(self, value: Any, path: str, depth: int, scope: _Nesting, buffer: bool) -> Node:
+        if scope.private:
+            return self.walk(value, path, depth, scope)
+        name = _unused_name(encodable(path), self.flat.per_rank, set())
+        self.flat.per_rank[name] = self.walk(value, path, depth + 1, scope._replace(private=True))
+        return tree_nodes.PerRankNode([name], buffer)
 
     def _array(
-        self, adapter: Adapter, array: Any, path: str, depth: int, owner: int | None, private: bool
+        self, adapter: Adapter, array: Any, path: str, depth: int, copies: Copies, private: bool
     ) -> Node:
         try:
             info = adapter.describe(array)
             if len(info.shape) > manifest.MAX_AXES:
                 raise TypeError(f"an array with over {manifest.MAX_AXES} axes")
-            identity = adapter.identity(array)
-            if identity is not None and (identity, owner, private) in self._seen:
-                return tree_nodes.ArrayNode(self._seen[identity, owner, private][0])
+            place = adapter.place(array) if self._to_resume else ""
+            suffix = ""
             if private and adapter.is_split(array):
-                raise TypeError("sharded over the ranks already; take it out of PerRank")
-            leaf = Leaf(info, adapter.blocks(array), owner, private)
+                suffix = f"@rank{adapter.first_rank(array)}"  # The ranks of its mesh share it.
+            elif private:
+                suffix, copies = f"@rank{self.flat.rank}", Copies.OWN
+            identity = adapter.identity(array)
+            if identity is not None and (seen := self._seen.get((identity, copies, private))):
+                return tree_nodes.ArrayNode(seen[0], place)
+            leaf = Leaf(info, adapter.blocks(array), copies, private)
         except TypeError as error:
             raise _cannot_store(path, str(error)) from None
-        wanted = encodable(path or "value") + (f"@rank{self.flat.rank}" if private else "")
+        wanted = encodable(path or "value") + suffix
         name = _unused_name(wanted, self.flat.leaves, self.reserved if depth > 1 else set())
         self.flat.leaves[name] = leaf
-        self._seen[identity, owner, private] = name, array
-        return tree_nodes.ArrayNode(name)
+        if identity is not None:
+            self._seen[identity, copies, private] = name, array
+        return tree_nodes.ArrayNode(name, place)
 
 
 def _key(key: Any, path: str, depth: int) -> Node:

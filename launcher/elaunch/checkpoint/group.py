@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from elaunch.checkpoint import errors, plugins
+from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.plugins import KVStore
 
 T = TypeVar("T")
@@ -94,6 +95,30 @@ class Group:
         results: list[T] = []
         self.collect(lambda: results.append(work()), None, lambda _: None, None)
         return results[0]
+
+    def compare(
+        self, value: bytes, conclude: Callable[[list[tuple[list[int], bytes]]], R], result: Any
+    ) -> R:
+        """Give the leader each distinct value with its ranks, and return what it concludes.
+
+        Each distinct value is sent once, so a large value that all ranks share is never sent.
+        """
+        if self.kv_store is None or self.size == 1:
+            return conclude([([self.rank], value)])
+        alike: dict[str, list[int]] = {}  # Only the leader fills this.
+
+        def choose_senders(digests: list[str]) -> list[int]:
+            for rank, digest in enumerate(digests):
+                alike.setdefault(digest, []).append(rank)
+            return [ranks[0] for ranks in alike.values()][1:]
+
+        senders = self.collect(lambda: checksum(value), str, choose_senders, list[int])
+        return self.collect(
+            lambda: value if self.rank in senders else b"",
+            bytes,
+            lambda sent: conclude([(ranks, sent[ranks[0]] or value) for ranks in alike.values()]),
+            result,
+        )
 
     def _fetch(self, kv_store: KVStore, key: str) -> _ResultOrError:
         pages = int(kv_store.wait(f"{key}/pages", self.timeout))

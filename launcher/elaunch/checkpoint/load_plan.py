@@ -6,59 +6,62 @@ arrays are read after that, and the tree is built last.
 
 import contextlib
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from elaunch.checkpoint import containers, tree_nodes, values
-from elaunch.checkpoint.arrays import Adapter, LoadTarget, adapter_for, adapter_of, identity_of
-from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
-from elaunch.checkpoint.flatten import any_state, holds_state
+from elaunch.checkpoint import containers, optimizers, tree_nodes, values
+from elaunch.checkpoint.arrays import Adapter, LoadTarget, adapter_for, adapter_of
+from elaunch.checkpoint.containers import Container, identity_of
+from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.finite import path_of
+from elaunch.checkpoint.flatten import any_state, child_path, holds_state
 from elaunch.checkpoint.manifest import ArrayInfo
-from elaunch.checkpoint.plugins import Stateful
-from elaunch.checkpoint.tree_nodes import LaidOutLike, Node, PerRank
+from elaunch.checkpoint.mismatches import Mismatches
+from elaunch.checkpoint.plugins import Deferred, Optimizer, Runtime, Stateful
+from elaunch.checkpoint.tree_nodes import (
+    ArrayNode,
+    ItemsNode,
+    KeyedNode,
+    LaidOutLike,
+    ModuleBuffer,
+    Node,
+    ObjectNode,
+    PerRank,
+    PerRankNode,
+    Selection,
+    join,
+)
 from elaunch.protocol.text import count
 
 Builder = Callable[[], Any]
-_MAX_LISTED = 20
 
 
-@dataclass
-class Mismatches:
-    """The paths at which the stored tree does not match the live one."""
+@dataclass(frozen=True)
+class Resume:
+    """How a job's restore differs from a plain load. The sets and mappings hold paths."""
 
-    missing: list[str] = field(default_factory=list)
-    extra: list[str] = field(default_factory=list)
-    wrong_shape: list[str] = field(default_factory=list)  # Each path is followed by its problem.
-
-    def require_none(self) -> None:
-        lines = [
-            *_section("missing from the checkpoint", self.missing),
-            *_section("extra in the checkpoint", self.extra),
-            *_section("misshapen", self.wrong_shape),
-        ]
-        if lines:
-            title = "the stored state does not fit; nothing was changed"
-            raise StateMismatch("\n".join([title, *lines]))
-
-
-def _section(title: str, paths: list[str]) -> list[str]:
-    if not paths:
-        return []
-    lines = [f"  {title}:", *(f"    {path}" for path in paths[:_MAX_LISTED])]
-    if len(paths) > _MAX_LISTED:
-        lines.append(f"    and {len(paths) - _MAX_LISTED} more")
-    return lines
+    # The job that stored the state began with the same tree, so any difference arose in training.
+    same_script: bool = False
+    same_split: bool = False  # Also, each rank began with the same part of that tree.
+    # Containers are filled in place from the root down. That switches off, or on, at each of these.
+    switches: frozenset[str] = frozenset({""})
+    protected: frozenset[str] = frozenset()  # Arrays and containers that must keep their values.
+    overrides: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    # What an earlier load of the same state built: arrays by name, and containers by id.
+    built: Mapping[str | int, Any] = field(default_factory=dict)
 
 
 class PlannedRead:
     """One stored array, and the memory that will receive it."""
 
-    __slots__ = ("_allocate", "_array", "_target", "name")
+    __slots__ = ("_allocate", "_array", "_built", "_target", "name")
 
-    def __init__(self, name: str, allocate: Callable[[], LoadTarget]) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, allocate: Callable[[], LoadTarget], built: dict[Any, Any]
+    ) -> None:
+        self.name, self._built = name, built
         self._allocate = allocate
         self._target: LoadTarget | None = None
         self._array: Any = None
@@ -69,84 +72,137 @@ class PlannedRead:
 
     def build(self) -> Any:
         if self._array is None:
-            self._array = self.target().finish()
+            self._array = self._built[self.name] = self.target().finish()
             self._target = None
         return self._array
 
 
 @dataclass(frozen=True)
 class _Scope:
+    resume: Resume | None = None
     strict: bool = True  # False inside the state of an object that checks that state itself.
     private: bool = False  # True inside a PerRank.
-    in_place: bool = True
+    in_place: bool = True  # for arrays
+    assigns: bool = False  # True if containers are filled in place too.
+    in_object: bool = False
+    shared: bool = True  # False where a path does not mean the same on every rank.
     beside: Any = None
+
+    @property
+    def same_script(self) -> bool:
+        return bool(self.resume and self.resume.same_script)
+
+    @property
+    def same_split(self) -> bool:
+        return bool(self.resume and self.resume.same_split)
+
+    def protects(self, path: str) -> bool:
+        return bool(self.resume and path in self.resume.protected)
 
 
 class LoadPlanner:
-    """Matches stored nodes with a live tree, and lists the arrays to read in `reads`."""
+    """Matches stored nodes with a live tree, and lists the arrays to read in `reads`.
 
-    def __init__(self, arrays: dict[str, ArrayInfo], rank: int, world_size: int) -> None:
+    A stored path that this rank's tree lacks is listed in `absent`. It is not an error if it is in
+    `elsewhere`, the paths that other ranks' trees have.
+    """
+
+    def __init__(
+        self,
+        arrays: dict[str, ArrayInfo],
+        rank: int,
+        world_size: int,
+        elsewhere: frozenset[str] = frozenset(),
+    ) -> None:
         self.reads: list[PlannedRead] = []
-        self._arrays = arrays
+        self.absent: set[str] = set()
+        self.mismatches = Mismatches()
+        self.deferred: list[Deferred] = []  # It is filled as the tree is built.
+        self.built: dict[str | int, Any] = {}  # So is this. See `Resume.built`.
+        self._arrays, self._elsewhere = arrays, elsewhere
         self._rank, self._world_size = rank, world_size
-        self._mismatches = Mismatches()
         self._reads_by_identity: dict[Hashable, PlannedRead] = {}
-        self._parameters: list[tuple[str, tree_nodes.Parameter, Any]] = []
+        self._names: dict[Hashable, str] = {}  # Of the stored arrays, by the live ones' identities.
+        self._live: dict[str, Any] = {}  # The other way round.
+        self._last: list[Callable[[], None]] = []
 
-    def plan(self, node: Node, like: Any, path: str = "") -> Builder:
+    def plan(self, node: Node, like: Any, path: str = "", resume: Resume | None = None) -> Builder:
         """Return a function that builds the tree once all `reads` are done.
 
-        With `like=None`, the tree is built as it was stored. Raises StateMismatch.
+        With `like=None`, the tree is built as it was stored.
         """
-        build = self._plan(node, like, path, _Scope())
-        self._check_parameters()
-        self._mismatches.require_none()
+        assigns = resume is not None and path not in resume.switches
+        build = self._plan(node, like, path, _Scope(resume, assigns=assigns))
+        while self._last:
+            self._last.pop(0)()
         return build
 
     def _plan(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
         if isinstance(like, LaidOutLike):
+            if isinstance(node, ArrayNode):
+                self._note_live(node.name, like.array)
             return self._plan(node, like.value, path, replace(scope, beside=like.array))
-        if isinstance(node, tree_nodes.PerRankNode) or isinstance(like, PerRank):
+        if isinstance(like, ModuleBuffer):
+            like = like.value
+        if isinstance(node, PerRankNode) or isinstance(like, PerRank):
             return self._per_rank(node, like, path, scope)
+        if isinstance(like, Selection):
+            return self._selection(node, like, path, scope)
         adapter = adapter_of(like)
-        if isinstance(node, tree_nodes.ArrayNode) and adapter:
-            return self._array(node.name, adapter, like, path, scope)
+        if isinstance(node, ArrayNode) and adapter:
+            return self._array(node, adapter, like, path, scope)
         if like is not None and not adapter and (handle := containers.stateful(like)):
             return self._object(node, handle, like, path, scope)
-        if isinstance(node, tree_nodes.ObjectNode):
-            return self._plan(node.state, like, path, scope)
+        if isinstance(node, ObjectNode):
+            return self._plan(optimizers.in_torch_form(node), like, path, scope)
         container = None if like is None or adapter else containers.take_apart(like)
-        if isinstance(node, tree_nodes.ItemsNode | tree_nodes.KeyedNode) and container:
-            return self._container(node, container, path, scope)
+        if isinstance(node, ItemsNode | KeyedNode) and container:
+            return self._container(node, like, container, path, scope)
         # A counter that starts as a Python number becomes an array when it passes through jit.
         is_count = isinstance(node, int | float) and adapter and identity_of(like) is None
-        if scope.strict and holds_state(like) and not (is_count and like.shape == ()):
-            return self._wrong_shape(
-                path, f"stored {self._describe(node)}, wanted {_describe_live(like)}"
-            )
+        must_match = scope.strict and not scope.same_script
+        if must_match and holds_state(like) and not (is_count and like.shape == ()):
+            return self._unlike(node, like, path)
         match node:
-            case tree_nodes.ItemsNode() | tree_nodes.KeyedNode():
-                return self._container(node, None, path, scope)
-            case tree_nodes.ArrayNode():
-                return self._new_array(node.name, scope)
+            case ItemsNode() | KeyedNode():
+                return self._container(node, None, None, path, scope)
+            case ArrayNode():
+                return self._new_array(node, scope)
+            case tree_nodes.ValueNode(kind=values.FUNCTION) if like is not None:
+                return self._function(node, like, path)
         value = values.decode(node) if isinstance(node, tree_nodes.ValueNode) else node
         if isinstance(like, enum.Enum):
             with contextlib.suppress(ValueError):
                 value = type(like)(value)
         return lambda: value
 
-    def _array(self, name: str, adapter: Adapter, like: Any, path: str, scope: _Scope) -> Builder:
-        stored = self._arrays[name]
+    def _function(self, node: tree_nodes.ValueNode, like: Any, path: str) -> Builder:
+        if (wanted := values.function_node(like)) != node:
+            return self._misfit(path, f"stored the function {node.text}, wanted {wanted.text}")
+        return lambda: like
+
+    def _array(
+        self, node: ArrayNode, adapter: Adapter, like: Any, path: str, scope: _Scope
+    ) -> Builder:
+        name, stored = node.name, self._arrays[node.name]
         try:
             wanted = adapter.describe(like)
         except TypeError as error:
-            return self._wrong_shape(path, f"cannot fill {error}")
+            return self._misfit(path, f"cannot fill {error}")
         identity = adapter.identity(like)
+        is_ours = scope.resume is not None and scope.resume.built.get(name) is like
+        if is_ours and identity is None:  # It cannot have changed.
+            return lambda: like
+        if identity is not None:
+            self._names.setdefault(identity, path_of(name))
+            self._live.setdefault(path_of(name), like)
         earlier = self._reads_by_identity.get(identity)
         if stored != wanted and str(stored) != str(wanted):  # The frameworks may differ.
             problem = f"stored {stored}, wanted {wanted}"
-        elif not scope.in_place and identity is not None:
-            return self._new_array(name, replace(scope, beside=like))
+        elif identity is not None and (
+            not scope.in_place or (scope.protects(path) and not is_ours)
+        ):
+            return self._new_array(node, replace(scope, beside=like))
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
@@ -154,20 +210,26 @@ class LoadPlanner:
                 identity, name, partial(adapter.target_like, like, stored)
             )
             return read.build
-        return self._wrong_shape(path, problem) if scope.strict else self._new_array(name, scope)
+        if scope.same_script:
+            return self._new_array(node, replace(scope, beside=like))
+        return self._misfit(path, problem) if scope.strict else self._new_array(node, scope)
 
-    def _new_array(self, name: str, scope: _Scope) -> Builder:
-        info = self._arrays[name]
-        adapter = adapter_for(info.kind)
-        key = ("new", name)
-        allocate = partial(adapter.new_target, info, scope.beside)
-        read = self._reads_by_identity.get(key) or self._add_read(key, name, allocate)
+    def _note_live(self, name: str, array: Any) -> None:
+        if (identity := identity_of(array)) is not None and identity not in self._names:
+            self._names[identity] = path_of(name)
+            self._live.setdefault(path_of(name), array)
+
+    def _new_array(self, node: ArrayNode, scope: _Scope) -> Builder:
+        info, key = self._arrays[node.name], ("new", node.name)
+        place = node.place if scope.resume else ""
+        allocate = partial(adapter_for(info.kind).new_target, info, scope.beside, place)
+        read = self._reads_by_identity.get(key) or self._add_read(key, node.name, allocate)
         return read.build
 
     def _add_read(
         self, key: Hashable | None, name: str, allocate: Callable[[], LoadTarget]
     ) -> PlannedRead:
-        read = PlannedRead(name, allocate)
+        read = PlannedRead(name, allocate, self.built)
         self.reads.append(read)
         if key is not None:
             self._reads_by_identity[key] = read
@@ -175,93 +237,228 @@ class LoadPlanner:
 
     def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Builder:
         # A stored state dict can be loaded into the object that it came from.
-        if not isinstance(node, tree_nodes.ObjectNode | tree_nodes.KeyedNode):
-            return self._wrong_shape(
-                path, f"stored {self._describe(node)}, wanted {_describe_live(like)}"
-            )
-        stored = node.state if isinstance(node, tree_nodes.ObjectNode) else node
-        if problem := handle.find_mismatch(stored):
-            return self._wrong_shape(path, problem)
-        if isinstance(node, tree_nodes.ObjectNode) and node.optimizer and handle.optimizer:
-            if node.optimizer != handle.optimizer:
-                return self._wrong_shape(
-                    path, f"stored {node.optimizer}, wanted {handle.optimizer}"
-                )
-            for number, pair in enumerate(zip(node.parameters, handle.parameters, strict=False)):
-                self._parameters.append((tree_nodes.join(path, f"state/{number}"), *pair))
-        inside = replace(scope, strict=handle.strict, in_place=handle.template is not None)
-        state = self._plan(stored, (handle.template or handle.state)(), path, inside)
+        if not isinstance(node, ObjectNode | KeyedNode):
+            return self._unlike(node, like, path)
+        in_place = handle.template is not None
+        inside = replace(
+            scope, strict=handle.strict, in_place=in_place, assigns=False, in_object=True
+        )
+        loads: list[Builder] = []
+
+        def plan_state() -> None:
+            loads.append(self._state(node, handle, path, inside))
+            if scope.resume and handle.runtime and isinstance(node, ObjectNode) and node.runtime:
+                loads.append(self._runtime(node.runtime, handle.runtime, path, inside))
+
+        if handle.optimizer:  # It needs the names of its parameters, which may come later.
+            self._last.append(plan_state)
+        else:
+            plan_state()
 
         def build() -> Any:
-            handle.load(state())
+            for load in loads:
+                if deferred := load():
+                    self.deferred.append(deferred)
+            if scope.resume and not in_place and hasattr(like, "__iter__"):
+                self.deferred.append(partial(_start_iterator, handle))
             return like
 
         return build
 
-    def _check_parameters(self) -> None:
-        """Check each optimizer's parameters.
+    def _state(self, node: Node, handle: Stateful, path: str, scope: _Scope) -> Builder:
+        if isinstance(node, ObjectNode):
+            if (optimizer := handle.optimizer) and node.optimizer not in ("", optimizer.name):
+                return self._misfit(path, f"stored {node.optimizer}, wanted {optimizer.name}")
+            if optimizer and optimizers.stored_parameters(node):
+                return self._optimizer(node, optimizer, path, scope)
+            node = optimizers.in_torch_form(node)
+        if problem := handle.find_mismatch(node, scope.same_script):
+            return self._misfit(path, problem)
+        state = self._plan(node, (handle.template or handle.state)(), path, scope)
 
-        This runs last, as a model may follow its optimizer.
-        """
-        for path, stored, tensor in self._parameters:
-            read = self._reads_by_identity.get(identity_of(tensor))
-            if stored.shape != tuple(tensor.shape):
-                theirs, ours = f"shape {list(stored.shape)}", f"shape {list(tensor.shape)}"
-            elif read and stored.array and read.name != stored.array and "@rank" not in read.name:
-                theirs, ours = stored.array, read.name
-            else:
-                continue
-            self._wrong_shape(path, f"stored for the parameter of {theirs}, wanted for {ours}")
+        def load() -> None:
+            handle.load(state())
+
+        return load
+
+    def _optimizer(self, node: ObjectNode, live: Optimizer, path: str, scope: _Scope) -> Builder:
+        others = self._held_elsewhere(node, scope)
+        stored = [it for n, it in enumerate(optimizers.stored_parameters(node)) if n not in others]
+        names = [[self._names.get(identity_of(each)) for each in group] for group in live.groups]
+        matches = optimizers.match(stored, names)
+        matched = {each.key for group in matches for each in group if each}
+        unmatched = {join(path, f"state/{it.key}"): it for it in stored if it.key not in matched}
+        self._note_absent(unmatched, scope)
+        spare = [each for its_path, each in unmatched.items() if its_path not in self._elsewhere]
+        try:
+            groups, tensors = optimizers.arrange(
+                node, live.groups, matches, spare, self._live if scope.same_script else None
+            )
+        except optimizers.OtherParameters as problem:
+            return self._misfit(path, str(problem))
+        positional = optimizers.in_torch_form(node, groups)
+        state = self._plan(positional, live.template(tensors), path, replace(scope, shared=False))
+        return lambda: live.load(state(), tensors)
+
+    def _runtime(self, node: Node, runtime: Runtime, path: str, scope: _Scope) -> Builder:
+        inside = replace(scope, strict=False, in_place=False, shared=False, beside=None)
+        template = runtime.template()
+        if not scope.same_split:
+            # What differs by rank has no meaning for other ranks. `Runtime.load` is told so.
+            dropped = {
+                key: any(map(_has_children, child.ranks))
+                for key, child in tree_nodes.children(node)
+                if isinstance(child, PerRankNode) and not child.buffer
+            }
+            for key in filter(dropped.get, dropped):
+                text = f"{path or 'the tree'}: {key} differed by rank, so other ranks start afresh"
+                self.deferred.append(partial(str, text))
+            template = {key: like for key, like in template.items() if key not in dropped}
+        state = self._plan(node, Selection(template), join(path, tree_nodes.RUNTIME), inside)
+        return lambda: runtime.load(state())
+
+    def _selection(self, node: Node, like: Selection, path: str, scope: _Scope) -> Builder:
+        stored = self._own_children(node, {}, scope) if isinstance(node, KeyedNode) else {}
+        builds = {
+            key: self._plan(child, like.items[key], join(path, key), scope)
+            for key, child in stored.items()
+            if key in like.items
+        }
+        return lambda: {key: build() for key, build in builds.items()}
 
     def _container(
         self,
-        node: tree_nodes.ItemsNode | tree_nodes.KeyedNode,
-        like: containers.Container | None,
+        node: ItemsNode | KeyedNode,
+        value: Any,
+        like: Container | None,
         path: str,
         scope: _Scope,
     ) -> Builder:
-        stored = _stored_children(node)
         wanted = like.children if like else {}
-        # An enum is stored as its value.
-        if members := {key.value: key for key in wanted if isinstance(key, enum.Enum)}:
-            stored = {members.get(key, key): child for key, child in stored.items()}
-        if like and stored.keys() != wanted.keys() and _needs_its_keys(like, scope):
-            self._mismatches.missing += [
-                tree_nodes.join(path, k) for k in wanted if k not in stored
-            ]
-            self._mismatches.extra += [tree_nodes.join(path, k) for k in stored if k not in wanted]
-            stored = {key: child for key, child in stored.items() if key in wanted}
-        builds = {
-            key: self._plan(child, wanted.get(key), tree_nodes.join(path, key), scope)
-            for key, child in stored.items()
-        }
+        stored = self._own_children(node, wanted, scope)
+        if node.kind == "torch.sparse":  # The number of its elements is not part of its shape.
+            scope = replace(scope, strict=False, in_place=False, beside=None)
+        if like:
+            stored = self._without_other_ranks(stored, node, wanted, path, scope)
+        builds = self._match_keys(stored, like, path, scope) if like else {}
+        for key, child in stored.items():
+            builds[key] = self._child(child, wanted.get(key), child_path(path, key), scope)
+        if node.kind == "torch.subclass" and (name := self._names.get(identity_of(value))):
+            self._live[name] = value
 
         def build() -> Any:
             children = {key: child() for key, child in builds.items()}
             if like and like.rebuild and (like.fixed or type(node) is type(like.node)):
-                return like.rebuild(children)
-            return containers.put_together(node, children)
+                built = like.rebuild(children)
+            else:
+                built = containers.put_together(node, children)
+            if scope.resume is None or scope.in_object:
+                return built
+            assigns = scope.assigns and not (scope.protects(path) and built != value)
+            is_ours = id(value) in scope.resume.built
+            if (assigns or is_ours) and containers.assign(value, built):
+                return value
+            self.built[id(built)] = built
+            return built
 
         return build
 
+    def _child(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
+        if scope.resume is None:
+            return self._plan(node, like, path, scope)
+        override = scope.resume.overrides.get(path)
+        if path in scope.resume.switches and not scope.in_object:
+            scope = replace(scope, assigns=not scope.assigns)
+        build = self._plan(node, like, path, scope)
+        return (lambda: override(build())) if override else build
+
+    def _own_children(
+        self, node: ItemsNode | KeyedNode, wanted: Mapping[Any, Any], scope: _Scope
+    ) -> dict[Any, Node]:
+        """Return the stored children by key, without those that only other ranks held."""
+        stored: dict[Any, Node]
+        if isinstance(node, ItemsNode):
+            stored = dict(enumerate(node.items))
+        else:
+            stored = {_key(key): child for key, child in node.items}
+            # An enum is stored as its value.
+            if members := {key.value: key for key in wanted if isinstance(key, enum.Enum)}:
+                stored = {members.get(key, key): child for key, child in stored.items()}
+        others = self._held_elsewhere(node, scope)
+        # The split inside an object that checks its own state may have changed unseen.
+        theirs = [k for n, k in enumerate(stored) if n in others and wanted.get(k) is None]
+        return _without(stored, theirs, node, wanted)
+
+    def _held_elsewhere(self, node: ItemsNode | KeyedNode | ObjectNode, scope: _Scope) -> set[int]:
+        return tree_nodes.held_elsewhere(node.partial, self._rank) if scope.same_split else set()
+
+    def _without_other_ranks(
+        self,
+        stored: dict[Any, Node],
+        node: ItemsNode | KeyedNode,
+        wanted: Mapping[Any, Any],
+        path: str,
+        scope: _Scope,
+    ) -> dict[Any, Node]:
+        absent = {child_path(path, key): key for key in stored if wanted.get(key) is None}
+        self._note_absent(absent, scope)
+        theirs = [key for its_path, key in absent.items() if its_path in self._elsewhere]
+        return _without(stored, theirs, node, wanted)
+
+    def _note_absent(self, paths: Iterable[str], scope: _Scope) -> None:
+        if scope.shared and not scope.same_split:
+            self.absent.update(paths)
+
+    def _match_keys(
+        self, stored: dict[Any, Node], like: Container, path: str, scope: _Scope
+    ) -> dict[Any, Builder]:
+        """Report keys that must match and do not, and drop them. Returns builders of tied keys."""
+        wanted = like.children
+        # Plain data may be loaded with different keys.
+        if stored.keys() == wanted.keys() or not (
+            like.fixed or (scope.strict and any_state(wanted.values()))
+        ):
+            return {}
+        missing = [key for key in wanted if key not in stored]
+        extra = [key for key in stored if key not in wanted]
+        if scope.same_script and not like.fixed:  # Only objects can neither come nor go.
+            missing = [key for key in missing if _has_object(wanted[key])]
+            extra = [key for key in extra if _stores_object(stored[key])]
+        self.mismatches.extra += [child_path(path, key) for key in extra]
+        for key in extra:
+            del stored[key]
+
+        def require_tied() -> None:
+            """Files from elsewhere often hold only one of two tied tensors."""
+            for key in missing:
+                if identity_of(wanted[key]) not in self._reads_by_identity:
+                    self.mismatches.missing.append(child_path(path, key))
+
+        self._last.append(require_tied)
+        return {key: partial(wanted.get, key) for key in missing}
+
     def _per_rank(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
-        inside = replace(scope, private=True)
+        inside = replace(scope, private=True, shared=False)
         mine: Node
-        if not isinstance(node, tree_nodes.PerRankNode):
+        if not isinstance(node, PerRankNode):
             if not scope.private:
-                return self._wrong_shape(path, "stored once for all ranks, wanted PerRank")
+                return self._misfit(path, "stored once for all ranks, wanted PerRank")
             mine = node
-        elif len(node.ranks) == self._world_size and like is not None:
+        elif len(node.ranks) == self._world_size and (like is not None or scope.same_split):
             mine = node.ranks[self._rank]
+            if node.buffer and mine is None:
+                mine = node.first()
+            elif like is None and not node.buffer:
+                like = PerRank(None)  # It appeared during training.
         elif node.buffer:
-            mine = node.ranks[0]
+            mine = node.first()
         elif like is None:
             builds = [self._plan(entry, None, path, inside) for entry in node.ranks]
             return lambda: [build() for build in builds]
         elif isinstance(like, PerRank) and like.reset:
             return lambda: like
         else:
-            return self._wrong_shape(
+            return self._misfit(
                 path,
                 f"stored by {count(len(node.ranks), 'rank')}, wanted by {self._world_size}; "
                 "PerRank(..., reset=True) keeps its initial value instead",
@@ -276,32 +473,65 @@ class LoadPlanner:
 
         return build
 
-    def _wrong_shape(self, path: str, problem: str) -> Builder:
-        self._mismatches.wrong_shape.append(f"{path or 'the tree'}: {problem}")
+    def _unlike(self, node: Node, like: Any, path: str) -> Builder:
+        match node:
+            case ArrayNode():
+                stored = str(self._arrays[node.name])
+            case ItemsNode() | KeyedNode() | tree_nodes.ValueNode():
+                stored = f"a {node.kind}"
+            case _:
+                stored = repr(node)[:40]
+        wanted = "an array" if adapter_of(like) else f"a {type(like).__name__}"
+        return self._misfit(path, f"stored {stored}, wanted {wanted}")
+
+    def _misfit(self, path: str, problem: str) -> Builder:
+        self.mismatches.wrong_shape.append(f"{path or 'the tree'}: {problem}")
         return lambda: None
 
-    def _describe(self, node: Node) -> str:
-        match node:
-            case tree_nodes.ArrayNode():
-                return str(self._arrays[node.name])
-            case tree_nodes.ItemsNode() | tree_nodes.KeyedNode() | tree_nodes.ValueNode():
-                return f"a {node.kind}"
-        return repr(node)[:40]
+
+def _start_iterator(handle: Stateful) -> None:
+    """A loader makes its iterator on demand, and that draws from the global RNG.
+
+    Asking for its state has it do so now, before the RNG state is restored.
+    """
+    handle.state()
 
 
-def _needs_its_keys(like: containers.Container, scope: _Scope) -> bool:
-    """Whether the stored keys must match. Plain data may be loaded with different keys."""
-    return like.fixed or (scope.strict and any_state(like.children.values()))
+def _without(
+    stored: dict[Any, Node], keys: list[Any], node: Node, wanted: Mapping[Any, Any]
+) -> dict[Any, Node]:
+    """Remove other ranks' children. None takes their place where this rank's tree has None."""
+    if not keys:
+        return stored
+    theirs = set(keys)
+    # A list keeps its positions.
+    end = max(stored.keys() - theirs, default=0) if isinstance(node, ItemsNode) else None
+    return {
+        key: None if key in theirs else child
+        for key, child in stored.items()
+        if key not in theirs or (key in wanted and wanted[key] is None) or (end and key < end)
+    }
 
 
-def _describe_live(like: Any) -> str:
-    return "an array" if adapter_of(like) else f"a {type(like).__name__}"
+def _has_children(node: Node) -> bool:
+    return any(tree_nodes.children(node))
 
 
-def _stored_children(node: tree_nodes.ItemsNode | tree_nodes.KeyedNode) -> dict[Any, Node]:
-    if isinstance(node, tree_nodes.ItemsNode):
-        return dict(enumerate(node.items))
-    return {_key(key): child for key, child in node.items}
+def _has_object(like: Any) -> bool:
+    if isinstance(like, PerRank):
+        return _has_object(like.value)
+    if like is None or adapter_of(like):
+        return False
+    if containers.stateful(like):
+        return True
+    container = containers.take_apart(like)
+    return container is not None and any(map(_has_object, container.children.values()))
+
+
+def _stores_object(node: Node) -> bool:
+    return isinstance(node, ObjectNode) or any(
+        _stores_object(child) for _, child in tree_nodes.children(node)
+    )
 
 
 def _key(node: Node) -> Hashable:

@@ -1,10 +1,14 @@
 """Loads the newest checkpoint that every rank can read."""
 
+import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from elaunch.checkpoint import chunk_threads, manifest, reader, step_folders, tree_nodes
+import msgspec
+
+from elaunch.checkpoint import chunk_threads, manifest, optimizers, reader, step_folders, tree_nodes
 from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import LoadPlanner
@@ -14,6 +18,7 @@ from elaunch.checkpoint.tree_nodes import Node
 from elaunch.protocol.errors import did_you_mean
 
 T = TypeVar("T")
+_BY_POSITION = re.compile(r"state/\d+(/|$)|param_groups")  # A path into an optimizer's state dict.
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,33 @@ def load(
 ) -> tuple[Manifest, T]:
     folder, stored = group.together(find)
     planner = LoadPlanner(stored.arrays, group.rank, group.size)
-    # No rank changes anything until the state is known to fit on all of them.
     result = group.together(lambda: plan(folder, stored, planner))
+    if (elsewhere := _held_by_others(planner.absent, group)) is not None:
+        planner = LoadPlanner(stored.arrays, group.rank, group.size, elsewhere)
+        result = group.together(lambda: plan(folder, stored, planner))
+    # No rank changes anything until the state is known to fit on all of them.
+    group.together(planner.mismatches.require_none)
     wanted = ((fill.name, fill.target().blocks) for fill in planner.reads)
     group.together(lambda: reader.read_arrays(folder, stored, wanted))
     return stored, result
+
+
+def _held_by_others(absent: set[str], group: Group) -> frozenset[str] | None:
+    """Return the absent paths that another rank's tree has, or None if all lack the same ones."""
+
+    def lacks(paths: set[str], path: str) -> bool:
+        return any(
+            prefix in paths for prefix in itertools.accumulate(path.split("/"), tree_nodes.join)
+        )
+
+    def held_by_none(distinct: list[tuple[list[int], bytes]]) -> list[str] | None:
+        if len(distinct) == 1:
+            return None
+        sets = [set(msgspec.msgpack.decode(paths)) for _, paths in distinct]
+        return [path for path in set().union(*sets) if all(lacks(each, path) for each in sets)]
+
+    nowhere = group.compare(msgspec.msgpack.encode(sorted(absent)), held_by_none, list[str] | None)
+    return None if nowhere is None else frozenset(absent.difference(nowhere))
 
 
 def first_good(
@@ -83,6 +110,8 @@ def subtree(node: Node, path: str) -> Node:
     walked, rest = "", path.strip("/")
     while rest:
         inner = dict(tree_nodes.children(node))
+        if isinstance(node, tree_nodes.ObjectNode) and _BY_POSITION.match(rest):
+            inner = dict(tree_nodes.children(optimizers.in_torch_form(node)))
         # A key may itself hold a slash, so the longest one that matches wins.
         key = max((k for k in inner if f"{rest}/".startswith(f"{k}/")), key=len, default=None)
         if key is None:

@@ -17,7 +17,7 @@ from elaunch.protocol.text import format_size
 
 NAME = "manifest.json"
 FORMAT = "elaunch-checkpoint"
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 4 << 20
 MAX_BYTES = 256 << 20
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -151,7 +151,7 @@ def decode(data: bytes) -> Manifest:
         _require(found.format == FORMAT and found.version > 0, "is not an elaunch manifest")
         field = _CHECKSUM_FIELD.search(data, max(0, len(data) - 64))
         # The version is checked first, because a later version may define the checksum differently.
-        if found.version > VERSION:
+        if found.version > VERSION and not (field and _has_damaged_version(data, field)):
             raise NewerFormat(
                 f"format version {found.version} is newer than {VERSION}, the latest that this "
                 "elaunch reads; upgrade elaunch"
@@ -165,6 +165,15 @@ def decode(data: bytes) -> Manifest:
         raise DamagedCheckpoint(f"{NAME} is malformed: {error}") from None
     validate(manifest)
     return manifest
+
+
+def _has_damaged_version(data: bytes, field: re.Match[bytes]) -> bool:
+    """Whether the manifest would be intact with a known version in place of its own."""
+    bodies = (
+        re.sub(rb'"version":\d+', b'"version":%d' % version, data[: field.start()], count=1)
+        for version in range(1, VERSION + 1)
+    )
+    return any(checksum(body) == field[1].decode() for body in bodies)
 
 
 def read(folder: Folder) -> Manifest:
@@ -223,7 +232,7 @@ def _validate_node(node: Node, manifest: Manifest, depth: int) -> None:
         case tree_nodes.KeyedNode():
             inner = [part for item in node.items for part in item]
         case tree_nodes.ObjectNode():
-            inner = [node.state]
+            inner = [node.state, node.runtime]
         case tree_nodes.PerRankNode():
             _require(node.ranks, "has per-rank state of no rank")
             inner = node.ranks

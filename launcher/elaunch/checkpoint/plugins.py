@@ -8,16 +8,53 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal, Protocol
 
 from elaunch.checkpoint.errors import CheckpointError
-from elaunch.checkpoint.tree_nodes import Node, ValueNode
+from elaunch.checkpoint.tree_nodes import KeyedKind, Node, ValueNode
 
 FrameworkName = Literal["torch", "jax"]
 FRAMEWORKS: tuple[FrameworkName, ...] = ("torch", "jax")
+
+
+Groups = Sequence[Sequence[Any]]  # An optimizer's parameters, by group.
+# Work that waits for the start of the loop. It returns a warning, if it has one.
+Deferred = Callable[[], str | None]
+
+
+class Rate(float):
+    """A base learning rate. If a script changes it, the scheduled rate changes in proportion."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An optimizer whose state has torch's form: `state` by position, and `param_groups`."""
+
+    name: str
+    groups: Groups
+    template: Callable[[Groups], dict[str, Any]]
+    # Takes the state of the given groups, which the optimizer may not all have yet.
+    load: Callable[[dict[str, Any], Groups], Deferred | None]
+
+
+class Runtime(Protocol):
+    """What training depends on and an object's state dict leaves out. Only a job stores it."""
+
+    def begin(self) -> None:
+        """Note the object as the script passes it to `job.restore`."""
+
+    def state(self, seen: set[int]) -> dict[str, Any]:
+        """`seen` has the ids of the parts whose state other objects of the tree have given."""
+
+    def template(self) -> dict[str, Any]: ...
+
+    def load(self, state: dict[str, Any]) -> Deferred: ...
+
+    def problems(self) -> Iterable[str]:
+        """Explain each part of the present state that the same script could not restore."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +67,25 @@ class Stateful:
     # may clear its own arrays before it reads the given ones.
     template: Callable[[], Any] | None = None
     strict: bool = False  # True if the stored state must have exactly the template's arrays.
-    find_mismatch: Callable[[Node], str | None] = lambda stored: None
-    optimizer: str = ""
-    parameters: Sequence[Any] = ()
+    # Takes the stored state, and whether the same script stored it.
+    find_mismatch: Callable[[Node, bool], str | None] = lambda stored, same_script: None
+    is_split: bool = False  # True if each rank holds only a part of the state.
+    optimizer: Optimizer | None = None
+    runtime: Runtime | None = None
+    # Returns the values that the script chose, such as a learning rate, by their paths in `state`.
+    settings: Callable[[], Mapping[str, Any]] = dict
+    # Returns what tells this object from another of its kind, in addition to a strict template.
+    describe: Callable[[], Mapping[str, str]] = dict
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A framework's container, or an array that consists of other arrays."""
+
+    children: dict[Any, Any]
+    rebuild: Callable[[dict[Any, Any]], Any]
+    kind: KeyedKind = "record"
+    name: str = ""  # The default is the class's name.
 
 
 def has_state_dict(value: object) -> bool:
@@ -67,14 +120,13 @@ class Plugin:
     """
 
     name: FrameworkName
-    array_types: tuple[type, ...]
+    is_array: Callable[[Any], bool]
     # Returns this process's rank, the world size and the store, if the process has joined a group.
     kv_store: Callable[[], tuple[int, int, KVStore] | None]
     stateful: Callable[[Any], Stateful | None]
-    # Returns a container's children, and a function that builds the container from new children.
-    take_apart: Callable[[Any], tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None] = (
-        lambda value: None
-    )
+    take_apart: Callable[[Any], Parts | None]
+    # By node kind: builds a value from its name and its children, when no live one shows how.
+    builders: Mapping[str, Callable[[str, dict[Any, Any]], Any]] = field(default_factory=dict)
     encode: Callable[[Any], ValueNode | None] = lambda value: None
     # Keyed by node kind.
     decoders: Mapping[str, Callable[[str], Any]] = field(default_factory=dict)

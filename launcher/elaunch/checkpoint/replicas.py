@@ -25,7 +25,7 @@ _MAX_LISTED = 8
 
 
 class TreeStructure(msgspec.Struct):
-    """The part of a flattened tree that must be the same on every rank."""
+    """The part of a flattened tree that must be the same on every rank that has it."""
 
     tree: Node
     arrays: dict[str, ArrayInfo]
@@ -92,13 +92,17 @@ def mismatch(paths: Iterable[str], rank: int, other: int) -> ReplicaMismatch:
     more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
     return ReplicaMismatch(
         f"rank {rank} and rank {other} hold different values at {', '.join(listed[:_MAX_LISTED])}"
-        f"{more}, so nothing was stored. State must be the same on every rank: wrap what "
-        "differs by design in elaunch.PerRank(...)"
+        f"{more}, so nothing was stored. A leaf must be the same on all ranks that have it: "
+        "wrap what differs by design in elaunch.PerRank(...)"
     )
 
 
 def _describe_leaves(node: Node, path: str, structure: TreeStructure) -> Iterator[tuple[str, str]]:
     inner = list(tree_nodes.children(node))
+    if isinstance(node, tree_nodes.ObjectNode):
+        inner.append((tree_nodes.RUNTIME, node.runtime))
+        for each in node.parameters:
+            yield tree_nodes.join(path, f"state/{each.key}"), repr(each)
     if isinstance(node, tree_nodes.ArrayNode):
         yield path, repr((node.name, structure.arrays.get(node.name)))
     elif not inner:

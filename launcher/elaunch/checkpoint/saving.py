@@ -8,22 +8,26 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from elaunch.checkpoint import (
+    boxes,
     chunk_threads,
     device_digests,
     errors,
+    finite,
     manifest,
     reader,
     replicas,
     step_folders,
     tree_nodes,
+    union,
     write_plan,
     writer,
 )
+from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
 from elaunch.checkpoint.finite import NonFiniteArrays
-from elaunch.checkpoint.flatten import FlatTree
+from elaunch.checkpoint.flatten import Copies, FlatTree
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard, checksum
+from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard
 from elaunch.checkpoint.pruning import Pruner
 from elaunch.checkpoint.replicas import ALL_CHUNKS, DEVICE_DIGEST, ReplicaCheck
 from elaunch.checkpoint.storage import Folder
@@ -57,14 +61,18 @@ def save_tree(
     gets each rank's non-finite arrays, and may raise to refuse the save. Returns the number of
     bytes stored.
     """
-    on_devices = group.size > 1 and _compare_structures(flat, group)
+    structure = replicas.structure_of(flat)
+    on_devices = False
+    if group.size > 1:
+        structure = union.agree_on_structure(flat, structure, group)
+        on_devices = _same_arrays_on_devices(flat, group)
     committing = False
 
     def conclude(parts: list[RankPart]) -> int:
         nonlocal committing
         if check_finite:
             check_finite([part.non_finite for part in parts])
-        merged = merge(replicas.structure_of(flat), flat.extras, parts)
+        merged = merge(structure, flat.extras, parts)
         committing = True
         commit(merged)
         return merged.size
@@ -105,7 +113,7 @@ def commit_step(
 @chunk_threads.gc_paused()
 def scan_non_finite(flat: FlatTree, group: Group) -> NonFiniteArrays:
     """Return the non-finite arrays that a save would find on this rank, but write nothing."""
-    plan = write_plan.plan_writes(flat.leaves, group.rank, group.size)
+    plan = write_plan.plan_writes(flat, group.size)
     summarized, others = _split_by_device_support([*plan.mine, *plan.replicas])
     non_finite = device_digests.scan_non_finite(summarized)
     writer.checksums_of(others, non_finite)
@@ -127,18 +135,19 @@ def discard_files(folder: Folder, names: Iterable[str]) -> None:
     folder.remove_if_empty()
 
 
-def _compare_structures(flat: FlatTree, group: Group) -> bool:
-    """Raises ReplicaMismatch. Returns whether all ranks have the same arrays on devices."""
-    mine = replicas.structure_of(flat)
-    leaders = group.lead(lambda: mine, replicas.TreeStructure)
+def _same_arrays_on_devices(flat: FlatTree, group: Group) -> bool:
+    """Whether no array is on a device in one rank and on the host in another."""
+    mine = {
+        name: all(block.summarizes for block in leaf.blocks)
+        for name, leaf in flat.leaves.items()
+        if leaf.copies is Copies.REPLICATED and leaf.blocks
+    }
 
-    def check() -> str:
-        replicas.require_same_structure(mine, leaders, group.rank)
-        held = ((name, flat.leaves[name].blocks) for name in sorted(mine.arrays))
-        on_host = [name for name, blocks in held if not all(it.summarizes for it in blocks)]
-        return checksum(msgspec.msgpack.encode(on_host))
+    def conclude(distinct: list[tuple[list[int], bytes]]) -> bool:
+        found = {item for _, each in distinct for item in msgspec.msgpack.decode(each).items()}
+        return len(found) == len(dict(found))
 
-    return group.collect(check, str, lambda by_rank: len(set(by_rank)) == 1, bool)
+    return group.compare(msgspec.msgpack.encode(mine), conclude, bool)
 
 
 def _split_by_device_support(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
@@ -150,7 +159,7 @@ def _split_by_device_support(pieces: list[Piece]) -> tuple[list[Piece], list[Pie
 def _write_part(
     flat: FlatTree, folder: Folder, prefix: str, group: Group, scan: bool, on_devices: bool
 ) -> RankPart:
-    plan = write_plan.plan_writes(flat.leaves, group.rank, group.size)
+    plan = write_plan.plan_writes(flat, group.size)
     summarized, read = (
         _split_by_device_support(plan.replicas) if on_devices else ([], plan.replicas)
     )
@@ -175,19 +184,29 @@ def _write_part(
 def merge(structure: replicas.TreeStructure, extras: Node, parts: list[RankPart]) -> Manifest:
     """Merge the ranks' parts into one manifest.
 
-    `structure` and `extras` come from the first rank. Their per-rank nodes are filled in place.
+    `structure` is the union of the ranks' trees, and `extras` come from the first rank. Their
+    per-rank nodes are filled in place.
     """
     _require_same_replicas(parts)
     arrays = dict(structure.arrays)
     for part in parts:
         arrays.update(part.private)
     placed: dict[str, list[Shard]] = {name: [] for name in arrays}
-    for part in parts:
+    written: dict[tuple[str, Box], tuple[int, Shard]] = {}
+    for rank, part in enumerate(parts):
         for name, shard in part.shards:
-            placed[name].append(shard)
-    placeholders = [*tree_nodes.per_rank_nodes(structure.tree), *tree_nodes.per_rank_nodes(extras)]
-    for name, placeholder in zip(parts[0].per_rank, placeholders, strict=True):
-        placeholder.ranks[:] = [part.per_rank[name] for part in parts]
+            first, original = written.setdefault((name, shard.box), (rank, shard))
+            if first != rank:  # Ranks that did not know of each other, as on two stages' meshes.
+                if shard.checksums != original.checksums:
+                    raise replicas.mismatch([finite.path_of(name)], rank, first)
+                name, shard = _spare_copy(name, shard, rank, arrays)
+            placed.setdefault(name, []).append(shard)
+    for placeholder in [
+        *tree_nodes.per_rank_nodes(structure.tree),
+        *tree_nodes.per_rank_nodes(extras),
+    ]:
+        key = str(placeholder.ranks[0])
+        placeholder.ranks[:] = [part.per_rank.get(key) for part in parts]
     merged = Manifest(
         created=time.time(),
         step=None,
@@ -203,10 +222,19 @@ def merge(structure: replicas.TreeStructure, extras: Node, parts: list[RankPart]
         manifest.validate(merged)
     except DamagedCheckpoint as error:
         raise ReplicaMismatch(
-            f"the ranks' parts do not add up to the state ({error}); every rank must save the "
-            "same tree with the same shardings"
+            f"the ranks' parts do not add up to the state ({error}); all ranks that have "
+            "an array must shard it in the same way"
         ) from None
     return merged
+
+
+def _spare_copy(
+    name: str, shard: Shard, rank: int, arrays: dict[str, ArrayInfo]
+) -> tuple[str, Shard]:
+    """List a shard that was written twice as an array of its own, so that its file has no gap."""
+    spare, shape = f"{name}@copy{rank}+{shard.offset}", boxes.shape_of(shard.box)
+    arrays[spare] = ArrayInfo(arrays[name].kind, arrays[name].dtype, shape)
+    return spare, msgspec.structs.replace(shard, box=boxes.whole(shape))
 
 
 def _require_same_replicas(parts: list[RankPart]) -> None:

@@ -12,10 +12,22 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 from msgspec import Struct
 
 MAX_DEPTH = 100
+RUNTIME = "__runtime__"  # In a path, what follows is part of an object's `runtime`.
 
 T = TypeVar("T")
 GroupKind: TypeAlias = Literal["list", "tuple", "set", "frozenset", "deque"]
-KeyedKind: TypeAlias = Literal["dict", "ordered", "counter", "namedtuple", "record"]
+KeyedKind: TypeAlias = Literal[
+    "dict",
+    "ordered",
+    "counter",
+    "namedtuple",
+    "record",
+    "registered",
+    "torch.sparse",
+    "torch.subclass",
+]
+# For the items that only some of a node's ranks hold: those ranks, and the items' positions.
+PartialItems: TypeAlias = tuple[tuple[list[int], list[int]], ...]
 
 
 class _Tagged(Struct, frozen=True, omit_defaults=True, tag_field="type"):
@@ -24,6 +36,7 @@ class _Tagged(Struct, frozen=True, omit_defaults=True, tag_field="type"):
 
 class ArrayNode(_Tagged, frozen=True, tag="array"):
     name: str  # A key of the manifest's `arrays`. Tied tensors share one name.
+    place: str = ""  # Its device or sharding, for a restore that has no live array to follow.
 
 
 class ValueNode(_Tagged, frozen=True, tag="value"):
@@ -37,30 +50,45 @@ class ItemsNode(_Tagged, frozen=True, tag="items"):
     kind: GroupKind
     items: list[Node]
     limit: int | None = None  # a deque's maxlen
+    partial: PartialItems = ()
 
 
 class KeyedNode(_Tagged, frozen=True, tag="keyed"):
     kind: KeyedKind
     items: list[tuple[Node, Node]]
     name: str = ""  # The class name, for people to read. The class is never imported.
+    partial: PartialItems = ()
 
 
-class Parameter(Struct, omit_defaults=True):
-    """The parameter that an optimizer's state belongs to. torch matches them only by position."""
+class Parameter(Struct, frozen=True, omit_defaults=True):
+    """One parameter of an optimizer."""
 
     shape: tuple[int, ...]
     array: str | None = None  # The array's name, if the tree also holds the parameter.
+    key: str | int | None = None  # The key of its state. None in format 1, which used positions.
+    group: int = 0
+    label: str | None = None  # Its entry in the group's `param_names`.
 
 
 class ObjectNode(_Tagged, frozen=True, tag="object"):
     state: Node
     optimizer: str = ""  # The class name, which is compared. The class is never imported.
-    parameters: tuple[Parameter, ...] = ()
+    parameters: list[Parameter] = []
+    partial: PartialItems = ()  # of `parameters`
+    runtime: Node = None  # What training depends on and the state dict leaves out.
 
 
 class PerRankNode(_Tagged, frozen=True, tag="per_rank"):
+    """One node for each rank, and None for a rank whose tree lacks this node.
+
+    Until the ranks' parts are merged, `ranks` holds only the node's key in `FlatTree.per_rank`.
+    """
+
     ranks: list[Node]
-    buffer: bool = False  # True for a module's buffer. Another world size loads rank 0's copy.
+    buffer: bool = False  # True if a rank without an entry of its own loads `first()`.
+
+    def first(self) -> Node:
+        return next((entry for entry in self.ranks if entry is not None), None)
 
 
 Node: TypeAlias = (
@@ -100,6 +128,7 @@ def per_rank_nodes(node: Node) -> Iterator[PerRankNode]:
             yield node
         case ObjectNode():
             yield from per_rank_nodes(node.state)
+            yield from per_rank_nodes(node.runtime)
         case KeyedNode() | ItemsNode():
             inner = node.items if isinstance(node, ItemsNode) else (each for _, each in node.items)
             for child in inner:
@@ -118,6 +147,11 @@ def children(node: Node) -> Iterator[tuple[str, Node]]:
             yield from children(node.state)
 
 
+def held_elsewhere(partial: PartialItems, rank: int) -> set[int]:
+    """Return the positions of the items that `rank` did not hold."""
+    return {position for ranks, positions in partial if rank not in ranks for position in positions}
+
+
 @dataclass(eq=False)
 class PerRank(Generic[T]):
     """Marks state that differs by rank, such as a streaming loader.
@@ -132,7 +166,10 @@ class PerRank(Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class ModuleBuffer:
-    """A module's buffer. Unless `by_rank` is set, rank 0's copy is stored, as DDP broadcasts it."""
+    """State that may differ by rank, but of which any rank's copy will do after a resize.
+
+    Unless `by_rank` is set, only the first rank's copy is stored, as DDP broadcasts that one.
+    """
 
     value: Any
     by_rank: bool
@@ -144,3 +181,10 @@ class LaidOutLike:
 
     value: Any
     array: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """In a template, a dict of which only these keys are loaded, and only if they are stored."""
+
+    items: dict[Any, Any]

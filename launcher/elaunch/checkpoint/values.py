@@ -15,6 +15,8 @@ from elaunch.checkpoint.arrays import dtype_name, numpy_dtype
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.tree_nodes import Node, ValueNode
 
+FUNCTION = "function"  # Only its name is stored. A load takes the function from the live tree.
+
 
 class NotAValue(Exception):
     pass
@@ -65,6 +67,11 @@ def encode(value: Any) -> Node:
     raise NotAValue
 
 
+def function_node(function: Any) -> ValueNode:
+    inner = getattr(function, "func", function)  # of a functools.partial
+    return ValueNode(FUNCTION, getattr(inner, "__name__", type(inner).__name__))
+
+
 def decode(node: ValueNode) -> Any:
     framework = node.kind.partition(".")[0]
     decoders = plugins.get(framework).decoders if framework in plugins.FRAMEWORKS else _DECODERS
@@ -113,4 +120,5 @@ _DECODERS: dict[str, Callable[[str], Any]] = {
     "path": lambda text: Path(_bytes(text).decode(errors="surrogateescape")),
     "datetime": datetime.datetime.fromisoformat,
     "numpy": _numpy_scalar,
+    FUNCTION: lambda name: None,
 }

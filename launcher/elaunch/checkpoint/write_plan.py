@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from elaunch.checkpoint import boxes
 from elaunch.checkpoint.arrays import Block
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.flatten import Leaf
+from elaunch.checkpoint.flatten import Copies, FlatTree
 from elaunch.checkpoint.manifest import ArrayInfo
 
 SPLIT_BYTES = 32 << 20  # A replicated block is divided into pieces no smaller than this.
@@ -36,14 +36,12 @@ class WritePlan:
     shared: list[Piece]  # The pieces of `mine` that other ranks hold too.
 
 
-def plan_writes(leaves: dict[str, Leaf], rank: int, world_size: int) -> WritePlan:
+def plan_writes(flat: FlatTree, world_size: int) -> WritePlan:
     """Plan a direct save. With a world size of one, this process writes all that it holds."""
-    return _assign(_blocks_by_holders(leaves, rank, world_size), rank)
+    return _assign(_blocks_by_holders(flat, world_size), flat.rank)
 
 
-def plan_node_writes(
-    leaves: dict[str, Leaf], rank: int, world_size: int, per_node: int
-) -> tuple[WritePlan, WritePlan]:
+def plan_node_writes(flat: FlatTree, world_size: int, per_node: int) -> tuple[WritePlan, WritePlan]:
     """Plan a snapshot. Returns a plan for the data that every node holds, and one for the rest.
 
     Each node divides the common data among its own ranks, so every node produces the same files. A
@@ -51,8 +49,9 @@ def plan_node_writes(
     """
     common: _BlocksByHolders = {}
     rest: _BlocksByHolders = {}
+    rank = flat.rank
     nodes, first = world_size // per_node, rank - rank % per_node
-    for holders, blocks in _blocks_by_holders(leaves, rank, world_size).items():
+    for holders, blocks in _blocks_by_holders(flat, world_size).items():
         places = sorted({holder % per_node for holder in holders})
         if nodes > 1 and len(holders) == nodes * len(places):
             common[tuple(first + place for place in places)] = blocks
@@ -63,12 +62,16 @@ def plan_node_writes(
     return common_plan, _assign(rest, rank)
 
 
-def _blocks_by_holders(leaves: dict[str, Leaf], rank: int, world_size: int) -> _BlocksByHolders:
-    everyone = tuple(range(world_size))
+def _blocks_by_holders(flat: FlatTree, world_size: int) -> _BlocksByHolders:
+    rank, everyone = flat.rank, tuple(range(world_size))
     held: _BlocksByHolders = {}
-    for name, leaf in leaves.items():
+    for name, leaf in flat.leaves.items():
+        # If the ranks have not compared their trees since an array appeared, each writes its copy.
+        has_it = everyone if flat.holders is None else flat.holders.get(name, (rank,))
         for block in leaf.blocks:
-            holders = (block.holders or everyone) if leaf.owner is None else (leaf.owner,)
+            holders = block.holders or has_it
+            if leaf.copies is not Copies.REPLICATED:
+                holders = (rank,) if leaf.copies is Copies.OWN else holders[:1]
             holders = holders if world_size > 1 else (rank,)
             # An empty shard of a non-empty array is not written to any file.
             if rank in holders and (boxes.volume(block.box) or not leaf.info.size):

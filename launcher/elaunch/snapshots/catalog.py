@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from elaunch.checkpoint import replicas, saving
+from elaunch.checkpoint import replicas, saving, union
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import NoCheckpoint
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest
@@ -17,11 +17,13 @@ from elaunch.checkpoint.saving import RankPart
 from elaunch.checkpoint.tree_nodes import Node
 from elaunch.snapshots.image import SnapshotMetadata
 
+# Each encoded `replicas.TreeStructure`, with the ranks that have it.
+Structures = list[tuple[list[int], msgspec.Raw]]
+
 
 class CatalogTree(msgspec.Struct, frozen=True):
-    """The tree's structure and metadata, as rank 0 recorded them."""
+    """What only rank 0 records."""
 
-    structure: msgspec.Raw
     extras: Node
     metadata: SnapshotMetadata
 
@@ -32,6 +34,7 @@ class Catalog(msgspec.Struct, frozen=True):
     parts: list[RankPart]  # In order of local rank.
     arrays: dict[str, ArrayInfo]  # The arrays that have shards in these files.
     tree: CatalogTree | None
+    structures: Structures  # If all ranks have the same tree, only the first node lists it.
     # Checks of pieces that other nodes may hold, each with its rank.
     checks: list[tuple[int, ReplicaCheck]]
 
@@ -61,14 +64,14 @@ def encode(
     step: int,
     first_rank: int | None,
     parts: list[RankPart],
-    shared: Mapping[str, ArrayInfo],
+    infos: Mapping[str, ArrayInfo],
     tree: CatalogTree | None = None,
+    structures: Structures | None = None,
     checks: Iterable[tuple[int, ReplicaCheck]] = (),
 ) -> bytes:
-    arrays = {
-        name: part.private.get(name) or shared[name] for part in parts for name, _ in part.shards
-    }
-    return msgspec.msgpack.encode(Catalog(step, first_rank, parts, arrays, tree, list(checks)))
+    arrays = {name: infos[name] for part in parts for name, _ in part.shards}
+    found = Catalog(step, first_rank, parts, arrays, tree, structures or [], list(checks))
+    return msgspec.msgpack.encode(found)
 
 
 def check_replicas(
@@ -106,5 +109,9 @@ def assemble(encoded: Iterable[bytes]) -> Manifest:
     for own, alike in zip(parts, common.parts, strict=False):
         own.files.update(alike.files)
         own.shards.extend(alike.shards)
-    structure = msgspec.msgpack.decode(tree.structure, type=replicas.TreeStructure)
+    same: dict[bytes, list[int]] = {}
+    for rank in sorted(catalogs):
+        for ranks, each in catalogs[rank].structures:
+            same.setdefault(bytes(each), []).extend(ranks)
+    structure = union.union_of(union.decoded((ranks, each) for each, ranks in same.items()))
     return tree.metadata.apply_to(saving.merge(structure, tree.extras, parts))

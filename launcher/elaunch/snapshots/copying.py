@@ -67,7 +67,7 @@ class Layout:
 def layout_of(
     flat: FlatTree, world_size: int, per_node: int, metadata: SnapshotMetadata | None
 ) -> Layout:
-    common, own = write_plan.plan_node_writes(flat.leaves, flat.rank, world_size, per_node)
+    common, own = write_plan.plan_node_writes(flat, world_size, per_node)
     common_files = write_plan.into_files(common.mine)
     files = [*common_files, *write_plan.into_files(own.mine)]
     *starts, end = file_starts(sum(piece.size for piece in pieces) for pieces in files)
@@ -84,6 +84,7 @@ def layout_of(
         [[(piece.array, piece.box) for piece in pieces] for pieces in files],
         len(common_files),
         metadata,
+        flat.holders is None,
     )
     held, shared = [*common.replicas, *own.replicas], [*common.shared, *own.shared]
     return Layout(placed, held, shared, end, msgspec.msgpack.encode(contents))

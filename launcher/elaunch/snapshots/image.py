@@ -50,6 +50,7 @@ class RegionContents(msgspec.Struct, frozen=True):
     files: list[list[tuple[str, Box]]]
     common_files: int  # How many of the first `files` are common files.
     metadata: SnapshotMetadata | None
+    is_uniform: bool  # True if all ranks had the same tree when they last compared their trees.
 
 
 def file_starts(sizes: Iterable[int]) -> Iterator[int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch.checkpoint import boxes, device_digests, manifest, replicas, saving, writer
+from elaunch.checkpoint import boxes, device_digests, manifest, replicas, saving, union, writer
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.checkpoint.manifest import ArrayInfo, checksum
 from elaunch.checkpoint.replicas import DEVICE_DIGEST, ReplicaCheck
@@ -19,7 +19,6 @@ from elaunch.snapshots import catalog
 from elaunch.snapshots.image import Image, ImageFile, RegionContents, file_starts
 
 _CONTENTS = msgspec.msgpack.Decoder(RegionContents)
-_STRUCTURE = msgspec.msgpack.Decoder(replicas.TreeStructure)
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,8 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
     contents = [_CONTENTS.decode(bytes(region.memory[region.data_size :])) for region in regions]
     first, metadata = contents[0], contents[0].metadata
     assert metadata
-    structure = _STRUCTURE.decode(first.structure)
-    for rank, other in enumerate(contents, metadata.rank):
-        if other.structure != first.structure:
-            replicas.require_same_structure(_STRUCTURE.decode(other.structure), structure, rank)
+    structures, structure = _structures_of(contents, metadata.rank)
+    arrays = structure.arrays | {name: info for it in contents for name, info in it.private.items()}
     save_id = SaveId(metadata.origin.generation, metadata.origin.attempt, metadata.save)
     allowed = metadata.allowed_non_finite
     image_files: dict[str, ImageFile] = {}
@@ -49,7 +46,6 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
     def parts_of(local_rank: int) -> tuple[RankPart, RankPart]:
         region, mine = regions[local_rank], contents[local_rank]
         common, own = RankPart({}, {}), RankPart(mine.per_rank, mine.private)
-        arrays = structure.arrays | mine.private
         files = [[(name, arrays[name], box) for name, box in file] for file in mine.files]
         starts = file_starts(sum(_size(info, box) for _, info, box in file) for file in files)
         for number, (pieces, start) in enumerate(zip(files, starts, strict=False)):
@@ -77,25 +73,41 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
     ]
     parts = [*enumerate(common, metadata.rank), *enumerate(own, metadata.rank)]
     checks += _missing_digests(
-        checks, parts, dict(enumerate(regions, metadata.rank)), structure.arrays, image_files
+        checks, parts, dict(enumerate(regions, metadata.rank)), arrays, image_files
     )
     # The common pieces are compared between nodes by the image's digest.
     settled = {(name, shard.box) for part in common for name, shard in part.shards}
     checks = [each for each in catalog.check_replicas(checks, parts) if each[1][:2] not in settled]
-    tree = (
-        catalog.CatalogTree(first.structure, first.extras, metadata) if metadata.rank == 0 else None
-    )
-    of_own = catalog.encode(metadata.step, metadata.rank, own, structure.arrays, tree, checks)
-    of_common = catalog.encode(metadata.step, None, common, structure.arrays)
+    is_first = metadata.rank == 0
+    tree = catalog.CatalogTree(first.extras, metadata) if is_first else None
+    needed = structures if is_first or not first.is_uniform else []
+    of_own = catalog.encode(metadata.step, metadata.rank, own, arrays, tree, needed, checks)
+    of_common = catalog.encode(metadata.step, None, common, arrays)
     if metadata.origin.world_size == len(regions):
         # This raises if the snapshot could not be stored.
         manifest.encode(catalog.assemble([of_own, of_common]))
         return Image(image_files, of_own, of_common)
     replicated = (
         [(part.files, part.shards) for part in common],
-        replicas.canonical_form(structure),
+        replicas.canonical_form(structure) if first.is_uniform else None,
     )
     return Image(image_files, of_own, of_common, checksum(msgspec.msgpack.encode(replicated)))
+
+
+def _structures_of(
+    contents: list[RegionContents], first_rank: int
+) -> tuple[catalog.Structures, replicas.TreeStructure]:
+    """Return the distinct structures of a node's ranks, and their union. Raises ReplicaMismatch."""
+    alike: dict[bytes, list[int]] = {}
+    for rank, each in enumerate(contents, first_rank):
+        alike.setdefault(bytes(each.structure), []).append(rank)
+    decoded = union.decoded((ranks, encoded) for encoded, ranks in alike.items())
+    structures = [(ranks, msgspec.Raw(encoded)) for encoded, ranks in alike.items()]
+    if not contents[0].is_uniform:
+        return structures, union.union_of(decoded)
+    for ranks, other in decoded[1:]:
+        replicas.require_same_structure(other, decoded[0][1], ranks[0])
+    return structures[:1], decoded[0][1]
 
 
 def _missing_digests(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elaunch import frameworks
-from elaunch.checkpoint import chunk_threads, errors, fencing, saving, step_folders
+from elaunch.checkpoint import chunk_threads, errors, fencing, saving, step_folders, union
 from elaunch.checkpoint.flatten import FlatTree, flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
@@ -16,7 +16,7 @@ from elaunch.checkpoint.saving import commit_step
 from elaunch.checkpoint.storage import open_folder
 from elaunch.checkpoint.tree_nodes import PerRank
 from elaunch.protocol.errors import UsageError
-from elaunch.protocol.events import SAVING, Saved, WorldSizeBounds
+from elaunch.protocol.events import RESTORING, SAVING, Saved, WorldSizeBounds
 from elaunch.protocol.plan import RankContext
 from elaunch.snapshots import copying
 from elaunch.snapshots.client import SnapshotClient
@@ -24,9 +24,12 @@ from elaunch.snapshots.image import SnapshotMetadata
 from elaunch.worker import metrics as metric_values
 from elaunch.worker import rng
 from elaunch.worker.finite_check import FiniteCheck
+from elaunch.worker.initial_state import InitialState
 from elaunch.worker.link import AgentLink, mark_fatal, mark_in_save
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 from elaunch.worker.restoring import Restorer, Resumption
+
+_NO_RESTORE = "these checkpoints could not be resumed; call job.restore before job.steps"
 
 
 class Checkpointer:
@@ -62,14 +65,27 @@ class Checkpointer:
             rank_context, group, link, self._claim, self._outage, self._snapshots
         )
         self._evicted_slots = 0
+        self._initial: InitialState | None = None
+        self._holders: dict[str, tuple[int, ...]] | None = None  # See `FlatTree.holders`.
+        self._reported_problems: set[str] = set()
+        self._has_compared_trees = False
         self._has_reported_fixed_world_size = False
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether the next commit needs a `check`, as a run's first one does."""
+        finite = self.finite_check
+        return not self._has_compared_trees or (finite.enabled and finite.infinities is None)
 
     def take_over(self) -> str | None:
         """Claim the store without restoring. Return where a resume was possible, if anywhere."""
         return self._restorer.take_over()
 
     def restore(self, like: Any) -> Resumption | None:
-        if resumed := self._restorer.restore(like):
+        with self._link.phase(RESTORING, self._run.timeouts.checkpoint):
+            self._initial = InitialState(like, self._group)
+        if resumed := self._restorer.restore(like, self._initial):
+            self._has_compared_trees = resumed.is_uniform
             self.finite_check.infinities, self.finite_check.clean_step = (
                 resumed.infinities,
                 resumed.step,
@@ -79,14 +95,22 @@ class Checkpointer:
         return resumed
 
     def initialize(self, state: Any) -> Any:
-        return self._restorer.initialize(state)
+        state = self._restorer.initialize(state)
+        if self._initial:
+            self._initial.begin(state, None)
+        return state
 
     def check(self, step: int, state: Any) -> None:
         """Raises NonFinite if `state`, after `step` steps, could not be stored as good."""
-        if self.finite_check.enabled:
-            with self._timing_stall(state), self._classifying_errors(step), self._saving():
-                self.finite_check.check(self._group.together(lambda: self._flatten(state, None)))
-            self.finite_check.clean_step = step
+        if self._has_compared_trees and not self.finite_check.enabled:
+            return
+        with self._timing_stall(state), self._classifying_errors(step), self._saving():
+            tree = self._group.together(lambda: self._flatten(state))
+            self._compare_trees(tree)
+            if self.finite_check.enabled:
+                expected = self._initial.expected_infinities(tree) if self._initial else {}
+                self.finite_check.check(tree, expected)
+                self.finite_check.clean_step = step
 
     def offer_snapshot(self, step: int, state: Any, metrics: dict[str, Any], wanted: bool) -> None:
         """Handle a commit that is not stored. If `wanted`, take a snapshot if a slot is free."""
@@ -222,9 +246,12 @@ class Checkpointer:
                 self._link.log(warning, warning=True)
 
         self._group.lead(self._claim.make, None)
-        tree = self._group.together(lambda: self._flatten(state, self._extras()))
+        tree = self._group.together(lambda: self._flatten(state))
         validate = self.finite_check.validate if self.finite_check.enabled else None
-        return saving.save_tree(tree, folder, save_id.prefix, self._group, commit, validate)
+        try:
+            return saving.save_tree(tree, folder, save_id.prefix, self._group, commit, validate)
+        finally:
+            self._remember_holders(tree)
 
     @chunk_threads.gc_paused()
     def _snapshot(self, step: int, state: Any, metrics: dict[str, Any], due: bool) -> bool:
@@ -233,16 +260,37 @@ class Checkpointer:
             self._saves += 1
         began = time.monotonic()
         metadata = self._metadata(step, metrics) if self._snapshots.is_first else None
-        tree, per_node = self._flatten(state, self._extras()), self._snapshots.per_node
+        tree, per_node = self._flatten(state), self._snapshots.per_node
+        if due and self._holders is not None:
+            self._compare_trees(tree)
         layout = copying.layout_of(tree, self._group.size, per_node, metadata)
         verified, spent = self._replicas_verified(), time.monotonic() - began
         return self._snapshots.take(step, layout, due=due, verified=verified, spent=spent)
 
-    def _extras(self) -> dict[str, Any]:
-        return {"streams": PerRank(rng.capture()), "infinities": self.finite_check.infinities}
+    def _compare_trees(self, tree: FlatTree) -> None:
+        union.agree_on_holders(tree, self._group)
+        self._remember_holders(tree)
 
-    def _flatten(self, state: Any, extras: dict[str, Any] | None) -> FlatTree:
-        tree, group = flatten_tree(state, self._group.rank, extras), self._group
+    def _remember_holders(self, tree: FlatTree) -> None:
+        """Most snapshots cannot wait for other ranks, so they rely on this."""
+        self._has_compared_trees = True
+        # Some arrays come and go, as gradients do.
+        self._holders = None if tree.holders is None else {**(self._holders or {}), **tree.holders}
+
+    def _flatten(self, state: Any) -> FlatTree:
+        extras = {
+            "streams": PerRank(rng.capture()),
+            "infinities": self.finite_check.infinities,
+            "uniform": self._holders is None,
+            **(self._initial.extras(state) if self._initial else {}),
+        }
+        group = self._group
+        tree = flatten_tree(state, group.rank, extras, to_resume=True)
+        tree.holders = self._holders
+        problems = self._initial.problems(tree) if self._initial else [_NO_RESTORE]
+        for text in set(problems) - self._reported_problems:
+            self._reported_problems.add(text)
+            self._link.warn_once(text)
         if tree.is_tied and group.leads and not self._has_reported_fixed_world_size:
             self._has_reported_fixed_world_size = True
             why = "its state has a PerRank that may not be reset"

@@ -37,19 +37,22 @@ class FiniteCheck:
     def note_loss(self, step: int, loss: Any) -> None:
         self._losses.append((step, metric_values.keep(loss)))
 
-    def check(self, tree: FlatTree) -> None:
-        """Scan the tree, and raise NonFinite on every rank if any rank finds such a value."""
+    def check(self, tree: FlatTree, expected: NonFiniteArrays) -> None:
+        """Scan the tree, and raise NonFinite on every rank if any rank finds such a value.
+
+        The run's first check also allows the `expected` infinities from then on.
+        """
         group = self._group
 
-        def conclude(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
+        def conclude(by_rank: list[tuple[NonFiniteArrays, NonFiniteArrays]]) -> NonFiniteArrays:
             if self.infinities is None:
-                self.infinities = _infinities_of(by_rank)
-            self.validate(by_rank)
+                self.infinities = _infinities_of([each for pair in by_rank for each in pair])
+            self.validate([found for found, _ in by_rank])
             return self.infinities
 
         self.infinities = group.collect(
-            lambda: saving.scan_non_finite(tree, group),
-            NonFiniteArrays,
+            lambda: (saving.scan_non_finite(tree, group), expected),
+            tuple[NonFiniteArrays, NonFiniteArrays],
             conclude,
             NonFiniteArrays,
         )

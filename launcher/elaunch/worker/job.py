@@ -91,8 +91,8 @@ class Job:
         Call this once on every rank, before `steps`, with all of the state. If there is nothing to
         resume from, `state` is returned unchanged.
 
-        Tensors and objects are filled in place. JAX arrays and plain values cannot be, so always
-        use the returned tree.
+        Tensors, objects, lists and dicts are filled in place. JAX arrays and plain values cannot
+        be, so always use the returned tree.
         """
         restored: T = self._loop.restore(state)
         return restored
@@ -107,6 +107,7 @@ class Job:
         if total is not None and (not hasattr(total, "__index__") or total < 0):
             raise UsageError(f"job.steps takes a whole number of steps or None, not {total!r}")
         total = None if total is None else operator.index(total)
+        self._loop.prepare(total)
         remaining = None if total is None else max(0, total - self.step)
         return Steps(lambda: self._loop.run(total), remaining)
 

@@ -73,6 +73,7 @@ class TrainingLoop:
         self._first_step = 0
         self._looked_for_checkpoint = False
         self._resumption: Resumption | None = None  # until a loop has resumed from it
+        self._passed_a_loop = False  # since the state was loaded
         self._last_commit: _LastCommit | None = None
         self._actions: frozenset[Action] = frozenset()  # due at the next commit
         self._stopped = False
@@ -86,13 +87,22 @@ class TrainingLoop:
         resumption = self._checkpoints.restore(state) if self._checkpoints else None
         if resumption is None:
             return self._checkpoints.initialize(state) if self._checkpoints else state
-        # Holding the tree keeps its JAX arrays alive, so hold it only if it may have to be stored.
-        self._resumption = resumption if resumption.from_memory else replace(resumption, state=None)
+        self._resumption = resumption
         self._first_step = self.step = resumption.step
         self._link.page.set_step(self.step)
         if self.step in self._retry_plan.skip:  # the skipped step commits this state again
             self._last_commit = _LastCommit(self.step, resumption.state, {})
         return resumption.state
+
+    def prepare(self, total: int | None) -> None:
+        """Undo what the code between finished epochs has done to the restored state.
+
+        This does not wait for the loop to start, because `zip` starts a loader before that.
+        """
+        resumed = self._resumption
+        if resumed and self._passed_a_loop and (total is None or total >= self.step):
+            self._passed_a_loop = False
+            self._resumption = replace(resumed, deferred=resumed.reload())
 
     def run(self, total: int | None) -> Iterator[int]:
         self._enter(total)
@@ -126,7 +136,7 @@ class TrainingLoop:
         save = passes(previous, self.step, every) or self.step == self.total
         save |= retry_plan.save_first and self.step == retry_plan.step
         if checkpoints:
-            is_first = checkpoints.finite_check.infinities is None
+            is_first = checkpoints.is_unchecked
             is_suspect = retry_plan.check and any(
                 previous <= step < self.step for step in retry_plan.check
             )
@@ -157,15 +167,20 @@ class TrainingLoop:
                 "it; for epochs, use job.steps(the epoch's last step + 1)"
             )
         # With a loop for each epoch, pass over the loops that ended before the restored step.
+        self.prepare(total)
         if (resumed := self._resumption) and (total is None or total >= self.step):
             self._resumption = None
             self._resume(resumed, total)
+        self._passed_a_loop = True
         if self._marked_finished and self._checkpoints and not self._is_over():
             self._checkpoints.unmark_finished()
             self._marked_finished = False
         self._link.page.begin_loop()
 
     def _resume(self, resumed: Resumption, total: int | None) -> None:
+        for deferred in resumed.deferred:
+            if warning := deferred():
+                self._link.warn_once(warning)
         if resumed.streams:
             rng.restore(resumed.streams)
         if finish := resumed.finish:

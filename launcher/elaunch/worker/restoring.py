@@ -3,21 +3,25 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from elaunch.checkpoint import errors, loading, step_folders, tree_nodes
 from elaunch.checkpoint.fencing import AttemptClaim
 from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.load_plan import Builder, LoadPlanner
+from elaunch.checkpoint.load_plan import Builder, LoadPlanner, Resume
 from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.plugins import Deferred
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.protocol.entries import FROM_MEMORY
 from elaunch.protocol.events import RESTORING, Restored
 from elaunch.protocol.plan import RankContext
 from elaunch.snapshots.client import SnapshotClient
 from elaunch.worker import init_from
+from elaunch.worker.changed_settings import SettingChanges
+from elaunch.worker.initial_state import InitialState
 from elaunch.worker.link import AgentLink, exit_code_for, mark_fatal
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 from elaunch.worker.vanished import check_not_vanished
@@ -35,12 +39,19 @@ class Resumption:
     finish: step_folders.FinishMarker | None
     from_memory: bool
     is_stored: bool  # in the run's own folder
+    is_uniform: bool  # True if the ranks are known to have the same tree.
+    deferred: list[Deferred]  # The rest of the restore, which waits for the loop.
+    # Loads the state again, into the tree that was returned. That gives new deferred work.
+    reload: Callable[[], list[Deferred]]
 
 
 class _TreeBuilders(NamedTuple):
     state: Builder
     streams: Builder
     infinities: Builder
+    planner: LoadPlanner
+    resume: Resume
+    changes: SettingChanges
 
 
 _Fit: TypeAlias = Callable[[Folder, Manifest, LoadPlanner], _TreeBuilders]
@@ -50,7 +61,7 @@ _Fit: TypeAlias = Callable[[Folder, Manifest, LoadPlanner], _TreeBuilders]
 class _RestoreSource:
     manifest: Manifest
     builds: _TreeBuilders
-    source: str
+    folder: Folder | None  # None for a snapshot.
     finish: step_folders.FinishMarker | None = None
     from_peers: bool = False
     is_stored: bool = False
@@ -89,8 +100,8 @@ class Restorer:
         check_not_vanished(self._root, self._rank_context.stored_step, newest, self._link)
         return self._settings.start_from if newest is None else self._settings.url
 
-    def restore(self, like: Any) -> Resumption | None:
-        return self._despite_outage(lambda: self._restore(like))
+    def restore(self, like: Any, initial: InitialState) -> Resumption | None:
+        return self._despite_outage(lambda: self._restore(like, initial))
 
     def initialize(self, state: Any) -> Any:
         """Return the state that a run starts with if it has nothing to resume from."""
@@ -118,15 +129,20 @@ class Restorer:
                 self._outage.end()
                 return result
 
-    def _restore(self, like: Any) -> Resumption | None:
+    def _restore(self, like: Any, initial: InitialState) -> Resumption | None:
         def fit(folder: Folder, stored: Manifest, planner: LoadPlanner) -> _TreeBuilders:
             extras = dict(tree_nodes.children(stored.extras))
             ranks = dict(tree_nodes.children(extras.get("streams")))
+            changes = initial.changes_since(stored, self._asks_for_changes(stored))
+            resume = initial.resume_from(stored, changes)
             # A rank that the stored run did not have keeps the streams that its script seeded.
             return _TreeBuilders(
-                state=planner.plan(stored.tree, like),
+                state=planner.plan(stored.tree, like, resume=resume),
                 streams=planner.plan(ranks.get(str(self._group.rank)), None),
                 infinities=planner.plan(extras.get("infinities"), None),
+                planner=planner,
+                resume=resume,
+                changes=changes,
             )
 
         with (
@@ -138,24 +154,65 @@ class Restorer:
                 return None
             step = found.manifest.step or 0
             skipped = self._rank_context.retry_plan.skip | frozenset(found.manifest.skipped)
+            builds, stored = found.builds, found.manifest
+            state = builds.state()
+            initial.begin(state, builds.changes)
+            again = replace(builds.resume, same_script=True, built=builds.planner.built)
+            was_uniform = dict(tree_nodes.children(stored.extras)).get("uniform") is True
             resumption = Resumption(
-                state=found.builds.state(),
+                state=state,
                 step=step,
                 streams=found.builds.streams(),
                 infinities=found.builds.infinities(),
                 skipped=skipped,
                 finish=found.finish,
-                from_memory=found.source == FROM_MEMORY,
+                from_memory=found.folder is None,
                 is_stored=found.is_stored,
+                is_uniform=was_uniform and again.same_split,
+                deferred=builds.planner.deferred,
+                reload=partial(self._reload, found.folder, stored, state, again),
             )
         if self._group.leads:
             own = found.is_stored or resumption.from_memory
+            source = str(found.folder or FROM_MEMORY)
             self._link.send(
-                Restored(step, found.source, skipped, from_peers=found.from_peers, is_own=own)
+                Restored(step, source, skipped, from_peers=found.from_peers, is_own=own)
             )
             if self._link.rank_context is None:
-                self._link.log(f"resumed from step {step} ({found.source})")
+                self._link.log(f"resumed from step {step} ({source})")
+            if text := builds.changes.message():
+                self._link.log(text, warning=not builds.changes.apply)
         return resumption
+
+    def _asks_for_changes(self, stored: Manifest) -> bool:
+        """Whether this launch means to change course. A restart never does.
+
+        A script whose settings merely vary, such as one that samples them, must resume exactly.
+        """
+        run, origin = self._rank_context.run, stored.origin
+        if origin is None or (origin.run_id, origin.generation) == (run.id, run.generation):
+            return False
+        return run.resume == "always" or origin.experiment != run.experiment
+
+    def _reload(
+        self, folder: Folder | None, stored: Manifest, state: Any, resume: Resume
+    ) -> list[Deferred]:
+        def fit(_: Folder, stored: Manifest, planner: LoadPlanner) -> tuple[Builder, LoadPlanner]:
+            return planner.plan(stored.tree, state, resume=resume), planner
+
+        def load() -> list[Deferred]:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._link.phase(RESTORING, timeout))
+                source = folder
+                if source is None:
+                    assert self._snapshots
+                    source = stack.enter_context(self._snapshots.open_snapshot()).folder
+                _, (build, planner) = loading.load(lambda: (source, stored), self._group, fit)
+            build()
+            return planner.deferred
+
+        timeout = self._rank_context.run.timeouts.checkpoint
+        return self._despite_outage(load)
 
     def _from_memory(self, fit: _Fit) -> _RestoreSource | None:
         """It does not touch the store, so a restart does not wait for one that is slow or down."""
@@ -165,7 +222,7 @@ class Restorer:
         try:
             with self._snapshots.open_snapshot() as found:
                 loaded = loading.load(lambda: (found.folder, found.manifest), self._group, fit)
-                return _RestoreSource(*loaded, FROM_MEMORY, from_peers=found.from_peers)
+                return _RestoreSource(*loaded, None, from_peers=found.from_peers)
         except (errors.NoCheckpoint, errors.DamagedCheckpoint) as error:
             self._snapshots.drain(forget=True)
             text = f"the snapshot of step {step} is of no use: {error}"
@@ -190,9 +247,7 @@ class Restorer:
         finish = self._group.lead(
             lambda: self._settle(loaded, own), step_folders.FinishMarker | None
         )
-        return _RestoreSource(
-            loaded.manifest, loaded.result, str(loaded.folder), finish, is_stored=own
-        )
+        return _RestoreSource(loaded.manifest, loaded.result, loaded.folder, finish, is_stored=own)
 
     def _settle(self, loaded: loading.Loaded[Any], own: bool) -> step_folders.FinishMarker | None:
         # Set damaged checkpoints aside only after a good one has loaded.

@@ -1,6 +1,7 @@
 """The checkpoint adapter for JAX arrays and PRNG keys, with any sharding."""
 
 import functools
+import json
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -29,10 +30,13 @@ from elaunch.frameworks.private_apis import attach, failed
 # The CPU back end uses a host buffer without copying it only if it has this alignment.
 _ALIGNMENT = 64
 
+_meshes: dict[str, Any] = {}  # by the names of their axes
+
 
 def describe(array: Any) -> ArrayInfo:
     if isinstance(array, jax.core.Tracer):
         raise TypeError("a traced value; save outside of jit")
+    _describe_sharding(array.sharding)
     if _is_key(array):
         data = _key_data_shape(array.shape, array.dtype)
         concrete = isinstance(array, jax.Array)
@@ -51,6 +55,14 @@ def is_split(array: Any) -> bool:
         return False
     layout = _layout(sharding, array.shape).values()
     return not all(any(device in sharding.addressable_devices for device in on) for on in layout)
+
+
+def first_rank(array: Any) -> int:
+    return min(map(rank_of, array.sharding.device_set))
+
+
+def place(array: Any) -> str:
+    return _describe_sharding(array.sharding)
 
 
 def blocks(array: Any) -> list[Block]:
@@ -120,9 +132,37 @@ def target_like(array: Any, info: ArrayInfo) -> LoadTarget:
     return LoadTarget(blocks, lambda: with_default_config(finish, x64=needs_x64(dtype)))
 
 
-def new_target(info: ArrayInfo, beside: Any) -> LoadTarget:
+def new_target(info: ArrayInfo, beside: Any, place: str) -> LoadTarget:
     _require_dtype(info)
+    if sharding := _find_sharding(place, info.shape):
+        return target_like(jax.ShapeDtypeStruct(info.shape, np.uint8, sharding=sharding), info)
     return _uncommitted_target(info, _default_device())
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe_sharding(sharding: Any) -> str:
+    """Also remember the mesh, since a restore builds new arrays on the meshes of the live ones."""
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.Mesh) or mesh.empty:
+        return ""
+    _meshes[str(mesh.axis_names)] = mesh
+    return json.dumps(
+        [str(mesh.axis_names), list(sharding.spec), sharding.memory_kind], default=str
+    )
+
+
+def _find_sharding(place: str, shape: tuple[int, ...]) -> Any:
+    """Return None if the mesh is unknown, or no longer divides the shape."""
+    try:
+        axes, spec, kind = json.loads(place)
+        parts = (tuple(part) if isinstance(part, list) else part for part in spec)
+        sharding = jax.sharding.NamedSharding(
+            _meshes[axes], jax.sharding.PartitionSpec(*parts), memory_kind=kind
+        )
+        sharding.shard_shape(shape)
+    except (ValueError, KeyError, TypeError):
+        return None
+    return sharding
 
 
 def _uncommitted_target(info: ArrayInfo, device: Any) -> LoadTarget:

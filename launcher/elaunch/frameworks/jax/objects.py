@@ -1,12 +1,11 @@
 """The checkpoint plugin for JAX: pytrees are containers, and NNX modules are stateful objects."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from elaunch.checkpoint.plugins import Plugin, Stateful, has_state_dict
+from elaunch.checkpoint.plugins import Parts, Plugin, Stateful, has_state_dict
 from elaunch.frameworks.jax.kv_store import jax_kv_store
 
 
@@ -23,7 +22,7 @@ def _base_class(nnx: Any) -> Any:
     return getattr(nnx, "Pytree", None) or nnx.Object
 
 
-def _take_apart(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
+def _take_apart(value: Any) -> Parts | None:
     structure: Any
     leaves, structure = jax.tree_util.tree_flatten_with_path(value, lambda x: x is not value)
     if leaves and not leaves[0][0]:
@@ -31,7 +30,7 @@ def _take_apart(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], 
     children = {_plain_key(path[0]): child for path, child in leaves}
     if len(children) != len(leaves):
         children = {position: child for position, (_, child) in enumerate(leaves)}
-    return children, lambda new: structure.unflatten([new[key] for key in children])
+    return Parts(children, lambda new: structure.unflatten([new[key] for key in children]))
 
 
 def _plain_key(key: Any) -> Any:
@@ -41,4 +40,8 @@ def _plain_key(key: Any) -> Any:
     return str(key)
 
 
-PLUGIN = Plugin("jax", (jax.Array, jax.ShapeDtypeStruct), jax_kv_store, _stateful, _take_apart)
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+PLUGIN = Plugin("jax", _is_array, jax_kv_store, _stateful, _take_apart)

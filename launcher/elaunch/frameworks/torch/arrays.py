@@ -10,15 +10,25 @@ import numpy as np
 import torch
 
 from elaunch.checkpoint import boxes, device_digests, manifest
-from elaunch.checkpoint.arrays import Block, Holders, HostBlock, LoadTarget, Raw, Summary
+from elaunch.checkpoint.arrays import Block, Holders, HostBlock, LoadTarget, Raw, Summary, raw_dtype
 from elaunch.checkpoint.boxes import Box
+from elaunch.checkpoint.containers import is_registered, shape_of
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo
+from elaunch.frameworks.torch import meshes
 
-# NumPy lacks bf16 and fp8, but a view as a type of the same size works with any strides.
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_SIGNED = _SAME_SIZE | {1: torch.int8}
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STAGING = threading.local()
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTENSORS = "torch.distributed.tensor"
+_ON_DEVICE = "device"
+SPARSE_LAYOUTS = (
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+)
 
 
 class TorchDeviceBlock(Block):
@@ -84,18 +94,38 @@ def _multipliers_on(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(device_digests.multipliers()).to(device)
 
 
+def is_array(value: Any) -> bool:
+    """False also for the tensors that `composite` takes apart."""
+    if type(value) in _PLAIN:
+        return value.layout is torch.strided or value.layout not in SPARSE_LAYOUTS
+    if not isinstance(value, torch.Tensor) or is_registered(value):
+        return False
+    if torch.nn.parameter.is_lazy(value):
+        return True
+    local = value._local_tensor if is_dtensor(value) else value  # type: ignore[attr-defined]
+    if hasattr(local, "wait"):  # the result of a collective
+        return True
+    return local.is_nested or not (
+        hasattr(local, "__tensor_flatten__") or local.layout in SPARSE_LAYOUTS
+    )
+
+
 def describe(tensor: Any) -> ArrayInfo:
     if type(tensor) is torch.Tensor and tensor.layout is torch.strided and _has_data(tensor):
         return _dense_info(tensor.dtype, tensor.shape)
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError("a sparse or nested tensor; store it dense, or store its parts")
+        raise TypeError("a nested or MKL-DNN tensor; store it dense, or store its parts")
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise TypeError("a tensor with no data; materialize it first")
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
+        meshes.remember(tensor.device_mesh)
         if any(placement.is_partial() for placement in tensor.placements):
             raise TypeError("a DTensor with a pending reduction; redistribute it first")
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"a {type(tensor).__name__}, which keeps its data in its own way")
+        raise TypeError(
+            f"a {type(tensor).__name__}, which has no __tensor_flatten__; "
+            "pass its class to elaunch.register_type"
+        )
     return _dense_info(tensor.dtype, tensor.shape)
 
 
@@ -112,6 +142,8 @@ def _dense_info(dtype: torch.dtype, shape: torch.Size) -> ArrayInfo:
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
+    if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
+        return id(tensor)
     local = local_part(tensor)
     # An empty shard has no address, so its storage identifies it.
     memory = local.data_ptr() if local.numel() else -local.untyped_storage()._cdata
@@ -120,26 +152,39 @@ def identity(tensor: torch.Tensor) -> Hashable | None:
 
 
 def is_split(tensor: Any) -> bool:
-    return _is_dtensor(tensor) and any(
+    return is_dtensor(tensor) and any(
         not placement.is_replicate() and tensor.device_mesh.size(axis) > 1
         for axis, placement in enumerate(tensor.placements)
     )
 
 
+def first_rank(tensor: Any) -> int:
+    return int(tensor.device_mesh.mesh.min())
+
+
+def place(tensor: Any) -> str:
+    if is_dtensor(tensor):
+        return meshes.describe(tensor)
+    return "" if tensor.is_cpu else _ON_DEVICE
+
+
 def blocks(tensor: Any) -> list[Block]:
     box: Box = boxes.whole(tuple(tensor.shape))
     holders: Holders = None
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         if tensor.device_mesh.get_coordinate() is None:
             return []
-        box, holders = _place(tensor) if tensor.numel() else (box, None)
-    local = local_part(tensor)
+        box, holders = _locate(tensor) if tensor.numel() else (box, None)
+    return [block_of(box, holders, local_part(tensor))]
+
+
+def block_of(box: Box, holders: Holders, local: torch.Tensor) -> Block:
     if on_host(local):
-        return [HostBlock(box, holders, local, _as_numpy)]
+        return HostBlock(box, holders, local, _as_numpy)
     if not local.is_cpu:
         # Other threads do the copying, on streams that are not synchronized with the caller's.
         torch.get_device_module(local.device).synchronize(local.device)
-    return [TorchDeviceBlock(box, holders, local)]
+    return TorchDeviceBlock(box, holders, local)
 
 
 def on_host(tensor: torch.Tensor) -> bool:
@@ -156,38 +201,66 @@ def target_like(tensor: torch.Tensor, info: ArrayInfo) -> LoadTarget:
     return LoadTarget(blocks(tensor), lambda: tensor)
 
 
-def new_target(info: ArrayInfo, beside: Any) -> LoadTarget:
+def new_target(info: ArrayInfo, beside: Any, place: str) -> LoadTarget:
     dtype = getattr(torch, info.dtype, None)
     if not isinstance(dtype, torch.dtype):
         raise CheckpointError(f"this version of torch has no dtype {info.dtype}")
-    if isinstance(beside, torch.Tensor) and tuple(beside.shape) == info.shape:
-        return target_like(torch.empty_like(beside, dtype=dtype, requires_grad=False), info)
-    return target_like(torch.empty(info.shape, dtype=dtype, device="cpu"), info)
+    if is_array(beside) and shape_of(beside) == info.shape:
+        tensor = torch.empty_like(beside, dtype=dtype, requires_grad=False)
+    elif layout := meshes.find(place):
+        tensor = sys.modules[_DTENSORS].empty(info.shape, dtype=dtype, **layout)
+    else:
+        on_device = place == _ON_DEVICE and torch.accelerator.is_available()
+        device = torch.accelerator.current_accelerator() if on_device else "cpu"
+        tensor = torch.empty(info.shape, dtype=dtype, device=device)
+    return target_like(tensor, info)
 
 
-def _as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    if tensor.dtype is torch.float32 and not tensor.requires_grad:
-        return tensor.numpy()
-    return tensor.detach().view(_SAME_SIZE[tensor.element_size()]).numpy()
+class _Memory:
+    """Shows a tensor's memory to NumPy.
+
+    `Tensor.numpy` would forbid resizing the tensor from then on, which observers and FSDP do.
+    """
+
+    __slots__ = ("__array_interface__", "_tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        size, self._tensor = tensor.element_size(), tensor
+        strides = None if tensor.is_contiguous() else tuple(size * n for n in tensor.stride())
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": raw_dtype(size).str,
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+            "data": (tensor.data_ptr(), False),
+        }
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
+def _as_numpy(tensor: torch.Tensor) -> Raw:
+    if not tensor.numel():
+        return np.empty(tensor.shape, raw_dtype(tensor.element_size()))
+    if not tensor.data_ptr():
+        raise TypeError("cannot store a tensor whose memory has been freed")
+    return np.asarray(_Memory(tensor))
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
     if type(tensor) is torch.Tensor:
         return False
-    module = sys.modules.get("torch.distributed.tensor")
+    module = sys.modules.get(_DTENSORS)
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_part(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         local = tensor.detach().to_local()
         # The result of a collective may not have arrived yet.
         local = local.wait() if hasattr(local, "wait") else local
     return local
 
 
-def _place(tensor: Any) -> tuple[Box, Holders]:
+def _locate(tensor: Any) -> tuple[Box, Holders]:
     """Return the box of this rank's shard, and the ranks that hold the same shard."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 

@@ -1,0 +1,253 @@
+"""What a module's state dict leaves out, although training depends on it.
+
+That is the gradients, `requires_grad`, train or eval mode, the state of torchmetrics' metrics, and
+the state of DDP's communication hooks.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from elaunch.checkpoint import containers
+from elaunch.checkpoint.arrays import adapter_of
+from elaunch.checkpoint.errors import StateMismatch
+from elaunch.checkpoint.plugins import Deferred
+from elaunch.checkpoint.tree_nodes import ModuleBuffer, PerRank
+from elaunch.frameworks.torch import arrays, composite, gradients
+
+_METRICS, _HOOKS = "the state of metrics", "the state of communication hooks"
+
+
+@dataclass
+class _Initial:
+    """A module as the script passed it to `job.restore`."""
+
+    requires_grad: dict[str, bool]
+    prefixes: frozenset[str]
+    sharded: dict[str, Any]  # The shape and dtype of each DTensor parameter.
+    # The parameters whose `requires_grad` training has changed. The script decides the others'.
+    toggled: set[str] = field(default_factory=set)
+
+
+_initial: "weakref.WeakKeyDictionary[nn.Module, _Initial]" = weakref.WeakKeyDictionary()
+
+
+def owner_of(name: str, owners: dict[str, nn.Module]) -> tuple[nn.Module, str]:
+    """Return the submodule that has a tensor of this stored name, and its name there."""
+    key = name.rpartition(".")[2]
+    if (owner := owners.get(name.removesuffix(key))) is None:
+        raise StateMismatch(f"the stored {name} belongs to a submodule that the model lacks")
+    return owner, key
+
+
+class ModuleRuntime:
+    """Implements `plugins.Runtime`."""
+
+    def __init__(self, root: nn.Module, parts: Callable[[], list[tuple[str, nn.Module]]]) -> None:
+        self._root, self._parts = root, parts
+
+    @cached_property
+    def _parameters(self) -> dict[str, Any]:
+        names = {
+            id(parameter): (prefix + name, parameter)
+            for prefix, part in reversed(self._parts())
+            for name, parameter in reversed(part._parameters.items())
+            if parameter is not None
+        }
+        return dict(sorted(names.values(), key=lambda pair: pair[0]))
+
+    def begin(self) -> None:
+        gradients.watch_optimizers()
+        _initial[self._root] = _Initial(
+            {name: each.requires_grad for name, each in self._parameters.items()},
+            frozenset(prefix for prefix, _ in self._parts()),
+            self._sharded(),
+        )
+
+    def state(self, seen: set[int]) -> dict[str, Any]:
+        new = {name: each for name, each in self._parameters.items() if id(each) not in seen}
+        seen.update(map(id, new.values()))
+        modes = {prefix: part.training for prefix, part in self._parts()}
+        state = {
+            # One rank may be left in eval mode, after an evaluation that it ran alone.
+            "training": ModuleBuffer(modes[""], by_rank=True),
+            "other_mode": {
+                p: True for p, mode in modes.items() if mode != modes[_parent(p, modes)]
+            },
+            "requires_grad": self._toggled(),
+            **gradients.state(new, self._averages_gradients()),
+        }
+        if len(new) < len(self._parameters):
+            state["covers"] = dict.fromkeys(new, True)
+        if metrics := {prefix: _metric_state(each) for prefix, each in self._metrics().items()}:
+            state[_METRICS] = PerRank(metrics, reset=True)
+        if hooks := {name: _hook_state(each) for name, each in self._hooks().items()}:
+            state[_HOOKS] = PerRank(hooks, reset=True)
+        return state
+
+    def template(self) -> dict[str, Any]:
+        hooks = {name: _hook_state(each) for name, each in self._hooks().items()}
+        return {
+            **dict.fromkeys(("training", "other_mode", "requires_grad", "covers")),
+            **gradients.template(self._parameters),
+            _METRICS: PerRank(None),
+            _HOOKS: PerRank(hooks),
+        }
+
+    def load(self, state: dict[str, Any]) -> Deferred:
+        """Most of it waits for the loop, as scripts call `train` or `zero_grad` just before."""
+        self._set_flags(state)
+        if initial := _initial.get(self._root):
+            initial.toggled.update(state["requires_grad"])
+
+        def finish() -> str | None:
+            self._set_flags(state)
+            for key, parts, put in (
+                (_METRICS, self._metrics(), _set_metric_state),
+                (_HOOKS, self._hooks(), _set_hook_state),
+            ):
+                stored = state[key].value if key in state else {}
+                for name in parts.keys() & stored.keys():
+                    put(parts[name], stored[name])
+            covered = state.get("covers", self._parameters)
+            parameters = {name: it for name, it in self._parameters.items() if name in covered}
+            return gradients.load(parameters, state)
+
+        return finish
+
+    def problems(self) -> Iterator[str]:
+        if (initial := _initial.get(self._root)) is None:
+            return
+        fix = "make that change before job.restore"
+        if changed := self._parameters.keys() ^ initial.requires_grad.keys():
+            what = "added" if min(changed) in self._parameters else "removed"
+            yield f"its parameter {min(changed)} was {what} after job.restore; {fix}"
+        for prefix, part in self._parts():
+            if part._buffers and prefix not in initial.prefixes:
+                yield f"its submodule {prefix.rstrip('.')} was added after job.restore; {fix}"
+                break
+        for name, layout in self._sharded().items() if initial.sharded else ():
+            if initial.sharded.get(name, layout) != layout:
+                yield f"its sharded parameter {name} changed its shape or dtype; {fix}"
+                break
+        if any(map(_has_unreduced_gradients, (part for _, part in self._parts()))):
+            yield (
+                "FSDP holds gradients that it has not reduced; commit only after a backward pass "
+                "with set_requires_gradient_sync(True)"
+            )
+
+    def _sharded(self) -> dict[str, Any]:
+        found = self._parameters.items()
+        return {name: (it.shape, it.dtype) for name, it in found if arrays.is_dtensor(it)}
+
+    def _toggled(self) -> dict[str, bool]:
+        if (initial := _initial.get(self._root)) is None:
+            return {}
+        flags = {name: each.requires_grad for name, each in self._parameters.items()}
+        initial.toggled.update(
+            n for n, flag in flags.items() if initial.requires_grad.get(n) != flag
+        )
+        return {name: flag for name, flag in flags.items() if name in initial.toggled}
+
+    def _set_flags(self, state: dict[str, Any]) -> None:
+        modes = {"": state["training"]}
+        for prefix, part in self._parts():
+            if prefix not in modes:
+                modes[prefix] = modes[_parent(prefix, modes)] != (prefix in state["other_mode"])
+            part.training = modes[prefix]
+        for name, flag in state["requires_grad"].items():
+            if name in self._parameters:
+                self._parameters[name].requires_grad = flag
+
+    def _averages_gradients(self) -> bool:
+        """Whether DDP wraps the whole module, and its last pass was not under `no_sync`."""
+        return any(
+            isinstance(part, DistributedDataParallel)
+            and part.require_forward_param_sync
+            and not part.parameters_to_ignore
+            for prefix, part in self._parts()
+            if not prefix
+        )
+
+    def _metrics(self) -> dict[str, Any]:
+        if (package := sys.modules.get("torchmetrics")) is None:
+            return {}
+        return {prefix: part for prefix, part in self._parts() if isinstance(part, package.Metric)}
+
+    def _hooks(self) -> dict[str, Any]:
+        return {
+            f"{prefix}{number}": state
+            for prefix, part in self._parts()
+            if isinstance(part, DistributedDataParallel)
+            for number, (_, state) in enumerate(part._comm_hooks)
+            if _hook_state(state)
+        }
+
+
+def _parent(prefix: str, known: dict[str, bool]) -> str:
+    while prefix:
+        prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+        if prefix in known:
+            break
+    return prefix
+
+
+def _has_unreduced_gradients(module: nn.Module) -> bool:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return any(
+        each.unsharded_accumulated_grad is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in groups
+        for each in group.fsdp_params
+    )
+
+
+def _metric_state(metric: Any) -> dict[str, Any]:
+    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+
+
+def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(metric, name, value)
+    metric._computed = None
+
+
+def _hook_state(state: Any) -> Any:
+    """Return what can be stored of a hook's state. Process groups and functions are left out."""
+    if containers.stateful(state) and not isinstance(state, nn.Module):
+        return {"": state}
+    if isinstance(state, list):
+        return state if _is_state(state) else {}
+    if not isinstance(state, dict):
+        slots = (name for kind in type(state).__mro__ for name in getattr(kind, "__slots__", ()))
+        names = [*getattr(state, "__dict__", ()), *slots]
+        state = {name: getattr(state, name, None) for name in names}
+    return {name: value for name, value in state.items() if _is_state(value)}
+
+
+def _is_state(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_state, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, nn.Module | nn.Parameter | torch.optim.Optimizer):
+        return False
+    return bool(composite.is_data(value) or adapter_of(value) or containers.stateful(value))
+
+
+def _set_hook_state(state: Any, stored: Any) -> None:
+    if isinstance(state, list):
+        state[:] = stored
+    elif isinstance(state, dict):
+        state.update(stored)
+    elif "" not in stored:  # An object with a state of its own has loaded it.
+        for name, value in stored.items():
+            setattr(state, name, value)

@@ -1,0 +1,71 @@
+"""Lets an optimizer setting that the script has changed replace the stored one.
+
+The stored value alone cannot show a change, because a scheduler changes it too. So a checkpoint
+also records the settings with which its script began.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from elaunch.checkpoint.arrays import adapter_of
+from elaunch.checkpoint.plugins import Rate
+
+_MAX_LISTED = 4
+_DERIVED = ("/initial_lr", "/base_lrs/", "/_last_lr/")  # These only repeat a group's `lr`.
+
+
+def describe_settings(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {path: repr(value) for path, value in settings.items()}
+
+
+@dataclass(frozen=True)
+class SettingChanges:
+    """All keys are paths."""
+
+    before: Mapping[str, str] | None  # None if the checkpoint does not record them.
+    now: Mapping[str, str]  # of all ranks
+    values: Mapping[str, Any]  # of this rank
+    apply: bool  # False: the launch has not asked for a change, so the stored values stay.
+
+    def overrides(self) -> dict[str, Callable[[Any], Any]]:
+        return {
+            path: partial(_changed, self.values[path], old, new)
+            for path, (old, new) in self._changed().items()
+            if self.apply and path in self.values
+        }
+
+    def in_effect(self) -> dict[str, str]:
+        kept = {} if self.apply else {path: old for path, (old, _) in self._changed().items()}
+        return {**self.now, **kept}
+
+    def message(self) -> str | None:
+        changed = self._changed()
+        shown = [path for path in changed if not any(part in path for part in _DERIVED)] or [
+            *changed
+        ]
+        if not shown:
+            return None
+        listed = ", ".join("{} from {} to {}".format(p, *changed[p]) for p in shown[:_MAX_LISTED])
+        more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
+        if self.apply:
+            return f"the script has changed {listed}{more}; that takes effect from this step"
+        return (
+            f"the script has changed {listed}{more}, but the stored settings are kept; "
+            "launch with run.resume=always to use the new ones"
+        )
+
+    def _changed(self) -> dict[str, tuple[str, str]]:
+        before = self.before or {}
+        return {p: (before[p], new) for p, new in self.now.items() if before.get(p, new) != new}
+
+
+def _changed(value: Any, old: str, new: str, stored: Any) -> Any:
+    is_array = adapter_of(stored) is not None
+    # A schedule keeps its position: a rate that has decayed to a tenth stays at a tenth.
+    if isinstance(value, Rate):
+        if float(old) and float(stored) != float(old):
+            return stored * (float(new) / float(old))
+        value = float(value)
+    return stored * 0 + value if is_array else value

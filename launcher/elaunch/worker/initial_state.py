@@ -1,0 +1,160 @@
+"""What a job remembers of the tree that its script passed to `job.restore`.
+
+Each checkpoint records this. A later launch compares it with its own tree, to tell what training
+has changed from what the script has changed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from elaunch.checkpoint import boxes, finite, tree_nodes
+from elaunch.checkpoint.arrays import adapter_of, raw_dtype
+from elaunch.checkpoint.finite import NonFiniteArrays, NonFiniteValue
+from elaunch.checkpoint.flatten import UNNAMED, FlatTree
+from elaunch.checkpoint.group import Group
+from elaunch.checkpoint.load_plan import Resume
+from elaunch.checkpoint.manifest import Manifest, checksum
+from elaunch.checkpoint.outline import outline_of
+from elaunch.checkpoint.tree_nodes import PerRank
+from elaunch.worker.aliases import Aliases, InPlaceRules
+from elaunch.worker.changed_settings import SettingChanges, describe_settings
+
+_INFINITIES = NonFiniteValue.PLUS_INFINITY | NonFiniteValue.MINUS_INFINITY
+_MAX_RESET_ELEMENTS = 256  # A larger array is not a metric that is reset to an infinity.
+
+
+class InitialRecord(msgspec.Struct, frozen=True):
+    """The part that is the same on every rank."""
+
+    fingerprint: str  # Of the union of the ranks' trees, so it does not depend on the split.
+    split: str  # Of each rank's tree, in rank order.
+    settings: dict[str, str]
+
+
+class _RankOutline(msgspec.Struct):
+    entries: list[tuple[str, str]]
+    settings: dict[str, str]
+
+
+class InitialState:
+    def __init__(self, tree: Any, group: Group) -> None:
+        """Every rank calls this, before anything is loaded into the tree."""
+        outline = outline_of(tree)
+        for runtime in outline.runtimes:
+            runtime.begin()
+        mine = _RankOutline(sorted(outline.entries), describe_settings(outline.settings))
+        self._record = group.compare(msgspec.msgpack.encode(mine), _record_of, InitialRecord)
+        self._encoded = msgspec.json.encode(self._record).decode()
+        self._rank, self._settings = group.rank, outline.settings
+        self._instances, self._objects = outline.instances, outline.objects
+        self._arrays = outline.arrays  # Until `begin`, which lets them be freed.
+        self._infinities: NonFiniteArrays = {}
+        self._aliases = Aliases(tree)
+
+    def changes_since(self, stored: Manifest, apply: bool) -> SettingChanges:
+        record = _stored_record(stored)
+        before = record.settings if record else None
+        return SettingChanges(before, self._record.settings, self._settings, apply)
+
+    def resume_from(self, stored: Manifest, changes: SettingChanges) -> Resume:
+        record = _stored_record(stored)
+        if record is None:
+            return Resume()
+        extras = dict(tree_nodes.children(stored.extras))
+        by_rank = [entry for _, entry in tree_nodes.children(extras.get("in_place"))]
+        encoded = by_rank[self._rank if self._rank < len(by_rank) else 0]
+        rules = msgspec.json.decode(str(encoded), type=InPlaceRules)
+        return Resume(
+            same_script=record.fingerprint == self._record.fingerprint,
+            same_split=record.split == self._record.split,
+            switches=frozenset(rules.switches),
+            # The stored arguments of an earlier launch must not overwrite those of this one.
+            protected=frozenset([*rules.protected, *(rules.constant if changes.apply else ())]),
+            overrides=changes.overrides(),
+        )
+
+    def begin(self, state: Any, changes: SettingChanges | None) -> None:
+        """Take the tree that `job.restore` returns. `changes` is None if nothing was resumed."""
+        arrays, self._arrays = self._arrays, {}
+        if changes is None:
+            self._infinities = dict(_infinities_in(arrays))
+        else:
+            record = msgspec.structs.replace(self._record, settings=changes.in_effect())
+            self._encoded = msgspec.json.encode(record).decode()
+        self._aliases.observe(state)
+
+    def extras(self, state: Any) -> dict[str, Any]:
+        """Both are JSON text, which costs a snapshot the same however large the tree is."""
+        rules = msgspec.json.encode(self._aliases.observe(state)).decode()
+        return {"initial": self._encoded, "in_place": PerRank(rules)}
+
+    def expected_infinities(self, flat: FlatTree) -> NonFiniteArrays:
+        """Return the infinities that a metric may be reset to."""
+        unseen = tuple(f"{path}/" if path else "" for path in flat.opaque)
+        return self._infinities | {
+            name: int(_INFINITIES)
+            for name, leaf in flat.leaves.items()
+            if name.startswith(unseen) and _is_small(leaf.info)
+        }
+
+    def problems(self, flat: FlatTree) -> Iterator[str]:
+        """Explain what a restore by this script would refuse, or return as something else."""
+        for path, problem in flat.problems:
+            yield f"{path or 'the tree'} could not be resumed: {problem}"
+        for path in sorted(flat.instances.keys() - self._instances.keys())[:1]:
+            kind = flat.instances[path]
+            fix = "put it in the tree" if kind == UNNAMED else _FIX_FOR_INSTANCES
+            yield f"{path} could not be resumed: it is a {kind} that job.restore did not get; {fix}"
+        for path in sorted(self._objects - flat.instances.keys())[:1]:
+            yield (
+                f"{path or 'the tree'} could not be resumed: job.restore got a "
+                f"{self._instances[path]} there, and job.commit did not; commit the same objects"
+            )
+
+
+_FIX_FOR_INSTANCES = "pass one to job.restore, or use elaunch.register_type with from_state"
+
+
+def _record_of(distinct: list[tuple[list[int], bytes]]) -> InitialRecord:
+    outlines = [(r, msgspec.msgpack.decode(each, type=_RankOutline)) for r, each in distinct]
+    digests = [(ranks, _digest(each.entries)) for ranks, each in outlines]
+    return InitialRecord(
+        fingerprint=_digest(sorted({entry for _, each in outlines for entry in each.entries})),
+        split=_digest(sorted((rank, digest) for ranks, digest in digests for rank in ranks)),
+        settings={path: text for _, each in outlines[::-1] for path, text in each.settings.items()},
+    )
+
+
+def _digest(value: object) -> str:
+    return checksum(msgspec.msgpack.encode(value))
+
+
+def _stored_record(stored: Manifest) -> InitialRecord | None:
+    encoded = dict(tree_nodes.children(stored.extras)).get("initial")
+    return msgspec.json.decode(encoded, type=InitialRecord) if isinstance(encoded, str) else None
+
+
+def _is_small(info: Any) -> bool:
+    is_float = finite.can_be_non_finite(info.dtype)
+    return is_float and 0 < info.size <= _MAX_RESET_ELEMENTS * info.item_size
+
+
+def _infinities_in(arrays: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    for path, array in arrays.items():
+        adapter = adapter_of(array)
+        assert adapter
+        if getattr(array, "requires_grad", False) or not _is_small(info := adapter.describe(array)):
+            continue
+        with contextlib.suppress(TypeError):  # It only gives a shape.
+            for block in adapter.blocks(array):
+                raw = np.empty(boxes.shape_of(block.box), raw_dtype(info.item_size))
+                block.read(block.box, raw)
+                if (
+                    found := finite.find_non_finite(memoryview(raw.tobytes()), info.dtype)
+                    & _INFINITIES
+                ):
+                    yield path, int(found)
