@@ -22,6 +22,7 @@ LAYERS = [
     "drill",
     "doctor",
     "deploy",
+    "convert",
     "launcher",
     "monitoring",
     "report",
@@ -130,7 +131,7 @@ def ray_outside_cluster(graph):
 
 
 def frameworks_outside_their_packages(graph):
-    allowed = ("frameworks", "adapters", "doctor.ranks")
+    allowed = ("frameworks", "adapters", "convert", "doctor.ranks")
     return {
         module
         for module, imported in graph.items()

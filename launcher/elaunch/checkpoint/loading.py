@@ -8,7 +8,15 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from elaunch.checkpoint import chunk_threads, manifest, optimizers, reader, step_folders, tree_nodes
+from elaunch.checkpoint import (
+    chunk_threads,
+    foreign,
+    manifest,
+    optimizers,
+    reader,
+    step_folders,
+    tree_nodes,
+)
 from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import LoadPlanner
@@ -90,7 +98,7 @@ def first_good(
         except StateMismatch as error:
             raise StateMismatch(f"{candidate}: {error}") from None
     if not damaged:
-        raise NoCheckpoint(f"there is no checkpoint at {folder}")
+        raise NoCheckpoint(f"there is no checkpoint at {folder}{foreign.advice(folder)}")
     if damaged[0][0] == folder:
         raise DamagedCheckpoint(f"{folder} is damaged: {damaged[0][1]}")
     reasons = "".join(f"\n  {candidate.name}: {reason}" for candidate, reason in damaged)

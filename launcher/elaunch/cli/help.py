@@ -18,7 +18,7 @@ elaunch runs a PyTorch or JAX job, and restarts it from the last good step.
 Commands (each has its own --help):
   status, why, logs, stacks   Show a run's state, last failure, logs or stacks.
   report                      Write a run's history as an HTML page.
-  checkpoint                  List, verify or export checkpoints.
+  checkpoint                  List, verify, import or export checkpoints.
   doctor, drill               Check this node, or try a job against faults.
   k8s, slurm                  Print a Kubernetes manifest or an sbatch script.
 

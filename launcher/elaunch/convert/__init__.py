@@ -1,0 +1,1 @@
+"""Converts checkpoints from and to the formats of other libraries."""
