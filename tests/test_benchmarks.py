@@ -12,6 +12,7 @@ from harness import ROOT
 BENCHMARKS = {
     "checkpoints": ([], r"Flax msgpack \| [\d.]+ s"),
     "commands": ([ROOT / "tests/stored/run-v1"], r"an unwritable folder \| [\d.]+ s"),
+    "convert_memory": (["--tensors=1", "--mib=1"], r"import legacy +\d+ MiB"),
     "criteo": ([], r"parsing: [\d,]+ rows"),
     "detection": ([], r"jax \| [\d.]+ µs"),
     "goodput": (["elaunch", "torchrun"], r"torchrun \| every 5 \| [\d.]+%"),

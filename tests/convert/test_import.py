@@ -103,6 +103,15 @@ def test_other_commands_name_the_format_and_the_import_command(command, kind):
         assert "elaunch checkpoint import theirs URL" in command.refuses(line)
 
 
+@pytest.mark.parametrize("setting", ["start_from", "init_from"])
+def test_a_launch_names_the_format_and_the_import_command(tmp_path, setting):
+    torch.save({"w": torch.ones(1)}, tmp_path / "theirs")
+    (tmp_path / "train.py").touch()
+    done = run_command(f"checkpoint.{setting}=theirs", "train.py", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "is a torch.save file. Convert it with `elaunch checkpoint import" in done.stderr
+
+
 def test_an_unfinished_save_of_ours_is_not_called_foreign(command):
     elaunch.save({"w": torch.ones(2)}, "ours")
     assert "already an elaunch checkpoint" in command.refuses("import ours again")

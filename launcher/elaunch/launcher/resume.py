@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from elaunch.checkpoint import fencing, loading, step_folders
+from elaunch.checkpoint import fencing, foreign, loading, step_folders
 from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.config import may_change
@@ -220,9 +220,9 @@ def _check_source(key: str, url: str, root: Folder) -> None:
             "give the new run its own run.name or checkpoint.url"
         )
     if not loading.candidates(source):
+        usual = "; name a step's folder, the folder that holds the steps, or a run folder"
         raise UsageError(
-            f"{key}: there is no checkpoint at {source}; name a step's folder, the folder that "
-            "holds the steps, or a run folder. `elaunch checkpoint import` converts other formats"
+            f"{key}: there is no checkpoint at {source}{foreign.advice(source) or usual}"
         )
 
 
