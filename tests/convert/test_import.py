@@ -334,14 +334,15 @@ def test_a_missing_orbax_chunk_is_not_read_as_zeros(command):
 
 
 DCP_ON_THREE_RANKS = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", store=dist.FileStore("store", 3), rank=rank, world_size=3)
 mesh, table = init_device_mesh("cpu", (3,)), torch.arange(14.0).reshape(2, 7)
 model = {f"layer.{axis}": distribute_tensor(table, mesh, [Shard(axis)]) for axis in (0, 1)}
 dcp.save({"model": model, "ranks": {f"r{rank}": [rank, "x"]}}, checkpoint_id="theirs")
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # Gloo sometimes aborts while the interpreter exits.
 """
 ORBAX_ON_FOUR_DEVICES = """
 import os, jax, numpy as np, orbax.checkpoint as ocp
