@@ -91,7 +91,7 @@ def weight_files(output: Path) -> list[Path]:
 def shared_value(node: Node) -> Node:
     """Replace a module's buffer that is stored for each rank by the first rank's copy."""
     if isinstance(node, tree_nodes.PerRankNode) and node.buffer:
-        return next((copy for copy in node.ranks if copy is not None), None)
+        return node.first()
     return node
 
 
