@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import elaunch
 from compare import bits
@@ -64,6 +65,27 @@ def test_dcp_loads_an_export(command):
         tree["rest"][2] = list(tree["rest"][2])
     dcp.load(loaded, checkpoint_id="theirs", no_dist=True)
     assert bits(loaded) == bits(stored)
+
+
+def test_an_optimizer_goes_to_dcp_by_name_and_comes_back(command):
+    def trained():
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        optimizer = torch.optim.Adam([{"params": model[n].parameters()} for n in (1, 0)])
+        model(torch.randn(3, 2)).square().sum().backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    def by_name(live):
+        return dict(zip(live, get_state_dict(*live.values()), strict=True))
+
+    stored, theirs, ours = trained(), by_name(trained()), trained()
+    elaunch.save(stored, "ours")
+    command("export ours theirs --format dcp")
+    dcp.load(theirs, checkpoint_id="theirs", no_dist=True)
+    assert bits(theirs) == bits(by_name(stored))
+    command("import theirs again")
+    elaunch.load("again", ours)
+    assert bits(by_name(ours)["optimizer"]["state"]) == bits(theirs["optimizer"]["state"])
 
 
 def test_orbax_restores_an_export(command, tmp_path):

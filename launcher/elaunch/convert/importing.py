@@ -41,7 +41,7 @@ def _with_live_names(tree: Any, source: ForeignFormat, notify: Callable[[str], N
     if source is ForeignFormat.ORBAX:
         return keys.with_integer_keys(tree)
     if source is ForeignFormat.DCP:
-        tree = keys.with_integer_optimizer_keys(tree)
+        tree = keys.with_positional_optimizers(tree)
     unwrapped = keys.without_wrappers(tree)
     for (old, _), (new, _) in zip(trees.leaves(tree), trees.leaves(unwrapped), strict=True):
         if old != new:

@@ -57,13 +57,24 @@ def with_integer_keys(tree: Any) -> Any:
     return _map_dicts(tree, lambda level: _renamed(level, _as_number))
 
 
-def with_integer_optimizer_keys(tree: Any) -> Any:
-    """Undo DCP's conversion of an optimizer's keys. A module's keys may really be digits."""
+def with_positional_optimizers(tree: Any) -> Any:
+    """Key optimizer state by position, as `state_dict` does. DCP has names, or digits as text."""
 
     def convert(level: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        if "param_groups" in level and isinstance(level.get("state"), Mapping):
-            return {**level, "state": _renamed(level["state"], _as_number)}
-        return level
+        try:
+            state, groups = level["state"], level["param_groups"]
+            names = (str(name) for group in groups for name in group["params"])
+            positions = {name: position for position, name in enumerate(names)}
+            return {
+                **level,
+                "state": {positions[str(name)]: entry for name, entry in state.items()},
+                "param_groups": [
+                    {**group, "params": [positions[str(name)] for name in group["params"]]}
+                    for group in groups
+                ],
+            }
+        except (KeyError, TypeError, AttributeError):
+            return level  # It is not an optimizer's state.
 
     return _map_dicts(tree, convert)
 
