@@ -11,6 +11,7 @@ import pytest
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from test_snapshot_images import sealed, sealed_nodes, store
+from threads import on_ranks
 
 import elaunch
 from elaunch.checkpoint import boxes, device_digests, saving, write_plan
@@ -190,53 +191,21 @@ def test_ranks_on_different_nodes_compare_digests(tmp_path, monkeypatch, reads):
         store(sealed_nodes([ones, ones, ones + 1], 1), tmp_path / "unlike")
 
 
-class ThreadKVStore:
-    def __init__(self):
-        self._values, self._changed = {}, threading.Condition()
-
-    def put(self, key, value):
-        with self._changed:
-            self._values[key] = value
-            self._changed.notify_all()
-
-    def wait(self, key, timeout):
-        with self._changed:
-            assert self._changed.wait_for(lambda: key in self._values, timeout)
-            return self._values[key]
-
-    def remove(self, key):
-        pass
-
-
-class RoundsOfEachThread(threading.local):
-    last = -1
-
-    def __next__(self):
-        self.last += 1
-        return self.last
-
-
 @pytest.fixture
-def save_together(tmp_path, monkeypatch):
+def save_together(tmp_path):
     """Save with one thread for each rank. Returns the non-finite arrays that each rank found."""
-    monkeypatch.setattr("elaunch.checkpoint.group._ROUNDS", RoundsOfEachThread())
 
     def save(trees):
-        kv_store, folder, non_finite, errors = ThreadKVStore(), open_folder(tmp_path), [], []
+        folder, non_finite = open_folder(tmp_path), []
 
-        def as_rank(rank):
-            flat, group = flatten_tree(trees[rank], rank), Group(rank, len(trees), kv_store, 60)
-            try:
-                saving.save_tree(flat, folder, "data", group, lambda _: None, non_finite.extend)
-            except Exception as error:
-                errors.append(error)
+        def as_rank(group):
+            flat = flatten_tree(trees[group.rank], group.rank)
+            saving.save_tree(flat, folder, "data", group, lambda _: None, non_finite.extend)
 
-        threads = [threading.Thread(target=as_rank, args=(n,)) for n in range(len(trees))]
-        for method in (threading.Thread.start, threading.Thread.join):
-            list(map(method, threads))
-        saving.discard(folder, "data")
-        if errors:
-            raise errors[0]
+        try:
+            on_ranks(len(trees), as_rank)
+        finally:
+            saving.discard(folder, "data")
         return non_finite
 
     return save

@@ -36,14 +36,14 @@ from elaunch.snapshots.storing import SnapshotWriter
 HOOKS = "_global_optimizer_pre_hooks"
 
 
-def sealed_nodes(trees, per_node, turn=0, allowed_non_finite=None, step=7):
+def sealed_nodes(trees, per_node, turn=0, allowed_non_finite=None, step=7, holders=None):
     """One tree for each rank, and one slot for each node."""
     origin, nodes = manifest.Origin("id", 1, 0, len(trees), None, {}), []
     for first in range(0, len(trees), per_node):
         label = SnapshotMetadata(step, 1, origin, [], allowed_non_finite, first)
         layouts = [
             copying.layout_of(
-                flatten_tree(trees[rank], rank),
+                dataclasses.replace(flatten_tree(trees[rank], rank), holders=holders),
                 len(trees),
                 per_node,
                 None if rank > first else label,

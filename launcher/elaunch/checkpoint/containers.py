@@ -35,7 +35,8 @@ _MAPPINGS: dict[KeyedKind, type] = {
     "ordered": collections.OrderedDict,
     "dict": dict,
 }
-_MUTABLE = (list, dict, set, collections.deque, types.SimpleNamespace, argparse.Namespace)
+NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_MUTABLE = (list, dict, set, collections.deque, *NAMESPACES)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def take_apart(value: Any) -> Container | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return _record(value, names)
-    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+    if isinstance(value, NAMESPACES):
         return _record(value, list(vars(value)))
     if isinstance(value, Mapping):
         stored: KeyedKind = next((k for k, c in _MAPPINGS.items() if isinstance(value, c)), "dict")
@@ -113,7 +114,7 @@ def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
 def is_mutable(value: Any) -> bool:
     """Whether `assign` can change this container."""
     if dataclasses.is_dataclass(value):
-        return not type(value).__dataclass_params__.frozen  # type: ignore[union-attr]
+        return type(value).__setattr__ is object.__setattr__  # It is not frozen in any way.
     return isinstance(value, _MUTABLE)
 
 
@@ -157,6 +158,8 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 def _record(value: Any, names: list[str]) -> Container:
     def rebuild(children: dict[Any, Any]) -> Any:
         rebuilt = copy.copy(value)
+        if isinstance(value, NAMESPACES):
+            vars(rebuilt).clear()
         for name, child in children.items():
             object.__setattr__(rebuilt, name, child)
         return rebuilt

@@ -165,6 +165,9 @@ class _TreeWalker:
             return self._per_rank(value.value, path, depth, scope, buffer=False)
         if isinstance(value, ModuleBuffer):
             return self._buffer(value, path, depth, scope)
+        if isinstance(value, LaidOutLike):  # An optimizer needs a name for it all the same.
+            self._seen[containers.identity_of(value.array), Copies.REPLICATED, False] = path, value
+            return None
         try:
             if not containers.is_registered(value):
                 return values.encode(value)

@@ -141,6 +141,8 @@ class LoadPlanner:
         if isinstance(like, LaidOutLike):
             if isinstance(node, ArrayNode):
                 self._note_live(node.name, like.array)
+            elif node is None and scope.strict:  # It had no shape when it was stored either.
+                self._note_live(path, like.array)
             return self._plan(node, like.value, path, replace(scope, beside=like.array))
         if isinstance(like, ModuleBuffer):
             like = like.value
@@ -338,6 +340,8 @@ class LoadPlanner:
         stored = self._own_children(node, wanted, scope)
         if node.kind == "torch.sparse":  # The number of its elements is not part of its shape.
             scope = replace(scope, strict=False, in_place=False, beside=None)
+        if like and scope.same_script and isinstance(value, containers.NAMESPACES):
+            like = replace(like, fixed=False)
         if like:
             stored = self._without_other_ranks(stored, node, wanted, path, scope)
         builds = self._match_keys(stored, like, path, scope) if like else {}

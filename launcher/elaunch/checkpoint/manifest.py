@@ -169,10 +169,8 @@ def decode(data: bytes) -> Manifest:
 
 def _has_damaged_version(data: bytes, field: re.Match[bytes]) -> bool:
     """Whether the manifest would be intact with a known version in place of its own."""
-    bodies = (
-        re.sub(rb'"version":\d+', b'"version":%d' % version, data[: field.start()], count=1)
-        for version in range(1, VERSION + 1)
-    )
+    before, *rest = re.split(rb'(?<="version":)\d+', data[: field.start()], maxsplit=1)
+    bodies = (b"%s%d%s" % (before, n, after) for after in rest for n in range(1, VERSION + 1))
     return any(checksum(body) == field[1].decode() for body in bodies)
 
 

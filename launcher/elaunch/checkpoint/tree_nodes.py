@@ -177,7 +177,10 @@ class ModuleBuffer:
 
 @dataclass(frozen=True, eq=False)
 class LaidOutLike:
-    """In a template, makes arrays missing from `value` take the layout of `array` if they match."""
+    """In a template, makes arrays missing from `value` take the layout of `array` if they match.
+
+    In a state, it stands for an `array` that has no shape yet.
+    """
 
     value: Any
     array: Any

@@ -80,9 +80,9 @@ class _ModuleState:
                 state[name] = (
                     ModuleBuffer(state[name], by_rank) if by_rank is not None else state[name]
                 )
-        for name, value in state.items():
-            if nn.parameter.is_lazy(getattr(value, "value", value)):
-                state[name] = None  # Its layer has not run yet.
+        for stored, name in self._names.items():
+            if nn.parameter.is_lazy(self._live[name]):
+                state[stored] = LaidOutLike(None, self._live[name])
         return state
 
     def _buffers(self) -> Iterator[tuple[str, bool | None]]:
@@ -143,7 +143,7 @@ class _ModuleState:
                 _add_buffer(name, value, owners)
                 continue
             live = self._live[self._names[name]]
-            if value is None and nn.parameter.is_lazy(live):
+            if nn.parameter.is_lazy(live) and not torch.is_tensor(value):
                 value = live
             elif arrays.is_array(value) and arrays.is_array(live):
                 _take_shape(name, live, value, owners)
