@@ -113,6 +113,7 @@ class BlockArray:
     info: ArrayInfo
     blocks: list[Block]
     ranks: tuple[int, ...] = ()  # The ranks that hold parts of it, if this process lacks some.
+    identity: Hashable | None = None  # Equal for two that describe the same memory.
 
 
 class Adapter(Protocol):
@@ -216,7 +217,7 @@ class _BlockAdapter:
         return array.info
 
     def identity(self, array: BlockArray) -> Hashable | None:
-        return id(array)
+        return id(array) if array.identity is None else array.identity
 
     def is_split(self, array: BlockArray) -> bool:
         return bool(array.ranks)

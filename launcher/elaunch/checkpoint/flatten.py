@@ -176,6 +176,8 @@ class _TreeWalker:
         except TypeError as error:
             raise _cannot_store(path, str(error)) from None
         if handle := containers.stateful(value):
+            if handle.refusal:
+                raise _cannot_store(path, handle.refusal)
             self._note_instance(value, path, scope)
             return self._object(handle, path, depth + 1, scope)
         if container := containers.take_apart(value):

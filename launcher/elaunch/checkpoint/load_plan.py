@@ -14,12 +14,12 @@ from typing import Any
 from elaunch.checkpoint import containers, optimizers, tree_nodes, values
 from elaunch.checkpoint.arrays import Adapter, LoadTarget, adapter_for, adapter_of
 from elaunch.checkpoint.containers import Container, identity_of
-from elaunch.checkpoint.errors import DamagedCheckpoint
+from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
 from elaunch.checkpoint.finite import path_of
 from elaunch.checkpoint.flatten import any_state, child_path, holds_state
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.mismatches import Mismatches
-from elaunch.checkpoint.plugins import Deferred, Optimizer, Runtime, Stateful
+from elaunch.checkpoint.plugins import Deferred, Optimizer, Runtime, Stateful, StoredState
 from elaunch.checkpoint.tree_nodes import (
     ArrayNode,
     ItemsNode,
@@ -125,6 +125,7 @@ class LoadPlanner:
         self._names: dict[Hashable, str] = {}  # Of the stored arrays, by the live ones' identities.
         self._live: dict[str, Any] = {}  # The other way round.
         self._last: list[Callable[[], None]] = []
+        self._notes: dict[Hashable, Any] = {}  # See `StoredState`.
 
     def plan(self, node: Node, like: Any, path: str = "", resume: Resume | None = None) -> Builder:
         """Return a function that builds the tree once all `reads` are done.
@@ -241,6 +242,8 @@ class LoadPlanner:
         # A stored state dict can be loaded into the object that it came from.
         if not isinstance(node, ObjectNode | KeyedNode):
             return self._unlike(node, like, path)
+        if handle.refusal:
+            return self._misfit(path, f"cannot fill {handle.refusal}")
         in_place = handle.template is not None
         inside = replace(
             scope, strict=handle.strict, in_place=in_place, assigns=False, in_object=True
@@ -276,6 +279,13 @@ class LoadPlanner:
             node = optimizers.in_torch_form(node)
         if problem := handle.find_mismatch(node, scope.same_script):
             return self._misfit(path, problem)
+        if handle.fit:
+            try:
+                fitted = handle.fit(StoredState(node, self._arrays, self._notes))
+            except StateMismatch as error:
+                return self._misfit(path, str(error))
+            build = self._plan(node, fitted.template, path, scope)
+            return lambda: fitted.load(build())
         state = self._plan(node, (handle.template or handle.state)(), path, scope)
 
         def load() -> None:

@@ -8,12 +8,13 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal, Protocol
 
 from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.tree_nodes import KeyedKind, Node, ValueNode
 
 FrameworkName = Literal["torch", "jax"]
@@ -58,6 +59,23 @@ class Runtime(Protocol):
 
 
 @dataclass(frozen=True)
+class StoredState:
+    """An object's stored state, before any of its arrays has been read."""
+
+    node: Node
+    arrays: Mapping[str, ArrayInfo]
+    notes: dict[Hashable, Any]  # The objects of one load share this.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """How an object takes one particular stored state."""
+
+    template: Any
+    load: Callable[[Any], Deferred | None]
+
+
+@dataclass(frozen=True)
 class Stateful:
     """How to get and set an object's state. The object's `load` checks whether a state fits."""
 
@@ -76,6 +94,10 @@ class Stateful:
     settings: Callable[[], Mapping[str, Any]] = dict
     # Returns what tells this object from another of its kind, in addition to a strict template.
     describe: Callable[[], Mapping[str, str]] = dict
+    # Replaces `template` and `load` in a load, if they depend on what is stored. It must change
+    # nothing, and may raise StateMismatch.
+    fit: Callable[[StoredState], Fitted] | None = None
+    refusal: str = ""  # If the object cannot be stored or loaded: what it is, and the fix.
 
 
 @dataclass(frozen=True)

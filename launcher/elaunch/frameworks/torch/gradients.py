@@ -30,8 +30,8 @@ def watch_optimizers() -> None:
 
 
 def note_scaler(scaler: Any) -> None:
-    if scaler.is_enabled():
-        _scalers.add(scaler)
+    """Note an object that skips the steps whose gradients are not finite."""
+    _scalers.add(scaler)
 
 
 def _note_applied(optimizer: Any, *_: Any) -> None:

@@ -8,11 +8,14 @@ from torch import nn
 from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.plugins import Plugin, Stateful
 from elaunch.frameworks.torch import arrays, composite, gradients, modules, optimizers
+from elaunch.frameworks.torch.deepspeed import objects as deepspeed_objects
 from elaunch.frameworks.torch.kv_store import torch_kv_store
 from elaunch.frameworks.torch.snapshot_copier import TorchCopier
 
 
 def _stateful(value: Any) -> Stateful | None:
+    if handle := deepspeed_objects.stateful(value):
+        return handle
     match value:
         case nn.Module():
             return modules.stateful(value)
@@ -22,7 +25,7 @@ def _stateful(value: Any) -> Stateful | None:
             return optimizers.stateful_scheduler(value)
         case torch.Generator():
             return Stateful(value.get_state, value.set_state)
-        case torch.amp.GradScaler():
+        case torch.amp.GradScaler() if value.is_enabled():
             gradients.note_scaler(value)
     return None
 

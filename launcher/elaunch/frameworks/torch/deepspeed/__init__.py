@@ -1,0 +1,1 @@
+"""The state of a DeepSpeed engine. Nothing here imports DeepSpeed."""
