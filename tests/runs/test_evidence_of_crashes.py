@@ -118,3 +118,22 @@ def test_one_ranks_bad_input_is_not_buried_under_the_others_errors(launcher):
     run = launcher.start("workers.per_node=2", "refuses.py").finish(2)
     assert "closed by peer" in (run.folder / "run/logs/attempt-0/rank-1.log").read_text()
     assert ("row 7 has no label" in run.output, "Traceback" in run.output) == (True, False)
+
+
+def test_a_wrapped_error_is_blamed_and_shown_by_its_root_cause(launcher):
+    """As torch's pipeline stages wrap them. The victim reports first."""
+    (launcher.folder / "wraps.py").write_text(
+        "import atexit, os, time\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    atexit.register(open, 'reported', 'w')\n"
+        "    cause = RuntimeError('[pair.cc:553] Connection closed by peer')\n"
+        "else:\n"
+        "    while not os.path.exists('reported'):\n"
+        "        time.sleep(0.01)\n"
+        "    cause = IndexError('token 9 is out of range')\n"
+        "raise RuntimeError('failed to run forward: ' + 'Tensor, ' * 1000) from cause\n"
+    )
+    run = launcher.start("workers.per_node=2", "restart.max=0", "wraps.py").finish(1)
+    (incident,) = run.status()["incidents"]
+    assert incident["ranks"] == [1]
+    assert incident["summary"].endswith("caused by IndexError: token 9 is out of range")

@@ -86,7 +86,7 @@ class AgentLink:
     def report(self, error: BaseException) -> ExceptionReport:
         """Send the agent the error that is ending this rank."""
         exit_code = exit_code_for(error)
-        summary = str(error) if exit_code else f"{type(error).__name__}: {error}".rstrip(": ")
+        summary = str(error) if exit_code else _with_root_cause(error)
         kinds = (kind for cls, kind in _KINDS.items() if isinstance(error, cls))
         kind: IncidentKind = next(kinds, "crash")
         # Redact here, because only this process knows which secrets are in its environment.
@@ -100,6 +100,17 @@ class AgentLink:
         )
         self.send(raised)
         return raised
+
+
+def _with_root_cause(error: BaseException) -> str:
+    """A pipeline stage wraps every error, also that of a lost peer, in one that does not say it."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    outer, root = (f"{type(each).__name__}: {each}".rstrip(": ") for each in (error, chain[-1]))
+    if str(chain[-1]).rstrip(": ") in outer:
+        return outer
+    return f"{quote(outer.rstrip(), MAX_SUMMARY // 2)}\ncaused by {root}"
 
 
 def mark_fatal(error: BaseException) -> None:
