@@ -2,6 +2,7 @@
 entry:
   module: elaunch.recipes.fsdp.with_${recipe.framework}.train
   schema: elaunch.recipes.fsdp.settings:Settings
+  may_change: [pipeline_stages, tensor_ranks]
 
 data: null              # a UTF-8 text file or a folder of them; null: generated text
 steps: 300              # raise it to extend a finished run
@@ -9,6 +10,9 @@ size: tiny              # tiny (for CPUs) or reference (GPT-2 small)
 framework: torch        # torch (FSDP2) or jax
 optimizer: adamw        # adamw
 precision: auto         # fp32 or bf16 for the forward and backward passes; auto: bf16 if supported
+
+pipeline_stages: 1      # torch only: each stage has some of the layers
+tensor_ranks: 1         # torch only: ranks that split each block's heads and matrices
 
 batch_size: null        # windows of text per step, over all ranks; null: set by size
 micro_batch_size: 16    # the most windows that a device takes at once; more are accumulated

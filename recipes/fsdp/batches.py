@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import elaunch
-from elaunch.recipes.common import checks
 from elaunch.recipes.common.text.corpus import Corpus, open_corpus
 from elaunch.recipes.common.text.tokens import Text, Tokens
 
@@ -44,26 +43,34 @@ class Batches:
     corpus: Corpus
     settings: Settings
     devices_per_rank: int = 1
+    shard: tuple[int, int] | None = None  # replaces (rank, world size) if ranks share their rows
 
     def training(self, step: int) -> Iterator[Pass]:
         text, size = self.corpus.train, self.settings.resolved_size()
-        checks.row_for_each_rank(size.batch_size, self.job.world_size)
-        windows = text.window_count(size.context)
-        rows = self.job.indices(step, windows, size.batch_size, seed=self.settings.seed)
-        return self._passes(text, rows, size.batch_size)
+        self.settings.check_world_size(self.job.world_size)
+        windows, seed = text.window_count(size.context), self.settings.seed
+        rows = self.job.indices(step, windows, size.batch_size, seed=seed, shard=self.shard)
+        return self._passes(text, rows, size.batch_size, at_least=self.settings.pipeline_stages)
 
     def held_out(self) -> Iterator[Pass]:
         text = self.corpus.held_out
         windows = text.window_count(self.settings.resolved_size().context)
         scored = min(self.settings.eval_sample or windows, windows)
-        evenly_spaced = np.array(self.job.shard(scored), np.int64) * windows // scored
-        return self._passes(text, evenly_spaced, scored)
+        evenly_spaced = np.arange(scored, dtype=np.int64) * windows // scored
+        own, shares = self._shard()
+        return self._passes(text, np.array_split(evenly_spaced, shares)[own], scored)
 
-    def _passes(self, text: Text, share: NDArray[np.int64], total: int) -> Iterator[Pass]:
+    def _shard(self) -> tuple[int, int]:
+        return self.shard or (self.job.rank, self.job.world_size)
+
+    def _passes(
+        self, text: Text, share: NDArray[np.int64], total: int, at_least: int = 1
+    ) -> Iterator[Pass]:
         """The number and the shape of the passes depend on `total`, never on this rank's share."""
         context = self.settings.resolved_size().context
-        longest_share = math.ceil(total / self.job.world_size)
-        count = math.ceil(longest_share / (self.settings.micro_batch_size * self.devices_per_rank))
+        longest_share = math.ceil(total / self._shard()[1])
+        most_rows = self.settings.micro_batch_size * self.devices_per_rank
+        count = max(at_least, math.ceil(longest_share / most_rows))
         for rows in np.array_split(share, count):
             padding = (0, math.ceil(longest_share / count) - len(rows))
             parts = np.full(len(rows), 1 / total, np.float32)

@@ -78,3 +78,31 @@ def test_a_packaged_recipe_resumes_the_runs_of_its_first_release(name, tmp_path,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     request = request_for(compose([f"+recipe={name}"], []), [], [], "script")
     assert differences(FIRST_RELEASED[name], request.experiment, request.defaults) == []
+
+
+@pytest.fixture
+def fsdp_request(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return lambda *words: request_for(compose(["+recipe=fsdp", *words], []), [], [], "script")
+
+
+def test_a_setting_that_may_change_is_compared_between_nodes_but_not_launches(fsdp_request):
+    plain, split = (fsdp_request("workers.per_node=2", f"recipe.tensor_ranks={n}") for n in (1, 2))
+    assert differences(plain.experiment, split.experiment, split.defaults) == []
+    assert [it.key for it in differences(plain.fixed, split.fixed, {})] == ["recipe.tensor_ranks"]
+
+
+def test_only_a_recipes_own_settings_may_change(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("entry: {may_change: [stage]}\nstages: 1\n")
+    with pytest.raises(UsageError, match=r"entry\.may_change names stage, .*stages"):
+        recipes.check(compose(["+recipe=mine"], [tmp_path]).recipe)
+
+
+def test_a_job_runs_only_on_the_node_counts_that_its_recipe_accepts(fsdp_request):
+    job = ("workers.per_node=2", "recipe.pipeline_stages=4", "nodes.endpoint=127.0.0.1")
+    request = fsdp_request(*job, "nodes.max=7", "recipe.batch_size=2")
+    assert request.nodes.allowed == (2, 4)  # six nodes would have three shards for two rows
+    assert "only these node counts: 2, 4. It cannot use 7" in request.notices[-1]
+    with pytest.raises(UsageError, match="a multiple of 4 ranks, and the job would have 6"):
+        fsdp_request(*job, "nodes.min=3", "nodes.max=3")

@@ -37,15 +37,11 @@ def write_text(folder, **words):
 
 
 def ranks(world_size, chosen):
-    def job(shard):
-        return SimpleNamespace(
-            world_size=world_size,
-            shard=functools.partial(sampler.split, shard=shard),
-            indices=functools.partial(sampler.indices, shuffle=True, shard=shard),
-        )
-
-    corpus = prepare_corpus(chosen)
-    return [Batches(job((rank, world_size)), corpus, chosen) for rank in range(world_size)]
+    """One for each share of the data."""
+    indices = functools.partial(sampler.indices, shuffle=True)
+    job = SimpleNamespace(world_size=world_size, indices=indices)
+    corpus, shards = prepare_corpus(chosen), world_size // chosen.pipeline_stages
+    return [Batches(job, corpus, chosen, shard=(n, shards)) for n in range(shards)]
 
 
 def real_windows(passes_by_rank):
@@ -78,6 +74,16 @@ def test_the_global_batch_is_the_same_at_any_world_size(tmp_path):
         ranks(8, chosen)[0].training(0)
 
 
+def test_a_pipeline_gets_the_same_batch_in_at_least_one_pass_for_each_stage(tmp_path):
+    data = write_text(tmp_path, train=500, valid=300)
+    alone, piped = (
+        settings(data=data, batch_size=3, micro_batch_size=2, pipeline_stages=n) for n in (1, 4)
+    )
+    passes = [[*each.training(5)] for each in ranks(8, piped)]
+    assert [*map(len, passes)] == [4, 4]
+    assert real_windows(passes) == real_windows([[*ranks(1, alone)[0].training(5)]])
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -96,6 +102,11 @@ def test_too_little_text_is_refused(tmp_path, words, message):
         ({"micro_batch_size": 0}, "recipe.micro_batch_size must be a positive"),
         ({"eval_sample": 0}, "recipe.eval_sample must be a positive"),
         ({"ema_decay": 1.0}, "recipe.ema_decay must be at least 0 and below 1"),
+        ({"pipeline_stages": 0}, "recipe.pipeline_stages must be a positive"),
+        ({"pipeline_stages": 5}, "too few for 5 stages. Set recipe.pipeline_stages=4 or less"),
+        ({"tensor_ranks": 3}, "does not divide the 4 heads.*one of 1, 2, 4"),
+        ({"tensor_ranks": 2, "framework": "jax"}, "in JAX.*recipe.framework=torch"),
+        ({"pipeline_stages": 2, "framework": "jax"}, "in JAX.*recipe.framework=torch"),
         ({"data": "nowhere"}, "no file or folder nowhere"),
     ],
 )

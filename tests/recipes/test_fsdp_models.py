@@ -18,6 +18,7 @@ from elaunch.recipes.fsdp.with_torch.model import Decoder
 
 SIZE = dataclasses.replace(SIZES["tiny"], width=16, heads=2, context=5, vocabulary=11)
 WINDOWS = np.random.default_rng(0).integers(SIZE.vocabulary, size=(7, 6), dtype=np.int32)
+INPUTS, TARGETS = (torch.from_numpy(part).long() for part in (WINDOWS[:, :-1], WINDOWS[:, 1:]))
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def two_passes():
 
 
 def test_sharded_jax_gives_torchs_loss_and_gradients_from_the_same_weights(model, monkeypatch):
-    expected = model(torch.from_numpy(WINDOWS).long()).mean()
+    expected = model(INPUTS, TARGETS).mean()
     expected.backward()
     # Six devices do not divide the width, so they keep three copies of two shards.
     decoder, weights = in_jax(model, monkeypatch, devices=6)
@@ -66,9 +67,21 @@ def test_sharded_jax_gives_torchs_loss_and_gradients_from_the_same_weights(model
 
 @pytest.mark.slow
 def test_bfloat16_in_jax_rounds_the_loss_a_little(model, monkeypatch):
-    exact = model(torch.from_numpy(WINDOWS).long()).mean().item()
+    exact = model(INPUTS, TARGETS).mean().item()
     decoder, weights = in_jax(model, monkeypatch, devices=1, bfloat16=True)
     assert 1e-5 < abs(decoder.held_out_loss(weights, two_passes()) / exact - 1) < 2e-2
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_the_stages_in_a_row_are_the_whole_model(model, stages):
+    whole, x, names = model.state_dict(), INPUTS, []
+    for number in range(stages):
+        stage = Decoder(SIZE, number, stages)
+        stage.load_state_dict({name: whole[name] for name in stage.state_dict()})
+        assert stage.state_dict()
+        x, names = stage(x, TARGETS), [*names, *stage.state_dict()]
+    assert torch.equal(x, model(INPUTS, TARGETS))
+    assert sorted(names) == sorted([*whole, "tokens.weight"])
 
 
 def test_the_reference_size_has_as_many_weights_as_gpt2_small():
@@ -91,6 +104,5 @@ def test_the_decoder_gives_the_loss_of_transformers_gpt2(model):
         # Both define their weights in the same order, but GPT-2 transposes its blocks' matrices.
         for (name, ours), theirs in zip(model.named_parameters(), gpt2.parameters(), strict=True):
             theirs.copy_(ours.t() if name.startswith("blocks") else ours)
-    windows = torch.from_numpy(WINDOWS).long()
-    expected = torch.nn.functional.cross_entropy(gpt2(windows[:, :-1]).logits.mT, windows[:, 1:])
-    assert model(windows).mean().item() == pytest.approx(expected.item(), rel=1e-5)
+    expected = torch.nn.functional.cross_entropy(gpt2(INPUTS).logits.mT, TARGETS)
+    assert model(INPUTS, TARGETS).mean().item() == pytest.approx(expected.item(), rel=1e-5)

@@ -1,13 +1,21 @@
-"""The fsdp recipe through the command line: kills, another number of ranks, and what is stored."""
+"""The fsdp recipe through the command line: kills, other splits, and what is stored."""
 
 import json
 import math
 import re
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load
 
 import elaunch
+import harness
 from compare import bits
+from elaunch.recipes.fsdp.sizes import SIZES
+from elaunch.recipes.fsdp.with_torch.model import Decoder
 from harness import Launcher
 
 # On two ranks, one has no held-out window to score. On three, shares of the batch are 3, 2 and 2.
@@ -66,11 +74,11 @@ def final_scores(run):
     return manifest(stored(run, 16))["origin"]["metrics"]
 
 
-def survive_a_kill(launcher, framework):
+def survive_a_kill(launcher, framework, *words, source="memory"):
     (launcher.folder / "kill").touch()
-    run = train(launcher, framework)
+    run = train(launcher, framework, *words)
     assert run.blame() == [("crash", [1], 10)]
-    assert re.search(r"resumed from step \d+ \(memory\)", run.output), run.output
+    assert re.search(rf"resumed from step \d+ \({source}\)", run.output), run.output
     return run
 
 
@@ -138,3 +146,60 @@ def test_three_ranks_go_on_from_the_state_that_two_stored(launcher, undisturbed,
     assert_sharded(run.folder / "restored", 3)
     assert_sharded(stored(run, 16), 3)
     assert final_scores(run) == pytest.approx(final_scores(calm), rel=1e-4)
+
+
+def split(stages, shards, tensor_ranks=1):
+    """The norm is low enough to clip in every step, so that a wrong one shows in the moments."""
+    return (
+        f"workers.per_node={stages * shards * tensor_ranks}",
+        f"recipe.pipeline_stages={stages}",
+        f"recipe.tensor_ranks={tensor_ranks}",
+        "recipe.max_gradient_norm=0.1",
+    )
+
+
+@pytest.fixture(scope="module")
+def two_by_two(tmp_path_factory):
+    with Launcher(tmp_path_factory.mktemp("two_by_two")) as launcher:
+        run = train(launcher, "torch", *split(2, 2))
+        assert run.blame() == []
+    return run
+
+
+def exported(folder, *words):
+    """By name. `elaunch.load` would number an optimizer's state, in an order set by the split."""
+    with tempfile.TemporaryDirectory() as scratch:
+        done = harness.elaunch("checkpoint", "export", folder, "x.safetensors", *words, cwd=scratch)
+        assert done.returncode == 0, done.stderr
+        return dict(sorted(load(Path(scratch, "x.safetensors").read_bytes()).items()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", [(4, 1), (1, 4), (1, 2, 2), (2, 1, 2)], ids=str)
+def test_a_run_of_two_stages_by_two_shards_resumes_on_another_split(launcher, two_by_two, other):
+    shutil.copytree(stored(two_by_two, 12), stored(launcher, 12))
+    run = train(launcher, "torch", *split(*other))
+    assert "resumed from step 12" in run.output
+    assert bits(exported(run.folder / "restored")) == bits(exported(stored(two_by_two, 12)))
+
+    # Shards that were loaded and stored in the same wrong order would pass so far.
+    assert final_scores(run) == pytest.approx(final_scores(two_by_two), rel=1e-4)
+    ours, theirs = exported(stored(run, 16)), exported(stored(two_by_two, 16))
+    assert len(theirs) == 5 * 28  # for each weight: itself, its average, two moments and a step
+    for name, array in theirs.items():
+        # A key's bias has no effect, so its gradient is rounding noise, which AdamW magnifies.
+        if "attention_in.bias" not in name:
+            assert torch.dist(ours[name], array) <= 1e-3 * array.norm(), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "words"), [("memory", []), ("storage", ["snapshot.memory=0"])])
+def test_a_pipeline_with_a_killed_rank_ends_with_the_same_bits(launcher, two_by_two, source, words):
+    run = survive_a_kill(launcher, "torch", *split(2, 2), *words, source=source)
+    assert bits(elaunch.load(stored(run, 16))) == bits(elaunch.load(stored(two_by_two, 16)))
+
+
+@pytest.mark.slow
+def test_a_pipeline_exports_the_whole_model_under_its_own_names(two_by_two):
+    weights = exported(stored(two_by_two, 16), "--subtree", "model")
+    Decoder(SIZES["tiny"]).load_state_dict(weights, strict=True)

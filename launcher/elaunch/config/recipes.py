@@ -30,6 +30,7 @@ class RecipeEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     schema: str | None = None  # `module:Class`, a dataclass that types the settings
     requires: list[str] = []
     extra: str | None = None
+    may_change: list[str] = []  # settings that, like `steps`, are not part of the experiment
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Recipe:
     file: Path
     entry: RecipeEntry
     settings: dict[str, Any]
+
+    @property
+    def launch_settings(self) -> list[str]:
+        """The settings that may differ between the launches of a run, but not between its nodes."""
+        return ["steps", *self.entry.may_change]
 
 
 def available(config_dirs: list[Path]) -> dict[str, Path]:
@@ -74,11 +80,43 @@ def check(recipe: Recipe) -> None:
     if missing := [name for name in entry.requires if not _importable(name)]:
         fix = install_hint(entry.extra) if entry.extra else "Install it with pip."
         raise UsageError(f"the {recipe.name} recipe needs {' and '.join(missing)}. {fix}")
+    for name in sorted({*entry.may_change} - recipe.settings.keys()):
+        raise UsageError(
+            f"{recipe.file}: entry.may_change names {name}, which is not one of the recipe's "
+            f"settings.{did_you_mean(name, recipe.settings)}"
+        )
     if entry.schema:
         _check_settings(recipe, _load_schema(entry.schema, recipe.file))
     # Check the entry last, because its name may be made from a setting.
     if entry.module and not _importable(entry.module):
         raise UsageError(f"{recipe.file}: there is no module {entry.module} here or installed")
+
+
+def usable_node_counts(
+    recipe: Recipe, counts: tuple[int, ...], per_node: int
+) -> tuple[tuple[int, ...], list[str]]:
+    """Return the counts that the schema's `check_world_size` accepts, and what to tell the user.
+
+    If it accepts none, raise its error for the largest.
+    """
+    schema = _load_schema(recipe.entry.schema, recipe.file) if recipe.entry.schema else None
+    if schema is None or not hasattr(schema, "check_world_size"):
+        return counts, []
+    settings = msgspec.convert(recipe.settings, schema)
+    usable, refusal = [], None
+    for nodes in counts:
+        try:
+            settings.check_world_size(nodes * per_node)
+            usable.append(nodes)
+        except UsageError as error:
+            refusal = nodes, error
+    if refusal is None:
+        return counts, []
+    if not usable:
+        raise refusal[1]
+    shown = ", ".join(map(str, usable if len(usable) <= 8 else [*usable[:3], "…", usable[-1]]))
+    why = f"It cannot use {refusal[0]}, for example: {refusal[1]}"
+    return tuple(usable), [f"the recipe allows only these node counts: {shown}. {why}"]
 
 
 def schema_defaults(recipe: Recipe) -> dict[str, Any]:

@@ -114,7 +114,8 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     devices = resources.own_devices(given, hardware, per_node)
     has_gpus = resources.has_gpus(hardware)
     fixed = {"workers.per_node": per_node, "nodes.id": nodes.id, "run.replay": run.replay}
-    fixed["recipe.steps"] = recipe.settings.get("steps") if recipe else None
+    if recipe:
+        fixed |= {f"recipe.{key}": recipe.settings.get(key) for key in recipe.launch_settings}
     fixed["checkpoint.init_from"] = checkpoint.init_from and "given"  # its path may differ by node
     request = LaunchRequest(
         run=run,
@@ -144,7 +145,10 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     if recipe:
         recipes.check(recipe)
         defaults = {f"recipe.{k}": _fact(v) for k, v in recipes.schema_defaults(recipe).items()}
-        request = replace(request, defaults=defaults)
+        counts, notices = recipes.usable_node_counts(recipe, nodes.allowed, per_node)
+        nodes = msgspec.structs.replace(nodes, allowed=counts)
+        notices = [*request.notices, *notices]
+        request = replace(request, defaults=defaults, nodes=nodes, notices=notices)
     return request
 
 
@@ -239,7 +243,8 @@ def _experiment(recipe: recipes.Recipe | None, script: list[str], runs: str) -> 
         facts |= {runs: named, "arguments": script[1:]}
     if recipe:
         facts |= {"recipe": recipe.name, "recipe.entry": recipe.entry.module or recipe.entry.script}
-        facts |= {f"recipe.{k}": v for k, v in recipe.settings.items() if k != "steps"}
+        left_out = recipe.launch_settings
+        facts |= {f"recipe.{k}": v for k, v in recipe.settings.items() if k not in left_out}
         # Shell completion adds a slash, and that is the same data.
         if isinstance(data := facts.get("recipe.data"), str) and is_local(data):
             facts["recipe.data"] = os.path.normpath(data)

@@ -1,9 +1,19 @@
 """GPT-2's architecture in PyTorch, with no dropout. with_jax/model.py computes the same."""
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ..sizes import Size
+
+
+class Attention(nn.Module):
+    """It has no weights. It is a module so that tensor parallelism can give it some heads only."""
+
+    def forward(self, mixed: Tensor) -> Tensor:
+        query, key, value = mixed.permute(2, 0, 3, 1, 4)  # each by row, head and place
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return attended.transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):
@@ -12,6 +22,7 @@ class Block(nn.Module):
         self.heads = size.heads
         self.attention_norm = nn.LayerNorm(size.width)
         self.attention_in = nn.Linear(size.width, 3 * size.width)
+        self.attention = Attention()
         self.attention_out = nn.Linear(size.width, size.width)
         self.mlp_norm = nn.LayerNorm(size.width)
         self.mlp_in = nn.Linear(size.width, 4 * size.width)
@@ -19,26 +30,38 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         mixed = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = mixed.permute(2, 0, 3, 1, 4)  # each by row, head and place
-        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        x = x + self.attention_out(self.attention(mixed))
         hidden = functional.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
         result: Tensor = x + self.mlp_out(hidden)
         return result
 
 
 class Decoder(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(size.vocabulary, size.width)  # also the output layer
-        self.places = nn.Embedding(size.context, size.width)
-        self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)))
-        self.final_norm = nn.LayerNorm(size.width)
+    """The whole model, or one pipeline stage of it. A weight has the same name in both."""
 
-    def forward(self, windows: Tensor) -> Tensor:
-        """For each window, the mean loss of predicting each next token."""
-        inputs, targets = windows[:, :-1], windows[:, 1:]
-        x = self.final_norm(self.blocks(self.tokens(inputs) + self.places.weight))
-        logits = functional.linear(x, self.tokens.weight).float()
+    def __init__(self, size: Size, stage: int = 0, stages: int = 1) -> None:
+        super().__init__()
+        self.width, self.is_first, self.is_last = size.width, stage == 0, stage == stages - 1
+        if self.is_first or self.is_last:
+            self.tokens = nn.Embedding(size.vocabulary, size.width)  # also the output layer
+        if self.is_first:
+            self.places = nn.Embedding(size.context, size.width)
+        # The input layer and the output layer each take the place of one block.
+        own = np.array_split(np.arange(-1, size.layers + 1), stages)[stage]
+        self.blocks = nn.Sequential()
+        for number in own[(own >= 0) & (own < size.layers)]:
+            self.blocks.add_module(str(number), Block(size))
+        if self.is_last:
+            self.final_norm = nn.LayerNorm(size.width)
+
+    def forward(self, x: Tensor, targets: Tensor) -> Tensor:
+        """From tokens to each row's mean loss. Between two stages, `x` is the residual stream."""
+        if self.is_first:
+            x = self.tokens(x) + self.places.weight
+        for block in self.blocks:
+            x = block(x)
+        if not self.is_last:
+            return x
+        logits = functional.linear(self.final_norm(x), self.tokens.weight).float()
         losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         return losses.view_as(targets).mean(dim=1)

@@ -1,56 +1,66 @@
-"""The decoder under FSDP2: each rank keeps some rows of each weight, for any number of ranks."""
+"""Builds this rank's part of the decoder: its stage, split among tensor ranks, then under FSDP2."""
 
 import math
-from collections.abc import Iterable
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    parallelize_module,
+)
 
-from elaunch.recipes.common.torch_ranks import has_bf16
-
-from ..batches import Pass
 from ..settings import Settings
 from ..weights import initial_value
+from .layout import Layout
 from .model import Decoder
 
 
-def sharded_decoder(settings: Settings, mesh: DeviceMesh) -> Decoder:
+def sharded_decoder(settings: Settings, layout: Layout) -> Decoder:
     size = settings.resolved_size()
     with torch.device("meta"):  # so that no rank ever holds the whole model
-        model = Decoder(size)
-    dtype = torch.bfloat16 if settings.uses_bfloat16(has_bf16(mesh.device_type)) else torch.float32
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        model = Decoder(size, *layout.stage)
+    if layout.tensor:
+        for block in model.blocks:
+            parallelize_module(block, layout.tensor, _tensor_plan())
+    policy = MixedPrecisionPolicy(param_dtype=layout.dtype, reduce_dtype=torch.float32)
     for part in (*model.blocks, model):
         # Unless told, the root keeps its gathered weights until a backward pass, and after an
         # evaluation there is none: `job.commit` would get those in place of the shards.
-        fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-    model.to_empty(device=mesh.device_type)
+        fully_shard(part, mesh=layout.shards, mp_policy=policy, reshard_after_forward=True)
+    model.to_empty(device=layout.device)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             whole = torch.from_numpy(initial_value(name, weight.shape, size, settings.seed))
             assert isinstance(weight, DTensor)
-            own, rows = weight.to_local(), math.ceil(len(whole) / mesh.size())
-            own.copy_(whole[rows * mesh.get_local_rank() :][: len(own)])
+            weight.to_local().copy_(_own_part(whole, weight))
     return model
 
 
-def mean_loss(model: Decoder, passes: Iterable[Pass]) -> torch.Tensor:
-    """The loss over all ranks. Unless gradients are off, it also adds its own to the weights'."""
-    device = model.tokens.weight.device
-    total = torch.zeros((), device=device)
-    for windows, parts in passes:
-        losses = model(torch.from_numpy(windows).to(device, torch.int64))
-        loss = (losses * torch.from_numpy(parts).to(device)).sum()
-        if loss.requires_grad:
-            (loss * dist.get_world_size()).backward()  # FSDP2 averages over ranks; this is a sum
-        total += loss.detach()
-    dist.all_reduce(total)
-    return total
+def _tensor_plan() -> dict[str, ParallelStyle]:
+    """For one block. Every tensor rank has a copy of the norms, and of the embeddings."""
+    return {
+        # This matrix holds all queries, then all keys, then all values. So a rank's rows are not
+        # whole heads, and the output is gathered before it is split by head.
+        "attention_in": ColwiseParallel(output_layouts=Replicate()),
+        "attention": PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Shard(3), use_local_output=True
+        ),
+        "attention_out": RowwiseParallel(),
+        "mlp_in": ColwiseParallel(),
+        "mlp_out": RowwiseParallel(),
+    }
 
 
-@torch.no_grad()
-def held_out_loss(model: Decoder, passes: Iterable[Pass]) -> float:
-    return mean_loss(model, passes).item()
+def _own_part(whole: torch.Tensor, weight: DTensor) -> torch.Tensor:
+    """The mesh's last axis splits first: FSDP2 shards the part that a tensor rank has."""
+    mesh = weight.device_mesh
+    for axis in reversed(range(mesh.ndim)):
+        if (dim := getattr(weight.placements[axis], "dim", None)) is not None:
+            length = math.ceil(whole.shape[dim] / mesh.size(axis))
+            start = length * mesh.get_local_rank(axis)
+            whole = whole.movedim(dim, 0)[start : start + length].movedim(0, dim)
+    return whole

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 
 import elaunch
 from elaunch.recipes.common.schedule import learning_rate
@@ -12,7 +11,10 @@ from ..batches import Batches, prepare_corpus
 from ..evaluation import evaluate
 from ..settings import ADAM_BETAS, Settings
 from ..weights import ema_pull
-from .sharding import held_out_loss, mean_loss, sharded_decoder
+from .gradients import clip_gradients
+from .layout import make_layout
+from .passes import Passes
+from .sharding import sharded_decoder
 
 
 def main() -> None:
@@ -21,18 +23,15 @@ def main() -> None:
     corpus = prepare_corpus(settings)  # before joining, so that no rank waits in a collective
 
     job = elaunch.init("torch")
-    if job.device.type == "cpu" and torch.__version__ < "2.7":  # torch compares these as versions
-        raise elaunch.UsageError(
-            f"FSDP2 in torch {torch.__version__} needs a GPU. Upgrade to torch 2.7 or later, or "
-            "add recipe.framework=jax"
-        )
-    mesh = init_device_mesh(job.device.type, (job.world_size,))
-    batches = Batches(job, corpus, settings)
+    layout = make_layout(job, settings)
+    batches = Batches(job, corpus, settings, shard=layout.data_shard)
     if job.rank == 0:
-        print(f"{corpus.description}\nshards of each weight: {job.world_size}", flush=True)
+        print(f"{corpus.description}\n{layout.description}", flush=True)
 
-    model = sharded_decoder(settings, mesh)
-    ema = sharded_decoder(settings, mesh).requires_grad_(False)
+    # Each is this rank's stage, under the whole model's names. So any other split can load it.
+    model = sharded_decoder(settings, layout)
+    ema = sharded_decoder(settings, layout).requires_grad_(False)
+    passes = Passes(model, layout)
     weights, averages = list(model.parameters()), list(ema.parameters())
     groups: list[dict[str, Any]] = [
         {"params": [w for w in weights if w.ndim == 2], "weight_decay": settings.weight_decay},
@@ -45,11 +44,11 @@ def main() -> None:
     optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # not the stored one
 
     if job.step == 0:
-        evaluate(batches, 0, state, held_out_loss)
+        evaluate(batches, 0, state, passes.held_out_loss)
     for step in job.steps(settings.steps):
         optimizer.zero_grad()
-        loss = mean_loss(model, batches.training(step))
-        torch.nn.utils.clip_grad_norm_(weights, settings.max_gradient_norm, foreach=True)
+        loss = passes.train(batches.training(step))
+        clip_gradients(model, layout, settings.max_gradient_norm)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, size.learning_rate, size.warmup_steps)
         optimizer.step()
@@ -58,7 +57,7 @@ def main() -> None:
                 average.lerp_(weight, ema_pull(step, size.ema_decay))
 
         due = settings.evaluates_after(step + 1)
-        scores = evaluate(batches, step + 1, state, held_out_loss) if due else {}
+        scores = evaluate(batches, step + 1, state, passes.held_out_loss) if due else {}
         job.commit(state, loss=loss, **scores)
 
 
