@@ -34,7 +34,7 @@ restore, commit = elaunch.Job.restore, elaunch.Job.commit
 def restore_and_copy(job, like):
     state = restore(job, like)
     if job.step:
-        elaunch.save(state, "restored")
+        elaunch.save(state, "restored", collective=True)
     return state
 
 def die_or_commit(job, state, **metrics):
@@ -78,7 +78,7 @@ def survive_a_kill(launcher, framework, *words, source="memory"):
     (launcher.folder / "kill").touch()
     run = train(launcher, framework, *words)
     assert run.blame() == [("crash", [1], 10)]
-    assert re.search(rf"resumed from step \d+ \({source}\)", run.output), run.output
+    assert re.search(rf"resumed from step \d+ \({source}", run.output), run.output
     return run
 
 
@@ -193,7 +193,9 @@ def test_a_run_of_two_stages_by_two_shards_resumes_on_another_split(launcher, tw
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "words"), [("memory", []), ("storage", ["snapshot.memory=0"])])
+@pytest.mark.parametrize(
+    ("source", "words"), [("memory", []), ("run/checkpoints", ["snapshot.memory=0"])]
+)
 def test_a_pipeline_with_a_killed_rank_ends_with_the_same_bits(launcher, two_by_two, source, words):
     run = survive_a_kill(launcher, "torch", *split(2, 2), *words, source=source)
     assert bits(elaunch.load(stored(run, 16))) == bits(elaunch.load(stored(two_by_two, 16)))

@@ -33,7 +33,8 @@ def save(
 
     If the tree has arrays sharded across processes, or a `PerRank`, every rank must call this.
     Otherwise the caller saves alone, unless `collective=True` asks all ranks to share the work and
-    compare their copies. Raises TypeError, with the path, for a leaf that cannot be stored.
+    compare their copies. Ranks that hold different parts of the tree, as pipeline stages do, need
+    `collective=True`. Raises TypeError, with the path, for a leaf that cannot be stored.
     """
     folder, joined = open_folder(url, storage_options), joined_group()
     is_sharded = joined.size > 1 and flatten.needs_all_ranks(tree)
@@ -48,8 +49,12 @@ def save(
         _replaceable_files(folder)
         return f"data-{int(time.time())}-{secrets.token_hex(4)}"
 
-    prefix = group.lead(begin, str)
-    saving.save_tree(flat, folder, prefix, group, lambda stored: _replace(folder, stored))
+    def commit(stored: Manifest) -> None:
+        if collective is None and group.size < joined.size:
+            _warn_if_another_part_is_replaced(folder, stored, joined.rank)
+        _replace(folder, stored)
+
+    saving.save_tree(flat, folder, group.lead(begin, str), group, commit)
 
 
 def load(
@@ -80,6 +85,20 @@ def load(
     for candidate, reason in loaded.damaged:
         warnings.warn(f"skipped {candidate}, which is damaged: {reason}", stacklevel=2)
     return loaded.result()
+
+
+def _warn_if_another_part_is_replaced(folder: Folder, stored: Manifest, rank: int) -> None:
+    """Stages with no sharded array look like replicas, so each saves alone and the last wins."""
+    with contextlib.suppress(CheckpointError):
+        earlier = manifest.read(folder)
+        lost = earlier.arrays.keys() - stored.arrays.keys()
+        if lost and not any(f"-r{rank}-" in name for name in earlier.files):
+            warnings.warn(
+                f"rank {rank} saves alone, and replaces another rank's save in {folder}, which had "
+                f"{min(lost)}. If the ranks hold different parts of the tree, have all of them "
+                "call elaunch.save with collective=True.",
+                stacklevel=2,
+            )
 
 
 def _replace(folder: Folder, stored: Manifest) -> None:
