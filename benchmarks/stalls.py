@@ -23,7 +23,7 @@ from sizes import sized
 
 WARM_UPS, ROUNDS, STATE_MIB = sized((3, 7, 1024), tiny=(1, 1, 8))
 # The numbers of ranks, which all hold the state, and of arrays.
-CASES = sized([(1, 16), (2, 16), (2, 1024)], tiny=[(1, 16)])
+CASES = sized([(1, 16), (1, 20_000), (2, 16), (2, 1024), (2, 20_000)], tiny=[(1, 16)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,8 @@ def with_torch(job: Any, trial: Trial) -> tuple[Any, Stopwatch, Callable[[], Non
     if trial.device == "cuda":
         buffer = torch.empty(shape, pin_memory=True)
     else:
-        buffer = torch.frombuffer(mmap.mmap(-1, trial.mib << 20), dtype=torch.float32).view(shape)
+        buffer = torch.frombuffer(mmap.mmap(-1, trial.mib << 20), dtype=torch.float32)
+        buffer = buffer[: trial.arrays * trial.length].view(shape)
 
     def copy() -> None:
         for row, tensor in zip(buffer, state.values(), strict=True) if job.rank == 0 else ():

@@ -5,6 +5,7 @@ An adapter presents an array as blocks of raw elements. The adapters for torch a
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast
@@ -19,6 +20,7 @@ from elaunch.checkpoint.manifest import CHUNK_BYTES, ArrayInfo, Kind
 
 Raw = NDArray[Any]  # Elements as opaque values of the right size. See `raw_dtype`.
 Holders = tuple[int, ...] | None  # The ranks that hold a block. None means all ranks.
+AddressGetter = Callable[[Any], int]  # Takes an array, and returns where its elements start.
 # See `device_digests`. The extremes are the largest elements when the bits are read as signed and
 # as unsigned integers.
 Summary = Literal["row sums", "extremes"]
@@ -42,6 +44,14 @@ class Block:
 
     def window(self, box: Box, low: int, high: int) -> memoryview | None:
         """View elements `low` to `high` of `box`, if they are contiguous on the host."""
+        return None
+
+    def resolved(self) -> "Block":
+        """Return the block that has the data, if this one only stands in for it."""
+        return self
+
+    def address(self) -> int | None:
+        """Return where the elements start, if they are known to be contiguous on the host."""
         return None
 
     def by_device(self) -> "Mapping[Hashable, Block]":
@@ -125,6 +135,15 @@ class Adapter(Protocol):
     def identity(self, array: Any) -> Hashable | None:
         """Return a key that is equal for arrays that share memory and are filled in place."""
 
+    def signatures(self, arrays: list[Any]) -> Any:
+        """Return a value that stays equal while these arrays, of one type, keep their layout.
+
+        That covers all that the other methods give, except the data. None: that cannot be told.
+        """
+
+    def address_getter(self, array: Any) -> AddressGetter | None:
+        """Return None unless the array is one contiguous block on the host."""
+
     def is_split(self, array: Any) -> bool:
         """Whether some of the array is held only by other processes."""
 
@@ -182,6 +201,10 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return extended
 
 
+_NUMPY_ADDRESS = operator.attrgetter("ctypes.data")
+_NUMPY_LAYOUT = operator.attrgetter("shape", "dtype", "strides")
+
+
 class NumpyAdapter:
     def describe(self, array: NDArray[Any]) -> ArrayInfo:
         if type(array).__name__ == "MaskedArray":
@@ -190,6 +213,12 @@ class NumpyAdapter:
 
     def identity(self, array: NDArray[Any]) -> Hashable | None:
         return id(array) if array.flags.writeable else None
+
+    def signatures(self, arrays: list[NDArray[Any]]) -> Any:
+        return [*map(id, arrays)], [*map(_NUMPY_LAYOUT, arrays)]
+
+    def address_getter(self, array: NDArray[Any]) -> AddressGetter | None:
+        return _NUMPY_ADDRESS if array.flags.c_contiguous else None
 
     def is_split(self, array: NDArray[Any]) -> bool:
         return False
@@ -218,6 +247,12 @@ class _BlockAdapter:
 
     def identity(self, array: BlockArray) -> Hashable | None:
         return id(array) if array.identity is None else array.identity
+
+    def signatures(self, arrays: list[BlockArray]) -> Any:
+        return None
+
+    def address_getter(self, array: BlockArray) -> AddressGetter | None:
+        return None
 
     def is_split(self, array: BlockArray) -> bool:
         return bool(array.ranks)

@@ -1,16 +1,15 @@
 """Flattens a live tree into stored nodes and the arrays that they name, without copying data."""
 
-import enum
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from elaunch.checkpoint import chunk_threads, containers, manifest, optimizers, tree_nodes, values
-from elaunch.checkpoint.arrays import Adapter, Block, adapter_of
+from elaunch.checkpoint.arrays import Adapter, adapter_of
 from elaunch.checkpoint.finite import path_of
-from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.flat_tree import UNNAMED, Copies, FlatTree, Leaf
 from elaunch.checkpoint.plugins import Groups, Runtime, Stateful
+from elaunch.checkpoint.tree_cache import MIN_ARRAYS, Run, TreeCache, WalkedRun
 from elaunch.checkpoint.tree_nodes import (
     KeyedNode,
     LaidOutLike,
@@ -23,7 +22,6 @@ from elaunch.checkpoint.tree_nodes import (
 )
 from elaunch.protocol.text import encodable
 
-UNNAMED = "parameter from outside the tree"  # In `FlatTree.instances`.
 _EXTRAS = "__extras__"
 
 
@@ -69,52 +67,20 @@ def child_path(path: str, key: Any) -> str:
     return join(path, key if values.is_plain_json(key) else tree_nodes.label(_key(key, path, 0)))
 
 
-class Copies(enum.Enum):
-    """Which ranks' copies of a block are stored."""
-
-    REPLICATED = enum.auto()  # One, after all have been compared.
-    FIRST = enum.auto()  # The lowest rank's, whatever the others hold.
-    OWN = enum.auto()  # Each rank's, under a name of its own.
-
-
-@dataclass(frozen=True, slots=True)
-class Leaf:
-    """One array of the tree, with the blocks of it that this rank holds."""
-
-    info: ArrayInfo
-    blocks: list[Block]
-    copies: Copies
-    private: bool  # True inside a PerRank, so the tree that the ranks share does not name it.
-
-
-@dataclass
-class FlatTree:
-    """One rank's view of a tree. Per-rank nodes stay empty until `saving.merge` fills them."""
-
-    rank: int
-    tree: Node = None
-    extras: Node = None
-    leaves: dict[str, Leaf] = field(default_factory=dict)
-    per_rank: dict[str, Node] = field(default_factory=dict)  # This rank's entries.
-    is_tied: bool = False  # True if the tree can be restored only at this world size.
-    # The ranks that have each array, which `union` finds. None if all have the same tree.
-    holders: Mapping[str, tuple[int, ...]] | None = None
-    # By path, the class of each value that a load cannot build, so the live tree must have one.
-    instances: dict[str, str] = field(default_factory=dict)
-    opaque: list[str] = field(default_factory=list)  # The paths of objects that check themselves.
-    problems: list[tuple[str, str]] = field(default_factory=list)  # See `Runtime.problems`.
-
-    def private_arrays(self) -> dict[str, ArrayInfo]:
-        return {name: leaf.info for name, leaf in self.leaves.items() if leaf.private}
-
-
 @chunk_threads.gc_paused()
-def flatten_tree(tree: Any, rank: int, extras: Any = None, *, to_resume: bool = False) -> FlatTree:
+def flatten_tree(
+    tree: Any,
+    rank: int,
+    extras: Any = None,
+    *,
+    to_resume: bool = False,
+    cache: TreeCache | None = None,
+) -> FlatTree:
     """Raises TypeError, with the path, for a leaf that cannot be stored.
 
     `to_resume` adds what only a running job needs: each object's `Runtime`, and where arrays are.
     """
-    walker = _TreeWalker(FlatTree(rank), to_resume)
+    walker = _TreeWalker(FlatTree(rank), to_resume, cache)
     # A top-level key is its tensor's name, so no nested path may take that name first.
     if isinstance(tree, dict):
         walker.reserved.update(key for key in tree if isinstance(key, str))
@@ -132,11 +98,12 @@ class _Nesting(NamedTuple):
 
 
 class _TreeWalker:
-    def __init__(self, flat: FlatTree, to_resume: bool) -> None:
+    def __init__(self, flat: FlatTree, to_resume: bool, cache: TreeCache | None) -> None:
         self.flat = flat
         self.reserved: set[str] = set()
         self.needs_same_world_size = False
-        self._to_resume = to_resume
+        self._to_resume, self._cache = to_resume, cache
+        self._named: list[str] | None = None  # Inside a run, the name of each array so far.
         # The arrays are kept alive here, so that a new array cannot reuse a freed one's identity.
         self._seen: dict[Hashable, tuple[str, Any]] = {}
         self._seen_by_runtimes: set[int] = set()
@@ -199,7 +166,21 @@ class _TreeWalker:
             self.flat.instances[path] = type(value).__qualname__
 
     def _container(self, of: containers.Container, path: str, depth: int, scope: _Nesting) -> Node:
-        for key, child in of.children.items():
+        if self._cache is None or self._named is not None:
+            self._children(of, of.children, path, depth, scope)
+            return of.node
+        for run in self._cache.runs_of(of.children):
+            if len(run.arrays) >= MIN_ARRAYS and (signature := self._cache.signature_of(run)):
+                self._run(run, signature, of, path, depth, scope)
+            else:
+                self._children(of, run.keys, path, depth, scope)
+        return of.node
+
+    def _children(
+        self, of: containers.Container, keys: Iterable[Any], path: str, depth: int, scope: _Nesting
+    ) -> None:
+        for key in keys:
+            child = of.children[key]
             if isinstance(of.node, tree_nodes.ItemsNode):
                 of.node.items.append(self.walk(child, join(path, key), depth, scope))
             elif values.is_plain_json(key):
@@ -208,7 +189,41 @@ class _TreeWalker:
                 stored = _key(key, path, depth)
                 inner = join(path, tree_nodes.label(stored))
                 of.node.items.append((stored, self.walk(child, inner, depth, scope)))
-        return of.node
+
+    def _run(
+        self,
+        run: Run,
+        signature: Any,
+        of: containers.Container,
+        path: str,
+        depth: int,
+        scope: _Nesting,
+    ) -> None:
+        """Add what the last snapshot found in these children, or else walk them."""
+        assert self._cache
+        key = path, run.keys[0], type(of.node), scope
+        tables: list[dict[Any, Any]] = [self.flat.leaves, self.flat.per_rank, self._seen]
+        if walked := self._cache.find(key, signature):
+            added: list[dict[Any, Any]] = [walked.leaves, walked.per_rank, walked.seen]
+            # An earlier part of the tree may now have one of its names, or share one of its arrays.
+            if all(
+                old.keys().isdisjoint(new.keys()) for old, new in zip(tables, added, strict=True)
+            ):
+                for old, new in zip(tables, added, strict=True):
+                    old.update(new)
+                of.node.items.extend(walked.items)
+                self._cache.keep(key, signature, walked, run.arrays)
+                return
+        sizes, first = [*map(len, tables)], len(of.node.items)
+        names: list[str] = []
+        self._named = names
+        self._children(of, run.keys, path, depth, scope)
+        self._named = None
+        leaves, per_rank, seen = map(_added, tables, sizes)
+        if len(names) == len(run.arrays) and leaves.keys() >= set(names):
+            seen = {identity: (name, None) for identity, (name, _) in seen.items()}
+            walked = WalkedRun(of.node.items[first:], names, leaves, per_rank, seen)
+            self._cache.keep(key, signature, walked, run.arrays)
 
     def _fill(self, node: KeyedNode, items: Any, path: str, depth: int, scope: _Nesting) -> None:
         self._container(containers.Container(node, items), path, depth + 1, scope)
@@ -310,16 +325,27 @@ class _TreeWalker:
                 suffix, copies = f"@rank{self.flat.rank}", Copies.OWN
             identity = adapter.identity(array)
             if identity is not None and (seen := self._seen.get((identity, copies, private))):
-                return tree_nodes.ArrayNode(seen[0], place)
+                return self._node(seen[0], place)
             leaf = Leaf(info, adapter.blocks(array), copies, private)
         except TypeError as error:
             raise _cannot_store(path, str(error)) from None
         wanted = encodable(path or "value") + suffix
         name = _unused_name(wanted, self.flat.leaves, self.reserved if depth > 1 else set())
-        self.flat.leaves[name] = leaf
+        self.flat.leaves[name] = (
+            self._cache.stand_in(name, leaf, adapter, array) if self._cache else leaf
+        )
         if identity is not None:
             self._seen[identity, copies, private] = name, array
+        return self._node(name, place)
+
+    def _node(self, name: str, place: str) -> Node:
+        if self._named is not None:
+            self._named.append(name)
         return tree_nodes.ArrayNode(name, place)
+
+
+def _added(table: dict[Any, Any], old_size: int) -> dict[Any, Any]:
+    return dict([*itertools.islice(reversed(table.items()), len(table) - old_size)][::-1])
 
 
 def _key(key: Any, path: str, depth: int) -> Node:

@@ -12,7 +12,8 @@ from typing import Any
 
 from elaunch.checkpoint import chunk_threads, containers, tree_nodes
 from elaunch.checkpoint.arrays import adapter_of
-from elaunch.checkpoint.flatten import UNNAMED, child_path
+from elaunch.checkpoint.flat_tree import UNNAMED
+from elaunch.checkpoint.flatten import child_path
 from elaunch.checkpoint.plugins import Optimizer, Runtime, Stateful
 from elaunch.checkpoint.tree_nodes import LaidOutLike, ModuleBuffer, PerRank, join
 

@@ -8,7 +8,7 @@ import msgspec
 from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import ReplicaMismatch
-from elaunch.checkpoint.flatten import FlatTree
+from elaunch.checkpoint.flat_tree import FlatTree
 from elaunch.checkpoint.manifest import ArrayInfo, Shard, checksum
 from elaunch.checkpoint.tree_nodes import Node
 

@@ -25,7 +25,7 @@ from elaunch.checkpoint import (
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError, DamagedCheckpoint, ReplicaMismatch
 from elaunch.checkpoint.finite import NonFiniteArrays
-from elaunch.checkpoint.flatten import Copies, FlatTree
+from elaunch.checkpoint.flat_tree import Copies, FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import ArrayInfo, DataFile, Manifest, Shard
 from elaunch.checkpoint.pruning import Pruner

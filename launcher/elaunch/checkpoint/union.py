@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from elaunch.checkpoint import replicas, tree_nodes
-from elaunch.checkpoint.flatten import FlatTree
+from elaunch.checkpoint.flat_tree import FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.replicas import TreeStructure
 from elaunch.checkpoint.tree_nodes import (

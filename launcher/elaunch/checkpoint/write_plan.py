@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from elaunch.checkpoint import boxes
 from elaunch.checkpoint.arrays import Block
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.flatten import Copies, FlatTree
+from elaunch.checkpoint.flat_tree import Copies, FlatTree
 from elaunch.checkpoint.manifest import ArrayInfo
 
 SPLIT_BYTES = 32 << 20  # A replicated block is divided into pieces no smaller than this.

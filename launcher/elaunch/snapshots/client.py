@@ -81,7 +81,7 @@ class SnapshotClient:
             return False
         began = time.monotonic() - spent
         region = self._region(reply)
-        direct, others = self._by_route(layout.placed)
+        direct, others = self._by_route(copying.copy_contiguous(layout.placed, region.memory))
         if direct and not region.unpin:
             region.unpin = self._pin(region.memory)
         copying.copy(others, region.memory)

@@ -1,21 +1,23 @@
 """Copies a rank's state into its region of a slot. Training waits, so this does little else."""
 
 import collections
+import ctypes
 import math
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import msgspec
 
 from elaunch.checkpoint import boxes, chunk_threads, device_digests, replicas, write_plan, writer
 from elaunch.checkpoint.arrays import Block, Raw, as_raw
 from elaunch.checkpoint.boxes import Box
-from elaunch.checkpoint.flatten import FlatTree
-from elaunch.checkpoint.manifest import checksum
+from elaunch.checkpoint.flat_tree import FlatTree
+from elaunch.checkpoint.manifest import ArrayInfo, checksum
 from elaunch.checkpoint.replicas import DEVICE_DIGEST, ReplicaCheck
 from elaunch.checkpoint.write_plan import Piece
+from elaunch.checkpoint.writer import WriteChunk
 from elaunch.snapshots.image import (
     RegionContents,
     SnapshotMetadata,
@@ -54,19 +56,64 @@ class Layout:
     """Where each of a rank's pieces goes in its region, and which replicas the rank checks."""
 
     placed: Placed
-    replicas: list[Piece]
-    shared: list[Piece]  # The pieces of `placed` that other ranks hold too.
+    summarized: list[Piece]  # The pieces that other ranks hold too, and a device can summarize.
+    replica_chunks: list[WriteChunk]  # Of the remaining pieces that other ranks copy.
+    replica_size: int
     data_size: int
-    contents: bytes
+    contents: bytes = b""
 
     @property
     def size(self) -> int:
         return self.data_size + len(self.contents)
 
 
+@dataclass(frozen=True)
+class _Placement:
+    """What depends only on the tree's arrays. See `RegionContents`."""
+
+    layout: Layout
+    files: msgspec.Raw
+    common_files: int
+    arrays: msgspec.Raw
+    private: dict[str, ArrayInfo]
+
+
+class LayoutCache:
+    """Reuses the last placement while a `TreeCache` gives the same leaves."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._placement: _Placement | None = None
+
+    def placement_of(self, flat: FlatTree, world_size: int, per_node: int) -> _Placement:
+        key = [*flat.leaves.values()], flat.holders, world_size, per_node
+        if self._placement is None or key != self._key:
+            self._key, self._placement = key, _place(flat, world_size, per_node)
+        return self._placement
+
+
 def layout_of(
-    flat: FlatTree, world_size: int, per_node: int, metadata: SnapshotMetadata | None
+    flat: FlatTree,
+    world_size: int,
+    per_node: int,
+    metadata: SnapshotMetadata | None,
+    cache: LayoutCache | None = None,
 ) -> Layout:
+    found = (cache.placement_of if cache else _place)(flat, world_size, per_node)
+    contents = RegionContents(
+        _encoded({"tree": flat.tree, "arrays": found.arrays}),
+        flat.extras,
+        flat.per_rank,
+        found.private,
+        found.files,
+        found.common_files,
+        metadata,
+        flat.holders is None,
+    )
+    return replace(found.layout, contents=msgspec.msgpack.encode(contents))
+
+
+def _place(flat: FlatTree, world_size: int, per_node: int) -> _Placement:
     common, own = write_plan.plan_node_writes(flat, world_size, per_node)
     common_files = write_plan.into_files(common.mine)
     files = [*common_files, *write_plan.into_files(own.mine)]
@@ -76,18 +123,32 @@ def layout_of(
         for piece in pieces:
             placed.append((piece, offset))
             offset += piece.size
-    contents = RegionContents(
-        msgspec.Raw(msgspec.msgpack.encode(replicas.structure_of(flat))),
-        flat.extras,
-        flat.per_rank,
-        flat.private_arrays(),
-        [[(piece.array, piece.box) for piece in pieces] for pieces in files],
+    held = [*common.replicas, *own.replicas]
+    summarized = [*filter(device_digests.can_summarize, [*common.shared, *own.shared, *held])]
+    chunks = writer.chunks_of([piece for piece in held if not device_digests.can_summarize(piece)])
+    return _Placement(
+        Layout(placed, summarized, [*chunks], sum(piece.size for piece in held), end),
+        _encoded([[(piece.array, piece.box) for piece in pieces] for pieces in files]),
         len(common_files),
-        metadata,
-        flat.holders is None,
+        _encoded(replicas.structure_of(flat).arrays),
+        flat.private_arrays(),
     )
-    held, shared = [*common.replicas, *own.replicas], [*common.shared, *own.shared]
-    return Layout(placed, held, shared, end, msgspec.msgpack.encode(contents))
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(value))
+
+
+def copy_contiguous(placed: Placed, region: memoryview) -> Placed:
+    """Copy the whole blocks whose addresses are known. Returns the other pieces, ready to read."""
+    start, rest = ctypes.addressof(ctypes.c_char.from_buffer(region)), []
+    for piece, offset in placed:
+        block = piece.block
+        if piece.box == block.box and (source := block.address()):
+            ctypes.memmove(start + offset, source, piece.size)
+        else:
+            rest.append((replace(piece, block=block.resolved()), offset))
+    return rest
 
 
 def copy(placed: Placed, region: memoryview) -> None:
@@ -127,23 +188,23 @@ def replica_checks(layout: Layout, turn: int, step: int) -> list[ReplicaCheck]:
     it together, so that choice depends on the step and not on the turn: a rank that has missed a
     snapshot is one turn behind.
     """
-    summarized = [
-        piece
-        for piece in (*layout.shared, *layout.replicas)
-        if device_digests.can_summarize(piece) and (not turn or _is_sampled(piece, step))
-    ]
+    summarized = [piece for piece in layout.summarized if not turn or _is_sampled(piece, step)]
     digests = device_digests.digests_of(summarized)
     checks = [(piece.array, piece.box, DEVICE_DIGEST, digest) for piece, digest in digests.items()]
     allowed = max(layout.data_size // _CHECK_ONE_IN, _MIN_CHECKED_BYTES)
-    size = sum(piece.size for piece in layout.replicas)
-    stride = max(1, math.ceil(size / allowed)) if turn else 1
-    others = [piece for piece in layout.replicas if not device_digests.can_summarize(piece)]
+    stride = max(1, math.ceil(layout.replica_size / allowed)) if turn else 1
     scratch = chunk_threads.scratch(1)
     return checks + [
-        (piece.array, piece.box, chunk.number(), checksum(data))
-        for chunk in list(writer.chunks_of(others))[turn % stride :: stride]
-        for piece, data in writer.read_chunks([chunk], scratch)
+        (chunk.piece.array, chunk.piece.box, chunk.number(), checksum(_bytes_of(chunk, scratch)))
+        for chunk in layout.replica_chunks[turn % stride :: stride]
     ]
+
+
+def _bytes_of(chunk: WriteChunk, scratch: memoryview) -> Any:
+    piece = chunk.piece
+    if piece.box == piece.block.box and (address := piece.block.address()):
+        return (ctypes.c_char * chunk.size()).from_address(address + chunk.low * piece.item_size)
+    return next(writer.read_chunks([chunk], scratch))[1]
 
 
 def _is_sampled(piece: Piece, step: int) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.finite import AllowedNonFinite
 from elaunch.checkpoint.manifest import ArrayInfo, Manifest, Origin
 from elaunch.checkpoint.storage import Folder, transfer
@@ -47,7 +46,7 @@ class RegionContents(msgspec.Struct, frozen=True):
     extras: Node
     per_rank: dict[str, Node]
     private: dict[str, ArrayInfo]
-    files: list[list[tuple[str, Box]]]
+    files: msgspec.Raw  # For each file, the array and the box of each piece.
     common_files: int  # How many of the first `files` are common files.
     metadata: SnapshotMetadata | None
     is_uniform: bool  # True if all ranks had the same tree when they last compared their trees.

@@ -19,6 +19,7 @@ from elaunch.snapshots import catalog
 from elaunch.snapshots.image import Image, ImageFile, RegionContents, file_starts
 
 _CONTENTS = msgspec.msgpack.Decoder(RegionContents)
+_FILES = msgspec.msgpack.Decoder(list[list[tuple[str, boxes.Box]]])
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ def seal(regions: Sequence[FilledRegion], each: Callable[..., Iterable[Any]] = m
     def parts_of(local_rank: int) -> tuple[RankPart, RankPart]:
         region, mine = regions[local_rank], contents[local_rank]
         common, own = RankPart({}, {}), RankPart(mine.per_rank, mine.private)
-        files = [[(name, arrays[name], box) for name, box in file] for file in mine.files]
+        files = [
+            [(name, arrays[name], box) for name, box in file] for file in _FILES.decode(mine.files)
+        ]
         starts = file_starts(sum(_size(info, box) for _, info, box in file) for file in files)
         for number, (pieces, start) in enumerate(zip(files, starts, strict=False)):
             is_own = number >= mine.common_files

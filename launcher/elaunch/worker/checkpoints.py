@@ -8,12 +8,14 @@ from typing import Any
 
 from elaunch import frameworks
 from elaunch.checkpoint import chunk_threads, errors, fencing, saving, step_folders, union
-from elaunch.checkpoint.flatten import FlatTree, flatten_tree
+from elaunch.checkpoint.flat_tree import FlatTree
+from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.manifest import Manifest, Origin
 from elaunch.checkpoint.pruning import Pruner, RetentionPolicy
 from elaunch.checkpoint.saving import commit_step
 from elaunch.checkpoint.storage import open_folder
+from elaunch.checkpoint.tree_cache import TreeCache
 from elaunch.checkpoint.tree_nodes import PerRank
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import RESTORING, SAVING, Saved, WorldSizeBounds
@@ -64,6 +66,7 @@ class Checkpointer:
         self._restorer = Restorer(
             rank_context, group, link, self._claim, self._outage, self._snapshots
         )
+        self._tree_cache, self._layout_cache = TreeCache(), copying.LayoutCache()
         self._evicted_slots = 0
         self._initial: InitialState | None = None
         self._holders: dict[str, tuple[int, ...]] | None = None  # See `FlatTree.holders`.
@@ -260,12 +263,15 @@ class Checkpointer:
             self._saves += 1
         began = time.monotonic()
         metadata = self._metadata(step, metrics) if self._snapshots.is_first else None
-        tree, per_node = self._flatten(state), self._snapshots.per_node
-        if due and self._holders is not None:
-            self._compare_trees(tree)
-        layout = copying.layout_of(tree, self._group.size, per_node, metadata)
-        verified, spent = self._replicas_verified(), time.monotonic() - began
-        return self._snapshots.take(step, layout, due=due, verified=verified, spent=spent)
+        with self._tree_cache.snapshot():
+            tree, per_node = self._flatten(state, self._tree_cache), self._snapshots.per_node
+            if due and self._holders is not None:
+                self._compare_trees(tree)
+            layout = copying.layout_of(
+                tree, self._group.size, per_node, metadata, self._layout_cache
+            )
+            verified, spent = self._replicas_verified(), time.monotonic() - began
+            return self._snapshots.take(step, layout, due=due, verified=verified, spent=spent)
 
     def _compare_trees(self, tree: FlatTree) -> None:
         union.agree_on_holders(tree, self._group)
@@ -277,7 +283,7 @@ class Checkpointer:
         # Some arrays come and go, as gradients do.
         self._holders = None if tree.holders is None else {**(self._holders or {}), **tree.holders}
 
-    def _flatten(self, state: Any) -> FlatTree:
+    def _flatten(self, state: Any, cache: TreeCache | None = None) -> FlatTree:
         extras = {
             "streams": PerRank(rng.capture()),
             "infinities": self.finite_check.infinities,
@@ -285,7 +291,7 @@ class Checkpointer:
             **(self._initial.extras(state) if self._initial else {}),
         }
         group = self._group
-        tree = flatten_tree(state, group.rank, extras, to_resume=True)
+        tree = flatten_tree(state, group.rank, extras, to_resume=True, cache=cache)
         tree.holders = self._holders
         problems = self._initial.problems(tree) if self._initial else [_NO_RESTORE]
         for text in set(problems) - self._reported_problems:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from elaunch.checkpoint import saving
 from elaunch.checkpoint.errors import NonFinite
 from elaunch.checkpoint.finite import AllowedNonFinite, NonFiniteArrays, NonFiniteValue, path_of
-from elaunch.checkpoint.flatten import FlatTree
+from elaunch.checkpoint.flat_tree import FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.protocol.events import NonFiniteState
 from elaunch.protocol.text import format_ranks

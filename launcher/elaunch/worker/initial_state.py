@@ -14,7 +14,7 @@ import numpy as np
 from elaunch.checkpoint import boxes, finite, tree_nodes
 from elaunch.checkpoint.arrays import adapter_of, raw_dtype
 from elaunch.checkpoint.finite import NonFiniteArrays, NonFiniteValue
-from elaunch.checkpoint.flatten import UNNAMED, FlatTree
+from elaunch.checkpoint.flat_tree import UNNAMED, FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import Resume
 from elaunch.checkpoint.manifest import Manifest, checksum

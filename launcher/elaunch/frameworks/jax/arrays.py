@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays import Block, HostBlock, LoadTarget, dtype_name, info_of, numpy_dtype
+from elaunch.checkpoint.arrays import (
+    AddressGetter,
+    Block,
+    HostBlock,
+    LoadTarget,
+    dtype_name,
+    info_of,
+    numpy_dtype,
+)
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.manifest import ArrayInfo
@@ -47,6 +55,26 @@ def describe(array: Any) -> ArrayInfo:
 
 def identity(array: Any) -> Hashable | None:
     return None  # Two leaves that shared a buffer could not both be donated.
+
+
+def signatures(arrays: list[Any]) -> Any:
+    if not isinstance(arrays[0], jax.Array) or any(map(type(arrays[0]).is_deleted, arrays)):
+        return None
+    return [array.aval for array in arrays], [array.sharding for array in arrays]
+
+
+def address_getter(array: Any) -> AddressGetter | None:
+    sharding, dtype = array.sharding, array.dtype
+    # The types that are narrower than a byte may be packed.
+    if _is_key(array) or dtype.itemsize == 1 or sharding.num_devices > 1:
+        return None
+    is_here = sharding.is_fully_addressable and all(map(on_host, sharding.device_set))
+    return _address if is_here else None
+
+
+def _address(array: Any) -> int:
+    address: int = array.block_until_ready().unsafe_buffer_pointer()
+    return address
 
 
 def is_split(array: Any) -> bool:

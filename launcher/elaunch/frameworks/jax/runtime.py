@@ -57,12 +57,21 @@ class Jax(Framework):
 
     def immutable_arrays(self, state: Any) -> Iterator[Any]:
         """Unlike `jax.tree.leaves`, this copes with dict keys that cannot be sorted."""
-        jax = _jax()
-        for leaf in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, dict)):
-            if isinstance(leaf, dict):
-                yield from self.immutable_arrays(list(leaf.values()))
-            elif isinstance(leaf, jax.Array):
-                yield leaf
+        jax, pending, opened = _jax(), [state], {}
+        is_array: dict[type, bool] = {}  # for the types of leaves, which are slow to check
+        while pending:
+            value = pending.pop()
+            if (known := is_array.get(type(value))) is not None:
+                if known:
+                    yield value
+            elif not isinstance(value, dict):
+                leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, dict))
+                if leaves and leaves[0] is value:
+                    is_array[type(value)] = isinstance(value, jax.Array)
+                pending += leaves
+            elif id(value) not in opened:
+                opened[id(value)] = value
+                pending += value.values()
 
     def was_donated(self, state: Any) -> bool:
         return any(array.is_deleted() for array in self.immutable_arrays(state))

@@ -1,6 +1,7 @@
 """The checkpoint adapter for torch tensors, on the host or a device, including DTensors."""
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,7 +11,16 @@ import numpy as np
 import torch
 
 from elaunch.checkpoint import boxes, device_digests, manifest
-from elaunch.checkpoint.arrays import Block, Holders, HostBlock, LoadTarget, Raw, Summary, raw_dtype
+from elaunch.checkpoint.arrays import (
+    AddressGetter,
+    Block,
+    Holders,
+    HostBlock,
+    LoadTarget,
+    Raw,
+    Summary,
+    raw_dtype,
+)
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.containers import is_registered, shape_of
 from elaunch.checkpoint.errors import CheckpointError
@@ -20,6 +30,10 @@ from elaunch.frameworks.torch import meshes
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STAGING = threading.local()
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_LAYOUT: list[Callable[[Any], Any]] = [
+    *(torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.is_conj, torch.Tensor.is_neg),
+    *map(operator.attrgetter, ("shape", "dtype")),
+]
 _DTENSORS = "torch.distributed.tensor"
 _ON_DEVICE = "device"
 SPARSE_LAYOUTS = (
@@ -149,6 +163,25 @@ def identity(tensor: torch.Tensor) -> Hashable | None:
     memory = local.data_ptr() if local.numel() else -local.untyped_storage()._cdata
     flags = local.get_device(), local.is_conj(), local.is_neg(), tensor.dtype
     return memory, *flags, *tensor.shape, *local.stride()
+
+
+def signatures(tensors: list[Any]) -> Any:
+    specs = None
+    if is_dtensor(tensors[0]):
+        specs, tensors = [it._spec for it in tensors], [it._local_tensor for it in tensors]
+        if not {*map(type, tensors)} <= {*_PLAIN}:
+            return None
+    if type(tensors[0]) not in _PLAIN:
+        return None
+    try:
+        return specs, [[*map(read, tensors)] for read in _LAYOUT]
+    except RuntimeError:  # A sparse tensor has no address.
+        return None
+
+
+def address_getter(tensor: Any) -> AddressGetter | None:
+    is_plain = type(tensor) in _PLAIN and on_host(tensor) and tensor.is_contiguous()
+    return torch.Tensor.data_ptr if is_plain else None
 
 
 def is_split(tensor: Any) -> bool:

@@ -6,7 +6,7 @@ the state of DDP's communication hooks.
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,10 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elaunch.checkpoint import containers
 from elaunch.checkpoint.arrays import adapter_of
-from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.plugins import Deferred
 from elaunch.checkpoint.tree_nodes import ModuleBuffer, PerRank
 from elaunch.frameworks.torch import arrays, composite, gradients
+from elaunch.frameworks.torch.submodules import Submodules
 
 _METRICS, _HOOKS = "the state of metrics", "the state of communication hooks"
 
@@ -39,48 +39,43 @@ class _Initial:
 _initial: "weakref.WeakKeyDictionary[nn.Module, _Initial]" = weakref.WeakKeyDictionary()
 
 
-def owner_of(name: str, owners: dict[str, nn.Module]) -> tuple[nn.Module, str]:
-    """Return the submodule that has a tensor of this stored name, and its name there."""
-    key = name.rpartition(".")[2]
-    if (owner := owners.get(name.removesuffix(key))) is None:
-        raise StateMismatch(f"the stored {name} belongs to a submodule that the model lacks")
-    return owner, key
-
-
 class ModuleRuntime:
     """Implements `plugins.Runtime`."""
 
-    def __init__(self, root: nn.Module, parts: Callable[[], list[tuple[str, nn.Module]]]) -> None:
-        self._root, self._parts = root, parts
+    def __init__(self, parts: Submodules) -> None:
+        self._root, self._parts = parts.root, parts
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:
-        names = {
-            id(parameter): (prefix + name, parameter)
-            for prefix, part in reversed(self._parts())
-            for name, parameter in reversed(part._parameters.items())
-            if parameter is not None
-        }
-        return dict(sorted(names.values(), key=lambda pair: pair[0]))
+        """A tied parameter has only its first name."""
+        named = self._parts.parameters
+        first = dict(zip(map(id, reversed(named.values())), reversed(named), strict=True))
+        if len(first) == len(named):
+            return named
+        return {name: each for name, each in named.items() if first[id(each)] == name}
 
     def begin(self) -> None:
         gradients.watch_optimizers()
         _initial[self._root] = _Initial(
             {name: each.requires_grad for name, each in self._parameters.items()},
-            frozenset(prefix for prefix, _ in self._parts()),
+            frozenset(prefix for prefix, _ in self._parts.all),
             self._sharded(),
         )
 
     def state(self, seen: set[int]) -> dict[str, Any]:
-        new = {name: each for name, each in self._parameters.items() if id(each) not in seen}
+        new = self._parameters
+        if seen:
+            new = {name: each for name, each in new.items() if id(each) not in seen}
         seen.update(map(id, new.values()))
-        modes = {prefix: part.training for prefix, part in self._parts()}
+        # A wrapper takes the mode of what it wraps, which comes after it.
+        modes = {prefix: part.training for prefix, part in self._parts.all}
+        other_mode = {}
+        if len({*modes.values()}) > 1:
+            other_mode = {p: True for p, mode in modes.items() if mode != modes[_parent(p, modes)]}
         state = {
             # One rank may be left in eval mode, after an evaluation that it ran alone.
             "training": ModuleBuffer(modes[""], by_rank=True),
-            "other_mode": {
-                p: True for p, mode in modes.items() if mode != modes[_parent(p, modes)]
-            },
+            "other_mode": other_mode,
             "requires_grad": self._toggled(),
             **gradients.state(new, self._averages_gradients()),
         }
@@ -126,10 +121,11 @@ class ModuleRuntime:
         if (initial := _initial.get(self._root)) is None:
             return
         fix = "make that change before job.restore"
-        if changed := self._parameters.keys() ^ initial.requires_grad.keys():
+        if self._parameters.keys() != initial.requires_grad.keys():
+            changed = self._parameters.keys() ^ initial.requires_grad.keys()
             what = "added" if min(changed) in self._parameters else "removed"
             yield f"its parameter {min(changed)} was {what} after job.restore; {fix}"
-        for prefix, part in self._parts():
+        for prefix, part in self._parts.all:
             if part._buffers and prefix not in initial.prefixes:
                 yield f"its submodule {prefix.rstrip('.')} was added after job.restore; {fix}"
                 break
@@ -137,7 +133,9 @@ class ModuleRuntime:
             if initial.sharded.get(name, layout) != layout:
                 yield f"its sharded parameter {name} changed its shape or dtype; {fix}"
                 break
-        if any(map(_has_unreduced_gradients, (part for _, part in self._parts()))):
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        sharded = self._parts.of_type(fsdp and fsdp.FSDPModule)
+        if any(_has_unreduced_gradients(part) for _, part in sharded):
             yield (
                 "FSDP holds gradients that it has not reduced; commit only after a backward pass "
                 "with set_requires_gradient_sync(True)"
@@ -151,14 +149,15 @@ class ModuleRuntime:
         if (initial := _initial.get(self._root)) is None:
             return {}
         flags = {name: each.requires_grad for name, each in self._parameters.items()}
-        initial.toggled.update(
-            n for n, flag in flags.items() if initial.requires_grad.get(n) != flag
-        )
-        return {name: flag for name, flag in flags.items() if name in initial.toggled}
+        if flags != initial.requires_grad:
+            initial.toggled.update(
+                name for name, _ in flags.items() - initial.requires_grad.items()
+            )
+        return {name: flags[name] for name in sorted(initial.toggled) if name in flags}
 
     def _set_flags(self, state: dict[str, Any]) -> None:
         modes = {"": state["training"]}
-        for prefix, part in self._parts():
+        for prefix, part in self._parts.all:
             if prefix not in modes:
                 modes[prefix] = modes[_parent(prefix, modes)] != (prefix in state["other_mode"])
             part.training = modes[prefix]
@@ -169,24 +168,19 @@ class ModuleRuntime:
     def _averages_gradients(self) -> bool:
         """Whether DDP wraps the whole module, and its last pass was not under `no_sync`."""
         return any(
-            isinstance(part, DistributedDataParallel)
-            and part.require_forward_param_sync
-            and not part.parameters_to_ignore
-            for prefix, part in self._parts()
-            if not prefix
+            not prefix and ddp.require_forward_param_sync and not ddp.parameters_to_ignore
+            for prefix, ddp in self._parts.of_type(DistributedDataParallel)
         )
 
     def _metrics(self) -> dict[str, Any]:
-        if (package := sys.modules.get("torchmetrics")) is None:
-            return {}
-        return {prefix: part for prefix, part in self._parts() if isinstance(part, package.Metric)}
+        package = sys.modules.get("torchmetrics")
+        return dict(self._parts.of_type(package and package.Metric))
 
     def _hooks(self) -> dict[str, Any]:
         return {
             f"{prefix}{number}": state
-            for prefix, part in self._parts()
-            if isinstance(part, DistributedDataParallel)
-            for number, (_, state) in enumerate(part._comm_hooks)
+            for prefix, ddp in self._parts.of_type(DistributedDataParallel)
+            for number, (_, state) in enumerate(ddp._comm_hooks)
             if _hook_state(state)
         }
 
@@ -199,10 +193,8 @@ def _parent(prefix: str, known: dict[str, bool]) -> str:
     return prefix
 
 
-def _has_unreduced_gradients(module: nn.Module) -> bool:
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return False
-    state = module._get_fsdp_state()  # type: ignore[operator]
+def _has_unreduced_gradients(module: Any) -> bool:
+    state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return any(
         each.unsharded_accumulated_grad is not None
