@@ -7,6 +7,7 @@ import optax
 import pytest
 import torch
 from jobs import job_at
+from test_damage import reseal
 from torch.optim import lr_scheduler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler")
@@ -91,3 +92,17 @@ def test_stored_arguments_do_not_overwrite_the_new_ones(tmp_path):
 
     run(job_at(tmp_path), 2)
     assert run(job_at(tmp_path, resume="always"), 5) == {"steps": 5}
+
+
+@pytest.mark.parametrize("name", ["none", "exponential"])
+def test_a_new_rate_takes_effect_although_the_checkpoint_records_none(tmp_path, name):
+    expected = rates(train(job_at(tmp_path / "new"), 5, SCHEDULES[name], lr=0.01))
+    train(job_at(tmp_path), 3, SCHEDULES[name], lr=0.5)
+
+    def as_in_format_1(manifest):
+        extras = manifest["extras"]["items"]
+        extras[:] = [item for item in extras if item[0] in ("streams", "infinities")]
+
+    reseal(tmp_path / "step-00000003", as_in_format_1)
+    changed = train(job_at(tmp_path, resume="always"), 5, SCHEDULES[name], lr=0.01)
+    assert rates(changed) == pytest.approx(expected[3:])

@@ -15,6 +15,7 @@ import optax
 import pytest
 import torch
 import torchmetrics
+from flax import nnx
 from jobs import Crash, job_at, run_with_crashes
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -85,6 +86,7 @@ def gradients_that_accumulate_after_a_zero_grad_before_the_loop(job):
     optimizer.zero_grad()
     for step in job.steps(STEPS):
         (model(batch(step)) * loose).sum().backward()
+        loose.requires_grad_(step < 8)
         if step % 4 == 3:
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
@@ -138,6 +140,19 @@ def modes_and_frozen_layers_that_the_script_sets_after_restore(job):
         train(step)
         job.commit(state)
     return model.state_dict()
+
+
+@script
+def the_mode_of_an_nnx_module(job):
+    model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    _, total = job.restore((model, jnp.zeros(9)))
+    model.train()
+    for step in job.steps(STEPS):
+        if step == 3:
+            model.eval()
+        total += model(jnp.arange(9.0))
+        job.commit((model, total))
+    return total
 
 
 @loop

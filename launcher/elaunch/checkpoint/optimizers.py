@@ -45,6 +45,8 @@ def stored_parameters(node: Node) -> list[Parameter]:
     if not isinstance(node, ObjectNode) or not node.parameters:
         return []
     if node.parameters[0].key is not None:
+        if not {each.group for each in node.parameters} <= {*range(len(_groups_of(node)))}:
+            raise DamagedCheckpoint("the manifest puts a parameter in a group that it lacks")
         return node.parameters
     # Format 1 has torch's form.
     members = [

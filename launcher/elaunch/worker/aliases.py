@@ -20,6 +20,8 @@ from elaunch.checkpoint.flatten import child_path, flatten_tree, holds_state
 from elaunch.checkpoint.manifest import checksum
 from elaunch.checkpoint.tree_nodes import PerRank
 
+_MAX_TRACKED_DATA = 100
+
 
 class InPlaceRules(msgspec.Struct, omit_defaults=True):
     """Paths. See `load_plan.Resume` for the first two."""
@@ -65,7 +67,9 @@ def _track(parent: _Original, key: Any, value: Any, path: str, depth: int) -> No
     is_config = is_mutable and isinstance(container.node, tree_nodes.KeyedNode)
     digest = _digest(value) if is_config and container.children and not holds_state(value) else None
     original = _Original(path, value if is_mutable else None, is_mutable, digest)
-    for inner, child in container.children.items():
+    # The parts of a large table of plain data follow the table itself.
+    is_table = len(container.children) > _MAX_TRACKED_DATA and not holds_state(value)
+    for inner, child in () if is_table else container.children.items():
         if not (child is None or isinstance(child, str | int | float)):
             try:
                 _track(original, inner, child, child_path(path, inner), depth + 1)
@@ -132,12 +136,15 @@ def _same_children(original: Any, current: containers.Container | None) -> bool:
 def _same_values(initial: Any, current: Any) -> bool:
     """True also for a view or a copy of the initial array, which a script may commit instead."""
     ours, theirs = adapter_of(initial), adapter_of(current)
-    if not (ours and theirs) or str(ours.describe(initial)) != str(theirs.describe(current)):
+    try:
+        if not (ours and theirs) or str(ours.describe(initial)) != str(theirs.describe(current)):
+            return False
+        if ours.identity(initial) == theirs.identity(current):
+            return True
+        one, other = (_chunk_checksums(array) for array in (initial, current))
+        return all(pair[0] == pair[1] for pair in zip(one, other, strict=False))
+    except TypeError:  # One of them has no data.
         return False
-    if ours.identity(initial) == theirs.identity(current):
-        return True
-    one, other = (_chunk_checksums(array) for array in (initial, current))
-    return all(pair[0] == pair[1] for pair in zip(one, other, strict=False))
 
 
 def _chunk_checksums(array: Any) -> Iterator[str]:

@@ -4,13 +4,18 @@ The stored value alone cannot show a change, because a scheduler changes it too.
 also records the settings with which its script began.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from elaunch.checkpoint.arrays import adapter_of
+from elaunch.checkpoint.errors import StateMismatch
+from elaunch.checkpoint.loading import subtree
 from elaunch.checkpoint.plugins import Rate
+from elaunch.checkpoint.tree_nodes import Node
 
 _MAX_LISTED = 4
 _DERIVED = ("/initial_lr", "/base_lrs/", "/_last_lr/")  # These only repeat a group's `lr`.
@@ -20,11 +25,20 @@ def describe_settings(settings: Mapping[str, Any]) -> dict[str, str]:
     return {path: repr(value) for path, value in settings.items()}
 
 
+def stored_rates(tree: Node, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Format 1 records no settings, but its state shows the base rates."""
+    for path in (path for path, value in settings.items() if isinstance(value, Rate)):
+        base = re.sub("/lr$", "/initial_lr", path).replace("/_last_lr/", "/base_lrs/")
+        with contextlib.suppress(StateMismatch):
+            if isinstance(rate := subtree(tree, base if base in settings else path), float):
+                yield path, repr(rate)
+
+
 @dataclass(frozen=True)
 class SettingChanges:
     """All keys are paths."""
 
-    before: Mapping[str, str] | None  # None if the checkpoint does not record them.
+    before: Mapping[str, str]
     now: Mapping[str, str]  # of all ranks
     values: Mapping[str, Any]  # of this rank
     apply: bool  # False: the launch has not asked for a change, so the stored values stay.
@@ -57,7 +71,7 @@ class SettingChanges:
         )
 
     def _changed(self) -> dict[str, tuple[str, str]]:
-        before = self.before or {}
+        before = self.before
         return {p: (before[p], new) for p, new in self.now.items() if before.get(p, new) != new}
 
 

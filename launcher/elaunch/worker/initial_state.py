@@ -21,7 +21,7 @@ from elaunch.checkpoint.manifest import Manifest, checksum
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.tree_nodes import PerRank
 from elaunch.worker.aliases import Aliases, InPlaceRules
-from elaunch.worker.changed_settings import SettingChanges, describe_settings
+from elaunch.worker.changed_settings import SettingChanges, describe_settings, stored_rates
 
 _INFINITIES = NonFiniteValue.PLUS_INFINITY | NonFiniteValue.MINUS_INFINITY
 _MAX_RESET_ELEMENTS = 256  # A larger array is not a metric that is reset to an infinity.
@@ -57,13 +57,15 @@ class InitialState:
 
     def changes_since(self, stored: Manifest, apply: bool) -> SettingChanges:
         record = _stored_record(stored)
-        before = record.settings if record else None
+        before = record.settings if record else {}
+        if record is None and apply:
+            before = dict(stored_rates(stored.tree, self._settings))
         return SettingChanges(before, self._record.settings, self._settings, apply)
 
     def resume_from(self, stored: Manifest, changes: SettingChanges) -> Resume:
         record = _stored_record(stored)
         if record is None:
-            return Resume()
+            return Resume(overrides=changes.overrides())
         extras = dict(tree_nodes.children(stored.extras))
         by_rank = [entry for _, entry in tree_nodes.children(extras.get("in_place"))]
         encoded = by_rank[self._rank if self._rank < len(by_rank) else 0]

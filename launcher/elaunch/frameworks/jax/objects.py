@@ -1,20 +1,60 @@
 """The checkpoint plugin for JAX: pytrees are containers, and NNX modules are stateful objects."""
 
 import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 
-from elaunch.checkpoint.plugins import Parts, Plugin, Stateful, has_state_dict
+from elaunch.checkpoint.plugins import Deferred, Parts, Plugin, Stateful, has_state_dict
+from elaunch.checkpoint.tree_nodes import ModuleBuffer
 from elaunch.frameworks.jax.kv_store import jax_kv_store
+
+_MODES = ("deterministic", "use_running_average")
 
 
 def _stateful(value: Any) -> Stateful | None:
     nnx = sys.modules.get("flax.nnx")
     # An NNX module is also a pytree, but only NNX's functions know which variables are shared.
     if nnx and isinstance(value, _base_class(nnx)) and not has_state_dict(value):
-        return Stateful(lambda: nnx.state(value), lambda new: nnx.update(value, new), strict=True)
+        load, modes = partial(nnx.update, value), _NnxModes(nnx, value)
+        return Stateful(partial(nnx.state, value), load, strict=True, runtime=modes)
     return None
+
+
+class _NnxModes:
+    """Implements `plugins.Runtime` for the attributes that NNX's `train` and `eval` set."""
+
+    def __init__(self, nnx: Any, root: Any) -> None:
+        self._nnx, self._root = nnx, root
+
+    def _modes(self) -> Iterator[tuple[Any, str]]:
+        for _, part in self._nnx.iter_graph(self._root):
+            for name in _MODES if isinstance(part, self._nnx.Module) else ():
+                if isinstance(getattr(part, name, None), bool):
+                    yield part, name
+
+    def begin(self) -> None:
+        pass
+
+    def state(self, seen: set[int]) -> dict[str, Any]:
+        flags = "".join(str(int(getattr(part, name))) for part, name in self._modes())
+        return {"modes": ModuleBuffer(flags, by_rank=True)}
+
+    def template(self) -> dict[str, Any]:
+        return {"modes": None}
+
+    def load(self, state: dict[str, Any]) -> Deferred:
+        def finish() -> None:
+            if len(modes := [*self._modes()]) == len(state["modes"]):
+                for (part, name), flag in zip(modes, state["modes"], strict=True):
+                    setattr(part, name, flag == "1")
+
+        return finish
+
+    def problems(self) -> Iterable[str]:
+        return ()
 
 
 def _base_class(nnx: Any) -> Any:

@@ -72,12 +72,13 @@ class ModuleRuntime:
         other_mode = {}
         if len({*modes.values()}) > 1:
             other_mode = {p: True for p, mode in modes.items() if mode != modes[_parent(p, modes)]}
+        toggled = self._toggled()  # DDP does not average a parameter that it got frozen.
         state = {
             # One rank may be left in eval mode, after an evaluation that it ran alone.
             "training": ModuleBuffer(modes[""], by_rank=True),
             "other_mode": other_mode,
-            "requires_grad": self._toggled(),
-            **gradients.state(new, self._averages_gradients()),
+            "requires_grad": toggled,
+            **gradients.state(new, self._averages_gradients() and not toggled),
         }
         if len(new) < len(self._parameters):
             state["covers"] = dict.fromkeys(new, True)

@@ -11,7 +11,7 @@ import torch
 from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.optimizers import MEMBER_KEYS
 from elaunch.checkpoint.plugins import Deferred, Groups, Optimizer, Rate, Stateful
-from elaunch.checkpoint.tree_nodes import LaidOutLike, Selection
+from elaunch.checkpoint.tree_nodes import LaidOutLike, PerRank, Selection
 from elaunch.frameworks.torch import composite, gradients
 
 # The entries of a scheduler's state that record its progress, and not what the script chose.
@@ -197,7 +197,7 @@ def _scheduler_settings(state: dict[str, Any], path: str) -> Iterator[tuple[str,
 
 
 class _OptimizerRuntime:
-    """The gradients of the parameters that belong to no module of the tree."""
+    """The gradients and `requires_grad` of the parameters that belong to no module of the tree."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -209,15 +209,28 @@ class _OptimizerRuntime:
     def state(self, seen: set[int]) -> dict[str, Any]:
         loose = {n: each for n, each in self._parameters.items() if id(each) not in seen}
         seen.update(map(id, loose.values()))
+        if not loose:
+            return {}
+        # One character for each parameter, since every rank stores this.
+        flags = (str(int(loose[n].requires_grad)) if n in loose else "-" for n in self._parameters)
         pending = gradients.state(loose, are_replicated=False)
-        return {**pending, "loose": dict.fromkeys(loose, True)} if loose else {}
+        return pending | {"requires_grad": PerRank("".join(flags), reset=True)}
 
     def template(self) -> dict[str, Any]:
-        return gradients.template(self._parameters) | {"loose": None}
+        return gradients.template(self._parameters) | {"requires_grad": PerRank(None)}
 
     def load(self, state: dict[str, Any]) -> Deferred:
-        loose = {n: each for n, each in self._parameters.items() if n in state.get("loose", ())}
-        return partial(gradients.load, loose, state)
+        flags = state["requires_grad"].value if "requires_grad" in state else ""
+
+        def finish() -> str | None:
+            loose = {}
+            tensors = itertools.chain(*_groups_of(self._optimizer))
+            for position, (tensor, flag) in enumerate(zip(tensors, flags, strict=False)):
+                if flag != "-":
+                    loose[position] = tensor.requires_grad_(flag == "1")
+            return gradients.load(loose, state)
+
+        return finish
 
     def problems(self) -> Iterable[str]:
         for state in self._optimizer.state.values():
