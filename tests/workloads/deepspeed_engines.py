@@ -1,6 +1,7 @@
 """Small DeepSpeed engines in many configurations, for the workloads that store them."""
 
 import contextlib
+import gc
 import hashlib
 import logging
 
@@ -13,6 +14,7 @@ from torch import nn
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It is optional, and slow to build.
 deepspeed.get_accelerator().is_fp16_supported = lambda: True  # Any CPU can do it, if slowly.
 utils.logger.setLevel(logging.ERROR)
+gc.freeze()  # DeepSpeed collects garbage many times for each engine.
 
 # A case's name is its ZeRO stage, followed by options.
 CASES = {
@@ -30,6 +32,18 @@ CASES = {
         "3 fp16 init optimizer",
         "3 bf16 offload config",
     ],
+    "rare": [
+        "0 autocast",
+        "2 autocast",
+        "1 bf16 unmanaged",
+        "2 unmanaged overlap",
+        "3 bf16 unmanaged overlap",
+        "2 bf16 bf16-master",
+        "3 bf16 bf16-master",
+        "2 bf16 fp32-gradients offload",
+        "1 offload",
+        "3 hpz",
+    ],
     # DeepSpeed compiles these optimizers when they are first used.
     "compiled": ["0 bf16 native", "2 bf16 native", "2 offload native", "3 bf16 offload native"],
 }
@@ -45,7 +59,7 @@ class Net(nn.Module):
         self.convolution, self.last = nn.Conv1d(1, 5, 3), nn.Linear(25, 1)
         self.tied.weight = self.second.weight
         self.frozen.requires_grad_(False)
-        self.register_buffer("mean", torch.zeros(7))
+        self.register_buffer("mean", torch.zeros(7).float())  # zero.Init would cast it.
 
     def forward(self, x):
         self.mean = (0.9 * self.mean + 0.1 * x.mean(0)).to(self.mean.dtype)
@@ -65,6 +79,8 @@ def config_of(case, rate=0.01):
         "stage3_param_persistence_threshold": 10,
         "round_robin_gradients": "round-robin" in options,
         "parameter_alignment": "aligned" in options,
+        "overlap_comm": "overlap" in options,
+        "zero_hpz_partition_size": 2 if "hpz" in options else 1,
     }
     config = {
         "train_micro_batch_size_per_gpu": 4,
@@ -72,7 +88,13 @@ def config_of(case, rate=0.01):
         "gradient_clipping": 1.0,
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
-        "bf16": {"enabled": "bf16" in options},
+        "managed_gradient_accumulation": "unmanaged" not in options,
+        "torch_autocast": {"enabled": "autocast" in options, "dtype": "float16"},
+        "bf16": {
+            "enabled": "bf16" in options,
+            "bf16_master_weights_and_grads": "bf16-master" in options,
+            "bf16_optimizer_states": "bf16-master" in options,
+        },
         "fp16": {"enabled": "fp16" in options, "initial_scale_power": 8, "loss_scale_window": 2},
     }
     if "offload" in options:
@@ -120,12 +142,14 @@ def loss_of(engine, step):
     x = torch.randn(4, 7, generator=torch.Generator().manual_seed(64 * step + dist.get_rank()))
     loss = (engine(x.to(engine.get_data_types()[0])).float() - 1).square().mean()
     # This overflow is among the accumulated gradients at the commits of steps 7 and 8.
-    return loss * 1e6 if engine.fp16_enabled() and step == 6 else loss
+    is_scaled = engine.fp16_enabled() or engine.torch_autocast_enabled()
+    return loss * 1e6 if is_scaled and step == 6 else loss
 
 
 def train(engine, step):
     engine.backward(loss_of(engine, step))
-    engine.step()
+    if engine.managed_gradient_accumulation() or (step + 1) % ACCUMULATION_STEPS == 0:
+        engine.step()
     # DeepSpeed's accessors would otherwise see the moments of only the first group.
     if getattr(engine.optimizer, "_hp_optimizer_states_linked", False):
         engine.optimizer._hp_optimizer_states_linked = False

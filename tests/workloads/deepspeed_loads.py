@@ -9,8 +9,10 @@ from deepspeed_engines import Net, build, config_of, loss_of, summary, train, we
 from torch import nn
 
 import elaunch
+from elaunch.checkpoint import containers
 from elaunch.checkpoint.flatten import flatten_tree
 from elaunch.checkpoint.outline import outline_of
+from elaunch.checkpoint.tree_nodes import ModuleBuffer
 from elaunch.frameworks.torch import arrays
 
 dist.init_process_group("gloo")
@@ -59,6 +61,21 @@ def an_optimizer_passes_through_every_stage_on_devices():
         elaunch.load("passed", other.optimizer, subtree="optimizer")
 
 
+def a_rollback_leaves_out_gradients_that_would_poison_the_weights():
+    engine = trained("2 bf16")
+    engine.backward(loss_of(engine, 3) * float("nan"))
+    engine.step()
+    runtime = containers.stateful(engine).runtime
+    assert "not finite" in runtime.load(stored_form(runtime.state(set())))()
+    for step in (4, 5):
+        train(engine, step)
+    assert all(each.isfinite().all() for each in weights_of(engine).values())
+
+
+def stored_form(state):
+    return {key: it.value if isinstance(it, ModuleBuffer) else it for key, it in state.items()}
+
+
 def engine_of(model, **zero):
     config = config_of("2 config")
     config["zero_optimization"] |= zero
@@ -97,5 +114,6 @@ def what_would_not_resume_is_reported():
 
 plain_weights_also_become_the_master_copies()
 an_optimizer_passes_through_every_stage_on_devices()
+a_rollback_leaves_out_gradients_that_would_poison_the_weights()
 what_would_not_resume_is_reported()
 what_cannot_be_stored_is_refused()

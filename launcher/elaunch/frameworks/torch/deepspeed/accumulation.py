@@ -3,6 +3,7 @@
 Each rank stores its buffers as they are, so they fit only the same layout.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,6 +55,32 @@ def awaits_step(engine: Any) -> bool:
     if name == partitions.STAGES_1_AND_2:
         pending = pending or {n: each for n, each in wrapper.averaged_gradients.items() if each}
     return bool(pending and name != partitions.BF16 and wrapper.is_gradient_accumulation_boundary())
+
+
+def skips_overflows(engine: Any) -> bool:
+    """Whether the engine skips a step whose gradients are not finite."""
+    wrapper, name = engine.optimizer, partitions.wrapper_name(engine)
+    if name == partitions.STAGES_1_AND_2 and not getattr(wrapper, "check_grad_overflow", True):
+        return wrapper.dtype != torch.bfloat16 and getattr(wrapper, "compute_grad_norm", True)
+    return name in partitions.WRAPPERS
+
+
+def zero_non_finite(stored: dict[str, Any]) -> bool:
+    """A rollback must not bring back what it is to undo. Returns False if all were finite."""
+    tensors = list(_tensors_in(stored))
+    if all(each.isfinite().all() for each in tensors):
+        return False
+    for each in tensors:
+        each.zero_()
+    return True
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if torch.is_tensor(value):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(each)
 
 
 @torch.no_grad()

@@ -37,7 +37,7 @@ class EngineRuntime:
     def begin(self) -> None:
         self._of_model.begin()
         restored[self._engine] = EngineOptimizerState(self._engine).groups()
-        if partitions.wrapper_name(self._engine) in partitions.WRAPPERS:
+        if accumulation.skips_overflows(self._engine):
             gradients.note_scaler(self._engine)
 
     def objects(self) -> dict[str, Any]:
@@ -82,6 +82,8 @@ class EngineRuntime:
             warning = finish_model()
             own = state.pop(_GRADIENTS, PerRank({})).value
             if fits:
+                if not accumulation.skips_overflows(engine) and accumulation.zero_non_finite(own):
+                    warning = "the stored gradients were not finite, so they were set to zero"
                 accumulation.load(engine, own)
             elif pending or own:
                 engine.zero_grad()

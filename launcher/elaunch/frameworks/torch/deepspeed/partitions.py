@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 
 from elaunch.checkpoint import boxes
-from elaunch.checkpoint.arrays import BlockArray
-from elaunch.checkpoint.manifest import ArrayInfo
+from elaunch.checkpoint.arrays import BlockArray, info_of
 from elaunch.frameworks.torch import arrays
 
 # The class names of DeepSpeed's wrappers around an optimizer.
@@ -101,14 +100,13 @@ def own_slice(parameter: Any, start: int = 0) -> Slice:
 
 def block_array(part: Slice, flat: torch.Tensor, is_split: bool) -> BlockArray:
     """Describe a parameter's array by views of `flat`, which stays in use, so nothing is copied."""
-    shape, rest = shape_of(part.parameter), part.of(flat)
+    shape, start, values = shape_of(part.parameter), part.start, flat.detach()
     holders = (dist.get_rank(),) if is_split else None
     blocks = []
     for box in boxes.span(boxes.whole(shape), part.low, part.high):
-        size = boxes.volume(box)
-        blocks.append(arrays.block_of(box, holders, rest[:size].view(boxes.shape_of(box))))
-        rest = rest[size:]
-    info = ArrayInfo("torch", str(flat.dtype).removeprefix("torch."), shape)
+        local = values[start : (start := start + boxes.volume(box))]
+        blocks.append(arrays.block_of(box, holders, local.view(boxes.shape_of(box))))
+    info = info_of("torch", str(flat.dtype).removeprefix("torch."), shape)
     ranks = tuple(range(dist.get_world_size())) if is_split else ()
     return BlockArray(info, blocks, ranks if len(ranks) > 1 else (), (id(flat), id(part.parameter)))
 

@@ -16,7 +16,6 @@ def refusal(engine: Any) -> str:
     try:
         if found := _unsupported(engine):
             return f"a DeepSpeed engine with {found}"
-        partitions.partitions_of(engine)
     except AttributeError as error:
         version = sys.modules["deepspeed"].__version__
         return f"an engine of DeepSpeed {version}, where {error}; install DeepSpeed 0.20"

@@ -90,14 +90,12 @@ def _load(model: nn.Module, engine: Any, notes: dict[Any, Any], state: dict[str,
 
 def _drop_gathered_copies(engine: Any, parameters: list[Any]) -> None:
     """Small parameters stay gathered between steps, and those copies have the old values."""
-    if engine is not None and partitions.wrapper_name(engine) == partitions.STAGE_3:
-        engine.optimizer.checkpoint_event_prologue()
-        engine.optimizer.checkpoint_event_epilogue()  # It gathers them again.
-    elif engine is not None and hasattr(engine.optimizer, "partition_all_parameters"):
-        engine.optimizer.partition_all_parameters()
-    else:
-        for each in parameters:
-            each.partition()
+    wrapper = None if engine is None else engine.optimizer
+    offload: Any = getattr(wrapper, "parameter_offload", wrapper)
+    if hasattr(offload, "partition_all_parameters"):
+        offload.partition_all_parameters()
     for each in parameters:
-        if engine is None or partitions.inner_optimizer(engine) is None:
-            each.ds_secondary_tensor = None  # The copy that zero_hpz_partition_size keeps.
+        each.partition()
+        each.ds_secondary_tensor = None  # The copy that zero_hpz_partition_size keeps.
+    if type(wrapper).__name__ == partitions.STAGE_3:
+        engine.optimizer.checkpoint_event_epilogue()  # It gathers the small ones again.
