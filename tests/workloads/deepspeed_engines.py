@@ -92,6 +92,7 @@ def config_of(case, rate=0.01):
         "torch_autocast": {"enabled": "autocast" in options, "dtype": "float16"},
         "bf16": {
             "enabled": "bf16" in options,
+            "check_grad_overflow": "unchecked" not in options,
             "bf16_master_weights_and_grads": "bf16-master" in options,
             "bf16_optimizer_states": "bf16-master" in options,
         },

@@ -62,7 +62,7 @@ def an_optimizer_passes_through_every_stage_on_devices():
 
 
 def a_rollback_leaves_out_gradients_that_would_poison_the_weights():
-    engine = trained("2 bf16")
+    engine = trained("2 bf16 unchecked")
     engine.backward(loss_of(engine, 3) * float("nan"))
     engine.step()
     runtime = containers.stateful(engine).runtime
