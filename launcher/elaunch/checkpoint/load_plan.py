@@ -6,19 +6,20 @@ arrays are read after that, and the tree is built last.
 
 import contextlib
 import enum
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from elaunch.checkpoint import containers, optimizers, tree_nodes, values
-from elaunch.checkpoint.arrays import Adapter, LoadTarget, adapter_for, adapter_of
+from elaunch.checkpoint import containers, optimizers, stored_keys, tree_nodes, values
+from elaunch.checkpoint.arrays import Adapter, adapter_of
 from elaunch.checkpoint.containers import Container, identity_of
-from elaunch.checkpoint.errors import DamagedCheckpoint, StateMismatch
-from elaunch.checkpoint.finite import path_of
+from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.flatten import any_state, child_path, holds_state
+from elaunch.checkpoint.load_rules import Resume, Scope
 from elaunch.checkpoint.manifest import ArrayInfo
 from elaunch.checkpoint.mismatches import Mismatches
+from elaunch.checkpoint.planned_reads import PlannedReads
 from elaunch.checkpoint.plugins import Deferred, Optimizer, Runtime, Stateful, StoredState
 from elaunch.checkpoint.tree_nodes import (
     ArrayNode,
@@ -38,68 +39,6 @@ from elaunch.protocol.text import count
 Builder = Callable[[], Any]
 
 
-@dataclass(frozen=True)
-class Resume:
-    """How a job's restore differs from a plain load. The sets and mappings hold paths."""
-
-    # The job that stored the state began with the same tree, so any difference arose in training.
-    same_script: bool = False
-    same_split: bool = False  # Also, each rank began with the same part of that tree.
-    # Containers are filled in place from the root down. That switches off, or on, at each of these.
-    switches: frozenset[str] = frozenset({""})
-    protected: frozenset[str] = frozenset()  # Arrays and containers that must keep their values.
-    overrides: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
-    # What an earlier load of the same state built: arrays by name, and containers by id.
-    built: Mapping[str | int, Any] = field(default_factory=dict)
-
-
-class PlannedRead:
-    """One stored array, and the memory that will receive it."""
-
-    __slots__ = ("_allocate", "_array", "_built", "_target", "name")
-
-    def __init__(
-        self, name: str, allocate: Callable[[], LoadTarget], built: dict[Any, Any]
-    ) -> None:
-        self.name, self._built = name, built
-        self._allocate = allocate
-        self._target: LoadTarget | None = None
-        self._array: Any = None
-
-    def target(self) -> LoadTarget:
-        self._target = self._target or self._allocate()
-        return self._target
-
-    def build(self) -> Any:
-        if self._array is None:
-            self._array = self._built[self.name] = self.target().finish()
-            self._target = None
-        return self._array
-
-
-@dataclass(frozen=True)
-class _Scope:
-    resume: Resume | None = None
-    strict: bool = True  # False inside the state of an object that checks that state itself.
-    private: bool = False  # True inside a PerRank.
-    in_place: bool = True  # for arrays
-    assigns: bool = False  # True if containers are filled in place too.
-    in_object: bool = False
-    shared: bool = True  # False where a path does not mean the same on every rank.
-    beside: Any = None
-
-    @property
-    def same_script(self) -> bool:
-        return bool(self.resume and self.resume.same_script)
-
-    @property
-    def same_split(self) -> bool:
-        return bool(self.resume and self.resume.same_split)
-
-    def protects(self, path: str) -> bool:
-        return bool(self.resume and path in self.resume.protected)
-
-
 class LoadPlanner:
     """Matches stored nodes with a live tree, and lists the arrays to read in `reads`.
 
@@ -114,18 +53,14 @@ class LoadPlanner:
         world_size: int,
         elsewhere: frozenset[str] = frozenset(),
     ) -> None:
-        self.reads: list[PlannedRead] = []
+        self.reads = PlannedReads(arrays)
         self.absent: set[str] = set()
         self.mismatches = Mismatches()
         self.deferred: list[Deferred] = []  # It is filled as the tree is built.
-        self.built: dict[str | int, Any] = {}  # So is this. See `Resume.built`.
         self._arrays, self._elsewhere = arrays, elsewhere
         self._rank, self._world_size = rank, world_size
-        self._reads_by_identity: dict[Hashable, PlannedRead] = {}
-        self._names: dict[Hashable, str] = {}  # Of the stored arrays, by the live ones' identities.
-        self._live: dict[str, Any] = {}  # The other way round.
-        self._last: list[Callable[[], None]] = []
         self._notes: dict[Hashable, Any] = {}  # See `StoredState`.
+        self._last: list[Callable[[], None]] = []
 
     def plan(self, node: Node, like: Any, path: str = "", resume: Resume | None = None) -> Builder:
         """Return a function that builds the tree once all `reads` are done.
@@ -133,17 +68,17 @@ class LoadPlanner:
         With `like=None`, the tree is built as it was stored.
         """
         assigns = resume is not None and path not in resume.switches
-        build = self._plan(node, like, path, _Scope(resume, assigns=assigns))
+        build = self._plan(node, like, path, Scope(resume, assigns=assigns))
         while self._last:
             self._last.pop(0)()
         return build
 
-    def _plan(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
+    def _plan(self, node: Node, like: Any, path: str, scope: Scope) -> Builder:
         if isinstance(like, LaidOutLike):
             if isinstance(node, ArrayNode):
-                self._note_live(node.name, like.array)
+                self.reads.pair(node.name, like.array, identity_of(like.array))
             elif node is None and scope.strict:  # It had no shape when it was stored either.
-                self._note_live(path, like.array)
+                self.reads.pair(path, like.array, identity_of(like.array))
             return self._plan(node, like.value, path, replace(scope, beside=like.array))
         if isinstance(like, ModuleBuffer):
             like = like.value
@@ -185,7 +120,7 @@ class LoadPlanner:
         return lambda: like
 
     def _array(
-        self, node: ArrayNode, adapter: Adapter, like: Any, path: str, scope: _Scope
+        self, node: ArrayNode, adapter: Adapter, like: Any, path: str, scope: Scope
     ) -> Builder:
         name, stored = node.name, self._arrays[node.name]
         try:
@@ -196,10 +131,8 @@ class LoadPlanner:
         is_ours = scope.resume is not None and scope.resume.built.get(name) is like
         if is_ours and identity is None:  # It cannot have changed.
             return lambda: like
-        if identity is not None:
-            self._names.setdefault(identity, path_of(name))
-            self._live.setdefault(path_of(name), like)
-        earlier = self._reads_by_identity.get(identity)
+        self.reads.pair(name, like, identity)
+        earlier = self.reads.filling(identity)
         if stored != wanted and str(stored) != str(wanted):  # The frameworks may differ.
             problem = f"stored {stored}, wanted {wanted}"
         elif identity is not None and (
@@ -209,36 +142,15 @@ class LoadPlanner:
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
-            read = earlier or self._add_read(
-                identity, name, partial(adapter.target_like, like, stored)
-            )
-            return read.build
+            return self.reads.into(name, adapter, like, identity).build
         if scope.same_script:
             return self._new_array(node, replace(scope, beside=like))
         return self._misfit(path, problem) if scope.strict else self._new_array(node, scope)
 
-    def _note_live(self, name: str, array: Any) -> None:
-        if (identity := identity_of(array)) is not None and identity not in self._names:
-            self._names[identity] = path_of(name)
-            self._live.setdefault(path_of(name), array)
+    def _new_array(self, node: ArrayNode, scope: Scope) -> Builder:
+        return self.reads.new(node.name, scope.beside, node.place if scope.resume else "").build
 
-    def _new_array(self, node: ArrayNode, scope: _Scope) -> Builder:
-        info, key = self._arrays[node.name], ("new", node.name)
-        place = node.place if scope.resume else ""
-        allocate = partial(adapter_for(info.kind).new_target, info, scope.beside, place)
-        read = self._reads_by_identity.get(key) or self._add_read(key, node.name, allocate)
-        return read.build
-
-    def _add_read(
-        self, key: Hashable | None, name: str, allocate: Callable[[], LoadTarget]
-    ) -> PlannedRead:
-        read = PlannedRead(name, allocate, self.built)
-        self.reads.append(read)
-        if key is not None:
-            self._reads_by_identity[key] = read
-        return read
-
-    def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: _Scope) -> Builder:
+    def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: Scope) -> Builder:
         # A stored state dict can be loaded into the object that it came from.
         if not isinstance(node, ObjectNode | KeyedNode):
             return self._unlike(node, like, path)
@@ -270,7 +182,7 @@ class LoadPlanner:
 
         return build
 
-    def _state(self, node: Node, handle: Stateful, path: str, scope: _Scope) -> Builder:
+    def _state(self, node: Node, handle: Stateful, path: str, scope: Scope) -> Builder:
         if isinstance(node, ObjectNode):
             if (optimizer := handle.optimizer) and node.optimizer not in ("", optimizer.name):
                 return self._misfit(path, f"stored {node.optimizer}, wanted {optimizer.name}")
@@ -293,10 +205,10 @@ class LoadPlanner:
 
         return load
 
-    def _optimizer(self, node: ObjectNode, live: Optimizer, path: str, scope: _Scope) -> Builder:
+    def _optimizer(self, node: ObjectNode, live: Optimizer, path: str, scope: Scope) -> Builder:
         others = self._held_elsewhere(node, scope)
         stored = [it for n, it in enumerate(optimizers.stored_parameters(node)) if n not in others]
-        names = [[self._names.get(identity_of(each)) for each in group] for group in live.groups]
+        names = [[self.reads.name_of(each) for each in group] for group in live.groups]
         matches = optimizers.match(stored, names)
         matched = {each.key for group in matches for each in group if each}
         unmatched = {join(path, f"state/{it.key}"): it for it in stored if it.key not in matched}
@@ -304,7 +216,7 @@ class LoadPlanner:
         spare = [each for its_path, each in unmatched.items() if its_path not in self._elsewhere]
         try:
             groups, tensors = optimizers.arrange(
-                node, live.groups, matches, spare, self._live if scope.same_script else None
+                node, live.groups, matches, spare, self.reads.live if scope.same_script else None
             )
         except optimizers.OtherParameters as problem:
             return self._misfit(path, str(problem))
@@ -312,7 +224,7 @@ class LoadPlanner:
         state = self._plan(positional, live.template(tensors), path, replace(scope, shared=False))
         return lambda: live.load(state(), tensors)
 
-    def _runtime(self, node: Node, runtime: Runtime, path: str, scope: _Scope) -> Builder:
+    def _runtime(self, node: Node, runtime: Runtime, path: str, scope: Scope) -> Builder:
         inside = replace(scope, strict=False, in_place=False, shared=False, beside=None)
         template = runtime.template()
         if not scope.same_split:
@@ -329,8 +241,10 @@ class LoadPlanner:
         state = self._plan(node, Selection(template), join(path, tree_nodes.RUNTIME), inside)
         return lambda: runtime.load(state())
 
-    def _selection(self, node: Node, like: Selection, path: str, scope: _Scope) -> Builder:
-        stored = self._own_children(node, {}, scope) if isinstance(node, KeyedNode) else {}
+    def _selection(self, node: Node, like: Selection, path: str, scope: Scope) -> Builder:
+        stored = {}
+        if isinstance(node, KeyedNode):
+            stored = stored_keys.own_children(node, {}, self._held_elsewhere(node, scope))
         builds = {
             key: self._plan(child, like.items[key], join(path, key), scope)
             for key, child in stored.items()
@@ -344,21 +258,24 @@ class LoadPlanner:
         value: Any,
         like: Container | None,
         path: str,
-        scope: _Scope,
+        scope: Scope,
     ) -> Builder:
         wanted = like.children if like else {}
-        stored = self._own_children(node, wanted, scope)
+        stored = stored_keys.own_children(node, wanted, self._held_elsewhere(node, scope))
         if node.kind == "torch.sparse":  # The number of its elements is not part of its shape.
             scope = replace(scope, strict=False, in_place=False, beside=None)
         if like and scope.same_script and isinstance(value, containers.NAMESPACES):
             like = replace(like, fixed=False)
         if like:
-            stored = self._without_other_ranks(stored, node, wanted, path, scope)
+            absent = {child_path(path, key): key for key in stored if wanted.get(key) is None}
+            self._note_absent(absent, scope)
+            theirs = [key for its_path, key in absent.items() if its_path in self._elsewhere]
+            stored = stored_keys.without(stored, theirs, node, wanted)
         builds = self._match_keys(stored, like, path, scope) if like else {}
         for key, child in stored.items():
             builds[key] = self._child(child, wanted.get(key), child_path(path, key), scope)
-        if node.kind == "torch.subclass" and (name := self._names.get(identity_of(value))):
-            self._live[name] = value
+        if node.kind == "torch.subclass" and (name := self.reads.name_of(value)):
+            self.reads.live[name] = value
 
         def build() -> Any:
             children = {key: child() for key, child in builds.items()}
@@ -372,12 +289,12 @@ class LoadPlanner:
             is_ours = id(value) in scope.resume.built
             if (assigns or is_ours) and containers.assign(value, built):
                 return value
-            self.built[id(built)] = built
+            self.reads.built[id(built)] = built
             return built
 
         return build
 
-    def _child(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
+    def _child(self, node: Node, like: Any, path: str, scope: Scope) -> Builder:
         if scope.resume is None:
             return self._plan(node, like, path, scope)
         override = scope.resume.overrides.get(path)
@@ -386,45 +303,15 @@ class LoadPlanner:
         build = self._plan(node, like, path, scope)
         return (lambda: override(build())) if override else build
 
-    def _own_children(
-        self, node: ItemsNode | KeyedNode, wanted: Mapping[Any, Any], scope: _Scope
-    ) -> dict[Any, Node]:
-        """Return the stored children by key, without those that only other ranks held."""
-        stored: dict[Any, Node]
-        if isinstance(node, ItemsNode):
-            stored = dict(enumerate(node.items))
-        else:
-            stored = {_key(key): child for key, child in node.items}
-            # An enum is stored as its value.
-            if members := {key.value: key for key in wanted if isinstance(key, enum.Enum)}:
-                stored = {members.get(key, key): child for key, child in stored.items()}
-        others = self._held_elsewhere(node, scope)
-        # The split inside an object that checks its own state may have changed unseen.
-        theirs = [k for n, k in enumerate(stored) if n in others and wanted.get(k) is None]
-        return _without(stored, theirs, node, wanted)
-
-    def _held_elsewhere(self, node: ItemsNode | KeyedNode | ObjectNode, scope: _Scope) -> set[int]:
+    def _held_elsewhere(self, node: ItemsNode | KeyedNode | ObjectNode, scope: Scope) -> set[int]:
         return tree_nodes.held_elsewhere(node.partial, self._rank) if scope.same_split else set()
 
-    def _without_other_ranks(
-        self,
-        stored: dict[Any, Node],
-        node: ItemsNode | KeyedNode,
-        wanted: Mapping[Any, Any],
-        path: str,
-        scope: _Scope,
-    ) -> dict[Any, Node]:
-        absent = {child_path(path, key): key for key in stored if wanted.get(key) is None}
-        self._note_absent(absent, scope)
-        theirs = [key for its_path, key in absent.items() if its_path in self._elsewhere]
-        return _without(stored, theirs, node, wanted)
-
-    def _note_absent(self, paths: Iterable[str], scope: _Scope) -> None:
+    def _note_absent(self, paths: Iterable[str], scope: Scope) -> None:
         if scope.shared and not scope.same_split:
             self.absent.update(paths)
 
     def _match_keys(
-        self, stored: dict[Any, Node], like: Container, path: str, scope: _Scope
+        self, stored: dict[Any, Node], like: Container, path: str, scope: Scope
     ) -> dict[Any, Builder]:
         """Report keys that must match and do not, and drop them. Returns builders of tied keys."""
         wanted = like.children
@@ -433,11 +320,8 @@ class LoadPlanner:
             like.fixed or (scope.strict and any_state(wanted.values()))
         ):
             return {}
-        missing = [key for key in wanted if key not in stored]
-        extra = [key for key in stored if key not in wanted]
-        if scope.same_script and not like.fixed:  # Only objects can neither come nor go.
-            missing = [key for key in missing if _has_object(wanted[key])]
-            extra = [key for key in extra if _stores_object(stored[key])]
+        only_objects = scope.same_script and not like.fixed  # They can neither come nor go.
+        missing, extra = stored_keys.differences(stored, wanted, only_objects)
         self.mismatches.extra += [child_path(path, key) for key in extra]
         for key in extra:
             del stored[key]
@@ -445,13 +329,13 @@ class LoadPlanner:
         def require_tied() -> None:
             """Files from elsewhere often hold only one of two tied tensors."""
             for key in missing:
-                if identity_of(wanted[key]) not in self._reads_by_identity:
+                if not self.reads.filling(identity_of(wanted[key])):
                     self.mismatches.missing.append(child_path(path, key))
 
         self._last.append(require_tied)
         return {key: partial(wanted.get, key) for key in missing}
 
-    def _per_rank(self, node: Node, like: Any, path: str, scope: _Scope) -> Builder:
+    def _per_rank(self, node: Node, like: Any, path: str, scope: Scope) -> Builder:
         inside = replace(scope, private=True, shared=False)
         mine: Node
         if not isinstance(node, PerRankNode):
@@ -511,49 +395,5 @@ def _start_iterator(handle: Stateful) -> None:
     handle.state()
 
 
-def _without(
-    stored: dict[Any, Node], keys: list[Any], node: Node, wanted: Mapping[Any, Any]
-) -> dict[Any, Node]:
-    """Remove other ranks' children. None takes their place where this rank's tree has None."""
-    if not keys:
-        return stored
-    theirs = set(keys)
-    # A list keeps its positions.
-    end = max(stored.keys() - theirs, default=0) if isinstance(node, ItemsNode) else None
-    return {
-        key: None if key in theirs else child
-        for key, child in stored.items()
-        if key not in theirs or (key in wanted and wanted[key] is None) or (end and key < end)
-    }
-
-
 def _has_children(node: Node) -> bool:
     return any(tree_nodes.children(node))
-
-
-def _has_object(like: Any) -> bool:
-    if isinstance(like, PerRank):
-        return _has_object(like.value)
-    if like is None or adapter_of(like):
-        return False
-    if containers.stateful(like):
-        return True
-    container = containers.take_apart(like)
-    return container is not None and any(map(_has_object, container.children.values()))
-
-
-def _stores_object(node: Node) -> bool:
-    return isinstance(node, ObjectNode) or any(
-        _stores_object(child) for _, child in tree_nodes.children(node)
-    )
-
-
-def _key(node: Node) -> Hashable:
-    match node:
-        case tree_nodes.ItemsNode(kind="tuple"):
-            return tuple(map(_key, node.items))
-        case tree_nodes.ValueNode() if isinstance(key := values.decode(node), Hashable):
-            return key
-        case None | bool() | int() | float() | str():
-            return node
-    raise DamagedCheckpoint("the manifest holds a key that no dict could have")

@@ -24,7 +24,7 @@ _MAX_TRACKED_DATA = 100
 
 
 class InPlaceRules(msgspec.Struct, omit_defaults=True):
-    """Paths. See `load_plan.Resume` for the first two."""
+    """Paths. See `load_rules.Resume` for the first two."""
 
     switches: list[str] = []
     protected: list[str] = []

@@ -16,7 +16,7 @@ from elaunch.checkpoint.arrays import adapter_of, raw_dtype
 from elaunch.checkpoint.finite import NonFiniteArrays, NonFiniteValue
 from elaunch.checkpoint.flat_tree import UNNAMED, FlatTree
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.load_plan import Resume
+from elaunch.checkpoint.load_rules import Resume
 from elaunch.checkpoint.manifest import Manifest, checksum
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.tree_nodes import PerRank

@@ -11,7 +11,8 @@ from elaunch.checkpoint import errors, loading, step_folders, tree_nodes
 from elaunch.checkpoint.fencing import AttemptClaim
 from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.group import Group
-from elaunch.checkpoint.load_plan import Builder, LoadPlanner, Resume
+from elaunch.checkpoint.load_plan import Builder, LoadPlanner
+from elaunch.checkpoint.load_rules import Resume
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.plugins import Deferred
 from elaunch.checkpoint.storage import Folder, open_folder
@@ -157,7 +158,7 @@ class Restorer:
             builds, stored = found.builds, found.manifest
             state = builds.state()
             initial.begin(state, builds.changes)
-            again = replace(builds.resume, same_script=True, built=builds.planner.built)
+            again = replace(builds.resume, same_script=True, built=builds.planner.reads.built)
             was_uniform = dict(tree_nodes.children(stored.extras)).get("uniform") is True
             resumption = Resumption(
                 state=state,
