@@ -487,6 +487,25 @@ def test_the_first_commit_that_could_not_be_resumed_says_so(tmp_path, capsys, ch
             run(job_at(tmp_path), trained(mlp(), log=[])[0])
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_jax_code_between_epochs_is_undone_or_else_warned_about(tmp_path, capsys, in_place):
+    def epochs(job):
+        state = job.restore({"w": jnp.ones(2), "rate": jnp.ones(())})
+        for epoch in range(3):
+            for _ in job.steps(2 * epoch + 2):
+                state = {**state, "w": state["w"] + state["rate"]}
+                job.commit(state)
+            if in_place:
+                state["rate"] *= 0.5
+            else:
+                state = {**state, "rate": state["rate"] * 0.5}
+        return bits(state)
+
+    expected = run_with_crashes(epochs, tmp_path / "undisturbed", [])
+    assert ("replaces its state between" in capsys.readouterr().err) != in_place
+    assert (run_with_crashes(epochs, tmp_path / "crashed", [5]) == expected) == in_place
+
+
 def test_a_function_that_differs_from_the_stored_one_is_refused(tmp_path):
     elaunch.save(equinox.nn.Lambda(jnp.tanh), tmp_path)
     assert elaunch.load(tmp_path) == {"fn": None}

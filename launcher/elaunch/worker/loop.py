@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -75,6 +76,7 @@ class TrainingLoop:
         self._resumption: Resumption | None = None  # until a loop has resumed from it
         self._passed_a_loop = False  # since the state was loaded
         self._last_commit: _LastCommit | None = None
+        self._references = 0  # to the last commit's tree, when its loop ended
         self._actions: frozenset[Action] = frozenset()  # due at the next commit
         self._stopped = False
         self._marked_finished = False
@@ -99,7 +101,12 @@ class TrainingLoop:
 
         This does not wait for the loop to start, because `zip` starts a loader before that.
         """
-        resumed = self._resumption
+        if self._references > self._count_references() and self._holds_immutable_arrays():
+            self._link.warn_once(
+                "the script replaces its state between two job.steps loops; a restart would "
+                "repeat that for each finished epoch. Do it before the epoch's last commit"
+            )
+        self._references, resumed = 0, self._resumption
         if resumed and self._passed_a_loop and (total is None or total >= self.step):
             self._passed_a_loop = False
             self._resumption = replace(resumed, deferred=resumed.reload())
@@ -219,8 +226,16 @@ class TrainingLoop:
     def _leave(self) -> None:
         if self._metrics and (last := self._last_commit) and last.metrics:
             self._metrics.finish(last.step, self.total, last.metrics)
-        self.running = None
+        self.running, self._references = None, self._count_references()
         self._link.page.set_stage(Stage.AFTER_LOOP)
+
+    def _count_references(self) -> int:
+        """The count falls when the script gives its name for the tree to another one."""
+        return sys.getrefcount(self._last_commit.state) if self._last_commit else 0
+
+    def _holds_immutable_arrays(self) -> bool:
+        state = self._last_commit.state if self._checkpoints and self._last_commit else None
+        return any(True for each in frameworks.imported() for _ in each.immutable_arrays(state))
 
     def _skip_step(self) -> None:
         if self._last_commit and self._last_commit.step == self.step:
