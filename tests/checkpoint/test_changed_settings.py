@@ -58,8 +58,37 @@ def test_other_settings_of_an_optimizer_and_its_scheduler_take_effect(tmp_path):
     train(job_at(tmp_path), 2, SCHEDULES["exponential"], lr=1.0)
     job = job_at(tmp_path, experiment={"arguments": "changed"})
     slower = train(job, 4, lambda it: lr_scheduler.ExponentialLR(it, 0.9), lr=1.0, betas=(0.5, 0.6))
-    assert rates(slower) == pytest.approx([0.25, 0.225])
+    assert rates(slower) == pytest.approx([0.81, 0.729])
     assert slower[0]["betas"] == (0.5, 0.6)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer, steps: lr_scheduler.CosineAnnealingLR(optimizer, steps),
+        lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps + 1),
+        lambda optimizer, steps: lr_scheduler.PolynomialLR(optimizer, steps),
+    ],
+)
+def test_a_finished_schedule_that_is_extended_continues_as_the_longer_one(tmp_path, make):
+    expected = train(job_at(tmp_path / "new"), 9, lambda optimizer: make(optimizer, 9))
+    train(job_at(tmp_path), 4, lambda optimizer: make(optimizer, 4))
+    job = job_at(tmp_path, resume="always")
+    assert train(job, 9, lambda optimizer: make(optimizer, 9)) == expected[4:]
+
+
+def test_a_schedule_that_follows_a_metric_keeps_its_decay(tmp_path):
+    def run(job, steps, rate, patience):
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], rate)
+        schedule = lr_scheduler.ReduceLROnPlateau(optimizer, patience=patience)
+        state = job.restore([optimizer, schedule])
+        for _ in job.steps(steps):
+            schedule.step(1.0)
+            job.commit(state)
+        return optimizer.param_groups[0]["lr"]
+
+    assert run(job_at(tmp_path), 2, 1.0, patience=0) == pytest.approx(0.1)
+    assert run(job_at(tmp_path, resume="always"), 4, 0.5, patience=9) == pytest.approx(0.05)
 
 
 def test_the_stored_rate_stays_with_a_warning_until_a_launch_asks(tmp_path, capsys):

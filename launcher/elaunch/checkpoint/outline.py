@@ -14,7 +14,7 @@ from elaunch.checkpoint import chunk_threads, containers, tree_nodes
 from elaunch.checkpoint.arrays import adapter_of
 from elaunch.checkpoint.flat_tree import UNNAMED
 from elaunch.checkpoint.flatten import child_path
-from elaunch.checkpoint.plugins import Optimizer, Runtime, Stateful
+from elaunch.checkpoint.plugins import Deferred, Optimizer, Runtime, Stateful
 from elaunch.checkpoint.tree_nodes import LaidOutLike, ModuleBuffer, PerRank, join
 
 
@@ -28,6 +28,7 @@ class Outline:
     objects: set[str] = field(default_factory=set)  # The instances that have a state of their own.
     arrays: dict[str, Any] = field(default_factory=dict)
     runtimes: list[Runtime] = field(default_factory=list)
+    replays: dict[str, Deferred] = field(default_factory=dict)  # See `Stateful.prepare_replay`.
 
 
 @chunk_threads.gc_paused()
@@ -89,6 +90,8 @@ class _Outliner:
         self.outline.entries.append((path, handle.optimizer.name if handle.optimizer else "object"))
         self.outline.entries += [(join(path, key), text) for key, text in handle.describe().items()]
         self._add_settings(path, handle.settings())
+        if handle.prepare_replay:
+            self.outline.replays[path] = handle.prepare_replay()
         if handle.runtime:
             self.outline.runtimes.append(handle.runtime)
         if handle.optimizer:

@@ -92,6 +92,8 @@ class Stateful:
     runtime: Runtime | None = None
     # Returns the values that the script chose, such as a learning rate, by their paths in `state`.
     settings: Callable[[], Mapping[str, Any]] = dict
+    # Called on the fresh object. Its result derives the restored state anew from changed settings.
+    prepare_replay: Callable[[], Deferred] | None = None
     # Returns what tells this object from another of its kind, in addition to a strict template.
     describe: Callable[[], Mapping[str, str]] = dict
     # Replaces `template` and `load` in a load, if they depend on what is stored. It must change

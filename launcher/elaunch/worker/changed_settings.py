@@ -14,8 +14,8 @@ from typing import Any
 from elaunch.checkpoint.arrays import adapter_of
 from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.loading import subtree
-from elaunch.checkpoint.plugins import Rate
-from elaunch.checkpoint.tree_nodes import Node
+from elaunch.checkpoint.plugins import Deferred, Rate
+from elaunch.checkpoint.tree_nodes import Node, join
 
 _MAX_LISTED = 4
 _DERIVED = ("/initial_lr", "/base_lrs/", "/_last_lr/")  # These only repeat a group's `lr`.
@@ -41,6 +41,7 @@ class SettingChanges:
     before: Mapping[str, str]
     now: Mapping[str, str]  # of all ranks
     values: Mapping[str, Any]  # of this rank
+    replays: Mapping[str, Deferred]  # See `Stateful.prepare_replay`.
     apply: bool  # False: the launch has not asked for a change, so the stored values stay.
 
     def overrides(self) -> dict[str, Callable[[Any], Any]]:
@@ -49,6 +50,14 @@ class SettingChanges:
             for path, (old, new) in self._changed().items()
             if self.apply and path in self.values
         }
+
+    def deferred(self) -> list[Deferred]:
+        changed = self.overrides()
+        return [
+            replay
+            for path, replay in self.replays.items()
+            if any(each.startswith(join(path, "")) for each in changed)
+        ]
 
     def in_effect(self) -> dict[str, str]:
         kept = {} if self.apply else {path: old for path, (old, _) in self._changed().items()}

@@ -50,6 +50,7 @@ class InitialState:
         self._record = group.compare(msgspec.msgpack.encode(mine), _record_of, InitialRecord)
         self._encoded = msgspec.json.encode(self._record).decode()
         self._rank, self._settings = group.rank, outline.settings
+        self._replays = outline.replays
         self._instances, self._objects = outline.instances, outline.objects
         self._arrays = outline.arrays  # Until `begin`, which lets them be freed.
         self._infinities: NonFiniteArrays = {}
@@ -60,7 +61,7 @@ class InitialState:
         before = record.settings if record else {}
         if record is None and apply:
             before = dict(stored_rates(stored.tree, self._settings))
-        return SettingChanges(before, self._record.settings, self._settings, apply)
+        return SettingChanges(before, self._record.settings, self._settings, self._replays, apply)
 
     def resume_from(self, stored: Manifest, changes: SettingChanges) -> Resume:
         record = _stored_record(stored)

@@ -185,7 +185,7 @@ class TrainingLoop:
         self._link.page.begin_loop()
 
     def _resume(self, resumed: Resumption, total: int | None) -> None:
-        for deferred in resumed.deferred:
+        for deferred in (*resumed.deferred, *resumed.replays):
             if warning := deferred():
                 self._link.warn_once(warning)
         if resumed.streams:

@@ -42,6 +42,7 @@ class Resumption:
     is_stored: bool  # in the run's own folder
     is_uniform: bool  # True if the ranks are known to have the same tree.
     deferred: list[Deferred]  # The rest of the restore, which waits for the loop.
+    replays: list[Deferred]  # These follow it, if the script has changed a scheduler's settings.
     # Loads the state again, into the tree that was returned. That gives new deferred work.
     reload: Callable[[], list[Deferred]]
 
@@ -171,6 +172,7 @@ class Restorer:
                 is_stored=found.is_stored,
                 is_uniform=was_uniform and again.same_split,
                 deferred=builds.planner.deferred,
+                replays=builds.changes.deferred(),
                 reload=partial(self._reload, found.folder, stored, state, again),
             )
         if self._group.leads:

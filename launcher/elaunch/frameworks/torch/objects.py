@@ -7,7 +7,7 @@ from torch import nn
 
 from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.plugins import Plugin, Stateful
-from elaunch.frameworks.torch import arrays, composite, gradients, modules, optimizers
+from elaunch.frameworks.torch import arrays, composite, gradients, modules, optimizers, schedulers
 from elaunch.frameworks.torch.deepspeed import objects as deepspeed_objects
 from elaunch.frameworks.torch.kv_store import torch_kv_store
 from elaunch.frameworks.torch.snapshot_copier import TorchCopier
@@ -22,7 +22,7 @@ def _stateful(value: Any) -> Stateful | None:
         case torch.optim.Optimizer():
             return optimizers.stateful(value)
         case torch.optim.lr_scheduler.LRScheduler():
-            return optimizers.stateful_scheduler(value)
+            return schedulers.stateful(value)
         case torch.Generator():
             return Stateful(value.get_state, value.set_state)
         case torch.amp.GradScaler() if value.is_enabled():

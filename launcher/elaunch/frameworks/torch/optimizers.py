@@ -1,4 +1,4 @@
-"""The state of torch's optimizers, including ZeroRedundancyOptimizer, and of their schedulers."""
+"""The state of torch's optimizers, including ZeroRedundancyOptimizer."""
 
 import itertools
 import sys
@@ -13,10 +13,6 @@ from elaunch.checkpoint.optimizers import MEMBER_KEYS
 from elaunch.checkpoint.plugins import Deferred, Groups, Optimizer, Rate, Stateful
 from elaunch.checkpoint.tree_nodes import LaidOutLike, PerRank, Selection
 from elaunch.frameworks.torch import composite, gradients
-
-# The entries of a scheduler's state that record its progress, and not what the script chose.
-_PROGRESS = {"last_epoch", "_step_count", "_is_initial", "_get_lr_called_within_step"}
-_PROGRESS |= {"best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i"}
 
 
 def stateful(wrapper: torch.optim.Optimizer) -> Stateful:
@@ -170,30 +166,6 @@ def _settings(optimizer: Any) -> Iterator[tuple[str, Any]]:
                 yield f"param_groups/{number}/{key}", Rate(group.get("initial_lr", value))
             elif key not in MEMBER_KEYS and composite.is_data(value):
                 yield f"param_groups/{number}/{key}", value
-
-
-def stateful_scheduler(scheduler: Any) -> Stateful:
-    return Stateful(
-        scheduler.state_dict,
-        scheduler.load_state_dict,
-        settings=lambda: dict(_scheduler_settings(scheduler.state_dict(), "")),
-    )
-
-
-def _scheduler_settings(state: dict[str, Any], path: str) -> Iterator[tuple[str, Any]]:
-    for key, value in state.items():
-        inner = tree_nodes.join(path, key)
-        if key == "_schedulers":
-            for number, each in enumerate(value):
-                yield from _scheduler_settings(each, f"{inner}/{number}")
-        elif key in ("base_lrs", "_last_lr"):
-            first = state["_schedulers"][0] if state.get("_schedulers") else state
-            rates = first.get("base_lrs", value)
-            yield from ((f"{inner}/{number}", Rate(rate)) for number, rate in enumerate(rates))
-        elif key not in _PROGRESS and composite.is_data(
-            dict(value) if key == "milestones" else value
-        ):
-            yield inner, value
 
 
 class _OptimizerRuntime:
