@@ -73,3 +73,21 @@ def test_a_run_folder_of_another_world_size_is_a_source(launcher):
     launcher.start("checkpoint.init_from=first", "workers.per_node=3", "tune.py").finish()
     stored = elaunch.load(launcher.folder / "run/checkpoints/step-00000001")
     assert stored["model"]["weight"][0].tolist() == weights
+
+
+@pytest.mark.slow
+def test_bf16_weights_fill_a_sharded_fp32_model(launcher):
+    import torch
+
+    weights = {"weight": torch.arange(15.0).reshape(5, 3).bfloat16()}
+    elaunch.save({"model": weights}, launcher.folder / "half")
+    (launcher.folder / "tune.py").write_text(
+        "import elaunch, torch\n"
+        "from torch.distributed.fsdp import fully_shard\n"
+        "job = elaunch.init('torch')\n"
+        "model = fully_shard(torch.nn.Linear(3, 5, bias=False))\n"
+        "job.restore({'model': model})\n"
+        "torch.testing.assert_close(model.weight.full_tensor(), torch.arange(15.0).view(5, 3))\n"
+    )
+    run = launcher.start("checkpoint.init_from=half", "workers.per_node=2", "tune.py").finish()
+    assert run.output.count("converted 1 array from bfloat16 to float32") == 1

@@ -1,6 +1,8 @@
 """`checkpoint.init_from` fills the named parts of a state, and nothing else."""
 
 import dataclasses
+import itertools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,12 @@ import pytest
 import torch
 from flax import nnx
 from flax.training.train_state import TrainState
+from torch import nn
 
 import elaunch
 from elaunch.checkpoint.group import Group
 from elaunch.config import parsing, settings
+from elaunch.frameworks.torch import arrays as torch_arrays
 from elaunch.system.status_page import StatusPage
 from elaunch.worker.init_from import initialize
 from elaunch.worker.link import AgentLink
@@ -99,3 +103,79 @@ def test_a_key_that_cannot_be_filled_is_named_and_nothing_changes(fill, source, 
     with pytest.raises(elaunch.UsageError, match=f"(?s){message}"):
         fill({"first": np.ones(1), **source}, state, "first", key)
     assert not state["first"].any()
+
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("on_host", [True, False], ids=["host", "device"])
+@pytest.mark.parametrize(("stored", "wanted"), list(itertools.permutations(FLOATS, 2)))
+def test_floats_are_converted_as_torch_does_it(fill, monkeypatch, stored, wanted, on_host):
+    edges = [float("nan"), -float("inf"), -0.0, 3.4e38, 1e-40, 1 + 2**-8, 1 + 3 * 2**-8]
+    source = {
+        "edges": torch.tensor(edges),
+        "nan": torch.tensor(-1, dtype=torch.int32).view(torch.float32),
+        "chunks": torch.randn(3, 800_001),
+        "empty": torch.ones(0, 2),
+    }
+    source = {name: each.to(stored) for name, each in source.items()}
+    ours = {name: torch.zeros_like(each, dtype=wanted) for name, each in source.items()}
+    monkeypatch.setattr(torch_arrays, "on_host", lambda tensor: on_host)
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    fill({"model": source}, {"model": dict(ours)})
+    expected = {name: each.to(wanted) for name, each in source.items()}
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_converted_weights_stay_tied_and_only_init_from_converts(fill, tmp_path, capsys):
+    theirs, ours = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    for model in (theirs.bfloat16(), ours):
+        model[1].weight = model[0].weight
+    fill({"model": theirs}, {"model": ours})
+    assert "converted 3 arrays from bfloat16 to float32" in capsys.readouterr().err
+    assert ours[1].weight is ours[0].weight
+    torch.testing.assert_close(ours.state_dict(), theirs.float().state_dict(), rtol=0, atol=0)
+    with pytest.raises(elaunch.StateMismatch, match="stored bfloat16"):
+        elaunch.load(tmp_path, {"model": ours})
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_a_sharded_jax_array_keeps_its_dtype(fill, dtypes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "x")
+    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(None, "x"))
+    theirs = jnp.linspace(0, 1, 12).reshape(3, 4).astype(dtypes[0])
+    ours = jax.device_put(jnp.zeros((3, 4), dtypes[1]), sharding)
+    filled = fill({"model": theirs}, {"model": ours})["model"]
+    assert (filled.dtype, filled.sharding) == (ours.dtype, sharding)
+    assert filled.tolist() == theirs.astype(ours.dtype).tolist()
+
+
+def test_an_object_is_given_arrays_of_its_own_dtype(fill):
+    class Average:
+        def __init__(self, value):
+            self.value = value
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    ours = Average(torch.zeros(2))
+    fill({"model": Average(torch.ones(2).bfloat16())}, {"model": ours})
+    torch.testing.assert_close(ours.value, torch.ones(2))
+
+
+@pytest.mark.parametrize("stored", [torch.int32, torch.float8_e4m3fn])
+def test_integers_and_quantized_floats_are_not_converted(fill, stored):
+    with pytest.raises(elaunch.UsageError, match="wanted float32"):
+        fill({"model": torch.ones(2).to(stored)}, {"model": torch.zeros(2)})
+
+
+def test_slashes_lead_into_submodules(fill):
+    theirs, ours = network(2), network(2)
+    bias = ours["head"].bias.clone()
+    fill({"model": theirs}, {"model": ours}, "model/encoder/0", "model/head/weight")
+    assert torch.equal(ours["encoder"][0].bias, theirs["encoder"][0].bias)
+    assert torch.equal(ours["head"].weight, theirs["head"].weight)
+    assert torch.equal(ours["head"].bias, bias)

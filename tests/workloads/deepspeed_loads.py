@@ -11,9 +11,15 @@ from torch import nn
 import elaunch
 from elaunch.checkpoint import containers
 from elaunch.checkpoint.flatten import flatten_tree
+from elaunch.checkpoint.group import joined_group
 from elaunch.checkpoint.outline import outline_of
 from elaunch.checkpoint.tree_nodes import ModuleBuffer
+from elaunch.config import parsing
+from elaunch.config.settings import CheckpointSettings, Settings
 from elaunch.frameworks.torch import arrays
+from elaunch.system.status_page import StatusPage
+from elaunch.worker.init_from import initialize
+from elaunch.worker.link import AgentLink
 
 dist.init_process_group("gloo")
 
@@ -43,6 +49,24 @@ def plain_weights_also_become_the_master_copies():
         x = torch.ones(4, 7, dtype=torch.bfloat16)
         assert torch.equal(engine(x), plain(x))
         plain.mean.zero_()
+
+
+def init_from_converts_weights_of_another_dtype():
+    torch.manual_seed(6)
+    plain = Net()
+    elaunch.save({"model": plain}, "single", collective=True)
+    settings = parsing.checkpoint(
+        Settings(checkpoint=CheckpointSettings(init_from="single")), "url"
+    )
+    for case in ("2 bf16", "3 bf16"):
+        engine = trained(case, steps=1)
+        initialize({"model": engine}, settings, joined_group(), AgentLink(StatusPage()))
+        loaded = weights_of(engine)
+        for name, each in engine.module.named_parameters():
+            assert torch.equal(loaded[name], plain.get_parameter(name).bfloat16()), (case, name)
+            if each.requires_grad:
+                master = deepspeed.utils.safe_get_full_fp32_param(each)
+                assert torch.equal(master, loaded[name].float()), (case, name)
 
 
 def an_optimizer_passes_through_every_stage_on_devices():
@@ -113,6 +137,7 @@ def what_would_not_resume_is_reported():
 
 
 plain_weights_also_become_the_master_copies()
+init_from_converts_weights_of_another_dtype()
 an_optimizer_passes_through_every_stage_on_devices()
 a_rollback_leaves_out_gradients_that_would_poison_the_weights()
 what_would_not_resume_is_reported()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from elaunch.checkpoint import containers, optimizers, stored_keys, tree_nodes, values
+from elaunch.checkpoint import casting, containers, optimizers, stored_keys, tree_nodes, values
 from elaunch.checkpoint.arrays import Adapter, adapter_of
 from elaunch.checkpoint.containers import Container, identity_of
 from elaunch.checkpoint.errors import StateMismatch
@@ -62,13 +62,21 @@ class LoadPlanner:
         self._notes: dict[Hashable, Any] = {}  # See `StoredState`.
         self._last: list[Callable[[], None]] = []
 
-    def plan(self, node: Node, like: Any, path: str = "", resume: Resume | None = None) -> Builder:
+    def plan(
+        self,
+        node: Node,
+        like: Any,
+        path: str = "",
+        resume: Resume | None = None,
+        casts: bool = False,
+    ) -> Builder:
         """Return a function that builds the tree once all `reads` are done.
 
-        With `like=None`, the tree is built as it was stored.
+        With `like=None`, the tree is built as it was stored. With `casts`, floating-point arrays
+        take the dtypes of those in `like`.
         """
         assigns = resume is not None and path not in resume.switches
-        build = self._plan(node, like, path, Scope(resume, assigns=assigns))
+        build = self._plan(node, like, path, Scope(resume, assigns=assigns, casts=casts))
         while self._last:
             self._last.pop(0)()
         return build
@@ -133,22 +141,24 @@ class LoadPlanner:
             return lambda: like
         self.reads.pair(name, like, identity)
         earlier = self.reads.filling(identity)
-        if stored != wanted and str(stored) != str(wanted):  # The frameworks may differ.
+        cast = wanted if scope.casts and casting.is_needed(stored, wanted) else None
+        if stored != wanted and not cast and str(stored) != str(wanted):  # Frameworks may differ.
             problem = f"stored {stored}, wanted {wanted}"
         elif identity is not None and (
             not scope.in_place or (scope.protects(path) and not is_ours)
         ):
-            return self._new_array(node, replace(scope, beside=like))
+            return self._new_array(node, replace(scope, beside=like), cast)
         elif earlier and earlier.name != name:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
-            return self.reads.into(name, adapter, like, identity).build
+            return self.reads.into(name, adapter, like, identity, cast).build
         if scope.same_script:
             return self._new_array(node, replace(scope, beside=like))
         return self._misfit(path, problem) if scope.strict else self._new_array(node, scope)
 
-    def _new_array(self, node: ArrayNode, scope: Scope) -> Builder:
-        return self.reads.new(node.name, scope.beside, node.place if scope.resume else "").build
+    def _new_array(self, node: ArrayNode, scope: Scope, cast: ArrayInfo | None = None) -> Builder:
+        place = node.place if scope.resume else ""
+        return self.reads.new(node.name, scope.beside, place, cast).build
 
     def _object(self, node: Node, handle: Stateful, like: Any, path: str, scope: Scope) -> Builder:
         # A stored state dict can be loaded into the object that it came from.

@@ -32,6 +32,7 @@ class Scope:
     in_object: bool = False
     shared: bool = True  # False where a path does not mean the same on every rank.
     beside: Any = None
+    casts: bool = False  # True if a live array may have another floating-point dtype.
 
     @property
     def same_script(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
+from elaunch.checkpoint import casting
 from elaunch.checkpoint.arrays import Adapter, LoadTarget, adapter_for
 from elaunch.checkpoint.containers import identity_of
 from elaunch.checkpoint.finite import path_of
@@ -38,6 +39,7 @@ class PlannedReads:
     def __init__(self, arrays: dict[str, ArrayInfo]) -> None:
         self.built: dict[str | int, Any] = {}  # See `Resume.built`.
         self.live: dict[str, Any] = {}  # The live array for each stored one, by name.
+        self.casts: dict[str, tuple[str, str]] = {}  # The stored and the live dtype, by name.
         self._arrays = arrays
         self._reads: list[PlannedRead] = []
         self._by_identity: dict[Hashable, PlannedRead] = {}
@@ -50,14 +52,20 @@ class PlannedReads:
         return self._by_identity.get(identity)
 
     def into(
-        self, name: str, adapter: Adapter, like: Any, identity: Hashable | None
+        self,
+        name: str,
+        adapter: Adapter,
+        like: Any,
+        identity: Hashable | None,
+        cast: ArrayInfo | None = None,
     ) -> PlannedRead:
-        return self._add(identity, name, partial(adapter.target_like, like, self._arrays[name]))
+        allocate = partial(adapter.target_like, like, cast or self._arrays[name])
+        return self._add(identity, name, allocate, cast)
 
-    def new(self, name: str, beside: Any, place: str) -> PlannedRead:
-        info = self._arrays[name]
+    def new(self, name: str, beside: Any, place: str, cast: ArrayInfo | None = None) -> PlannedRead:
+        info = cast or self._arrays[name]
         allocate = partial(adapter_for(info.kind).new_target, info, beside, place)
-        return self._add(("new", name), name, allocate)
+        return self._add(("new", name, cast), name, allocate, cast)
 
     def pair(self, name: str, live: Any, identity: Hashable | None) -> None:
         """Note which stored array stands for a live one, which an optimizer needs to know."""
@@ -69,8 +77,16 @@ class PlannedReads:
         return self._names.get(identity_of(live))
 
     def _add(
-        self, key: Hashable | None, name: str, allocate: Callable[[], LoadTarget]
+        self,
+        key: Hashable | None,
+        name: str,
+        allocate: Callable[[], LoadTarget],
+        cast: ArrayInfo | None,
     ) -> PlannedRead:
+        """`cast` describes the array that `allocate` gives, if its dtype is not the stored one."""
+        if cast:
+            dtypes = self.casts[name] = self._arrays[name].dtype, cast.dtype
+            allocate = partial(casting.target, allocate, *dtypes)
         if (read := self._by_identity.get(key)) is None:
             self._reads.append(read := PlannedRead(name, allocate, self.built))
             if key is not None:

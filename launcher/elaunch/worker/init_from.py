@@ -1,6 +1,7 @@
 """`checkpoint.init_from`: filling some keys of a new run's state from another checkpoint."""
 
 import enum
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,11 @@ from elaunch.checkpoint.tree_nodes import ModuleBuffer, Node
 from elaunch.protocol.errors import UsageError, did_you_mean
 from elaunch.protocol.events import Restored
 from elaunch.protocol.plan import CheckpointConfig
+from elaunch.protocol.text import count
 from elaunch.worker.link import AgentLink
 
 _MOST_LISTED = 12
+_Casts = dict[str, tuple[str, str]]
 
 
 def initialize(state: Any, settings: CheckpointConfig, group: Group, link: AgentLink) -> Any:
@@ -27,8 +30,9 @@ def initialize(state: Any, settings: CheckpointConfig, group: Group, link: Agent
     assert settings.init_from
     keys = settings.init_keys
 
-    def plan(_: Folder, stored: Manifest, planner: LoadPlanner) -> Builder:
-        return _plan(planner, stored.tree, state, "", list(keys))
+    def plan(_: Folder, stored: Manifest, planner: LoadPlanner) -> tuple[Builder, _Casts]:
+        build = _plan(planner, stored.tree, state, "", list(keys))
+        return build, planner.reads.casts
 
     _require_in_state(state, keys, group)
     try:
@@ -37,12 +41,24 @@ def initialize(state: Any, settings: CheckpointConfig, group: Group, link: Agent
         raise
     except errors.CheckpointError as error:
         raise UsageError(f"checkpoint.init_from: {error}") from None
-    filled = loaded.result()
+    build, casts = loaded.result
+    filled = build()
+    cast = group.collect(lambda: casts, _Casts, _describe_casts, str)
     if group.leads:
         for folder, reason in loaded.damaged:
             link.log(f"passed over {folder}, which is damaged: {reason}", warning=True)
+        if cast:
+            link.log(f"checkpoint.init_from: converted {cast}")
         link.send(Restored(0, str(loaded.folder), is_own=False, init_keys=keys))
     return filled
+
+
+def _describe_casts(by_rank: list[_Casts]) -> str:
+    casts = {name: dtypes for each in by_rank for name, dtypes in each.items()}
+    return ", ".join(
+        f"{count(number, 'array')} from {stored} to {wanted}"
+        for (stored, wanted), number in Counter(casts.values()).most_common()
+    )
 
 
 def _require_in_state(state: Any, keys: tuple[str, ...], group: Group) -> None:
@@ -93,11 +109,11 @@ def _plan(planner: LoadPlanner, stored: Node, value: Any, path: str, keys: list[
         label = _label(name)
         at = tree_nodes.join(path, label)
         if label in keys:
-            builds[name] = planner.plan(_subtree(stored, at), child, at)
+            builds[name] = planner.plan(_subtree(stored, at), child, at, casts=True)
         elif below := [key[len(label) + 1 :] for key in keys if key.startswith(f"{label}/")]:
             builds[name] = _plan(planner, stored, child, at, below)
     submodules = [
-        planner.plan(_stored_members(stored, path, key), members, path)
+        planner.plan(_stored_members(stored, path, key), members, path, casts=True)
         for key in keys
         if key not in children and (members := _members(children, key))
     ]
@@ -122,8 +138,16 @@ def _subtree(stored: Node, path: str) -> Node:
 
 
 def _members(children: Mapping[Any, Any], key: str) -> dict[str, Any]:
-    """A torch module's state is flat: its submodule `key` is the names that start with `key.`."""
-    return {name: child for name, child in children.items() if str(name).startswith(f"{key}.")}
+    """A torch module's state is flat: its submodule `key` is the names that start with `key.`.
+
+    In `key`, slashes may stand for the dots.
+    """
+    prefixes = (f"{key}.", f"{key.replace('/', '.')}.")
+    return {
+        name: child
+        for name, child in children.items()
+        if str(name) != key and f"{name}.".startswith(prefixes)
+    }
 
 
 def _stored_members(stored: Node, path: str, key: str) -> Node:
