@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 import torch
+from accelerate.scheduler import AcceleratedScheduler
 from jobs import job_at
 from test_damage import reseal
 from torch.optim import lr_scheduler
@@ -15,6 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler")
 SCHEDULES = {
     "none": lambda optimizer: None,
     "exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5),
+    "wrapped": lambda optimizer: AcceleratedScheduler(
+        lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1)), optimizer, False
+    ),
     "from zero": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: step / 10),
     "sequential": lambda optimizer: lr_scheduler.SequentialLR(
         optimizer,
@@ -135,3 +139,16 @@ def test_a_new_rate_takes_effect_although_the_checkpoint_records_none(tmp_path, 
     reseal(tmp_path / "step-00000003", as_in_format_1)
     changed = train(job_at(tmp_path, resume="always"), 5, SCHEDULES[name], lr=0.01)
     assert rates(changed) == pytest.approx(expected[3:])
+
+
+def test_a_rate_that_a_new_launch_sets_before_its_loops_for_each_epoch_stays(tmp_path):
+    def run(job, epochs, override=None):
+        optimizer = job.restore(torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0))
+        optimizer.param_groups[0]["lr"] = override or optimizer.param_groups[0]["lr"]
+        for epoch in range(epochs):
+            for _ in job.steps(epoch + 1):
+                job.commit(optimizer)
+        return optimizer.param_groups[0]["lr"]
+
+    run(job_at(tmp_path), 3)
+    assert run(job_at(tmp_path), 5, override=0.5) == 0.5

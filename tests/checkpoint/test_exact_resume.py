@@ -158,6 +158,7 @@ def the_mode_of_an_nnx_module(job):
 @loop
 def metrics_in_a_collection_that_are_reset():
     kinds = [torchmetrics.MinMetric(), torchmetrics.MeanMetric(), torchmetrics.CatMetric()]
+    kinds += [torchmetrics.RunningMean(3), torchmetrics.MinMaxMetric(torchmetrics.SumMetric())]
     metrics, best = torchmetrics.MetricCollection(kinds), torch.tensor(-torch.inf)
 
     def train(step):
@@ -192,6 +193,32 @@ def containers_that_the_script_knows_by_its_own_names():
         return repr([*parts, totals.steps, space])
 
     return {"all": (seen, counts, window, [nested], totals, space)}, train
+
+
+@script
+def a_default_dict_and_an_alias_that_appear(job):
+    state = job.restore({"w": torch.zeros(2)})
+    for step in job.steps(STEPS):
+        if step == 0:
+            state.update(history=collections.defaultdict(list), alias=state["w"])
+        state["history"][step].append(state["w"].add_(1).sum().item())
+        job.commit(state)
+    return state
+
+
+@script
+def code_between_epochs_that_depends_on_what_it_changes(job):
+    state = job.restore({"losses": [], "means": [], "patience": 3})
+    for epoch in range(6):
+        for step in job.steps(2 * epoch + 2):
+            state["losses"].append(STEPS - step)
+            job.commit(state)
+        state["means"].append(sum(state["losses"]) / len(state["losses"]))
+        state["losses"].clear()
+        state["patience"] -= state["means"][-1] in state["means"][:-1]
+        if not state["patience"]:
+            break
+    return state
 
 
 @script
@@ -430,6 +457,7 @@ def test_a_plain_load_leaves_the_mode_and_the_gradients_alone(tmp_path):
             lambda: nn.Sequential(nn.LazyLinear(3), nn.Linear(2, 2)),
             r"1.weight: stored float32\[1, 2",
         ),
+        (lambda: nn.Sequential(nn.LazyLinear(5), nn.Linear(2, 1)), "0.weight has 2 outputs"),
         (lambda: nn.Sequential(nn.LazyLinear(2)), "extra in the checkpoint"),
         (lambda: nn.Sequential(nn.LazyLinear(2), nn.Linear(2, 1).half()), "wanted float16"),
     ],
@@ -438,6 +466,12 @@ def test_another_models_checkpoint_is_still_refused(tmp_path, other, message):
     run(job_at(tmp_path), *trained(nn.Sequential(nn.LazyLinear(2), nn.Linear(2, 1))))
     with pytest.raises(elaunch.StateMismatch, match=message):
         run(job_at(tmp_path), *trained(other()))
+
+
+def test_a_sparse_tensor_of_another_shape_is_refused(tmp_path):
+    elaunch.save(torch.eye(3).to_sparse(), tmp_path)
+    with pytest.raises(elaunch.StateMismatch, match=r"stored sparse \[3, 3\], wanted \[4, 4\]"):
+        elaunch.load(tmp_path, torch.eye(4).to_sparse())
 
 
 def test_an_optimizer_of_fewer_parameters_is_not_taken_for_one_that_grew(tmp_path):
@@ -463,6 +497,16 @@ def add_outside_parameter(state):
     state["optimizer"].add_param_group({"params": [nn.Parameter(torch.ones(1))]})
 
 
+def switch_optimizer(state):
+    state["optimizer"] = torch.optim.SGD(state["model"].parameters())
+
+
+def quantize(state):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(state["model"], Int8WeightOnlyConfig())
+
+
 def drop_object(state):
     del state["optimizer"]
 
@@ -471,9 +515,14 @@ def drop_object(state):
     ("change", "message"),
     [
         (add_layer, "model could not be resumed: its parameter 3.bias was added"),
-        (add_object, "average could not be resumed: it is a Sequential that job.restore did not"),
+        (add_object, "average could not be resumed: it is a module that job.restore did not"),
         (add_record, "log/0 could not be resumed: it is a SimpleNamespace"),
         (add_outside_parameter, "optimizer/state/4 could not be resumed: it is a parameter from"),
+        (
+            switch_optimizer,
+            "optimizer could not be resumed: its class has changed from AdamW to SGD",
+        ),
+        (quantize, "model could not be resumed: its parameter 0.weight changed its class"),
         (drop_object, "optimizer could not be resumed: job.restore got a AdamW"),
     ],
 )

@@ -211,3 +211,23 @@ def test_a_launch_waits_for_a_store_that_the_run_has_used_before(launcher):
     checkpoints.with_name("link").symlink_to(away)
     checkpoints.with_name("link").replace(checkpoints)
     assert "already finished at step 2" in run.finish().output
+
+
+STOPS_BETWEEN_EPOCHS = """
+import os, elaunch
+job = elaunch.init("torch")
+state = job.restore({"last": 0})
+for epoch in range(3):
+    for step in job.steps(2 * epoch + 2):
+        if step == 5 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os._exit(1)
+        job.commit(state)
+    if job.step > 2 * epoch + 2:
+        break
+"""
+
+
+def test_a_restart_that_never_gets_back_to_its_loop_is_not_a_success(launcher):
+    (launcher.folder / "train.py").write_text(STOPS_BETWEEN_EPOCHS)
+    run = launcher.start("checkpoint.every=1", "snapshot.memory=0", "train.py").finish(2)
+    assert "ended after its loop up to step 2, but the run is at step 5" in run.output

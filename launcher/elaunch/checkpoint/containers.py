@@ -35,6 +35,7 @@ _MAPPINGS: dict[KeyedKind, type] = {
     "ordered": collections.OrderedDict,
     "dict": dict,
 }
+_DEFAULT_DICTS = {f"defaultdict({each.__name__})": each for each in (list, dict, set, int, float)}
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _MUTABLE = (list, dict, set, collections.deque, *NAMESPACES)
 
@@ -48,6 +49,7 @@ class Container:
     rebuild: Callable[[dict[Any, Any]], Any] | None = None  # None: build the stored kind.
     fixed: bool = False  # True if the class decides which children there are.
     settings: Mapping[str, Any] = field(default_factory=dict)  # See `Stateful`.
+    needs_like: bool = False  # True if only a live container of its class can rebuild it.
 
 
 def take_apart(value: Any) -> Container | None:
@@ -75,7 +77,13 @@ def take_apart(value: Any) -> Container | None:
         return _record(value, list(vars(value)))
     if isinstance(value, Mapping):
         stored: KeyedKind = next((k for k, c in _MAPPINGS.items() if isinstance(value, c)), "dict")
-        return Container(KeyedNode(stored, []), value, lambda new: _refill(value, new))
+        factory = (
+            getattr(value, "default_factory", None) if kind is collections.defaultdict else None
+        )
+        name = next((name for name, each in _DEFAULT_DICTS.items() if each is factory), "")
+        needs_like = not name and kind not in _MAPPINGS.values()
+        node = KeyedNode(stored, [], name)
+        return Container(node, value, partial(_refill, value), needs_like=needs_like)
     for group, cls in _GROUPS.items():
         if isinstance(value, cls):
             items: Any = value
@@ -106,6 +114,8 @@ def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
             return _GROUPS[node.kind](children.values())
         if node.kind == "namedtuple":
             return _named_tuple(node.name, tuple(children))(*children.values())
+        if node.kind == "dict" and node.name in _DEFAULT_DICTS:
+            return collections.defaultdict(_DEFAULT_DICTS[node.name], children)
         return _MAPPINGS.get(node.kind, dict)(children)
     except (TypeError, ValueError, OverflowError) as error:
         raise DamagedCheckpoint(f"the manifest holds a malformed {node.kind}: {error}") from None
@@ -165,7 +175,8 @@ def _record(value: Any, names: list[str]) -> Container:
         return rebuilt
 
     node = KeyedNode("record", [], type(value).__name__)
-    return Container(node, {name: getattr(value, name) for name in names}, rebuild, fixed=True)
+    children = {name: getattr(value, name) for name in names}
+    return Container(node, children, rebuild, fixed=True, needs_like=True)
 
 
 def _recast(like: Any, plain: Any) -> Any:
@@ -189,7 +200,8 @@ def _take_apart_by_plugin(value: Any) -> Container | None:
     for plugin in plugins.imported():
         if parts := plugin.take_apart(value):
             node = KeyedNode(parts.kind, [], parts.name or type(value).__name__)
-            return Container(node, parts.children, parts.rebuild, fixed=parts.kind == "record")
+            is_record = parts.kind == "record"
+            return Container(node, parts.children, parts.rebuild, is_record, needs_like=is_record)
     return None
 
 
@@ -247,6 +259,13 @@ def identity_of(value: Any) -> Hashable | None:
     if container is None or container.node.kind != "torch.subclass":
         return None
     return next(filter(None, map(identity_of, container.children.values())), None)
+
+
+def class_name(value: Any, handle: Stateful | None) -> str:
+    """Name what a restore must find in the value's place. A wrapper makes no difference."""
+    if handle and handle.optimizer:
+        return handle.optimizer.name
+    return "module" if handle and handle.strict else type(value).__qualname__
 
 
 def is_registered(value: Any) -> bool:

@@ -43,6 +43,7 @@ class FlatTree:
     holders: Mapping[str, tuple[int, ...]] | None = None
     # By path, the class of each value that a load cannot build, so the live tree must have one.
     instances: dict[str, str] = field(default_factory=dict)
+    named_tuples: dict[str, str] = field(default_factory=dict)  # A load builds only a look-alike.
     opaque: list[str] = field(default_factory=list)  # The paths of objects that check themselves.
     problems: list[tuple[str, str]] = field(default_factory=list)  # See `Runtime.problems`.
 

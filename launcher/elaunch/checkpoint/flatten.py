@@ -145,11 +145,14 @@ class _TreeWalker:
         if handle := containers.stateful(value):
             if handle.refusal:
                 raise _cannot_store(path, handle.refusal)
-            self._note_instance(value, path, scope)
+            self._note_instance(containers.class_name(value, handle), path, scope)
             return self._object(handle, path, depth + 1, scope)
         if container := containers.take_apart(value):
+            if container.needs_like:
+                self._note_instance(type(value).__qualname__, path, scope)
+            elif container.node.kind == "namedtuple" and not scope.in_object:
+                self.flat.named_tuples[path] = type(value).__qualname__
             if container.node.kind == "record":
-                self._note_instance(value, path, scope)
                 scope = scope._replace(in_record=True)
             return self._container(container, path, depth + 1, scope)
         if scope.in_record and callable(value):  # such as an Equinox module's activation
@@ -161,9 +164,9 @@ class _TreeWalker:
             "elaunch.register_type",
         )
 
-    def _note_instance(self, value: Any, path: str, scope: _Nesting) -> None:
+    def _note_instance(self, name: str, path: str, scope: _Nesting) -> None:
         if not scope.in_object:
-            self.flat.instances[path] = type(value).__qualname__
+            self.flat.instances[path] = name
 
     def _container(self, of: containers.Container, path: str, depth: int, scope: _Nesting) -> Node:
         if self._cache is None or self._named is not None:

@@ -152,11 +152,14 @@ class LoadPlanner:
             problem = f"tied to {earlier.name}, but the two were stored apart"
         else:
             return self.reads.into(name, adapter, like, identity, cast).build
-        if scope.same_script:
+        # A module's tensors can change their shapes, but a restore cannot untie them.
+        if scope.same_script and not (earlier and scope.in_object and scope.strict):
             return self._new_array(node, replace(scope, beside=like))
         return self._misfit(path, problem) if scope.strict else self._new_array(node, scope)
 
     def _new_array(self, node: ArrayNode, scope: Scope, cast: ArrayInfo | None = None) -> Builder:
+        if scope.same_script and not scope.in_object and (tied := self.reads.filled.get(node.name)):
+            return tied.build  # Training has put the same array at a second path.
         place = node.place if scope.resume else ""
         return self.reads.new(node.name, scope.beside, place, cast).build
 
@@ -273,6 +276,9 @@ class LoadPlanner:
         wanted = like.children if like else {}
         stored = stored_keys.own_children(node, wanted, self._held_elsewhere(node, scope))
         if node.kind == "torch.sparse":  # The number of its elements is not part of its shape.
+            shape = [length for _, length in tree_nodes.children(stored.get("shape"))]
+            if scope.strict and not scope.same_script and wanted.get("shape", shape) != shape:
+                return self._misfit(path, f"stored sparse {shape}, wanted {wanted['shape']}")
             scope = replace(scope, strict=False, in_place=False, beside=None)
         if like and scope.same_script and isinstance(value, containers.NAMESPACES):
             like = replace(like, fixed=False)

@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+Overrides = Mapping[
+    str, Callable[[Any], Any]
+]  # By path, what turns a stored value into the new one.
+
 
 @dataclass(frozen=True)
 class Resume:
@@ -15,7 +19,7 @@ class Resume:
     # Containers are filled in place from the root down. That switches off, or on, at each of these.
     switches: frozenset[str] = frozenset({""})
     protected: frozenset[str] = frozenset()  # Arrays and containers that must keep their values.
-    overrides: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=dict)
     # What an earlier load of the same state built: arrays by name, and containers by id.
     built: Mapping[str | int, Any] = field(default_factory=dict)
 

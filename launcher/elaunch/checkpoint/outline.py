@@ -67,19 +67,19 @@ class _Outliner:
                 self.outline.arrays[path] = value
                 self._paths.setdefault(adapter.identity(value), path)
             elif handle := containers.stateful(value):
-                self._note_instance(value, path, in_object)
+                self._note_instance(containers.class_name(value, handle), path, in_object)
                 self._object(handle, path, depth + 1, in_object)
             elif container := containers.take_apart(value):
-                if container.node.kind == "record":
-                    self._note_instance(value, path, in_object)
+                if container.needs_like or container.node.kind == "namedtuple":
+                    self._note_instance(type(value).__qualname__, path, in_object)
                 return self._container(container, path, depth + 1, in_object)
             else:
                 return False
         return True
 
-    def _note_instance(self, value: Any, path: str, in_object: bool) -> None:
+    def _note_instance(self, name: str, path: str, in_object: bool) -> None:
         if not in_object:
-            self.outline.instances[path] = type(value).__qualname__
+            self.outline.instances[path] = name
 
     def _add_settings(self, path: str, settings: Any) -> None:
         self.outline.settings.update((join(path, key), value) for key, value in settings.items())

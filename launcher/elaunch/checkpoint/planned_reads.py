@@ -40,6 +40,7 @@ class PlannedReads:
         self.built: dict[str | int, Any] = {}  # See `Resume.built`.
         self.live: dict[str, Any] = {}  # The live array for each stored one, by name.
         self.casts: dict[str, tuple[str, str]] = {}  # The stored and the live dtype, by name.
+        self.filled: dict[str, PlannedRead] = {}  # The reads into live arrays, by name.
         self._arrays = arrays
         self._reads: list[PlannedRead] = []
         self._by_identity: dict[Hashable, PlannedRead] = {}
@@ -60,7 +61,10 @@ class PlannedReads:
         cast: ArrayInfo | None = None,
     ) -> PlannedRead:
         allocate = partial(adapter.target_like, like, cast or self._arrays[name])
-        return self._add(identity, name, allocate, cast)
+        read = self._add(identity, name, allocate, cast)
+        if identity is not None:
+            self.filled.setdefault(name, read)
+        return read
 
     def new(self, name: str, beside: Any, place: str, cast: ArrayInfo | None = None) -> PlannedRead:
         info = cast or self._arrays[name]

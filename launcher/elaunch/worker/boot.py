@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from elaunch import frameworks
 from elaunch.checkpoint.errors import NonFinite
+from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import ExitCalled, Stage
 from elaunch.protocol.plan import with_local_rank
 from elaunch.worker import probe, rank_plugin
@@ -75,6 +76,11 @@ def run(target: list[str], exit_plan: ExitPlan) -> None:
         if os.getpid() != rank_pid:
             raise  # in a child that the script forked
         _fail(link, error)
+    for check in link.end_checks if os.getpid() == rank_pid else ():
+        try:
+            check()
+        except UsageError as error:
+            _fail(link, error)
     exit_plan.succeeded = True
     if os.getpid() != rank_pid:
         return

@@ -67,6 +67,7 @@ class Checkpointer:
             rank_context, group, link, self._claim, self._outage, self._snapshots
         )
         self._tree_cache, self._layout_cache = TreeCache(), copying.LayoutCache()
+        self.loop_end: int | None = None  # the argument of the running `job.steps`
         self._evicted_slots = 0
         self._initial: InitialState | None = None
         self._holders: dict[str, tuple[int, ...]] | None = None  # See `FlatTree.holders`.
@@ -287,6 +288,7 @@ class Checkpointer:
         extras = {
             "streams": PerRank(rng.capture()),
             "infinities": self.finite_check.infinities,
+            "loop_end": self.loop_end,
             "uniform": self._holders is None,
             **(self._initial.extras(state) if self._initial else {}),
         }

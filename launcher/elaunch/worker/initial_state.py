@@ -112,6 +112,12 @@ class InitialState:
             kind = flat.instances[path]
             fix = "put it in the tree" if kind == UNNAMED else _FIX_FOR_INSTANCES
             yield f"{path} could not be resumed: it is a {kind} that job.restore did not get; {fix}"
+        found = (flat.instances | flat.named_tuples).items()
+        for path, kind in [it for it in found if self._instances.get(it[0], it[1]) != it[1]][:1]:
+            yield (
+                f"{path or 'the tree'} could not be resumed: its class has changed from "
+                f"{self._instances[path]} to {kind}; give job.restore both, under two keys"
+            )
         for path in sorted(self._objects - flat.instances.keys())[:1]:
             yield (
                 f"{path or 'the tree'} could not be resumed: job.restore got a "

@@ -7,8 +7,8 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -41,6 +41,8 @@ class AgentLink:
     page: StatusPage
     rank_context: RankContext | None = None
     channel: Channel[StepOrder] | None = None
+    # These run once the script has succeeded, and may raise UsageError.
+    end_checks: list[Callable[[], None]] = field(default_factory=list, compare=False)
 
     def send(self, message: RankMessage) -> None:
         if self.channel:

@@ -17,6 +17,7 @@ from elaunch.protocol.plan import RankContext
 from elaunch.worker import rng
 from elaunch.worker.checkpoints import Checkpointer
 from elaunch.worker.coordination import Coordinator
+from elaunch.worker.finished_epochs import FinishedEpochs
 from elaunch.worker.link import AgentLink
 from elaunch.worker.metrics import MetricSampler
 from elaunch.worker.restoring import Resumption
@@ -74,7 +75,7 @@ class TrainingLoop:
         self._first_step = 0
         self._looked_for_checkpoint = False
         self._resumption: Resumption | None = None  # until a loop has resumed from it
-        self._passed_a_loop = False  # since the state was loaded
+        self._finished_epochs: FinishedEpochs | None = None  # for as long as that
         self._last_commit: _LastCommit | None = None
         self._references = 0  # to the last commit's tree, when its loop ended
         self._actions: frozenset[Action] = frozenset()  # due at the next commit
@@ -90,6 +91,8 @@ class TrainingLoop:
         if resumption is None:
             return self._checkpoints.initialize(state) if self._checkpoints else state
         self._resumption = resumption
+        self._finished_epochs = FinishedEpochs(resumption.state, resumption.is_new_launch)
+        self._link.end_checks[:] = [self._require_resumed]
         self._first_step = self.step = resumption.step
         self._link.page.set_step(self.step)
         if self.step in self._retry_plan.skip:  # the skipped step commits this state again
@@ -106,10 +109,23 @@ class TrainingLoop:
                 "the script replaces its state between two job.steps loops; a restart would "
                 "repeat that for each finished epoch. Do it before the epoch's last commit"
             )
-        self._references, resumed = 0, self._resumption
-        if resumed and self._passed_a_loop and (total is None or total >= self.step):
-            self._passed_a_loop = False
-            self._resumption = replace(resumed, deferred=resumed.reload())
+        self._references, resumed, epochs = 0, self._resumption, self._finished_epochs
+        if resumed and epochs and epochs.is_stale and (total is None or total >= self.step):
+            epochs.is_stale = False
+            self._resumption = replace(resumed, deferred=resumed.reload(epochs.overrides()))
+
+    def _require_resumed(self) -> None:
+        """The script has ended. It must not pass for finished if it never got back to its loop."""
+        resumed, epochs = self._resumption, self._finished_epochs
+        if resumed and epochs and epochs.is_stale:
+            text = (
+                f"the script ended after its loop up to step {self.total}, but the run is at step "
+                f"{self.step}. The code between finished epochs runs again on a resume, so make a "
+                "decision such as early stopping before the epoch's last commit, with job.stop()"
+            )
+            if resumed.must_continue:
+                raise UsageError(f"{text}. To accept fewer steps, use run.resume=always")
+            self._warn(text)
 
     def run(self, total: int | None) -> Iterator[int]:
         self._enter(total)
@@ -176,9 +192,12 @@ class TrainingLoop:
         # With a loop for each epoch, pass over the loops that ended before the restored step.
         self.prepare(total)
         if (resumed := self._resumption) and (total is None or total >= self.step):
-            self._resumption = None
+            self._resumption = self._finished_epochs = None
             self._resume(resumed, total)
-        self._passed_a_loop = True
+        elif self._finished_epochs:
+            self._finished_epochs.pass_loop()
+        if self._checkpoints:
+            self._checkpoints.loop_end = total
         if self._marked_finished and self._checkpoints and not self._is_over():
             self._checkpoints.unmark_finished()
             self._marked_finished = False

@@ -12,7 +12,7 @@ from elaunch.checkpoint.fencing import AttemptClaim
 from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import Builder, LoadPlanner
-from elaunch.checkpoint.load_rules import Resume
+from elaunch.checkpoint.load_rules import Overrides, Resume
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.plugins import Deferred
 from elaunch.checkpoint.storage import Folder, open_folder
@@ -44,7 +44,9 @@ class Resumption:
     deferred: list[Deferred]  # The rest of the restore, which waits for the loop.
     replays: list[Deferred]  # These follow it, if the script has changed a scheduler's settings.
     # Loads the state again, into the tree that was returned. That gives new deferred work.
-    reload: Callable[[], list[Deferred]]
+    reload: Callable[[Overrides], list[Deferred]]
+    is_new_launch: bool
+    must_continue: bool  # True if the same command was in the middle of a loop at this step.
 
 
 class _TreeBuilders(NamedTuple):
@@ -160,7 +162,8 @@ class Restorer:
             state = builds.state()
             initial.begin(state, builds.changes)
             again = replace(builds.resume, same_script=True, built=builds.planner.reads.built)
-            was_uniform = dict(tree_nodes.children(stored.extras)).get("uniform") is True
+            extras = dict(tree_nodes.children(stored.extras))
+            is_between_loops = found.finish is not None or extras.get("loop_end", step) == step
             resumption = Resumption(
                 state=state,
                 step=step,
@@ -170,7 +173,9 @@ class Restorer:
                 finish=found.finish,
                 from_memory=found.folder is None,
                 is_stored=found.is_stored,
-                is_uniform=was_uniform and again.same_split,
+                is_new_launch=self._is_new_launch(stored),
+                must_continue=not (is_between_loops or builds.changes.apply),
+                is_uniform=extras.get("uniform") is True and again.same_split,
                 deferred=builds.planner.deferred,
                 replays=builds.changes.deferred(),
                 reload=partial(self._reload, found.folder, stored, state, again),
@@ -193,13 +198,19 @@ class Restorer:
         A script whose settings merely vary, such as one that samples them, must resume exactly.
         """
         run, origin = self._rank_context.run, stored.origin
-        if origin is None or (origin.run_id, origin.generation) == (run.id, run.generation):
+        if origin is None or not self._is_new_launch(stored):
             return False
         return run.resume == "always" or origin.experiment != run.experiment
 
+    def _is_new_launch(self, stored: Manifest) -> bool:
+        run, origin = self._rank_context.run, stored.origin
+        return origin is None or (origin.run_id, origin.generation) != (run.id, run.generation)
+
     def _reload(
-        self, folder: Folder | None, stored: Manifest, state: Any, resume: Resume
+        self, folder: Folder | None, stored: Manifest, state: Any, resume: Resume, more: Overrides
     ) -> list[Deferred]:
+        resume = replace(resume, overrides={**resume.overrides, **more})
+
         def fit(_: Folder, stored: Manifest, planner: LoadPlanner) -> tuple[Builder, LoadPlanner]:
             return planner.plan(stored.tree, state, resume=resume), planner
 

@@ -23,6 +23,7 @@ from elaunch.frameworks.torch import arrays, composite, gradients
 from elaunch.frameworks.torch.submodules import Submodules
 
 _METRICS, _HOOKS = "the state of metrics", "the state of communication hooks"
+_METRIC_ATTRIBUTES = ("_update_count", "_num_vals_seen", "min_val", "max_val")
 
 
 @dataclass
@@ -31,7 +32,7 @@ class _Initial:
 
     requires_grad: dict[str, bool]
     prefixes: frozenset[str]
-    sharded: dict[str, Any]  # The shape and dtype of each DTensor parameter.
+    special: dict[str, Any]  # See `ModuleRuntime._special`.
     # The parameters whose `requires_grad` training has changed. The script decides the others'.
     toggled: set[str] = field(default_factory=set)
 
@@ -59,7 +60,7 @@ class ModuleRuntime:
         _initial[self._root] = _Initial(
             {name: each.requires_grad for name, each in self._parameters.items()},
             frozenset(prefix for prefix, _ in self._parts.all),
-            self._sharded(),
+            self._special(),
         )
 
     def state(self, seen: set[int]) -> dict[str, Any]:
@@ -127,13 +128,11 @@ class ModuleRuntime:
             what = "added" if min(changed) in self._parameters else "removed"
             yield f"its parameter {min(changed)} was {what} after job.restore; {fix}"
         for prefix, part in self._parts.all:
-            if part._buffers and prefix not in initial.prefixes:
+            if prefix not in initial.prefixes and (part._buffers or hasattr(part, "_defaults")):
                 yield f"its submodule {prefix.rstrip('.')} was added after job.restore; {fix}"
                 break
-        for name, layout in self._sharded().items() if initial.sharded else ():
-            if initial.sharded.get(name, layout) != layout:
-                yield f"its sharded parameter {name} changed its shape or dtype; {fix}"
-                break
+        if changed := {name for name, _ in self._special().items() ^ initial.special.items()}:
+            yield f"its parameter {min(changed)} changed its class, shape or dtype; {fix}"
         fsdp = sys.modules.get("torch.distributed.fsdp")
         sharded = self._parts.of_type(fsdp and fsdp.FSDPModule)
         if any(_has_unreduced_gradients(part) for _, part in sharded):
@@ -142,9 +141,14 @@ class ModuleRuntime:
                 "with set_requires_gradient_sync(True)"
             )
 
-    def _sharded(self) -> dict[str, Any]:
-        found = self._parameters.items()
-        return {name: (it.shape, it.dtype) for name, it in found if arrays.is_dtensor(it)}
+    def _special(self) -> dict[str, Any]:
+        """Describe the parameters whose class, shape and dtype a restore cannot change."""
+        return {
+            name: (type(each), each.shape, each.dtype)
+            for name, each in self._parameters.items()
+            if type(each) is not nn.Parameter
+            and (arrays.is_dtensor(each) or composite.take_apart(each))
+        }
 
     def _toggled(self) -> dict[str, bool]:
         if (initial := _initial.get(self._root)) is None:
@@ -206,7 +210,9 @@ def _has_unreduced_gradients(module: Any) -> bool:
 
 
 def _metric_state(metric: Any) -> dict[str, Any]:
-    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+    """Some wrappers keep state in plain attributes."""
+    names = (*metric._defaults, *(name for name in _METRIC_ATTRIBUTES if name in vars(metric)))
+    return {name: getattr(metric, name) for name in names}
 
 
 def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:

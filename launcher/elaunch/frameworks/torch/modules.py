@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elaunch.checkpoint import tree_nodes
 from elaunch.checkpoint.containers import identity_of
+from elaunch.checkpoint.errors import StateMismatch
 from elaunch.checkpoint.plugins import Stateful
 from elaunch.checkpoint.tree_nodes import LaidOutLike, ModuleBuffer
 from elaunch.frameworks.torch import arrays
@@ -97,8 +98,11 @@ class _ModuleState:
 
     def find_mismatch(self, stored: tree_nodes.Node, same_script: bool) -> str | None:
         """The same script's buffers may come and go, but its parameters may not."""
+        names = dict(tree_nodes.children(stored))
+        for name, parameter in self._parts.parameters.items():
+            if isinstance(names.get(name), tree_nodes.KeyedNode) and arrays.is_array(parameter):
+                return f"its parameter {name} was stored as a sparse tensor or a subclass"
         if same_script:
-            names = dict(tree_nodes.children(stored))
             for name in self._parts.parameters:
                 if name in self._names and name not in names:
                     return f"its parameter {name} was removed in training"
@@ -109,6 +113,8 @@ class _ModuleState:
         for name in self._names.keys() - stored.keys():
             owner, key = parts.owner_of(name)
             owner._buffers[key] = None
+        for prefix, part in parts.of_type(LazyModuleMixin):
+            _require_same_outputs(part, f"{prefix}weight", stored.get(f"{prefix}weight"))
         wrapped: Any = collections.OrderedDict()
         for name, value in stored.items():
             if name not in self._names:
@@ -127,6 +133,14 @@ class _ModuleState:
             self._module.load_state_dict(wrapped)
         else:
             self._module.load_state_dict(wrapped, strict=False)
+
+
+def _require_same_outputs(lazy: Any, name: str, weight: Any) -> None:
+    """A lazy layer takes any shape that it is given, although it already knows its outputs."""
+    wanted = getattr(lazy, "out_features", None) or getattr(lazy, "out_channels", None)
+    is_plain = wanted and torch.is_tensor(weight) and not getattr(lazy, "transposed", False)
+    if is_plain and not nn.parameter.is_lazy(weight) and len(weight) != wanted:
+        raise StateMismatch(f"the stored {name} has {len(weight)} outputs, and the model {wanted}")
 
 
 def _is_constant(buffer: Any) -> bool:

@@ -1,5 +1,6 @@
 """The checkpoint plugin for torch: modules, optimizers, generators, dtypes and devices."""
 
+import sys
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from elaunch.frameworks.torch.snapshot_copier import TorchCopier
 def _stateful(value: Any) -> Stateful | None:
     if handle := deepspeed_objects.stateful(value):
         return handle
+    accelerate = sys.modules.get("accelerate.scheduler")
+    if accelerate and isinstance(value, accelerate.AcceleratedScheduler):
+        value = value.scheduler  # It has the same state dict.
     match value:
         case nn.Module():
             return modules.stateful(value)
