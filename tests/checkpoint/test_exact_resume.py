@@ -285,6 +285,19 @@ def code_between_epochs(job):
     return [model.state_dict(), state["totals"]]
 
 
+@script
+def an_optimizer_that_is_replaced_by_one_of_more_parameters(job):
+    model = mlp()
+    state = job.restore({"model": model, "optimizer": torch.optim.Adam(model[-1].parameters())})
+    for step in job.steps(STEPS):
+        if step == 3:
+            state["optimizer"] = torch.optim.Adam(model.parameters(), lr=0.1)
+        model.zero_grad()
+        fit(model, state["optimizer"], batch(step))
+        job.commit(state)
+    return [model.state_dict(), state["optimizer"].state_dict()]
+
+
 @loop
 def observers_that_change_shape():
     from torch.ao import quantization

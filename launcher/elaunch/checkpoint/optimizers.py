@@ -109,6 +109,9 @@ def arrange(
             )
         if tensors and path_of(each.array) in tensors:  # If not, another stage has it.
             kept.append((each, tensors[path_of(each.array)]))
+    if len(kept) > sum(stored is not None for _, _, stored in pairs):
+        order = {each.key: position for position, each in enumerate(stored_parameters(node))}
+        kept.sort(key=lambda pair: order[pair[0].key])
     size = max([min(size, len(live)), *(stored.group + 1 for stored, _ in kept)])
     groups = [[pair for pair in kept if pair[0].group == number] for number in range(size)]
     return (
