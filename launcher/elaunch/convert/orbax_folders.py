@@ -1,5 +1,7 @@
 """Reads Orbax checkpoints one stored chunk at a time, and writes them one array at a time."""
 
+import contextlib
+import copy
 import itertools
 import json
 import logging
@@ -23,9 +25,12 @@ from elaunch.protocol.errors import UsageError
 
 _CHUNK_BYTES = 32 << 20
 _MAX_KEY_ELEMENTS = 1 << 16
+_WRITES_AT_ONCE = 32  # Each has a thread.
 
 # Orbax warns about every optional file that is absent, and logs the errors that it raises.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
+# Of several writes that fail together, Orbax raises one error, and asyncio would log the others.
+logging.getLogger("asyncio").setLevel(logging.CRITICAL)
 
 
 def read(path: Path, notify: Callable[[str], None]) -> Any:
@@ -125,6 +130,38 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
         return [(value.info.size, value.info.size) for value in values]
 
 
+def _waiting_handler(kind: type, apart: bool = False) -> Any:
+    """Return Orbax's handler for `kind`, changed to finish its writes before it returns.
+
+    After a failure Orbax does not wait for the writes that are under way. They would print
+    tracebacks, and create files in a draft that has been removed. A batch ends at its first
+    failure, so `apart` makes each value a batch of its own.
+    """
+    usual = ocp.type_handlers.get_type_handler(kind)
+
+    async def serialize(values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        size = 1 if apart else len(values)
+        writes: list[Any] = []
+        for low in range(0, len(values), size):
+            part = slice(low, low + size)
+            writes += await usual.serialize(values[part], infos[part], args and args[part])
+            if len(writes) >= _WRITES_AT_ONCE:
+                _finish(writes)
+        _finish(writes)
+        return []
+
+    handler = copy.copy(usual)
+    handler.serialize = serialize
+    return handler
+
+
+def _finish(writes: list[Any]) -> None:
+    """Empty the list, and wait for every write even if one fails."""
+    with contextlib.ExitStack() as waits:
+        while writes:
+            waits.callback(writes.pop().result)
+
+
 def write(tree: dict[str, Any], path: Path) -> list[str]:
     """Returns the keys of the values that Orbax cannot hold, which are stored as None."""
     left_out = []
@@ -145,10 +182,11 @@ def write(tree: dict[str, Any], path: Path) -> list[str]:
         return None
 
     state = trees.map_leaves(tree, storable)
-    handlers = ocp.type_handlers
-    usual = (int, float, np.number, str, jax.Array)
-    registry = handlers.create_type_handler_registry(
-        (StoredArray, _StreamingHandler()), *((it, handlers.get_type_handler(it)) for it in usual)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (StoredArray, _StreamingHandler()),
+        *((it, _waiting_handler(it, apart=True)) for it in (int, float, np.number)),
+        # These write one file that describes their whole batch.
+        *((it, _waiting_handler(it)) for it in (str, jax.Array)),
     )
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as saver:
         saver.save(path, state)
