@@ -96,7 +96,9 @@ def test_a_quota_removes_the_oldest_but_never_the_last(tmp_path, quota, capsys, 
     quota(1, pattern)
     store(writer, 5)
     assert [each.name for each in tmp_path.glob("step-*")] == ["step-00000004"]
-    assert "Disk quota exceeded; training goes on" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "Disk quota exceeded; training goes on" in warnings
+    assert "needs room for two checkpoints" in warnings
 
 
 def test_the_checkpoint_that_is_left_is_a_good_one(tmp_path, quota):
@@ -157,3 +159,17 @@ def test_a_save_whose_files_vanished_is_not_committed(tmp_path, monkeypatch, cap
     writer.store(1, state_at(1), {}, required=False)
     assert committed(tmp_path / "store") == []
     assert "was written, but cannot be found" in capsys.readouterr().err
+
+
+def test_an_orbax_export_to_a_full_disk_fails_with_one_line_and_leaves_nothing(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    script = (
+        "import os, elaunch, jax, numpy as np\n"
+        "from elaunch.cli.checkpoint import main\n"
+        "rest = {'numbers': [*range(40)], 'text': ['a', 'b'], 'keys': [jax.random.key(0)] * 3}\n"
+        "elaunch.save({'a': np.random.rand(1 << 16), **rest}, 'ours')\n"
+        "print(main('export ours disk/out --format orbax'.split()), os.listdir('disk'))"
+    )
+    done = run_with_small_disk(tmp_path, 16 << 10, script)
+    assert done.stdout == "1 []\n", done.stderr
+    assert len(done.stderr.splitlines()) == 1, done.stderr

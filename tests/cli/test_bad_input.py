@@ -72,6 +72,7 @@ def refusal(folder, *words, missing=()):
         (["run.dir=/proc/run", "train.py"], "cannot write to /proc/run"),
         (["checkpoint.url=/proc/run", "train.py"], "Check checkpoint.url"),
         (["checkpoint.url=s4://me:secret@bucket", "train.py"], "cannot use s4://***@bucket"),
+        (["checkpoint.init_keys=[model]", "train.py"], "no effect without checkpoint.init_from"),
         (["checkpoint.start_from=empty", "train.py"], "no checkpoint at"),
         (
             ["checkpoint.start_from=runs/train/checkpoints/step-00000001", "train.py"],

@@ -93,3 +93,11 @@ def test_a_frameworks_folder_follows_the_same_rule(tmp_path, monkeypatch):
         claim("--max_steps 20")
     claim("--max_steps 20", "--max_steps")
     claim("--max_steps 20")
+
+
+def test_a_setting_after_the_script_is_called_misplaced():
+    found = differences(facts("--steps 1"), facts("--steps 2 run.may_change=[--steps]"), {})
+    assert "Settings go before the script: 'run.may_change=[--s" in may_change.advice(found, [])
+    assert "To continue" not in may_change.advice(found, [])
+    found = differences(facts("run.name=a"), facts("run.name=b"), {})
+    assert "Settings go" not in may_change.advice(found, [])

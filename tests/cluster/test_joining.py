@@ -176,10 +176,11 @@ def test_a_token_file_is_read_however_it_was_saved_but_only_if_private(
 def test_every_node_reads_init_from_at_its_own_path(launcher):
     elaunch.save({"count": np.full(4, 100)}, launcher.folder / "source")
     (launcher.folder / "mounted").symlink_to("source")
-    job = ("--nnodes=2", LONG_SILENCE, "checkpoint.init_keys=count", workload("counter_job"), 3)
+    job = ("--nnodes=2", LONG_SILENCE, workload("counter_job"), 3)
+    keys = "checkpoint.init_keys=count"
     nodes = Nodes(launcher, *job)
-    head = nodes.start(0, "checkpoint.init_from=source")
+    head = nodes.start(0, "checkpoint.init_from=source", keys)
     assert "checkpoint.init_from: unset here" in nodes.start(1).finish(2).output
-    nodes.start(1, "checkpoint.init_from=mounted").finish()
+    nodes.start(1, "checkpoint.init_from=mounted", keys).finish()
     head.finish()
     assert elaunch.load(launcher.folder / "store")["count"][0] == 103

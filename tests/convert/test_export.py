@@ -153,3 +153,18 @@ def test_safetensors_needs_no_framework(command):
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert elaunch.load("again", {"w": torch.zeros(2).bfloat16()})["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("output", ["hf", "hf/model.safetensors"])
+def test_one_file_replaces_shards_only_with_force(command, output):
+    elaunch.save({"a": np.ones(9), "b": np.ones(9)}, "ours")
+    command("export ours hf --format sharded-safetensors --shard-size 80B")
+    Path("hf/config.json").touch()
+    assert "--force" in command.refuses(f"export ours {output}")
+    assert "is a safetensors file" not in command(f"export ours {output} --force")
+    assert sorted(os.listdir("hf")) == ["config.json", "model.safetensors"]
+
+
+def test_a_misleading_file_name_gets_a_notice(command):
+    elaunch.save({"w": np.ones(2)}, "ours")
+    assert "out.pt is a safetensors file" in command("export ours out.pt")

@@ -110,6 +110,32 @@ def test_a_launch_names_the_format_and_the_import_command(tmp_path, setting):
     done = run_command(f"checkpoint.{setting}=theirs", "train.py", cwd=tmp_path)
     assert done.returncode == 2
     assert "is a torch.save file. Convert it with `elaunch checkpoint import" in done.stderr
+    assert ("URL --subtree model`" in done.stderr) == (setting == "init_from")
+
+
+def test_one_shard_points_to_its_folder(command):
+    os.mkdir("hf")
+    shard = "hf/model-00001-of-00004.safetensors"
+    safetensors.torch.save_file({"w": torch.ones(2)}, shard)
+    assert "import its folder, hf" in command(f"import {shard} ours")
+    assert "checkpoint import hf URL" in command.refuses(f"list {shard}")
+
+
+def test_an_empty_file_and_a_dangling_link_are_named(command):
+    Path("empty.pt").touch()
+    os.mkdir("hf")
+    os.symlink("../blob", "hf/model.safetensors")
+    dangling = "hf/model.safetensors is a symbolic link to ../blob, which does not exist"
+    problems = {"empty.pt": "is an empty file", "hf": dangling, "hf/model.safetensors": dangling}
+    for source, problem in problems.items():
+        assert problem in command.refuses(f"import {source} ours")
+        assert problem in command.refuses(f"list {source}")
+
+
+def test_a_load_from_a_run_folder_points_to_its_checkpoints(command):
+    elaunch.save({"w": np.ones(2)}, "run/checkpoints")
+    with pytest.raises(elaunch.NoCheckpoint, match="its checkpoints are in run/checkpoints"):
+        elaunch.load("run")
 
 
 def test_an_unfinished_save_of_ours_is_not_called_foreign(command):

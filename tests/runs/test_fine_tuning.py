@@ -91,3 +91,8 @@ def test_bf16_weights_fill_a_sharded_fp32_model(launcher):
     )
     run = launcher.start("checkpoint.init_from=half", "workers.per_node=2", "tune.py").finish()
     assert run.output.count("converted 1 array from bfloat16 to float32") == 1
+
+
+def test_start_from_suggests_init_from_for_a_checkpoint_that_no_job_stored(launcher):
+    run = launcher.start("checkpoint.start_from=source", workload("counter_job"), 1).finish(1)
+    assert "use checkpoint.init_from instead" in run.output

@@ -20,6 +20,7 @@ from elaunch.checkpoint.tree_nodes import Node
 from elaunch.checkpoint.writer import encode_header
 
 _WINDOW_BYTES = 16 << 20
+SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 
@@ -32,9 +33,9 @@ class Exported:
 
 
 def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
-    """Stream the subtree at `path` to `output`, which appears atomically.
+    """Stream the subtree at `path` to `output`, in place of `replaced_by(output)`.
 
-    Nested keys are joined with dots, as in a torch state dict.
+    The file appears atomically. Nested keys are joined with dots, as in a torch state dict.
     """
 
     def attempt(candidate: Folder) -> tuple[Manifest, Exported]:
@@ -43,6 +44,10 @@ def export(folder: Folder, path: str, output: Path) -> loading.Loaded[Exported]:
         with _drafts([output]) as (draft,):
             size = _write_file(candidate, stored, tensors, draft)
             draft.replace(output)
+        # The index goes first, so that it never names a missing shard.
+        for file in sorted(replaced_by(output), key=lambda file: file.name != _INDEX):
+            if file != output:
+                file.unlink()
         return stored, Exported(len(tensors), size, left_out)
 
     return loading.first_good(folder, Group(), attempt)
@@ -82,8 +87,15 @@ def export_shards(
     return loading.first_good(folder, Group(), attempt)
 
 
+def replaced_by(file: Path) -> list[Path]:
+    """Return the files that an export to `file` replaces. A folder holds only one model."""
+    if file.name == SINGLE_FILE:
+        return weight_files(file.parent)
+    return [file] if file.exists() else []
+
+
 def weight_files(output: Path) -> list[Path]:
-    """Return the files in a folder that `transformers` could load instead of new shards."""
+    """Return the files in a folder that `transformers` could load instead of a new export."""
     names = sorted(open_folder(output).entries())
     return [output / name for name in names if _WEIGHT_FILE.fullmatch(name)]
 

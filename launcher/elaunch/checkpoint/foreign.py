@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ _MAX_EXAMINED = 200  # The folder may be a data set, on a store where each read 
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]+/(data\.pkl|data/\d|version|byteorder)", re.S)
 _TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _OUR_DATA_FILE = re.compile(rb'.{8}\{"__metadata__":\{"format":"pt","elaunch":', re.S)
+_SHARD = re.compile(r".*-\d+-of-(?!0*1\.)\d+\.\w+")  # One of several.
 _ORBAX_MARKERS = {"_METADATA", "_CHECKPOINT_METADATA"}
 _ORBAX_STEP = re.compile(r"(?:\w*_)?(\d+)")  # Unfinished steps have a suffix.
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 # Where a folder holds the weights several times, this is the order in which transformers looks.
 _PREFERRED = (
     "model.safetensors",
@@ -60,15 +63,41 @@ def is_file(location: Folder) -> bool:
     return bool(parent.path) and parent.size(name) is not None
 
 
-def advice(location: Folder) -> str:
-    """Return the end of a message about a missing checkpoint, or "" if nothing foreign is there."""
+def model_of_shard(location: Folder) -> Folder | None:
+    """Return the folder of the model, if `location` is one of its several shards."""
+    is_shard = _SHARD.fullmatch(location.name) and is_file(location)
+    return _split(location)[0] if is_shard else None
+
+
+def why_no_data(location: Folder) -> str:
+    """Describe an empty file or a dangling link that is at `location`, or is its weights."""
+    weights = [name for name in sorted(location.entries()) if name.endswith(_WEIGHT_SUFFIXES)]
+    for each in (location, *(location / name for name in weights[:_MAX_EXAMINED])):
+        parent, name = _split(each)
+        if each.is_link() and not os.path.exists(each.path):
+            return f"{each} is a symbolic link to {os.readlink(each.path)}, which does not exist"
+        if parent.path and parent.size(name) == 0:
+            return f"{each} is an empty file"
+    return ""
+
+
+def advice(location: Folder, subtree: str = "") -> str:
+    """Return the end of a message about a missing checkpoint, or "" if nothing foreign is there.
+
+    `subtree` is the key under which the caller would need an import.
+    """
     with contextlib.suppress(CheckpointError):
         for found in find(location)[:1]:
             subject = "it" if found.location == location else found.location.url
             first = "Run `git lfs pull`, and convert"
             action = first if found.format is ForeignFormat.LFS_POINTER else "Convert"
-            command = f"elaunch checkpoint import {shlex.quote(location.url)} URL"
+            source = model_of_shard(location) or location
+            command = f"elaunch checkpoint import {shlex.quote(source.url)} URL"
+            if subtree:
+                command += f" --subtree {shlex.quote(subtree)}"
             return f": {subject} is {found.format.value}. {action} it with `{command}`"
+        if problem := why_no_data(location):
+            return f": {problem}"
     return ""
 
 

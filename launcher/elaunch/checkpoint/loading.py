@@ -1,5 +1,6 @@
 """Loads the newest checkpoint that every rank can read."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from elaunch.checkpoint import (
     step_folders,
     tree_nodes,
 )
-from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch
+from elaunch.checkpoint.errors import DamagedCheckpoint, NoCheckpoint, StateMismatch, StorageError
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import LoadPlanner
 from elaunch.checkpoint.manifest import Manifest
@@ -98,11 +99,19 @@ def first_good(
         except StateMismatch as error:
             raise StateMismatch(f"{candidate}: {error}") from None
     if not damaged:
-        raise NoCheckpoint(f"there is no checkpoint at {folder}{foreign.advice(folder)}")
+        raise NoCheckpoint(f"there is no checkpoint at {folder}{_advice(folder)}")
     if damaged[0][0] == folder:
         raise DamagedCheckpoint(f"{folder} is damaged: {damaged[0][1]}")
     reasons = "".join(f"\n  {candidate.name}: {reason}" for candidate, reason in damaged)
     raise DamagedCheckpoint(f"every checkpoint in {folder} is damaged:{reasons}")
+
+
+def _advice(folder: Folder) -> str:
+    inner = folder / "checkpoints"  # as in a run folder
+    with contextlib.suppress(StorageError):
+        if candidates(inner):
+            return f"; its checkpoints are in {inner}"
+    return foreign.advice(folder)
 
 
 def candidates(folder: Folder) -> list[str]:

@@ -120,6 +120,11 @@ class Pruner:
                     f"{self._root} is full, and the checkpoints of checkpoint.keep_every and "
                     "checkpoint.keep_best are never removed to make room; move some elsewhere"
                 )
+            else:
+                self._warn_once(
+                    f"{self._root} is full. It needs room for two checkpoints, because the last "
+                    "good one is kept until the next one is complete; free some space"
+                )
             return False
         # Verifying takes long. Meanwhile another node may have made room, or a new job have begun.
         fencing.require_newest(self._root, save_id.generation, attempt)

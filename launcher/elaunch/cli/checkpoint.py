@@ -171,6 +171,8 @@ def _import(arguments: argparse.Namespace) -> int:
     import_checkpoint(
         source, arguments.url, edits, print_error, trust=arguments.trust, force=arguments.force
     )
+    if model := foreign.model_of_shard(source.location):
+        print_error(f"this is only one shard; to get the whole model, import its folder, {model}")
     folder = open_folder(arguments.url)
     stored = reader.open_checkpoint(folder)
     content = f"{count(len(stored.arrays), 'array')}, {format_size(stored.size)}"
@@ -189,9 +191,13 @@ def _export(folder: Folder, arguments: argparse.Namespace) -> int:
         raise UsageError("--shard-size needs --format sharded-safetensors")
     if arguments.format == "safetensors":
         if output.is_dir() or arguments.output.endswith("/"):
-            output /= "model.safetensors"
-        _require_force([output] if output.exists() else [], arguments.force)
+            output /= export.SINGLE_FILE
+        _require_force(export.replaced_by(output), arguments.force)
         loaded = export.export(folder, arguments.subtree, output)
+        if output.suffix != ".safetensors":
+            print_error(
+                f"{output} is a safetensors file; only --format chooses the format, not the name"
+            )
     elif arguments.format == "sharded-safetensors":
         if output.is_file():
             raise UsageError(f"{output} is a file, and --format {arguments.format} writes a folder")

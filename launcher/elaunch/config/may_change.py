@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from elaunch.config import arguments
+from elaunch.config import arguments, settings
 from elaunch.config.experiment import SettingDifference, shown_part
 from elaunch.system.redaction import MASK
 
@@ -23,7 +23,34 @@ def not_allowed(
 
 
 def advice(found: Sequence[SettingDifference], names: Sequence[str]) -> str:
-    """Return a line with the setting that would allow all of `found`, or "" if none would."""
+    """Return a line with the setting that would allow all of `found`, or "" if none would.
+
+    A new argument that looks like a setting gets a line too.
+    """
+    misplaced = list(_settings_among_new_arguments(found))
+    note = ""
+    if misplaced:
+        note = (
+            f"\nSettings go before the script: {shlex.join(misplaced)} came after it, "
+            "so the script gets that as an argument"
+        )
+    # A script may have its own checkpoint.every, but hardly its own run.may_change.
+    if any(word.startswith("run.may_change=") for word in misplaced):
+        return note
+    return note + _setting_to_add(found, names)
+
+
+def _settings_among_new_arguments(found: Sequence[SettingDifference]) -> Iterator[str]:
+    keys = dict(settings.fields())
+    for each in found:
+        theirs, ours = _value(each.theirs), _value(each.ours)
+        if each.key == _ARGUMENTS and isinstance(ours, list):
+            earlier = arguments.names_in(theirs) if isinstance(theirs, list) else []
+            new = keys.keys() - earlier
+            yield from (word for word in ours if "=" in word and word.partition("=")[0] in new)
+
+
+def _setting_to_add(found: Sequence[SettingDifference], names: Sequence[str]) -> str:
     candidates = dict.fromkeys(name for each in found for name in _names_in(each))
     added = [name for name in candidates if name not in names]
     if not found or not_allowed(found, [*names, *added]):

@@ -63,6 +63,12 @@ def parse(settings: Settings, overridden: Collection[str] = ()) -> ParsedSetting
     _at_least("cluster.tpus", settings.cluster.tpus, 0)
     _at_least("cluster.cpus", settings.cluster.cpus, 1)
     _at_least("run.replay", settings.run.replay, 0)
+    has_keys = "checkpoint.init_keys" in overridden or parsed.checkpoint.init_keys != ("model",)
+    if has_keys and not parsed.checkpoint.init_from:
+        raise UsageError(
+            "checkpoint.init_keys has no effect without checkpoint.init_from; "
+            "set that to the checkpoint that fills those keys, or leave init_keys out"
+        )
     return parsed
 
 

@@ -25,7 +25,7 @@ def locate(source: str) -> ForeignCheckpoint:
         raise UsageError(f"import reads a local file or folder; download {source} first")
     location = open_folder(source)
     if not Path(location.path).exists():
-        raise UsageError(f"{source} does not exist")
+        raise UsageError(foreign.why_no_data(location) or f"{source} does not exist")
     found = foreign.find(location)
     if not found:
         raise UsageError(_why_unrecognized(location))
@@ -49,7 +49,7 @@ def _why_unrecognized(location: Folder) -> str:
     folders = sorted(name for name, size in entries.items() if size is None)[-50:]
     if inner := [name for name in folders if foreign.find(location / name)]:
         return f"{location} holds checkpoints in subfolders; name one of {', '.join(inner[-8:])}"
-    return (
+    return foreign.why_no_data(location) or (
         f"{location} is not in a format that import reads: safetensors, a sharded Hugging Face "
         "model, torch.save, torch's distributed checkpoints or Orbax"
     )
@@ -99,6 +99,8 @@ def _read_shards(index: Path, trust: bool, notify: Callable[[str], None]) -> dic
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise UsageError(f"{index} names {outside[0]}, which is outside its folder")
     if missing := [name for name in names if not (index.parent / name).is_file()]:
+        if problem := foreign.why_no_data(open_folder(index.parent / missing[0])):
+            raise UsageError(problem)
         raise UsageError(
             f"{index.parent} lacks {len(missing)} of the {len(names)} shards that its index "
             f"names, such as {missing[0]}; download the rest"

@@ -97,7 +97,7 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
         if steps:
             notices.append(f"{key} is not used: checkpoint.url has checkpoints")
         else:
-            _check_source(key, url, root)
+            _check_source(key, url, root, _import_subtree(request))
 
     generation = fencing.claim_generation(root)
     if request.run.resume == "never":
@@ -212,7 +212,13 @@ def _sources(request: LaunchRequest) -> dict[str, str]:
     return {f"checkpoint.{name}": url for name, url in given.items() if url}
 
 
-def _check_source(key: str, url: str, root: Folder) -> None:
+def _import_subtree(request: LaunchRequest) -> str:
+    """Return the key under which checkpoint.init_from would look for imported weights."""
+    tops = {key.partition("/")[0] for key in request.checkpoint.init_keys}
+    return tops.pop() if request.checkpoint.init_from and len(tops) == 1 else ""
+
+
+def _check_source(key: str, url: str, root: Folder, subtree: str) -> None:
     source = open_folder(url)
     if source.path == root.path or source.path.rpartition("/")[0] == root.path:
         raise UsageError(
@@ -222,7 +228,7 @@ def _check_source(key: str, url: str, root: Folder) -> None:
     if not loading.candidates(source):
         usual = "; name a step's folder, the folder that holds the steps, or a run folder"
         raise UsageError(
-            f"{key}: there is no checkpoint at {source}{foreign.advice(source) or usual}"
+            f"{key}: there is no checkpoint at {source}{foreign.advice(source, subtree) or usual}"
         )
 
 

@@ -13,7 +13,7 @@ from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_plan import Builder, LoadPlanner
 from elaunch.checkpoint.load_rules import Overrides, Resume
-from elaunch.checkpoint.manifest import Manifest
+from elaunch.checkpoint.manifest import Manifest, Origin
 from elaunch.checkpoint.plugins import Deferred
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.protocol.entries import FROM_MEMORY
@@ -251,13 +251,23 @@ class Restorer:
             if own and stored.step != step_folders.step_of(folder):
                 held = "no job's step" if stored.step is None else f"step {stored.step}"
                 raise errors.DamagedCheckpoint(f"it holds {held}; see checkpoint.start_from")
+            origins.append(stored.origin)
             return fit(folder, stored, planner)
 
         source = self.take_over()
         if source is None:
             return None
         own = source == self._settings.url
-        loaded = loading.load_newest(open_folder(source), self._group, fit_a_step)
+        origins: list[Origin | None] = []
+        try:
+            loaded = loading.load_newest(open_folder(source), self._group, fit_a_step)
+        except errors.StateMismatch as error:
+            if own or origins[-1:] != [None]:
+                raise
+            raise errors.StateMismatch(
+                f"{error}\nNo job stored this checkpoint, and checkpoint.start_from needs all of a "
+                "job's state. To take only the weights, use checkpoint.init_from instead"
+            ) from None
         finish = self._group.lead(
             lambda: self._settle(loaded, own), step_folders.FinishMarker | None
         )
