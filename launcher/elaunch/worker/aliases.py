@@ -87,8 +87,11 @@ def _observe_children(parent: _Original, children: Any, assigns: bool, rules: In
             initial is None or initial is current or _same_values(initial, _unwrapped(current))
         ):
             rules.protected.append("" if key is None else child_path(parent.path, key))
-    for key, original in parent.containers.items():
+    for key, original in [*parent.containers.items()]:
         _observe(original, _unwrapped(children.get(key)), assigns, rules)
+        is_replaced = parent.is_mutable and parent.value is None and original.value is None
+        if is_replaced and not (original.containers or original.arrays):
+            del parent.containers[key]  # It follows its parent for good, as in a JAX loop.
 
 
 def _observe(original: _Original, current: Any, assigns: bool, rules: InPlaceRules) -> None:
