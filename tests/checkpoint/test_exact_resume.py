@@ -22,6 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import elaunch
 from compare import bits
+from elaunch.frameworks.torch import gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -386,8 +387,8 @@ def an_equinox_module_with_functions(job):
     layers = [equinox.nn.MLP(4, 1, 4, 1, key=jax.random.key(0)), equinox.nn.Lambda(jnp.tanh)]
     model = job.restore(equinox.nn.Sequential(layers))
     for _ in job.steps(STEPS):
-        gradients = equinox.filter_grad(lambda model: model(jnp.ones(4))[0])(model)
-        model = equinox.apply_updates(model, gradients)
+        changes = equinox.filter_grad(lambda model: model(jnp.ones(4))[0])(model)
+        model = equinox.apply_updates(model, changes)
         job.commit(model)
     return model(jnp.ones(4))
 
@@ -447,7 +448,10 @@ def test_gradients_that_have_been_applied_are_not_stored(tmp_path):
     assert "gradients/" not in manifest
 
 
-def test_a_rollback_does_not_bring_back_gradients_that_are_not_finite(tmp_path, capsys):
+def test_a_rollback_does_not_bring_back_gradients_that_are_not_finite(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(gradients, "_scalers", set())  # Other tests' scalers may still be alive.
     first, second = mlp(), mlp()
     run(job_at(tmp_path), first, lambda step: (first(batch(step)) * torch.nan).sum().backward())
     run(job_at(tmp_path), second)

@@ -71,12 +71,11 @@ def _exchange(
 
 
 def _holders(versions: _Versions[TreeStructure]) -> _Holders:
-    outlines = [
-        ({path for path, _ in replicas.canonical_form(each)}, each.arrays.keys())
-        for _, each in versions
-    ]
-    if all(outline == outlines[0] for outline in outlines):
-        return None
+    first = versions[0][1]
+    if all(each.arrays.keys() == first.arrays.keys() for _, each in versions):
+        paths = [{path for path, _ in replicas.canonical_form(each)} for _, each in versions]
+        if all(each == paths[0] for each in paths):
+            return None
     found: dict[str, list[int]] = {}
     for number, (_, each) in enumerate(versions):
         for name in each.arrays:

@@ -71,6 +71,7 @@ class Checkpointer:
         self._evicted_slots = 0
         self._initial: InitialState | None = None
         self._holders: dict[str, tuple[int, ...]] | None = None  # See `FlatTree.holders`.
+        self._compared_arrays: set[str] = set()
         self._reported_problems: set[str] = set()
         self._has_compared_trees = False
         self._has_reported_fixed_world_size = False
@@ -266,7 +267,7 @@ class Checkpointer:
         metadata = self._metadata(step, metrics) if self._snapshots.is_first else None
         with self._tree_cache.snapshot():
             tree, per_node = self._flatten(state, self._tree_cache), self._snapshots.per_node
-            if due and self._holders is not None:
+            if due and self._holders is not None and self._any_rank_has_other_arrays(tree):
                 self._compare_trees(tree)
             layout = copying.layout_of(
                 tree, self._group.size, per_node, metadata, self._layout_cache
@@ -278,9 +279,14 @@ class Checkpointer:
         union.agree_on_holders(tree, self._group)
         self._remember_holders(tree)
 
+    def _any_rank_has_other_arrays(self, tree: FlatTree) -> bool:
+        """Comparing the trees of many different ranks takes far longer than asking this."""
+        changed = tree.leaves.keys() != self._compared_arrays
+        return self._group.collect(lambda: changed, bool, any, bool)
+
     def _remember_holders(self, tree: FlatTree) -> None:
         """Most snapshots cannot wait for other ranks, so they rely on this."""
-        self._has_compared_trees = True
+        self._has_compared_trees, self._compared_arrays = True, set(tree.leaves)
         # Some arrays come and go, as gradients do.
         self._holders = None if tree.holders is None else {**(self._holders or {}), **tree.holders}
 
