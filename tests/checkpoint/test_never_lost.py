@@ -88,7 +88,7 @@ def test_a_saving_process_is_killed_at_random_moments(tmp_path):
 
 
 @pytest.mark.drill
-def test_a_saving_process_is_killed_at_200_random_moments(tmp_path):
+def test_a_saving_process_is_killed_in_200_saves(tmp_path):
     kill_drill(tmp_path, 200)
 
 
