@@ -85,7 +85,11 @@ class Agent:
 
     def submit(self, command: AgentCommand) -> None:
         """Queue a command for the loop. Any thread may call this."""
-        self._loop.call_soon(lambda: self._handle(command))
+        if isinstance(command, commands.ShowEntry):
+            # The run's end does not pass through the loop, and would overtake an entry there.
+            self._handle(command)
+        else:
+            self._loop.call_soon(lambda: self._handle(command))
 
     def run(self) -> None:
         # The reply shows that every process of an earlier agent on this node is dead.

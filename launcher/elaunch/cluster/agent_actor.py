@@ -78,7 +78,9 @@ class AgentActor:
                 raise self._failure
             return self._link.envelope()
 
-    def close(self, ended: Ended) -> Envelope[FromAgent]:
+    def close(self, envelope: Envelope[AgentCommand], ended: Ended) -> Envelope[FromAgent]:
+        """Deliver commands first, because Ray may run this call before an earlier one."""
+        self.deliver(envelope)
         self._agent.console.flush()
         self._host.close(ended)
         with self._changed:

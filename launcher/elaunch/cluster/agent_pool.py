@@ -61,7 +61,7 @@ class AgentPool:
     def dismiss(self, node: int, ended: Ended) -> None:
         """Tell one node that the run has ended for it, and then kill its agent."""
         if agent := self._agents.pop(node, None):
-            reply = agent.actor.close.remote(ended).future()
+            reply = self._close(agent, ended).future()
             reply.add_done_callback(functools.partial(self._open_last, agent))
             _after(_REMOTE_CLOSE_TIMEOUT, lambda: ray.kill(agent.actor))
 
@@ -81,9 +81,7 @@ class AgentPool:
         """Wait until the agents have passed their ranks' output and `ended` to their launchers."""
         agents, self._agents = self._agents, {}
         closing = {
-            node: agent.actor.close.remote(ended)
-            for node, agent in agents.items()
-            if agent.has_answered
+            node: self._close(agent, ended) for node, agent in agents.items() if agent.has_answered
         }
         if head_node in closing:
             ray.wait([closing[head_node]], timeout=_CLOSE_TIMEOUT)
@@ -92,6 +90,11 @@ class AgentPool:
         for node, reply in replies.items():
             if reply.done():
                 self._open_last(agents[node], reply)
+
+    def _close(self, agent: _AgentHandle, ended: Ended) -> Any:
+        with self._lock:
+            envelope = agent.link.envelope()
+        return agent.actor.close.remote(envelope, ended)
 
     def _open_last(self, agent: _AgentHandle, reply: Future[Envelope[FromAgent]]) -> None:
         if not reply.exception():
