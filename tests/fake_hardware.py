@@ -110,6 +110,7 @@ def install_cuda(torch, devices):
     torch.backends.cuda.is_built = torch.cuda._is_compiled = lambda: True
     torch._C._cuda_getDeviceCount = torch.cuda.device_count = lambda: devices
     torch.cuda.set_device = lambda _: None
+    torch.cuda.nccl.version = lambda: (2, 28, 9)  # torch logs it when a collective fails
     c10d = torch.distributed.distributed_c10d
 
     class LikeGloo(type):

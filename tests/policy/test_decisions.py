@@ -42,6 +42,16 @@ def test_a_victim_that_reports_first_is_not_the_culprit():
     assert scenario.blame() == [("crash", [3])]
 
 
+def test_an_error_in_the_handler_of_a_lost_peer_is_a_victims():
+    scenario = Scenario()
+    scenario.says(1, events.ExceptionReport(1.0, "KeyError: 'loss'", "", earlier=(PEER,)))
+    scenario.exits(1, 1, time=1.1)
+    assert not scenario.all(commands.Kill)
+    scenario.exits(0, -signal.SIGKILL, time=1.2)
+    scenario.clears()
+    assert scenario.blame() == [("crash", [0])]
+
+
 def test_with_only_victims_nobody_is_blamed():
     scenario = Scenario()
     scenario.says(0, events.ExceptionReport(1.0, PEER, ""))

@@ -137,3 +137,20 @@ def test_a_wrapped_error_is_blamed_and_shown_by_its_root_cause(launcher):
     (incident,) = run.status()["incidents"]
     assert incident["ranks"] == [1]
     assert incident["summary"].endswith("caused by IndexError: token 9 is out of range")
+
+
+def test_a_victim_whose_error_handler_fails_is_still_a_victim(launcher):
+    (launcher.folder / "handles.py").write_text(
+        "import atexit, os, time\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    while not os.path.exists('reported'):\n"
+        "        time.sleep(0.01)\n"
+        "    raise IndexError('token 9 is out of range')\n"
+        "atexit.register(lambda: (open('reported', 'w'), time.sleep(60)))\n"
+        "try:\n"
+        "    raise RuntimeError('[pair.cc:553] Connection closed by peer')\n"
+        "finally:\n"
+        "    os.remove('never-written')\n"
+    )
+    run = launcher.start("workers.per_node=2", "restart.max=0", "handles.py").finish(1)
+    assert run.blame() == [("crash", [0], None)]

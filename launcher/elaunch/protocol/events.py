@@ -166,6 +166,7 @@ class ExceptionReport(Message, frozen=True):
     kind: IncidentKind = "crash"
     exit_code: int | None = None  # the run's exit code, if no restart could help
     in_save: bool = False
+    earlier: tuple[str, ...] = ()  # the errors that were being handled when it was raised
 
 
 class ExitCalled(Message, frozen=True):

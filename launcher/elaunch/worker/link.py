@@ -31,6 +31,7 @@ from elaunch.system.status_page import StatusPage
 
 MAX_SUMMARY = 4000
 MAX_TRACEBACK = 32_000
+_MAX_EARLIER = 8
 _KINDS: dict[type, IncidentKind] = {errors.StorageError: "storage", DeviceError: "device"}
 
 
@@ -99,6 +100,10 @@ class AgentLink:
             kind,
             exit_code,
             in_save="elaunch_in_save" in vars(error),
+            earlier=tuple(
+                encodable(quote(_describe(each), MAX_SUMMARY))
+                for each in _earlier_errors(error)[-_MAX_EARLIER:]
+            ),
         )
         self.send(raised)
         return raised
@@ -109,10 +114,27 @@ def _with_root_cause(error: BaseException) -> str:
     chain = [error]
     while (cause := chain[-1].__cause__) is not None and cause not in chain:
         chain.append(cause)
-    outer, root = (f"{type(each).__name__}: {each}".rstrip(": ") for each in (error, chain[-1]))
+    outer, root = _describe(error), _describe(chain[-1])
     if str(chain[-1]).rstrip(": ") in outer:
         return outer
     return f"{quote(outer.rstrip(), MAX_SUMMARY // 2)}\ncaused by {root}"
+
+
+def _earlier_errors(error: BaseException) -> list[BaseException]:
+    """Return the errors that led to this one, the oldest last, even those that `from None` hid."""
+    chain = [error]
+    for each in chain:
+        for earlier in (each.__cause__, each.__context__):
+            if earlier is not None and all(earlier is not seen for seen in chain):
+                chain.append(earlier)
+    return chain[1:]
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".rstrip(": ")
+    except Exception:  # its `__str__` has failed
+        return type(error).__name__
 
 
 def mark_fatal(error: BaseException) -> None:

@@ -61,11 +61,11 @@ def exit_is_failure(exited: WorkerExited) -> bool:
 
 
 def is_victim(attempt: Attempt, rank: int) -> bool:
-    """Whether a failed rank's only error is that a peer is gone."""
+    """Whether a rank failed because a peer is gone, even if its error handler then failed too."""
     if attempt.world_size == 1:
         return False
     if raised := attempt.workers.exceptions.get(rank):
-        return bool(_PEER_IS_GONE.search(raised.summary))
+        return any(map(_PEER_IS_GONE.search, (raised.summary, *raised.earlier)))
     exited = attempt.workers.exits.get(rank)
     if exited is None or (
         exited.code in (0, -signal.SIGKILL) and rank not in attempt.workers.exit_calls
@@ -79,7 +79,7 @@ def timeout_line(attempt: Attempt, rank: int) -> str | None:
     if [failure.rank for failure in _failures(attempt)] != [rank]:
         return None
     if raised := attempt.workers.exceptions.get(rank):
-        lines = [raised.summary]
+        lines = [raised.summary, *raised.earlier]
     else:
         exited = attempt.workers.exits.get(rank)
         if exited is None or exited.code in (0, -signal.SIGKILL):
