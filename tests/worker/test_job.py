@@ -219,6 +219,21 @@ def test_metrics_never_wait_for_the_device():
     assert sent[0] == MetricsReport(1, 9, {"loss": 2.0, "rate": 0.5})
 
 
+def test_each_slow_step_is_sent_under_its_own_number_while_the_device_lags(monkeypatch):
+    class Link(list):
+        send = list.append
+
+    sent, losses = Link(), [jnp.float32(step) for step in range(7)]
+    meter, done = MetricSampler(sent), 0
+    monkeypatch.setattr("elaunch.worker.metrics._INTERVAL", 0)
+    monkeypatch.setattr(type(losses[0]), "is_ready", lambda loss: float(loss) <= done)
+    for step in range(1, 7):
+        done = step - 3 if step < 6 else step
+        meter.offer(step, 6, {"loss": losses[step], **({"eval": 1.0} if step == 2 else {})})
+    assert [(it.step, it.metrics["loss"]) for it in sent] == [(step, step) for step in range(1, 7)]
+    assert [it.step for it in sent if "eval" in it.metrics] == [2]
+
+
 def test_the_last_steps_metrics_are_sent_however_soon_they_come():
     class Link(list):
         send = list.append

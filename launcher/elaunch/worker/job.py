@@ -130,7 +130,12 @@ class Job:
             text = "job.commit got the same JAX arrays twice; pass it the step's new state"
             self._link.log(text, warning=True)
         self._commits += 1
-        self._loop.commit(state, metrics)
+        try:
+            self._loop.commit(state, metrics)
+        finally:
+            # A save has waited for the device. No restart runs this step again, so send it now.
+            if self._metrics:
+                self._metrics.send_ready()
 
     def save(self) -> None:
         """Request a checkpoint. Any rank may call this.

@@ -1,5 +1,6 @@
 """Sampling the metrics passed to `job.commit`. Only the loop's last step waits for a device."""
 
+import collections
 import functools
 import math
 import time
@@ -12,6 +13,7 @@ from elaunch.protocol.events import MetricsReport
 from elaunch.worker.link import AgentLink
 
 _INTERVAL = 0.1
+_MOST_PENDING = 32  # JAX's Python may run many steps ahead of the device
 
 Pending = Callable[[], float | None]  # returns None until the value has reached the host
 
@@ -24,43 +26,51 @@ class MetricSampler:
         self._due = 0.0
         self._names: set[str] = set()
         self._sent_step = 0
-        self._pending: tuple[int, int | None, dict[str, Pending]] | None = None
+        self._pending = collections.deque[tuple[int, int | None, dict[str, Pending]]]()
 
     def offer(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
         # Always sample a metric that comes only now and then, such as an evaluation's.
         rare = metrics.keys() != self._names
-        if self._pending:
-            self._send_if_ready()
+        self.send_ready()
         if step == total:
             self.finish(step, total, metrics)
-        elif rare or (not self._pending and time.monotonic() >= self._due):
-            self._sample(step, total, {name: _fetch(name, it) for name, it in metrics.items()})
+        elif rare or (len(self._pending) < _MOST_PENDING and time.monotonic() >= self._due):
+            self._names, self._due = set(metrics), time.monotonic() + _INTERVAL
+            self._pending.append((step, total, {n: _fetch(n, it) for n, it in metrics.items()}))
+            self.send_ready()
 
     def finish(self, step: int, total: int | None, metrics: dict[str, Any]) -> None:
         """Wait for the last step's metrics and send them, since they are the run's result."""
+        if step == self._sent_step:
+            return
+        values = _arrived({name: _wait_for(name, it) for name, it in metrics.items()})
+        self.send_ready()
+        self._pending.clear()
         if step != self._sent_step:
-            self._sample(step, total, {name: _wait_for(name, it) for name, it in metrics.items()})
+            self._send(step, total, values or {})
 
-    def _sample(self, step: int, total: int | None, fresh: dict[str, Pending]) -> None:
-        earlier = self._pending[2] if self._pending else {}
-        self._pending = step, total, earlier | fresh
-        self._names, self._due = set(fresh), time.monotonic() + _INTERVAL
-        self._send_if_ready()
+    def send_ready(self) -> None:
+        """Send the samples that have reached the host, each under its own step."""
+        while self._pending and (values := _arrived(self._pending[0][2])) is not None:
+            step, total, _ = self._pending.popleft()
+            self._send(step, total, values)
 
-    def _send_if_ready(self) -> None:
-        assert self._pending
-        step, total, fetches = self._pending
-        values = {}
-        for name, fetch in fetches.items():
-            try:
-                value = fetch()
-            except RuntimeError:
-                continue  # a JAX array that has been donated
-            if value is None:
-                return
-            values[name] = value
-        self._pending, self._sent_step = None, step
+    def _send(self, step: int, total: int | None, values: dict[str, float]) -> None:
+        self._sent_step = step
         self._link.send(MetricsReport(step, total, values))
+
+
+def _arrived(fetches: dict[str, Pending]) -> dict[str, float] | None:
+    values = {}
+    for name, fetch in fetches.items():
+        try:
+            value = fetch()
+        except RuntimeError:
+            continue  # a JAX array that has been donated
+        if value is None:
+            return None
+        values[name] = value
+    return values
 
 
 def read(metrics: dict[str, Any]) -> dict[str, float]:
