@@ -29,6 +29,7 @@ QUICK = (
     "cli/test_setting_names.py",
     "drill/test_evaluation.py",
     "monitoring/test_metrics.py",
+    "monitoring/test_tracker_backlog.py",
     "monitoring/test_webhook.py",
     "worker/test_sampler.py",
     "test_layers.py",

@@ -1,11 +1,15 @@
 """The monitor settings: their refusals, and where the webhook's URL must not turn up."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import yaml
 
 from elaunch.cli.command_line import parse
 from elaunch.cli.run import request_of, settings_of
 from elaunch.config.compose import compose
+from elaunch.drill.workspace import DrillCommand
 from elaunch.launcher.request import request_for
 from elaunch.monitoring.dispatcher import MonitoringConfig
 from elaunch.protocol.errors import UsageError
@@ -34,6 +38,10 @@ def test_all_is_off_by_default_and_a_bare_port_is_on_loopback():
         ("webhook=chat.example/hunter2", "env:NAME"),
         ("webhook=file:///hunter2", "env:NAME"),
         ("webhook=https://chat.example:x/hunter2", "env:NAME"),
+        ("wandb=a/b/c", "PROJECT or ENTITY/PROJECT"),
+        ("wandb=true", "PROJECT or ENTITY/PROJECT"),
+        ("mlflow=me:hunter2@mlflow:5000", "a tracking URI"),
+        ("mlflow=http://me:hunter2@mlflow:port", "a tracking URI"),
         ("webhook=env:NOT_SET", "NOT_SET, which is not set"),
         ("webhook=env:NO_URL", "NO_URL holds no http"),
     ],
@@ -59,9 +67,24 @@ def test_the_url_is_in_nothing_that_is_shown_or_stored(monkeypatch, given):
 
 def test_a_replay_and_a_member_have_no_outlets_and_need_no_variable():
     wanted = ["monitor.listen=9100", "monitor.tensorboard=true", "monitor.webhook=env:NOT_SET"]
+    wanted += ["monitor.wandb=demo", "monitor.mlflow=http://127.0.0.1:1"]
     member = ["nodes.max=2", "nodes.endpoint=127.0.0.1:29400", "nodes.rank=1"]
     assert (
         monitoring_of(*wanted, "run.replay=3")
         == monitoring_of(*wanted, *member)
         == MonitoringConfig()
     )
+
+
+def test_a_drill_has_no_trackers():
+    drill = DrillCommand(["monitor.wandb=demo", "monitor.mlflow=http://127.0.0.1:1"], [], False)
+    assert monitoring_of(*drill.words(Path("drill"))).trackers is None
+
+
+@pytest.mark.parametrize("word", ["wandb=team/demo", "mlflow=http://127.0.0.1:1"])
+def test_a_missing_client_gives_the_install_command(monkeypatch, word):
+    kind, _, destination = word.partition("=")
+    assert monitoring_of(f"monitor.{word}").trackers.destinations == {kind: destination}
+    monkeypatch.setitem(sys.modules, kind, None)
+    with pytest.raises(UsageError, match=rf"pip install 'elaunch\[{kind}\]'"):
+        monitoring_of(f"monitor.{word}")

@@ -4,6 +4,7 @@ It uses `compose`, because `@hydra.main` would own argv, the exit code and an `o
 """
 
 import dataclasses
+import json
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -92,8 +93,18 @@ def compose(words: list[str], config_dirs: list[Path]) -> Config:
 
 
 def to_yaml(composed: Settings) -> str:
+    return yaml.safe_dump(_to_show(composed), sort_keys=False, allow_unicode=True)
+
+
+def to_flat(composed: Settings) -> dict[str, Any]:
+    """The settings by dotted key, as JSON values with secrets masked."""
+    flat = {key: it for key, it in _flatten(_to_show(composed)) if not isinstance(it, dict)}
+    return dict(json.loads(json.dumps(flat, default=str)))
+
+
+def _to_show(composed: Settings) -> Any:
     shown = dataclasses.replace(composed, monitor=monitoring.to_show(composed.monitor))
-    return yaml.safe_dump(scrubbed(dataclasses.asdict(shown)), sort_keys=False, allow_unicode=True)
+    return scrubbed(dataclasses.asdict(shown))
 
 
 def _compose(words: list[str], file: Path | None) -> DictConfig:

@@ -19,6 +19,8 @@ class ParsedMonitor:
     tensorboard: bool | str  # a folder, or True for one in the run folder
     webhook: str | None = dataclasses.field(repr=False)  # as it was typed
     webhook_variable: str | None  # NAME, if the webhook is env:NAME
+    wandb: str | None
+    mlflow: str | None = dataclasses.field(repr=False)
 
 
 def parse(given: MonitorSettings) -> ParsedMonitor:
@@ -28,7 +30,28 @@ def parse(given: MonitorSettings) -> ParsedMonitor:
     hide(os.environ.get(name, "") if name else given.webhook or "")
     if given.webhook and not name and not _is_web_url(given.webhook):
         raise invalid("monitor.webhook", MASK)
-    return ParsedMonitor(listen, tensorboard, given.webhook, name)
+    return ParsedMonitor(listen, tensorboard, given.webhook, name, _project(given), _uri(given))
+
+
+def _project(given: MonitorSettings) -> str | None:
+    # These are the characters and the length that wandb refuses in a project's name.
+    if given.wandb and not re.fullmatch(r"([\w.-]+/)?[^/\\#?%:]{1,128}", given.wandb):
+        raise invalid("monitor.wandb", redact(given.wandb))
+    if given.wandb in ("true", "false"):  # as for monitor.tensorboard, but it names no project
+        raise invalid("monitor.wandb", given.wandb)
+    return given.wandb or None
+
+
+def _uri(given: MonitorSettings) -> str | None:
+    if not (uri := given.mlflow):
+        return None
+    if not re.fullmatch(r"databricks|file:.+|[a-z][\w+-]*://.+", uri):
+        raise invalid("monitor.mlflow", MASK if "@" in uri else redact(uri))
+    if uri.startswith(("http:", "https:")) and not _is_web_url(uri):
+        raise invalid("monitor.mlflow", redact(uri))
+    if redact(uri) != uri:
+        hide(uri)  # this also masks its password wherever that appears alone
+    return uri
 
 
 def _listen_address(given: MonitorSettings) -> network.Endpoint | None:

@@ -335,6 +335,16 @@ class MonitorSettings:
         "an http or https URL, or env:NAME for a variable that holds one",
         "URL that receives a POST for each incident, and when the run ends.",
     )
+    wandb: str | None = _setting(
+        None,
+        "PROJECT or ENTITY/PROJECT",
+        "Logs the metrics and incidents to one wandb run in this project.",
+    )
+    mlflow: str | None = _setting(
+        None,
+        "a tracking URI, such as http://mlflow:5000",
+        "Logs the metrics and incidents to one MLflow run on this server.",
+    )
 
 
 @dataclass

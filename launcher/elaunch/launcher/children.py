@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,16 @@ def _session_of(pid: int) -> int | None:
 
 
 class ChildProcesses:
-    def __init__(self, plan: LaunchPlan, request: LaunchRequest, log: Path) -> None:
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        request: LaunchRequest,
+        log: Path,
+        spare: Callable[[int], bool] = lambda pid: False,
+    ) -> None:
+        """`spare` accepts the launcher's other children, which are not to be killed."""
         processes.adopt_orphans()
+        self._spare = spare
         self.agents: list[Channel[Output | Entry]] = []  # those that are alive
         self.agents_seen = 0
         self._plan, self._log = plan, log
@@ -109,7 +118,7 @@ class ChildProcesses:
         """Return False if the fork server failed by itself, because it would only fail again."""
         if not self._fork_server or (code := self._fork_server.process.poll()) is None:
             return True
-        processes.kill_children(spare=lambda pid: bool(self._ray and pid == self._ray.pid))
+        self._kill_all_but(self._ray)
         if code < 0:
             self._fork_server.restart()
         return code < 0
@@ -125,8 +134,7 @@ class ChildProcesses:
             self._ray.kill()
             self._ray.wait()
             self._ray = None
-        server = self._fork_server
-        processes.kill_children(spare=lambda pid: bool(server and pid == server.process.pid))
+        self._kill_all_but(self._fork_server.process if self._fork_server else None)
         shutil.rmtree(f"{self._plan.node_dir}/ray", ignore_errors=True)
 
     def end(self) -> None:
@@ -137,6 +145,9 @@ class ChildProcesses:
         self.end_ray()
         self._console.close()
         shutil.rmtree(self._plan.node_dir, ignore_errors=True)
+
+    def _kill_all_but(self, kept: subprocess.Popen[bytes] | None) -> None:
+        processes.kill_children(lambda pid: bool(kept and pid == kept.pid) or self._spare(pid))
 
     def death_message(self, what: str) -> str:
         return f"{what} died; run the same command to resume{self.last_errors()}"

@@ -107,7 +107,7 @@ class _Head:
         plan = config.plan
         self._record_launch(plan)
         with listen(plan.control_socket) as requests:
-            children = ChildProcesses(plan, self._request, self._log)
+            children = ChildProcesses(plan, self._request, self._log, self._monitoring.owns_process)
             try:
                 module, variables = "elaunch.supervisor.main", self._ray_environment(plan)
                 supervisor = children.start_ray(module, [], variables, _FromSupervisor)

@@ -1,6 +1,7 @@
 """Builds a `LaunchRequest`, the checked description of a launch or a replay, from the settings."""
 
 import dataclasses
+import importlib.util
 import json
 import os
 import shlex
@@ -14,19 +15,21 @@ from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import is_local, open_folder
 from elaunch.config import cause_files, monitoring, overrides, recipes, settings
-from elaunch.config.compose import Config, to_yaml
+from elaunch.config.compose import Config, to_flat, to_yaml
 from elaunch.config.experiment import digest
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.journal import locating, status
 from elaunch.launcher import placement, resources
 from elaunch.launcher.resources import allocator_variables
 from elaunch.launcher.targets import target_of
-from elaunch.monitoring.dispatcher import MonitoringConfig
+from elaunch.monitoring.dispatcher import MonitoringConfig, TrackerConfig
+from elaunch.monitoring.trackers.interface import TrackerKind
 from elaunch.protocol import plan
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.joining import ExternalCluster
 from elaunch.protocol.text import encodable
 from elaunch.system import accelerators, run_folder
+from elaunch.system.packages import install_hint
 from elaunch.system.redaction import redact, without_logins
 
 _LONGEST_FACT = 4000
@@ -200,7 +203,20 @@ def _monitor(config: Config, join: placement.JoinSettings | None) -> MonitoringC
     if config.settings.run.replay is not None or (join and join.rank):
         return MonitoringConfig()
     monitor = config.parsed.monitor
-    return MonitoringConfig(monitor.listen, monitor.tensorboard, monitoring.webhook_url(monitor))
+    webhook = monitoring.webhook_url(monitor)
+    return MonitoringConfig(monitor.listen, monitor.tensorboard, webhook, _trackers(config))
+
+
+def _trackers(config: Config) -> TrackerConfig | None:
+    monitor = config.parsed.monitor
+    given: dict[TrackerKind, str | None] = {"wandb": monitor.wandb, "mlflow": monitor.mlflow}
+    if not (destinations := {kind: place for kind, place in given.items() if place}):
+        return None
+    for kind in destinations:
+        # wandb leaves a folder of its own name, which Python would take for a namespace package.
+        if not ((spec := importlib.util.find_spec(kind)) and spec.origin):
+            raise UsageError(f"monitor.{kind} needs the {kind} package. {install_hint(kind)}")
+    return TrackerConfig(destinations, to_flat(config.settings), config.parsed.run_signals)
 
 
 def _restart(restart: plan.RestartConfig, has_remote_gpus: bool) -> plan.RestartConfig:

@@ -1,1 +1,1 @@
-"""Prometheus metrics, the health check, TensorBoard and the webhook."""
+"""Prometheus metrics, the health check, TensorBoard, the trackers and the webhook."""

@@ -1,22 +1,35 @@
-"""Passes a launch's journal records to the HTTP server, TensorBoard and the webhook."""
+"""Passes a launch's journal records to the HTTP server, TensorBoard, trackers and the webhook."""
 
 import collections
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from elaunch.journal import jsonl, status
 from elaunch.journal.jsonl import JournalRecord
 from elaunch.monitoring.server import HttpResponse, MonitoringServer, check_health
 from elaunch.monitoring.tensorboard import TensorBoardWriter
+from elaunch.monitoring.trackers.helper import TrackerHelper
+from elaunch.monitoring.trackers.interface import TrackerJob, TrackerKind
 from elaunch.monitoring.webhook import Webhook, message_of
 from elaunch.protocol import entries
 from elaunch.system import network
 
 _CLOSE_TIMEOUT = 3.0  # for the webhook and TensorBoard together
+# For trackers that answer but have much to be sent. A scheduler leaves little time after a signal.
+_TRACKER_TIMEOUT, _TRACKER_TIMEOUT_AFTER_SIGNAL = 30.0, 10.0
+
+
+@dataclass(frozen=True)
+class TrackerConfig:
+    destinations: dict[TrackerKind, str] = field(repr=False)  # a URI may hold a password
+    settings: dict[str, Any]  # by dotted key, without secrets
+    signals: tuple[int, ...] = ()  # run.signals
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class MonitoringConfig:
     listen: network.Endpoint | None = None
     tensorboard: bool | str = False  # a folder that runs share, or True for the run folder
     webhook: str | None = field(default=None, repr=False)
+    trackers: TrackerConfig | None = None
 
 
 class Monitoring:
@@ -39,11 +53,15 @@ class Monitoring:
         self._server = self._serve(config.listen) if config.listen else None
         self._webhook = Webhook(config.webhook, self._warn_once()) if config.webhook else None
         self._tensorboard: TensorBoardWriter | None = None
+        self._trackers: list[TrackerHelper] = []
+        self._tracker_timeout = _TRACKER_TIMEOUT
+        self._earlier_segments: list[int] = []
 
     def load_journal(self) -> None:
         """Read the earlier launches. Call this before the current launch writes to the journal."""
+        self._earlier_segments = jsonl.segments(self._run_dir)
         if self._server or self._webhook:
-            if jsonl.segments(self._run_dir):
+            if self._earlier_segments:
                 self._status = status.read(self._run_dir)
             self._last_poll = time.time()
 
@@ -51,8 +69,14 @@ class Monitoring:
         if self._server or self._webhook:
             with self._status_lock:
                 self._status.apply(record)
-        if isinstance(record.entry, entries.Launched):
-            self._on_launched(record.entry)
+        for tracker in self._trackers:
+            tracker.observe(record)
+        match record.entry:
+            case entries.Launched():
+                self._on_launched(record.entry)
+                self._start_trackers(record, record.entry)
+            case entries.Ended(state="preempted" | "interrupted"):
+                self._tracker_timeout = _TRACKER_TIMEOUT_AFTER_SIGNAL
         if self._tensorboard:
             self._tensorboard.observe(record)
         if self._webhook and (message := message_of(record, self._status)):
@@ -64,12 +88,19 @@ class Monitoring:
         while self._notices:
             yield self._notices.popleft()
 
+    def owns_process(self, pid: int) -> bool:
+        """Whether this child of the launcher must outlive the job's processes."""
+        return any(tracker.pid == pid for tracker in self._trackers)
+
     def close(self, timeout: float = _CLOSE_TIMEOUT) -> None:
         deadline = time.monotonic() + timeout
+        tracker_deadline = time.monotonic() + self._tracker_timeout
         senders, self._tensorboard, self._webhook = (self._tensorboard, self._webhook), None, None
         for sender in senders:
             if sender:
                 sender.close(max(0.1, deadline - time.monotonic()))
+        while self._trackers:
+            self._trackers.pop().close(tracker_deadline)
         server, self._server = self._server, None
         if server:
             server.close()
@@ -85,6 +116,22 @@ class Monitoring:
             parent = self._run_dir / "tensorboard" if folder is True else Path(folder, *name)
             # Each run id has its own folder, so no other run purges its points or adds to them.
             self._tensorboard = TensorBoardWriter(parent / launched.run_id, self._warn_once())
+
+    def _start_trackers(self, record: JournalRecord, launched: entries.Launched) -> None:
+        if not (config := self._config.trackers):
+            return
+        for kind, destination in config.destinations.items():
+            job = TrackerJob(
+                kind,
+                destination,
+                launched.run_id,
+                launched.name,
+                launched.generation,
+                os.path.abspath(self._run_dir),
+                self._earlier_segments,
+                launched.experiment | config.settings,
+            )
+            self._trackers.append(TrackerHelper(job, record, config.signals, self._notices.append))
 
     def _warn_once(self) -> Callable[[str], None]:
         """A function that any thread may call, and that reports only its first warning."""

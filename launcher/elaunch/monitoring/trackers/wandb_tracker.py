@@ -1,0 +1,120 @@
+"""The launcher's run in wandb.
+
+wandb's own step cannot go back, as the live curves do. So each curve has a metric as its x-axis.
+"""
+
+import contextlib
+import io
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from elaunch.monitoring.trackers.interface import STEP, MetricRow, TrackerJob
+from elaunch.protocol.entries import EndState
+
+_LIVE_STEP = "elaunch/live_step"
+_INIT_TIMEOUT = 30.0
+_RETRIES_OF_AN_OUTAGE, _LONGEST_RETRY_PAUSE = 3, 120.0
+
+
+class _RetryWatcher(io.TextIOBase):
+    """Takes the place of stderr, which is the only place where wandb reports its retries."""
+
+    def __init__(self) -> None:
+        self._retries, self._last, self._text = 0, 0.0, ""
+
+    def write(self, text: str) -> int:
+        if "retry" in text:
+            self._retries = self._retries + 1 if self._is_recent() else 1
+            self._last, self._text = time.monotonic(), text.removeprefix("wandb: ")
+        return len(text)
+
+    def check(self) -> None:
+        if self._retries >= _RETRIES_OF_AN_OUTAGE and self._is_recent():
+            raise ConnectionError(self._text)
+
+    def _is_recent(self) -> bool:
+        return time.monotonic() - self._last < _LONGEST_RETRY_PAUSE
+
+
+class WandbTracker:
+    def __init__(self, job: TrackerJob) -> None:
+        # The prefix leaves the run's own id to a script that also logs to wandb.
+        self._job, self._id = job, f"elaunch-{job.run_id}"
+        self._folder = Path(os.environ.get("WANDB_DIR") or job.run_dir)
+        self._run: Any = None
+        self._defined: set[str] = set()
+        self._offline_step: Path | None = None
+        sys.stderr = self._watcher = _RetryWatcher()
+        wandb.setup()  # starts wandb's service, which is not a wait for the server
+
+    def open(self) -> tuple[int, str]:
+        entity, _, project = self._job.destination.rpartition("/")
+        try:
+            self._run = run = wandb.init(
+                entity=entity or None,
+                project=project,
+                id=self._id,
+                resume="allow",
+                name=os.environ.get("WANDB_NAME") or self._job.name,
+                dir=self._folder,
+                config=self._job.settings,
+                allow_val_change=True,
+                # The rest of what wandb collects would describe this helper, and not the job.
+                settings=wandb.Settings(
+                    console="off",
+                    disable_git=True,
+                    save_code=False,
+                    x_disable_stats=True,
+                    x_disable_meta=True,
+                    x_disable_machine_info=True,
+                    x_save_requirements=False,
+                    init_timeout=_INIT_TIMEOUT,
+                ),
+            )
+        except Exception:
+            wandb.teardown()  # or the service would keep the id in use
+            raise
+        if not run.offline:
+            return int(run.summary.get(STEP, 0)), run.url or f"wandb run {self._id}"
+        # No server says how far the earlier launches got, so a file beside their data does.
+        self._offline_step, step = self._folder / "wandb" / f"{self._id}.step", 0
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            step = int(self._offline_step.read_text())
+        return step, f"{os.path.dirname(run.dir)}, for `wandb sync`"
+
+    def log_stored(self, rows: Sequence[MetricRow]) -> None:
+        for row in rows:
+            self._log(row, STEP)
+        if self._offline_step:
+            fresh = self._offline_step.with_suffix(".new")
+            fresh.write_text(str(max(row.step for row in rows)))
+            fresh.replace(self._offline_step)
+
+    def log_live(self, row: MetricRow) -> None:
+        self._log(row, _LIVE_STEP)
+
+    def set_facts(self, facts: Mapping[str, str]) -> None:
+        self._run.summary.update(dict(facts))
+
+    def check(self) -> None:
+        self._watcher.check()
+
+    def finish(self, state: EndState | None) -> None:
+        if state == "preempted":
+            self._run.mark_preempting()
+        self._run.finish(exit_code={"finished": 0, "failed": 1}.get(state or "", 255))
+
+    def _log(self, row: MetricRow, axis: str) -> None:
+        if axis not in self._defined:
+            self._run.define_metric(axis, hidden=True)
+        for name in row.values.keys() - self._defined:
+            if "*" not in name:  # wandb would take it for a pattern
+                self._run.define_metric(name, step_metric=axis)
+        self._defined |= {axis, *row.values}
+        self._run.log(row.values | {axis: row.step, "_timestamp": row.time})
