@@ -209,6 +209,8 @@ def stateful(value: Any) -> Stateful | None:
     """Return the way to get and set the value's state, or None if it is not a stateful object."""
     if isinstance(value, type):
         return None
+    if isinstance(value, plugins.StatefulView):
+        return value.handle()
     if entry := registry.entry_of(type(value)):
         if not (set_state := entry.set_state):
             return None

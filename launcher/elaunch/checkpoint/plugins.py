@@ -102,6 +102,13 @@ class Stateful:
     refusal: str = ""  # If the object cannot be stored or loaded: what it is, and the fix.
 
 
+@dataclass(frozen=True, eq=False)
+class StatefulView:
+    """A leaf of a tree that makes its own handle, for state that no single object holds."""
+
+    handle: Callable[[], Stateful]
+
+
 @dataclass(frozen=True)
 class Parts:
     """A framework's container, or an array that consists of other arrays."""

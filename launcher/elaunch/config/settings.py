@@ -268,6 +268,15 @@ class SnapshotSettings:
 
 
 @dataclass
+class AdapterSettings:
+    auto: bool = _setting(
+        False,
+        "true or false",
+        "Attach the callback to a Trainer, TRL or Lightning script that does not have it.",
+    )
+
+
+@dataclass
 class MemorySettings:
     limit: int | str | None = _setting(
         None,
@@ -357,6 +366,7 @@ class Settings:
     timeouts: TimeoutSettings = field(default_factory=TimeoutSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
+    adapters: AdapterSettings = field(default_factory=AdapterSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     logs: LogSettings = field(default_factory=LogSettings)
     monitor: MonitorSettings = field(default_factory=MonitorSettings)

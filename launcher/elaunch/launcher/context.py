@@ -125,6 +125,7 @@ class LauncherContext:
             signals=request.run.signals,
             defaults=request.defaults,
             may_change=request.run.may_change,
+            adapters=request.adapters,
         )
         watched_folders = (run.dir, os.getcwd(), tempfile.gettempdir(), "/dev/shm")
         return LaunchPlan(

@@ -75,6 +75,7 @@ class LaunchRequest:
     needs_store: bool  # whether the ranks are known to use checkpoint.url
     # Recipe defaults for settings that an older run lacks.
     defaults: dict[str, str] = field(default_factory=dict)
+    adapters: plan.AdapterConfig = field(default_factory=plan.AdapterConfig)
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> LaunchRequest:
@@ -122,6 +123,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
     fixed["checkpoint.init_from"] = checkpoint.init_from and "given"  # its path may differ by node
     request = LaunchRequest(
         run=run,
+        adapters=plan.AdapterConfig(given.adapters.auto),
         workers=plan.WorkerConfig(
             per_node, given.workers.role, given.workers.virtual_local_rank, devices
         ),

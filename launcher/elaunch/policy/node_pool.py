@@ -209,10 +209,17 @@ class NodePool:
 
     def restrict_counts(self, bounds: events.WorldSizeBounds, per_node: int) -> str | None:
         """Applies the script's limits on its world size. Warns if they rule out a node count."""
-        counts = tuple(n for n in self._counts if bounds.least <= n * per_node <= bounds.most)
+        counts = tuple(
+            n
+            for n in self._counts
+            if bounds.least <= n * per_node <= bounds.most and bounds.divides % (n * per_node) == 0
+        )
         if counts in ((), self._counts):
             return None
-        self._counts = counts
+        has_gaps, self._counts = counts != self._counts[: len(counts)], counts
+        if has_gaps and len(counts) > 1:
+            listed = f"{', '.join(map(str, counts[:-1]))} or {counts[-1]}"
+            return f"the job will run on {listed} nodes: {bounds.reason}"
         how = "just" if len(counts) == 1 else "at most"
         return f"the job will run on {how} {count(counts[-1], 'node')}: {bounds.reason}"
 

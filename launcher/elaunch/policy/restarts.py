@@ -47,8 +47,8 @@ class RestartBudget:
         return self.resumes_itself or self.allowed > 0
 
     def note_status(self, status: RankStatus) -> None:
-        """A script that uses the API resumes itself."""
-        self.resumes_itself |= status.uses_api
+        """A script that uses the API or a callback resumes itself."""
+        self.resumes_itself |= status.uses_api or status.has_callback
 
     def spend(self, attempt: Attempt, now: float) -> float | None:
         """Counts a failure. Returns the back-off, or None if the budget is used up."""

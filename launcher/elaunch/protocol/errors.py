@@ -8,6 +8,10 @@ class UsageError(Exception):
     """Bad input. The message names the cause and the fix; the run exits 2 with no traceback."""
 
 
+class MissingPackage(UsageError, ModuleNotFoundError):
+    """A module of elaunch needs an extra. The message has the command that installs it."""
+
+
 class DeviceError(RuntimeError):
     """A rank cannot use the accelerator that it should have. Another node might work."""
 

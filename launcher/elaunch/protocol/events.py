@@ -83,6 +83,7 @@ class RankStatus(Struct, frozen=True):
     group_timeout: float = 0.0  # the longest timeout that the script gave a process group
     stopped: bool = False
     lifted_timeout: float = 0.0  # the shortest framework default timeout that elaunch has lifted
+    has_callback: bool = False  # the script resumes itself, and uses the API once it trains
     blind: bool = False  # the probe cannot tell whether the rank waits in a collective
 
     def phase_name(self) -> str:
@@ -218,6 +219,7 @@ class WorldSizeBounds(Message, frozen=True):
     least: int
     most: int
     reason: str
+    divides: int = 0  # the number of ranks must also divide this
 
 
 class ProbeAnswer(Message, frozen=True):

@@ -56,6 +56,10 @@ class SnapshotConfig(Struct, frozen=True):
     memory: int | None = None  # a node's budget; None (`auto`) follows the free memory
 
 
+class AdapterConfig(Struct, frozen=True):
+    auto: bool = False
+
+
 class MemoryConfig(Struct, frozen=True):
     limit: int | None = None
     allocator: str = "system"
@@ -169,6 +173,7 @@ class RunConfig(Struct, frozen=True):
     signals: tuple[int, ...] = ()  # the signals that stop the run
     defaults: dict[str, str] = {}  # recipe defaults for settings that an older run lacks
     may_change: tuple[str, ...] = ()
+    adapters: AdapterConfig = AdapterConfig()
 
 
 class RankContext(Struct, frozen=True):

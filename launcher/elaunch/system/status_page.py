@@ -23,7 +23,7 @@ _BEATS, _OPTIMIZER_STEPS, _COLLECTIVES, _STEPPING, _COMPILING, _GROUP_TIMEOUT_MS
 _POLLS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
 _GIVEN_UP, _SNAPSHOT_STEP = range(17, 19)
 _LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
-_UPDATES, _LIFTED_MS, _BLIND = range(24, 27)
+_UPDATES, _LIFTED_MS, _BLIND, _HAS_CALLBACK = range(24, 28)
 _PHASE = slice(256, 320)
 
 
@@ -76,6 +76,7 @@ class StatusPage:
             group_timeout=words[_GROUP_TIMEOUT_MS] / 1000,
             stopped=stopped,
             lifted_timeout=words[_LIFTED_MS] / 1000,
+            has_callback=bool(words[_HAS_CALLBACK]),
             blind=bool(words[_BLIND]),
         )
 
@@ -137,9 +138,15 @@ class StatusPage:
         self._words[_STEP] = step
         self._words[_MOVES] += 1
 
+    def count_move(self) -> None:
+        self._words[_MOVES] += 1
+
     def set_uses_api(self) -> None:
         self._words[_USES_API] = 1
         self._words[_MOVES] += 1
+
+    def set_has_callback(self) -> None:
+        self._words[_HAS_CALLBACK] = 1
 
     def set_returned(self) -> None:
         self._words[_RETURNED] = 1

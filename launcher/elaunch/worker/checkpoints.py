@@ -86,6 +86,9 @@ class Checkpointer:
         """Claim the store without restoring. Return where a resume was possible, if anywhere."""
         return self._restorer.take_over()
 
+    def peek(self, path: tuple[str, ...]) -> str | None:
+        return self._restorer.peek(path)
+
     def restore(self, like: Any) -> Resumption | None:
         with self._link.phase(RESTORING, self._run.timeouts.checkpoint):
             self._initial = InitialState(like, self._group)

@@ -72,6 +72,16 @@ class AgentCoordinator:
         self._received += 1
 
 
+_coordinators: dict[int, AgentCoordinator] = {}  # by the id of a channel, which each keeps alive
+
+
+def agent_coordinator(
+    page: StatusPage, channel: Channel[StepOrder], period: int
+) -> AgentCoordinator:
+    """Return the channel's one coordinator, which a script that trains twice uses twice."""
+    return _coordinators.setdefault(id(channel), AgentCoordinator(page, channel, period))
+
+
 class KVStoreCoordinator:
     """Without an agent, the first rank to claim a step in the KV store decides its action."""
 

@@ -18,7 +18,7 @@ from elaunch.protocol.plan import RankContext
 from elaunch.protocol.text import format_duration, parse_duration
 from elaunch.worker import sampler
 from elaunch.worker.checkpoints import Checkpointer
-from elaunch.worker.coordination import AgentCoordinator, Coordinator, KVStoreCoordinator
+from elaunch.worker.coordination import Coordinator, KVStoreCoordinator, agent_coordinator
 from elaunch.worker.link import AgentLink
 from elaunch.worker.loop import Steps, TrainingLoop
 from elaunch.worker.metrics import MetricSampler
@@ -63,7 +63,7 @@ class Job:
         self._batches = None if retry_plan.step is None else BatchReporter(link, retry_plan.step)
         checkpoints = Checkpointer(rank_context, group, link) if run.checkpoint.url else None
         self._coordinator: Coordinator = (
-            AgentCoordinator(link.page, link.channel, rank_context.period)
+            agent_coordinator(link.page, link.channel, rank_context.period)
             if link.channel
             else KVStoreCoordinator(group, timed=checkpoints is not None)
         )
@@ -73,6 +73,7 @@ class Job:
         self._loop = loop_class(
             rank_context, group, link, self._coordinator, checkpoints, before_step, self._metrics
         )
+        self._checkpoints = checkpoints
         self._stale_tree: _StaleTreeDetector | None = _StaleTreeDetector() if group.leads else None
 
         self._commits = 0
@@ -245,6 +246,11 @@ class Job:
 
     def _steps_ahead(self) -> Iterator[int]:
         return (step for step in itertools.count(self.step) if step not in self._skip)
+
+
+def internals(job: Job) -> tuple[TrainingLoop, Checkpointer | None]:
+    """Return what an adapter needs of a job, beyond its public methods."""
+    return job._loop, job._checkpoints
 
 
 class _StaleTreeDetector:

@@ -67,6 +67,7 @@ class TrainingLoop:
         self.step = 0  # finished steps
         self.total: int | None = None
         self.running: int | None = None  # the step that the script is working on
+        self.yields_skipped = False  # True for a framework, which has to move its loader on itself
         self._run, self._retry_plan = rank_context.run, rank_context.retry_plan
         self._leads, self._link = group.leads, link
         self._coordinator, self._checkpoints = coordinator, checkpoints
@@ -83,6 +84,15 @@ class TrainingLoop:
         self._marked_finished = False
         self._signals = PreemptionSignals()
 
+    @property
+    def is_unused(self) -> bool:
+        return not self._looked_for_checkpoint
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the run has finished ahead of its total."""
+        return self._stopped
+
     def restore(self, state: Any) -> Any:
         if self._looked_for_checkpoint:
             raise UsageError("call job.restore once, with all of the state, before job.steps")
@@ -98,6 +108,27 @@ class TrainingLoop:
         if self.step in self._retry_plan.skip:  # the skipped step commits this state again
             self._last_commit = _LastCommit(self.step, resumption.state, {})
         return resumption.state
+
+    def start_at(self, step: int) -> None:
+        """Go on from a step that a framework has restored from a checkpoint of its own."""
+        self._first_step = self.step = step
+        self._link.page.set_step(step)
+
+    def mark_stale(self) -> None:
+        """Have the next loop load the state again, since code has run that may have changed it."""
+        if self._finished_epochs:
+            self._finished_epochs.pass_loop()
+
+    def check(self, state: Any, loss: Any) -> None:
+        """Raise NonFinite if the running step's result could not be stored as good."""
+        if self._checkpoints:
+            self._checkpoints.finite_check.note_loss(self.step, loss)
+            self._checkpoints.check(self.step + 1, state)
+
+    def finish(self) -> None:
+        """End the run at the last commit, as a `break` does, and drop the running step."""
+        self._store(finished=True)
+        self._stopped, self.running = True, None
 
     def prepare(self, total: int | None) -> None:
         """Undo what the code between finished epochs has done to the restored state.
@@ -131,7 +162,7 @@ class TrainingLoop:
         self._enter(total)
         with self._pausing_on_sigterm():
             while not self._is_over():
-                if self.step in self._retry_plan.skip:
+                if self.step in self._retry_plan.skip and not self.yields_skipped:
                     self._skip_step()
                     continue
                 self.running = self.step

@@ -29,6 +29,7 @@ from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.redaction import redact
 from elaunch.system.status_page import STACKS_SIGNAL
+from elaunch.worker import trainer_hooks
 from elaunch.worker.link import AgentLink
 
 # Variables that should be equal in all ranks.
@@ -144,7 +145,7 @@ def install(link: AgentLink) -> ProbeThread:
         add_sensor = functools.partial(probe_thread.add, framework.name)
         hooks += framework.hooks(link, rank_context.run.timeouts, add_sensor)
         hooks += private_apis.checks(framework.private_apis)
-    after_imports(hooks)
+    after_imports([*hooks, *trainer_hooks.hooks(link)])
     return probe_thread
 
 

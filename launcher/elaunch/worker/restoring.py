@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from elaunch.checkpoint import errors, loading, step_folders, tree_nodes
+from elaunch.checkpoint import errors, loading, reader, step_folders, tree_nodes
 from elaunch.checkpoint.fencing import AttemptClaim
 from elaunch.checkpoint.finite import NonFiniteArrays
 from elaunch.checkpoint.group import Group
@@ -90,7 +90,9 @@ class Restorer:
 
     def take_over(self) -> str | None:
         """Claim the folder. Return where a resume is possible, if anywhere."""
+        return self._stored_source() if self._snapshot_step is None else FROM_MEMORY
 
+    def _stored_source(self) -> str | None:
         def newest_step() -> int | None:
             # First, so that no earlier attempt commits a step after the one that we resume from.
             # A full store can still be resumed from, and the first save claims it again.
@@ -98,11 +100,42 @@ class Restorer:
                 self._claim.make()
             return max(step_folders.committed_steps(self._root), default=None)
 
-        if self._snapshot_step is not None:
-            return FROM_MEMORY
         newest = self._group.lead(newest_step, int | None)
         check_not_vanished(self._root, self._rank_context.stored_step, newest, self._link)
         return self._settings.start_from if newest is None else self._settings.url
+
+    def peek(self, path: tuple[str, ...]) -> str | None:
+        """Return the text at a path of the state that a restore would load, without loading it.
+
+        It is None if there is nothing to resume from, and empty if that has no text at the path.
+        """
+
+        def text_in(stored: Manifest) -> str:
+            node = stored.tree
+            for key in path:
+                node = dict(tree_nodes.children(node)).get(key)
+            return node if isinstance(node, str) else ""
+
+        def newest_text(folder: Folder) -> str:
+            for name in loading.candidates(folder):
+                with contextlib.suppress(errors.DamagedCheckpoint):
+                    return text_in(reader.open_checkpoint(folder / name if name else folder))
+            return ""  # The restore will say what is wrong.
+
+        def from_storage() -> str | None:
+            if (source := self._stored_source()) is None:
+                return None
+            return self._group.lead(lambda: newest_text(open_folder(source)), str)
+
+        with (
+            self._link.phase(RESTORING, self._rank_context.run.timeouts.checkpoint),
+            _lasting_errors(),
+        ):
+            if self._snapshots and self._snapshot_step is not None:
+                unusable = contextlib.suppress(errors.NoCheckpoint, errors.DamagedCheckpoint)
+                with unusable, self._snapshots.open_snapshot() as found:
+                    return text_in(found.manifest)
+        return self._despite_outage(from_storage)
 
     def restore(self, like: Any, initial: InitialState) -> Resumption | None:
         return self._despite_outage(lambda: self._restore(like, initial))

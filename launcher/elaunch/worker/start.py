@@ -63,11 +63,23 @@ def init(framework: Literal["torch", "jax"]) -> Job:
     group = Group(*plugins.get(framework).kv_store() or ())
     group = replace(group, timeout=timeouts.collective)
     frameworks.get(framework).make_resumable()
-    plugin = rank_plugin.load() if link.rank_context else None
-    job_class = plugin.job_class if plugin else Job
     context = link.rank_context or _context_without_launcher(group, link, timeouts)
-    _jobs[:] = [job_class(context, group, device, link)]
+    _jobs[:] = [_new_job(context, group, device, link)]
     return _jobs[0]
+
+
+def job_for_adapter(link: AgentLink, group: Group, device: Any) -> Job:
+    """Return the rank's one job. A framework has chosen the device and joined the ranks."""
+    assert link.rank_context
+    if not _jobs:
+        group = replace(group, timeout=link.rank_context.run.timeouts.collective)
+        _jobs.append(_new_job(link.rank_context, group, device, link))
+    return _jobs[0]
+
+
+def _new_job(context: RankContext, group: Group, device: Any, link: AgentLink) -> Job:
+    plugin = rank_plugin.load() if link.rank_context else None
+    return (plugin.job_class if plugin else Job)(context, group, device, link)
 
 
 @overload

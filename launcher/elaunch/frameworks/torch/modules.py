@@ -24,9 +24,10 @@ from elaunch.frameworks.torch.submodules import Submodules
 _MAX_INTEGER_BYTES_BY_RANK = 1 << 20
 
 
-def stateful(module: nn.Module) -> Stateful:
+def stateful(module: nn.Module, omitted: frozenset[str] = frozenset()) -> Stateful:
+    """`omitted` has the stored names of entries of the state dict that are left as they are."""
     parts = Submodules(module)
-    view = _ModuleState(parts)
+    view = _ModuleState(parts, omitted)
     return Stateful(
         view.state,
         view.load,
@@ -39,8 +40,8 @@ def stateful(module: nn.Module) -> Stateful:
 
 
 class _ModuleState:
-    def __init__(self, parts: Submodules) -> None:
-        self._module, self._parts = parts.root, parts
+    def __init__(self, parts: Submodules, omitted: frozenset[str]) -> None:
+        self._module, self._parts, self._omitted = parts.root, parts, omitted
 
     @cached_property
     def _live(self) -> dict[str, Any]:
@@ -49,12 +50,15 @@ class _ModuleState:
     @cached_property
     def _names(self) -> dict[str, str]:
         """The state dict's keys, by their stored names."""
-        return {self._parts.unwrapped(name): name for name in self._live}
+        names = {self._parts.unwrapped(name): name for name in self._live}
+        return {stored: name for stored, name in names.items() if stored not in self._omitted}
 
     def state(self) -> dict[str, Any]:
         state = self._parts.plain_state()
         if state is None:
             state = {stored: self._live[name] for stored, name in self._names.items()}
+        for name in self._omitted:
+            state.pop(name, None)
         lazy = []
         if self._parts.of_type(LazyModuleMixin):
             lazy = [(name, it) for name, it in state.items() if nn.parameter.is_lazy(it)]
@@ -129,7 +133,7 @@ class _ModuleState:
         wrapped._metadata = getattr(self._live, "_metadata", None)
         # Most tensors have been filled in place. This call runs the module's hooks and sets its
         # extra state.
-        if len(wrapped) == len(stored):
+        if len(wrapped) == len(stored) and not self._omitted:
             self._module.load_state_dict(wrapped)
         else:
             self._module.load_state_dict(wrapped, strict=False)

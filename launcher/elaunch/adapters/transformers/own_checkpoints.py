@@ -1,6 +1,5 @@
-"""The callback for Hugging Face's `Trainer`."""
+"""Finds the `Trainer`'s own checkpoints, and reports a loop that resumes only from those."""
 
-import functools
 import json
 import re
 import time
@@ -11,43 +10,30 @@ from typing import Any
 import transformers
 
 from elaunch.adapters import ownership
-from elaunch.adapters.loop import FrameworkLoop
+from elaunch.adapters.reporting import LoopReporter
 from elaunch.checkpoint.group import joined_group
+from elaunch.worker.link import AgentLink
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)", re.ASCII)
 _ARCHIVE = re.compile(r"(optimizer|scheduler|scaler|rng_state|pytorch_model).*\.(pt|pth|bin)")
 _STATE = "trainer_state.json"
 
 
-class ElaunchCallback(transformers.TrainerCallback):
-    """Makes a Hugging Face `Trainer` resume after a failure and save on preemption.
+def checkpoint_to_resume(link: AgentLink, args: Any, given: Any) -> str | None:
+    """Return the run's newest complete checkpoint, or else the script's `given` path."""
+    folder = Path(args.output_dir).absolute()
+    found: str | None = joined_group().lead(lambda: _newest(link, folder), str | None)
+    written = Path(found, _STATE).stat().st_mtime if found else None
+    ownership.claim(link.rank_context.run if link.rank_context else None, str(folder), written)
+    # If a given path inside the folder were resumable, `_newest` would have found it.
+    elsewhere = not isinstance(given, bool | None) and Path(given).absolute().parent != folder
+    return found or (str(given) if elsewhere else None)
 
-    Example::
 
-        trainer = Trainer(model, args, train_dataset=data, callbacks=[ElaunchCallback()])
-        trainer.train()
-
-    `trainer.train()` resumes from the newest complete checkpoint in `output_dir`. A path in
-    `resume_from_checkpoint` is used only if there is no such checkpoint, and False turns resuming
-    off. The callback also reports steps, logged metrics, evaluations and saves to the launcher.
-    """
-
-    def __init__(self) -> None:
-        self._loop = FrameworkLoop()
-        self._source: str | None = None
+class ReportingCallback(transformers.TrainerCallback):
+    def __init__(self, link: AgentLink, source: str | None) -> None:
+        self._loop, self._source = LoopReporter(link), source
         self._save_began = 0.0
-        _patch_train_to_resume()
-
-    def checkpoint_to_resume(self, args: Any, given: Any) -> Any:
-        """Return the run's newest complete checkpoint, or else the script's `given` path."""
-        folder = Path(args.output_dir).absolute()
-        found = joined_group().lead(lambda: self._newest(folder), str | None)
-        written = Path(found, _STATE).stat().st_mtime if found else None
-        ownership.claim(self._loop.run, str(folder), written)
-        # If a given path inside the folder were resumable, `_newest` would have found it.
-        elsewhere = not isinstance(given, bool | None) and Path(given).absolute().parent != folder
-        self._source = found or (str(given) if elsewhere else None)
-        return self._source
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.begin(state.global_step, state.max_steps, self._source, replace_sigterm=False)
@@ -90,19 +76,20 @@ class ElaunchCallback(transformers.TrainerCallback):
         else:
             self._loop.enter_phase("save" if control.should_save else "")
 
-    def _newest(self, folder: Path) -> str | None:
-        paths = folder.iterdir() if folder.is_dir() else ()
-        steps = {int(m[1]): path for path in paths if (m := _CHECKPOINT.fullmatch(path.name))}
-        for _, path in sorted(steps.items(), reverse=True):
-            if not _is_complete(path):
-                # Its files would otherwise mix with those of that step's next save.
-                aside = path.rename(path.with_name(f"unfinished-{path.name}-{time.time_ns()}"))
-                self._loop.warn(f"passed over {path}, which is half written; see {aside.name}")
-            elif _has_optimizer(path):
-                return str(path)
-            else:
-                self._loop.warn(f"passed over {path}, which holds only weights (save_only_model)")
-        return None
+
+def _newest(link: AgentLink, folder: Path) -> str | None:
+    paths = folder.iterdir() if folder.is_dir() else ()
+    steps = {int(m[1]): path for path in paths if (m := _CHECKPOINT.fullmatch(path.name))}
+    for _, path in sorted(steps.items(), reverse=True):
+        if not _is_complete(path):
+            # Its files would otherwise mix with those of that step's next save.
+            aside = path.rename(path.with_name(f"unfinished-{path.name}-{time.time_ns()}"))
+            link.log(f"passed over {path}, which is half written; see {aside.name}", warning=True)
+        elif _has_optimizer(path):
+            return str(path)
+        else:
+            link.warn_once(f"passed over {path}, which holds only weights (save_only_model)")
+    return None
 
 
 def _is_complete(folder: Path) -> bool:
@@ -129,22 +116,3 @@ def _is_complete_file(file: Path) -> bool:
         header = json.loads(opened.read(min(length, 100_000_000)))
     ends = [entry["data_offsets"][1] for entry in header.values() if "data_offsets" in entry]
     return bool(file.stat().st_size == 8 + length + max(ends, default=0))
-
-
-@functools.cache
-def _patch_train_to_resume() -> None:
-    """Patch `train`, since no callback runs before the trainer has chosen its checkpoint."""
-    trainer: Any = transformers.Trainer
-    train = trainer.train
-
-    @functools.wraps(train)
-    def resume_and_train(
-        self: Any, resume_from_checkpoint: Any = None, *args: Any, **kw: Any
-    ) -> Any:
-        ours = [it for it in self.callback_handler.callbacks if isinstance(it, ElaunchCallback)]
-        is_trial = (args[0] if args else kw.get("trial")) is not None
-        if ours and resume_from_checkpoint is not False and not is_trial:
-            resume_from_checkpoint = ours[0].checkpoint_to_resume(self.args, resume_from_checkpoint)
-        return train(self, resume_from_checkpoint, *args, **kw)
-
-    trainer.train = resume_and_train

@@ -1,7 +1,9 @@
-"""Reports a Trainer or Lightning loop to the launcher. Without a launcher, it does nothing."""
+"""Reports a loop that resumes from its framework's own checkpoints, and not as a job.
+
+Without a launcher, it does nothing.
+"""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Mapping
@@ -11,41 +13,45 @@ from elaunch.checkpoint.group import joined_group
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import Action, Restored, Saved, Stage, covers
 from elaunch.protocol.intervals import passes
-from elaunch.protocol.plan import DRILL_VARIABLE
-from elaunch.worker.coordination import AgentCoordinator
+from elaunch.protocol.plan import DRILL_VARIABLE, RunConfig
+from elaunch.worker.coordination import agent_coordinator
+from elaunch.worker.link import AgentLink
 from elaunch.worker.metrics import MetricSampler
-from elaunch.worker.program.attaching import link_for_api
 from elaunch.worker.signals import PreemptionSignals, shield_loader_workers
 
 
-@functools.cache
-def _coordinator() -> AgentCoordinator | None:
-    """The process has one coordinator, even if it trains several models."""
-    link = link_for_api()
-    return AgentCoordinator(link.page, link.channel, period=0) if link.channel else None
+def is_rehearsal(run: RunConfig | None) -> bool:
+    """Whether this is a drill or a replay, which must leave the framework's folders alone."""
+    return run is not None and (run.replay is not None or DRILL_VARIABLE in os.environ)
 
 
-class FrameworkLoop:
+def explain_no_job(link: AgentLink, reason: str, is_automatic: bool) -> None:
+    """Say why a training is not a job. Raise UsageError if the launch cannot do without one."""
+    context = link.rank_context
+    if context is None:
+        return
+    if link.page.status().stage < Stage.LOOP:  # Otherwise an earlier training was the job.
+        run = context.run
+        if is_rehearsal(run) or context.retry_plan.skip:
+            raise UsageError(f"this training cannot be drilled, replayed or skipped: {reason}")
+        if run.checkpoint.init_from:
+            raise UsageError(
+                f"this training cannot use checkpoint.init_from: {reason}. Load the weights in the "
+                "script, for example with elaunch.load"
+            )
+    if is_automatic:
+        link.warn_once(f"adapters.auto leaves this training as it is: {reason}")
+    else:
+        link.warn_once(f"this training resumes only from the framework's own checkpoints: {reason}")
+
+
+class LoopReporter:
     """The part that the callbacks share: steps, phases, metrics, saves and preemption."""
 
-    def __init__(self) -> None:
-        self._link = link = link_for_api()
+    def __init__(self, link: AgentLink) -> None:
+        self._link = link
         self.run = link.rank_context.run if link.rank_context else None
-        context = link.rank_context
-        if context and (context.run.replay is not None or context.retry_plan.skip):
-            raise UsageError("only a job.steps loop can replay or skip a step")
-        if self.run and self.run.checkpoint.init_from:
-            raise UsageError(
-                "only job.restore reads checkpoint.init_from; with Trainer or Lightning, load the "
-                "weights in the script, for example with elaunch.load"
-            )
-        if context and DRILL_VARIABLE in os.environ:
-            raise UsageError(
-                "only a job.steps loop can be drilled: Trainer and Lightning keep checkpoints in "
-                "the script's own folder, where a drill would resume from a real run's, or "
-                "overwrite them"
-            )
-        link.page.set_uses_api()
+        self._coordinator = agent_coordinator(link.page, link.channel, 0) if link.channel else None
         if self.run:
             shield_loader_workers(self.run.signals)
         self._metrics, self._signals = MetricSampler(link), PreemptionSignals()
@@ -54,10 +60,6 @@ class FrameworkLoop:
         self._total: int | None = None
         self.pausing = False
 
-    def __reduce__(self) -> tuple[type["FrameworkLoop"], tuple[()]]:
-        """Callbacks get copied and pickled, but the link to the agent cannot be."""
-        return FrameworkLoop, ()
-
     def begin(
         self, step: int, total: int | None, source: str | None, replace_sigterm: bool
     ) -> None:
@@ -65,6 +67,7 @@ class FrameworkLoop:
         self._leads, self._step, self._total = joined_group().leads, step, total
         if source and self._leads:
             self._link.send(Restored(step, source, by_framework=True))
+        self._link.page.set_uses_api()
         self._link.page.set_step(step)
         self._link.page.begin_loop()
         if self.run:
@@ -72,7 +75,7 @@ class FrameworkLoop:
 
     def finish_step(self, step: int) -> bool:
         """Record the step, and return whether to save now. Every rank gets the same answer."""
-        coordinator, previous = _coordinator(), self._step
+        coordinator, previous = self._coordinator, self._step
         if coordinator is None or self.run is None or step == previous:
             return False
         if self._signals.consume():
@@ -118,6 +121,3 @@ class FrameworkLoop:
         if self._link.page.status().stage is not Stage.PAUSED:
             self.enter_phase("")
             self._link.page.set_stage(Stage.AFTER_LOOP if finished else Stage.LEFT_LOOP)
-
-    def warn(self, text: str) -> None:
-        self._link.log(text, warning=True)

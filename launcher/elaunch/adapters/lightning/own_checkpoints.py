@@ -1,11 +1,7 @@
-"""The callback for Lightning, whether it is imported as `lightning` or `pytorch_lightning`."""
+"""Finds Lightning's own checkpoints, and reports a loop that resumes only from those."""
 
 import contextlib
-import functools
-import importlib
-import inspect
 import itertools
-import sys
 import time
 import zipfile
 from typing import Any
@@ -13,57 +9,40 @@ from typing import Any
 import fsspec
 
 from elaunch.adapters import ownership
-from elaunch.adapters.loop import FrameworkLoop
+from elaunch.adapters.reporting import LoopReporter
+from elaunch.protocol.plan import RunConfig
+from elaunch.worker.link import AgentLink
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _PREFIX = "elaunch-step-"
 _FIT_NUMBERS = itertools.count(1)
 
 
-class ElaunchCallback:
-    """Makes a Lightning `Trainer` resume after a failure and save on preemption.
+def new_fit_folder(run: RunConfig | None) -> str:
+    """Return the folder for the checkpoints of the script's next fit that have no other."""
+    return f"{run.head_dir or run.dir}/lightning/fit-{next(_FIT_NUMBERS)}" if run else ""
 
-    Example::
 
-        trainer = Trainer(callbacks=[ElaunchCallback(), ModelCheckpoint(every_n_train_steps=500)])
-        trainer.fit(model)
+def checkpoint_to_resume(run: RunConfig | None, trainer: Any, fit_folder: str) -> str | None:
+    """Claim the trainer's checkpoint folders, and return their newest complete checkpoint."""
+    depths = {fit_folder: 1} if fit_folder else {}
+    for saver in trainer.checkpoint_callbacks:
+        if folder := getattr(saver, "dirpath", None):
+            name = getattr(saver, "filename", None) or ""
+            depths[str(folder)] = max(depths.get(str(folder), 1), 1 + name.count("/"))
+    found = []
+    for folder, depth in depths.items():
+        complete = (it for it in _checkpoints(folder, depth) if _can_be_resumed(it[1]))
+        newest = next(complete, None)
+        ownership.claim(run, folder, newest[0] if newest else None)
+        found += [newest] if newest else []
+    return max(found)[1] if found else None
 
-    `trainer.fit()` resumes from the newest complete checkpoint that a `ModelCheckpoint` or a
-    preemption saved. A `ckpt_path` that you pass is used only if there is no such checkpoint.
-    The callback also reports steps, the loss, validation and saves to the launcher.
-    """
 
-    def __new__(cls: Any) -> "ElaunchCallback":
-        """Subclass the `Callback` of whichever Lightning package the script has imported."""
-        loaded = tuple(name for name in _PACKAGES if sys.modules.get(name)) or _PACKAGES[:1]
-        made: ElaunchCallback = object.__new__(_as_callback_of(cls, loaded))
-        return made
+class FitReporter:
+    """Has the hooks of a callback."""
 
-    def __init__(self) -> None:
-        self._loop = FrameworkLoop()
-        self._folder = ""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).__bases__[0], ()
-
-    def checkpoint_to_resume(self, trainer: Any, given: Any) -> Any:
-        """Return the run's newest complete checkpoint, or else the script's `given` path."""
-        run, depths = self._loop.run, {}
-        if run:
-            self._folder = f"{run.head_dir or run.dir}/lightning/fit-{next(_FIT_NUMBERS)}"
-            depths[self._folder] = 1
-        for saver in trainer.checkpoint_callbacks:
-            # By default Lightning would use a new `version_N` folder in each attempt.
-            if folder := getattr(saver, "dirpath", None) or self._folder:
-                saver.dirpath, name = folder, getattr(saver, "filename", None) or ""
-                depths[str(folder)] = max(depths.get(str(folder), 1), 1 + name.count("/"))
-        found = []
-        for folder, depth in depths.items():
-            complete = (it for it in _checkpoints(folder, depth) if _can_be_resumed(it[1]))
-            newest = next(complete, None)
-            ownership.claim(run, folder, newest[0] if newest else None)
-            found += [newest] if newest else []
-        return max(found)[1] if found else given
+    def __init__(self, link: AgentLink, fit_folder: str) -> None:
+        self._loop, self._folder = LoopReporter(link), fit_folder
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         total = trainer.max_steps if trainer.max_steps > 0 else None
@@ -136,28 +115,3 @@ def _can_be_resumed(url: str) -> bool:
             return b"optimizer_states" in archive.read(pickled)
     except (zipfile.BadZipFile, StopIteration):
         return False
-
-
-@functools.cache
-def _as_callback_of(cls: type, names: tuple[str, ...]) -> Any:
-    packages = [importlib.import_module(name) for name in names]
-    for package in packages:
-        _patch_fit_to_resume(package.Trainer)
-    return type(cls.__name__, (cls, *(package.Callback for package in packages)), {})
-
-
-@functools.cache
-def _patch_fit_to_resume(trainer: Any) -> None:
-    """Patch `fit`, since no callback runs before the trainer has chosen its checkpoint."""
-    fit = trainer.fit
-
-    @functools.wraps(fit)
-    def resume_and_fit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(fit).bind(self, *args, **kwargs)
-        for callback in self.callbacks:
-            if isinstance(callback, ElaunchCallback) and not self.global_step:
-                given = call.arguments.get("ckpt_path")
-                call.arguments["ckpt_path"] = callback.checkpoint_to_resume(self, given)
-        return fit(*call.args, **call.kwargs)
-
-    trainer.fit = resume_and_fit

@@ -1,0 +1,152 @@
+"""The callback for Lightning, whether it is imported as `lightning` or `pytorch_lightning`."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from elaunch.protocol.errors import MissingPackage
+from elaunch.system.packages import install_hint
+
+_PACKAGES = tuple(
+    name
+    for name in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(name.partition(".")[0])
+)
+if not _PACKAGES:
+    raise MissingPackage(f"Lightning is not installed. {install_hint('lightning')}")
+
+from elaunch.adapters import reporting
+from elaunch.adapters.lightning import own_checkpoints
+from elaunch.adapters.lightning.hooks import FitHooks
+from elaunch.adapters.patching import wrapped
+from elaunch.adapters.training import Unsupported
+from elaunch.worker.program.attaching import link_for_api
+
+
+def _forwarded(name: str) -> Callable[..., None]:
+    def hook(self: "ElaunchCallback", *event: Any) -> None:
+        if self._fit and (method := getattr(self._fit.listener, name, None)):
+            method(*event)
+
+    return hook
+
+
+class ElaunchCallback:
+    """Gives a Lightning `Trainer` snapshots, an exact resume, and a rollback from NaN.
+
+    Example::
+
+        trainer = Trainer(callbacks=[ElaunchCallback()])
+        trainer.fit(model)
+
+    `trainer.fit()` resumes from the run's newest good step. If the run has none, it resumes from
+    the newest complete checkpoint that a `ModelCheckpoint` saved, or else from your `ckpt_path`.
+    """
+
+    is_automatic = False  # True if `adapters.auto` has attached it to a script that did not ask.
+    _fit: "_Fit | None" = None
+
+    def __new__(cls: Any) -> "ElaunchCallback":
+        """Subclass the `Callback` of whichever Lightning package the script has imported."""
+        loaded = tuple(name for name in _PACKAGES if sys.modules.get(name)) or _PACKAGES[:1]
+        made: ElaunchCallback = object.__new__(_as_callback_of(cls, loaded))
+        return made
+
+    def __init__(self) -> None:
+        if not self.is_automatic:
+            link_for_api().page.set_has_callback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Callbacks get copied and pickled, but the link to the agent cannot be."""
+        return type(self).__bases__[0], ()
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        is_first = next(it for it in trainer.callbacks if isinstance(it, ElaunchCallback)) is self
+        if stage == "fit" and is_first:
+            self._fit = _Fit(trainer, self.is_automatic)
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        if fit := vars(self).pop("_fit", None):
+            fit.patches.close()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        _forwarded("on_exception")(self, trainer, module, exception)
+        self.teardown(trainer, module, "fit")
+
+    on_train_start = _forwarded("on_train_start")
+    on_train_batch_start = _forwarded("on_train_batch_start")
+    on_train_batch_end = _forwarded("on_train_batch_end")
+    on_validation_start = _forwarded("on_validation_start")
+    on_validation_end = _forwarded("on_validation_end")
+    on_train_end = _forwarded("on_train_end")
+
+
+class _AutomaticCallback(ElaunchCallback):
+    is_automatic = True
+
+
+def automatic_callback() -> ElaunchCallback:
+    return _AutomaticCallback()
+
+
+class _Fit:
+    """One call of `fit`, from the time when its ranks have joined."""
+
+    def __init__(self, trainer: Any, is_automatic: bool) -> None:
+        self._link = link = link_for_api()
+        self._is_automatic, self._hooks = is_automatic, None
+        self.patches = contextlib.ExitStack()
+        self.listener: Any = None  # It gets the callback's events.
+        self._run = run = link.rank_context.run if link.rank_context else None
+        self._folder = own_checkpoints.new_fit_folder(run)
+        self._newest: str | None = None
+        if _is_tuning(trainer):
+            return
+        self._choose_folders(trainer)
+        if not (is_automatic or trainer.global_step or reporting.is_rehearsal(run)):
+            self._newest = own_checkpoints.checkpoint_to_resume(run, trainer, self._folder)
+        connector = trainer._checkpoint_connector
+        self.patches.enter_context(wrapped(connector, "resume_start", self._resume_from))
+        try:
+            if run is None:
+                raise Unsupported("there is no launcher")
+            self.listener = self._hooks = FitHooks(link, trainer, self._fall_back)
+        except Unsupported as error:
+            self._fall_back(error)
+        else:
+            self.patches.enter_context(self._hooks.installed())
+
+    def _choose_folders(self, trainer: Any) -> None:
+        """By default, Lightning would use a new `version_N` folder in each attempt."""
+        for number, saver in enumerate(trainer.checkpoint_callbacks):
+            if reporting.is_rehearsal(self._run):
+                saver.dirpath = f"{self._folder}/rehearsal-{number}"
+            elif self._folder and not (self._is_automatic or getattr(saver, "dirpath", None)):
+                saver.dirpath = self._folder
+
+    def _resume_from(self, resume: Callable[..., None], given: Any, **options: Any) -> None:
+        is_drill = reporting.is_rehearsal(self._run) and self._run and self._run.replay is None
+        is_restored = self._hooks is not None and self._hooks.resumes
+        resume(None if is_drill or is_restored else self._newest or given, **options)
+
+    def _fall_back(self, error: Unsupported) -> None:
+        reporting.explain_no_job(self._link, str(error), self._is_automatic)
+        is_reported = not self._is_automatic
+        self.listener = (
+            own_checkpoints.FitReporter(self._link, self._folder) if is_reported else None
+        )
+
+
+def _is_tuning(trainer: Any) -> bool:
+    """A `Tuner` calls `fit` for its search, and leaves it before the training."""
+    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+
+
+@functools.cache
+def _as_callback_of(cls: type, names: tuple[str, ...]) -> Any:
+    packages = [importlib.import_module(name) for name in names]
+    return type(cls.__name__, (cls, *(package.Callback for package in packages)), {})

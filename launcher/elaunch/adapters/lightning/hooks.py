@@ -1,0 +1,381 @@
+"""Runs one call of Lightning's `fit` as a job.
+
+A callback's events come before a step's validation and saving, and cannot move the loop. So this
+wraps methods of the one trainer's loops, for the length of the call.
+"""
+
+import contextlib
+import copy
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import fsspec
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from elaunch.adapters import loaders
+from elaunch.adapters.batch_split import SplitOptions
+from elaunch.adapters.lightning import state
+from elaunch.adapters.patching import overrides, replaced, wrapped
+from elaunch.adapters.training import Progress, Training, Unsupported
+from elaunch.worker.link import AgentLink
+
+# The hooks of these classes change nothing that a job stores.
+_HARMLESS = tuple(
+    f"{package}.{module}"
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    for module in (
+        *("core.", "callbacks.callback", "callbacks.progress.", "callbacks.model_checkpoint"),
+        *("callbacks.timer", "callbacks.lr_monitor"),
+    )
+)
+
+Method = Callable[..., Any]
+
+
+class FitHooks:
+    def __init__(
+        self, link: AgentLink, trainer: Any, fall_back: Callable[[Unsupported], None]
+    ) -> None:
+        """Raises Unsupported, or calls `fall_back` if that shows only after the set-up."""
+        self._trainer, self._fall_back = trainer, fall_back
+        self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        if not hasattr(self._fit, "_load_combined_loader_states"):
+            raise Unsupported("elaunch does not know the loop of this version of Lightning")
+        if trainer.strategy.root_device.type == "xla":
+            raise Unsupported("elaunch cannot store XLA tensors")
+        self._training = Training(link, trainer.strategy.root_device, self._progress)
+        self.resumes = self._training.resumes
+        self._patches = contextlib.ExitStack()
+        self._stored: Progress | None = None
+        self._asked_accumulation: int = trainer.accumulate_grad_batches
+        self._batch_sizes: tuple[int, int] | None = None  # the script's, and this attempt's
+        self._optimizers: list[Any] = []
+        self._has_trained = False  # A batch has, since the last commit.
+        self._counters: dict[str, Any] | None = None  # if they are not the loops' present ones
+        self._logged: dict[str, Any] = {}  # the values that a commit has reported
+        self._stored_sums: dict[str, Any] = {}
+        self._files: list[str] = []  # in the folders of the checkpoint callbacks
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._patches:
+            self._patches.callback(self._training.abandon)
+            # Lightning calls this method between building the loaders and starting them.
+            self._wrap(self._fit, "_load_combined_loader_states", self._adapt_loaders)
+            self._wrap(self._trainer, "_run_stage", self._run)
+            self._fit._combined_loader = None  # A tuner may have left one.
+            yield
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        self._training.add_loss(outputs.get("loss") if isinstance(outputs, dict) else outputs)
+
+    def _wrap(self, owner: Any, name: str, hook: Method) -> None:
+        self._patches.enter_context(wrapped(owner, name, hook))
+
+    def _progress(self) -> Progress:
+        trainer = self._trainer
+        loop = {
+            "counters": self._counters or state.counters(trainer),
+            "fetched": self._fit._data_fetcher.fetched - self._read_ahead(),
+            "logged": dict(trainer._logger_connector._callback_metrics),
+            "sums": state.epoch_sums(trainer) | self._stored_sums,
+            "should_stop": trainer.should_stop and not self._fit._can_stop_early,
+            "files": self._files,
+        }
+        return Progress(loop, state.callback_states(trainer))
+
+    # The loaders
+
+    def _adapt_loaders(self, load_states: Method) -> None:
+        trainer, combined = self._trainer, self._fit._combined_loader
+        load_states()
+        found = combined.flattened
+        self._keep_global_batch(found)
+        combined.limits = self._limits(combined)
+        reads_ahead = not all(map(_has_length, found))
+        adapted = [loaders.resumable(each, self._training.link, reads_ahead) for each in found]
+        combined._flattened = adapted  # The script still sees its own, as `iterables`.
+        self._training.use_loaders(adapted, lambda: trainer.accumulate_grad_batches)
+        self._training.read_ahead = self._read_ahead
+
+    def _read_ahead(self) -> int:
+        return len(getattr(self._fit._data_fetcher, "batches", ()))
+
+    def _keep_global_batch(self, found: list[Any]) -> None:
+        trainer = self._trainer
+        sampler = found[0].batch_sampler if loaders.can_be_indexed(found[0]) else None
+        is_plain = len(found) == 1 and type(sampler) is BatchSampler
+        if self._batch_sizes is None:
+            size = sampler.batch_size if sampler and is_plain else 0
+            split = self._training.split_batch(size, self._asked_accumulation, self._options(size))
+            trainer.accumulate_grad_batches = split.accumulation
+            self._batch_sizes = size, split.size
+        if sampler and is_plain and sampler.batch_size == self._batch_sizes[0]:
+            sampler.batch_size = vars(found[0])["batch_size"] = self._batch_sizes[1]
+
+    def _options(self, size: int) -> SplitOptions:
+        trainer = self._trainer
+        sampler = self._fit._combined_loader.flattened[0].sampler if size else None
+        if (
+            not isinstance(sampler, DistributedSampler)
+            or sampler.num_replicas != trainer.world_size
+        ):
+            return SplitOptions()
+        accumulates = (
+            trainer.lightning_module.automatic_optimization
+            and not trainer.strategy.handles_gradient_accumulation
+            and not any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
+        )
+        return SplitOptions(size=True, accumulation=accumulates)
+
+    def _limits(self, combined: Any) -> list[Any]:
+        """Settings that count batches have to follow a new accumulation and batch size."""
+        trainer = self._trainer
+        if self._batch_sizes is None or (
+            self._batch_sizes[0] == self._batch_sizes[1]
+            and trainer.accumulate_grad_batches == self._asked_accumulation
+        ):
+            return list(combined.limits)
+        if not self._training.has_begun and self._fit._data_fetcher is None:
+            for name in ("val_check_interval", "limit_train_batches"):
+                if type(count := getattr(trainer, name)) is int:
+                    setattr(trainer, name, max(1, self._in_new_batches(count)))
+        length, limit = len(combined.flattened[0]), trainer.limit_train_batches
+        return [min(length, limit) if type(limit) is int else int(length * limit)]
+
+    def _in_new_batches(self, count: int) -> int:
+        return int(count * self._trainer.accumulate_grad_batches // self._asked_accumulation)
+
+    # Restoring
+
+    def _run(self, run: Method) -> Any:
+        trainer, training, fit = self._trainer, self._training, self._fit
+        self._optimizers = list(trainer.optimizers)
+        try:
+            self._stored = training.restore(_objects(trainer), self._optimizers)
+        except Unsupported as error:
+            self._fall_back(error)
+            return run()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Lightning's handler does not save.
+        if getattr(trainer, "_val_check_time_interval", None) is not None:
+            training.warn_inexact("it validates by the clock, which draws random numbers")
+        with contextlib.ExitStack() as self._patches:
+            self._wrap(fit, "on_advance_start", self._begin_epoch)
+            self._wrap(fit, "on_advance_end", self._end_epoch)
+            self._wrap(fit, "on_run_end", self._end_training)
+            self._wrap(self._epoch, "advance", self._advance)
+            self._wrap(self._epoch.val_loop, "run", self._validate)
+            self._wrap(trainer, "save_checkpoint", self._save)
+            if self._stored is None:
+                self._files = self._list_files()
+                run()
+            else:
+                self._resume(run, self._stored)
+        return None
+
+    def _resume(self, run: Method, stored: Progress) -> None:
+        trainer, fit = self._trainer, self._fit
+        state.load_counters(trainer, stored.loop["counters"])
+        state.load_callback_states(trainer, stored.callbacks)
+        self._files = stored.loop["files"]
+        for saver in trainer.checkpoint_callbacks:
+            if hasattr(saver, "file_exists"):
+                self._wrap(saver, "file_exists", self._existed)
+        self._wrap(self._epoch._results, "update_metrics", self._add_to_stored_sum)
+        if fit._should_reload_train_dl:  # It may have been built for an estimate, at epoch 0.
+            fit._combined_loader = None
+        fit.setup_data()
+        if self._training.is_in_epoch:  # Lightning counts the epoch again when it enters it.
+            for tracker in (fit.epoch_progress.total, fit.epoch_progress.current):
+                tracker.ready = tracker.started = tracker.completed
+        if fit.done:  # The hooks at the end may not have run, and Lightning would leave them out.
+            fit.on_run_start()
+            fit.on_run_end()
+        else:
+            with replaced(trainer, "num_sanity_val_steps", 0):
+                run()
+
+    def _begin(self) -> None:
+        """Enter the job's loop, at the place in Lightning's loop where the step was committed."""
+        trainer, training, stored = self._trainer, self._training, self._stored
+        if stored is None:
+            training.begin(self._total())
+            return
+        events = ["on_train_start", *["on_train_epoch_start"] * training.is_in_epoch]
+        owners = [trainer.lightning_module, *trainer.callbacks]
+        reload = any(
+            overrides(each, event, (*_HARMLESS, "elaunch.")) for each in owners for event in events
+        )
+        self._load_counters(stored.loop["counters"])
+        if reload:
+            state.load_callback_states(trainer, stored.callbacks)
+        self._logged = stored.loop["logged"]
+        trainer._logger_connector._callback_metrics.update(self._logged)
+        self._stored_sums = stored.loop["sums"] if training.is_in_epoch else {}
+        trainer.should_stop = stored.loop["should_stop"]
+        training.seek()
+        if training.is_in_epoch:
+            fetcher = iter(self._fit._data_fetcher)
+            done = self._epoch.batch_progress.current.ready
+            fetcher.fetched += done if training.is_split_anew else stored.loop["fetched"]
+        self._stored = None
+        training.begin(self._total(), reload)
+
+    def _load_counters(self, counters: dict[str, Any]) -> None:
+        state.load_counters(self._trainer, counters)
+        if self._training.is_split_anew:
+            progress, size = self._epoch.batch_progress, self._trainer.accumulate_grad_batches
+            done = self._training.epoch_steps * size
+            for tracker, count in (
+                (progress.current, done),
+                (progress.total, self._training.step * size),
+            ):
+                tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+
+    def _begin_from_own_checkpoint(self) -> None:
+        """Lightning has restored its counters, but would read the epoch's first rows again."""
+        trainer, training, fetcher = self._trainer, self._training, self._fit._data_fetcher
+        done = self._epoch.batch_progress.current.ready
+        if self._epoch._num_ready_batches_reached() or done >= trainer.num_training_batches:
+            done = 0
+        epoch_steps = done // trainer.accumulate_grad_batches
+        training.start_at(trainer.global_step, str(trainer.ckpt_path), epoch_steps)
+        adapted = self._fit._combined_loader.flattened
+        if done and not any(isinstance(each, loaders.SelfSavingLoader) for each in adapted):
+            for each in adapted:
+                each.seek({"batches": done})
+            iter(fetcher).fetched += done
+        training.begin(self._total())
+
+    def _total(self) -> int | None:
+        steps = self._trainer.estimated_stepping_batches
+        return int(steps) if 0 < steps < float("inf") else None
+
+    def _existed(self, exists: Method, path: str, trainer: Any) -> bool:
+        """Replace a file from a lost step. Lightning would keep it, and add a `-v1`."""
+        is_known = fsspec.url_to_fs(path)[1] in self._files
+        return bool(exists(path, trainer) and trainer.strategy.broadcast(is_known))
+
+    def _list_files(self) -> list[str]:
+        found = []
+        for saver in self._trainer.checkpoint_callbacks if self._trainer.is_global_zero else ():
+            if folder := getattr(saver, "dirpath", None):
+                files, path = fsspec.url_to_fs(str(folder))
+                depth = 1 + (getattr(saver, "filename", None) or "").count("/")
+                found += files.find(path, depth, withdirs=True)
+        return found
+
+    def _add_to_stored_sum(self, update: Method, key: str, *arguments: Any) -> None:
+        """Lightning creates a logged value's sum when the value is first logged."""
+        metric = self._epoch._results[key]
+        for name, value in self._stored_sums.pop(key, {}).items():
+            setattr(metric, name, value.to(getattr(metric, name).device))
+        update(key, *arguments)
+
+    # The loop
+
+    def _begin_epoch(self, begin: Method) -> None:
+        training = self._training
+        is_own_resume = self._stored is None and self._trainer.ckpt_path
+        if not (training.has_begun or training.is_in_epoch or is_own_resume):
+            self._begin()
+        if training.is_stopped:
+            raise StopIteration
+        if training.has_begun:
+            training.begin_epoch()
+        begin()
+
+    def _advance(self, advance: Method, fetcher: Any) -> None:
+        training, epoch = self._training, self._epoch
+        if not training.has_begun:
+            self._begin() if self._stored else self._begin_from_own_checkpoint()
+            training.begin_epoch()
+        elif self._has_trained and not epoch._should_accumulate():
+            self._note_logged()
+            training.commit()
+        if training.is_stopped:
+            self._trainer.should_stop = True
+            raise StopIteration
+        before = epoch.batch_progress.total.processed
+        try:
+            self._skip_batch(fetcher) if training.is_skipping else advance(fetcher)
+        finally:
+            self._has_trained |= epoch.batch_progress.total.processed > before
+
+    def _skip_batch(self, fetcher: Any) -> None:
+        """Lightning counts the batch and its schedules go on, but nothing is computed."""
+        epoch = self._epoch
+        next(fetcher)
+        epoch.batch_progress.increment_by(1, is_last_batch=fetcher.done)
+        if not epoch._should_accumulate() and self._trainer.lightning_module.automatic_optimization:
+            epoch.automatic_optimization.optim_progress.optimizer.step.increment_by(1)
+        epoch.update_lr_schedulers("step", update_plateau_schedulers=False)
+        if epoch._num_ready_batches_reached():
+            epoch.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    def _end_epoch(self, end: Method) -> None:
+        trainer, training = self._trainer, self._training
+        is_whole = self._epoch._num_ready_batches_reached()
+        counters = None if is_whole else copy.deepcopy(state.counters(trainer))
+        end()
+        self._stored_sums = {}
+        is_early = trainer.should_stop and self._fit._can_stop_early
+        has_reached_limit = 0 <= trainer.max_steps <= trainer.global_step
+        is_last = is_early or has_reached_limit or 0 <= trainer.max_epochs <= trainer.current_epoch
+        # A run that ends within an epoch goes on from there if it is given more steps.
+        self._counters = counters if has_reached_limit else None
+        if self._counters is None:
+            training.end_epoch()
+        if self._has_trained:
+            self._note_logged()
+            training.commit_last(is_early) if is_last else training.commit()
+
+    def _end_training(self, end: Method) -> None:
+        if self._stored:
+            self._begin()
+        self._training.end()
+        end()
+
+    def _note_logged(self) -> None:
+        """Give the commit the values that the module has logged since the last one."""
+        trainer, self._has_trained = self._trainer, False
+        logged = dict(trainer._logger_connector._callback_metrics)
+        fresh = {name: it for name, it in logged.items() if it is not self._logged.get(name)}
+        self._training.add_metrics(fresh)
+        self._logged = logged
+        if trainer.optimizers != self._optimizers:
+            self._optimizers = list(trainer.optimizers)
+            self._training.warn_inexact("it has replaced an optimizer")
+
+    def _validate(self, validate: Method) -> Any:
+        with self._training.evaluating():
+            return validate()
+
+    def _save(self, save: Method, path: Any, *args: Any, **kwargs: Any) -> None:
+        with self._training.framework_saving():
+            save(path, *args, **kwargs)
+        written = fsspec.url_to_fs(str(path))[1]
+        known = {*self._files, written}
+        self._files = [each for each in self._list_files() if each in known]
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        len(loader)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
+
+
+def _objects(trainer: Any) -> dict[str, Any]:
+    strategy, schedulers = trainer.strategy, [it.scheduler for it in trainer.lr_scheduler_configs]
+    in_engine = hasattr(strategy, "deepspeed_engine")
+    return {
+        "model": strategy.model,
+        "optimizers": None if in_engine else list(trainer.optimizers),
+        "schedulers": schedulers,
+        "scaler": getattr(trainer.precision_plugin, "scaler", None),
+    }
