@@ -4,7 +4,6 @@ The script loads those weights again in each attempt, and they are most of the m
 """
 
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,23 +23,25 @@ _SAMPLES = 1 << 16  # of each tensor, for the checksum
 class WithoutBase:
     model: StatefulView
     checksum: int  # of this rank's part of the weights that are left out
+    parameters: list[Any]
+
+    @property
+    def is_still_frozen(self) -> bool:
+        return not any(each.requires_grad for each in self.parameters)
 
 
-def without_base(model: nn.Module, optimizers: Iterable[Any]) -> WithoutBase | None:
+def without_base(model: nn.Module) -> WithoutBase | None:
     """Return None if all of the model should be stored."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     if tuners is None or hasattr(model, "zero_optimization"):  # DeepSpeed's engine is stored whole.
         return None
     parts = Submodules(model)
-    trained = {
-        id(it) for each in optimizers for group in each.param_groups for it in group["params"]
-    }
     base = {
         name: parameter
         for prefix, tuner in parts.of_type(tuners.BaseTuner)
         for name, parameter in parts.parameters.items()
         if name.startswith(prefix)
-        and not (parameter.requires_grad or id(parameter) in trained)
+        and not parameter.requires_grad
         # An adapter that is not trained may still change, as a reference policy does.
         and tuner.peft_config.keys().isdisjoint(name.split("."))
     }
@@ -50,7 +51,7 @@ def without_base(model: nn.Module, optimizers: Iterable[Any]) -> WithoutBase | N
     names = map(parts.unwrapped, model.state_dict())
     omitted = frozenset(name for name in names if not base.keys().isdisjoint(_prefixes(name)))
     view = StatefulView(lambda: modules.stateful(model, omitted))
-    return WithoutBase(view, sum(map(_checksum, base.values())))
+    return WithoutBase(view, sum(map(_checksum, base.values())), list(base.values()))
 
 
 def _prefixes(name: str) -> list[str]:

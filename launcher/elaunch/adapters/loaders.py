@@ -64,6 +64,9 @@ class ResumableLoader:
         if "order" in position and "batches" not in position:
             _set_order_state(self.loader, position["order"])
 
+    def close(self) -> None:
+        """End the workers that only this object knows of."""
+
     def inexact(self) -> Iterator[str]:
         """Explain why a resumed run might get other batches."""
         if getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "in_order", True):
@@ -93,6 +96,7 @@ class IndexedLoader(ResumableLoader):
         # A DataLoader refuses to have its sampler set.
         vars(self._copy).update({self._name: self._indices}, generator=torch.Generator())
         self._origin: Position = {}
+        self._batches: Iterator[Any] = iter(())
         self._drawn: dict[int, Any] = {}  # the rows of the batches from the last used one on
 
     def __iter__(self) -> Iterator[Any]:
@@ -112,11 +116,14 @@ class IndexedLoader(ResumableLoader):
             indices = self._start(sought)
         self._copy.generator.manual_seed(self._origin["seed"])
         self._indices.next_pass = self._to_load(indices, self.fetched, self._origin["seed"])
-        batches = iter(self._copy)
-        while (batch := None if self.is_skipped(self.fetched) else next(batches, _END)) is not _END:
+        self._batches = iter(self._copy)
+        while (batch := self._next()) is not _END:
             self._drawn.pop(self.fetched - 1, None)
             self.fetched += 1
             yield self.after_load(batch)
+
+    def close(self) -> None:
+        self._batches, self._copy._iterator = iter(()), None
 
     def before_pass(self) -> None:
         pass
@@ -128,6 +135,9 @@ class IndexedLoader(ResumableLoader):
         last = self._drawn.get(self.fetched - 1)
         rows = None if last is None else _digest(last)
         return {"origin": self._origin, "batches": self.fetched, "last_rows": rows}
+
+    def _next(self) -> Any:
+        return None if self.is_skipped(self.fetched) else next(self._batches, _END)
 
     def _start(self, sought: Position) -> Iterator[Any]:
         indices: Iterator[Any] = iter(self._indices.sampler)

@@ -102,7 +102,7 @@ class Training:
         self._split = BatchSplit(0, 1, self._group.size)
         self._runtime = _ProgressRuntime(self._progress)
         self._tree: dict[str, Any] = {}
-        self._base_checksum = 0
+        self._base: base_weights.WithoutBase | None = None
         self._loaders: list[ResumableLoader] = []
         self.read_ahead: Callable[[], int] = lambda: 0  # batches that the framework holds
         self._steps: Iterator[int] | None = None
@@ -165,6 +165,8 @@ class Training:
         return self._split
 
     def use_loaders(self, found: list[ResumableLoader], accumulation: Callable[[], int]) -> None:
+        for earlier in self._loaders:
+            earlier.close()
         self._loaders, self._accumulation = found, accumulation
         if len(found) == 1:  # Several may have passes of different lengths.
             found[0].is_skipped = lambda batch: self._step_of(batch) in self._retry_plan.skip
@@ -173,11 +175,11 @@ class Training:
             for reason in loader.inexact():
                 self.warn_inexact(reason)
 
-    def restore(self, objects: dict[str, Any], optimizers: list[Any]) -> Progress | None:
+    def restore(self, objects: dict[str, Any]) -> Progress | None:
         """Fill the objects, of which `model` is the whole module. Raises Unsupported."""
         model = objects["model"]
-        if partial := base_weights.without_base(model, optimizers):
-            objects, self._base_checksum = {**objects, "model": partial.model}, partial.checksum
+        if base := base_weights.without_base(model):
+            objects, self._base = {**objects, "model": base.model}, base
         self._tree = {key: each for key, each in objects.items() if each is not None}
         if not self.resumes:
             self._require_storable(model)
@@ -188,7 +190,8 @@ class Training:
         if (stored := self._runtime.stored) is None:
             return None
         position = stored["position"]
-        if position["split"][2] == self._group.size and position["base"] != self._base_checksum:
+        is_same_world = BatchSplit(*position["split"]).ranks == self._group.size
+        if base and is_same_world and position["base"] != base.checksum:
             raise UsageError(
                 "the frozen base model has other weights than the run trained with. They are not "
                 "stored, so load the same ones in each attempt, and seed any that are random"
@@ -266,6 +269,8 @@ class Training:
     def abandon(self) -> None:
         """Call this however the training ends."""
         self._steps = iter(())
+        for loader in self._loaders:
+            loader.close()
 
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         return self._job.phase("eval")
@@ -334,6 +339,8 @@ class Training:
                 callbacks[name] = stored_forms.callback_state({name: state})
             except TypeError as error:
                 self.warn_inexact(str(error).partition(", and nothing is pickled")[0])
+        if self._base and not self._base.is_still_frozen:
+            self.warn_inexact("it now trains weights of the base model, which are not stored")
         if self._epoch_began is None:
             epoch_steps, found = None, [each.position_between_passes() for each in self._loaders]
         else:
@@ -343,7 +350,7 @@ class Training:
             "epoch_steps": epoch_steps,
             "split": msgspec.structs.astuple(self._split),
             "loaders": found,
-            "base": self._base_checksum,
+            "base": self._base and self._base.checksum,
         }
         return {
             "position": stored_forms.by_rank(position),

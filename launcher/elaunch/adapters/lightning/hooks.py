@@ -154,7 +154,7 @@ class FitHooks:
         trainer, training, fit = self._trainer, self._training, self._fit
         self._optimizers = list(trainer.optimizers)
         try:
-            self._stored = training.restore(_objects(trainer), self._optimizers)
+            self._stored = training.restore(_objects(trainer))
         except Unsupported as error:
             self._fall_back(error)
             return run()

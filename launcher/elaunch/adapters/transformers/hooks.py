@@ -93,7 +93,7 @@ class TrainerHooks:
     def _begin_training(self, notify: Method, *event: Any) -> Any:
         trainer, training, handler = self._trainer, self._training, self._trainer.callback_handler
         try:
-            self._stored = training.restore(_objects(trainer), _optimizers(trainer))
+            self._stored = training.restore(_objects(trainer))
         except Unsupported as error:
             self._fall_back(error)
             return notify(*event)
@@ -132,7 +132,7 @@ class TrainerHooks:
             state.load_loop_state(trainer, self._stored.loop)
             state.load_callback_states(trainer, self._stored.callbacks)
         training.seek()
-        assert self._loader
+        assert self._loader is not None
         if trainer.args.ignore_data_skip and not isinstance(self._loader, loaders.IndexedLoader):
             self._loader.seek({})
         training.begin(trainer.state.max_steps, reload)
@@ -286,10 +286,6 @@ def _objects(trainer: Any) -> dict[str, Any]:
         if getattr(args, "sync_ref_model", False)
         else None,
     }
-
-
-def _optimizers(trainer: Any) -> list[Any]:
-    return [] if trainer.is_deepspeed_enabled else [trainer.optimizer]
 
 
 class _PreparedLoader(loaders.IndexedLoader):
