@@ -91,9 +91,12 @@ SET_UPS = [
 
 @pytest.mark.parametrize(("framework", "ranks", "options"), SET_UPS)
 def test_kills_and_nan_change_no_bit(launcher, framework, ranks, options):
-    options, faults = LONG | options, "kill 1 8, nan 0 15, kill 0 23"
+    options, kinds = LONG | options, ["crash", "non-finite", "crash"]
+    faults = "kill 1 8, nan 0 15, kill 0 23"
+    if "deepspeed" in options:  # It drops a step whose gradients are not finite.
+        faults, kinds = "kill 1 8, kill 0 23", ["crash", "crash"]
     run = start(launcher, framework, options, "checkpoint.every=2", ranks=ranks, RANK_FAULTS=faults)
-    assert [kind for kind, _, _ in run.finish().blame()] == ["crash", "non-finite", "crash"]
+    assert [kind for kind, _, _ in run.finish().blame()] == kinds
     assert "own checkpoints" not in run.output
     assert any(each.step for each in resumes(run))
     assert digests(run) == digests(undisturbed(launcher, framework, options, ranks=ranks))
