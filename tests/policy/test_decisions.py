@@ -52,6 +52,20 @@ def test_an_error_in_the_handler_of_a_lost_peer_is_a_victims():
     assert scenario.blame() == [("crash", [0])]
 
 
+@pytest.mark.parametrize("how", ["Socket closed", "recvmsg:Connection reset by peer"])
+def test_a_jax_rank_that_loses_the_coordinator_in_a_save_is_a_victim(how):
+    summary = (
+        f"JaxRuntimeError: UNAVAILABLE: {how}\nAdditional GRPC error information from remote "
+        "target coordination_service while calling /xla.coordination.CoordinationService"
+    )
+    scenario = Scenario()
+    scenario.says(1, events.ExceptionReport(1.0, summary, ""))
+    scenario.exits(1, 1, time=1.1)
+    scenario.exits(0, -signal.SIGKILL, time=1.2)
+    scenario.clears()
+    assert scenario.blame() == [("crash", [0])]
+
+
 def test_with_only_victims_nobody_is_blamed():
     scenario = Scenario()
     scenario.says(0, events.ExceptionReport(1.0, PEER, ""))

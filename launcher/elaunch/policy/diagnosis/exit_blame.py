@@ -21,7 +21,8 @@ from elaunch.protocol.text import format_ranks
 _PEER_IS_GONE = re.compile(
     r"(gloo|pair\.cc|nccl|c10d|Dist\w+Error).*"
     r"(Connection (closed|reset) by|Broken pipe|remote process exited|got 0 bytes)"
-    r"|JAX distributed service detected fatal errors|another task died",
+    r"|JAX distributed service detected fatal errors|another task died"
+    r"|UNAVAILABLE: .*(Socket closed|Connection (reset|refused)|Broken pipe).*CoordinationService",
     re.IGNORECASE | re.DOTALL,
 )
 # The errors with which they report that a wait for a peer has timed out.
