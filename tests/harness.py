@@ -1,8 +1,10 @@
 """Driving the real `elaunch` command from outside, and reading what its workloads noted."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -49,9 +51,23 @@ def wait_for(condition, explain=str):
     return result
 
 
+def _own_ports():
+    """Each xdist worker has its own block, below the ports that the kernel gives out."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 20_000 + worker % 18 * 500
+    return itertools.cycle(random.Random().sample(range(first, first + 500), 500))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free, although the process that is to use it takes seconds to start."""
+    for port in itertools.islice(_PORTS, 500):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("all of the tests' ports are in use")
 
 
 def run_ranks(folder, world_size, *words, **env):
@@ -122,13 +138,24 @@ class Running:
     def alive(self):
         return [process for process in self.family if is_alive(process)]
 
+    def for_each(self, call):
+        """Returns `call`'s result for each live process. Some, such as spare ranks, come and go."""
+        results = {}
+        for process in filter(is_alive, self.look_around()):
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                results[process] = call(process)
+        return results
+
     def named(self, words):
         """The live processes with these words in their command, the oldest first."""
-        found = []
-        for process in self.look_around():
-            with contextlib.suppress(psutil.Error):  # some come and go
-                found += [process] * (is_alive(process) and words in " ".join(process.cmdline()))
+        commands = self.for_each(psutil.Process.cmdline)
+        found = [process for process, command in commands.items() if words in " ".join(command)]
         return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+    def signal_all(self, number):
+        """As Slurm does. The launcher is last."""
+        self.for_each(lambda process: process.send_signal(number))
+        self.process.send_signal(number)
 
     def kill_all(self):
         self.look_around()

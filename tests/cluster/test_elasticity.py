@@ -33,9 +33,7 @@ def test_a_job_shrinks_and_grows_with_no_step_lost_and_every_row_weighted_equall
     trains_on(head, world=2)
     other = nodes.start(1, BALLAST=10 << 20)
     trains_on(head, world=4)
-    other.look_around()
-    for process in [*other.alive(), other.process]:
-        process.send_signal(signal.SIGUSR1)
+    other.signal_all(signal.SIGUSR1)
     assert "this node has left the job" in other.finish(75).output
     trains_on(head, world=2)
     (launcher.folder / "notes/end").touch()
@@ -77,6 +75,7 @@ def test_a_warm_spare_replaces_a_node_that_keeps_failing(launcher):
     trains_on(head, world=2)
     spare = nodes.start(2)
     head.until(lambda: "it is a spare" in head.output)
+    snapshot_past(head, launcher.folder / "run", 0)
     for _ in range(3):
         trains_on(head, world=2)
         os.kill(

@@ -57,7 +57,7 @@ def test_a_flood_fills_neither_the_log_nor_the_agent(launcher):
     sizes = []
     for moment in (launcher.folder / "before", launcher.folder / "after"):
         run.until(moment.exists)
-        (agent,) = (each for each in run.alive() if "AgentActor" in each.cmdline()[0])
+        (agent,) = run.named("ray::AgentActor")
         sizes.append(agent.memory_info().rss)
         moment.unlink()
     assert sizes[1] - sizes[0] < 48 << 20

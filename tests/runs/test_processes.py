@@ -50,7 +50,7 @@ def test_a_rank_gets_torchruns_environment_and_its_arguments_untouched(tmp_path)
 def test_a_killed_launcher_leaves_nothing_and_the_same_command_resumes(launcher):
     words = ("workers.per_node=2", "checkpoint.every=4", workload("torch_job"), 12)
     first = launcher.start(*words, RANK_FAULTS="hang 0 9")
-    first.until(lambda: first.notes("rank_fault"))
+    first.until(lambda: first.notes("rank_fault") and first.status()["good_step"] == 8)
     ranks = [psutil.Process(rank["pid"]) for rank in first.status()["ranks"]]
     assert all(rank.children() for rank in ranks), "each has its DataLoader worker"
     node_dir = first.named("elaunch.supervisor.main")[0].cwd()
@@ -127,9 +127,9 @@ def test_everything_listens_on_loopback_and_ray_wants_its_token(launcher):
     run = launcher.start("workers.per_node=2", workload("torch_job"), 3, RANK_FAULTS="wait 0 1")
     run.until(lambda: run.notes("rank_fault"))
     listening = {
-        (process.name(), socket.laddr)
-        for process in run.alive()
-        for socket in process.net_connections()
+        (name, socket.laddr)
+        for name, sockets in run.for_each(lambda it: (it.name(), it.net_connections())).values()
+        for socket in sockets
         if socket.status == psutil.CONN_LISTEN
     }
     for name, address in listening:

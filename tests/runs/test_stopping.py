@@ -35,8 +35,7 @@ def test_ctrl_c_and_then_sigterm_to_every_process_lose_no_step(launcher):
 
     second = launcher.start("restart.max=0", *words)
     second.until(lambda: len(steps_of(second, 1)) > status["step"] + 5)
-    for process in [*second.alive(), second.process]:
-        process.send_signal(signal.SIGTERM)
+    second.signal_all(signal.SIGTERM)
     status = second.finish(75).status()
     assert (status["state"], status["incidents"][0]["kind"]) == ("preempted", "preempted")
     assert steps_of(second, 0) == steps_of(second, 1) == list(range(status["good_step"]))
@@ -48,9 +47,8 @@ def test_ctrl_c_and_then_sigterm_to_every_process_lose_no_step(launcher):
 def test_a_loaders_workers_outlive_a_signal_to_every_process(launcher):
     run = launcher.start("workers.per_node=2", "snapshot.memory=0", workload("torch_job"), 0)
     run.until(lambda: len(steps_of(run, 1)) > 5)
-    assert len([each for each in run.alive() if each.name() == "pt_data_worker"]) == 2
-    for process in [*run.alive(), run.process]:
-        process.send_signal(signal.SIGTERM)
+    assert list(run.for_each(lambda each: each.name()).values()).count("pt_data_worker") == 2
+    run.signal_all(signal.SIGTERM)
     assert steps_of(run.finish(75), 0) == list(range(run.status()["good_step"]))
     assert "Traceback" not in run.output
 

@@ -26,9 +26,11 @@ def test_the_message_is_shown_once_and_no_restart_is_spent(launcher, code, messa
 
 def test_an_import_that_fails_on_one_rank_only_is_retried_and_no_rank_goes_unheard(launcher):
     (launcher.folder / "train.py").write_text(
-        "import os, sys\n"
+        "import os, sys, time\n"
         "print('the same words', file=sys.stderr)\n"
+        "open('spoke-' + os.environ['RANK'], 'w').close()\n"
         "if (os.environ['RANK'], os.environ['TORCHELASTIC_RESTART_COUNT']) == ('1', '0'):\n"
+        "    while not os.path.exists('spoke-0'): time.sleep(0.01)\n"
         "    raise ImportError('a stale file handle')\n"
     )
     run = launcher.start("--nproc-per-node=2", "--max-restarts=1", "train.py").finish()
