@@ -61,6 +61,11 @@ def feed(backlog, *told):
             [0, 0],
             id="a finished run is extended",
         ),
+        pytest.param(
+            [*steps(0, 1, 3), stored(3), resumed(0, 1), *steps(0, 2, 5), FINISHED],
+            [0, 0, 0],
+            id="the script trains again",
+        ),
     ],
 )
 def test_each_kept_step_is_sent_once(told, attempts):
@@ -79,6 +84,14 @@ def test_a_rollback_past_a_checkpoint_repeats_no_step_and_is_noted(opens_late):
     assert backlog.take_live().values["live/attempt"] == 1
     assert feed(backlog, *steps(1, 5, 5), stored(5)) == [(5, 1)]
     assert backlog.undone == range(3, 5)
+
+
+def test_earlier_launches_are_sent_only_up_to_the_step_that_this_one_resumes_from():
+    backlog = TrackerBacklog()
+    for entry in (LAUNCHED, *steps(0, 1, 4), stored(4)):
+        backlog.apply(JournalRecord(0.0, entry))
+    told = [LAUNCHED, resumed(1, 2), *steps(1, 3, 4), FINISHED]
+    assert feed(backlog, *told) == [(1, 0), (2, 0), (3, 1), (4, 1)]
 
 
 def test_an_unchanged_script_has_only_its_step_and_incidents():

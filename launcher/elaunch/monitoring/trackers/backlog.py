@@ -28,6 +28,7 @@ class TrackerBacklog:
         self._logged_before = 0  # by earlier launches
         self._logged: dict[str, int] = {}  # the last step that this launch took, by name
         self._attempt: int | None = None  # the last one whose first step is known
+        self._step: float = 0  # which that attempt has reached
         self._live: MetricRow | None = None
         self._incidents: set[int] = set()  # by attempt
         self._names: set[str] = set()
@@ -37,7 +38,7 @@ class TrackerBacklog:
             case entries.Launched():
                 self.ended = self._lowest_start = self._attempt = self._live = None
                 self.facts |= {"elaunch/state": "running", "elaunch/reason": ""}
-            case entries.Resumed():
+            case entries.Resumed() if not self._is_later_training(entry):
                 self._go_back(entry.attempt, entry.step)
                 if entry.source != entries.FROM_MEMORY:
                     self._stored = entry.step
@@ -47,7 +48,9 @@ class TrackerBacklog:
             case entries.StepMetrics():
                 self._note_attempt(entry.attempt)
                 values = self._loggable(entry.metrics)
-                self._add(MetricRow(record.time, entry.step, values))
+                if not self._is_later_training(entry):
+                    self._step = entry.step
+                    self._add(MetricRow(record.time, entry.step, values))
                 self._update_live(record.time, entry.step, values)
             case entries.Progress(step=step, metrics=metrics) if step and not metrics:
                 self._update_live(record.time, step, {})  # an unchanged script has only steps
@@ -72,6 +75,8 @@ class TrackerBacklog:
     def take_stored(self) -> list[MetricRow]:
         """Remove and return the oldest rows that no restart will undo."""
         taken: list[MetricRow] = []
+        if self._attempt is None and not self.ended:
+            return taken  # this launch may yet resume from an older checkpoint
         used = 0
         for row in self._rows:
             if row.step > self._stored or len(taken) == _ROWS_AT_ONCE:
@@ -93,12 +98,18 @@ class TrackerBacklog:
         values = {f"live/{name}": value for name, value in row.values.items()}
         return row._replace(values=values | {"elaunch/incidents": len(self._incidents)})
 
+    def _is_later_training(self, entry: entries.Resumed | entries.StepMetrics) -> bool:
+        """A script's next training counts from 0 again, so it gets only the live curves."""
+        if entry.attempt == self._attempt and entry.step < self._step:
+            self._step = math.inf
+        return entry.attempt == self._attempt and self._step == math.inf
+
     def _note_attempt(self, attempt: int) -> None:
         if self._attempt is None or attempt > self._attempt:  # it has restored nothing
             self._go_back(attempt, 0)
 
     def _go_back(self, attempt: int, step: int) -> None:
-        self._attempt, self._stored = attempt, min(self._stored, step)
+        self._attempt, self._step, self._stored = attempt, step, min(self._stored, step)
         self._rows = [row for row in self._rows if row.step <= step]
         self._lowest_start = step if self._lowest_start is None else min(self._lowest_start, step)
         self._note_undone(step)

@@ -1,5 +1,6 @@
 """Sends a backlog to a tracker, and tries again for as long as the tracker fails."""
 
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ _LIVE_SHARE = 1 / 500  # of the launch's age: the time between live points, with
 # How long a request may hold up the end of the launch. It is less if the server has been failing.
 _PATIENCE, _PATIENCE_IF_FAILING = 8.0, 2.0
 _LONGEST_REASON = 300
+_NO_ANSWER = "the server does not answer"
 
 
 class TrackerSender:
@@ -46,7 +48,7 @@ class TrackerSender:
                 self._has_recovered |= "failing" in self._warned
                 self._is_failing, pause = False, _INTERVAL
             except Exception as error:  # the clients have no common base class
-                self._on_failure(str(error) or type(error).__name__, is_last)
+                self._on_failure(_describe(error), is_last)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             self._waiting_since = None
             if is_last:
@@ -61,7 +63,7 @@ class TrackerSender:
             since = self._waiting_since
             patience = _PATIENCE_IF_FAILING if self._is_failing else _PATIENCE
             if since is not None and time.monotonic() - max(since, closed) > patience:
-                self._on_failure("the server does not answer", is_last=True)
+                self._on_failure(_NO_ANSWER, is_last=True)
                 return
 
     def _on_failure(self, reason: str, is_last: bool = False) -> None:
@@ -102,7 +104,7 @@ class TrackerSender:
         if is_last:
             self._request(lambda: tracker.finish(backlog.ended.state if backlog.ended else None))
         else:
-            tracker.check()
+            self._request(tracker.check)
 
     def _next_rows(self) -> list[MetricRow]:
         with self._lock:
@@ -128,3 +130,15 @@ class TrackerSender:
         if topic not in self._warned:
             self._warned.add(topic)
             self._tell(Notice(f"monitor.{self._kind} {text}", warning=True))
+
+
+def _describe(error: BaseException) -> str:
+    """The clients wrap a network error in several others, whose long text ends with the cause."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, TimeoutError):
+            return _NO_ANSWER
+        if isinstance(cause, ConnectionError | socket.gaierror) and cause.strerror:
+            return cause.strerror.lower()
+        cause = cause.__cause__ or cause.__context__
+    return str(error) or type(error).__name__

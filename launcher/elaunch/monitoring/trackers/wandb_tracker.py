@@ -4,14 +4,13 @@ wandb's own step cannot go back, as the live curves do. So each curve has a metr
 """
 
 import contextlib
-import io
 import os
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import requests
 import wandb
 
 from elaunch.monitoring.trackers.interface import STEP, MetricRow, TrackerJob
@@ -19,27 +18,7 @@ from elaunch.protocol.entries import EndState
 
 _LIVE_STEP = "elaunch/live_step"
 _INIT_TIMEOUT = 30.0
-_RETRIES_OF_AN_OUTAGE, _LONGEST_RETRY_PAUSE = 3, 120.0
-
-
-class _RetryWatcher(io.TextIOBase):
-    """Takes the place of stderr, which is the only place where wandb reports its retries."""
-
-    def __init__(self) -> None:
-        self._retries, self._last, self._text = 0, 0.0, ""
-
-    def write(self, text: str) -> int:
-        if "retry" in text:
-            self._retries = self._retries + 1 if self._is_recent() else 1
-            self._last, self._text = time.monotonic(), text.removeprefix("wandb: ")
-        return len(text)
-
-    def check(self) -> None:
-        if self._retries >= _RETRIES_OF_AN_OUTAGE and self._is_recent():
-            raise ConnectionError(self._text)
-
-    def _is_recent(self) -> bool:
-        return time.monotonic() - self._last < _LONGEST_RETRY_PAUSE
+_CHECK_INTERVAL, _CHECK_TIMEOUT, _FAILURES_OF_AN_OUTAGE = 10.0, 10.0, 3
 
 
 class WandbTracker:
@@ -50,7 +29,7 @@ class WandbTracker:
         self._run: Any = None
         self._defined: set[str] = set()
         self._offline_step: Path | None = None
-        sys.stderr = self._watcher = _RetryWatcher()
+        self._check_due, self._failures = 0.0, 0
         wandb.setup()  # starts wandb's service, which is not a wait for the server
 
     def open(self) -> tuple[int, str]:
@@ -103,7 +82,21 @@ class WandbTracker:
         self._run.summary.update(dict(facts))
 
     def check(self) -> None:
-        self._watcher.check()
+        """wandb retries in the background and reports no lost connection, so ask the server."""
+        if self._run.offline or self._run.disabled or time.monotonic() < self._check_due:
+            return
+        try:
+            answer = requests.head(f"{self._run.settings.base_url}/healthz", timeout=_CHECK_TIMEOUT)
+            if answer.status_code >= 500:
+                raise ConnectionError(f"the server answers {answer.status_code}")
+        except requests.exceptions.SSLError:
+            pass  # it answers, and wandb's service has its own rules for certificates
+        except OSError:
+            self._failures += 1
+            if self._failures >= _FAILURES_OF_AN_OUTAGE:
+                raise
+            return
+        self._check_due, self._failures = time.monotonic() + _CHECK_INTERVAL, 0
 
     def finish(self, state: EndState | None) -> None:
         if state == "preempted":
