@@ -1,5 +1,6 @@
 """Real runs that log to a real MLflow server and to wandb in its offline mode."""
 
+import os
 import re
 import shutil
 import signal
@@ -7,7 +8,7 @@ import signal
 import pytest
 from tracker_servers import QUIET, mlflow_server, offline_runs, proxy_to, wandb_stand_in
 
-from harness import ROOT, wait_for, workload
+from harness import ROOT, WORKLOADS, wait_for, workload
 
 SCRIPT = workload("tracked_job")
 PASSWORD = "correct-horse"
@@ -53,11 +54,14 @@ def test_one_run_lasts_through_an_outage_a_killed_launcher_and_a_new_pod(launche
         (run,) = server.runs(env["MLFLOW_EXPERIMENT_NAME"])
         return run
 
+    def is_mirrored(text):
+        return any(text in it.read_text() for it in folder.glob("store/journal/*.history.*.jsonl"))
+
     folder = launcher.folder
     with proxy_to(server.port) as proxy:
         uri = f"http://me:{PASSWORD}@127.0.0.1:{proxy.port}"
         words = [f"monitor.mlflow={uri}", "monitor.wandb=demo", "checkpoint.every=3"]
-        words += [f"checkpoint.url={folder / 'store'}"]
+        words += [f"checkpoint.url={folder / 'store'}", "timeouts.on_expiry=warn"]
         env |= {"STEPS": 10, "WANDB_DIR": folder}
 
         # Training goes on without the server, which gets the stored steps when it is back.
@@ -73,8 +77,7 @@ def test_one_run_lasts_through_an_outage_a_killed_launcher_and_a_new_pod(launche
         proxy.mode = "down"
         (folder / "notes/go").touch()
         first.until(lambda: len(first.notes("rank_fault")) == 3)
-        mirrored = lambda part: "".join(it.read_text() for it in folder.glob(f"store/j*/*{part}*"))  # noqa: E731
-        first.until(lambda: '"step":8' in mirrored("history") and first.status()["good_step"] == 6)
+        first.until(lambda: is_mirrored('"step":8') and first.status()["good_step"] == 6)
         first.process.kill()
         wait_for(lambda: not first.alive())
         assert first.output.count("cannot log") == 1
@@ -123,24 +126,24 @@ def test_each_end_is_recorded_and_a_hung_server_does_not_hold_the_exit(launcher,
 
 @pytest.mark.slow
 def test_wandb_online_resumes_from_what_the_server_has(launcher, env):
-    words = ["monitor.wandb=demo", "checkpoint.every=2", SCRIPT]
+    words = ["monitor.wandb=demo", "checkpoint.every=2", "timeouts.on_expiry=warn", SCRIPT]
     with wandb_stand_in() as server:
         env |= {"WANDB_MODE": "online", "WANDB_API_KEY": "0" * 40, "HOME": launcher.folder}
         env["WANDB_BASE_URL"] = f"http://127.0.0.1:{server.server_port}"
-        env["WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"] = 0.2
-        env["WANDB_X_FILE_STREAM_RETRY_WAIT_MIN_SECONDS"] = 0.2
-        run = launcher.start(*words, STEPS=4, RANK_FAULTS="wait 0 2, hang 0 3", **env)
-        run.until(lambda: '"elaunch/step":2' in server.summary)
+        launcher.start(*words, STEPS=2, **env).finish()
+
+        run = launcher.start(*words, STEPS=5, RANK_FAULTS="wait 0 2, hang 0 4", **env)
+        run.until(lambda: "logging to" in run.output)
         server.is_down = True
         (launcher.folder / "notes/go").touch()
-        run.until(lambda: "monitor.wandb cannot log: 503" in run.output)
+        run.until(lambda: "cannot log: the server answers 503" in run.output)
         run.process.kill()
         wait_for(lambda: not run.alive())
 
         server.is_down = False
-        launcher.start(*words, STEPS=4, **env).finish()
-    assert [(row["elaunch/step"], row["loss"]) for row in server.rows if "loss" in row] == kept(4)
-    assert (len(server.ids), server.exit_codes) == (1, [0])
+        launcher.start(*words, STEPS=5, **env).finish()
+    assert [(row["elaunch/step"], row["loss"]) for row in server.rows if "loss" in row] == kept(5)
+    assert (len(server.ids), server.exit_codes) == (1, [0, 0])
 
 
 @pytest.mark.slow
@@ -157,3 +160,30 @@ def test_the_manuals_own_calls_keep_one_run(launcher, server, env):
     assert (name, in_mlflow.state, status["attempt"]) == (status["run_id"], "FINISHED", 1)
     assert {step for step, _ in in_mlflow.curves["loss"]} == set(range(1, 21))
     assert in_wandb.curves["loss"][-1][0] == 20
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
+def test_the_frameworks_loggers_keep_one_run_for_each_training(launcher, server, env):
+    env |= {"MLFLOW_TRACKING_URI": server.uri, "RANK_FAULTS": "kill 0 end"}
+    env["PYTHONPATH"] = os.pathsep.join([str(WORKLOADS), os.environ.get("PYTHONPATH", "")])
+    words = [
+        f"monitor.mlflow={server.uri}",
+        "monitor.wandb=demo",
+        workload("programs/with_loggers"),
+    ]
+    run = launcher.start("checkpoint.every=1", *words, **env).finish()
+    status = run.status()
+    name, in_wandb = status["run_id"], offline_runs(launcher.folder)
+    assert (status["attempt"], "was opened before" in run.output) == (1, False)
+    assert in_wandb.keys() == {f"elaunch-{name}", name, f"{name}-2", "mine"}
+    assert in_wandb[name].curves["train/loss"][-1][0] == 4
+    runs = server.runs(env["MLFLOW_EXPERIMENT_NAME"])
+    trainings = {it.facts.get("elaunch/training"): it for it in runs}
+    assert trainings.keys() == {None, name, f"{name}-2", f"{name}-3"}
+    assert [it.state for it in runs] == ["FINISHED"] * 4
+    assert len(trainings[f"{name}-2"].curves["loss"]) == 2
+    steps = [step for step, _ in trainings[None].curves["loss"]]
+    assert (steps, steps[-1]) == (sorted(set(steps)), 4)
+    assert "Changing param values" not in run.output
+    assert "cannot take back" not in run.output

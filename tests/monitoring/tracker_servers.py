@@ -202,6 +202,10 @@ def wandb_stand_in():
             self.end_headers()
             self.wfile.write(reply)
 
+        def do_HEAD(self):
+            self.send_response(503 if server.is_down else 200)
+            self.end_headers()
+
         def log_message(self, *_):
             pass
 

@@ -10,10 +10,11 @@ Nothing here imports a client or a framework that the script has not imported.
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from elaunch.protocol.plan import DRILL_VARIABLE, RunConfig
+from elaunch.adapters.reporting import is_rehearsal
+from elaunch.protocol.plan import RunConfig
 from elaunch.worker.program.attaching import link_for_api
 
 _TAG = "elaunch/training"  # MLflow's server chooses a run's id, so a tag is used to find it
@@ -21,14 +22,43 @@ _TRANSFORMERS = "transformers.integrations.integration_utils"
 _LIGHTNING = ("lightning.pytorch.loggers", "pytorch_lightning.loggers")
 
 
+_trainings = 0  # that the script has begun under a callback
+
+
+def call_before(
+    trainer_class: Any,
+    methods: Iterable[str],
+    keep: Callable[[RunConfig, Any, int], None],
+    has_callback: Callable[[Any], bool],
+) -> None:
+    """Patch the methods to call `keep`, since loggers open their runs before any callback runs."""
+
+    def patched(method: Callable[..., Any], trains: bool) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def keep_and_call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            global _trainings
+            if has_callback(trainer) and (context := link_for_api().rank_context):
+                _trainings += trains
+                # An evaluation belongs to the training before it, or else to the first.
+                keep(context.run, trainer, max(1, _trainings))
+            return method(trainer, *args, **kwargs)
+
+        return keep_and_call
+
+    for name in methods:
+        setattr(
+            trainer_class, name, patched(getattr(trainer_class, name), name in ("train", "fit"))
+        )
+
+
 def keep_trainer_runs(run: RunConfig, trainer: Any, training: int) -> None:
-    """Call this on every rank at the start of `Trainer.train()`. `training` counts from 1."""
+    """Call this on every rank before `Trainer` trains or evaluates. `training` counts from 1."""
     if trainer.hp_search_backend is not None:
         return  # the callbacks open a run for each trial, as they should
     callbacks, name = list(trainer.callback_handler.callbacks), _name(run, training)
     wandb_callbacks = _instances(callbacks, [_TRANSFORMERS], "WandbCallback")
     mlflow_callbacks = _instances(callbacks, [_TRANSFORMERS], "MLflowCallback")
-    if _is_rehearsal(run):
+    if is_rehearsal(run):
         for callback in (*wandb_callbacks, *mlflow_callbacks):
             trainer.remove_callback(callback)
         return
@@ -50,7 +80,7 @@ def keep_trainer_runs(run: RunConfig, trainer: Any, training: int) -> None:
 
 
 def keep_lightning_runs(run: RunConfig, trainer: Any, training: int) -> None:
-    """Call this on every rank at the start of `Trainer.fit()`. `training` counts from 1."""
+    """Call this on every rank before Lightning trains or evaluates. `training` counts from 1."""
     name = _name(run, training)
     for logger in _instances(trainer.loggers, _LIGHTNING, "WandbLogger"):
         _keep_wandb_logger_run(run, logger, name)
@@ -62,10 +92,6 @@ def _name(run: RunConfig, training: int) -> str:
     return run.id if training == 1 else f"{run.id}-{training}"
 
 
-def _is_rehearsal(run: RunConfig) -> bool:
-    return run.replay is not None or DRILL_VARIABLE in os.environ
-
-
 def _instances(objects: Iterable[Any], modules: Iterable[str], name: str) -> list[Any]:
     classes = tuple(getattr(sys.modules[it], name) for it in modules if it in sys.modules)
     return [it for it in objects if isinstance(it, classes)]
@@ -73,8 +99,8 @@ def _instances(objects: Iterable[Any], modules: Iterable[str], name: str) -> lis
 
 def _warn_of_early_run(tracker: str, fix: str) -> None:
     link_for_api().warn_once(
-        f"the {tracker} run was opened before training began, so each restart opens another. Use "
-        f"the logger only once training has begun, or name the run with {fix}"
+        f"the {tracker} run was opened before the trainer began, so each restart opens another. "
+        f"Leave the opening to the trainer, or name the run with {fix}"
     )
 
 
@@ -108,7 +134,7 @@ def _keep_wandb_logger_run(run: RunConfig, logger: Any, name: str) -> None:
         # The logger always allows resuming, but a script does so only for an id of its choice.
         if not is_named and (logger._experiment or not opened.settings.resume):
             _check_open_wandb_run(run, opened)
-    elif _is_rehearsal(run):
+    elif is_rehearsal(run):
         logger._wandb_init["mode"] = "disabled"
     elif not is_named:
         logger._wandb_init["id"] = logger._id = name
@@ -116,7 +142,7 @@ def _keep_wandb_logger_run(run: RunConfig, logger: Any, name: str) -> None:
 
 def _check_open_wandb_run(run: RunConfig, opened: Any) -> None:
     is_named = opened.id.startswith(run.id) or os.environ.get("WANDB_RUN_ID")
-    if not (is_named or opened.disabled or _is_rehearsal(run)):
+    if not (is_named or opened.disabled or is_rehearsal(run)):
         _warn_of_early_run("wandb", "WANDB_RUN_ID and WANDB_RESUME=allow")
 
 
@@ -150,7 +176,9 @@ def _keep_mlflow_logger_run(run: RunConfig, logger: Any, name: str) -> None:
     client = logger._mlflow_client
     if not isinstance(client, _Patched):
         logger._mlflow_client = _Patched(client, log_batch=functools.partial(_log_batch, client))
-    if _is_rehearsal(run):
+    if is_rehearsal(run):
+        if (logger.tags or {}).get(_TAG):
+            return
         # Callbacks may need the logger, so it stays, and gets a run of its own.
         logger._run_id, logger._initialized = None, False
         logger._run_name = f"{'drill' if run.replay is None else 'replay'} {name}"

@@ -19,7 +19,7 @@ _PACKAGES = tuple(
 if not _PACKAGES:
     raise MissingPackage(f"Lightning is not installed. {install_hint('lightning')}")
 
-from elaunch.adapters import reporting
+from elaunch.adapters import reporting, tracker_runs
 from elaunch.adapters.lightning import own_checkpoints
 from elaunch.adapters.lightning.hooks import FitHooks
 from elaunch.adapters.patching import wrapped
@@ -147,6 +147,17 @@ def _is_tuning(trainer: Any) -> bool:
 
 
 @functools.cache
+def _keep_tracker_runs(trainer_class: type) -> None:
+    def has_callback(trainer: Any) -> bool:
+        return any(isinstance(each, ElaunchCallback) for each in trainer.callbacks)
+
+    methods = ("fit", "validate", "test", "predict")
+    tracker_runs.call_before(trainer_class, methods, tracker_runs.keep_lightning_runs, has_callback)
+
+
+@functools.cache
 def _as_callback_of(cls: type, names: tuple[str, ...]) -> Any:
     packages = [importlib.import_module(name) for name in names]
+    for package in packages:
+        _keep_tracker_runs(package.Trainer)
     return type(cls.__name__, (cls, *(package.Callback for package in packages)), {})

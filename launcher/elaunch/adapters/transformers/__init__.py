@@ -15,7 +15,7 @@ for _package in ("torch", "transformers", "accelerate"):
 
 import transformers
 
-from elaunch.adapters import reporting
+from elaunch.adapters import reporting, tracker_runs
 from elaunch.adapters.training import Unsupported
 from elaunch.adapters.transformers import own_checkpoints
 from elaunch.adapters.transformers.hooks import TrainerHooks
@@ -73,6 +73,12 @@ def _patch_train() -> None:
         return _train(trainer, run, resume_from_checkpoint, is_trial, ours.is_automatic)
 
     trainer_class.train = train_as_job
+    methods = ("train", "evaluate", "predict")
+    tracker_runs.call_before(trainer_class, methods, tracker_runs.keep_trainer_runs, _has_callback)
+
+
+def _has_callback(trainer: Any) -> bool:
+    return any(isinstance(each, ElaunchCallback) for each in trainer.callback_handler.callbacks)
 
 
 def _train(
