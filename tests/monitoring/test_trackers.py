@@ -172,7 +172,7 @@ def test_the_frameworks_loggers_keep_one_run_for_each_training(launcher, server,
         "monitor.wandb=demo",
         workload("programs/with_loggers"),
     ]
-    run = launcher.start("checkpoint.every=1", *words, **env).finish()
+    run = launcher.start("checkpoint.every=1", "adapters.auto=true", *words, **env).finish()
     status = run.status()
     name, in_wandb = status["run_id"], offline_runs(launcher.folder)
     assert (status["attempt"], "was opened before" in run.output) == (1, False)
@@ -182,7 +182,7 @@ def test_the_frameworks_loggers_keep_one_run_for_each_training(launcher, server,
     trainings = {it.facts.get("elaunch/training"): it for it in runs}
     assert trainings.keys() == {None, name, f"{name}-2", f"{name}-3"}
     assert [it.state for it in runs] == ["FINISHED"] * 4
-    assert len(trainings[f"{name}-2"].curves["loss"]) == 2
+    assert {step for step, _ in trainings[f"{name}-2"].curves["loss"]} == {0, 1}
     steps = [step for step, _ in trainings[None].curves["loss"]]
     assert (steps, steps[-1]) == (sorted(set(steps)), 4)
     assert "Changing param values" not in run.output

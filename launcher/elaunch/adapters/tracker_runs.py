@@ -26,29 +26,25 @@ _trainings = 0  # that the script has begun under a callback
 
 
 def call_before(
-    trainer_class: Any,
-    methods: Iterable[str],
+    owner: Any,
+    name: str,
     keep: Callable[[RunConfig, Any, int], None],
     has_callback: Callable[[Any], bool],
+    trains: Callable[[Any], bool],
 ) -> None:
-    """Patch the methods to call `keep`, since loggers open their runs before any callback runs."""
+    """Patch a function of a trainer to call `keep`, since no callback runs before the loggers."""
+    function = getattr(owner, name)
 
-    def patched(method: Callable[..., Any], trains: bool) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def keep_and_call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            global _trainings
-            if has_callback(trainer) and (context := link_for_api().rank_context):
-                _trainings += trains
-                # An evaluation belongs to the training before it, or else to the first.
-                keep(context.run, trainer, max(1, _trainings))
-            return method(trainer, *args, **kwargs)
+    @functools.wraps(function)
+    def keep_and_call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        global _trainings
+        if has_callback(trainer) and (context := link_for_api().rank_context):
+            _trainings += trains(trainer)
+            # An evaluation belongs to the training before it, or else to the first.
+            keep(context.run, trainer, max(1, _trainings))
+        return function(trainer, *args, **kwargs)
 
-        return keep_and_call
-
-    for name in methods:
-        setattr(
-            trainer_class, name, patched(getattr(trainer_class, name), name in ("train", "fit"))
-        )
+    setattr(owner, name, keep_and_call)
 
 
 def keep_trainer_runs(run: RunConfig, trainer: Any, training: int) -> None:
@@ -170,7 +166,7 @@ def _log_new_params(params: dict[str, Any], **options: Any) -> Any:
 
 
 def _keep_mlflow_logger_run(run: RunConfig, logger: Any, name: str) -> None:
-    # This is how Lightning's loggers know their rank before the process group exists.
+    # This is how Lightning's loggers know their rank.
     if sys.modules["lightning_utilities.core.rank_zero"].rank_zero_only.rank > 0:
         return
     client = logger._mlflow_client

@@ -54,10 +54,12 @@ def train_with_lightning(package, wandb_id=None):
         package.loggers.WandbLogger(id=wandb_id),
         package.loggers.MLFlowLogger(os.environ["MLFLOW_EXPERIMENT_NAME"]),
     ]
+    # adapters.auto attaches the other package's callback.
+    callbacks = [lightning_adapter.ElaunchCallback()] if package is pytorch_lightning else []
     trainer = package.Trainer(
         max_steps=2,
         logger=loggers,
-        callbacks=[lightning_adapter.ElaunchCallback()],
+        callbacks=callbacks,
         enable_checkpointing=False,
         log_every_n_steps=1,
         accelerator="cpu",

@@ -147,17 +147,22 @@ def _is_tuning(trainer: Any) -> bool:
 
 
 @functools.cache
-def _keep_tracker_runs(trainer_class: type) -> None:
-    def has_callback(trainer: Any) -> bool:
-        return any(isinstance(each, ElaunchCallback) for each in trainer.callbacks)
-
-    methods = ("fit", "validate", "test", "predict")
-    tracker_runs.call_before(trainer_class, methods, tracker_runs.keep_lightning_runs, has_callback)
+def _keep_tracker_runs(package: str) -> None:
+    """Lightning opens each logger's run in this function, just before the callbacks' `setup`."""
+    tracker_runs.call_before(
+        importlib.import_module(f"{package}.trainer.call"),
+        "_call_setup_hook",
+        tracker_runs.keep_lightning_runs,
+        has_callback=lambda trainer: any(
+            isinstance(it, ElaunchCallback) for it in trainer.callbacks
+        ),
+        trains=lambda trainer: bool(trainer.state.fn == "fit"),
+    )
 
 
 @functools.cache
 def _as_callback_of(cls: type, names: tuple[str, ...]) -> Any:
     packages = [importlib.import_module(name) for name in names]
-    for package in packages:
-        _keep_tracker_runs(package.Trainer)
+    for name in names:
+        _keep_tracker_runs(name)
     return type(cls.__name__, (cls, *(package.Callback for package in packages)), {})

@@ -73,8 +73,10 @@ def _patch_train() -> None:
         return _train(trainer, run, resume_from_checkpoint, is_trial, ours.is_automatic)
 
     trainer_class.train = train_as_job
-    methods = ("train", "evaluate", "predict")
-    tracker_runs.call_before(trainer_class, methods, tracker_runs.keep_trainer_runs, _has_callback)
+    keep = tracker_runs.keep_trainer_runs
+    tracker_runs.call_before(trainer_class, "train", keep, _has_callback, trains=lambda _: True)
+    for name in ("evaluate", "predict"):
+        tracker_runs.call_before(trainer_class, name, keep, _has_callback, trains=lambda _: False)
 
 
 def _has_callback(trainer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 from elaunch.journal.jsonl import JournalRecord
 from elaunch.monitoring.trackers.interface import TrackerInput, TrackerJob
 from elaunch.protocol import entries
+from elaunch.system import processes
 from elaunch.system.background_queue import BackgroundQueue
 from elaunch.system.channel import Channel
 from elaunch.system.helper_processes import start_helper
@@ -60,7 +62,11 @@ class TrackerHelper:
         self._reader.join(max(0.0, deadline - time.monotonic()))
         if self._reader.is_alive():
             self._warn("the launch has ended before all was sent")
-            self._process.kill()  # wandb's service then ends itself
+            # wandb's service would outlive the helper for as long as its server is down.
+            for pid in processes.children_of(self.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self._process.kill()
             self._reader.join(1)
         self._queue.close(1)
         self._channel.close()
