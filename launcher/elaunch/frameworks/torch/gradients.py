@@ -115,15 +115,20 @@ def template(parameters: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
+def zero_if_not_finite(pending: Mapping[Any, Any]) -> str | None:
+    """A scaler expects overflows. Without one, a rollback must not bring them back."""
+    if _scalers or all(_values(each).isfinite().all() for each in pending.values()):
+        return None
+    for gradient in pending.values():
+        _values(gradient).zero_()
+    return "the stored gradients were not finite, so they were set to zero"
+
+
 def load(parameters: Mapping[Any, Any], stored: Mapping[str, Any]) -> str | None:
     """Returns a warning, if there is one."""
     own, cleared = (stored[key].value if key in stored else None for key in (_OWN, _CLEARED))
-    pending, warning = stored.get(_SHARED, {}) | (own or {}), None
-    # A scaler expects overflows. Without one, a rollback must not bring back what it is to undo.
-    if not _scalers and not all(_values(each).isfinite().all() for each in pending.values()):
-        warning = "the stored gradients were not finite, so they were set to zero"
-        for gradient in pending.values():
-            _values(gradient).zero_()
+    pending = stored.get(_SHARED, {}) | (own or {})
+    warning = zero_if_not_finite(pending)
     bits = int(cleared or "0", 16)
     for position, (name, parameter) in enumerate(parameters.items()):
         if name in pending:

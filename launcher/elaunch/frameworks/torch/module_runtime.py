@@ -19,10 +19,11 @@ from elaunch.checkpoint import containers
 from elaunch.checkpoint.arrays import adapter_of
 from elaunch.checkpoint.plugins import Deferred
 from elaunch.checkpoint.tree_nodes import ModuleBuffer, PerRank
-from elaunch.frameworks.torch import arrays, composite, gradients
+from elaunch.frameworks.torch import arrays, composite, fsdp_gradients, gradients
 from elaunch.frameworks.torch.submodules import Submodules
 
 _METRICS, _HOOKS = "the state of metrics", "the state of communication hooks"
+_UNREDUCED = "the gradients that FSDP has not reduced"
 _METRIC_ATTRIBUTES = ("_update_count", "_num_vals_seen", "min_val", "max_val")
 
 
@@ -83,6 +84,9 @@ class ModuleRuntime:
         }
         if len(new) < len(self._parameters):
             state["covers"] = dict.fromkeys(new, True)
+        unreduced = fsdp_gradients.unreduced(self._parts).items()
+        if own := {name: it for name, it in unreduced if name in new and not arrays.is_dtensor(it)}:
+            state[_UNREDUCED] = PerRank(own, reset=True)
         if metrics := {prefix: _metric_state(each) for prefix, each in self._metrics().items()}:
             state[_METRICS] = PerRank(metrics, reset=True)
         if hooks := {name: _hook_state(each) for name, each in self._hooks().items()}:
@@ -94,6 +98,7 @@ class ModuleRuntime:
         return {
             **dict.fromkeys(("training", "other_mode", "requires_grad", "covers")),
             **gradients.template(self._parameters),
+            _UNREDUCED: PerRank(None),
             _METRICS: PerRank(None),
             _HOOKS: PerRank(hooks),
         }
@@ -115,7 +120,10 @@ class ModuleRuntime:
                     put(parts[name], stored[name])
             covered = state.get("covers", self._parameters)
             parameters = {name: it for name, it in self._parameters.items() if name in covered}
-            return gradients.load(parameters, state)
+            unreduced = state[_UNREDUCED].value if _UNREDUCED in state else {}
+            warning = gradients.zero_if_not_finite(unreduced)
+            fsdp_gradients.load(self._parts, unreduced)
+            return gradients.load(parameters, state) or warning
 
         return finish
 
@@ -133,9 +141,7 @@ class ModuleRuntime:
                 break
         if changed := {name for name, _ in self._special().items() ^ initial.special.items()}:
             yield f"its parameter {min(changed)} changed its class, shape or dtype; {fix}"
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        sharded = self._parts.of_type(fsdp and fsdp.FSDPModule)
-        if any(_has_unreduced_gradients(part) for _, part in sharded):
+        if any(map(arrays.is_dtensor, fsdp_gradients.unreduced(self._parts).values())):
             yield (
                 "FSDP holds gradients that it has not reduced; commit only after a backward pass "
                 "with set_requires_gradient_sync(True)"
@@ -196,17 +202,6 @@ def _parent(prefix: str, known: dict[str, bool]) -> str:
         if prefix in known:
             break
     return prefix
-
-
-def _has_unreduced_gradients(module: Any) -> bool:
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    return any(
-        each.unsharded_accumulated_grad is not None
-        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
-        for group in groups
-        for each in group.fsdp_params
-    )
 
 
 def _metric_state(metric: Any) -> dict[str, Any]:
