@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import random
 import types
-from collections.abc import Callable, Hashable, Mapping, MutableSequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +21,14 @@ from elaunch.checkpoint import plugins, registry
 from elaunch.checkpoint.arrays import adapter_of
 from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.plugins import Stateful, has_state_dict
-from elaunch.checkpoint.tree_nodes import GroupKind, ItemsNode, KeyedKind, KeyedNode
+from elaunch.checkpoint.tree_nodes import (
+    MAX_DEPTH,
+    GroupKind,
+    ItemsNode,
+    KeyedKind,
+    KeyedNode,
+    PerRank,
+)
 
 _GROUPS: dict[GroupKind, type] = {
     "list": list,
@@ -50,6 +57,7 @@ class Container:
     fixed: bool = False  # True if the class decides which children there are.
     settings: Mapping[str, Any] = field(default_factory=dict)  # See `Stateful`.
     needs_like: bool = False  # True if only a live container of its class can rebuild it.
+    identify: Callable[[Any], Hashable] | None = None  # See `Parts`.
 
 
 def take_apart(value: Any) -> Container | None:
@@ -98,6 +106,27 @@ def take_apart(value: Any) -> Container | None:
             ItemsNode("list", []), children, lambda new: _recast(value, [*new.values()])
         )
     return None
+
+
+def without_repeats(container: Container, tree: Any) -> Container:
+    """Leave out the objects that the container only lists, if the tree has them elsewhere."""
+    if (identify := container.identify) is None:
+        return container
+    elsewhere = set(map(identify, _objects_in(tree, 0)))
+    children = {k: it for k, it in container.children.items() if identify(it) not in elsewhere}
+    return dataclasses.replace(container, children=children)
+
+
+def _objects_in(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, PerRank):
+        value = value.value
+    if isinstance(value, str | int | float | None) or depth > MAX_DEPTH or adapter_of(value):
+        return
+    if stateful(value):
+        yield value
+    elif (container := take_apart(value)) and not container.identify:
+        for child in container.children.values():
+            yield from _objects_in(child, depth + 1)
 
 
 def put_together(node: ItemsNode | KeyedNode, children: dict[Any, Any]) -> Any:
@@ -201,7 +230,9 @@ def _take_apart_by_plugin(value: Any) -> Container | None:
         if parts := plugin.take_apart(value):
             node = KeyedNode(parts.kind, [], parts.name or type(value).__name__)
             is_record = parts.kind == "record"
-            return Container(node, parts.children, parts.rebuild, is_record, needs_like=is_record)
+            return Container(
+                node, parts.children, parts.rebuild, is_record, {}, is_record, parts.identify
+            )
     return None
 
 

@@ -80,7 +80,7 @@ def flatten_tree(
 
     `to_resume` adds what only a running job needs: each object's `Runtime`, and where arrays are.
     """
-    walker = _TreeWalker(FlatTree(rank), to_resume, cache)
+    walker = _TreeWalker(tree, FlatTree(rank), to_resume, cache)
     # A top-level key is its tensor's name, so no nested path may take that name first.
     if isinstance(tree, dict):
         walker.reserved.update(key for key in tree if isinstance(key, str))
@@ -98,8 +98,8 @@ class _Nesting(NamedTuple):
 
 
 class _TreeWalker:
-    def __init__(self, flat: FlatTree, to_resume: bool, cache: TreeCache | None) -> None:
-        self.flat = flat
+    def __init__(self, root: Any, flat: FlatTree, to_resume: bool, cache: TreeCache | None) -> None:
+        self._root, self.flat = root, flat
         self.reserved: set[str] = set()
         self.needs_same_world_size = False
         self._to_resume, self._cache = to_resume, cache
@@ -154,6 +154,7 @@ class _TreeWalker:
                 self.flat.named_tuples[path] = type(value).__qualname__
             if container.node.kind == "record":
                 scope = scope._replace(in_record=True)
+                container = containers.without_repeats(container, self._root)
             return self._container(container, path, depth + 1, scope)
         if scope.in_record and callable(value):  # such as an Equinox module's activation
             return values.function_node(value)

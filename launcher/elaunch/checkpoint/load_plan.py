@@ -61,6 +61,7 @@ class LoadPlanner:
         self._rank, self._world_size = rank, world_size
         self._notes: dict[Hashable, Any] = {}  # See `StoredState`.
         self._last: list[Callable[[], None]] = []
+        self._root: Any = None  # the tree that is being planned
 
     def plan(
         self,
@@ -75,6 +76,7 @@ class LoadPlanner:
         With `like=None`, the tree is built as it was stored. With `casts`, floating-point arrays
         take the dtypes of those in `like`.
         """
+        self._root = like
         assigns = resume is not None and path not in resume.switches
         build = self._plan(node, like, path, Scope(resume, assigns=assigns, casts=casts))
         while self._last:
@@ -103,6 +105,7 @@ class LoadPlanner:
             return self._plan(optimizers.in_torch_form(node), like, path, scope)
         container = None if like is None or adapter else containers.take_apart(like)
         if isinstance(node, ItemsNode | KeyedNode) and container:
+            container = containers.without_repeats(container, self._root)
             return self._container(node, like, container, path, scope)
         # A counter that starts as a Python number becomes an array when it passes through jit.
         is_count = isinstance(node, int | float) and adapter and identity_of(like) is None

@@ -34,15 +34,15 @@ class Outline:
 @chunk_threads.gc_paused()
 def outline_of(tree: Any) -> Outline:
     """A leaf that cannot be stored is left for the first commit to refuse."""
-    walker = _Outliner()
+    walker = _Outliner(tree)
     walker.walk(tree, "", 0, in_object=False)
     walker.describe_optimizers()
     return walker.outline
 
 
 class _Outliner:
-    def __init__(self) -> None:
-        self.outline = Outline()
+    def __init__(self, root: Any) -> None:
+        self._root, self.outline = root, Outline()
         self._paths: dict[Hashable, str] = {}  # of the arrays, by identity
         self._optimizers: list[tuple[str, Optimizer]] = []
 
@@ -72,6 +72,7 @@ class _Outliner:
             elif container := containers.take_apart(value):
                 if container.needs_like or container.node.kind == "namedtuple":
                     self._note_instance(type(value).__qualname__, path, in_object)
+                container = containers.without_repeats(container, self._root)
                 return self._container(container, path, depth + 1, in_object)
             else:
                 return False

@@ -117,6 +117,9 @@ class Parts:
     rebuild: Callable[[dict[Any, Any]], Any]
     kind: KeyedKind = "record"
     name: str = ""  # The default is the class's name.
+    # Set if a child is left out when the tree also has it elsewhere. Maps an object to a key that
+    # is the same with and without its wrappers.
+    identify: Callable[[Any], Hashable] | None = None
 
 
 def has_state_dict(value: object) -> bool:

@@ -1,25 +1,39 @@
 """The checkpoint plugin for torch: modules, optimizers, generators, dtypes and devices."""
 
+import functools
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from elaunch.checkpoint import tree_nodes
-from elaunch.checkpoint.plugins import Plugin, Stateful
+from elaunch.checkpoint.plugins import Parts, Plugin, Stateful
 from elaunch.frameworks.torch import arrays, composite, gradients, modules, optimizers, schedulers
 from elaunch.frameworks.torch.deepspeed import objects as deepspeed_objects
 from elaunch.frameworks.torch.kv_store import torch_kv_store
 from elaunch.frameworks.torch.snapshot_copier import TorchCopier
 
 
+def _accelerate() -> Any:
+    """Return the support for Accelerate, if the script has imported that."""
+    return "accelerate.accelerator" in sys.modules and _import_accelerate()
+
+
+@functools.cache
+def _import_accelerate() -> Any:
+    from elaunch.frameworks.torch.accelerate import objects
+
+    return objects
+
+
 def _stateful(value: Any) -> Stateful | None:
     if handle := deepspeed_objects.stateful(value):
         return handle
-    accelerate = sys.modules.get("accelerate.scheduler")
-    if accelerate and isinstance(value, accelerate.AcceleratedScheduler):
-        value = value.scheduler  # It has the same state dict.
+    if accelerate := _accelerate():
+        if handle := cast(Stateful | None, accelerate.stateful(value)):
+            return handle
+        value = accelerate.unwrap_scheduler(value)
     match value:
         case nn.Module():
             return modules.stateful(value)
@@ -32,6 +46,11 @@ def _stateful(value: Any) -> Stateful | None:
         case torch.amp.GradScaler() if value.is_enabled():
             gradients.note_scaler(value)
     return None
+
+
+def _take_apart(value: Any) -> Parts | None:
+    accelerate = _accelerate()
+    return (accelerate and accelerate.take_apart(value)) or composite.take_apart(value)
 
 
 def _encode(value: Any) -> tree_nodes.ValueNode | None:
@@ -57,7 +76,7 @@ PLUGIN = Plugin(
     arrays.is_array,
     torch_kv_store,
     _stateful,
-    composite.take_apart,
+    _take_apart,
     composite.BUILDERS,
     encode=_encode,
     decoders={"torch.dtype": _dtype, "torch.device": torch.device},
