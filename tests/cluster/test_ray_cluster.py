@@ -90,3 +90,17 @@ def test_a_job_reserves_gpus_sends_its_code_asks_for_more_nodes_and_survives_a_d
         assert steps == list(range(status["good_step"]))
         wait_for(lambda: cluster.look()["free"] >= 1)
     require_weights_of_one_rank(run)
+
+
+@pytest.mark.drill
+def test_a_function_is_sent_to_the_nodes(launcher, tmp_path):
+    with Network(tmp_path) as network, tempfile.TemporaryDirectory(dir="/tmp") as temp:
+        cluster = RayCluster(launcher, network, temp)
+        cluster.start(cluster.head, gpus=0)
+        settings = {"cluster.address": cluster.address, "cluster.code": "none", "run.dir": "run"}
+        call = f"lambda data: print('got', len(data)), [bytes(5 << 20)], settings={settings}"
+        script = f"import elaunch; print(elaunch.launch({call})['state'])"
+        # The call's own file exists only on the submitting host.
+        run = cluster.run(network.host("laptop"), sys.executable, "-c", script, TMPDIR=network.disk)
+        assert f"got {5 << 20}" in run.finish().output
+        assert run.output.endswith("finished\n")

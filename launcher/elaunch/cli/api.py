@@ -2,33 +2,40 @@
 
 The launcher takes over its process's signals and children, so it cannot run in the caller's.
 
-Usage: api REPORT_FD WORDS...
+Usage: api REPORT_FD CALL_FOLDER WORDS...   (The folder is "" unless the ranks run a function.)
 """
 
 import codecs
 import contextlib
+import dataclasses
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from elaunch.cli import process_setup
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.exit_codes import BAD_INPUT, INTERRUPTED, describe_exit
+from elaunch.protocol.plan import CALL_FILE, FUNCTION_VARIABLE, JOB_VARIABLE
 from elaunch.system import processes
+
+if TYPE_CHECKING:
+    from elaunch.cli.command_line import CommandLine
+    from elaunch.launcher.request import LaunchRequest
 
 _Path = str | os.PathLike[str]
 
 
 def launch(
-    script: _Path | None = None,
+    script: _Path | Callable[..., Any] | None = None,
     args: Sequence[object] = (),
     *,
     module: str | None = None,
@@ -38,25 +45,66 @@ def launch(
     env: Mapping[str, str] | None = None,
     cwd: _Path | None = None,
 ) -> dict[str, Any]:
-    """Run a script, a module or a recipe to its end, and return what `elaunch status --json` shows.
+    """Run a script, function, module or recipe to its end; return its `elaunch status --json`.
 
     `settings` may be nested or have dotted keys, and `env` adds to the environment. A run that
     fails returns too: look at `state`. Raises UsageError if it cannot start. KeyboardInterrupt
     stops the run as Ctrl-C does, and is raised again once that is done. A node that is not the
     head returns only `state`, `exit_code`, `reason` and `run_dir`.
+
+    Each rank calls a function as `function(*args)`, and `results` then has the return values of
+    this node's ranks, by rank. The same function name with the same arguments resumes its run.
     """
+    _refuse_inside_a_rank()
     if isinstance(args, str | bytes):
         raise UsageError(f"args takes a list of arguments, such as {args.split()!r}")
+    args = () if args is None else args
+    is_function = callable(script) and not isinstance(script, os.PathLike)
+    if not isinstance(args, Iterable) or (is_function and isinstance(args, Mapping)):
+        raise UsageError(
+            f"args takes a list of arguments, not a {type(args).__name__}; write args=[value], "
+            "or use functools.partial for a function's keyword arguments"
+        )
+    if not (is_function or isinstance(script, str | bytes | os.PathLike | None)):
+        raise UsageError(
+            f"elaunch.launch takes a script's path or a function, not a {type(script).__name__}; "
+            "write launch(train, [1]), and not launch(train(1))"
+        )
     if script is not None and module is not None:
-        raise UsageError("give a script or a module, not both")
+        raise UsageError(f"give a {'function' if is_function else 'script'} or a module, not both")
     if cwd is not None and not os.path.isdir(cwd):
         raise UsageError(f"cwd: there is no folder {cwd}")
     words = [f"{key}={_override_value(value)}" for key, value in _dotted_items(settings or {}, "")]
     words += [f"+recipe={recipe}"] if recipe else []
     words += ["--config-dir", os.fspath(config_dir)] if config_dir else []
     words += ["-m"] if module else []
+    if callable(script) and is_function:
+        from elaunch.cli import function_call
+
+        with tempfile.TemporaryDirectory(prefix="elaunch-call-") as folder:
+            words += ["--", *function_call.write(script, [*args], Path(folder))]
+            final = _launch([folder, *words], env, cwd)
+            is_finished = final["state"] == "finished"
+            return final | {
+                "results": function_call.read_results(Path(folder)) if is_finished else {}
+            }
     if program := module or script:
-        words += ["--", os.fspath(program), *map(str, args)]
+        words += ["--", os.fspath(cast(_Path, program)), *map(str, args)]
+    return _launch(["", *words], env, cwd)
+
+
+def _refuse_inside_a_rank() -> None:
+    # Every rank has imported that module, unless it is a program that has not begun to train.
+    link = sys.modules.get("elaunch.worker.link")
+    if JOB_VARIABLE in os.environ or (link and link.this_rank().rank_context):
+        raise UsageError(
+            "elaunch.launch was called inside a rank, so each rank would start a job of its own. "
+            "Start the file that calls it with python, and not with elaunch; if the ranks import "
+            'that file, put the call under `if __name__ == "__main__":`'
+        )
+
+
+def _launch(words: list[str], env: Mapping[str, str] | None, cwd: _Path | None) -> dict[str, Any]:
     with _report_file() as report:
         command = [*processes.python_command(__name__), str(report.fileno()), *words]
         code = _run(command, report.fileno(), os.environ | dict(env or {}), cwd)
@@ -134,6 +182,18 @@ def _pump(pipe: IO[bytes], stream: IO[str] | None) -> None:
                 stream.flush()
 
 
+def _request_for_function(line: "CommandLine", folder: Path) -> "LaunchRequest":
+    from elaunch.cli import function_call, run
+
+    request = run.request_of(line, "function")
+    return dataclasses.replace(
+        request,
+        target=[*request.target, *function_call.modules_in(folder)],
+        variables=request.variables | {FUNCTION_VARIABLE: str(folder)},
+        call=(folder / CALL_FILE).read_bytes() if request.cluster else None,
+    )
+
+
 def main() -> int:
     import msgspec
 
@@ -141,7 +201,7 @@ def main() -> int:
     from elaunch.cli.command_line import parse
 
     process_setup.repair_streams()
-    descriptor = int(sys.argv[1])
+    descriptor, folder, caller = int(sys.argv[1]), sys.argv[2], os.getppid()
     os.set_inheritable(descriptor, False)
     processes.die_with_parent(signal.SIGTERM)
 
@@ -150,7 +210,8 @@ def main() -> int:
         os.pwrite(descriptor, json.dumps(news).encode(), 0)
 
     try:
-        request = run.request_of(parse(sys.argv[2:]))
+        line = parse(sys.argv[3:])
+        request = _request_for_function(line, Path(folder)) if folder else run.request_of(line)
         tell(run_dir=os.path.abspath(request.run.dir))
         outcome = run.launch_with_console(request)
         if not outcome.has_journal:
@@ -161,6 +222,9 @@ def main() -> int:
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
+    finally:
+        if folder and os.getppid() != caller:  # It was killed, as a notebook's kernel often is.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -65,13 +65,14 @@ def settings_of(line: CommandLine) -> str:
     return redact(to_yaml(config.settings))
 
 
-def request_of(line: CommandLine) -> "LaunchRequest":
+def request_of(line: CommandLine, runs: str | None = None) -> "LaunchRequest":
     from elaunch.launcher.request import replay_of, request_for
     from elaunch.system import packages, processes
 
     processes.check_file_limit()
     config, flags = config_of(line, os.environ)
-    request = request_for(config, [*line.overrides, *line.options], line.script, flags.runs)
+    options = [*line.overrides, *line.options]
+    request = request_for(config, options, line.script, runs or flags.runs)
     notices = [*filter(None, [packages.check_ray()]), *flags.notices, *request.notices]
     request = dataclasses.replace(request, notices=notices)
     return request if request.run.replay is None else replay_of(request)

@@ -15,7 +15,13 @@ from elaunch.agent.forkserver_process import ForkServerProcess
 from elaunch.checkpoint.fencing import unshared_reason
 from elaunch.protocol.entries import Ended, Entry, Notice
 from elaunch.protocol.events import Output, Signalled
-from elaunch.protocol.plan import LaunchPlan, NodeIdentity, StandaloneConfig
+from elaunch.protocol.plan import (
+    CALL_FILE,
+    FUNCTION_VARIABLE,
+    LaunchPlan,
+    NodeIdentity,
+    StandaloneConfig,
+)
 from elaunch.system import accelerators, processes
 from elaunch.system.channel import Channel
 from elaunch.system.helper_processes import make_node_dir
@@ -67,9 +73,13 @@ class StandaloneHost:
             hardware=hardware,
         )
         inherited = {name: value for name, value in os.environ.items() if name not in _SET_BY_RAY}
+        variables = inherited | config.variables
+        if config.call is not None:
+            Path(node_dir, CALL_FILE).write_bytes(config.call)
+            variables[FUNCTION_VARIABLE] = node_dir
         processes.adopt_orphans()
         self._fork_server = ForkServerProcess(
-            self.plan, config.target, inherited | config.variables, logs / "launcher.log"
+            self.plan, config.target, variables, logs / "launcher.log"
         )
 
     def show(self, message: Output | Entry) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import elaunch
+from elaunch.protocol.plan import FUNCTION_TARGET
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _ELAUNCH = f"{Path(elaunch.__file__).parent}/"
@@ -60,6 +61,8 @@ class LeadingImports:
         """`target` is a script and its arguments, or `-m` and a module."""
         if target[0] != "-m":
             return list(self._of_file(target[0], ""))
+        if target[:2] == FUNCTION_TARGET:  # Its arguments are what loading the function imports.
+            return [name for module in target[2:] for name in self._of_module(module)]
         return [name for name in self._of_module(target[1]) if name != target[1]]
 
     def _of_module(self, name: str) -> _Walk:

@@ -131,7 +131,7 @@ class _Head:
         plan = replace(plan, stored_step=takeover.step)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
-            facts = (request.target, request.variables, folder, takeover.claim)
+            facts = (request.target, request.variables, folder, takeover.claim, request.call)
             external_cluster = request.cluster, StandaloneConfig(elaunch.__version__, *facts)
             return SupervisorConfig(
                 replace(plan, identity=NodeIdentity()),

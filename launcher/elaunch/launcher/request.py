@@ -33,6 +33,7 @@ from elaunch.system.packages import install_hint
 from elaunch.system.redaction import redact, without_logins
 
 _LONGEST_FACT = 4000
+_CALL = ("the same elaunch.launch call, with", "in its settings")  # in place of a command
 _LINE_PREFIX = "[${role_name}${local_rank}]:"
 
 
@@ -76,12 +77,14 @@ class LaunchRequest:
     # Recipe defaults for settings that an older run lacks.
     defaults: dict[str, str] = field(default_factory=dict)
     adapters: plan.AdapterConfig = field(default_factory=plan.AdapterConfig)
+    call: bytes | None = None  # a pickled function, if it must be sent to a Ray cluster's nodes
 
 
 def request_for(config: Config, options: list[str], script: list[str], runs: str) -> LaunchRequest:
     """`script` is the script's path and its arguments, or empty. `options` came before it.
 
-    `runs` says what kind of thing the script is: "script", "module" or "program".
+    `runs` says what kind of thing the script is: "script", "module", "program" or "function".
+    A function has its name and descriptions of its arguments in `script`.
     """
     given, parsed, recipe = config.settings, config.parsed, config.recipe
     target = target_of(recipe, script, runs)
@@ -139,7 +142,7 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         monitor=_monitor(config, join),
         target=target,
         variables=variables,
-        command=_command(options, script),
+        command=_CALL if runs == "function" else _command(options, script),
         experiment=_experiment(recipe, script, runs),
         config_yaml=redact(to_yaml(given)),
         notices=[*_notices(given, target, runs, alone), *device_notices],
@@ -228,6 +231,8 @@ def _restart(restart: plan.RestartConfig, has_remote_gpus: bool) -> plan.Restart
 
 
 def _script_name(script: str, runs: str) -> str:
+    if runs == "function":
+        return script.rpartition(".")[2]
     return script.removesuffix(".__main__") if runs == "module" else Path(script).stem
 
 

@@ -16,11 +16,11 @@ from elaunch.forkserver.spawning import (
     with_interpreter,
 )
 from elaunch.protocol.errors import UsageError, did_you_mean
-from elaunch.protocol.plan import LOOPBACK, with_local_rank
+from elaunch.protocol.plan import FUNCTION_TARGET, LOOPBACK, with_local_rank
 
 
 def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> list[str]:
-    """`script` is what was typed from the script on. It `runs` as a script, module or program."""
+    """`script` is what was typed from the script on. For `runs`, see `request_for`."""
     entry = recipe.entry if recipe else recipes.RecipeEntry()
     if recipe and (entry.module or entry.script):
         if script:
@@ -34,6 +34,8 @@ def target_of(recipe: recipes.Recipe | None, script: list[str], runs: str) -> li
     if not script:
         where = f"{recipe.file} has no `entry`" if recipe else "there is nothing to run"
         raise UsageError(f"{where}: name a script, or try `elaunch +recipe=librispeech`")
+    if runs == "function":
+        return [*FUNCTION_TARGET]
     if runs == "program":
         return _program(script)
     if runs == "script" and is_shell_script(script[0]):

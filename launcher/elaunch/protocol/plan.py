@@ -14,6 +14,9 @@ from elaunch.protocol.diagnostics import Cause
 JOB_VARIABLE = "ELAUNCH_JOB"
 DRILL_VARIABLE = "ELAUNCH_DRILL"
 RECIPE_VARIABLE = "ELAUNCH_RECIPE"
+# For a function: the folder with its pickled call, that file's name, and the ranks' target.
+FUNCTION_VARIABLE, CALL_FILE = "ELAUNCH_FUNCTION", "call.pickle"
+FUNCTION_TARGET = ["-m", "elaunch.worker.function"]
 ACCELERATED_VARIABLE = "ELAUNCH_ACCELERATED"  # the frameworks that earlier attempts ran on devices
 LOOPBACK = "127.0.0.1"
 
@@ -200,6 +203,7 @@ class StandaloneConfig(Struct, frozen=True):
     variables: dict[str, str]
     folder: str | None  # the working directory, if no code is sent
     claim: bytes  # the launcher's claim on checkpoint.url
+    call: bytes | None = None  # the pickled function that the ranks run, if they run one
 
 
 class LaunchPlan(Struct, frozen=True):
