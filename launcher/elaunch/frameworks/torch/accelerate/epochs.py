@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from elaunch.checkpoint.plugins import has_state_dict
 from elaunch.frameworks.torch.accelerate import internals
-from elaunch.frameworks.torch.accelerate.positions import Progress
+from elaunch.frameworks.torch.accelerate.positions import EpochProgress
 from elaunch.frameworks.torch.accelerate.randomness import (
     InterleavedDraws,
     RandomSources,
@@ -36,7 +36,7 @@ class InnerLoader:
         self._start = loader.base_dataloader.__iter__
         self.worker_draws = WorkerDraws(loader) if loader.num_workers else None
         # Persistent workers keep the sampler that they started with, so this one can change.
-        self._indices = _Indices(lambda: iter(()))
+        self._indices = _IndexSampler(lambda: iter(()))
 
     def start(self, indices: Callable[[], Iterator[Any]] | None = None) -> Iterator[Any]:
         """`indices` replaces the batch sampler for this epoch."""
@@ -76,11 +76,11 @@ class Epoch:
         self,
         loader: Any,
         sources: RandomSources,
-        resumed: Progress | None,
+        resumed: EpochProgress | None,
         report_interleaving: Callable[[], None],
     ) -> None:
         self._loader, self._sources = loader, sources
-        self._progress = resumed or Progress(
+        self._progress = resumed or EpochProgress(
             sources.all(), {}, reuses_workers=internals.has_workers_running(loader)
         )
         self._is_resumed = resumed is not None
@@ -99,7 +99,7 @@ class Epoch:
         self._present: States | None = None  # until a resumed epoch has caught up
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> EpochProgress:
         return self._progress
 
     @property
@@ -155,7 +155,7 @@ class Epoch:
         sampler = getattr(loader, internals.sampler_attribute(loader))
         if earlier:
             rows = internals.samplers_of(loader)[1]
-            later = _Indices(lambda: itertools.islice(rows, earlier, None))
+            later = _IndexSampler(lambda: itertools.islice(rows, earlier, None))
             sampler = internals.with_row_sampler(loader, later)
         # With workers, the sampler is further ahead, and nothing else draws in this process.
         caught_up = (lambda: None) if loader.num_workers else self._set_ahead
@@ -192,7 +192,7 @@ class Epoch:
 
 
 @dataclass
-class _Indices:
+class _IndexSampler:
     iterate: Callable[[], Iterator[Any]]
 
     def __iter__(self) -> Iterator[Any]:

@@ -23,7 +23,7 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class Progress:
+class EpochProgress:
     """An epoch that has begun. Accelerate has read one batch more than the script has had."""
 
     start: States
@@ -41,7 +41,7 @@ class Position:
     batching: Batching
     epoch: int
     sources: States  # without the global RNGs, which the job restores
-    progress: Progress | None  # None between epochs
+    progress: EpochProgress | None  # None between epochs
     # The epoch and the RNG state with which the persistent workers were started.
     workers: tuple[int, States] | None
     torchdata_end: dict[str, Any] | None  # Between epochs, it has the dataset's own state.
@@ -56,7 +56,7 @@ def encode(position: Position) -> dict[str, Any]:
 
 
 def decode(stored: dict[str, Any]) -> Position:
-    progress = stored["progress"] and Progress(**stored["progress"])
+    progress = stored["progress"] and EpochProgress(**stored["progress"])
     fields: Any = stored | {"batching": Batching(**stored["batching"]), "progress": progress}
     return Position(**fields)
 
@@ -106,7 +106,7 @@ def adapt(stored: Position, loader: Any) -> tuple[Position, str | None]:
     if _too_few_are_left(rows, new, loader):
         return replace(position, epoch=position.epoch + 1), None
     repeated = rows % new.rows_per_read if new.stream_workers else 0
-    progress = Progress(
+    progress = EpochProgress(
         start=shared(progress.start),
         ahead={},
         earlier_rows=rows - repeated,
@@ -118,7 +118,7 @@ def adapt(stored: Position, loader: Any) -> tuple[Position, str | None]:
     return replace(position, progress=progress), warning if repeated else None
 
 
-def _obstacle(old: Batching, new: Batching, progress: Progress, loader: Any) -> str | None:
+def _obstacle(old: Batching, new: Batching, progress: EpochProgress, loader: Any) -> str | None:
     reads_differ = old.rows_per_read != new.rows_per_read
     if (old.size, bool(old.stream_workers)) != (new.size, bool(new.stream_workers)):
         return "its dataset has changed"
