@@ -1,4 +1,4 @@
-"""The loop that train_torch.py and train_jax.py share. It runs until it is killed.
+"""What the train_*.py scripts share. They run until they are killed.
 
 Their arguments: api|own|ray EVERY asleep|busy EXTRA_MIB. `own` and `ray` know nothing of elaunch,
 and save every EVERY steps as their launcher's users would. `own` does not sync, which favours it.
@@ -26,19 +26,28 @@ def work() -> None:
         pass
 
 
-def run(
-    rank: int, steps: Iterable[int], train: Callable[[int], None], save: Callable[[int], None]
-) -> None:
+def step_notes(rank: int) -> Callable[[int, float], None]:
+    """Offer rank 1 to be killed. Return a function that notes a step's number and its seconds."""
     if rank == 1:
         (FOLDER / "next-victim").write_text(str(os.getpid()))
         (FOLDER / "next-victim").replace(FOLDER / "victim")
-    with (FOLDER / "steps").open("a", buffering=1) as notes:
-        for step in steps:
-            began = time.time()
-            train(step)
-            work()
-            if rank == 0:
-                now = time.time()
-                note = {"step": step, "pid": os.getpid(), "time": now, "seconds": now - began}
-                notes.write(json.dumps(note) + "\n")
-            save(step + 1)
+    notes = (FOLDER / "steps").open("a", buffering=1)
+
+    def note(step: int, seconds: float) -> None:
+        if rank == 0:
+            facts = {"step": step, "pid": os.getpid(), "time": time.time(), "seconds": seconds}
+            notes.write(json.dumps(facts) + "\n")
+
+    return note
+
+
+def run(
+    rank: int, steps: Iterable[int], train: Callable[[int], None], save: Callable[[int], None]
+) -> None:
+    note = step_notes(rank)
+    for step in steps:
+        began = time.time()
+        train(step)
+        work()
+        note(step, time.time() - began)
+        save(step + 1)

@@ -10,6 +10,7 @@ from harness import ROOT
 # The arguments of each, and the last row that it prints. Ray Train is left out: it needs more
 # packages than the tests have.
 BENCHMARKS = {
+    "callbacks": (["lightning"], r"elaunch \| default \| [\d.]+ ms"),
     "checkpoints": ([], r"Flax msgpack \| [\d.]+ s"),
     "commands": ([ROOT / "tests/stored/run-v1"], r"an unwritable folder \| [\d.]+ s"),
     "convert_memory": (["--tensors=1", "--mib=1"], r"import legacy +\d+ MiB"),
@@ -23,7 +24,7 @@ BENCHMARKS = {
     "supervision": ([], r"8( +[\d.]+){5}"),
 }
 SUPPORT = {"contenders", "detection_subject", "launches", "sizes", "training"}
-SUPPORT |= {"train_jax", "train_torch"}
+SUPPORT |= {"train_jax", "train_lightning", "train_torch", "train_trainer"}
 
 
 def test_every_benchmark_is_listed():
