@@ -41,7 +41,10 @@ def main(words: list[str]) -> None:
             seconds, steps = measure(launcher, framework, every, KILLS)
             saves = "default" if launcher == "elaunch" else f"every {every}"
             step = f"{seconds * 1000:.1f} ms ({seconds / pace - 1:+.1%})"
-            print(f"| {launcher} | {saves} | {step} | {PERIOD - steps * pace / KILLS:.1f} s |", flush=True)
+            print(
+                f"| {launcher} | {saves} | {step} | {PERIOD - steps * pace / KILLS:.1f} s |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

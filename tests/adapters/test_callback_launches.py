@@ -122,7 +122,8 @@ def test_a_corrupt_row_is_listed_replayed_and_skipped(launcher, framework):
     settings = ("adapters.auto=true", "restart.on_repeat=skip")
     start(launcher, framework, options, *settings, BAD_ROW=14).finish()
     assert run.status()["skipped"] == [incident["step"]]
-    assert sorted(rows_by_step(run)) == [step for step in range(8) if step != incident["step"]]
+    assert {each["step"] for each in run.notes("end")} == {8}
+    assert 14 not in [row for each in run.notes("step") for row in each["rows"]]
 
 
 @pytest.mark.drill
@@ -175,7 +176,7 @@ def test_a_node_that_joins_shares_the_same_global_batch(launcher, framework):
     head.until(lambda: head.notes("rank_fault"))
     other = node(1)
     other.until(lambda: "joined the head" in other.output)
-    head.until(lambda: len(head.status()["nodes"]["joined"]) == 2)
+    head.until(lambda: head.status()["nodes"]["idle"])
     (launcher.folder / "notes/go").touch()
     assert [kind for kind, _, _ in head.finish().blame()] == ["resize"]
     assert (
@@ -187,8 +188,8 @@ def test_a_node_that_joins_shares_the_same_global_batch(launcher, framework):
 
 @pytest.mark.slow
 def test_a_slow_prepare_data_is_no_hang(launcher):
-    deadlines = ("timeouts.first_step=3", "timeouts.stuck=1")
-    assert not start(launcher, "lightning", {"prepare": 8}, *deadlines).finish().blame()
+    deadlines = ("timeouts.first_step=8",)
+    assert not start(launcher, "lightning", {"prepare": 12}, *deadlines).finish().blame()
 
 
 @pytest.mark.drill

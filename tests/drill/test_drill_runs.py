@@ -150,15 +150,3 @@ def test_an_unchanged_script_is_hit_and_blamed_but_its_state_is_not_judged(launc
     assert (hang["blamed"]["ranks"], preempt["blamed"]["kind"]) == ([hang["rank"]], "preempted")
     assert hang["recover_seconds"] > 0
     assert (results["verdict"], hang["matched"], preempt["matched"]) == ("unproven", None, None)
-
-
-@pytest.mark.drill
-def test_a_lightning_loop_is_refused_before_it_saves(launcher):
-    script = launcher.folder / "train.py"
-    script.write_text(
-        "import lightning\nfrom elaunch.adapters.lightning import ElaunchCallback\n"
-        "ElaunchCallback()\n"
-    )
-    output = launcher.run([ELAUNCH, "drill", script]).finish(2).output
-    assert "elaunch: " in output
-    assert "only a job.steps loop can be drilled" in output

@@ -41,18 +41,19 @@ class _BatchRecord(msgspec.Struct, frozen=True):
 
     size: int  # This and the next are what the script asked for.
     accumulation: int
-    rows: int
+    rows: int  # 0 if the batch size is not known
+    ranks: int
 
 
 @dataclass
-class Progress:
+class FrameworkState:
     """The state of the framework's loop and of its callbacks."""
 
     loop: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
 
 
-class _ProgressRuntime:
+class _FrameworkRuntime:
     """A `Runtime` may hold NaN, as a logged metric may, and times, which a drill then ignores."""
 
     def __init__(self, capture: Callable[[], dict[str, Any]]) -> None:
@@ -79,7 +80,7 @@ class _ProgressRuntime:
 class Training:
     """Every method is called by all ranks, in the same order."""
 
-    def __init__(self, link: AgentLink, device: Any, capture: Callable[[], Progress]) -> None:
+    def __init__(self, link: AgentLink, device: Any, capture: Callable[[], FrameworkState]) -> None:
         """Call this once the ranks have joined. Raises Unsupported."""
         assert link.rank_context
         self.link, self.run, self._capture = link, link.rank_context.run, capture
@@ -100,7 +101,7 @@ class Training:
         self._stored_batch = msgspec.json.decode(record, type=_BatchRecord) if record else None
         self._batch: _BatchRecord | None = None
         self._split = BatchSplit(0, 1, self._group.size)
-        self._runtime = _ProgressRuntime(self._progress)
+        self._runtime = _FrameworkRuntime(self._progress)
         self._tree: dict[str, Any] = {}
         self._base: base_weights.WithoutBase | None = None
         self._loaders: list[ResumableLoader] = []
@@ -146,7 +147,9 @@ class Training:
         if stored and (stored.size, stored.accumulation) == (size, accumulation):
             rows = stored.rows
         self._split = batch_split.with_rows(rows, asked, options) or asked if size else asked
-        if self._split.rows != rows:
+        if stored and not size and stored.ranks != asked.ranks:
+            self.link.warn_once("the global batch changes with the number of ranks")
+        elif self._split.rows != rows:
             self.link.warn_once(
                 f"the global batch changes from {rows} to {asked.rows} rows, since it cannot be "
                 f"split among {asked.ranks} ranks"
@@ -154,7 +157,7 @@ class Training:
         elif self._split != asked and self._group.leads:
             self.link.log(f"a step is {self._split}, which keeps the global batch at {rows} rows")
         rows = self._split.rows
-        self._batch = _BatchRecord(size, accumulation, rows)
+        self._batch = _BatchRecord(size, accumulation, rows, asked.ranks)
         if self._group.leads and size and options != SplitOptions():
             least, multiple = batch_split.rank_counts(rows, asked, options)
             why = f"other numbers of ranks cannot share its global batch of {rows} rows"
@@ -175,7 +178,7 @@ class Training:
             for reason in loader.inexact():
                 self.warn_inexact(reason)
 
-    def restore(self, objects: dict[str, Any]) -> Progress | None:
+    def restore(self, objects: dict[str, Any]) -> FrameworkState | None:
         """Fill the objects, of which `model` is the whole module. Raises Unsupported."""
         model = objects["model"]
         if base := base_weights.without_base(model):
@@ -199,7 +202,7 @@ class Training:
         if position["epoch_steps"] is not None:
             self._epoch_began = self.step - self._steps_in_new_split(position)
         callbacks = {name: each[name] for name, each in stored["callbacks"].items()}
-        return Progress(stored["loop"], callbacks)
+        return FrameworkState(stored["loop"], callbacks)
 
     def start_at(self, step: int, source: str, epoch_steps: int) -> None:
         """Go on from a checkpoint of the framework's own, which holds no position of a loader."""

@@ -85,12 +85,12 @@ class ElaunchCallback:
     on_train_end = _forwarded("on_train_end")
 
 
-class _AutomaticCallback(ElaunchCallback):
+class _AutomaticLightningCallback(ElaunchCallback):
     is_automatic = True
 
 
 def automatic_callback() -> ElaunchCallback:
-    return _AutomaticCallback()
+    return _AutomaticLightningCallback()
 
 
 class _Fit:
@@ -153,11 +153,31 @@ def _keep_tracker_runs(package: str) -> None:
         importlib.import_module(f"{package}.trainer.call"),
         "_call_setup_hook",
         tracker_runs.keep_lightning_runs,
-        has_callback=lambda trainer: any(
-            isinstance(it, ElaunchCallback) for it in trainer.callbacks
-        ),
+        has_callback=_has_callback,
         trains=lambda trainer: bool(trainer.state.fn == "fit"),
     )
+
+
+@functools.cache
+def _give_prepare_data_a_phase(package: str) -> None:
+    """A short `timeouts.first_step` is meant for the loop. By default, there is no deadline yet."""
+    connectors = importlib.import_module(f"{package}.trainer.connectors.data_connector")
+    prepare = connectors._DataConnector.prepare_data
+
+    @functools.wraps(prepare)
+    def prepare_in_a_phase(connector: Any) -> None:
+        link = link_for_api() if _has_callback(connector.trainer) else None
+        timeouts = link.rank_context.run.timeouts if link and link.rank_context else None
+        with contextlib.ExitStack() as stack:
+            if link and timeouts and "first_step" in timeouts.chosen:
+                stack.enter_context(link.phase("prepare_data", timeouts.collective))
+            prepare(connector)
+
+    connectors._DataConnector.prepare_data = prepare_in_a_phase
+
+
+def _has_callback(trainer: Any) -> bool:
+    return any(isinstance(each, ElaunchCallback) for each in trainer.callbacks)
 
 
 @functools.cache
@@ -165,4 +185,5 @@ def _as_callback_of(cls: type, names: tuple[str, ...]) -> Any:
     packages = [importlib.import_module(name) for name in names]
     for name in names:
         _keep_tracker_runs(name)
+        _give_prepare_data_a_phase(name)
     return type(cls.__name__, (cls, *(package.Callback for package in packages)), {})

@@ -18,7 +18,7 @@ from elaunch.adapters import loaders
 from elaunch.adapters.batch_split import SplitOptions
 from elaunch.adapters.lightning import state
 from elaunch.adapters.patching import overrides, replaced, wrapped
-from elaunch.adapters.training import Progress, Training, Unsupported
+from elaunch.adapters.training import FrameworkState, Training, Unsupported
 from elaunch.worker.link import AgentLink
 
 # The hooks of these classes change nothing that a job stores.
@@ -48,7 +48,7 @@ class FitHooks:
         self._training = Training(link, trainer.strategy.root_device, self._progress)
         self.resumes = self._training.resumes
         self._patches = contextlib.ExitStack()
-        self._stored: Progress | None = None
+        self._stored: FrameworkState | None = None
         self._asked_accumulation: int = trainer.accumulate_grad_batches
         self._batch_sizes: tuple[int, int] | None = None  # the script's, and this attempt's
         self._optimizers: list[Any] = []
@@ -74,7 +74,7 @@ class FitHooks:
     def _wrap(self, owner: Any, name: str, hook: Method) -> None:
         self._patches.enter_context(wrapped(owner, name, hook))
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> FrameworkState:
         trainer = self._trainer
         loop = {
             "counters": self._counters or state.counters(trainer),
@@ -84,7 +84,7 @@ class FitHooks:
             "should_stop": trainer.should_stop and not self._fit._can_stop_early,
             "files": self._files,
         }
-        return Progress(loop, state.callback_states(trainer))
+        return FrameworkState(loop, state.callback_states(trainer))
 
     # The loaders
 
@@ -176,7 +176,7 @@ class FitHooks:
                 self._resume(run, self._stored)
         return None
 
-    def _resume(self, run: Method, stored: Progress) -> None:
+    def _resume(self, run: Method, stored: FrameworkState) -> None:
         trainer, fit = self._trainer, self._fit
         state.load_counters(trainer, stored.loop["counters"])
         state.load_callback_states(trainer, stored.callbacks)

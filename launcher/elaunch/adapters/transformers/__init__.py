@@ -44,12 +44,12 @@ class ElaunchCallback(transformers.TrainerCallback):
         _patch_train()
 
 
-class _AutomaticCallback(ElaunchCallback):
+class _AutomaticTrainerCallback(ElaunchCallback):
     is_automatic = True
 
 
 def automatic_callback() -> ElaunchCallback:
-    return _AutomaticCallback()
+    return _AutomaticTrainerCallback()
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from accelerate.utils import send_to_device, synchronize_rng_states
 from elaunch.adapters import loaders
 from elaunch.adapters.patching import overrides, replaced, returning, wrapped
 from elaunch.adapters.stored_forms import RecordLog
-from elaunch.adapters.training import Progress, Training, Unsupported
+from elaunch.adapters.training import FrameworkState, Training, Unsupported
 from elaunch.adapters.transformers import state
 from elaunch.worker.link import AgentLink
 
@@ -50,7 +50,7 @@ class TrainerHooks:
         self.resumes = self._training.resumes
         self._patches = contextlib.ExitStack()
         self._history = RecordLog()
-        self._stored: Progress | None = None
+        self._stored: FrameworkState | None = None
         self._source: str | None = None  # a checkpoint of the trainer's own
         self._batches_done = 0  # of that checkpoint's epoch
         self._loader: loaders.ResumableLoader | None = None
@@ -76,10 +76,10 @@ class TrainerHooks:
     def _wrap(self, owner: Any, name: str, hook: Method) -> None:
         self._patches.enter_context(wrapped(owner, name, hook))
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> FrameworkState:
         loop = state.loop_state(self._trainer, self._history)
         loop |= {"epoch": self._epoch, "seconds": time.time() - self._started}
-        return Progress(loop, state.callback_states(self._trainer))
+        return FrameworkState(loop, state.callback_states(self._trainer))
 
     # Restoring
 
