@@ -11,10 +11,15 @@ from torch import nn
 from training import EVERY, STYLE, step_notes, work
 
 
-class Model(nn.Sequential):
+class Model(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        layers = (each for _ in range(6) for each in (nn.Linear(256, 256), nn.Dropout(0.1)))
+        self.net = nn.Sequential(*layers)
+
     def forward(self, rows: torch.Tensor) -> Any:
         work()
-        return {"loss": (super().forward(rows) - rows).square().mean()}
+        return {"loss": (self.net(rows) - rows).square().mean()}
 
 
 class Notes(transformers.TrainerCallback):
@@ -43,9 +48,8 @@ arguments = transformers.TrainingArguments(
     disable_tqdm=True,
     report_to=[],
 )
-model = Model(*(each for _ in range(6) for each in (nn.Linear(256, 256), nn.Dropout(0.1))))
 data = [{"rows": row} for row in torch.randn(24_000, 256)]
-trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Notes()])  # type: ignore[arg-type]
+trainer = transformers.Trainer(Model(), arguments, train_dataset=data, callbacks=[Notes()])
 if STYLE == "api":
     from elaunch.adapters.transformers import ElaunchCallback
 

@@ -55,11 +55,12 @@ def launch(
     Each rank calls a function as `function(*args)`, and `results` then has the return values of
     this node's ranks, by rank. The same function name with the same arguments resumes its run.
     """
-    _refuse_inside_a_rank()
     if isinstance(args, str | bytes):
         raise UsageError(f"args takes a list of arguments, such as {args.split()!r}")
     args = () if args is None else args
     is_function = callable(script) and not isinstance(script, os.PathLike)
+    if is_function or FUNCTION_VARIABLE in os.environ:  # A script's rank may start another script.
+        _refuse_inside_a_rank()
     if not isinstance(args, Iterable) or (is_function and isinstance(args, Mapping)):
         raise UsageError(
             f"args takes a list of arguments, not a {type(args).__name__}; write args=[value], "
