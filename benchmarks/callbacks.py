@@ -7,8 +7,9 @@ further, at the pace of a run that never saves. Usage: callbacks.py [trainer] [l
 
 import sys
 import time
+from typing import Any
 
-from launches import launched
+from launches import Launch, launched
 from sizes import sized
 
 PERIOD, KILLS = sized((20.0, 3), tiny=(1.0, 1))
@@ -16,20 +17,25 @@ INTERVALS = sized([5, 20, 60], tiny=[])
 NEVER = 10**9
 
 
+def step_after(launch: Launch, moment: float) -> Any:
+    time.sleep(max(0.0, moment - time.time()))
+    return launch.wait_for(lambda: [step for step in launch.steps() if step["time"] > moment])[0]
+
+
 def measure(launcher: str, framework: str, every: int, kills: int) -> tuple[float, int]:
     """Return the seconds of a step, and the number of steps that the periods with kills added."""
     style = "api" if launcher == "elaunch" else "own"
     with launched(launcher, framework, style, every, "asleep", 0) as launch:
-        calm = launch.wait_for(launch.steps)[0]["time"] + PERIOD / 2  # It has warmed up by then.
-        start = calm + PERIOD
-        for turn in range(kills + 1):
+        first = step_after(launch, step_after(launch, 0.0)["time"] + PERIOD / 2)  # warmed up
+        last = step_after(launch, first["time"] + PERIOD)
+        start = time.time()
+        before = [step for step in launch.steps() if step["time"] <= start][-1]
+        for turn in range(1, kills + 1):
+            launch.wait_for(launch.kill_rank_one)
             time.sleep(max(0.0, start + turn * PERIOD - time.time()))
-            if turn < kills:
-                launch.wait_for(launch.kill_rank_one)
-        steps = [step for step in launch.steps() if step["time"] <= start + kills * PERIOD]
-    first, *_, last = [step for step in steps if calm <= step["time"] <= start]
+        after = [step for step in launch.steps() if step["time"] <= start + kills * PERIOD][-1]
     seconds = (last["time"] - first["time"]) / (last["step"] - first["step"])
-    return seconds, steps[-1]["step"] - last["step"]
+    return seconds, after["step"] - before["step"]
 
 
 def main(words: list[str]) -> None:
