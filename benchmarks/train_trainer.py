@@ -1,7 +1,6 @@
 """Hugging Face's Trainer for callbacks.py. See training.py."""
 
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 

@@ -33,6 +33,9 @@ _FLOATS = {
 }
 
 
+INFINITIES = NonFiniteValue.PLUS_INFINITY | NonFiniteValue.MINUS_INFINITY
+
+
 class AllowedNonFinite(msgspec.Struct, frozen=True):
     """The non-finite values that a job's state is allowed to hold."""
 

@@ -17,7 +17,7 @@ from elaunch.convert import sources
 from elaunch.convert.exporting import export_folder
 from elaunch.convert.importing import import_checkpoint
 from elaunch.convert.keys import KeyEdits
-from elaunch.journal import jsonl, status
+from elaunch.journal import locating
 from elaunch.journal.wording import metrics_line
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, encodable, format_size, parse_size, printable
@@ -30,7 +30,7 @@ def main(words: list[str]) -> int:
     try:
         if arguments.command == "import":
             return _import(arguments)
-        folder = open_folder(_checkpoint_url(arguments.url))
+        folder = open_folder(locating.checkpoint_url(arguments.url))
         if arguments.command == "export":
             return _export(folder, arguments)
         check = reader.verify if arguments.command == "verify" else reader.open_checkpoint
@@ -104,17 +104,6 @@ def _add_import_options(command: argparse.ArgumentParser) -> None:
     add("--keep-names", action="store_true", help="keep module. and _orig_mod. in keys")
     add("--trust", action="store_true", help="unpickle any object, which can run code in SOURCE")
     add("--force", action="store_true", help="replace an earlier import or save at URL")
-
-
-def _checkpoint_url(given: str) -> str:
-    """Resolve a run folder to its checkpoints, and a manifest to its folder."""
-    given = given.removesuffix("/manifest.json")
-    if not jsonl.segments(Path(given)):
-        return given
-    if (Path(given) / "checkpoints").is_dir():  # the run may have been moved since
-        return str(Path(given) / "checkpoints")
-    launch = status.read(Path(given)).launch
-    return launch.checkpoint_url if launch else given
 
 
 def _check_each(folder: Folder, check: Callable[[Folder], Manifest]) -> list[dict[str, Any]]:

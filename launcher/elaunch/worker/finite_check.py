@@ -6,7 +6,13 @@ from typing import Any, NoReturn
 
 from elaunch.checkpoint import saving
 from elaunch.checkpoint.errors import NonFinite
-from elaunch.checkpoint.finite import AllowedNonFinite, NonFiniteArrays, NonFiniteValue, path_of
+from elaunch.checkpoint.finite import (
+    INFINITIES,
+    AllowedNonFinite,
+    NonFiniteArrays,
+    NonFiniteValue,
+    path_of,
+)
 from elaunch.checkpoint.flat_tree import FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.protocol.events import NonFiniteState
@@ -16,7 +22,6 @@ from elaunch.worker.link import AgentLink
 
 _LOSSES_KEPT = 512
 _CHECKS_PER_ATTEMPT = 20  # so each attempt narrows the suspect steps to a twentieth
-_INFINITIES = NonFiniteValue.PLUS_INFINITY | NonFiniteValue.MINUS_INFINITY
 
 
 class FiniteCheck:
@@ -115,5 +120,5 @@ def _infinities_of(by_rank: list[NonFiniteArrays]) -> NonFiniteArrays:
     merged: NonFiniteArrays = {}
     for arrays in by_rank:
         for name, found in arrays.items():
-            merged[path_of(name)] = merged.get(path_of(name), 0) | int(found & _INFINITIES)
+            merged[path_of(name)] = merged.get(path_of(name), 0) | int(found & INFINITIES)
     return merged

@@ -13,7 +13,7 @@ import numpy as np
 
 from elaunch.checkpoint import boxes, finite, tree_nodes
 from elaunch.checkpoint.arrays import adapter_of, raw_dtype
-from elaunch.checkpoint.finite import NonFiniteArrays, NonFiniteValue
+from elaunch.checkpoint.finite import INFINITIES, NonFiniteArrays
 from elaunch.checkpoint.flat_tree import UNNAMED, FlatTree
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.load_rules import Resume
@@ -23,7 +23,6 @@ from elaunch.checkpoint.tree_nodes import PerRank
 from elaunch.worker.aliases import Aliases, InPlaceRules
 from elaunch.worker.changed_settings import SettingChanges, describe_settings, stored_rates
 
-_INFINITIES = NonFiniteValue.PLUS_INFINITY | NonFiniteValue.MINUS_INFINITY
 _MAX_RESET_ELEMENTS = 256  # A larger array is not a metric that is reset to an infinity.
 
 
@@ -99,7 +98,7 @@ class InitialState:
         """Return the infinities that a metric may be reset to."""
         unseen = tuple(f"{path}/" if path else "" for path in flat.opaque)
         return self._infinities | {
-            name: int(_INFINITIES)
+            name: int(INFINITIES)
             for name, leaf in flat.leaves.items()
             if name.startswith(unseen) and _is_small(leaf.info)
         }
@@ -164,6 +163,6 @@ def _infinities_in(arrays: dict[str, Any]) -> Iterator[tuple[str, int]]:
                 block.read(block.box, raw)
                 if (
                     found := finite.find_non_finite(memoryview(raw.tobytes()), info.dtype)
-                    & _INFINITIES
+                    & INFINITIES
                 ):
                     yield path, int(found)

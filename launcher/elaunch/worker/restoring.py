@@ -25,7 +25,6 @@ from elaunch.worker.changed_settings import SettingChanges
 from elaunch.worker.initial_state import InitialState
 from elaunch.worker.link import AgentLink, exit_code_for, mark_fatal
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
-from elaunch.worker.vanished import check_not_vanished
 
 T = TypeVar("T")
 
@@ -101,7 +100,7 @@ class Restorer:
             return max(step_folders.committed_steps(self._root), default=None)
 
         newest = self._group.lead(newest_step, int | None)
-        check_not_vanished(self._root, self._rank_context.stored_step, newest, self._link)
+        _check_not_vanished(self._root, self._rank_context.stored_step, newest, self._link)
         return self._settings.start_from if newest is None else self._settings.url
 
     def peek(self, path: tuple[str, ...]) -> str | None:
@@ -315,6 +314,23 @@ class Restorer:
                 kept = f"; it is kept as {step_folders.set_aside_damaged(self._root, folder).name}"
             self._link.log(f"passed over {folder}, which is damaged: {reason}{kept}", warning=True)
         return step_folders.read_finish_marker(loaded.folder) if own else None
+
+
+def _check_not_vanished(root: Folder, expected: int, newest: int | None, link: AgentLink) -> None:
+    """Compare the newest step that the run has stored, or 0, with the newest one in `root`."""
+    if expected and newest is None:
+        error = errors.StorageError(
+            f"the run stored step {expected} in {root}, but no checkpoint is there now, so it "
+            "stops instead of starting over. Put the checkpoints back and run the same command, "
+            "or start over with run.resume=never"
+        )
+        mark_fatal(error)
+        raise error
+    if newest is not None and newest < expected:
+        link.warn_once(
+            f"the checkpoint of step {expected} is gone from {root}; the newest one there is of "
+            f"step {newest}"
+        )
 
 
 @contextlib.contextmanager
