@@ -1,6 +1,7 @@
 """What the callbacks do besides resuming: skips, NaN, other checkpoints, and warnings."""
 
 import collections
+import shutil
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from elaunch.adapters.batch_split import BatchSplit, SplitOptions, rank_counts, 
 from elaunch.adapters.stored_forms import RecordLog
 from elaunch.protocol.events import BatchRows, Restored
 from elaunch.protocol.plan import RetryPlan
+from harness import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -108,6 +110,14 @@ def test_a_run_with_only_the_frameworks_checkpoints_goes_on_from_them(run, frame
     counts = collections.Counter(step for step, _ in run.batches)
     assert counts == dict.fromkeys(range(every, 9), 2)
     assert sorted(rows_of(run.batches, range(4, 8))) == list(range(22))
+
+
+def test_a_stored_training_goes_on(run, calm, framework):
+    options = {"enable_checkpointing": False} if framework == "lightning" else {}
+    shutil.copytree(ROOT / f"tests/stored/{framework}-v2", run.folder / "store")
+    expected = calm.attempt(options)["weights"]
+    assert run.attempt(options)["weights"] == pytest.approx(expected, abs=1e-5)
+    assert run.batches == [each for each in calm.batches if each[0] >= 6]
 
 
 def test_a_large_frozen_base_is_not_stored_and_must_not_change(run, calm, monkeypatch):
