@@ -265,7 +265,8 @@ def _require_known_loop(trainer: Any) -> None:
     is_known = all(hasattr(base, name) for name in _METHODS)
     if not (is_known and inspect.signature(base._run_epoch).parameters.keys() >= _EPOCH_ARGUMENTS):
         raise Unsupported(
-            f"elaunch does not know the loop of transformers {transformers.__version__}"
+            f"elaunch does not know the loop of transformers {transformers.__version__}; it "
+            "knows those of 5.3 to 5.27"
         )
     if type(trainer)._inner_training_loop is not base._inner_training_loop:
         raise Unsupported(f"{type(trainer).__name__} has a training loop of its own")
