@@ -10,11 +10,13 @@ import torch
 import transformers
 from in_process import Run
 from lightning.pytorch import callbacks
+from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import Sampler
 
 import elaunch
 from elaunch.adapters import base_weights
 from elaunch.adapters.batch_split import BatchSplit, SplitOptions, rank_counts, with_rows
+from elaunch.adapters.lightning import automatic_callback
 from elaunch.adapters.stored_forms import RecordLog
 from elaunch.protocol.events import BatchRows, Restored
 from elaunch.protocol.plan import RetryPlan
@@ -235,6 +237,44 @@ def test_a_tuner_does_not_count_as_the_training(tmp_path, monkeypatch):
     assert run.attempt({}) == Run(tmp_path / "calm", "lightning").attempt({})
     assert len(tuned) == 3
     assert [each.step for each in run.sent if isinstance(each, Restored)] == [5]
+
+
+def test_an_attached_callback_keeps_the_first_attempts_folder_and_its_best_model(tmp_path):
+    def options():
+        saver = callbacks.ModelCheckpoint(monitor="held_out", mode="max")
+        logged = {"logger": CSVLogger("logs"), "validate": True, "callback": False}
+        return {**logged, "callbacks": [automatic_callback(), saver]}
+
+    run = Run(tmp_path / "run", "lightning")
+    run.crash(options, 6)
+    result = run.attempt(options)
+    assert result == Run(tmp_path / "calm", "lightning").attempt(options)
+    (kept,) = run.folder.glob("logs/**/*.ckpt")
+    assert (kept.parts[-3], kept.name) == ("version_0", result["best"])
+
+
+class CollectsLosses:
+    def on_train_epoch_start(self):
+        self.losses = []
+
+    def training_step(self, batch, index):
+        self.losses.append(super().training_step(batch, index))
+        return self.losses[-1]
+
+    def on_train_epoch_end(self):
+        self.last_loss = self.losses[-1]
+
+    def on_train_end(self):
+        self.extra = self.last_loss.item()
+
+
+def test_a_module_whose_hooks_need_each_other_goes_on_and_is_warned_about(tmp_path):
+    run, options = Run(tmp_path, "lightning"), saving_every(3, "lightning", mixin=CollectsLosses)
+    run.crash(options, 5, launched=False)
+    assert run.attempt(options)["extra"]
+    assert "the module collects values in losses" in run.messages
+    assert run.attempt(options)["step"] == 9
+    assert "an on_train_end hook needs a step to have run" in run.messages
 
 
 def test_a_replay_leaves_the_frameworks_folder_alone(run, framework):

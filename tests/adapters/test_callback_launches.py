@@ -156,6 +156,16 @@ def test_other_numbers_of_ranks_train_on_the_same_global_batches(launcher, frame
 
 
 @pytest.mark.drill
+def test_lightning_keeps_the_global_batch_on_a_single_device(launcher):
+    start(
+        launcher, "lightning", LONG, "checkpoint.every=1", "restart.max=0", RANK_FAULTS="raise 0 3"
+    ).finish(1)
+    run = start(launcher, "lightning", LONG, ranks=1).finish()
+    assert "a step is 1 x 4 batches of 3, which keeps the global batch at 12 rows" in run.output
+    assert "another kind of sampler" in run.output
+
+
+@pytest.mark.drill
 @both
 def test_a_node_that_joins_shares_the_same_global_batch(launcher, framework):
     options = {

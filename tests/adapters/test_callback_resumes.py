@@ -109,6 +109,15 @@ class WithHooks:
         self.extra = checkpoint["extra"]
 
 
+class WithBatchNorm:
+    def __init__(self):
+        super().__init__()
+        self.net.drop = torch.nn.BatchNorm1d(8)
+
+    def on_train_epoch_end(self):
+        self.zero_grad()  # Lightning's extra epoch for the statistics would apply them again.
+
+
 class ByHand:
     automatic_optimization = False
 
@@ -169,6 +178,12 @@ LIGHTNING = {
         "callbacks": [callbacks.EarlyStopping("held_out", min_delta=10, patience=3)],
     },
     "averaging": lambda: {"callbacks": [callbacks.EMAWeightAveraging(decay=0.5)], "validate": True},
+    "averaging of batch norms": lambda: {
+        **EPOCHS,
+        "mixin": WithBatchNorm,
+        "loader": {"drop_last": True},
+        "callbacks": [callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None)],
+    },
     "unfreezing": lambda: {"mixin": TrainsWhatIsNotFrozen, "callbacks": [Unfreezes()]},
     "growing batches": lambda: {
         "accumulate_grad_batches": 1,
@@ -183,6 +198,13 @@ CASES = [
     for framework, cases in (("trainer", TRAINER), ("lightning", LIGHTNING))
     for name, options in cases.items()
 ]
+
+
+def saved_steps(run):
+    return {
+        path.name: torch.load(path)["global_step"] if path.suffix == ".ckpt" else None
+        for path in (run.folder / "out").iterdir()
+    }
 
 
 @pytest.mark.parametrize(("framework", "options"), CASES)
@@ -200,9 +222,7 @@ def test_a_failure_at_every_step_changes_nothing(tmp_path, framework, options):
     assert run.attempt(options) == expected
     assert run.batches == calm.batches
     if (calm.folder / "out").exists():
-        assert sorted(each.name for each in (run.folder / "out").iterdir()) == sorted(
-            each.name for each in (calm.folder / "out").iterdir()
-        )
+        assert saved_steps(run) == saved_steps(calm)
 
 
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from elaunch.checkpoint import containers, plugins
 from elaunch.worker import rng
@@ -113,6 +113,7 @@ class IndexedLoader(ResumableLoader):
             # torch makes this draw for its workers, so the run has the bits that it would have had.
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=self._inner.generator))
             self._origin = {"seed": seed, "rng": rng.capture(), "order": _order_state(self.loader)}
+            self._origin["is_shared"] = self._is_shared
             indices = self._start(sought)
         self._copy.generator.manual_seed(self._origin["seed"])
         self._indices.next_pass = self._to_load(indices, self.fetched, self._origin["seed"])
@@ -136,13 +137,23 @@ class IndexedLoader(ResumableLoader):
         rows = None if last is None else _digest(last)
         return {"origin": self._origin, "batches": self.fetched, "last_rows": rows}
 
+    @property
+    def _is_shared(self) -> bool:
+        """Lightning gives the loader such a sampler unless it trains on a single device."""
+        return isinstance(self._inner.sampler, DistributedSampler)
+
     def _next(self) -> Any:
         return None if self.is_skipped(self.fetched) else next(self._batches, _END)
 
     def _start(self, sought: Position) -> Iterator[Any]:
         indices: Iterator[Any] = iter(self._indices.sampler)
         last = self._drawn[self.fetched - 1] = self._pass_over(indices, self.fetched)
-        if sought.get("last_rows") not in (None, _digest(last)):
+        if self._origin["is_shared"] != self._is_shared:
+            self._link.warn_once(
+                "the loader has another kind of sampler on this number of ranks, so this epoch "
+                'repeats some rows; Lightning keeps the order with strategy="ddp"'
+            )
+        elif sought.get("last_rows") not in (None, _digest(last)):
             self._link.warn_once(
                 "the resume is not exact: the loader's sampler gives another order than before, so "
                 "this epoch repeats some rows; derive its order from a seed and set_epoch"

@@ -6,17 +6,18 @@ wraps methods of the one trainer's loops, for the length of the call.
 
 import contextlib
 import copy
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import fsspec
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from elaunch.adapters import loaders
 from elaunch.adapters.batch_split import SplitOptions
 from elaunch.adapters.lightning import state
+from elaunch.adapters.lightning.savers import Savers
 from elaunch.adapters.patching import overrides, replaced, wrapped
 from elaunch.adapters.training import FrameworkState, Training, Unsupported
 from elaunch.worker.link import AgentLink
@@ -56,7 +57,9 @@ class FitHooks:
         self._counters: dict[str, Any] | None = None  # if they are not the loops' present ones
         self._logged: dict[str, Any] = {}  # the values that a commit has reported
         self._stored_sums: dict[str, Any] = {}
-        self._files: list[str] = []  # in the folders of the checkpoint callbacks
+        self._savers = Savers(trainer)
+        self._stopped_with: float | None = None  # this limit of steps, if it has stopped early
+        self._list_lengths: dict[str, int] | None = None  # of the module's, until the first commit
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -82,7 +85,8 @@ class FitHooks:
             "logged": dict(trainer._logger_connector._callback_metrics),
             "sums": state.epoch_sums(trainer) | self._stored_sums,
             "should_stop": trainer.should_stop and not self._fit._can_stop_early,
-            "files": self._files,
+            "stopped_with": self._stopped_with,
+            "savers": self._savers.state(),
         }
         return FrameworkState(loop, state.callback_states(trainer))
 
@@ -118,10 +122,12 @@ class FitHooks:
     def _options(self, size: int) -> SplitOptions:
         trainer = self._trainer
         sampler = self._fit._combined_loader.flattened[0].sampler if size else None
-        if (
-            not isinstance(sampler, DistributedSampler)
-            or sampler.num_replicas != trainer.world_size
-        ):
+        is_shared = (
+            isinstance(sampler, DistributedSampler) and sampler.num_replicas == trainer.world_size
+        )
+        # On more ranks, Lightning puts a DistributedSampler in the place of these.
+        is_alone = trainer.world_size == 1 and type(sampler) in (RandomSampler, SequentialSampler)
+        if not (is_shared or is_alone):
             return SplitOptions()
         accumulates = (
             trainer.lightning_module.automatic_optimization
@@ -170,7 +176,7 @@ class FitHooks:
             self._wrap(self._epoch.val_loop, "run", self._validate)
             self._wrap(trainer, "save_checkpoint", self._save)
             if self._stored is None:
-                self._files = self._list_files()
+                self._savers.begin()
                 run()
             else:
                 self._resume(run, self._stored)
@@ -179,36 +185,55 @@ class FitHooks:
     def _resume(self, run: Method, stored: FrameworkState) -> None:
         trainer, fit = self._trainer, self._fit
         state.load_counters(trainer, stored.loop["counters"])
+        self._savers.load(stored.loop["savers"])
         state.load_callback_states(trainer, stored.callbacks)
-        self._files = stored.loop["files"]
-        for saver in trainer.checkpoint_callbacks:
-            if hasattr(saver, "file_exists"):
-                self._wrap(saver, "file_exists", self._existed)
+        for saver in self._savers.all:
+            self._wrap(saver, "file_exists", self._savers.file_exists)
         self._wrap(self._epoch._results, "update_metrics", self._add_to_stored_sum)
         if fit._should_reload_train_dl:  # It may have been built for an estimate, at epoch 0.
             fit._combined_loader = None
         fit.setup_data()
-        if self._training.is_in_epoch:  # Lightning counts the epoch again when it enters it.
-            for tracker in (fit.epoch_progress.total, fit.epoch_progress.current):
-                tracker.ready = tracker.started = tracker.completed
-        if fit.done:  # The hooks at the end may not have run, and Lightning would leave them out.
-            fit.on_run_start()
+        stopped_with = stored.loop["stopped_with"]
+        if fit.done or (stopped_with is not None and self._limit() <= stopped_with):
+            self._end_again()
+            return
+        if self._training.is_in_epoch:
+            self._uncount_epoch()
+        with replaced(trainer, "num_sanity_val_steps", 0):
+            run()
+
+    def _uncount_epoch(self) -> None:
+        """Lightning counts the last epoch that it has begun again when it enters it."""
+        for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+            tracker.ready -= 1
+            tracker.started = tracker.processed = tracker.completed = tracker.ready
+
+    def _begin_after_epoch(self) -> None:
+        """Later hooks may need what the last epoch's start has set, so that runs again."""
+        if self._has_own_hooks("on_train_epoch_start"):
+            self._uncount_epoch()
+            type(self._fit).on_advance_start(self._fit)
+        self._begin()
+
+    def _has_own_hooks(self, event: str) -> bool:
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]
+        return any(overrides(each, event, (*_HARMLESS, "elaunch.")) for each in owners)
+
+    def _end_again(self) -> None:
+        """The hooks at the end may change the weights, as averaging does, or may not have run."""
+        fit = self._fit
+        fit.on_run_start()
+        self._begin_after_epoch()
+        try:
             fit.on_run_end()
-        else:
-            with replaced(trainer, "num_sanity_val_steps", 0):
-                run()
+        except AttributeError as error:  # Lightning's own resume would not have called them.
+            self._training.warn_inexact(f"an on_train_end hook needs a step to have run: {error}")
 
     def _begin(self) -> None:
         """Enter the job's loop, at the place in Lightning's loop where the step was committed."""
         trainer, training, stored = self._trainer, self._training, self._stored
-        if stored is None:
-            training.begin(self._total())
-            return
-        events = ["on_train_start", *["on_train_epoch_start"] * training.is_in_epoch]
-        owners = [trainer.lightning_module, *trainer.callbacks]
-        reload = any(
-            overrides(each, event, (*_HARMLESS, "elaunch.")) for each in owners for event in events
-        )
+        assert stored
+        reload = any(map(self._has_own_hooks, ("on_train_start", "on_train_epoch_start")))
         self._load_counters(stored.loop["counters"])
         if reload:
             state.load_callback_states(trainer, stored.callbacks)
@@ -243,6 +268,9 @@ class FitHooks:
             done = 0
         epoch_steps = done // trainer.accumulate_grad_batches
         training.start_at(trainer.global_step, str(trainer.ckpt_path), epoch_steps)
+        training.warn_inexact("it starts from Lightning's own checkpoint, which has no RNG state")
+        if done:  # Lightning leaves this out, although the steps may need what it sets.
+            trainer.lightning_module.on_train_epoch_start()
         adapted = self._fit._combined_loader.flattened
         if done and not any(isinstance(each, loaders.SelfSavingLoader) for each in adapted):
             for each in adapted:
@@ -252,21 +280,10 @@ class FitHooks:
 
     def _total(self) -> int | None:
         steps = self._trainer.estimated_stepping_batches
-        return int(steps) if 0 < steps < float("inf") else None
+        return int(steps) if 0 < steps < math.inf else None
 
-    def _existed(self, exists: Method, path: str, trainer: Any) -> bool:
-        """Replace a file from a lost step. Lightning would keep it, and add a `-v1`."""
-        is_known = fsspec.url_to_fs(path)[1] in self._files
-        return bool(exists(path, trainer) and trainer.strategy.broadcast(is_known))
-
-    def _list_files(self) -> list[str]:
-        found = []
-        for saver in self._trainer.checkpoint_callbacks if self._trainer.is_global_zero else ():
-            if folder := getattr(saver, "dirpath", None):
-                files, path = fsspec.url_to_fs(str(folder))
-                depth = 1 + (getattr(saver, "filename", None) or "").count("/")
-                found += files.find(path, depth, withdirs=True)
-        return found
+    def _limit(self) -> float:
+        return self._total() or math.inf
 
     def _add_to_stored_sum(self, update: Method, key: str, *arguments: Any) -> None:
         """Lightning creates a logged value's sum when the value is first logged."""
@@ -279,9 +296,10 @@ class FitHooks:
 
     def _begin_epoch(self, begin: Method) -> None:
         training = self._training
-        is_own_resume = self._stored is None and self._trainer.ckpt_path
-        if not (training.has_begun or training.is_in_epoch or is_own_resume):
-            self._begin()
+        if self._stored and not training.is_in_epoch:
+            self._begin_after_epoch()
+        elif not (self._stored or training.has_begun or self._trainer.ckpt_path):
+            training.begin(self._total())
         if training.is_stopped:
             raise StopIteration
         if training.has_begun:
@@ -299,6 +317,8 @@ class FitHooks:
         if training.is_stopped:
             self._trainer.should_stop = True
             raise StopIteration
+        if self._list_lengths is None:
+            self._list_lengths = state.unstored_lists(self._trainer)
         before = epoch.batch_progress.total.processed
         try:
             self._skip_batch(fetcher) if training.is_skipping else advance(fetcher)
@@ -325,6 +345,7 @@ class FitHooks:
         is_early = trainer.should_stop and self._fit._can_stop_early
         has_reached_limit = 0 <= trainer.max_steps <= trainer.global_step
         is_last = is_early or has_reached_limit or 0 <= trainer.max_epochs <= trainer.current_epoch
+        self._stopped_with = self._limit() if is_early else None
         # A run that ends within an epoch goes on from there if it is given more steps.
         self._counters = counters if has_reached_limit else None
         if self._counters is None:
@@ -334,8 +355,6 @@ class FitHooks:
             training.commit_last(is_early) if is_last else training.commit()
 
     def _end_training(self, end: Method) -> None:
-        if self._stored:
-            self._begin()
         self._training.end()
         end()
 
@@ -344,8 +363,22 @@ class FitHooks:
         trainer, self._has_trained = self._trainer, False
         logged = dict(trainer._logger_connector._callback_metrics)
         fresh = {name: it for name, it in logged.items() if it is not self._logged.get(name)}
-        self._training.add_metrics(fresh)
+        # A value that is logged both ways turns into the epoch's mean under its plain name.
+        self._training.add_metrics(
+            {name: logged.get(f"{name}_step", it) for name, it in fresh.items()}
+        )
         self._logged = logged
+        self._check_for_unstored_state()
+
+    def _check_for_unstored_state(self) -> None:
+        trainer, lengths = self._trainer, self._list_lengths
+        if lengths:
+            self._list_lengths, now = {}, state.unstored_lists(trainer)
+            for name in (name for name in lengths if now.get(name, 0) > lengths[name]):
+                self._training.warn_inexact(
+                    f"the module collects values in {name}, and a restart empties that list. Log "
+                    "them with on_epoch=True, or keep them with on_save_checkpoint"
+                )
         if trainer.optimizers != self._optimizers:
             self._optimizers = list(trainer.optimizers)
             self._training.warn_inexact("it has replaced an optimizer")
@@ -357,9 +390,7 @@ class FitHooks:
     def _save(self, save: Method, path: Any, *args: Any, **kwargs: Any) -> None:
         with self._training.framework_saving():
             save(path, *args, **kwargs)
-        written = fsspec.url_to_fs(str(path))[1]
-        known = {*self._files, written}
-        self._files = [each for each in self._list_files() if each in known]
+        self._savers.note_save(path)
 
 
 def _has_length(loader: Any) -> bool:

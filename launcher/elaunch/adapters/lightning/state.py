@@ -73,6 +73,15 @@ def load_callback_states(trainer: Any, stored: dict[str, Any]) -> None:
             each.load_state_dict(copy.deepcopy(stored[each.state_key]))
 
 
+def unstored_lists(trainer: Any) -> dict[str, int]:
+    """Return the lengths of the lists that the module may read at the end of an epoch."""
+    module = trainer.lightning_module
+    saves_them = any(owner is module for owner, _ in _with_checkpoint_hooks(trainer))
+    if saves_them or not overrides(module, "on_train_epoch_end", DEFAULT_HOOKS):
+        return {}
+    return {name: len(value) for name, value in vars(module).items() if type(value) is list}
+
+
 def _with_checkpoint_hooks(trainer: Any) -> list[tuple[Any, tuple[Any, ...]]]:
     """A hook that saves and has none that loads is there for an effect, such as an export."""
     module = trainer.lightning_module
