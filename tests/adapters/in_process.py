@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from torch.utils.data import DataLoader, _utils
 
-from elaunch.adapters import lightning, loaders, ownership, transformers
+from elaunch.adapters import lightning, ownership, randomness, transformers
 from elaunch.checkpoint import fencing
 from elaunch.checkpoint.storage import open_folder
 from elaunch.config import parsing, settings
@@ -78,7 +78,7 @@ class Run:
             # These two keep the garbage of earlier attempts from slowing this one.
             patch.setattr(gc, "collect", lambda: 0)
             patch.setattr(_utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
-            loaders.draw_alike_in_every_pass.cache_clear()
+            randomness.seed_persistent_workers_in_every_pass.cache_clear()
             patch.setattr(os, "environ", {**os.environ, "RANK": "0", "WORLD_SIZE": "1"})
             try:
                 return self.train(observe, **options() if callable(options) else options)

@@ -114,6 +114,48 @@ def test_a_run_with_only_the_frameworks_checkpoints_goes_on_from_them(run, frame
     assert sorted(rows_of(run.batches, range(4, 8))) == list(range(22))
 
 
+@pytest.mark.parametrize("every", [3, 4], ids=["in an epoch", "at its end"])
+def test_the_trainers_own_checkpoint_gives_the_bits_that_it_gives_alone(tmp_path, every):
+    run, options = Run(tmp_path / "run", "trainer"), saving_every(every, "trainer")
+    run.crash(options, 5, launched=False)
+    expected = Run(tmp_path / "calm", "trainer").attempt(options)
+    assert run.attempt(options)["weights"] == expected["weights"]
+
+
+def test_a_replay_ignores_a_later_checkpoint_that_the_script_names(run, calm, framework):
+    calm.attempt(saving_every(3, framework))
+    (last,) = (str(each) for each in calm.folder.glob("out/[!.]*"))
+    options = (
+        {"train": {"resume_from_checkpoint": last}}
+        if framework == "trainer"
+        else {"fit": {"ckpt_path": last}}
+    )
+    with pytest.raises(SystemExit):
+        run.attempt(options, replay=0)
+    assert run.batches == calm.batches[:2]
+
+
+def test_a_loader_whose_state_cannot_be_stored_is_read_again_instead(tmp_path):
+    class Odd:
+        def __init__(self, rows):
+            self.batches = torch.utils.data.DataLoader(rows, 3, shuffle=True)
+
+        def __iter__(self):
+            return iter(self.batches)
+
+        def state_dict(self):
+            return {"next": slice(3)}
+
+        def load_state_dict(self, state):
+            raise AssertionError
+
+    run, options = Run(tmp_path / "run", "lightning"), {"loader": Odd}
+    run.crash(options, 2)
+    run.crash(options, 4)
+    assert run.attempt(options) == Run(tmp_path / "calm", "lightning").attempt(options)
+    assert "cannot store state/next: it is a slice" in run.messages
+
+
 def test_a_stored_training_goes_on(run, calm, framework):
     options = {"enable_checkpointing": False} if framework == "lightning" else {}
     shutil.copytree(ROOT / f"tests/stored/{framework}-v2", run.folder / "store")

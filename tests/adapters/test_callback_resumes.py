@@ -37,7 +37,32 @@ class ShrinksEachEpoch(transformers.TrainerCallback):
         self.epochs = state["epochs"]
 
 
+class MasksInputs:
+    """Like Hugging Face's seeded collators, it creates its generator when it is first called."""
+
+    def __init__(self):
+        self.seed, self.generator = 7, None
+
+    def __call__(self, rows):
+        self.generator = self.generator or torch.Generator().manual_seed(self.seed)
+        batch = torch.utils.data.default_collate(rows)
+        return batch | {"x": batch["x"] * torch.rand(4, generator=self.generator)}
+
+
+def with_collator(trainer):
+    trainer.data_collator = MasksInputs()
+
+
+def with_outer_parameter(trainer):
+    scale = torch.nn.Parameter(torch.ones(()))
+    trainer.optimizer = torch.optim.AdamW([*trainer.model.parameters(), scale], lr=0.05)
+    trainer.model.last.register_forward_hook(lambda layer, inputs, output: output * scale)
+    trainer.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+
+
 TRAINER = {
+    "seeded collator": {**EVALUATE, "adapt": with_collator},
+    "outer parameter": {"adapt": with_outer_parameter},
     "plain": {},
     "epochs": {
         "max_steps": -1,

@@ -81,7 +81,15 @@ def with_lora(net):
 
 
 def with_trainer(
-    observe, callback=True, data=None, net=None, callbacks=(), train=None, lora=False, **arguments
+    observe,
+    callback=True,
+    data=None,
+    net=None,
+    callbacks=(),
+    train=None,
+    lora=False,
+    adapt=None,
+    **arguments,
 ):
     """`observe` gets the step and the rows of each training batch. It may return a loss factor."""
     import transformers
@@ -114,10 +122,12 @@ def with_trainer(
         model,
         transformers.TrainingArguments(**defaults | arguments),
         train_dataset=rows,
-        eval_dataset=Rows(4),
+        eval_dataset=Rows(4, augment=data.get("augment", False)),
         callbacks=callbacks,
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    if adapt:
+        adapt(trainer)
     result = trainer.train(**train or {})
     times = ("runtime", "per_second")
     return {
@@ -198,7 +208,11 @@ def with_lightning(
         callbacks.append(importlib.import_module("elaunch.adapters.lightning").ElaunchCallback())
     trainer = lightning.Trainer(callbacks=callbacks, **defaults | arguments)
     options = validate if isinstance(validate, dict) else {}
-    held_out = DataLoader(Rows(4), batch_size=2, **options) if validate else None
+    held_out = (
+        DataLoader(Rows(4, data.get("augment", False)), batch_size=2, **options)
+        if validate
+        else None
+    )
     trainer.fit(module, train, held_out, **fit or {})
     saver = trainer.checkpoint_callback
     return {

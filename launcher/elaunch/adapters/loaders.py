@@ -4,28 +4,21 @@ A *pass* is one iteration over a loader. Its *position* is what decided the pass
 number of batches that training has used.
 """
 
-import contextlib
 import copy
-import functools
 import itertools
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from elaunch.checkpoint import containers, plugins
+from elaunch.adapters import randomness
+from elaunch.checkpoint import plugins
 from elaunch.worker import rng
 from elaunch.worker.link import AgentLink
 
 Position = dict[str, Any]
 
-_ORDER_NUMBERS = ("seed", "initial_seed", "epoch")
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_INNER = ("batch_sampler", "sampler", "dataset", "base_dataloader")
 _END = object()
 
 
@@ -56,13 +49,13 @@ class ResumableLoader:
         raise NotImplementedError
 
     def position_between_passes(self) -> Position:
-        return {"order": _order_state(self.loader)}
+        return {"order": randomness.order_state(self.loader)}
 
     def seek(self, position: Position) -> None:
         """Have the next pass start there. With only `batches`, its order is drawn afresh."""
         self._sought = position if "batches" in position else None
         if "order" in position and "batches" not in position:
-            _set_order_state(self.loader, position["order"])
+            randomness.set_order_state(self.loader, position["order"])
 
     def close(self) -> None:
         """End the workers that only this object knows of."""
@@ -91,10 +84,12 @@ class IndexedLoader(ResumableLoader):
         """`inner` is the `DataLoader` that `loader` wraps, or else `loader` itself."""
         super().__init__(loader, link)
         self._inner, self._copy = inner, copy.copy(inner)
-        self._name = "sampler" if inner.batch_sampler is None else "batch_sampler"
+        self._name = randomness.sampler_name(inner)
         self._indices = _Indices(getattr(inner, self._name))
         # A DataLoader refuses to have its sampler set.
-        vars(self._copy).update({self._name: self._indices}, generator=torch.Generator())
+        vars(self._copy).update(
+            {self._name: self._indices}, generator=torch.Generator(), seeds_its_batches=True
+        )
         self._origin: Position = {}
         self._batches: Iterator[Any] = iter(())
         self._drawn: dict[int, Any] = {}  # the rows of the batches from the last used one on
@@ -104,17 +99,22 @@ class IndexedLoader(ResumableLoader):
         self.fetched, self._drawn = sought.get("batches", 0), {}
         if "origin" in sought:
             self._origin = sought["origin"]
-            with _preserved_rng():
-                _set_order_state(self.loader, self._origin["order"])
+            with randomness.preserved_rng():
+                randomness.set_order_state(self.loader, self._origin["order"])
                 rng.restore(self._origin["rng"])
                 indices = self._start(sought)
         else:
             self.before_pass()
             # torch makes this draw for its workers, so the run has the bits that it would have had.
-            seed = int(torch.empty((), dtype=torch.int64).random_(generator=self._inner.generator))
-            self._origin = {"seed": seed, "rng": rng.capture(), "order": _order_state(self.loader)}
+            seed = randomness.draw_seed(self._inner.generator)
+            self._origin = {
+                "seed": seed,
+                "rng": rng.capture(),
+                "order": randomness.order_state(self.loader),
+            }
             self._origin["is_shared"] = self._is_shared
             indices = self._start(sought)
+        randomness.set_order_state(self.loader, sought.get("loading", {}))
         self._copy.generator.manual_seed(self._origin["seed"])
         self._indices.next_pass = self._to_load(indices, self.fetched, self._origin["seed"])
         self._batches = iter(self._copy)
@@ -126,6 +126,11 @@ class IndexedLoader(ResumableLoader):
     def close(self) -> None:
         self._batches, self._copy._iterator = iter(()), None
 
+    def inexact(self) -> Iterator[str]:
+        yield from super().inexact()
+        if self._inner.num_workers and (owner := randomness.own_generator(self.loader)):
+            yield f"its {owner} has a generator of its own in each worker; use the global one"
+
     def before_pass(self) -> None:
         pass
 
@@ -134,8 +139,13 @@ class IndexedLoader(ResumableLoader):
 
     def position(self, ahead: int = 0) -> Position:
         last = self._drawn.get(self.fetched - 1)
-        rows = None if last is None else _digest(last)
-        return {"origin": self._origin, "batches": self.fetched, "last_rows": rows}
+        rows = None if last is None else randomness.digest(last)
+        return {
+            "origin": self._origin,
+            "batches": self.fetched,
+            "last_rows": rows,
+            "loading": randomness.loading_state(self.loader),
+        }
 
     @property
     def _is_shared(self) -> bool:
@@ -153,7 +163,7 @@ class IndexedLoader(ResumableLoader):
                 "the loader has another kind of sampler on this number of ranks, so this epoch "
                 'repeats some rows; Lightning keeps the order with strategy="ddp"'
             )
-        elif sought.get("last_rows") not in (None, _digest(last)):
+        elif sought.get("last_rows") not in (None, randomness.digest(last)):
             self._link.warn_once(
                 "the resume is not exact: the loader's sampler gives another order than before, so "
                 "this epoch repeats some rows; derive its order from a seed and set_epoch"
@@ -166,7 +176,9 @@ class IndexedLoader(ResumableLoader):
             self._drawn[number] = rows
             self.on_rows(number, rows, size)
             if not self.is_skipped(number):
-                yield _SeededRows(rows, (seed, number)) if self._inner.num_workers else rows
+                yield (
+                    randomness.SeededRows(rows, (seed, number)) if self._inner.num_workers else rows
+                )
 
 
 class StreamLoader(ResumableLoader):
@@ -185,20 +197,23 @@ class StreamLoader(ResumableLoader):
         self.fetched = sought.get("batches", 0)
         if "origin" in sought:
             self._origin = sought["origin"]
-            _set_order_state(self.loader, self._origin["order"])
+            randomness.set_order_state(self.loader, self._origin["order"])
         else:
-            seed = int(torch.empty((), dtype=torch.int64).random_())
-            self._origin = {"seed": seed, "order": _order_state(self.loader)}
-        with _preserved_rng():
-            _seed_globals(self._origin["seed"])
+            seed = randomness.draw_seed()
+            self._origin = {"seed": seed, "order": randomness.order_state(self.loader)}
+        with randomness.preserved_rng():
+            randomness.seed_globals(self._origin["seed"])
             batches = self._start(sought)
-            self._rng = _host_rng()
+            self._rng = randomness.host_rng()
+        # An evaluation may have drawn from the same collator.
+        randomness.set_order_state(self.loader, sought.get("loading", {}))
         while (batch := self._fetch(batches)) is not _END:
             self.fetched += 1
             yield None if self.is_skipped(self.fetched - 1) else batch
 
     def position(self, ahead: int = 0) -> Position:
-        return {"origin": self._origin, "batches": self.fetched - ahead}
+        loading = {} if ahead else randomness.loading_state(self.loader)
+        return {"origin": self._origin, "batches": self.fetched - ahead, "loading": loading}
 
     def inexact(self) -> Iterator[str]:
         yield from super().inexact()
@@ -211,12 +226,12 @@ class StreamLoader(ResumableLoader):
         return batches
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
-        outer = _host_rng()
+        outer = randomness.host_rng()
         rng.restore(self._rng)
         try:
             return next(batches, _END)
         finally:
-            self._rng = _host_rng()
+            self._rng = randomness.host_rng()
             rng.restore(outer)
 
 
@@ -243,10 +258,10 @@ class SelfSavingLoader(StreamLoader):
 
     def seek(self, position: Position) -> None:
         super().seek(position)
-        if "is_exhausted" in position:
+        if "is_exhausted" in position and "state" in position:
             self.loader.load_state_dict(position["state"])
             if not position["is_exhausted"]:  # Otherwise the next pass would finish that one.
-                with _preserved_rng():
+                with randomness.preserved_rng():
                     iter(self.loader)
 
     def inexact(self) -> Iterator[str]:
@@ -292,23 +307,6 @@ def resumable(loader: Any, link: AgentLink, reads_ahead: bool = False) -> Resuma
     return StreamLoader(loader, link)
 
 
-@functools.cache
-def draw_alike_in_every_pass() -> None:
-    """Have a loader with persistent workers draw a seed for each pass, as other loaders do.
-
-    It draws only when it starts the workers, which a resumed run does at another step.
-    """
-    start = DataLoader.__iter__
-
-    @functools.wraps(start)
-    def draw_and_start(loader: Any) -> Any:
-        if loader.persistent_workers and loader._iterator is not None:
-            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        return start(loader)
-
-    DataLoader.__iter__ = draw_and_start  # type: ignore[method-assign]
-
-
 class _Indices:
     """The sampler of an `IndexedLoader`'s copy of its loader."""
 
@@ -321,69 +319,3 @@ class _Indices:
 
     def __len__(self) -> int:
         return len(self.sampler)
-
-
-class _SeededRows:
-    """A worker unpickles this just before it loads the batch. That seeds it, and gives the rows.
-
-    A wrapper around the dataset would change what `get_worker_info().dataset` is.
-    """
-
-    def __init__(self, rows: Any, key: tuple[int, int]) -> None:
-        self._arguments = rows, key
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_for_rows, self._arguments
-
-
-def _seed_for_rows(rows: Any, key: tuple[int, int]) -> Any:
-    _seed_globals(_digest((key, _digest(rows))))
-    return rows
-
-
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(divmod(seed, 2**32))
-    torch.default_generator.manual_seed(seed)
-
-
-def _digest(rows: Any) -> int:
-    return xxhash.xxh64_intdigest(repr(rows).encode()) >> 11  # It fits a JSON number.
-
-
-def _host_rng() -> dict[str, Any]:
-    return {name: state for name, state in rng.capture().items() if name != "cuda"}
-
-
-@contextlib.contextmanager
-def _preserved_rng() -> Iterator[None]:
-    before = rng.capture()
-    try:
-        yield
-    finally:
-        rng.restore(before)
-
-
-def _order_parts(owner: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any, str]]:
-    """Yield the attributes that decide an order, of a loader and of the samplers that it wraps."""
-    for name, value in getattr(owner, "__dict__", {}).items():
-        if isinstance(value, _GENERATORS) or (name in _ORDER_NUMBERS and type(value) is int):
-            yield f"{path}{name}", owner, name
-        elif name.lstrip("_") in _INNER and depth < 5:
-            yield from _order_parts(value, f"{path}{name}.", depth + 1)
-
-
-def _order_state(loader: Any) -> dict[str, Any]:
-    state = {}
-    for path, owner, name in _order_parts(loader):
-        handle = containers.stateful(value := getattr(owner, name))
-        state[path] = handle.state() if handle else value
-    return state
-
-
-def _set_order_state(loader: Any, state: dict[str, Any]) -> None:
-    for path, owner, name in list(_order_parts(loader)):
-        if path in state and (handle := containers.stateful(getattr(owner, name))):
-            handle.load(state[path])
-        elif path in state:
-            vars(owner)[name] = state[path]

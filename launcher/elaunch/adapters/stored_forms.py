@@ -19,19 +19,22 @@ def by_rank(value: Any) -> Any:
     return ModuleBuffer(value, True)
 
 
-def callback_state(state: Any) -> Any:
-    """Mark what may differ between ranks. Raises TypeError if the state cannot be stored."""
-    flatten_tree(state, 0)
-    return _marked(state)
+def why_not_storable(name: str, value: Any) -> str | None:
+    try:
+        flatten_tree({name: value}, 0)
+    except TypeError as error:
+        return str(error).partition(", and nothing is pickled")[0]
+    return None
 
 
-def _marked(value: Any) -> Any:
+def marked(value: Any) -> Any:
+    """Mark what may differ between ranks in a callback's state."""
     if not _has_large_array(value):
         return by_rank(value)
     if isinstance(value, dict):
-        return {key: _marked(each) for key, each in value.items()}
+        return {key: marked(each) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_marked, value))
+        return type(value)(map(marked, value))
     return value
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from elaunch import frameworks
-from elaunch.adapters import base_weights, batch_split, loaders, stored_forms
+from elaunch.adapters import base_weights, batch_split, randomness, stored_forms
 from elaunch.adapters.batch_split import BatchSplit, SplitOptions
 from elaunch.adapters.loaders import Position, ResumableLoader
 from elaunch.checkpoint.flatten import flatten_tree
@@ -95,7 +95,7 @@ class Training:
         if checkpoints is None or not self._loop.is_unused:
             raise Unsupported("a run has snapshots only of the script's first training")
         frameworks.get("torch").make_resumable()
-        loaders.draw_alike_in_every_pass()
+        randomness.seed_persistent_workers_in_every_pass()
         record = checkpoints.peek((_KEY, "batch"))
         self.resumes = record is not None
         self._stored_batch = msgspec.json.decode(record, type=_BatchRecord) if record else None
@@ -178,9 +178,10 @@ class Training:
             for reason in loader.inexact():
                 self.warn_inexact(reason)
 
-    def restore(self, objects: dict[str, Any]) -> FrameworkState | None:
+    def restore(self, objects: dict[str, Any], optimizers: list[Any]) -> FrameworkState | None:
         """Fill the objects, of which `model` is the whole module. Raises Unsupported."""
         model = objects["model"]
+        objects = {**objects, "other_parameters": _parameters_outside(model, optimizers) or None}
         if base := base_weights.without_base(model):
             objects, self._base = {**objects, "model": base.model}, base
         self._tree = {key: each for key, each in objects.items() if each is not None}
@@ -201,8 +202,7 @@ class Training:
             )
         if position["epoch_steps"] is not None:
             self._epoch_began = self.step - self._steps_in_new_split(position)
-        callbacks = {name: each[name] for name, each in stored["callbacks"].items()}
-        return FrameworkState(stored["loop"], callbacks)
+        return FrameworkState(stored["loop"], stored["callbacks"])
 
     def start_at(self, step: int, source: str, epoch_steps: int) -> None:
         """Go on from a checkpoint of the framework's own, which holds no position of a loader."""
@@ -322,6 +322,8 @@ class Training:
             fsdp = sys.modules.get("torch.distributed.fsdp")
             if fsdp and fsdp.FullyShardedDataParallel.fsdp_modules(model):
                 return "it uses FSDP1, and snapshots need FSDP2"
+            if "other_parameters" in self._tree and self._group.size > 1:
+                return "its optimizer has parameters outside the model, which may differ by rank"
             try:
                 flatten_tree(self._tree, self._group.rank)
             except TypeError as error:
@@ -336,12 +338,8 @@ class Training:
         return Stateful(lambda: {"batch": batch}, lambda _: None, runtime=self._runtime)
 
     def _progress(self) -> dict[str, Any]:
-        progress, callbacks = self._capture(), {}
-        for name, state in progress.callbacks.items():
-            try:
-                callbacks[name] = stored_forms.callback_state({name: state})
-            except TypeError as error:
-                self.warn_inexact(str(error).partition(", and nothing is pickled")[0])
+        progress = self._capture()
+        callbacks = self._storable(progress.callbacks)
         if self._base and not self._base.is_still_frozen:
             self.warn_inexact("it now trains weights of the base model, which are not stored")
         if self._epoch_began is None:
@@ -352,14 +350,23 @@ class Training:
         position = {
             "epoch_steps": epoch_steps,
             "split": msgspec.structs.astuple(self._split),
-            "loaders": found,
+            "loaders": [self._storable(each) for each in found],
             "base": self._base and self._base.checksum,
         }
         return {
             "position": stored_forms.by_rank(position),
-            "loop": stored_forms.by_rank(progress.loop),
-            "callbacks": callbacks,
+            "loop": stored_forms.by_rank(self._storable(progress.loop)),
+            "callbacks": {name: stored_forms.marked(each) for name, each in callbacks.items()},
         }
+
+    def _storable(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """Frameworks pickle these, so a script that worked may have anything there."""
+        if stored_forms.why_not_storable("", parts) is None:
+            return parts
+        reasons = {name: stored_forms.why_not_storable(name, it) for name, it in parts.items()}
+        for reason in filter(None, reasons.values()):
+            self.warn_inexact(reason)
+        return {name: each for name, each in parts.items() if not reasons[name]}
 
     def _steps_in_new_split(self, position: dict[str, Any]) -> int:
         """Count the epoch's used rows in steps of this attempt's global batch."""
@@ -377,3 +384,9 @@ class Training:
             with contextlib.suppress(TypeError, ValueError):  # A dataset may take any key.
                 self._reported_rows += map(int, rows if isinstance(rows, Iterable) else [rows])
                 self.link.send(BatchRows(step, size, self._reported_rows))
+
+
+def _parameters_outside(model: Any, optimizers: list[Any]) -> list[Any]:
+    inside = set(map(id, model.parameters()))
+    groups = [group for each in optimizers for group in each.param_groups]
+    return [each for group in groups for each in group["params"] if id(each) not in inside]

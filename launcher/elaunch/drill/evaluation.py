@@ -101,7 +101,8 @@ def advice_on_state(unsaved: list[str]) -> list[str]:
         "likely cause: a step depends on something that is not saved, such as an optimizer, a "
         "scheduler, a generator, a counter or a loader's position",
         "fix: add it to the state that goes to job.restore and job.commit, use the tree that "
-        "job.restore returns, and take the data from job.indices or job.sampler",
+        "job.restore returns, and take the data from job.indices or job.sampler. Under "
+        "Trainer or Lightning, keep it in a callback with state_dict and load_state_dict",
     ]
 
 

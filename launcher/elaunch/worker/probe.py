@@ -39,6 +39,7 @@ _COMPARED_VARIABLES = re.compile(
 # Variables that are meant to differ between ranks, or that may hold secrets.
 _EXCLUDED_VARIABLES = re.compile(
     r"DEVICE|PROCESS|RANK|HOST|IFNAME|HCA|ADDR|PORT|FILE|DIR|PATH|DEBUG|TOKEN|SECRET|KEY|PASS"
+    r"|NVML_BASED"  # Accelerate sets this one for a moment.
 )
 
 _INTERVAL = 0.1

@@ -109,7 +109,7 @@ class _Fit:
         self._choose_folders(trainer)
         if not (is_automatic or trainer.global_step or reporting.is_rehearsal(run)):
             self._newest = own_checkpoints.checkpoint_to_resume(run, trainer, self._folder)
-        connector = trainer._checkpoint_connector
+        self._connector = connector = trainer._checkpoint_connector
         self.patches.enter_context(wrapped(connector, "resume_start", self._resume_from))
         try:
             if run is None:
@@ -129,9 +129,13 @@ class _Fit:
                 saver.dirpath = self._folder
 
     def _resume_from(self, resume: Callable[..., None], given: Any, **options: Any) -> None:
-        is_drill = reporting.is_rehearsal(self._run) and self._run and self._run.replay is None
+        replayed = self._run.replay if self._run else None
+        is_drill = reporting.is_rehearsal(self._run) and replayed is None
         is_restored = self._hooks is not None and self._hooks.resumes
         resume(None if is_drill or is_restored else self._newest or given, **options)
+        connector = self._connector
+        if replayed is not None and connector._loaded_checkpoint.get("global_step", 0) > replayed:
+            connector._ckpt_path, connector._loaded_checkpoint = None, {}  # The run wrote it later.
 
     def _fall_back(self, error: Unsupported) -> None:
         reporting.explain_no_job(self._link, str(error), self._is_automatic)

@@ -160,7 +160,8 @@ class FitHooks:
         trainer, training, fit = self._trainer, self._training, self._fit
         self._optimizers = list(trainer.optimizers)
         try:
-            self._stored = training.restore(_objects(trainer))
+            objects = _objects(trainer)
+            self._stored = training.restore(objects, objects["optimizers"] or [])
         except Unsupported as error:
             self._fall_back(error)
             return run()

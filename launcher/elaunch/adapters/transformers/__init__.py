@@ -92,7 +92,7 @@ def _train(
     source = given
     if config and reporting.is_rehearsal(config):
         _keep_outputs_in(f"{config.dir}/output", trainer.args)
-        source = source if config.replay is not None and given is not True else None
+        source = own_checkpoints.if_before(given, config.replay)
     elif not (is_automatic or is_trial or must_not_resume):
         source = own_checkpoints.checkpoint_to_resume(link, trainer.args, given)
 

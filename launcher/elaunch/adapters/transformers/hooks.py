@@ -6,7 +6,6 @@ So this wraps methods of the one trainer, for the length of the call.
 
 import contextlib
 import inspect
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -93,7 +92,8 @@ class TrainerHooks:
     def _begin_training(self, notify: Method, *event: Any) -> Any:
         trainer, training, handler = self._trainer, self._training, self._trainer.callback_handler
         try:
-            self._stored = training.restore(_objects(trainer))
+            optimizers = [] if trainer.is_deepspeed_enabled else [trainer.optimizer]
+            self._stored = training.restore(_objects(trainer), optimizers)
         except Unsupported as error:
             self._fall_back(error)
             return notify(*event)
@@ -136,9 +136,15 @@ class TrainerHooks:
         if trainer.args.ignore_data_skip and not isinstance(self._loader, loaders.IndexedLoader):
             self._loader.seek({})
         training.begin(trainer.state.max_steps, reload)
-        if self._source and not self._stored:
-            type(trainer)._load_rng_state(trainer, self._source)
         self._stored = None
+        if not training.is_in_epoch:
+            self._load_own_rng_state()
+
+    def _load_own_rng_state(self) -> None:
+        """In an epoch, the trainer does this after it has fetched the first step's batches."""
+        source, self._source = self._source, None
+        if source:
+            type(self._trainer)._load_rng_state(self._trainer, source)
 
     @property
     def _is_over(self) -> bool:
@@ -215,15 +221,18 @@ class TrainerHooks:
             trainer.control.should_training_stop = True
             return [], None
         if not training.is_skipping:
-            return fetch(iterator, count, *rest)
-        self._skip_step()
+            batches = fetch(iterator, count, *rest)
+            self._load_own_rng_state()
+            return batches
+        self._skip_step(count)
         return [{} for _ in zip(range(count), iterator, strict=False)], None
 
-    def _skip_step(self) -> None:
+    def _skip_step(self, batches: int) -> None:
         """The trainer counts the step and its schedule goes on, but nothing is computed."""
         trainer = self._trainer
-        # The filter logs the average of the other steps in the place of a NaN.
-        loss = math.nan if trainer.args.logging_nan_inf_filter else 0.0
+        logged = (it["loss"] for it in reversed(trainer.state.log_history) if "loss" in it)
+        loss = float(next(logged, 0.0)) / batches  # The curve stays where it was.
+        state.skip_batches(trainer, batches)
         for owner, name, result in (
             (trainer, "training_step", torch.tensor(loss, device=trainer.args.device)),
             (trainer, "floating_point_ops", 0),

@@ -30,6 +30,15 @@ def checkpoint_to_resume(link: AgentLink, args: Any, given: Any) -> str | None:
     return found or (str(given) if elsewhere else None)
 
 
+def if_before(given: Any, replayed: int | None) -> Any:
+    """Return the script's checkpoint if a replay can start from it. A drill starts from none."""
+    if replayed is None or isinstance(given, bool | None):
+        return None
+    return (
+        given if json.loads(Path(given, _STATE).read_bytes())["global_step"] <= replayed else None
+    )
+
+
 class ReportingCallback(transformers.TrainerCallback):
     def __init__(self, link: AgentLink, source: str | None) -> None:
         self._loop, self._source = LoopReporter(link), source

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,7 @@ _COUNTERS = (
     "current_flos",
 )
 # TRL's trainers count tokens, and reuse generated samples for several steps.
-_OF_SUBCLASSES = ("_total_train_tokens", "_step", "_buffered_inputs")
+_OF_SUBCLASSES = ("_total_train_tokens", "_step")
 _ORDERS_OF_ANY_SPLIT = ("random", "sequential")
 
 
@@ -40,6 +41,8 @@ def loop_state(trainer: Any, history: RecordLog) -> dict[str, Any]:
     return {
         "state": {name: getattr(trainer.state, name) for name in _STATE_FIELDS},
         "counters": {name: own[name] for name in (*_COUNTERS, *_OF_SUBCLASSES) if name in own},
+        "samples": own.get("_buffered_inputs"),
+        "metrics": json.dumps(_metric_lists(trainer), default=float),
         "history": history.encode(trainer.state.log_history),
     }
 
@@ -51,6 +54,24 @@ def load_loop_state(trainer: Any, stored: dict[str, Any]) -> None:
         state.best_model_checkpoint = None  # A better one from a lost step has replaced it.
     vars(trainer).update(copy.deepcopy(stored["counters"]))
     trainer._tr_loss = trainer._tr_loss.to(trainer.args.device)
+    if stored.get("samples") is not None:  # Without them, TRL generates others.
+        trainer._buffered_inputs = stored["samples"]
+    for mode, lists in _metric_lists(trainer).items():
+        lists.update(json.loads(stored["metrics"]).get(mode, {}))
+
+
+def skip_batches(trainer: Any, count: int) -> None:
+    """TRL counts batches to know when to generate. Its samples may be what made the step fail."""
+    if hasattr(trainer, "_buffered_inputs"):
+        trainer._step += count
+        trainer._buffered_inputs = None
+
+
+def _metric_lists(trainer: Any) -> dict[str, Any]:
+    """Return the values that TRL's trainers collect between two logs, by mode."""
+    found = getattr(trainer, "_metrics", None)
+    modes = found.items() if isinstance(found, dict) else ()
+    return {mode: lists for mode, lists in modes if isinstance(lists, collections.defaultdict)}
 
 
 def callback_states(trainer: Any) -> dict[str, Any]:
