@@ -10,7 +10,7 @@ from harness import ROOT
 # The arguments of each, and the last row that it prints. Ray Train is left out: it needs more
 # packages than the tests have.
 BENCHMARKS = {
-    "callbacks": (["lightning"], r"elaunch \| default \| [\d.]+ ms"),
+    "callbacks": (["lightning"], r"torchrun [\d.]+ ms, elaunch [\d.]+ ms"),
     "checkpoints": ([], r"Flax msgpack \| [\d.]+ s"),
     "commands": ([ROOT / "tests/stored/run-v1"], r"an unwritable folder \| [\d.]+ s"),
     "convert_memory": (["--tensors=1", "--mib=1"], r"import legacy +\d+ MiB"),

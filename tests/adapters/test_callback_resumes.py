@@ -7,6 +7,7 @@ import torch
 import transformers
 from in_process import Run
 from lightning.pytorch import callbacks
+from tokenizers import Tokenizer, models
 from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -38,15 +39,20 @@ class ShrinksEachEpoch(transformers.TrainerCallback):
 
 
 class MasksInputs:
-    """Like Hugging Face's seeded collators, it creates its generator when it is first called."""
+    """It masks with Hugging Face's collator, which makes its generator when it is first called."""
 
     def __init__(self):
-        self.seed, self.generator = 7, None
+        words = models.WordLevel({word: number for number, word in enumerate("_?abcd")}, "_")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer(words), pad_token="_", mask_token="?"
+        )
+        self.data_collator = transformers.DataCollatorForLanguageModeling(
+            tokenizer, mlm_probability=0.5, seed=7
+        )
 
     def __call__(self, rows):
-        self.generator = self.generator or torch.Generator().manual_seed(self.seed)
         batch = torch.utils.data.default_collate(rows)
-        return batch | {"x": batch["x"] * torch.rand(4, generator=self.generator)}
+        return batch | {"x": batch["x"] * self.data_collator([[2, 3, 4, 5]])["input_ids"] / 4}
 
 
 def with_collator(trainer):

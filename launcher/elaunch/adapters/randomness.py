@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -43,6 +44,8 @@ def set_order_state(loader: Any, state: dict[str, Any]) -> None:
         own = vars(owner)
         if own[name] is None and torch.is_tensor(state[path]):
             own[name] = torch.Generator()
+            if "_generator_pid" in own:  # Such a collator would replace another process's.
+                own["_generator_pid"] = os.getpid()
         if handle := containers.stateful(own[name]):
             handle.load(state[path])
         elif own[name] is not None:
