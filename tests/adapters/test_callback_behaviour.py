@@ -194,6 +194,11 @@ def test_a_loader_that_cannot_be_exact_is_named_at_the_start(run, framework):
     assert "may not be exact: its loader has in_order=False" in run.messages
 
 
+def test_a_stream_is_said_to_be_read_again(run):
+    run.crash({"data": {"stream": True}}, 0)
+    assert "each restart reads the epoch again" in run.messages
+
+
 def test_a_sampler_that_cannot_be_repeated_is_named_at_the_resume(tmp_path):
     orders = iter([range(22), range(21, -1, -1), range(22), range(22)])
 

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from elaunch import frameworks
-from elaunch.adapters import base_weights, batch_split, randomness, stored_forms
+from elaunch.adapters import base_weights, batch_split, loaders, randomness, stored_forms
 from elaunch.adapters.batch_split import BatchSplit, SplitOptions
 from elaunch.adapters.loaders import Position, ResumableLoader
 from elaunch.checkpoint.flatten import flatten_tree
@@ -175,6 +175,11 @@ class Training:
             found[0].is_skipped = lambda batch: self._step_of(batch) in self._retry_plan.skip
             found[0].on_rows = self._report_rows
         for loader in found:
+            if type(loader) is loaders.StreamLoader:
+                self.link.warn_once(
+                    "the training data is a stream, so each restart reads the epoch again up to "
+                    "its position; a dataset that can be indexed avoids that"
+                )
             for reason in loader.inexact():
                 self.warn_inexact(reason)
 

@@ -12,11 +12,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
-
 from elaunch.adapters import loaders
-from elaunch.adapters.batch_split import SplitOptions
 from elaunch.adapters.lightning import state
+from elaunch.adapters.lightning.data import FitLoaders
 from elaunch.adapters.lightning.savers import Savers
 from elaunch.adapters.patching import overrides, replaced, wrapped
 from elaunch.adapters.training import FrameworkState, Training, Unsupported
@@ -50,8 +48,7 @@ class FitHooks:
         self.resumes = self._training.resumes
         self._patches = contextlib.ExitStack()
         self._stored: FrameworkState | None = None
-        self._asked_accumulation: int = trainer.accumulate_grad_batches
-        self._batch_sizes: tuple[int, int] | None = None  # the script's, and this attempt's
+        self._loaders = FitLoaders(trainer, self._training)
         self._optimizers: list[Any] = []
         self._has_trained = False  # A batch has, since the last commit.
         self._counters: dict[str, Any] | None = None  # if they are not the loops' present ones
@@ -66,7 +63,7 @@ class FitHooks:
         with self._patches:
             self._patches.callback(self._training.abandon)
             # Lightning calls this method between building the loaders and starting them.
-            self._wrap(self._fit, "_load_combined_loader_states", self._adapt_loaders)
+            self._wrap(self._fit, "_load_combined_loader_states", self._loaders.adapt)
             self._wrap(self._trainer, "_run_stage", self._run)
             self._fit._combined_loader = None  # A tuner may have left one.
             yield
@@ -81,7 +78,7 @@ class FitHooks:
         trainer = self._trainer
         loop = {
             "counters": self._counters or state.counters(trainer),
-            "fetched": self._fit._data_fetcher.fetched - self._read_ahead(),
+            "fetched": self._fit._data_fetcher.fetched - self._loaders.read_ahead(),
             "logged": dict(trainer._logger_connector._callback_metrics),
             "sums": state.epoch_sums(trainer) | self._stored_sums,
             "should_stop": trainer.should_stop and not self._fit._can_stop_early,
@@ -89,70 +86,6 @@ class FitHooks:
             "savers": self._savers.state(),
         }
         return FrameworkState(loop, state.callback_states(trainer))
-
-    # The loaders
-
-    def _adapt_loaders(self, load_states: Method) -> None:
-        trainer, combined = self._trainer, self._fit._combined_loader
-        load_states()
-        found = combined.flattened
-        self._keep_global_batch(found)
-        combined.limits = self._limits(combined)
-        reads_ahead = not all(map(_has_length, found))
-        adapted = [loaders.resumable(each, self._training.link, reads_ahead) for each in found]
-        combined._flattened = adapted  # The script still sees its own, as `iterables`.
-        self._training.use_loaders(adapted, lambda: trainer.accumulate_grad_batches)
-        self._training.read_ahead = self._read_ahead
-
-    def _read_ahead(self) -> int:
-        return len(getattr(self._fit._data_fetcher, "batches", ()))
-
-    def _keep_global_batch(self, found: list[Any]) -> None:
-        trainer = self._trainer
-        sampler = found[0].batch_sampler if loaders.can_be_indexed(found[0]) else None
-        is_plain = len(found) == 1 and type(sampler) is BatchSampler
-        if self._batch_sizes is None:
-            size = sampler.batch_size if sampler and is_plain else 0
-            split = self._training.split_batch(size, self._asked_accumulation, self._options(size))
-            trainer.accumulate_grad_batches = split.accumulation
-            self._batch_sizes = size, split.size
-        if sampler and is_plain and sampler.batch_size == self._batch_sizes[0]:
-            sampler.batch_size = vars(found[0])["batch_size"] = self._batch_sizes[1]
-
-    def _options(self, size: int) -> SplitOptions:
-        trainer = self._trainer
-        sampler = self._fit._combined_loader.flattened[0].sampler if size else None
-        is_shared = (
-            isinstance(sampler, DistributedSampler) and sampler.num_replicas == trainer.world_size
-        )
-        # On more ranks, Lightning puts a DistributedSampler in the place of these.
-        is_alone = trainer.world_size == 1 and type(sampler) in (RandomSampler, SequentialSampler)
-        if not (is_shared or is_alone):
-            return SplitOptions()
-        accumulates = (
-            trainer.lightning_module.automatic_optimization
-            and not trainer.strategy.handles_gradient_accumulation
-            and not any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
-        )
-        return SplitOptions(size=True, accumulation=accumulates)
-
-    def _limits(self, combined: Any) -> list[Any]:
-        """Settings that count batches have to follow a new accumulation and batch size."""
-        trainer = self._trainer
-        if self._batch_sizes is None or (
-            self._batch_sizes[0] == self._batch_sizes[1]
-            and trainer.accumulate_grad_batches == self._asked_accumulation
-        ):
-            return list(combined.limits)
-        if not self._training.has_begun and self._fit._data_fetcher is None:
-            for name in ("val_check_interval", "limit_train_batches"):
-                if type(count := getattr(trainer, name)) is int:
-                    setattr(trainer, name, max(1, self._in_new_batches(count)))
-        length, limit = len(combined.flattened[0]), trainer.limit_train_batches
-        return [min(length, limit) if type(limit) is int else int(length * limit)]
-
-    def _in_new_batches(self, count: int) -> int:
-        return int(count * self._trainer.accumulate_grad_batches // self._asked_accumulation)
 
     # Restoring
 
@@ -392,14 +325,6 @@ class FitHooks:
         with self._training.framework_saving():
             save(path, *args, **kwargs)
         self._savers.note_save(path)
-
-
-def _has_length(loader: Any) -> bool:
-    try:
-        len(loader)
-    except (TypeError, NotImplementedError):
-        return False
-    return True
 
 
 def _objects(trainer: Any) -> dict[str, Any]:
