@@ -47,6 +47,17 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing a library such as Lightning sets variables, which every launch would inherit."""
+    before = dict(os.environ)
+    try:
+        return (yield)
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+
+
 def pytest_itemcollected(item):
     is_long = {"slow", "drill"} & {mark.name for mark in item.iter_markers()}
     if is_listed_as_quick(item.path) and not is_long and "launcher" not in item.fixturenames:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 import pytest
+from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader, _utils
 
 from elaunch.adapters import lightning, ownership, randomness, transformers
@@ -84,6 +85,8 @@ class Run:
                 return self.train(observe, **options() if callable(options) else options)
             finally:
                 self.sent += link.sent
+                AcceleratorState._reset_state(reset_partial_state=True)
+                GradientState._reset_state()
 
     def crash(self, options, step, **more):
         with pytest.raises(Crash):

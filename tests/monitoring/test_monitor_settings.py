@@ -84,7 +84,7 @@ def test_a_drill_has_no_trackers():
 @pytest.mark.parametrize("word", ["wandb=team/demo", "mlflow=http://127.0.0.1:1"])
 def test_a_missing_client_gives_the_install_command(monkeypatch, word):
     kind, _, destination = word.partition("=")
-    assert monitoring_of(f"monitor.{word}").trackers.destinations == {kind: destination}
+    assert monitoring_of(f"monitor.{word}").destinations == {kind: destination}
     monkeypatch.setitem(sys.modules, kind, None)
     with pytest.raises(UsageError, match=rf"pip install 'elaunch\[{kind}\]'"):
         monitoring_of(f"monitor.{word}")

@@ -23,7 +23,6 @@ from elaunch.launcher import placement, resources
 from elaunch.launcher.resources import allocator_variables
 from elaunch.launcher.targets import target_of
 from elaunch.monitoring.dispatcher import MonitoringConfig, TrackerConfig
-from elaunch.monitoring.trackers.interface import TrackerKind
 from elaunch.protocol import plan
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.joining import ExternalCluster
@@ -209,19 +208,17 @@ def _monitor(config: Config, join: placement.JoinSettings | None) -> MonitoringC
         return MonitoringConfig()
     monitor = config.parsed.monitor
     webhook = monitoring.webhook_url(monitor)
-    return MonitoringConfig(monitor.listen, monitor.tensorboard, webhook, _trackers(config))
-
-
-def _trackers(config: Config) -> TrackerConfig | None:
-    monitor = config.parsed.monitor
-    given: dict[TrackerKind, str | None] = {"wandb": monitor.wandb, "mlflow": monitor.mlflow}
-    if not (destinations := {kind: place for kind, place in given.items() if place}):
-        return None
-    for kind in destinations:
+    found = MonitoringConfig(
+        monitor.listen, monitor.tensorboard, webhook, monitor.wandb, monitor.mlflow
+    )
+    if not found.destinations:
+        return found
+    for kind in found.destinations:
         # wandb leaves a folder of its own name, which Python would take for a namespace package.
         if not ((spec := importlib.util.find_spec(kind)) and spec.origin):
             raise UsageError(f"monitor.{kind} needs the {kind} package. {install_hint(kind)}")
-    return TrackerConfig(destinations, to_flat(config.settings), config.parsed.run_signals)
+    trackers = TrackerConfig(to_flat(config.settings), config.parsed.run_signals)
+    return dataclasses.replace(found, trackers=trackers)
 
 
 def _restart(restart: plan.RestartConfig, has_remote_gpus: bool) -> plan.RestartConfig:

@@ -27,7 +27,8 @@ _TRACKER_TIMEOUT, _TRACKER_TIMEOUT_AFTER_SIGNAL = 30.0, 10.0
 
 @dataclass(frozen=True)
 class TrackerConfig:
-    destinations: dict[TrackerKind, str] = field(repr=False)  # a URI may hold a password
+    """What the trackers need besides their own settings."""
+
     settings: dict[str, Any]  # by dotted key, without secrets
     signals: tuple[int, ...] = ()  # run.signals
 
@@ -37,7 +38,14 @@ class MonitoringConfig:
     listen: network.Endpoint | None = None
     tensorboard: bool | str = False  # a folder that runs share, or True for the run folder
     webhook: str | None = field(default=None, repr=False)
+    wandb: str | None = None
+    mlflow: str | None = field(default=None, repr=False)  # a URI may hold a password
     trackers: TrackerConfig | None = None
+
+    @property
+    def destinations(self) -> dict[TrackerKind, str]:
+        given: dict[TrackerKind, str | None] = {"wandb": self.wandb, "mlflow": self.mlflow}
+        return {kind: place for kind, place in given.items() if place}
 
 
 class Monitoring:
@@ -120,7 +128,7 @@ class Monitoring:
     def _start_trackers(self, record: JournalRecord, launched: entries.Launched) -> None:
         if not (config := self._config.trackers):
             return
-        for kind, destination in config.destinations.items():
+        for kind, destination in self._config.destinations.items():
             job = TrackerJob(
                 kind,
                 destination,
