@@ -67,7 +67,9 @@ class Run:
             self.batches.append((step, rows))
             return float("nan") if step == nan_at else None
 
-        link = RecordingLink(StatusPage(), self._context(plan, run) if launched else None)
+        self.link = link = RecordingLink(
+            StatusPage(), self._context(plan, run) if launched else None
+        )
         with pytest.MonkeyPatch.context() as patch, contextlib.chdir(self.folder), _own_sigterm():
             for adapter in (lightning, transformers):
                 patch.setattr(adapter, "link_for_api", lambda: link)

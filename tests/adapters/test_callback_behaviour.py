@@ -267,6 +267,14 @@ def test_a_second_training_resumes_from_its_own_checkpoints_and_leaves_the_first
     assert [step for step, _ in run.batches[::2]] == [4, 5, 6, 7, 8]
 
 
+def test_prepare_data_has_the_deadlines_of_an_unchanged_script(tmp_path):
+    run, seen = Run(tmp_path, "lightning"), []
+    notes = type("Notes", (), {"prepare_data": lambda _: seen.append(run.link.page.status())})
+    run.attempt({"mixin": notes})
+    assert [(each.uses_api, each.has_callback) for each in seen] == [(False, True)]
+    assert run.link.page.status().uses_api
+
+
 def test_a_tuner_does_not_count_as_the_training(tmp_path, monkeypatch):
     import lightning
 

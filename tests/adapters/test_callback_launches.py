@@ -91,8 +91,8 @@ SET_UPS = [
 
 @pytest.mark.parametrize(("framework", "ranks", "options"), SET_UPS)
 def test_kills_and_nan_change_no_bit(launcher, framework, ranks, options):
-    options, kinds = LONG | options, ["crash", "non-finite", "crash"]
-    faults = "kill 1 8, nan 0 15, kill 0 23"
+    options, kinds = LONG | options, ["crash", "crash", "non-finite"]
+    faults = "kill 1 8, kill 0 15, nan 0 23"  # NaN comes last, since it is found a little later.
     if "deepspeed" in options:  # It drops a step whose gradients are not finite.
         faults, kinds = "kill 1 8, kill 0 23", ["crash", "crash"]
     run = start(launcher, framework, options, "checkpoint.every=2", ranks=ranks, RANK_FAULTS=faults)
@@ -196,10 +196,10 @@ def test_a_node_that_joins_shares_the_same_global_batch(launcher, framework):
     assert sorted(row for step in range(300, 400) for row in rows[step]) == list(range(600))
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_slow_prepare_data_is_no_hang(launcher):
-    deadlines = ("timeouts.first_step=8",)
-    assert not start(launcher, "lightning", {"prepare": 12}, *deadlines).finish().blame()
+    deadlines = ("timeouts.first_step=15",)
+    assert not start(launcher, "lightning", {"prepare": 20}, *deadlines).finish().blame()
 
 
 @pytest.mark.drill

@@ -70,18 +70,19 @@ def preempt(run):
 
 
 @pytest.mark.slow
-def test_the_trainers_callback_resumes_only_what_is_whole_and_saves_on_preemption(launcher):
-    run = start(launcher, "trainer", "adapted", STEPS, RANK_FAULTS="kill 1 7, wait 0 12")
+def test_a_trainer_that_is_no_job_resumes_only_what_is_whole_and_saves_on_preemption(launcher):
+    run = start(launcher, "trainer", "own", STEPS, RANK_FAULTS="kill 1 7, wait 0 12")
     assert preempt(run) in (13, 14)
     saved, out = run.status()["good_step"], run.folder / "out"
     for step, file in [(15, "optimizer.pt"), (16, "model.safetensors"), (17, "trainer_state.json")]:
         torn = shutil.copytree(out / f"checkpoint-{saved}", out / f"checkpoint-{step}") / file
         os.truncate(torn, torn.stat().st_size - 9)
 
-    assert "another experiment" in start(launcher, "trainer", "adapted", 99).finish(2).output
-    other = start(launcher, "trainer", "adapted", STEPS, settings=["run.dir=other"]).finish(2)
+    assert "another experiment" in start(launcher, "trainer", "own", 99).finish(2).output
+    other = start(launcher, "trainer", "own", STEPS, settings=["run.dir=other"]).finish(2)
     assert "the checkpoints of another run" in other.output
-    status = start(launcher, "trainer", "adapted", STEPS).finish().status()
+    status = start(launcher, "trainer", "own", STEPS).finish().status()
+    assert "resumes only from the framework's own checkpoints" in run.output
     assert first_steps(run) == [0, 5, saved]
     assert run.blame()[0] == ("crash", [1], 7)
     assert (status["step"], status["good_step"]) == (STEPS, STEPS)
@@ -102,14 +103,14 @@ def test_a_trainer_with_the_callback_ends_with_the_same_weights(launcher, tmp_pa
 
 
 @pytest.mark.slow
-def test_lightnings_callback_resumes_only_what_is_whole_and_saves_on_preemption(launcher):
-    run = start(launcher, "lightning", "adapted", STEPS, RANK_FAULTS="kill 1 7, wait 0 12")
+def test_a_fit_that_is_no_job_resumes_only_what_is_whole_and_saves_on_preemption(launcher):
+    run = start(launcher, "lightning", "own", STEPS, RANK_FAULTS="kill 1 7, wait 0 12")
     saved = preempt(run)
     assert saved in (13, 14)
     whole = run.folder / f"run/lightning/fit-1/elaunch-step-{saved}.ckpt"
     whole.with_name("last.ckpt").write_bytes(whole.read_bytes()[:-99])
 
-    status = start(launcher, "lightning", "adapted", STEPS).finish().status()
+    status = start(launcher, "lightning", "own", STEPS).finish().status()
     assert first_steps(run) == [0, 5, saved]
     assert run.blame()[0] == ("crash", [1], 7)
     assert "themselves" not in run.output, "its imports are shared"

@@ -1,4 +1,7 @@
-"""A regression under Lightning's DDP. With `adapted`, it has the callback."""
+"""A regression under Lightning's DDP. With `own`, it has the callback.
+
+Its extra state can only be pickled, which leaves the callback only Lightning's own checkpoints.
+"""
 
 import os
 import sys
@@ -22,6 +25,12 @@ class Regression(lightning.LightningModule):
     def validation_step(self, batch):
         return (self.layer(batch) - batch[:, :1]).square().mean()
 
+    def get_extra_state(self):
+        return slice(3)
+
+    def set_extra_state(self, state):
+        assert state == slice(3)
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 
@@ -29,7 +38,7 @@ class Regression(lightning.LightningModule):
 lightning.pytorch.utilities.rank_zero_only(note)("first rank")
 lightning.seed_everything(0)
 loader = torch.utils.data.DataLoader(torch.randn(40, 8), batch_size=4)
-if sys.argv[1] == "adapted":
+if sys.argv[1] == "own":
     from elaunch.adapters.lightning import ElaunchCallback
 
     callbacks, last = [ElaunchCallback()], None
@@ -44,5 +53,5 @@ trainer = lightning.Trainer(
     callbacks=callbacks,
     enable_progress_bar=False,
 )
-trainer.fit(Regression(), loader, loader, ckpt_path=last)
+trainer.fit(Regression(), loader, loader, ckpt_path=last, weights_only=False)
 note("end", step=trainer.global_step)

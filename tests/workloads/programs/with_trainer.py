@@ -1,4 +1,7 @@
-"""A tiny GPT-2 on text, under Hugging Face's Trainer. With `adapted`, it has the callback."""
+"""A tiny GPT-2 on text, under Hugging Face's Trainer. With `adapted`, it has the callback.
+
+With `own`, it has the callback and a setting that leaves it only the Trainer's own checkpoints.
+"""
 
 import hashlib
 import sys
@@ -35,11 +38,12 @@ arguments = transformers.TrainingArguments(
     use_cpu=True,
     ddp_backend="gloo",
     disable_tqdm=True,
+    auto_find_batch_size=sys.argv[1] == "own",
 )
 trainer = transformers.Trainer(
     model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:8], callbacks=[RankFaults()]
 )
-if sys.argv[1] == "adapted":
+if sys.argv[1] in ("adapted", "own"):
     from elaunch.adapters.transformers import ElaunchCallback
 
     trainer.add_callback(ElaunchCallback())
