@@ -267,6 +267,23 @@ def test_a_second_training_resumes_from_its_own_checkpoints_and_leaves_the_first
     assert [step for step, _ in run.batches[::2]] == [4, 5, 6, 7, 8]
 
 
+def test_a_second_training_is_no_job_although_the_first_was_none_either(tmp_path):
+    def with_odd_optimizer(trainer):
+        trainer.optimizer = torch.optim.SGD([{"params": trainer.model.parameters(), "x": slice(3)}])
+
+    run = Run(tmp_path, "trainer")
+    first = run.train
+
+    def twice(observe, **_):
+        first(observe, adapt=with_odd_optimizer, save_strategy="no")
+        return first(observe, output_dir="second")
+
+    run.train = twice
+    assert run.attempt({})["step"] == run.attempt({})["step"] == 9
+    assert "it is a slice" in run.messages
+    assert not list(tmp_path.glob("store/step-*"))
+
+
 def test_prepare_data_has_the_deadlines_of_an_unchanged_script(tmp_path):
     run, seen = Run(tmp_path, "lightning"), []
     notes = type("Notes", (), {"prepare_data": lambda _: seen.append(run.link.page.status())})

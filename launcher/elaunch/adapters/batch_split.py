@@ -30,6 +30,8 @@ def with_rows(rows: int, asked: BatchSplit, options: SplitOptions) -> BatchSplit
 
     Larger batches might not fit in a device's memory.
     """
+    if not asked.size:  # It is not known.
+        return None
     share, left_over = divmod(rows, asked.ranks)
     for size in range(asked.size, 0, -1) if options.size else [asked.size]:
         accumulation, rest = divmod(share, size)

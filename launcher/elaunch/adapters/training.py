@@ -92,7 +92,7 @@ class Training:
             raise Unsupported("the nodes do not share checkpoint.url")
         self._job = job_for_adapter(link, self._group, device)
         self._loop, checkpoints = internals(self._job)
-        if checkpoints is None or not self._loop.is_unused:
+        if checkpoints is None or not self._loop.reserve():
             raise Unsupported("a run has snapshots only of the script's first training")
         frameworks.get("torch").make_resumable()
         randomness.seed_persistent_workers_in_every_pass()
@@ -146,7 +146,7 @@ class Training:
         rows = asked.rows
         if stored and (stored.size, stored.accumulation) == (size, accumulation):
             rows = stored.rows
-        self._split = batch_split.with_rows(rows, asked, options) or asked if size else asked
+        self._split = batch_split.with_rows(rows, asked, options) or asked
         if stored and not size and stored.ranks != asked.ranks:
             self.link.warn_once("the global batch changes with the number of ranks")
         elif self._split.rows != rows:

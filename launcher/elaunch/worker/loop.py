@@ -74,7 +74,7 @@ class TrainingLoop:
         self._before_step = before_step
         self._metrics = metrics
         self._first_step = 0
-        self._looked_for_checkpoint = False
+        self._looked_for_checkpoint = self._is_reserved = False
         self._resumption: Resumption | None = None  # until a loop has resumed from it
         self._finished_epochs: FinishedEpochs | None = None  # for as long as that
         self._last_commit: _LastCommit | None = None
@@ -85,13 +85,14 @@ class TrainingLoop:
         self._signals = PreemptionSignals()
 
     @property
-    def is_unused(self) -> bool:
-        return not self._looked_for_checkpoint
-
-    @property
     def is_stopped(self) -> bool:
         """Whether the run has finished ahead of its total."""
         return self._stopped
+
+    def reserve(self) -> bool:
+        """Return True if the caller is the first to want this loop, whether or not it runs it."""
+        was_used, self._is_reserved = self._is_reserved or self._looked_for_checkpoint, True
+        return not was_used
 
     def restore(self, state: Any) -> Any:
         if self._looked_for_checkpoint:
