@@ -276,7 +276,7 @@ def test_a_second_training_is_no_job_although_the_first_was_none_either(tmp_path
 
     def twice(observe, **_):
         first(observe, adapt=with_odd_optimizer, save_strategy="no")
-        return first(observe, output_dir="second")
+        return first(observe, output_dir="second", save_strategy="no")
 
     run.train = twice
     assert run.attempt({})["step"] == run.attempt({})["step"] == 9
