@@ -178,16 +178,11 @@ def test_a_node_that_joins_shares_the_same_global_batch(launcher, framework):
 
     def node(rank):
         own = (f"run.dir=run{rank or ''}", f"--node-rank={rank}")
-        return launcher.run(
-            [ELAUNCH, *own, *words], ELAUNCH_TOKEN="0" * 32, RANK_FAULTS="wait 0 5", **ENV
-        )
+        return launcher.run([ELAUNCH, *own, *words], ELAUNCH_TOKEN="0" * 32, PACE_ALONE=0.5, **ENV)
 
     head = node(0)
-    head.until(lambda: head.notes("rank_fault"))
-    other = node(1)
-    other.until(lambda: "joined the head" in other.output)
-    head.until(lambda: head.status()["nodes"]["idle"])
-    (launcher.folder / "notes/go").touch()
+    head.until(lambda: len(head.notes("step")) > 8)
+    node(1)
     assert [kind for kind, _, _ in head.finish().blame()] == ["resize"]
     assert (
         "at most 3 nodes: other numbers of ranks cannot share its global batch of 6" in head.output

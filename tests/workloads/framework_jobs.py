@@ -241,6 +241,8 @@ def main(framework, options):
 
     def observe(step, rows):
         note("step", step=step, rows=rows, world=int(os.environ["WORLD_SIZE"]))
+        if os.environ["WORLD_SIZE"] == "1":
+            time.sleep(float(os.environ.get("PACE_ALONE", "0")))
         return float("nan") if rank_fault(step) == "nan" else None
 
     def load(row):
