@@ -152,7 +152,7 @@ print(elaunch.init("jax").device.platform)
 @pytest.mark.slow
 def test_the_group_on_gpus_is_called_nccl_and_has_subgroups_on_gloo(tmp_path):
     code = """
-import elaunch, fake_hardware, torch, torch.distributed as dist
+import os, elaunch, fake_hardware, torch, torch.distributed as dist
 from torch.distributed import get_backend
 
 fake_hardware.install_cuda(torch, devices=2)
@@ -168,6 +168,8 @@ value = torch.ones(1)
 for group in (None, both, own):
     dist.all_reduce(value, group=group)
 assert value.item() == 4
+# gloo's thread may still be releasing the tensor, which aborts a Python that is shutting down.
+os._exit(0)
 """
     run_ranks(tmp_path, 2, "-c", code, PYTHONPATH=search_path())
 
