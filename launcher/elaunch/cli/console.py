@@ -13,6 +13,7 @@ from elaunch.journal.wording import (
     initialized_line,
     membership_news,
     metrics_line,
+    rewind_line,
     short_path,
     skip_line,
     snapshots_line,
@@ -84,6 +85,11 @@ class Console:
             case entries.Incident(kind="preempted" | "resize"):
                 if self._request.join or self._request.cluster:
                     self._say(f"· {incident_line(entry)}")
+            case entries.Incident(kind="steered"):
+                self._say(f"· {incident_line(entry)}")
+            case entries.Rewound():
+                self._good_step = entry.stored_step
+                self._say(f"· {rewind_line(entry)}")
             case entries.Incident():
                 self._had_incident = True
                 self._say(short_form(entry, self._request.run.dir), _RED)

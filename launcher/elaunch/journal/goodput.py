@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from elaunch.journal.summaries import AttemptSummary, LaunchSummary
 from elaunch.protocol.entries import AttemptTimes
 
-PLANNED_KINDS = ("leak", "preempted", "resize")  # incidents that are not failures
+PLANNED_KINDS = ("leak", "preempted", "resize", "steered")  # incidents that are not failures
 
 
 @dataclass

@@ -40,6 +40,7 @@ class Status:
     warnings: list[tuple[float, str]] = field(default_factory=list)
     notices: list[entries.Notice | entries.SnapshotModeChanged] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
+    rewinds: list[tuple[float, entries.Rewound]] = field(default_factory=list)
     initialized: entries.Resumed | None = None  # from checkpoint.init_from
 
     # The latest launch.
@@ -150,6 +151,8 @@ class Status:
             case entries.StepSkipped():
                 self.skipped.append(entry.step)
                 self.warnings.append((when, skip_line(entry.step)))
+            case entries.Rewound():
+                self._rewind(entry, when)
             case entries.Notice(warning=True):
                 self.warnings.append((when, entry.text))
             case entries.SnapshotModeChanged():
@@ -170,7 +173,7 @@ class Status:
     def _begin_launch(self, entry: entries.Launched, when: float) -> None:
         if self.launch and self.launch.run_id != entry.run_id:  # another run has taken the folder
             self.launches, self.attempts, self.checkpoints, self.incidents = [], {}, [], []
-            self.warnings, self.notices, self.skipped = [], [], []
+            self.warnings, self.notices, self.skipped, self.rewinds = [], [], [], []
             self.framework_checkpoint = self.initialized = None
         self.launches.append(LaunchSummary(when, when))
         self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
@@ -187,6 +190,13 @@ class Status:
             attempt = AttemptSummary(entry.attempt, entry.world_size, len(self.launches) - 1, when)
             self.attempts[entry.attempt] = attempt
             self.launches[-1].attempts.append(attempt)
+
+    def _rewind(self, entry: entries.Rewound, when: float) -> None:
+        forgotten = set(self.rewinds[-1][1].skipped if self.rewinds else ())
+        self.skipped = sorted({*self.skipped} - forgotten | {*entry.skipped})
+        self.rewinds.append((when, entry))
+        self.step, self.progress, self.metrics = entry.step, None, {}
+        self.good_step, self.own_step = entry.stored_step or None, entry.stored_step
 
     def _reach_step(self, step: int, when: float) -> None:
         if step > self.step:
@@ -262,6 +272,9 @@ def as_json(status: Status) -> dict[str, Any]:
         ],
         "warnings": [{"text": text, "time": when} for when, text in status.warnings],
         "skipped": status.skipped,
+        "rewinds": [
+            {**msgspec.structs.asdict(rewound), "time": when} for when, rewound in status.rewinds
+        ],
         "name": launch.name if launch else None,
         "run_id": launch.run_id if launch else None,
         "total_steps": progress.total if progress else None,

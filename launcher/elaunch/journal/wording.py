@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 
 from elaunch.journal.goodput import Goodput
-from elaunch.protocol.entries import Incident, Membership, Resumed, SnapshotModeChanged
-from elaunch.protocol.text import count, format_duration
+from elaunch.protocol.entries import Incident, Membership, Resumed, Rewound, SnapshotModeChanged
+from elaunch.protocol.text import count, format_duration, format_numbers
 
 _MODES = {
     "memory": "snapshots are kept in memory",
@@ -21,6 +21,15 @@ def incident_line(incident: Incident) -> str:
 
 def skip_line(step: int) -> str:
     return f"step {step} is skipped (restart.on_repeat=skip)"
+
+
+def rewind_line(entry: Rewound) -> str:
+    facts = [f"rewound to step {entry.step}"]
+    if entry.set_aside:
+        facts.append(f"{count(len(entry.set_aside), 'checkpoint')} set aside in {entry.folder}")
+    if ahead := [step for step in entry.skipped if step >= entry.stored_step]:
+        facts.append(f"{format_numbers(ahead, 'step')} left out")
+    return "; ".join(facts)
 
 
 def initialized_line(entry: Resumed) -> str:

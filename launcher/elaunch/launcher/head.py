@@ -5,6 +5,7 @@ It also passes on the requests of `elaunch stacks`.
 
 import contextlib
 import os
+import queue
 import secrets
 import socket
 import threading
@@ -21,7 +22,7 @@ from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
 from elaunch.cluster import embedded
 from elaunch.journal import jsonl
-from elaunch.launcher import resume
+from elaunch.launcher import resume, rewinding
 from elaunch.launcher.children import ChildProcesses
 from elaunch.launcher.context import LauncherContext, LaunchOver
 from elaunch.launcher.recorder import JournalRecorder
@@ -33,13 +34,14 @@ from elaunch.protocol.events import Output, Signalled, Stacks, StacksRequested
 from elaunch.protocol.exit_codes import BAD_INPUT, GAVE_UP, PREEMPTED, ending
 from elaunch.protocol.joining import HeadEndRecord, JobSpec, JoinRefused, SupervisorConfig
 from elaunch.protocol.plan import LOOPBACK, LaunchPlan, NodeIdentity, StandaloneConfig
+from elaunch.protocol.steering import RewindStore, SteeringReply
 from elaunch.protocol.text import encodable
 from elaunch.system import run_folder
 from elaunch.system.channel import Channel
 from elaunch.system.helper_processes import listen
 from elaunch.system.redaction import redact
 
-_FromSupervisor: TypeAlias = Entry | Stacks | Output | JoinRefused
+_FromSupervisor: TypeAlias = Entry | Stacks | Output | JoinRefused | RewindStore | SteeringReply
 
 # How long to wait for the journal's last lines to be mirrored.
 _CLOSE_TIMEOUT, _CLOSE_TIMEOUT_AFTER_SIGNAL = 10.0, 2.0
@@ -93,6 +95,7 @@ class _Head:
         except OSError as error:
             raise resume.unwritable(request.run.dir, error) from None
         self._has_attempt = False
+        self._from_threads: queue.SimpleQueue[Entry] = queue.SimpleQueue()
 
     def close(self) -> None:
         self._monitoring.close()
@@ -104,7 +107,7 @@ class _Head:
     def run(self) -> Ended:
         self._context.listen()
         config = self._supervisor_config()
-        plan = config.plan
+        plan = self._plan = config.plan
         self._record_launch(plan)
         with listen(plan.control_socket) as requests:
             children = ChildProcesses(plan, self._request, self._log, self._monitoring.owns_process)
@@ -129,6 +132,11 @@ class _Head:
         request, takeover, lock = self._request, self._takeover, self._lock
         plan = self._context.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
         plan = replace(plan, stored_step=takeover.step)
+        if rewound := takeover.rewound:
+            skipped, chosen = frozenset(rewound.skipped), frozenset(rewound.chosen)
+            plan = replace(
+                plan, restart=replace(plan.restart, skipped=skipped, chosen_skips=chosen)
+            )
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim, request.call)
@@ -170,8 +178,11 @@ class _Head:
                 self._takeover.step,
                 plan.control_socket,
                 run.checkpoint.start_from and redact(run.checkpoint.start_from),
+                self._takeover.rewound.branch if self._takeover.rewound else 0,
             )
         )
+        for rewound in self._takeover.unrecorded:
+            self._record(rewound)
         notices = [*self._request.notices, *self._takeover.notices]
         if self._lock and self._lock.address == LOOPBACK:
             notices.append("only nodes on this host can join; for others, give --local-addr")
@@ -194,7 +205,9 @@ class _Head:
             # Relay output first, so that a rank's last lines appear before the report of its exit.
             self._relay(children.read_agents(ready))
             for message in supervisor.available():
-                self._handle(message, control)
+                self._handle(message, supervisor, control)
+            while not self._from_threads.empty():
+                self._handle(self._from_threads.get(), supervisor, control)
             if supervisor.closed:
                 # A scheduler that replaces nodes can fix this by starting a new head.
                 code = PREEMPTED if self._lock and self._has_attempt else GAVE_UP
@@ -213,8 +226,16 @@ class _Head:
             if not children.restart_fork_server_if_killed():
                 raise LaunchOver(ending("failed", children.death_message("the fork server")))
 
-    def _handle(self, message: _FromSupervisor, control: "_ControlServer") -> None:
+    def _handle(
+        self, message: _FromSupervisor, supervisor: Channel[Any], control: "_ControlServer"
+    ) -> None:
         match message:
+            case RewindStore():
+                threading.Thread(
+                    target=self._rewind, args=(message, supervisor), daemon=True
+                ).start()
+            case SteeringReply():
+                pass
             case Ended():
                 raise LaunchOver(message)
             case JoinRefused():
@@ -227,6 +248,16 @@ class _Head:
                 control.answer(message)
             case _:
                 self._record(message)
+
+    def _rewind(self, order: RewindStore, supervisor: Channel[Any]) -> None:
+        def warn(text: str) -> None:
+            self._from_threads.put(entries.Notice(text, warning=True))
+
+        answer = rewinding.rewind_store(self._plan.run, order, warn)
+        if isinstance(answer, Ended):
+            self._from_threads.put(answer)
+        else:
+            supervisor.send(answer)
 
     def _relay(self, messages: list[Output | Entry]) -> None:
         for message in messages:

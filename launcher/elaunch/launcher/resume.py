@@ -1,6 +1,7 @@
 """Takes over a run folder and a checkpoint URL. Only the same experiment resumes."""
 
 import contextlib
+import functools
 import os
 import secrets
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from elaunch.checkpoint.errors import CheckpointError, StorageError
 from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.config import may_change
 from elaunch.config.experiment import SettingDifference, differences
-from elaunch.journal import jsonl, mirror_writer, status
+from elaunch.journal import jsonl, mirror_writer, rewinds, status
 from elaunch.journal.mirror import Mirror
 from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol import entries
@@ -29,6 +30,8 @@ class Takeover:
     step: int
     notices: list[str]
     claim: bytes  # on checkpoint.url
+    rewound: entries.Rewound | None  # the run's newest rewind
+    unrecorded: list[entries.Rewound]  # the rewinds that its journal lacks
 
 
 class StoreUnavailable(UsageError):
@@ -89,7 +92,7 @@ def refuse_another_experiment(request: LaunchRequest) -> None:
 def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
     notices: list[str] = []
     before = status.read(request.run.dir)
-    steps = step_folders.committed_steps(root) if request.run.resume != "never" else []
+    steps = rewinds.current_steps(root) if request.run.resume != "never" else []
     run_id = _resumed_run(request, root, notices) if steps else None
     if request.run.resume != "never" and not steps:
         _refuse_to_start_over(request, before, root)
@@ -103,13 +106,15 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
     if request.run.resume == "never":
         notices += _set_aside(request.run.dir, root, generation)
         before = status.Status()
+    rewinds.complete(root, functools.partial(fencing.require_newest, root, generation, 0))
     if before.launch:
         if before.state in ("starting", "running", "dead"):
             notices.append("the launcher before this one vanished without stopping the run")
         if before.framework_checkpoint and not steps:
             _require_same_experiment(request, before.launch.experiment, before.framework_checkpoint)
         same = not _changes(before.launch.experiment, request)
-        if run_id is None and same and before.state != "finished":
+        was_rewound = _unrecorded_rewinds(root, before.launch.run_id, before)
+        if run_id is None and same and (before.state != "finished" or was_rewound):
             run_id = before.launch.run_id
     if request.run.resume != "never" and mirror_writer.is_needed(
         request.run.dir, request.checkpoint.url
@@ -121,13 +126,26 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
             # A new pod has only now learned what the run had stored.
             if not (steps or step_folders.committed_steps(root)):
                 _refuse_to_start_over(request, before, root)
-    if steps and before.launch and before.launch.run_id == run_id and steps[-1] < before.own_step:
+    is_same = before.launch and before.launch.run_id == run_id
+    unrecorded = _unrecorded_rewinds(root, run_id, before if is_same else status.Status())
+    if steps and is_same and not unrecorded and steps[-1] < before.own_step:
         notices.append(
             f"the run had stored step {before.own_step}, but the newest checkpoint in {root} is "
             f"of step {steps[-1]}"
         )
     run_id, claim = run_id or secrets.token_hex(6), fencing.read_claim(root, generation) or b""
-    return Takeover(run_id, generation, before.next_attempt, max(steps, default=0), notices, claim)
+    step, rewound = max(steps, default=0), rewinds.latest(root, run_id)
+    return Takeover(
+        run_id, generation, before.next_attempt, step, notices, claim, rewound, unrecorded
+    )
+
+
+def _unrecorded_rewinds(
+    root: Folder, run_id: str | None, before: status.Status
+) -> list[entries.Rewound]:
+    """The journal lacks a rewind whose command or launcher was killed."""
+    known = before.rewinds[-1][1].number if before.rewinds else 0
+    return rewinds.history(root, run_id, known) if run_id else []
 
 
 def _adopt_mirror(
@@ -148,6 +166,8 @@ def _adopt_mirror(
 def _refuse_to_start_over(request: LaunchRequest, before: status.Status, root: Folder) -> None:
     """`root` holds no checkpoint. Raise UsageError if the journal shows that the run had some."""
     if not (before.launch and before.own_step) or request.run.replay is not None:
+        return
+    if any(not it.stored_step for it in _unrecorded_rewinds(root, before.launch.run_id, before)):
         return
     start_from = request.checkpoint.start_from
     # A start_from that the last launch did not have is the user's choice of where to go on.

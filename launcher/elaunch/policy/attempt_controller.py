@@ -180,6 +180,15 @@ class AttemptController:
             self._lifecycle.add_reason(reason)
             self.request(Action.PAUSE)
 
+    def end_to_restart(self) -> None:
+        self._lifecycle.add_reason(states.Steered("restarting, as `elaunch restart` asked"))
+        self.request(Action.PAUSE)
+
+    def end_to_rewind(self, step: int, now: float) -> None:
+        summary = f"going back to step {step}, as `elaunch rewind` asked"
+        self._lifecycle.add_reason(states.Steered(summary))
+        self._kill(now)
+
     def on_node_lost(self, node: int, reason: str, now: float) -> None:
         attempt, lifecycle = self.attempt, self._lifecycle
         if attempt.has_finished(node):  # The other nodes may still be exporting or evaluating.
@@ -241,11 +250,16 @@ class AttemptController:
         for rank, (_, since) in workers.exit_calls.items():
             if rank not in workers.exits:
                 lifecycle.kill_by(since + _EXIT_GRACE)
-        resized = lifecycle.reason(states.Resized)
-        # The ranks would wait until the step is stored, but the next attempt has it from memory.
-        if resized and self._saves.newest_snapshot_of(attempt) >= attempt.agreement.pause_at:
+        steered = lifecycle.reason(states.Steered)
+        replaced = steered or lifecycle.reason(states.Resized)
+        # Nodes answer a hold with fresh statuses, so no rank has a step to lose.
+        is_starting = workers.in_loop_since is None and not attempt.agreement.holding
+        if steered and is_starting and not workers.exits:
             lifecycle.kill_by(now)
-        if (resized or lifecycle.reason(states.MemoryLeaked)) and workers.paused():
+        # The ranks would wait until the step is stored, but the next attempt has it from memory.
+        if replaced and self._saves.newest_snapshot_of(attempt) >= attempt.agreement.pause_at:
+            lifecycle.kill_by(now)
+        if (replaced or lifecycle.reason(states.MemoryLeaked)) and workers.paused():
             lifecycle.kill_by(now + self._settings.timeouts.shutdown)
         # Victims get time for their culprit to report, but a culprit that has ended never will.
         has_deadline = lifecycle.kill_deadline < math.inf

@@ -8,6 +8,7 @@ from elaunch.policy.attempt import Attempt
 from elaunch.protocol.commands import AgentCommand
 from elaunch.protocol.entries import Ended, Entry, Notice
 from elaunch.protocol.events import Stacks
+from elaunch.protocol.steering import RewindStore, SteeringReply
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class RemoveNode:
     ended: Ended
 
 
-Decision: TypeAlias = Send | ReplaceAgent | RemoveNode | Stacks | Entry
+Decision: TypeAlias = (
+    Send | ReplaceAgent | RemoveNode | Stacks | RewindStore | SteeringReply | Entry
+)
 
 
 class Outbox:

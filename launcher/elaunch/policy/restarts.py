@@ -16,6 +16,7 @@ from elaunch.protocol.entries import Entry
 from elaunch.protocol.events import RankStatus, Stage
 from elaunch.protocol.exit_codes import ending
 from elaunch.protocol.plan import RestartConfig, RetryPlan
+from elaunch.protocol.steering import Rewind
 from elaunch.protocol.text import count
 
 API_RESTARTS = 10  # the default for a script that resumes itself
@@ -93,6 +94,7 @@ class RepeatTracker:
     def __init__(self, settings: RestartConfig) -> None:
         self.count = 0
         self.skipped = settings.skipped
+        self._chosen = settings.chosen_skips
         self._max_skips = settings.max_skips if settings.on_repeat == "skip" else None
         self._last: tuple[Diagnosis, int] | None = None  # with the number of finished steps
 
@@ -117,8 +119,13 @@ class RepeatTracker:
     def add_skipped(self, steps: frozenset[int]) -> None:
         self.skipped |= steps
 
+    def rewind(self, rewind: Rewind, rewound: entries.Rewound) -> None:
+        kept = (step for step in self.skipped if step < rewind.step or not rewind.clear_skips)
+        self.skipped, self._chosen = frozenset({*kept, *rewound.skipped}), frozenset(rewound.chosen)
+        self.count, self._last = 0, None
+
     def skip(self, step: int) -> bool:
-        if step in self.skipped or len(self.skipped) >= (self._max_skips or 0):
+        if step in self.skipped or len(self.skipped - self._chosen) >= (self._max_skips or 0):
             return False
         self.skipped |= {step}
         self.count, self._last = 0, None
@@ -168,11 +175,12 @@ class RestartPolicy:
         self.reason = "the launch"  # why the next attempt starts
         self.previous_end: AttemptEnd | None = None
         self.after_oom = False  # In the last failure, the host ran out of memory.
+        self.steered = 0  # as in `RetryPlan`
         self._logs, self._command, self._replay = settings.logs, settings.command, settings.replay
 
     def retry_plan(self) -> RetryPlan:
         if self._replay is None:
-            return self.repeats.retry_plan()
+            return msgspec.structs.replace(self.repeats.retry_plan(), steered=self.steered)
         return RetryPlan(self.repeats.skipped - {self._replay}, self._replay, check=(self._replay,))
 
     def after_failure(
@@ -202,7 +210,7 @@ class RestartPolicy:
         return [incident, self._restarting(delay)]
 
     def after_planned_end(self, attempt: Attempt, incident: entries.Incident) -> list[Entry]:
-        """The attempt was ended to change its nodes, which does not count as a failure."""
+        """A command or a change of nodes ended the attempt. That does not count as a failure."""
         self._record_end(attempt, incident)
         return [incident, self._restarting(0.0, planned=True)]
 

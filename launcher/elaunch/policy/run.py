@@ -9,6 +9,7 @@ and hands what happens within an attempt to the `AttemptController`. It adds the
 - A silent node counts as lost only after its agent's lease has expired, so its ranks are dead by
   then. After a preemption's grace period no attempt can follow, so a short silence is enough.
 - A stop saves a checkpoint if any rank is in its loop, and otherwise forwards the signal.
+- A rewind is made between two attempts, and steering commands are carried out one at a time.
 - If one of Ray's servers dies, no agent can be replaced, so the run stops as if preempted.
 - A snapshot that is newer than the last checkpoint is also stored before a node leaves, and while
   the run waits for nodes.
@@ -29,13 +30,16 @@ from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.node_pool import DeviceUse, NodePool
 from elaunch.policy.outbox import Decision, Outbox, RemoveNode, ReplaceAgent
 from elaunch.policy.restarts import RestartPolicy
+from elaunch.policy.rewinds import RewindCoordinator
 from elaunch.policy.saving import upload_coordinator
 from elaunch.policy.saving.scheduler import SaveScheduler
 from elaunch.policy.settings import PolicySettings
 from elaunch.policy.states import RunState, RunTrigger
+from elaunch.policy.steering import SteeringQueue
 from elaunch.protocol import entries, events
 from elaunch.protocol.events import Action, Event
 from elaunch.protocol.exit_codes import BAD_INPUT, ending, stopped_by
+from elaunch.protocol.steering import SteeringRequest, StoreRewound
 from elaunch.protocol.text import format_duration
 
 _MAX_FAILED_JOINS = 3
@@ -56,6 +60,8 @@ class Policy:
         self._restarts = RestartPolicy(settings, self._devices)
         self._saves = SaveScheduler(settings, self._out)
         self._pool = NodePool(settings, self._out, self._devices)
+        self._rewinds = RewindCoordinator(self._saves, self._restarts.repeats, self._out)
+        self._steering = SteeringQueue(self._saves, self._restarts, self._rewinds, self._out)
         self._attempts = 0
         self._last_tick = 0.0
         # Nodes:
@@ -94,6 +100,12 @@ class Policy:
                 self._controller.request_stacks(event.native)
             case events.StacksRequested():
                 self._out.add(events.Stacks(NO_RANKS, None))
+            case SteeringRequest():
+                self._steering.add(event)
+            case StoreRewound():
+                self._rewinds.on_store_rewound(event)
+                self._steering.on_store_rewound(event)
+                self._try_start = True
             case events.NodeLost():
                 self._on_node_lost(event.node, event.reason, now)
             case _ if event.node not in self._out.lost:
@@ -105,16 +117,28 @@ class Policy:
         """Makes the transitions that are now due. Each one can enable the next."""
         if self._has_attempt and self._controller.attempt.lifecycle.can_conclude:
             self._conclude(now)
-        if self.state is RunState.WAITING and self._try_start and not self._pool.busy:
+        if self.state in (RunState.WAITING, RunState.RUNNING):
+            controller = self._controller if self._has_attempt else None
+            self._steering.advance(controller, self._next_attempt, now)
+        if self.state is RunState.WAITING:
+            self._rewinds.begin_if_possible(self._next_attempt)
+        is_free = not (self._pool.busy or self._rewinds.pending)
+        if self.state is RunState.WAITING and self._try_start and is_free:
             self._try_start = False
             self._start_if_possible(now)
-        if self.state is RunState.CLOSING and (ended := self._final_upload.end_if_done(now)):
+        is_closing = self.state is RunState.CLOSING and not self._rewinds.is_under_way
+        if is_closing and (ended := self._final_upload.end_if_done(now)):
             self._machine.fire(RunTrigger.END)
+            self._steering.close(ended, self._latest)
             self._out.add(ended)
 
     @property
     def _has_attempt(self) -> bool:
         return self._machine.state in _HAS_ATTEMPT
+
+    @property
+    def _next_attempt(self) -> int:
+        return self._settings.first_attempt + self._attempts
 
     @property
     def _latest(self) -> Attempt | None:
@@ -288,7 +312,8 @@ class Policy:
     def _grow_if_possible(self, now: float) -> None:
         attempt, pool = self._controller.attempt, self._pool
         lifecycle = attempt.lifecycle
-        if attempt.is_ending or lifecycle.stop_signal or lifecycle.reason(states.Resized):
+        is_replaced = lifecycle.reason(states.Resized) or lifecycle.reason(states.Steered)
+        if attempt.is_ending or lifecycle.stop_signal or is_replaced:
             return
         if pool.healthy > len(attempt.hosts):
             for number in pool.nodes.keys() - attempt.hosts.keys():
@@ -344,7 +369,7 @@ class Policy:
         self._machine.fire(RunTrigger.START_ATTEMPT)
         settings = self._settings
         attempt = Attempt(
-            settings.first_attempt + self._attempts,
+            self._next_attempt,
             {ready.node: ready.host for ready in nodes},
             settings.workers.per_node,
             started=now,
@@ -402,8 +427,8 @@ class Policy:
                 self._recover(controller.diagnose(reason), now)
             case states.MemoryLeaked():
                 self._recover(replace(reason.diagnosis, step=attempt.workers.step()), now)
-            case states.Resized():
-                self._restart_as_planned(incidents.resize(attempt, reason))
+            case states.Steered() | states.Resized():
+                self._restart_as_planned(incidents.replacement(attempt, reason))
             case states.ScriptFinished():
                 knows_step = self._restarts.budget.resumes_itself
                 at_step = f"at step {attempt.workers.step()}" if knows_step else ""
@@ -456,6 +481,7 @@ class Policy:
 
     def _close(self, outcome: entries.Ended, now: float) -> None:
         self._machine.fire(RunTrigger.CLOSE)
+        self._rewinds.cancel()
         limit = now + self._settings.timeouts.checkpoint
         self._final_upload = run_outcome.FinalUpload(
             outcome, self._saves, self._out, limit, self._grace_ends, now

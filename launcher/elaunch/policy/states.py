@@ -12,8 +12,9 @@ The rules:
    - A failure takes effect unless the ranks were sent the stop signal, which explains any exit.
    - A stop or a drain takes effect if the ranks were cut short or the attempt failed. Otherwise
      the script reached its end first.
-   - A leak takes effect if the ranks paused for it, and a resize if they were cut short.
-5. A stop, a drain and a resize do not count against the restart budget.
+   - A leak takes effect if the ranks paused for it, and a resize or a steering command if they
+     were cut short.
+5. A stop, a drain, a resize and a steering command do not count against the restart budget.
 6. Before a run ends, it stores any snapshot that is newer than its last checkpoint.
 7. A trigger that a state's row does not list is a bug, and raises `IllegalTransitionError`.
 
@@ -168,11 +169,18 @@ class Resized:
 
 
 @dataclass(frozen=True)
+class Steered:
+    """`elaunch restart` or `elaunch rewind` replaces this attempt."""
+
+    summary: str
+
+
+@dataclass(frozen=True)
 class ScriptFinished:
     """No other reason took effect."""
 
 
-PlannedEnd: TypeAlias = RunStopped | NodesDrained | MemoryLeaked | Resized
+PlannedEnd: TypeAlias = RunStopped | NodesDrained | MemoryLeaked | Steered | Resized
 AttemptFailure: TypeAlias = NodesLost | RanksHung | TurnedNonFinite | RankFailed
 EndReason: TypeAlias = PlannedEnd | AttemptFailure | ScriptFinished
 
@@ -184,6 +192,7 @@ PRECEDENCE: tuple[type[EndReason], ...] = (
     TurnedNonFinite,
     RankFailed,
     MemoryLeaked,
+    Steered,
     Resized,
     ScriptFinished,
 )
@@ -208,7 +217,7 @@ def deciding_reason(
                 return cut_short or failure is not None
             case MemoryLeaked():
                 return paused
-            case Resized():
+            case Steered() | Resized():
                 return cut_short
             case _:
                 return reason is failure

@@ -19,6 +19,7 @@ class StepAgreement:
     # The steps between snapshots are agreed too, because a `state_dict` may run a collective.
     period: int = 0
     orders: list[frozenset[Action]] = field(default_factory=list)  # one for each round so far
+    steps: list[int] = field(default_factory=list)  # at which each of `orders` is carried out
     pause_at: float = math.inf
     _actions: set[Action] = field(default_factory=set)
     _waiting: set[int] = field(default_factory=set)
@@ -55,6 +56,7 @@ class StepAgreement:
         if self.holding:
             return None
         self.orders.append(frozenset(self._actions))
+        self.steps.append(self._step + 1)
         if Action.PAUSE in self._actions:
             self.pause_at = min(self.pause_at, self._step + 1)
         self._actions.clear()

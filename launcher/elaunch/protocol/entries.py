@@ -38,6 +38,7 @@ class Launched(_Entry, frozen=True, tag="Launched"):
     step: int  # the step of the newest checkpoint at that URL, or 0
     control: str | None = None  # the socket at which the launcher takes requests
     start_from: str | None = None
+    branch: int = 0  # as in `Rewound`
 
 
 class AttemptStarted(_Entry, frozen=True, tag="AttemptStarted"):
@@ -161,6 +162,24 @@ class StepSkipped(_Entry, frozen=True, tag="Skipped"):
     step: int
 
 
+class Rewound(_Entry, frozen=True, tag="Rewound"):
+    """The run has gone back to its newest good step at or before `step`. It is also stored."""
+
+    number: int  # counts the rewinds at checkpoint.url
+    step: int
+    stored_step: int  # the newest checkpoint that is left, or 0
+    cause: str  # "command" or "spike"
+    branch: int = 0  # counts the run's rewinds that set checkpoints aside
+    set_aside: tuple[int, ...] = ()  # the steps of those checkpoints
+    skipped: tuple[int, ...] = ()  # all steps that the run's rewinds have left out
+    chosen: tuple[int, ...] = ()  # those of them that a command asked for
+
+    @property
+    def folder(self) -> str:
+        """Where the checkpoints are set aside, relative to checkpoint.url."""
+        return f"set-aside/rewind-{self.number}"
+
+
 class Restarting(_Entry, frozen=True, tag="Restarting"):
     """A new attempt starts after `delay` seconds. `failures` of the `allowed` are used up."""
 
@@ -245,6 +264,7 @@ Entry: TypeAlias = (
     | HangSuspected
     | HangResolved
     | StepSkipped
+    | Rewound
     | Restarting
     | Notice
     | Progress

@@ -12,6 +12,7 @@ from msgspec import Struct
 from elaunch.protocol.diagnostics import Collective, LogMatch, MemoryGrowth, RankInspection
 from elaunch.protocol.entries import AttemptTimes
 from elaunch.protocol.plan import NodeIdentity
+from elaunch.protocol.steering import SteeringRequest, StoreRewound
 
 IncidentKind: TypeAlias = Literal[
     "crash",
@@ -26,6 +27,7 @@ IncidentKind: TypeAlias = Literal[
     "storage",
     "node-lost",
     "resize",
+    "steered",
     "preempted",
 ]
 Stream: TypeAlias = Literal[1, 2]
@@ -513,7 +515,8 @@ class Tick(Message, frozen=True):
     """The supervisor's loop sends this periodically, so that the policy can check its deadlines."""
 
 
-Event: TypeAlias = AgentEvent | NodeLost | RayDied | Signalled | StacksRequested | Tick
+LauncherEvent: TypeAlias = Signalled | StacksRequested | SteeringRequest | StoreRewound
+Event: TypeAlias = AgentEvent | LauncherEvent | NodeLost | RayDied | Tick
 
 
 # From the supervisor to the launcher, in addition to the journal's entries

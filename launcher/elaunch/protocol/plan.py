@@ -75,7 +75,8 @@ class RestartConfig(Struct, frozen=True):
     max_skips: int = 0  # applies only with on_repeat=skip
     warm: bool = False
     compile_cache: bool = False
-    skipped: frozenset[int] = frozenset()  # the steps that a replay skips from the start
+    skipped: frozenset[int] = frozenset()  # from the start: by a replay, or by earlier rewinds
+    chosen_skips: frozenset[int] = frozenset()  # those that do not count against max_skips
 
 
 class StreamSelection(Struct, frozen=True):
@@ -155,6 +156,7 @@ class RetryPlan(Struct, frozen=True):
     step: int | None = None  # the step whose batch rows the ranks report
     save_first: bool = False  # store the starting state, for a replay
     check: tuple[int, ...] = ()  # look for NaN after each of these
+    steered: int = 0  # the first attempt after the last `elaunch restart` or `rewind`
 
 
 class RunConfig(Struct, frozen=True):

@@ -62,15 +62,19 @@ def format_size(size: float) -> str:
 
 def format_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-2, 4-7`."""
-    ordered = sorted(ranks)
+    return format_numbers(ranks, "rank")
+
+
+def format_numbers(numbers: Iterable[int], noun: str) -> str:
+    ordered = sorted(numbers)
     runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
+    for number in ordered:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
         else:
-            runs.append([rank, rank])
+            runs.append([number, number])
     listed = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+    return f"{noun} {listed}" if len(ordered) == 1 else f"{noun}s {listed}"
 
 
 def count(number: int, noun: str) -> str:

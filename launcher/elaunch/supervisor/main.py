@@ -23,7 +23,7 @@ from elaunch.policy.run import Policy
 from elaunch.policy.settings import PolicySettings
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.errors import UsageError
-from elaunch.protocol.events import Event, Output, Signalled, StacksRequested, Tick
+from elaunch.protocol.events import Event, LauncherEvent, Output, Tick
 from elaunch.protocol.joining import JoinRefused, SupervisorConfig
 from elaunch.protocol.text import count
 from elaunch.system import internal_errors, processes
@@ -33,7 +33,7 @@ from elaunch.system.helper_processes import clean_up_and_exit
 _TICK = 0.25
 _LONGEST_WAIT = 2.0  # a longer gap between iterations means that this process was paused
 
-_FromLauncher: TypeAlias = SupervisorConfig | Signalled | StacksRequested
+_FromLauncher: TypeAlias = SupervisorConfig | LauncherEvent
 
 
 def main() -> None:
@@ -168,7 +168,7 @@ def _read_launcher(
     launcher: Channel[_FromLauncher], node_dir: str, inbox: queue.SimpleQueue[Event]
 ) -> None:
     try:
-        while isinstance(message := launcher.receive(), Signalled | StacksRequested):
+        while isinstance(message := launcher.receive(), LauncherEvent):
             inbox.put(message)
     finally:
         clean_up_and_exit(node_dir)

@@ -225,18 +225,25 @@ class Restorer:
         return resumption
 
     def _asks_for_changes(self, stored: Manifest) -> bool:
-        """Whether this launch means to change course. A restart never does.
+        """Whether the user means to change course. A restart after a failure never does.
 
         A script whose settings merely vary, such as one that samples them, must resume exactly.
         """
         run, origin = self._rank_context.run, stored.origin
-        if origin is None or not self._is_new_launch(stored):
+        if origin is None:
             return False
-        return run.resume == "always" or origin.experiment != run.experiment
+        is_changed = run.resume == "always" or origin.experiment != run.experiment
+        return self._is_steered_since(origin) or (is_changed and self._is_new_launch(stored))
 
     def _is_new_launch(self, stored: Manifest) -> bool:
         run, origin = self._rank_context.run, stored.origin
-        return origin is None or (origin.run_id, origin.generation) != (run.id, run.generation)
+        if origin is None or self._is_steered_since(origin):
+            return True
+        return (origin.run_id, origin.generation) != (run.id, run.generation)
+
+    def _is_steered_since(self, origin: Origin) -> bool:
+        steered, run = self._rank_context.retry_plan.steered, self._rank_context.run
+        return bool(steered) and (origin.generation != run.generation or origin.attempt < steered)
 
     def _reload(
         self, folder: Folder | None, stored: Manifest, state: Any, resume: Resume, more: Overrides

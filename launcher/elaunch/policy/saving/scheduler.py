@@ -34,6 +34,8 @@ class SaveScheduler:
         self.save_seconds = 0.0  # how long the last checkpoint took to store
         self.period = 0  # of snapshots, in steps
         self.store_is_failing = False
+        self.failed_saves = 0
+        self.keeps_snapshot_in_memory = False  # while a rewind changes the store
         self.uploads = UploadCoordinator(out)
         self._settings, self._out = settings, out
         self._snapshot_index = SnapshotIndex(out)
@@ -66,7 +68,7 @@ class SaveScheduler:
 
     def flush(self, now: float, again: bool = False) -> int | None:
         """Store the newest snapshot. Return its step if this call asked for the upload."""
-        found = self._snapshot_index.settled
+        found = None if self.keeps_snapshot_in_memory else self._snapshot_index.settled
         if not found or (found.flushed and not again) or self.good_step() <= self.stored_step:
             return None
         found.flushed = True
@@ -94,6 +96,11 @@ class SaveScheduler:
             self.period = 0
         attempt.agreement.period = self.period
         return found
+
+    def rewind(self, step: int, stored_step: int) -> None:
+        """The checkpoints past `step` have been set aside, which leaves that of `stored_step`."""
+        self._snapshot_index.forget_past(step)
+        self.stored_step = self.own_step = stored_step
 
     def remove_node(self, node: int) -> None:
         self._snapshot_index.remove_node(node, self.uploads.snapshots)
@@ -200,6 +207,7 @@ class SaveScheduler:
     def on_save_failed(self, now: float) -> None:
         """The ranks report a store outage. They decide how long to tolerate it."""
         self.store_is_failing = True
+        self.failed_saves += 1
         self.schedule_save(now)
 
     def schedule_save(self, now: float) -> None:

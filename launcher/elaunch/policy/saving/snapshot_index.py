@@ -79,6 +79,12 @@ class SnapshotIndex:
             self.settled.lost |= set(self.settled.nodes) - attempt.hosts.keys()
         return self.settled
 
+    def forget_past(self, step: int) -> None:
+        """The nodes free these snapshots when the next attempt starts."""
+        self._open = {}
+        if self.settled and self.settled.step > step:
+            self.settled = None
+
     def remove_node(self, node: int, being_stored: Iterable[IndexedSnapshot]) -> None:
         """A snapshot that is being stored may be older than the settled one."""
         for snapshot in filter(None, [self.settled, *self._open.values(), *being_stored]):
