@@ -197,6 +197,8 @@ class RestartPolicy:
         if self._replay is not None:
             incident = msgspec.structs.replace(incident, rows=describe_rows(attempt, diagnosis))
             return [incident, ending("failed", f"the replay of step {self._replay}")]
+        if diagnosis.early:  # `StallHistory` keeps these from repeating for ever.
+            return [incident, self._restarting(0.0, planned=True)]
         repeated = self.repeats.record(diagnosis, attempt, made_progress(attempt, now))
         # A planned restart that stored nothing new could repeat for ever, so it is counted.
         if diagnosis.kind == "leak" and good_step > attempt.workers.first_step:

@@ -461,7 +461,8 @@ class Policy:
     def _recover(self, diagnosis: Diagnosis, now: float) -> None:
         attempt, restarts, excluded = self._controller.attempt, self._restarts, None
         diagnosis = self._devices.revise(attempt, diagnosis)
-        if suspects_nodes := diagnosis.kind not in ("node-lost", "storage", "leak"):
+        is_failure = not diagnosis.early
+        if suspects_nodes := is_failure and diagnosis.kind not in ("node-lost", "storage", "leak"):
             excluded = self._pool.blame(attempt, diagnosis.culprits, now)
         if excluded:
             restarts.repeats.allow_one_more()
