@@ -133,6 +133,8 @@ class Agent:
                 workers.inspect(command)
             case commands.ForwardSignal():
                 self._fork_server.send(server.SignalAll(command.signal))
+            case commands.InterruptExit():
+                workers.interrupt_exit(command)
             case commands.Kill():
                 self._fork_server.send(server.KillAll())
                 workers.begin_diagnostics()

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 import psutil
 
 from elaunch.agent import frame_tags, stacks
+from elaunch.agent.usage import UsageMeter
 from elaunch.agent.worker_handle import WorkerHandle
-from elaunch.protocol.diagnostics import ProcessStacks, RankInspection, ThreadStack
+from elaunch.protocol.diagnostics import ProcessStacks, ProcessState, RankInspection
 from elaunch.protocol.events import ProbeAnswer
 from elaunch.protocol.text import encodable
 from elaunch.system import processes
@@ -24,8 +24,12 @@ from elaunch.system import processes
 _ANSWER_WAIT, _TIMEOUT, _NATIVE_TIMEOUT = 2.0, 30.0, 240.0
 _PARALLEL = 8
 _MOST_CHILDREN, _MOST_THREADS, _MOST_FRAMES, _LAST_LINES = 32, 64, 100, 10
-_STATES: dict[str, Literal["stopped", "in disk wait"]] = {"T": "stopped", "D": "in disk wait"}
-_DISK_WAIT_POLLS, _DISK_WAIT_INTERVAL = 5, 0.04  # a brief disk wait is normal
+_STATES: dict[str, ProcessState] = {
+    "T": "stopped",
+    "t": "stopped by a debugger",
+    "D": "in disk wait",
+}
+_STATE_POLLS, _STATE_INTERVAL = 5, 0.04  # a brief disk wait is normal, and so is a profiler's stop
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,19 @@ class _InspectedRank:
     compiling: bool
     question: int | None  # None if the rank has no probe to answer
     answers: queue.SimpleQueue[ProbeAnswer]
+    usage: UsageMeter
 
 
 def begin(
-    live: dict[int, WorkerHandle], native: bool, done: Callable[[list[RankInspection]], None]
+    live: dict[int, WorkerHandle],
+    native: bool,
+    ports: tuple[int, ...],
+    done: Callable[[list[RankInspection]], None],
 ) -> None:
-    """Start inspecting the ranks. Another thread calls `done` with the results."""
+    """Start inspecting the ranks. Another thread calls `done` with the results.
+
+    `ports` are those of the frameworks' coordinators, whose traffic is not the ranks' work.
+    """
     targets = []
     for rank, worker in live.items():
         if worker.pid:
@@ -58,13 +69,17 @@ def begin(
             page_file = os.dup(worker.page_file)
             compiling = worker.page.status().compiling
             targets.append(
-                _InspectedRank(known, worker.pid, page_file, compiling, question, worker.answers)
+                _InspectedRank(
+                    known, worker.pid, page_file, compiling, question, worker.answers, worker.usage
+                )
             )
     deadline = time.monotonic() + _ANSWER_WAIT
 
     def inspect_all() -> None:
         pool = ThreadPoolExecutor(_PARALLEL)
-        futures = {pool.submit(_inspect, each, native, deadline): each.known for each in targets}
+        futures = {
+            pool.submit(_inspect, each, native, ports, deadline): each.known for each in targets
+        }
         pool.shutdown(wait=False)
         # Reading the memory of a process that waits on a dead disk can block, and the kill waits
         # for this result.
@@ -74,13 +89,18 @@ def begin(
     threading.Thread(target=inspect_all, name="inspection", daemon=True).start()
 
 
-def _inspect(target: _InspectedRank, native: bool, deadline: float) -> RankInspection:
+def _inspect(
+    target: _InspectedRank, native: bool, ports: tuple[int, ...], deadline: float
+) -> RankInspection:
+    usage = None
     try:
+        usage = target.usage.since_mark(target.pid, ports)
         answer = _probe_answer(target, deadline)
         family = [_stacks_of(target.pid, target, native)]
         with contextlib.suppress(psutil.Error):
             children = psutil.Process(target.pid).children(recursive=True)[:_MOST_CHILDREN]
             family += [_stacks_of(child.pid, target, native) for child in children]
+        target.usage.mark(target.pid, ports)  # only now, since faulthandler's dumps are I/O
     except Exception as error:  # the supervisor waits for a result, even an incomplete one
         answer, family = None, [ProcessStacks(target.pid, "", "", (), encodable(repr(error)))]
     finally:
@@ -91,11 +111,12 @@ def _inspect(target: _InspectedRank, native: bool, deadline: float) -> RankInspe
         unresponsive=target.question is not None and answer is None,
         waits_in=answer.waits_in if answer else None,
         last=answer.last if answer else None,
+        usage=usage,
     )
 
 
 def _probe_answer(target: _InspectedRank, deadline: float) -> ProbeAnswer | None:
-    if target.question is None or processes.state_of(target.pid) == "T":
+    if target.question is None or processes.state_of(target.pid) in ("T", "t"):
         return None
     with contextlib.suppress(queue.Empty):
         while True:
@@ -121,7 +142,7 @@ def _stacks_of(pid: int, target: _InspectedRank, native: bool) -> ProcessStacks:
                 threads = stacks.from_faulthandler(pid, target.page_file)
         note = note or ("" if threads else str(error))
     kept = (
-        ThreadStack(thread.name, frame_tags.tagged(thread.frames)[:_MOST_FRAMES])
+        msgspec.structs.replace(thread, frames=frame_tags.tagged(thread.frames)[:_MOST_FRAMES])
         for thread in threads[:_MOST_THREADS]
     )
     return ProcessStacks(
@@ -129,11 +150,11 @@ def _stacks_of(pid: int, target: _InspectedRank, native: bool) -> ProcessStacks:
     )
 
 
-def _state(pid: int) -> Literal["", "stopped", "in disk wait"]:
-    for _ in range(_DISK_WAIT_POLLS):
-        if (letter := processes.state_of(pid)) != "D":
+def _state(pid: int) -> ProcessState:
+    for _ in range(_STATE_POLLS):
+        if (letter := processes.state_of(pid)) not in ("D", "t"):
             break
-        time.sleep(_DISK_WAIT_INTERVAL)
+        time.sleep(_STATE_INTERVAL)
     return _STATES.get(letter, "")
 
 

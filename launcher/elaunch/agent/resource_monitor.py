@@ -17,7 +17,7 @@ from elaunch.protocol.plan import LaunchPlan
 from elaunch.protocol.text import encodable, format_size
 from elaunch.snapshots.server import SnapshotServer
 from elaunch.system import memory
-from elaunch.system.processes import children_of, state_of
+from elaunch.system.processes import descendants_of, state_of
 from elaunch.system.status_page import RankCounters
 
 # A `WaitMeter` window lasts until every rank has had this many polls, collectives and steps.
@@ -134,7 +134,7 @@ class ResourceMonitor:
         if time.monotonic() >= self._children_due or not all(map(state_of, self._child_names)):
             self._child_names, self._children_due = {}, time.monotonic() + _CHILDREN_INTERVAL
             for rank, (pid, _) in self.ranks.items():
-                for child in _descendants(pid):
+                for child in descendants_of(pid):
                     with contextlib.suppress(OSError):
                         name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
                         self._child_names[child] = rank, name
@@ -155,10 +155,6 @@ class ResourceMonitor:
 def _mount_of(folder: str) -> str:
     path = Path(folder).resolve()
     return encodable(str(next(each for each in (path, *path.parents) if each.is_mount())))
-
-
-def _descendants(pid: int) -> list[int]:
-    return [each for child in children_of(pid) for each in (child, *_descendants(child))]
 
 
 class WaitMeter:

@@ -8,12 +8,12 @@ import shutil
 import subprocess
 import sysconfig
 import time
-from pathlib import Path
 
 import msgspec
 
 from elaunch.protocol.diagnostics import Frame, ThreadStack
 from elaunch.protocol.text import encodable
+from elaunch.system import processes
 from elaunch.system.status_page import STACKS_SIGNAL
 
 _SPY_TIMEOUT, _NATIVE_TIMEOUT = 5.0, 30.0
@@ -60,7 +60,9 @@ def from_py_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
             threads.sort(key=lambda t: t.os_thread_id != pid and t.thread_name != "MainThread")
             return tuple(
                 ThreadStack(
-                    t.thread_name or "", tuple(Frame(f.name, f.filename, f.line) for f in t.frames)
+                    t.thread_name or "",
+                    tuple(Frame(f.name, f.filename, f.line) for f in t.frames),
+                    blocked=bool(t.os_thread_id and processes.is_blocked(pid, t.os_thread_id)),
                 )
                 for t in threads
             )
@@ -72,7 +74,7 @@ def from_py_spy(pid: int, native: bool) -> tuple[ThreadStack, ...]:
 
 def from_faulthandler(pid: int, page_file: int) -> tuple[ThreadStack, ...]:
     """Works for a rank or its forks. They share the page's file, so ask one process at a time."""
-    if not _has_handler(pid, STACKS_SIGNAL):  # the signal would kill it
+    if not processes.has_handler(pid, STACKS_SIGNAL):  # the signal would kill it
         raise StacksUnavailable("it has no handler that dumps its stacks")
     os.ftruncate(page_file, mmap.PAGESIZE)
     os.lseek(page_file, mmap.PAGESIZE, os.SEEK_SET)
@@ -102,11 +104,3 @@ def _unescaped(text: str) -> str:
     """Undo the escapes of faulthandler, which writes only ASCII."""
     escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))"
     return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), text)
-
-
-def _has_handler(pid: int, number: int) -> bool:
-    try:
-        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes())
-    except OSError:
-        return False
-    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)

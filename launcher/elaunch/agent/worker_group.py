@@ -109,7 +109,13 @@ class WorkerGroup:
 
     def inspect(self, inspect: commands.Inspect) -> None:
         reply = functools.partial(events.InspectionReport, self._node, self.attempt, inspect.round)
-        inspection.begin(self._live(), inspect.native, lambda found: self._emit(reply(found)))
+        live, ports = self._live(), self._start.ports
+        inspection.begin(live, inspect.native, ports, lambda found: self._emit(reply(found)))
+
+    def interrupt_exit(self, command: commands.InterruptExit) -> None:
+        for rank, worker in self._live().items():
+            if rank in command.ranks:
+                worker.interrupt_exit(command.force)
 
     def set_snapshot_step(self, step: int) -> None:
         for worker in self._workers.values():

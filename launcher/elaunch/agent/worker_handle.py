@@ -1,8 +1,10 @@
 """The agent's ends of one worker's output pipes, status page and channel."""
 
+import contextlib
 import json
 import os
 import queue
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from pathlib import Path
 
 from elaunch.agent.log_matching import LogMatcher
 from elaunch.agent.output import LogFile, RankLog
+from elaunch.agent.usage import UsageMeter
 from elaunch.protocol.events import (
     ExceptionReport,
     ProbeAnswer,
@@ -24,7 +27,7 @@ from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.channel import Channel
 from elaunch.system.redaction import quote, quote_end
-from elaunch.system.status_page import StatusPage
+from elaunch.system.status_page import EXIT_SIGNAL, StatusPage
 from elaunch.worker.link import MAX_SUMMARY, MAX_TRACEBACK
 
 _PIPE_BYTES = 1 << 20  # as much as a pipe can be made to hold
@@ -42,6 +45,7 @@ class WorkerHandle:
     pid: int | None = None
     exit_code: int | None = None
     answers: queue.SimpleQueue[ProbeAnswer] = field(default_factory=queue.SimpleQueue)
+    usage: UsageMeter = field(default_factory=UsageMeter)
 
     def status(self) -> RankStatus:
         return self.page.status(stopped=bool(self.pid and processes.state_of(self.pid) == "T"))
@@ -51,6 +55,19 @@ class WorkerHandle:
         if attempt_times := self.page.attempt_times(0):
             return StepCount(attempt_times.steps, attempt_times.first + attempt_times.rest)
         return StepCount(self.page.counts().optimizer_steps, time.monotonic())
+
+    def interrupt_exit(self, force: bool) -> None:
+        # A program may run its Python in another pid namespace.
+        if not (pid := self.page.exiting_pid) or self.pid not in (
+            pid,
+            *processes.ancestors_of(pid),
+        ):
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if force and pid != self.pid:
+                os.kill(pid, signal.SIGKILL)
+            elif processes.has_handler(pid, EXIT_SIGNAL):
+                os.kill(pid, EXIT_SIGNAL)
 
     def recorded_error(self, when: float) -> ExceptionReport | None:
         """The exception that torch's `@record` wrote, possibly in a child of the rank."""

@@ -74,6 +74,14 @@ class ForwardSignal(Message, frozen=True):
     signal: int
 
 
+class InterruptExit(Message, frozen=True):
+    """Make these ranks, whose scripts have finished, stop waiting for what blocks their exit."""
+
+    attempt: int
+    ranks: frozenset[int]
+    force: bool  # kill a Python inside a program, so that the program can go on
+
+
 class Kill(Message, frozen=True):
     """Kill every process of the attempt. The agent sends `WorkersStopped` when all are dead."""
 
@@ -143,6 +151,7 @@ AgentCommand: TypeAlias = (
     | StepOrder
     | Inspect
     | ForwardSignal
+    | InterruptExit
     | Kill
     | SnapshotCommand
     | ShowEntry

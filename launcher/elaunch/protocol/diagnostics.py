@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -53,6 +53,10 @@ class Frame(Struct, frozen=True, array_like=True):
 class ThreadStack(Struct, frozen=True):
     name: str
     frames: tuple[Frame, ...]  # innermost first
+    blocked: bool = False  # it waits for a lock with no timeout, so only another thread can wake it
+
+
+ProcessState: TypeAlias = Literal["", "stopped", "stopped by a debugger", "in disk wait"]
 
 
 class ProcessStacks(Struct, frozen=True):
@@ -60,7 +64,7 @@ class ProcessStacks(Struct, frozen=True):
 
     pid: int
     name: str
-    state: Literal["", "stopped", "in disk wait"]
+    state: ProcessState
     threads: tuple[ThreadStack, ...]  # main thread first
     note: str = ""  # the kernel function that it waits in, or why there are no stacks
 
@@ -82,6 +86,14 @@ class Collective(Struct, frozen=True):
     timeout: float = 0.0  # the framework's default timeout, if elaunch has lifted that
 
 
+class Usage(Struct, frozen=True, array_like=True):
+    """What a rank and its descendants have used since the rank's previous inspection."""
+
+    seconds: float = 0.0  # the time since then; 0 at the first inspection
+    cpu: float = 0.0  # seconds, without those of background threads
+    io: int = 0  # bytes, through files, pipes and TCP connections
+
+
 class RankInspection(Struct, frozen=True):
     """The state of one rank when its agent inspected it."""
 
@@ -93,6 +105,7 @@ class RankInspection(Struct, frozen=True):
     collectives: int = 0
     optimizer_steps: int = 0
     last_lines: tuple[str, ...] = ()
+    usage: Usage | None = None  # None if it could not be measured
 
 
 class LogMatch(Struct, frozen=True):

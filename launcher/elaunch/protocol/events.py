@@ -87,6 +87,8 @@ class RankStatus(Struct, frozen=True):
     lifted_timeout: float = 0.0  # the shortest framework default timeout that elaunch has lifted
     has_callback: bool = False  # the script resumes itself, and uses the API once it trains
     blind: bool = False  # the probe cannot tell whether the rank waits in a collective
+    exiting: bool = False  # the script's main thread has ended well, and no other thread trains
+    lifted_rendezvous: float = 0.0  # the framework's default rendezvous timeout, if it was lifted
 
     def phase_name(self) -> str:
         names = {

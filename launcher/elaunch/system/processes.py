@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import resource
 import signal
 import socket
@@ -14,9 +15,11 @@ from elaunch.protocol.errors import UsageError
 
 LEAST_FILES = 56  # about how many files a launch opens before it has any rank
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _PF_EXITING = 0x4
+_FUTEX_CALLS = {"x86_64": "202", "aarch64": "98"}
 _AMPLE_FILES = 1 << 16  # the hard limit may be a billion, and some programs loop up to the limit
 
 
@@ -43,6 +46,11 @@ def allow_tracing_from(pid: int) -> None:
     """Let `pid` read this process. Yama allows only ancestors, and an agent is not one."""
     with contextlib.suppress(OSError):  # the kernel has no Yama
         _prctl(_PR_SET_PTRACER, pid)
+
+
+def name_this_thread(name: str) -> None:
+    """Set the name that /proc shows, of at most 15 bytes."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def check_file_limit() -> None:
@@ -73,6 +81,23 @@ def is_exiting(pid: int) -> bool:
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
+def has_handler(pid: int, number: int) -> bool:
+    try:
+        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes())
+    except OSError:
+        return False
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+
+
+def is_blocked(pid: int, thread: int) -> bool:
+    """Whether the thread waits for a lock with no timeout. False if that cannot be read."""
+    try:
+        call, *arguments = Path(f"/proc/{pid}/task/{thread}/syscall").read_text().split()
+    except (OSError, ValueError):
+        return False
+    return call == _FUTEX_CALLS.get(os.uname().machine) and arguments[3] == "0x0"
+
+
 def ancestors_of(pid: int) -> list[int]:
     """The pids of the process's ancestors, the parent first."""
     fields = _stat(pid)
@@ -93,6 +118,10 @@ def children_of(pid: int) -> list[int]:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
                 children += map(int, file.read().split())
     return children
+
+
+def descendants_of(pid: int) -> list[int]:
+    return [each for child in children_of(pid) for each in (child, *descendants_of(child))]
 
 
 def kill_children(spare: Callable[[int], bool] = lambda pid: False) -> None:

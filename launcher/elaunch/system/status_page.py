@@ -16,6 +16,8 @@ from elaunch.protocol.events import RankStatus, Stage
 from elaunch.system.memory import memfd_create
 
 STACKS_SIGNAL = signal.SIGRTMIN + 9
+EXIT_SIGNAL = signal.SIGRTMIN + 10  # makes a finished script stop waiting at its exit
+_BEATS_AT_EXIT = 16  # A thread that makes more calls than this is the one that trains.
 
 # The indices of the 64-bit words in the page
 _STAGE, _STEP, _USES_API, _TIMEOUT_MS, _DONE, _RETURNED, _MOVES = range(7)
@@ -24,6 +26,7 @@ _POLLS, _WAITS, _HOLDS, _QUESTIONS = range(13, 17)
 _GIVEN_UP, _SNAPSHOT_STEP = range(17, 19)
 _LOOP_NS, _FIRST_NS, _WORKED_NS, _SAVING_NS, _STEPS_RUN = range(19, 24)
 _UPDATES, _LIFTED_MS, _BLIND, _HAS_CALLBACK = range(24, 28)
+_EXITING_PID, _EXITING_BEATS, _LIFTED_RENDEZVOUS_MS = range(28, 31)
 _PHASE = slice(256, 320)
 
 
@@ -78,6 +81,8 @@ class StatusPage:
             lifted_timeout=words[_LIFTED_MS] / 1000,
             has_callback=bool(words[_HAS_CALLBACK]),
             blind=bool(words[_BLIND]),
+            exiting=bool(self.exiting_pid),
+            lifted_rendezvous=words[_LIFTED_RENDEZVOUS_MS] / 1000,
         )
 
     def counts(self) -> RankCounters:
@@ -103,6 +108,15 @@ class StatusPage:
     def snapshot_step(self) -> int:
         """The step of the attempt's newest good snapshot, or 0."""
         return self._words[_SNAPSHOT_STEP]
+
+    @property
+    def exiting_pid(self) -> int:
+        """The process whose script has finished, or 0 if none has, or if a thread still trains."""
+        words = self._words
+        trains = words[_STAGE] == Stage.LOOP or (
+            words[_BEATS] - words[_EXITING_BEATS] > _BEATS_AT_EXIT
+        )
+        return 0 if trains and not words[_RETURNED] else words[_EXITING_PID]
 
     def attempt_times(self, started_ns: int) -> AttemptTimes | None:
         words = self._words
@@ -147,6 +161,11 @@ class StatusPage:
 
     def set_has_callback(self) -> None:
         self._words[_HAS_CALLBACK] = 1
+
+    def set_exiting(self, pid: int) -> None:
+        self._words[_EXITING_BEATS] = self._words[_BEATS]
+        self._words[_EXITING_PID] = pid
+        self._words[_MOVES] += 1
 
     def set_returned(self) -> None:
         self._words[_RETURNED] = 1
@@ -194,6 +213,9 @@ class StatusPage:
     def note_lifted_timeout(self, seconds: float) -> None:
         new = round(seconds * 1000)
         self._words[_LIFTED_MS] = min(new, self._words[_LIFTED_MS] or new)
+
+    def set_lifted_rendezvous(self, seconds: float) -> None:
+        self._words[_LIFTED_RENDEZVOUS_MS] = round(seconds * 1000)
 
     def set_blind(self) -> None:
         self._words[_BLIND] = 1

@@ -23,6 +23,7 @@ from elaunch.checkpoint.errors import NonFinite
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import ExitCalled, Stage
 from elaunch.protocol.plan import with_local_rank
+from elaunch.system.status_page import EXIT_SIGNAL, StatusPage
 from elaunch.worker import probe, rank_plugin
 from elaunch.worker.link import AgentLink, exit_code_for, this_rank
 from elaunch.worker.probe import ProbeThread
@@ -84,8 +85,20 @@ def run(target: list[str], exit_plan: ExitPlan) -> None:
     exit_plan.succeeded = True
     if os.getpid() != rank_pid:
         return
-    atexit.register(link.page.set_returned)  # it runs once the script's threads have ended
     warn_if_in_loop(link, rank)
+    begin_exit(link.page)
+
+
+def begin_exit(page: StatusPage) -> None:
+    """The script has succeeded. Python now waits for its threads, and runs its exit handlers."""
+    signal.signal(EXIT_SIGNAL, _stop_waiting)
+    page.set_exiting(os.getpid())
+    atexit.register(page.set_returned)  # it runs once the script's threads have ended
+
+
+def _stop_waiting(*_: object) -> NoReturn:
+    """Python prints this error, and goes on with the next part of its exit."""
+    raise KeyboardInterrupt("elaunch has interrupted this wait, because it blocked the exit")
 
 
 def warn_if_in_loop(link: AgentLink, rank: str) -> None:

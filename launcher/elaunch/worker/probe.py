@@ -73,6 +73,9 @@ class ProbeThread:
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        processes.name_this_thread(
+            "elaunch-probe"
+        )  # The agent does not count its CPU time as work.
         # The jitter keeps the polls from falling into step with the training loop.
         jitter = random.Random(self._pid)
         while True:

@@ -43,6 +43,10 @@ def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
         if warning := xla_flags.lift_timeouts(math.ceil(timeouts.collective)):
             link.warn_once(warning)
         defaults = _default_arguments(timeouts, given.get("coordinator_address"))
+        # The supervisor's default deadline does not run while a missing rank works.
+        is_hard = "rendezvous" in timeouts.chosen and timeouts.on_expiry == "kill"
+        if link.rank_context and not is_hard:
+            defaults["initialization_timeout"] = math.ceil(timeouts.collective) + _RENDEZVOUS_MARGIN
         known = {name: value for name, value in defaults.items() if name in signature.parameters}
         with link.rendezvous(
             defaults["coordinator_address"], given.get("initialization_timeout", 0)

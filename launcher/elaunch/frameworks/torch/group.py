@@ -33,6 +33,7 @@ def adapt(dist: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         link.page.note_group_timeout(_own_timeout(given))
+        link.page.set_lifted_rendezvous(0 if _own_timeout(given) else _default_timeout(dist, given))
         with link.rendezvous(_address(given), _own_timeout(given)):
             return original(*args, **kwargs)
 
@@ -51,6 +52,13 @@ def adapt(dist: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
 def _own_timeout(given: Mapping[str, Any]) -> float:
     timeout = given.get("timeout")
     return min(timeout.total_seconds(), 1e9) if isinstance(timeout, datetime.timedelta) else 0
+
+
+def _default_timeout(dist: Any, given: Mapping[str, Any]) -> float:
+    only_nccl = (
+        str(given.get("backend")).lower() == "nccl" and dist.constants.default_pg_nccl_timeout
+    )
+    return float((only_nccl or dist.constants.default_pg_timeout).total_seconds())
 
 
 def _address(given: Mapping[str, Any]) -> str:

@@ -232,7 +232,7 @@ class _AttachedProcess:
         if code:
             boot.exit_now_if_exit_would_block(code)
         else:
-            atexit.register(self._page.set_returned)  # it runs once the script's threads have ended
+            boot.begin_exit(self._page)
 
     def _report_end(self, error: BaseException | None, code: int) -> None:
         if self._has_ended or os.getpid() != self._pid:

@@ -32,6 +32,7 @@ class ProgramPage(StatusPage):
         words[_RETURNED] = words[_STEPPING] = words[_USES_API] = words[_LIFTED_MS] = words[
             _BLIND
         ] = 0
+        self.set_exiting(0)
         self.set_compiling(False)
         self.set_phase("", 0)
         # Do not go back before JOINED, since the rendezvous deadline runs once per attempt.
@@ -41,6 +42,7 @@ class ProgramPage(StatusPage):
         """The holder has exited. The program's remaining work is timed like an exit handler's."""
         self.set_compiling(False)
         self.set_phase("", 0)
+        self.set_exiting(0)
         self.set_returned()
 
     def move_to(self, descriptor: int) -> None:
