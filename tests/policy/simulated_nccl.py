@@ -106,6 +106,24 @@ class Group:
         self.p2ps += 1
         return self._enqueue(self._record_p2p(name, peer), self.p2ps)
 
+    def send(self, tensors, peer, tag):
+        return self._issue("send", peer)
+
+    def recv(self, tensors, peer, tag):
+        return self._issue("recv", peer)
+
+    def recv_anysource(self, tensors, tag):
+        raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+
+    def _issue(self, name, peer):
+        self.while_connecting()
+        work = self.p2p(name, self.ranks[peer]).start()
+        work.__class__ = self.work_class
+        return work
+
+    def while_connecting(self):
+        """A test replaces this, to act while the first send or receive of a pair blocks."""
+
     def batch(self, **peers):
         self._start_coalescing("cuda")
         self.p2ps += self.backend == "nccl"
@@ -205,6 +223,7 @@ class Rank:
 
         def new_group(group_size, ranks, backend, group_name, timeout=None):
             group = own_group(self, group_name, ranks, timeout)
+            group.work_class = own_work
             world.pg_names[group] = group_name
             world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
             return group
@@ -237,11 +256,14 @@ class Rank:
             is_available=lambda: True,
             is_nccl_available=lambda: True,
             is_initialized=lambda: bool(world.pg_names),
+            get_rank=lambda: self.rank,
             get_world_size=lambda: job.size,
         )
         torch = Namespace(
             __version__=job.version,
-            _C=Namespace(_distributed_c10d=native),
+            _C=Namespace(
+                _distributed_c10d=native, _dynamo=Namespace(eval_frame=Namespace(skip_code=id))
+            ),
             distributed=dist,
             cuda=Namespace(CUDAGraph=own_graph),
             compiler=Namespace(is_compiling=bool),

@@ -5,7 +5,9 @@ from scenario import PEER, Scenario, looping
 
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.diagnostics import (
+    CallFit,
     Collective,
+    Expectation,
     Frame,
     FrameTag,
     LogMatch,
@@ -17,6 +19,7 @@ from elaunch.protocol.events import RankStatus, Stage
 
 RUNNING = RankStatus(Stage.JOINED, active=True, stepping=True)
 REDUCE = Collective("all_reduce", "gloo:0", 7, "Float[20]", size="20")
+NEW = CallFit(Expectation.NEW_OPERATION)
 FATAL = LogMatch(1, "device-error", "CUDA_ERROR_LAUNCH_FAILED", 0.0)
 STUCK = LogMatch(1, "xla-rendezvous", "and may be stuck", 1.0)
 ALL_JOINED = LogMatch(1, "xla-waiting", "All 8 threads joined the rendezvous", 1.0)
@@ -123,7 +126,7 @@ def test_a_rank_in_disk_wait_is_named_even_if_it_was_last_seen_in_a_collective()
     ("waits", "culprits"),
     [
         ([REDUCE, REDUCE, Collective("broadcast", "gloo:0", 7), REDUCE], [2]),
-        ([REDUCE, Collective("all_reduce", "gloo:0", 7, "Float[3]", usual=False, size="3")], [1]),
+        ([REDUCE, Collective("all_reduce", "gloo:0", 7, "Float[3]", fit=NEW, size="3")], [1]),
         ([REDUCE, Collective("broadcast", "gloo:0", 7)], []),
     ],
 )

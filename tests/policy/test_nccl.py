@@ -141,7 +141,7 @@ def test_a_stuck_stage_of_a_pipeline_is_named_and_an_idle_one_is_not(job):
     world[2].p2p("recv", 1).start()
     world[3].p2p("recv", 2).start()
     ends_in_time(job, "hang", [1])
-    assert "rank 2 is waiting for it in recv among ranks 1-2" in job.incident.details
+    assert "rank 2 is waiting for it in recv from rank 1" in job.incident.details
 
 
 def exchange(groups):

@@ -16,7 +16,7 @@ SCRIPT_STARTERS = ("elaunch.worker.boot", "elaunch.forkserver.template")
 TAGS = {
     "elaunch.frameworks.torch.kv_store": FrameTag.KV_STORE,
     "elaunch.frameworks.jax.kv_store": FrameTag.KV_STORE,
-    "elaunch.frameworks.torch.sensor": FrameTag.TORCH_SENSOR,
+    "elaunch.frameworks.torch.transfers": FrameTag.TORCH_SENSOR,
 }
 
 

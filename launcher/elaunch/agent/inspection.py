@@ -112,6 +112,7 @@ def _inspect(
         waits_in=answer.waits_in if answer else None,
         last=answer.last if answer else None,
         usage=usage,
+        exception=answer.exception if answer else None,
     )
 
 

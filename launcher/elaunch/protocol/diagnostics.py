@@ -1,7 +1,7 @@
 """The evidence that agents collect about a rank or a node, and the known causes of failure."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
@@ -40,7 +40,7 @@ class FrameTag(enum.Enum):
     NONE = "none"  # the script, a recipe or a library
     ELAUNCH = "elaunch"
     KV_STORE = "kv_store"  # waits for a message from another rank
-    TORCH_SENSOR = "torch_sensor"  # wraps torch's `Work.wait`
+    TORCH_SENSOR = "torch_sensor"  # wraps torch's `Work.wait`, and its sends and receives
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -69,8 +69,58 @@ class ProcessStacks(Struct, frozen=True):
     note: str = ""  # the kernel function that it waits in, or why there are no stacks
 
 
+class RankRange(Struct, frozen=True):
+    """Evenly spaced ranks, as in a mesh's groups. A list of them would grow with the job."""
+
+    start: int
+    stop: int
+    step: int
+
+
+Members: TypeAlias = tuple[int, ...] | RankRange | None  # None: all ranks, or not known
+
+
+def members_of(ranks: Iterable[int]) -> Members:
+    ordered = sorted(ranks)
+    if len(ordered) > 2:
+        spacing = ordered[0], ordered[-1] + 1, ordered[1] - ordered[0]
+        if ordered == list(range(*spacing)):
+            return RankRange(*spacing)
+    return tuple(ordered)
+
+
+class Expectation(enum.IntEnum):
+    """How much a rank's earlier collectives made its current one expected, from least to most."""
+
+    NEW_OPERATION = 0
+    NEW_SITE = 1  # a known operation, called from another place
+    OFF_TIME = 2  # a known call, after an unknown interval
+    FIRST_BARRIER = 3
+    ON_TIME = 4
+    AFTER_LOOP = 5  # a first barrier, after a loop that has run to its end
+
+
+class CallFit(Struct, frozen=True, array_like=True):
+    """How a collective fits those that its rank has made before, in the same group."""
+
+    expectation: Expectation = Expectation.ON_TIME
+    period: int = 0  # the steps since the rank last made this call
+    firsts_since: int = 0  # `firsts` is complete from this number on
+    firsts: tuple[int, ...] = ()  # the numbers of the earlier calls that were new in some way
+
+
+class ProgramCall(Struct, frozen=True, array_like=True):
+    """A call of a JAX program that communicates among all ranks."""
+
+    number: int
+    name: str
+    collectives: str  # a description, which is the same for programs that can work together
+    expectation: Expectation = Expectation.ON_TIME
+    certain: bool = True  # False if `number` may include calls that did not communicate
+
+
 class Collective(Struct, frozen=True):
-    """One collective operation of a rank.
+    """One collective, send or receive of a rank.
 
     Every member of the group must run the same operation at the same `group` and `number`.
     """
@@ -79,11 +129,29 @@ class Collective(Struct, frozen=True):
     group: str
     number: int
     shapes: str = ""
-    members: tuple[int, ...] | None = None  # None: all ranks, or not known
-    usual: bool = True  # this rank has completed a similar collective before
+    members: Members = None  # for a send or a receive, its peers
+    fit: CallFit = CallFit()
     size: str = ""  # element types and counts, if they must agree between ranks
     queued: bool = False  # the rank has issued it, but its GPU has not started it
     timeout: float = 0.0  # the framework's default timeout, if elaunch has lifted that
+    p2p: bool = False  # a send, a receive, or a batch of them
+    tag: int = 0
+    any_source: bool = False  # a receive that any one of the members can complete
+    background: bool = False  # it is unfinished, but the main thread has not waited for it
+    other_peers: tuple[int, ...] = ()  # those of the rank's other unfinished sends and receives
+    programs: tuple[ProgramCall, ...] = ()  # in JAX, the rank's latest calls
+
+    def ranks(self, world_size: int) -> Sequence[int]:
+        if isinstance(self.members, RankRange):
+            return range(self.members.start, self.members.stop, self.members.step)
+        return self.members or range(world_size)
+
+
+class ActiveException(Struct, frozen=True):
+    """The exception that a rank's main thread is handling, in `finally`, `except` or `__exit__`."""
+
+    summary: str
+    traceback: str
 
 
 class Usage(Struct, frozen=True, array_like=True):
@@ -106,6 +174,7 @@ class RankInspection(Struct, frozen=True):
     optimizer_steps: int = 0
     last_lines: tuple[str, ...] = ()
     usage: Usage | None = None  # None if it could not be measured
+    exception: ActiveException | None = None
 
 
 class LogMatch(Struct, frozen=True):

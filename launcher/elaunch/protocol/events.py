@@ -9,7 +9,13 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from elaunch.protocol.diagnostics import Collective, LogMatch, MemoryGrowth, RankInspection
+from elaunch.protocol.diagnostics import (
+    ActiveException,
+    Collective,
+    LogMatch,
+    MemoryGrowth,
+    RankInspection,
+)
 from elaunch.protocol.entries import AttemptTimes
 from elaunch.protocol.plan import NodeIdentity
 from elaunch.protocol.steering import SteeringRequest, StoreRewound
@@ -232,6 +238,7 @@ class ProbeAnswer(Message, frozen=True):
     question: int
     waits_in: Collective | None
     last: Collective | None
+    exception: ActiveException | None = None
 
 
 RankMessage: TypeAlias = (

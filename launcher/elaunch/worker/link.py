@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from elaunch.checkpoint import errors
+from elaunch.frameworks import unwinding
 from elaunch.protocol.commands import StepOrder
+from elaunch.protocol.diagnostics import ActiveException
 from elaunch.protocol.errors import DeviceError, UsageError
 from elaunch.protocol.events import (
     ExceptionReport,
@@ -31,6 +33,7 @@ from elaunch.system.status_page import StatusPage
 
 MAX_SUMMARY = 4000
 MAX_TRACEBACK = 32_000
+_MAX_ACTIVE_TRACEBACK = 8000  # every rank may report one in each inspection
 _MAX_EARLIER = 8
 _KINDS: dict[type, IncidentKind] = {errors.StorageError: "storage", DeviceError: "device"}
 
@@ -109,6 +112,17 @@ class AgentLink:
         return raised
 
 
+def active_exception() -> ActiveException | None:
+    """Describe the exception that the main thread is still handling, if there is one."""
+    if (error := unwinding.in_main_thread()) is None:
+        return None
+    text = "".join(traceback.format_exception(error))
+    return ActiveException(
+        encodable(quote(_with_root_cause(error), MAX_SUMMARY)),
+        encodable(quote_end(text, _MAX_ACTIVE_TRACEBACK)),
+    )
+
+
 def _with_root_cause(error: BaseException) -> str:
     """A pipeline stage wraps every error, also that of a lost peer, in one that does not say it."""
     chain = [error]
@@ -127,7 +141,7 @@ def _earlier_errors(error: BaseException) -> list[BaseException]:
         for earlier in (each.__cause__, each.__context__):
             if earlier is not None and all(earlier is not seen for seen in chain):
                 chain.append(earlier)
-    return chain[1:]
+    return [each for each in chain[1:] if not unwinding.is_dealt_with(each)]
 
 
 def _describe(error: BaseException) -> str:

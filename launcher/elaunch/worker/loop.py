@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from elaunch import frameworks
 from elaunch.checkpoint.group import Group
+from elaunch.frameworks import unwinding
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.events import Action, Stage, covers
 from elaunch.protocol.intervals import passes
@@ -306,6 +307,7 @@ class TrainingLoop:
             self._coordinator.request(Action.PAUSE, self.step)
         self.step += 1
         self._link.page.finish_step(self.step)
+        unwinding.note_step()
         self._actions |= self._coordinator.due(self.step)
 
     def _apply_actions(self, save: bool) -> None:

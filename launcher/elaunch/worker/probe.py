@@ -30,7 +30,7 @@ from elaunch.system import processes
 from elaunch.system.redaction import redact
 from elaunch.system.status_page import STACKS_SIGNAL
 from elaunch.worker import trainer_hooks
-from elaunch.worker.link import AgentLink
+from elaunch.worker.link import AgentLink, active_exception
 
 # Variables that should be equal in all ranks.
 _COMPARED_VARIABLES = re.compile(
@@ -115,7 +115,7 @@ class ProbeThread:
         for framework, sensor in self._sensors:
             unfinished, newest = self._read(framework, sensor.collectives) or (None, None)
             waits_in, last = waits_in or unfinished, last or newest
-        self._link.send(ProbeAnswer(self._answered, waits_in, last))
+        self._link.send(ProbeAnswer(self._answered, waits_in, last, active_exception()))
 
     def _read(self, framework: str, read: Callable[[], _T], essential: bool = True) -> _T | None:
         """Read a sensor. If it keeps failing, warn once and return None."""

@@ -16,7 +16,7 @@ from typing import Any
 
 from elaunch.frameworks.imports import replace_everywhere
 from elaunch.frameworks.interface import RankLink
-from elaunch.frameworks.jax import devices, xla_flags
+from elaunch.frameworks.jax import devices, gloo, xla_flags
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.private_apis import attach
 from elaunch.protocol.plan import TimeoutConfig
@@ -58,6 +58,7 @@ def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
                 original(**known | given)
 
     replace_everywhere(original, initialize)
+    attach(apis.GLOO_ADDRESS, gloo.use_torchs_interface)
     attach(apis.BACKEND_START, lambda: devices.watch(jax, link))
 
 

@@ -24,6 +24,13 @@ BACKEND_START = PrivateApi(
     "an unchanged script whose accelerator fails to start may continue on the CPU",
     patched=True,
 )
+GLOO_ADDRESS = PrivateApi(
+    "a choice of address for its CPU collectives",
+    "jax",
+    ("jax._src.lib:_jax.make_gloo_tcp_collectives",),
+    "it ignores GLOO_SOCKET_IFNAME, and fails if the host's name does not resolve",
+    patched=True,
+)
 STORE = PrivateApi(
     "the coordinator's key-value store",
     "jax",
@@ -57,6 +64,12 @@ PROGRAMS = PrivateApi(
     ("jax._src.compiler:compile_or_get_cached",),
     "the ranks' programs are not compared",
     patched=True,
+)
+PROGRAM_COLLECTIVES = PrivateApi(
+    "the collectives of a compiled program",
+    "jax",
+    ("jax._src.lib:_jax.LoadedExecutable.hlo_modules",),
+    "a desync is reported as a hang",
 )
 CACHE_READS = PrivateApi(
     "reads of its compile cache",

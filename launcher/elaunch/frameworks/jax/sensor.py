@@ -6,7 +6,6 @@ reported as one collective.
 
 import collections
 import functools
-import gc
 import inspect
 import operator
 import sys
@@ -16,10 +15,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from elaunch.frameworks import thread_states, unwinding
 from elaunch.frameworks.interface import RankLink, fingerprint
 from elaunch.frameworks.jax import private_apis as apis
+from elaunch.frameworks.jax.programs import ProgramLog
 from elaunch.frameworks.private_apis import attach, failed
-from elaunch.protocol.diagnostics import Collective
+from elaunch.protocol.diagnostics import Collective, ProgramCall
 from elaunch.protocol.events import RankFacts
 from elaunch.protocol.text import encodable
 
@@ -99,6 +100,8 @@ class JaxSensor:
         self._sites: dict[tuple[int, int], str] = {}
         self._first_call: Any = None  # The program that is in its first call, if any.
         self._programs: collections.Counter[str] = collections.Counter()
+        self._log = ProgramLog()
+        self._examined: weakref.WeakSet[Any] = weakref.WeakSet()  # the programs in `_log`
         attach(apis.CALLS, self._watch_calls)
         attach(apis.FIRST_CALLS, self._watch_first_calls)
         attach(apis.COMPILES, self._watch_compiles)
@@ -110,8 +113,11 @@ class JaxSensor:
     def collectives(self) -> tuple[Collective | None, Collective | None]:
         last = _collective(self._latest[0], self._calls) if self._latest else None
         if name := self._calling():
-            return _collective(name, self._calls + 1), last
-        return last if self._unfinished() else None, last
+            return _collective(name, self._calls + 1, self._log.recent(name, _main_frame())), last
+        if self._latest and self._unfinished():
+            programs = self._log.recent("", _main_frame())
+            return _collective(self._latest[0], self._calls, programs), last
+        return None, last
 
     def versions(self) -> dict[str, str]:
         return {"JAX": self._jax.__version__, "jaxlib": self._jax.lib.__version__}
@@ -122,8 +128,7 @@ class JaxSensor:
     def _calling(self) -> str:
         """Return the name of the multi-process program that the main thread is calling, or ""."""
         if (program := self._first_call) is not None:
-            shardings = program.out_handler.out_shardings
-            return "" if all(each.is_fully_addressable for each in shardings) else program.name
+            return _name_of(program) if _spans_processes(program) else ""
         top = _main_frame() if self._sites else None
         return self._sites.get((id(top.f_code), top.f_lasti), "") if top else ""
 
@@ -144,20 +149,24 @@ class JaxSensor:
         if not self._stepping and _is_user_function(function):
             self._stepping = True
             self._page.set_stepping()
-        name = self._record_call(function, result)
-        if self._calls and (caller := sys._getframe().f_back):
+        if sys.exception() is not None and _is_user_function(function):
+            unwinding.note_step()
+        caller = sys._getframe().f_back
+        name = self._record_call(function, result, caller)
+        if self._calls and caller:
             site = id(caller.f_code), caller.f_lasti
             if self._sites.get(site, name) or not name:
                 self._sites[site] = name
 
-    def _record_call(self, function: Any, result: Any) -> str:
+    def _record_call(self, function: Any, result: Any, caller: FrameType | None) -> str:
         """Returns the program's name if it spans processes."""
         self._page.beat()
         last = _end_leaf(result, -1)
         if getattr(last, "is_fully_addressable", True):
             return ""
         ends = [leaf for leaf in (_end_leaf(result, 0), last) if leaf is not None]
-        name = str(getattr(function, "__name__", None) or getattr(function, "name", "a program"))
+        name = _name_of(function)
+        self._log.record(name, caller)
         self._latest = name, [weakref.ref(leaf) for leaf in ends]
         self._calls += 1
         self._page.set_collectives(self._calls)
@@ -169,15 +178,26 @@ class JaxSensor:
 
         @functools.wraps(execute)
         def execute_and_record(program: Any, *args: Any) -> Any:
+            self._examine(program)
             self._first_call = program
             try:
                 result = execute(program, *args)
             finally:
                 self._first_call = None
-            self._record_call(program, result)
+            self._record_call(program, result, None)
             return result
 
         executor.__call__ = execute_and_record
+
+    def _examine(self, program: Any) -> None:
+        try:
+            if program not in self._examined and _spans_processes(program):
+                self._examined.add(program)
+                devices = program.out_handler.out_shardings[0].device_set
+                processes = self._jax.process_count(program.backend)
+                self._log.add_version(_name_of(program), program.xla_executable, processes, devices)
+        except Exception as error:
+            failed(apis.PROGRAM_COLLECTIVES, error)
 
     def _watch_compiles(self) -> None:
         def listener(change: int) -> Callable[..., None]:
@@ -228,21 +248,23 @@ def _is_user_function(function: Any) -> bool:
     return not str(getattr(function, "__module__", "")).startswith(("jax.", "elaunch.frameworks."))
 
 
+def _spans_processes(program: Any) -> bool:
+    return not all(each.is_fully_addressable for each in program.out_handler.out_shardings)
+
+
+def _name_of(function: Any) -> str:
+    """A jitted function and its compiled programs get the same name."""
+    if name := getattr(function, "__name__", None):
+        return str(name)
+    return str(getattr(function, "name", "a program")).removeprefix("jit(").removesuffix(")")
+
+
 def _main_frame() -> FrameType | None:
-    # In Python 3.11, a garbage collection during this call lets other threads free the frames that
-    # it is reading.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames().get(threading.main_thread().ident or 0)
-    finally:
-        if collecting:
-            gc.enable()
+    return thread_states.frame_of(threading.main_thread())
 
 
-def _collective(program: str, number: int) -> Collective:
-    name = program.removeprefix("jit(").removesuffix(")")
-    return Collective(f"the collectives of {encodable(name)}", "", number)
+def _collective(name: str, number: int, programs: tuple[ProgramCall, ...] = ()) -> Collective:
+    return Collective(f"the collectives of {encodable(name)}", "", number, programs=programs)
 
 
 def _end_leaf(tree: Any, end: int) -> Any:

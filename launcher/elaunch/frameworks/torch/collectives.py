@@ -5,11 +5,15 @@ group's collectives cannot be observed, the group keeps torch's timeout. Otherwi
 marks the rank as unobservable, and the supervisor assumes that the rank is waiting.
 """
 
+import collections
 import functools
 import inspect
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
+
+from msgspec.structs import replace
 
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import PrivateApi, attach, failed
@@ -18,12 +22,15 @@ from elaunch.frameworks.torch import private_apis as apis
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
 from elaunch.frameworks.torch.flight_recorder import NATIVE_NCCL, FlightRecord, FlightTrace
 from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
+from elaunch.frameworks.torch.history import CollectiveHistory
 from elaunch.frameworks.torch.p2p_batches import P2PBatches
-from elaunch.protocol.diagnostics import Collective
+from elaunch.frameworks.torch.transfers import Transfer, TransferTracker
+from elaunch.protocol.diagnostics import Collective, Members, members_of
 from elaunch.protocol.plan import TimeoutConfig
 
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce")
 _SET_UP_COLLECTIVES = 10  # Building a DDP model takes a few. More than this means a training loop.
+_MAX_OTHER_PEERS = 16
 _DEFAULTS = ("default_pg_timeout", "default_pg_nccl_timeout")
 _BACKENDS = ("gloo", "nccl", "undefined", "fake")
 _UNSEEN = "a desync is not noticed and a hang may name no culprit"
@@ -38,6 +45,8 @@ class CollectiveTracker:
     def __init__(self, link: RankLink, timeouts: TimeoutConfig, graphs: CudaGraphs) -> None:
         self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
         self._batches = P2PBatches(graphs, functools.partial(self._mark_unobservable, apis.BATCHES))
+        self._transfers = TransferTracker(link.page)
+        self.history = CollectiveHistory(graphs)
         self._torch: Any = None
         self._dumps: dict[str, Callable[[bool], FlightTrace]] = {}  # Keyed by back end.
         self._hooked = False  # True if the recorders count from 0 and are dumped by back end name.
@@ -45,7 +54,7 @@ class CollectiveTracker:
             str, float
         ] = {}  # For each group, the default timeout that elaunch replaced, or 0 if it did not.
         self._highest: dict[tuple[bool, str], int] = {}  # Each group's highest count.
-        self._seen: tuple[Any, ...] = ([], {})  # What the last poll saw.
+        self._seen: tuple[Any, ...] = ([], {}, 0)  # What the last poll saw.
 
     def attach(self, torch: Any) -> None:
         self._torch, native = torch, torch._C._distributed_c10d
@@ -56,6 +65,13 @@ class CollectiveTracker:
                 self._dumps[name] = functools.partial(_dump, generic, (name,))
         if nccl := getattr(native, "_dump_nccl_trace_json", None):
             self._dumps[NATIVE_NCCL] = functools.partial(_dump, nccl, ())
+        transfers = self._transfers
+        attach(apis.WORK_WAIT, lambda: transfers.watch_waits(native.Work))
+        attach(
+            apis.TRANSFERS,
+            lambda: transfers.watch_calls(native.ProcessGroup, torch._C._dynamo.eval_frame),
+        )
+        self.history.attach(native, self._hooked)
         attach(apis.NEW_GROUPS, self._watch_new_groups)
         attach(apis.BATCHES, lambda: self._batches.watch(native.ProcessGroup))
 
@@ -72,9 +88,9 @@ class CollectiveTracker:
             count = status.last_enqueued_collective + (self._hooked and not native)
             self._highest[native, group] = max(count, self._highest.get((native, group), 0))
         self._page.set_collectives(total := sum(self._highest.values()))
-        if total > _SET_UP_COLLECTIVES:
+        if max(total, self._transfers.count) > _SET_UP_COLLECTIVES:
             self._page.set_stepping()
-        if (seen := (statuses, self._nccl_calls())) != self._seen:
+        if (seen := (statuses, self._nccl_calls(), self._transfers.count)) != self._seen:
             self._seen = seen
             self._page.count_update()
         return self._batches.any_unfinished() or any(
@@ -83,7 +99,7 @@ class CollectiveTracker:
         )
 
     def oldest_and_newest(self) -> tuple[Collective | None, Collective | None]:
-        """Return the oldest unfinished collective and the newest collective."""
+        """Return the operation that the rank waits in, and the newest recorded one."""
         if not self._torch or not self._torch.distributed.is_initialized():
             return None, None
         with self._graphs.capture_lock:
@@ -98,12 +114,67 @@ class CollectiveTracker:
         ]
         records += self._batches.unfinished(records)
         records.sort(key=lambda record: record.time_created_ns)
-        finished = [record for record in records if record.retired]
-        oldest = next((record for record in records if not record.retired), None)
-        newest = self._collective(records[-1], finished, groups) if records else None
-        if oldest:
-            return self._collective(oldest, finished, groups), newest
-        return self._communicator_set_up(traces.get(NATIVE_NCCL), groups), newest
+        newest = self._collective(records[-1], groups) if records else None
+        unfinished = [record for record in records if not record.retired]
+        blocked = self._blocked_transfers(groups)
+        waits = [*blocked, *self._recorded_waits(unfinished, records, groups)]
+        if set_up := self._communicator_set_up(traces.get(NATIVE_NCCL), groups):
+            waits.append(set_up)
+        if not waits:
+            return None, newest
+        first = min(waits, key=lambda wait: wait.background)
+        peers = {
+            peer
+            for wait in waits
+            if wait.p2p and not wait.background and isinstance(wait.members, tuple)
+            for peer in wait.members
+            if wait is not first
+        }
+        return replace(first, other_peers=tuple(sorted(peers)[:_MAX_OTHER_PEERS])), newest
+
+    def _blocked_transfers(self, groups: dict[str, list[int]]) -> list[Collective]:
+        waits = []
+        for thread, transfer in self._transfers.blocked_in().items():
+            ranks, peer = groups.get(transfer.group), transfer.peer
+            background = thread != threading.main_thread().ident
+            if ranks is None or (background and peer is None):  # Such a thread is a listener.
+                continue
+            wait = Collective(
+                transfer.name,
+                "",
+                0,
+                members=self._members(ranks) if peer is None else tuple(ranks[peer : peer + 1]),
+                timeout=self._replaced_timeout(transfer.group),
+                p2p=True,
+                tag=transfer.tag,
+                any_source=peer is None,
+                background=background,
+            )
+            waits.append(wait)
+        return waits
+
+    def _recorded_waits(
+        self,
+        unfinished: list[FlightRecord],
+        records: list[FlightRecord],
+        groups: dict[str, list[int]],
+    ) -> list[Collective]:
+        """Return the oldest unfinished collective, and all such sends and receives, in order."""
+        oldest = next((record for record in unfinished if not record.is_p2p), None)
+        # A pipeline stage posts receives long before it needs them.
+        early = collections.Counter(each._replace(tag=0) for each in self._transfers.unawaited())
+        waits = []
+        for record in reversed(unfinished):
+            if record is oldest:
+                fit = self.history.fit_of(record, records)
+                waits.append(replace(self._collective(record, groups), fit=fit))
+            elif record.is_p2p:
+                peer = min(self._peers(record, groups[record.group]), default=None)
+                transfer = Transfer(record.name, record.group, peer, 0)
+                early[transfer] -= 1
+                wait = self._collective(record, groups)
+                waits.append(replace(wait, background=early[transfer] >= 0))
+        return waits[::-1]
 
     def _watch_new_groups(self) -> None:
         c10d = self._torch.distributed.distributed_c10d
@@ -220,12 +291,11 @@ class CollectiveTracker:
                 return Collective("NCCL's set-up", "", 0, members=members, timeout=timeout)
         return None
 
-    def _collective(
-        self, record: FlightRecord, finished: list[FlightRecord], groups: dict[str, list[int]]
-    ) -> Collective:
+    def _collective(self, record: FlightRecord, groups: dict[str, list[int]]) -> Collective:
         inputs = list(zip(record.input_dtypes, record.input_sizes, strict=False))
         inputs = inputs if record.name in _SAME_SIZES else []
-        ranks, peers = groups[record.group], record.peers()
+        ranks = groups[record.group]
+        peers = [ranks[peer] for peer in self._peers(record, ranks)]
         timeout = record.timeout_ms / 1000 or self._timeouts.collective
         lifted = math.isclose(timeout, self._timeouts.collective, abs_tol=1)
         return Collective(
@@ -235,15 +305,21 @@ class CollectiveTracker:
             number=0 if record.is_p2p else record.collective_seq_id,
             shapes=" ".join(f"{dtype}{shape}" for dtype, shape in inputs),
             size=" ".join(f"{dtype}*{math.prod(shape)}" for dtype, shape in inputs),
-            members=self._members([r for n, r in enumerate(ranks) if n in peers] or ranks),
-            usual=any(earlier.signature_key() == record.signature_key() for earlier in finished),
+            members=members_of(peers) if peers else self._members(ranks),
             queued=flight_recorder.is_queued(record),
             timeout=self._replaced_timeout(record.group) if lifted else 0,
+            p2p=record.is_p2p,
+            any_source=record.is_p2p and not peers,
         )
 
-    def _members(self, ranks: list[int]) -> tuple[int, ...] | None:
+    def _peers(self, record: FlightRecord, ranks: list[int]) -> set[int]:
+        """Return the group ranks at the other end of a send, a receive or a batch."""
+        me = self._torch.distributed.get_rank()
+        return {peer for peer in record.peers() if peer < len(ranks) and ranks[peer] != me}
+
+    def _members(self, ranks: list[int]) -> Members:
         everyone = len(ranks) == self._torch.distributed.get_world_size()
-        return None if everyone else tuple(sorted(ranks))
+        return None if everyone else members_of(ranks)
 
     def _replaced_timeout(self, group: str) -> float:
         """A group that was split from another has the default group's timeout."""

@@ -66,8 +66,8 @@ class FlightRecord(msgspec.Struct):
         ends = self.profiling_name.partition(" ")[2]
         return set() if "?" in ends else set(map(int, re.findall(r"\d+", ends)))
 
-    def signature_key(self) -> tuple[Any, ...]:
-        return self.profiling_name, self.process_group, self.input_sizes, self.input_dtypes
+    def signature_key(self) -> str:
+        return f"{self.name} {self.input_dtypes} {self.input_sizes}"
 
 
 class FlightTrace(msgspec.Struct):

@@ -82,6 +82,13 @@ NCCL2_RECORDER = PrivateApi(
     "a hang in NCCL names no collective and may name no culprit",
     applies=lambda: version_of("torch") >= (2, 15) and _has_nccl(),
 )
+CALL_SITES = PrivateApi(
+    "the stacks in its flight recorder",
+    "torch.distributed",
+    (f"{_C10D}:_dump_fr_trace",),
+    "a desync between two ranks may name the wrong one",
+    applies=lambda: version_of("torch") >= GLOO_RECORDER.since,
+)
 NEW_GROUPS = PrivateApi(
     "the creation of process groups",
     "torch",
@@ -113,6 +120,18 @@ WORK_WAIT = PrivateApi(
     "torch",
     (f"{_C10D}:Work.wait",),
     "a rank that waits for a send or a receive is not seen to wait",
+    patched=True,
+)
+TRANSFERS = PrivateApi(
+    "the peers of sends and receives",
+    "torch",
+    (
+        f"{_C10D}:ProcessGroup.send",
+        f"{_C10D}:ProcessGroup.recv",
+        f"{_C10D}:ProcessGroup.recv_anysource",
+        "_C._dynamo.eval_frame",
+    ),
+    "a hang between pipeline stages may name no culprit",
     patched=True,
 )
 OPTIMIZER_STEPS = PrivateApi(

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from elaunch.frameworks import unwinding
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import attach
 from elaunch.frameworks.torch import private_apis as apis
@@ -29,31 +30,21 @@ class TorchSensor:
     def attach(self, torch: Any) -> None:
         self._torch = torch
         attach(apis.OPTIMIZER_STEPS, self._watch_optimizers)
-        attach(apis.WORK_WAIT, self._watch_waits)
         attach(apis.CUDA_GRAPHS, lambda: self._graphs.watch(torch.cuda.CUDAGraph))
         if torch.distributed.is_available():
             self._collectives.attach(torch)
 
     def _watch_optimizers(self) -> None:
         page, is_compiling = self._page, self._torch.compiler.is_compiling
+        history = self._collectives.history
 
         def count_step(*_: Any) -> None:
             if not is_compiling():  # A compiled step is counted as a compiled call.
                 page.count_optimizer_step()
+                history.note_step()
+                unwinding.note_step()
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
-
-    def _watch_waits(self) -> None:
-        page, work = self._page, self._torch._C._distributed_c10d.Work
-        original = work.wait
-
-        # gloo's flight recorder omits sends and receives, so this stack frame is what reveals them.
-        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            finished = original(self, *args, **kwargs)
-            page.beat()
-            return finished
-
-        work.wait = wait
 
     def poll(self) -> bool:
         page = self._page

@@ -75,6 +75,15 @@ def is_victim(attempt: Attempt, rank: int) -> bool:
     return any(map(_PEER_IS_GONE.search, exited.last_lines[-_LAST_LINES:]))
 
 
+def blames_a_peer(error: str) -> bool:
+    """Whether an error says only that another rank is gone or late."""
+    return bool(_PEER_IS_GONE.search(error) or _WAIT_TIMED_OUT.search(error))
+
+
+def signature_of(error: str) -> str:
+    return re.sub(r"0x[0-9a-f]+|\d+", "", error)
+
+
 def timeout_line(attempt: Attempt, rank: int) -> str | None:
     """Returns the line that says that this rank's wait timed out, if no other rank has failed."""
     if [failure.rank for failure in _failures(attempt)] != [rank]:
@@ -187,6 +196,8 @@ def _first_failure(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis:
     secondary = victim or (diagnosis.causes and all(cause.secondary for cause in diagnosis.causes))
     if secondary and (earlier := _device_error_before(attempt, first, causes)):
         return earlier
+    if victim and (hidden := _hidden_error(attempt, failures, causes)):
+        return hidden
     if victim:
         return _silent_exit(attempt, diagnosis) or replace(
             diagnosis,
@@ -195,6 +206,22 @@ def _first_failure(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis:
             details=(UNDECIDED,),
         )
     return diagnosis
+
+
+def _hidden_error(
+    attempt: Attempt, failures: list[_FailedRank], causes: tuple[Cause, ...]
+) -> Diagnosis | None:
+    """Finds a rank that lost its peers in a `finally` that an error of its own had led it to."""
+    for failure in failures:
+        raised = attempt.workers.exceptions.get(failure.rank)
+        if raised and raised.earlier and not blames_a_peer(first := raised.earlier[-1]):
+            return replace(
+                _diagnose_rank(attempt, failure.rank, causes),
+                summary=f"{attempt.describe_ranks([failure.rank])} raised {first}",
+                details=(f"while it handled that, it raised {raised.summary}",),
+                signature=signature_of(first),
+            )
+    return None
 
 
 def _failures(attempt: Attempt) -> list[_FailedRank]:
@@ -223,7 +250,7 @@ def _diagnose_rank(attempt: Attempt, rank: int, causes: tuple[Cause, ...]) -> Di
     named = {match.cause for match in log_matches}
     kind: IncidentKind = "crash"
     if raised:
-        kind, signature = raised.kind, re.sub(r"0x[0-9a-f]+|\d+", "", raised.summary)
+        kind, signature = raised.kind, signature_of(raised.summary)
         summary = raised.summary if raised.exit_code else f"{who} raised {raised.summary}"
         lines = raised.traceback.splitlines()
         named |= {cause.name for cause in matching(causes, raised.summary)}

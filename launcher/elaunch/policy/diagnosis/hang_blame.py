@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from elaunch.policy.attempt import Attempt
-from elaunch.policy.diagnosis import stacks
+from elaunch.policy.diagnosis import exit_blame, stacks, wait_graph
 from elaunch.policy.diagnosis.rank_differences import minority
 from elaunch.protocol.diagnostics import XLA_WAITING, Collective, FrameTag, RankInspection
 from elaunch.protocol.events import RESTORING, SAVING, RankStatus, Stage
@@ -22,6 +22,9 @@ _XLA_SET_UP = Collective("XLA's set-up of a collective", "", 0)
 _GPU_BEHIND = "its GPU has not started its collective, so an earlier kernel has not finished"
 
 
+_COMPLETE = "every member of its group is in that collective, so check the links between them"
+
+
 @dataclass(frozen=True)
 class HangBlame:
     culprits: list[int]  # empty if the evidence does not decide
@@ -29,6 +32,10 @@ class HangBlame:
     awaited: bool = False  # The other ranks are waiting for the culprits.
     gone: bool = False  # The culprits are awaited, and their scripts have ended.
     reason: str = ""  # why a culprit that is not awaited was chosen
+    cycle: tuple[
+        int, ...
+    ] = ()  # Each of these ranks waits for the next, and the last for the first.
+    raised: tuple[int, ...] = ()  # These ranks wait while an exception of their own is unwinding.
 
 
 def blame(attempt: Attempt, inspections: Inspections) -> HangBlame:
@@ -46,45 +53,29 @@ def blame(attempt: Attempt, inspections: Inspections) -> HangBlame:
     for match in attempt.workers.log_matches():
         if match.cause == XLA_WAITING and match.rank in live and match.rank not in impaired:
             waits.setdefault(match.rank, _XLA_SET_UP)
-    groups = {wait.members for wait in waits.values()}
-    everyone: Iterable[int] = range(attempt.world_size)
-    needed = {rank for members in groups for rank in members or everyone} - waits.keys()
+    # A rank that has only posted a receive may be stuck anywhere.
+    waits = {rank: wait for rank, wait in waits.items() if not wait.background} or waits
+    needed = wait_graph.chain_ends(waits, attempt.world_size)
+    raised = _unwinding(inspections, waits)
     ended = {
         r
         for r in attempt.workers.ended_cleanly()
         if r not in live or _is_done(live[r], inspections.get(r))
     }
     if behind := sorted(needed - ended):
-        return HangBlame(sorted(set(impaired) & needed) or behind, waits, awaited=True)
+        culprits = sorted(set(impaired) & needed) or behind
+        return HangBlame(culprits, waits, awaited=True, raised=raised)
+    if raised and not impaired:
+        return HangBlame(list(raised), waits, raised=raised)
     if needed:
         return HangBlame(sorted(needed), waits, awaited=True, gone=True)
     working = {rank: at for rank, at in live.items() if rank not in ended}
-    for reason, suspects in _fallback_suspects(attempt, inspections, working, waits, impaired):
-        if suspects and (len(suspects) < attempt.world_size or attempt.world_size == 1):
-            return HangBlame(sorted(suspects), waits, reason=reason)
-    return HangBlame([], waits)
-
-
-def find_desync(
-    waits: dict[int, Collective],
-) -> tuple[list[int], dict[Collective, list[int]]] | None:
-    """Finds ranks that are in different operations at the same position in one group.
-
-    Returns the culprits, and the ranks in each operation.
-    """
-    places: dict[tuple[str, int], dict[tuple[str, str], list[int]]] = {}
-    for rank, wait in waits.items():
-        if wait.group:
-            operations = places.setdefault((wait.group, wait.number), {})
-            operations.setdefault((wait.name, wait.size), []).append(rank)
-    for operations in places.values():
-        if len(operations) > 1:
-            groups = list(operations.values())
-            unusual = [rank for ranks in groups for rank in ranks if not waits[rank].usual]
-            decided = len(unusual) < sum(map(len, groups))
-            culprits = minority(groups) or (sorted(unusual) if decided else [])
-            return culprits, {waits[ranks[0]]: ranks for ranks in groups}
-    return None
+    if found := _first_selective(attempt, waits, _strong_suspects(working, waits, impaired)):
+        return found
+    if cycle := wait_graph.find_cycle(waits, attempt.world_size):
+        return HangBlame(sorted(cycle), waits, cycle=tuple(cycle))
+    weak = _weak_suspects(attempt, inspections, working, waits)
+    return _first_selective(attempt, waits, weak) or HangBlame([], waits)
 
 
 def exited_too_early(attempt: Attempt, inspections: Inspections, found: HangBlame) -> bool:
@@ -114,20 +105,53 @@ def _left_before_save(attempt: Attempt) -> bool:
     return any(at.stage is Stage.LEFT_LOOP and at.step < saved for at in statuses)
 
 
-def _fallback_suspects(
-    attempt: Attempt,
-    inspections: Inspections,
-    working: dict[int, RankStatus],
-    waits: dict[int, Collective],
-    impaired: list[int],
+def _unwinding(inspections: Inspections, waits: dict[int, Collective]) -> tuple[int, ...]:
+    """An exception that every rank is handling, or that a peer has caused, singles out no rank."""
+    errors = {
+        rank: error
+        for rank, inspection in inspections.items()
+        if (error := inspection.exception) and not exit_blame.blames_a_peer(error.summary)
+    }
+    if len(errors) == len(inspections) and len({each.summary for each in errors.values()}) == 1:
+        return ()
+    return tuple(rank for rank in sorted(errors) if rank in waits or _is_leaving(inspections[rank]))
+
+
+def _is_leaving(inspection: RankInspection) -> bool:
+    return any(
+        frame.function == "destroy_process_group" for frame in stacks.main_frames(inspection)
+    )
+
+
+def _first_selective(
+    attempt: Attempt, waits: dict[int, Collective], tests: Iterable[tuple[str, list[int]]]
+) -> HangBlame | None:
+    for reason, suspects in tests:
+        if suspects and (len(suspects) < attempt.world_size or attempt.world_size == 1):
+            return HangBlame(sorted(suspects), waits, reason=reason)
+    return None
+
+
+def _strong_suspects(
+    working: dict[int, RankStatus], waits: dict[int, Collective], impaired: list[int]
 ) -> Iterable[tuple[str, list[int]]]:
     """Yields reasons and suspects, the strongest first, for when no rank or every rank waits."""
     yield "", impaired
     if not all(wait.queued for wait in waits.values()):
         yield _GPU_BEHIND, [rank for rank, wait in waits.items() if wait.queued]
     yield "", [rank for rank, at in working.items() if at.phase not in ("", SAVING, RESTORING)]
+
+
+def _weak_suspects(
+    attempt: Attempt,
+    inspections: Inspections,
+    working: dict[int, RankStatus],
+    waits: dict[int, Collective],
+) -> Iterable[tuple[str, list[int]]]:
+    """Yields more reasons and suspects. These count only if the waits form no cycle."""
     if len({wait.group for wait in waits.values()}) == 1:
         yield "it is in an earlier collective", _lowest({r: w.number for r, w in waits.items()})
+    yield _COMPLETE, wait_graph.in_complete_collectives(waits, attempt.world_size)
     yield "it is at an earlier step", _lowest({rank: at.step for rank, at in working.items()})
     yield "", list(working) if not waits else []
     errors = [
@@ -173,7 +197,7 @@ def _wait_of(
         return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
     # py-spy gives a function's qualified name, and faulthandler its plain one.
     name = top.function.rpartition(".")[2] if top else ""
-    in_work = top is not None and name == "wait" and top.tag is FrameTag.TORCH_SENSOR
+    in_work = top is not None and name in ("wait", "issue") and top.tag is FrameTag.TORCH_SENSOR
     call = caller if in_work else top
     if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
         return Collective(call.function, "", 0)

@@ -15,7 +15,7 @@ import collections
 from dataclasses import dataclass, field
 
 from elaunch.policy.attempt import Attempt, reports_progress
-from elaunch.policy.diagnosis import deadlines, exit_blame, hang_blame
+from elaunch.policy.diagnosis import deadlines, desync, exit_blame, hang_blame
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
 from elaunch.protocol.commands import Inspect
@@ -242,8 +242,8 @@ class HangDetector:
         """If the attempt is `late` and will be killed anyway, weaker evidence names the cause."""
         if match := self._fatal(report, doubted_too=late):
             return report.logged(match, "then stopped")
-        if found := hang_blame.find_desync(report.blame.waits):
-            return report.desync(*found)
+        if found := desync.find(report.blame.waits, self._attempt.world_size, late):
+            return report.desync(found)
         if hang_blame.exited_too_early(self._attempt, report.inspections, report.blame) or (
             late and report.blame.gone
         ):
