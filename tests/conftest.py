@@ -32,6 +32,7 @@ QUICK = (
     "monitoring/test_tracker_backlog.py",
     "monitoring/test_webhook.py",
     "worker/test_sampler.py",
+    "worker/test_spike_detector.py",
     "test_layers.py",
 )
 

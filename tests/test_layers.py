@@ -46,7 +46,7 @@ FRONT = {"elaunch", "elaunch.__main__"}
 PURE = {"bisect", "collections", "dataclasses", "enum", "functools", "itertools", "math"}
 PURE |= {"difflib", "msgspec", "re", "signal", "statistics", "typing"}
 FOR_CHECKPOINTS = {"elaunch.protocol.errors", "elaunch.system.redaction", "elaunch.protocol.text"}
-FOR_CHECKPOINTS |= {"elaunch.system.packages"}
+FOR_CHECKPOINTS |= {"elaunch.system.packages", "elaunch.protocol.retention"}
 RAY_PRIVATE = re.compile(
     r"\bray(\.\w+)*(\.| import )(_[a-z]|experimental)|internal_kv|\b_(node_ip_address|temp_dir)\b"
 )

@@ -4,15 +4,20 @@ import errno
 import os
 import shutil
 
+import msgspec
 import pytest
-from jobs import checkpoints_at, require_whole, state_at, store
+from jobs import checkpoints_at, context_at, require_whole, state_at, store
 from small_disk import run_with_small_disk
 
 import elaunch
 from elaunch.checkpoint import fencing, step_folders
 from elaunch.checkpoint.errors import Superseded
+from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.pruning import Pruner, RetentionPolicy
 from elaunch.checkpoint.storage import LocalStore, open_folder
+from elaunch.system.status_page import StatusPage
+from elaunch.worker.job import Job
+from elaunch.worker.link import AgentLink
 
 MIB = 1 << 20
 FULL = "is full, so old checkpoints are removed"
@@ -173,3 +178,31 @@ def test_an_orbax_export_to_a_full_disk_fails_with_one_line_and_leaves_nothing(t
     done = run_with_small_disk(tmp_path, 16 << 10, script)
     assert done.stdout == "1 []\n", done.stderr
     assert len(done.stderr.splitlines()) == 1, done.stderr
+
+
+def commit_losses(url, losses, on_spike, **given):
+    context = msgspec.structs.replace(context_at(url, every=10, **given), on_spike=on_spike)
+    job = Job(context, Group(), "cpu", AgentLink(StatusPage()))
+    job.restore(state_at(0))
+    for step in job.steps(len(losses)):
+        job.commit(state_at(step + 1), loss=losses[step])
+
+
+def test_a_full_store_keeps_the_step_from_before_a_spike(tmp_path, quota):
+    quota(3)
+    commit_losses(tmp_path, [1.0] * 45 + [1e3] * 55, "warn")
+    assert committed(tmp_path) == [40, 90, 100]
+
+
+def test_a_blip_keeps_no_step_once_it_is_gone(tmp_path):
+    losses = [1.0] * 48 + [1e3] * 4 + [1.0] * 8
+    commit_losses(tmp_path, losses[:50], "warn", keep=1)
+    assert committed(tmp_path) == [40, 50]
+    commit_losses(tmp_path, losses, "warn", keep=1)
+    assert committed(tmp_path) == [60]
+
+
+def test_the_step_that_a_rollback_might_need_gives_way_in_a_full_store(tmp_path, quota):
+    quota(2)
+    commit_losses(tmp_path, [1.0] * 50, "rollback", keep=1)
+    assert committed(tmp_path) == [40, 50]

@@ -39,6 +39,8 @@ def explain_no_job(link: AgentLink, reason: str, is_automatic: bool) -> None:
                 f"this training cannot use checkpoint.init_from: {reason}. Load the weights in the "
                 "script, for example with elaunch.load"
             )
+    if context.on_spike == "rollback" and link.page.status().stage < Stage.LOOP:
+        link.warn_once(f"restart.on_spike=rollback has no effect on this training: {reason}")
     if is_automatic:
         link.warn_once(f"adapters.auto leaves this training as it is: {reason}")
     else:

@@ -81,6 +81,7 @@ class WorkerGroup:
             period=start.period,
             stored_step=start.stored_step,
             per_node=plan.workers.per_node,
+            on_spike=plan.restart.on_spike,
         )
         return Spawn(rank, rank_context, variables, self._defaults), theirs
 

@@ -1,16 +1,22 @@
 """Removes the checkpoints that the retention policy no longer keeps, and nothing else."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from elaunch.checkpoint import fencing, manifest, reader, step_folders
+from elaunch.checkpoint import fencing, manifest, reader, step_folders, tree_nodes
 from elaunch.checkpoint.errors import DamagedCheckpoint, NewerFormat, NoCheckpoint
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.step_folders import SaveId
 from elaunch.checkpoint.storage import Folder
+from elaunch.protocol.retention import steps_covering
 
+# Among a manifest's extras, each rank lists spans of steps that the run may have to go back to.
+KEEP = "keep_steps"
+
+_SPAN = re.compile(r"(\d{1,18})-(\d{1,18})", re.ASCII)
 _DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
 
 Metrics = dict[str, float | None]
@@ -43,6 +49,17 @@ class RetentionPolicy:
 class _CheckpointInfo:
     files: frozenset[str]
     metrics: Metrics
+    spans: frozenset[tuple[int, int]]  # see `KEEP`
+
+
+def encode_spans(spans: Iterable[tuple[int, int]]) -> str:
+    return " ".join(f"{first}-{last}" for first, last in spans)
+
+
+def spans_of(stored: Manifest) -> frozenset[tuple[int, int]]:
+    by_rank = tree_nodes.children(dict(tree_nodes.children(stored.extras)).get(KEEP))
+    listed = " ".join({text for _, text in by_rank if isinstance(text, str)})
+    return frozenset((int(first), int(last)) for first, last in _SPAN.findall(listed))
 
 
 def steps_to_keep(metrics: dict[int, Metrics], keep: RetentionPolicy) -> set[int]:
@@ -94,7 +111,7 @@ class Pruner:
         ours = {
             s: info.metrics for s in present if s <= step and (info := self._checkpoints.get(s))
         }
-        for old in sorted(ours.keys() - steps_to_keep(ours, self._keep)):
+        for old in sorted(ours.keys() - steps_to_keep(ours, self._keep) - self._pinned(ours, step)):
             self._remove(old, save_id)
 
     def make_room(self, save_id: SaveId, step: int, attempt: int) -> bool:
@@ -110,12 +127,19 @@ class Pruner:
         for other in set(present) - self._checkpoints.keys():
             self._inspect(other, save_id)
         ours = {s: info.metrics for s in present if s < step and (info := self._checkpoints.get(s))}
-        chosen = _chosen_steps(ours, self._keep)
-        oldest = min(ours.keys() - chosen, default=step)
+        chosen, newest = _chosen_steps(ours, self._keep), max(ours, default=0)
+        # A span that reaches its own checkpoint is only a precaution, and gives way.
+        pinned = self._pinned(ours, newest, before=newest)
+        oldest = min(ours.keys() - chosen - pinned, default=step)
         if not any(self._is_good(s) for s in sorted(ours, reverse=True) if s > oldest):
             if step_folders.committed_steps(self._root) != present:
                 return True
-            if chosen - {max(ours, default=0)}:
+            if pinned - chosen - {newest}:
+                self._warn_once(
+                    f"{self._root} is full, and step {min(pinned)} is not removed to make room, "
+                    "since it is from before a loss spike; move it elsewhere"
+                )
+            elif chosen - {newest}:
                 self._warn_once(
                     f"{self._root} is full, and the checkpoints of checkpoint.keep_every and "
                     "checkpoint.keep_best are never removed to make room; move some elsewhere"
@@ -144,6 +168,12 @@ class Pruner:
                 if step_folders.save_id_of(name) == save_id:
                     folder.remove(name)
             folder.remove_if_empty()
+
+    def _pinned(self, steps: Collection[int], step: int, before: float = math.inf) -> set[int]:
+        """Return the steps that the checkpoint of `step` asks to keep."""
+        info = self._checkpoints.get(step)
+        spans = [span for span in (info.spans if info else ()) if span[1] < before]
+        return {each for span in spans for each in steps_covering(steps, *span)}
 
     def _remove_abandoned(self, save_id: SaveId) -> bool:
         """Remove the data of earlier saves that never committed. Return whether there was any."""
@@ -209,6 +239,6 @@ class Pruner:
 
 
 def _info_of(stored: Manifest) -> _CheckpointInfo | None:
-    return (
-        _CheckpointInfo(frozenset(stored.files), stored.origin.metrics) if stored.origin else None
-    )
+    if stored.origin is None:
+        return None
+    return _CheckpointInfo(frozenset(stored.files), stored.origin.metrics, spans_of(stored))

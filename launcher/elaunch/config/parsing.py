@@ -104,6 +104,7 @@ def _restart(settings: Settings) -> plan.RestartConfig:
         max=given.max,
         on_repeat=_one_of("restart.on_repeat", given.on_repeat, ("stop", "skip")),
         reset_after=_seconds("restart.reset_after", given.reset_after),
+        on_spike=_one_of("restart.on_spike", given.on_spike, ("warn", "rollback", "ignore")),
         max_skips=given.max_skips,
         warm=given.warm,
         compile_cache=given.compile_cache,

@@ -166,6 +166,11 @@ class RestartSettings:
         "stop or skip",
         "What to do when the same step fails in the same way three times in a row.",
     )
+    on_spike: str = _setting(
+        "warn",
+        "warn, rollback or ignore",
+        "What to do when the loss or the gradient norm jumps and stays high.",
+    )
     max_skips: int = _setting(
         10, "a whole number, 0 or more", "The most steps that a run may skip."
     )

@@ -113,7 +113,7 @@ def complete(root: Folder, require_claim: Callable[[], None]) -> None:
 
 def _skips(before: Rewound | None, rewind: Rewind) -> tuple[set[int], set[int]]:
     """Return all steps that rewinds have left out, and those of them that commands chose."""
-    earlier = before.skipped if before else ()
+    earlier = set(before.skipped if before else ()) - rewind.unskip
     kept = {step for step in earlier if step < rewind.step or not rewind.clear_skips}
     chosen = kept.intersection(before.chosen if before else ())
     return kept | rewind.skip, chosen.union(rewind.skip if rewind.cause == "command" else ())

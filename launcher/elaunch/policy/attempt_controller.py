@@ -189,6 +189,14 @@ class AttemptController:
         self._lifecycle.add_reason(states.Steered(summary))
         self._kill(now)
 
+    def end_for_spike(self, has_metrics: bool, now: float) -> None:
+        """The ranks' recent metrics are needed first. A stop still saves its step."""
+        self._lifecycle.add_reason(states.LossSpiked())
+        if not has_metrics:
+            self.request(Action.REPORT)
+        elif self._lifecycle.state is AttemptState.PAUSING and not self._lifecycle.stop_signal:
+            self._kill(now)
+
     def on_node_lost(self, node: int, reason: str, now: float) -> None:
         attempt, lifecycle = self.attempt, self._lifecycle
         if attempt.has_finished(node):  # The other nodes may still be exporting or evaluating.

@@ -16,6 +16,7 @@ from elaunch.protocol.entries import Entry
 from elaunch.protocol.events import RankStatus, Stage
 from elaunch.protocol.exit_codes import ending
 from elaunch.protocol.plan import RestartConfig, RetryPlan
+from elaunch.protocol.spikes import Spike
 from elaunch.protocol.steering import Rewind
 from elaunch.protocol.text import count
 
@@ -116,16 +117,22 @@ class RepeatTracker:
         """Gives the step another try, because the next attempt runs on other nodes."""
         self.count = min(self.count, _MAX_REPEATS - 2)
 
+    @property
+    def counted_skips(self) -> frozenset[int]:
+        """The skipped steps that count against restart.max_skips."""
+        return self.skipped - self._chosen
+
     def add_skipped(self, steps: frozenset[int]) -> None:
         self.skipped |= steps
 
     def rewind(self, rewind: Rewind, rewound: entries.Rewound) -> None:
-        kept = (step for step in self.skipped if step < rewind.step or not rewind.clear_skips)
+        skipped = self.skipped - rewind.unskip
+        kept = (step for step in skipped if step < rewind.step or not rewind.clear_skips)
         self.skipped, self._chosen = frozenset({*kept, *rewound.skipped}), frozenset(rewound.chosen)
         self.count, self._last = 0, None
 
     def skip(self, step: int) -> bool:
-        if step in self.skipped or len(self.skipped - self._chosen) >= (self._max_skips or 0):
+        if step in self.skipped or len(self.counted_skips) >= (self._max_skips or 0):
             return False
         self.skipped |= {step}
         self.count, self._last = 0, None
@@ -175,12 +182,15 @@ class RestartPolicy:
         self.reason = "the launch"  # why the next attempt starts
         self.previous_end: AttemptEnd | None = None
         self.after_oom = False  # In the last failure, the host ran out of memory.
-        self.steered = 0  # as in `RetryPlan`
+        self.steered = 0  # this and the next are as in `RetryPlan`
+        self.rerun: Spike | None = None
         self._logs, self._command, self._replay = settings.logs, settings.command, settings.replay
 
     def retry_plan(self) -> RetryPlan:
         if self._replay is None:
-            return msgspec.structs.replace(self.repeats.retry_plan(), steered=self.steered)
+            plan, rerun = self.repeats.retry_plan(), self.rerun
+            step = rerun.noticed if rerun and plan.step is None else plan.step
+            return msgspec.structs.replace(plan, step=step, steered=self.steered, rerun=rerun)
         return RetryPlan(self.repeats.skipped - {self._replay}, self._replay, check=(self._replay,))
 
     def after_failure(
@@ -215,6 +225,11 @@ class RestartPolicy:
         """A command or a change of nodes ended the attempt. That does not count as a failure."""
         self._record_end(attempt, incident)
         return [incident, self._restarting(0.0, planned=True)]
+
+    def after_spike(self, attempt: Attempt, summary: str) -> entries.Restarting:
+        """A spike's incident is recorded later, when the steps have run again."""
+        self._record_end(attempt, entries.Incident(attempt.number, "spike", [], None, summary, ""))
+        return self._restarting(0.0, planned=True)
 
     def _record_end(self, attempt: Attempt, incident: entries.Incident) -> None:
         self.reason, self.after_oom = incident.summary, HOST_OOM in incident.causes

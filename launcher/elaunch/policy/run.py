@@ -34,6 +34,7 @@ from elaunch.policy.rewinds import RewindCoordinator
 from elaunch.policy.saving import upload_coordinator
 from elaunch.policy.saving.scheduler import SaveScheduler
 from elaunch.policy.settings import PolicySettings
+from elaunch.policy.spikes import SpikePolicy
 from elaunch.policy.states import RunState, RunTrigger
 from elaunch.policy.steering import SteeringQueue
 from elaunch.protocol import entries, events
@@ -62,6 +63,9 @@ class Policy:
         self._pool = NodePool(settings, self._out, self._devices)
         self._rewinds = RewindCoordinator(self._saves, self._restarts.repeats, self._out)
         self._steering = SteeringQueue(self._saves, self._restarts, self._rewinds, self._out)
+        self._spikes = SpikePolicy(
+            settings, self._saves, self._restarts, self._rewinds, self._pool, self._out
+        )
         self._attempts = 0
         self._last_tick = 0.0
         # Nodes:
@@ -105,6 +109,7 @@ class Policy:
             case StoreRewound():
                 self._rewinds.on_store_rewound(event)
                 self._steering.on_store_rewound(event)
+                self._spikes.on_rewound(event.entry)
                 self._try_start = True
             case events.NodeLost():
                 self._on_node_lost(event.node, event.reason, now)
@@ -201,6 +206,7 @@ class Policy:
             case events.RankReport(message=events.AcceleratorStarted(framework=framework)):
                 self._devices.on_accelerator_started(attempt, event.rank, framework)
         self._controller.handle(event, now)
+        self._spikes.handle(event, self._controller, now)
 
     def _on_snapshot_event(self, event: events.SnapshotEvent, now: float) -> None:
         saves, latest = self._saves, self._latest
@@ -425,6 +431,8 @@ class Policy:
                 | states.RankFailed()
             ):
                 self._recover(controller.diagnose(reason), now)
+            case states.LossSpiked():
+                self._machine.fire(RunTrigger.RESTART)
             case states.MemoryLeaked():
                 self._recover(replace(reason.diagnosis, step=attempt.workers.step()), now)
             case states.Steered() | states.Resized():
@@ -436,6 +444,8 @@ class Policy:
                 self._close(refusal or ending("finished", at_step), now)
             case _:
                 assert_never(reason)
+        if self.state is RunState.WAITING:
+            self._spikes.after_attempt(attempt, reason)
 
     def _stop_if_drain_cannot_restart(self) -> None:
         """A script that does not resume itself would overwrite its own work after a restart."""
@@ -483,6 +493,7 @@ class Policy:
     def _close(self, outcome: entries.Ended, now: float) -> None:
         self._machine.fire(RunTrigger.CLOSE)
         self._rewinds.cancel()
+        self._spikes.close()
         limit = now + self._settings.timeouts.checkpoint
         self._final_upload = run_outcome.FinalUpload(
             outcome, self._saves, self._out, limit, self._grace_ends, now

@@ -28,3 +28,4 @@ class PolicySettings:
     clustered: bool = False  # nodes may come and go
     needs_store: bool = False  # it is known from the start that the ranks use checkpoint.url
     stored_step: int = 0  # see `LaunchPlan.stored_step`
+    run: str = ""  # the run's folder or URL, as shell text for a steering command

@@ -14,6 +14,7 @@ The rules:
      the script reached its end first.
    - A leak takes effect if the ranks paused for it, and a resize or a steering command if they
      were cut short.
+   - A spike takes effect even if the script has finished.
 5. A stop, a drain, a resize and a steering command do not count against the restart budget.
 6. Before a run ends, it stores any snapshot that is newer than its last checkpoint.
 7. A trigger that a state's row does not list is a bug, and raises `IllegalTransitionError`.
@@ -157,6 +158,11 @@ class RankFailed:
 
 
 @dataclass(frozen=True)
+class LossSpiked:
+    """The run goes back to a step before the spike. `spikes.SpikePolicy` has the rest."""
+
+
+@dataclass(frozen=True)
 class MemoryLeaked:
     diagnosis: Diagnosis
 
@@ -180,7 +186,7 @@ class ScriptFinished:
     """No other reason took effect."""
 
 
-PlannedEnd: TypeAlias = RunStopped | NodesDrained | MemoryLeaked | Steered | Resized
+PlannedEnd: TypeAlias = RunStopped | NodesDrained | LossSpiked | MemoryLeaked | Steered | Resized
 AttemptFailure: TypeAlias = NodesLost | RanksHung | TurnedNonFinite | RankFailed
 EndReason: TypeAlias = PlannedEnd | AttemptFailure | ScriptFinished
 
@@ -191,6 +197,7 @@ PRECEDENCE: tuple[type[EndReason], ...] = (
     RanksHung,  # A hang causes timeouts in the ranks that wait.
     TurnedNonFinite,
     RankFailed,
+    LossSpiked,
     MemoryLeaked,
     Steered,
     Resized,
@@ -214,7 +221,9 @@ def deciding_reason(
     def took_effect(reason: EndReason) -> bool:
         match reason:
             case RunStopped() | NodesDrained():
-                return cut_short or failure is not None
+                return cut_short or failure is not None or LossSpiked() in reasons
+            case LossSpiked():
+                return True
             case MemoryLeaked():
                 return paused
             case Steered() | Resized():

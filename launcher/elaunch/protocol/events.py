@@ -18,6 +18,7 @@ from elaunch.protocol.diagnostics import (
 )
 from elaunch.protocol.entries import AttemptTimes
 from elaunch.protocol.plan import NodeIdentity
+from elaunch.protocol.spikes import Series, Spike
 from elaunch.protocol.steering import SteeringRequest, StoreRewound
 
 IncidentKind: TypeAlias = Literal[
@@ -29,6 +30,7 @@ IncidentKind: TypeAlias = Literal[
     "rendezvous",
     "silent-exit",
     "non-finite",
+    "spike",
     "leak",
     "storage",
     "node-lost",
@@ -56,9 +58,10 @@ class Stage(enum.IntEnum):
 
 
 class Action(enum.StrEnum):
-    """What all ranks do at an agreed step. All but CHECK store a checkpoint."""
+    """What all ranks do at an agreed step. All but CHECK and REPORT store a checkpoint."""
 
     CHECK = "check"  # check that the state is finite
+    REPORT = "report"  # send `RecentMetrics`
     SAVE = "save"
     FINISH = "finish"
     PAUSE = "pause"  # save and exit, so that a later attempt or launch resumes
@@ -66,7 +69,7 @@ class Action(enum.StrEnum):
 
 def covers(actions: frozenset[Action], wanted: Action) -> bool:
     """Whether carrying out `actions` also does `wanted`. Storing includes a save and a check."""
-    stores = bool(actions - {Action.CHECK})
+    stores = bool(actions - {Action.CHECK, Action.REPORT})
     return wanted in actions or (stores and wanted in (Action.SAVE, Action.CHECK))
 
 
@@ -142,6 +145,7 @@ class Restored(Message, frozen=True):
     from_peers: bool = False
     is_own: bool = True  # this and the next are as in `entries.Resumed`
     init_keys: tuple[str, ...] = ()
+    stored_steps: tuple[int, ...] = ()  # those at checkpoint.url, if `source` is one of them
 
 
 class Saved(Message, frozen=True):
@@ -197,6 +201,25 @@ class NonFiniteState(Message, frozen=True):
     probes: tuple[int, ...] = ()  # checks after these steps would narrow down the range
 
 
+class SpikeFound(Message, frozen=True):
+    """The rank's loss or gradient norm has spiked."""
+
+    spike: Spike
+
+
+class RecentMetrics(Message, frozen=True):
+    """The rank's newest losses and gradient norms, by the metric's name."""
+
+    series: dict[str, Series]
+    is_past: bool = False  # the rank has passed the steps of `RetryPlan.rerun`, or has finished
+
+
+class LossCommitted(Message, frozen=True):
+    """Whether the rank's first commits had a metric that it can watch for spikes."""
+
+    is_watched: bool
+
+
 class RendezvousEntered(Message, frozen=True):
     """The rank has begun to wait for the other ranks at this address."""
 
@@ -250,6 +273,9 @@ RankMessage: TypeAlias = (
     | ExceptionReport
     | ExitCalled
     | NonFiniteState
+    | SpikeFound
+    | RecentMetrics
+    | LossCommitted
     | RendezvousEntered
     | RankFacts
     | AcceleratorStarted

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from elaunch.protocol.diagnostics import Cause
+from elaunch.protocol.spikes import OnSpike, Spike
 
 JOB_VARIABLE = "ELAUNCH_JOB"
 DRILL_VARIABLE = "ELAUNCH_DRILL"
@@ -72,11 +73,12 @@ class RestartConfig(Struct, frozen=True):
     max: int | None  # None: it depends on whether the script calls `elaunch.init`
     reset_after: float
     on_repeat: Literal["stop", "skip"] = "stop"
-    max_skips: int = 0  # applies only with on_repeat=skip
+    max_skips: int = 0  # applies only with on_repeat=skip or on_spike=rollback
     warm: bool = False
     compile_cache: bool = False
     skipped: frozenset[int] = frozenset()  # from the start: by a replay, or by earlier rewinds
     chosen_skips: frozenset[int] = frozenset()  # those that do not count against max_skips
+    on_spike: OnSpike = "ignore"
 
 
 class StreamSelection(Struct, frozen=True):
@@ -157,6 +159,7 @@ class RetryPlan(Struct, frozen=True):
     save_first: bool = False  # store the starting state, for a replay
     check: tuple[int, ...] = ()  # look for NaN after each of these
     steered: int = 0  # the first attempt after the last `elaunch restart` or `rewind`
+    rerun: Spike | None = None  # the run has gone back, to see whether this spike recurs
 
 
 class RunConfig(Struct, frozen=True):
@@ -193,6 +196,7 @@ class RankContext(Struct, frozen=True):
     period: int = 0  # steps between snapshots, until an order changes it
     stored_step: int = 0  # the newest step that the run has stored at checkpoint.url
     per_node: int = 1  # ranks
+    on_spike: OnSpike = "ignore"
     page: int = -1  # file descriptors
     channel: int = -1
 

@@ -22,6 +22,7 @@ class Rewind(Struct, frozen=True):
     skip: frozenset[int] = frozenset()
     cause: Literal["command", "spike"] = "command"  # A command needs exactly that step.
     clear_skips: bool = False  # Forget the earlier skips from `step` on.
+    unskip: frozenset[int] = frozenset()  # Forget just these.
 
 
 class SteeringRequest(Struct, frozen=True, tag=True):

@@ -9,6 +9,7 @@ Usage: python -m elaunch.supervisor.main CHANNEL_FD
 import contextlib
 import functools
 import queue
+import shlex
 import socket
 import sys
 import threading
@@ -137,6 +138,7 @@ def _policy_settings(config: SupervisorConfig) -> PolicySettings:
         clustered=plan.identity is not None,
         needs_store=config.needs_store,
         stored_step=plan.stored_step,
+        run=shlex.quote(plan.checkpoint.url if "://" in plan.checkpoint.url else plan.run.dir),
     )
 
 

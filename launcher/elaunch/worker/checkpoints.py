@@ -30,6 +30,7 @@ from elaunch.worker.initial_state import InitialState
 from elaunch.worker.link import AgentLink, mark_fatal, mark_in_save
 from elaunch.worker.outage import RETRY_PAUSE, StoreOutage
 from elaunch.worker.restoring import Restorer, Resumption
+from elaunch.worker.spike_watch import SpikeWatch
 
 _NO_RESTORE = "these checkpoints could not be resumed; call job.restore before job.steps"
 
@@ -41,6 +42,8 @@ class Checkpointer:
         self.stored_step: int | None = None
         self._skipped = rank_context.retry_plan.skip
         self.finite_check = FiniteCheck(group, link, rank_context.run.checkpoint.allow_non_finite)
+        is_watched = rank_context.on_spike != "ignore"
+        self.spike_watch = SpikeWatch(rank_context, group.rank, link) if is_watched else None
         self._run, self._attempt, self._group, self._link = (
             rank_context.run,
             rank_context.attempt,
@@ -100,6 +103,8 @@ class Checkpointer:
             )
             self._skipped = resumed.skipped
             self.stored_step = resumed.step if resumed.is_stored else None
+            if self.spike_watch and (resumed.is_stored or resumed.from_memory):
+                self.spike_watch.restore(resumed.manifest)
         return resumed
 
     def initialize(self, state: Any) -> Any:
@@ -113,7 +118,7 @@ class Checkpointer:
         if self._has_compared_trees and not self.finite_check.enabled:
             return
         with self._timing_stall(state), self._classifying_errors(step), self._saving():
-            tree = self._group.together(lambda: self._flatten(state))
+            tree = self._group.together(lambda: self._flatten(step, state))
             self._compare_trees(tree)
             if self.finite_check.enabled:
                 expected = self._initial.expected_infinities(tree) if self._initial else {}
@@ -254,7 +259,7 @@ class Checkpointer:
                 self._link.log(warning, warning=True)
 
         self._group.lead(self._claim.make, None)
-        tree = self._group.together(lambda: self._flatten(state))
+        tree = self._group.together(lambda: self._flatten(step, state))
         validate = self.finite_check.validate if self.finite_check.enabled else None
         try:
             return saving.save_tree(tree, folder, save_id.prefix, self._group, commit, validate)
@@ -269,7 +274,10 @@ class Checkpointer:
         began = time.monotonic()
         metadata = self._metadata(step, metrics) if self._snapshots.is_first else None
         with self._tree_cache.snapshot():
-            tree, per_node = self._flatten(state, self._tree_cache), self._snapshots.per_node
+            tree, per_node = self._flatten(step, state, self._tree_cache), self._snapshots.per_node
+            # Only now, because a `state_dict` may run a collective with the other ranks.
+            if not due and self.spike_watch and self.spike_watch.holds_snapshot(step):
+                return False
             if due and self._holders is not None and self._any_rank_has_other_arrays(tree):
                 self._compare_trees(tree)
             layout = copying.layout_of(
@@ -293,13 +301,14 @@ class Checkpointer:
         # Some arrays come and go, as gradients do.
         self._holders = None if tree.holders is None else {**(self._holders or {}), **tree.holders}
 
-    def _flatten(self, state: Any, cache: TreeCache | None = None) -> FlatTree:
+    def _flatten(self, step: int, state: Any, cache: TreeCache | None = None) -> FlatTree:
         extras = {
             "streams": PerRank(rng.capture()),
             "infinities": self.finite_check.infinities,
             "loop_end": self.loop_end,
             "uniform": self._holders is None,
             **(self._initial.extras(state) if self._initial else {}),
+            **(self.spike_watch.extras(step) if self.spike_watch else {}),
         }
         group = self._group
         tree = flatten_tree(state, group.rank, extras, to_resume=True, cache=cache)

@@ -72,6 +72,7 @@ class TrainingLoop:
         self._run, self._retry_plan = rank_context.run, rank_context.retry_plan
         self._leads, self._link = group.leads, link
         self._coordinator, self._checkpoints = coordinator, checkpoints
+        self._spikes = checkpoints.spike_watch if checkpoints else None
         self._before_step = before_step
         self._metrics = metrics
         self._first_step = 0
@@ -104,7 +105,7 @@ class TrainingLoop:
             return self._checkpoints.initialize(state) if self._checkpoints else state
         self._resumption = resumption
         self._finished_epochs = FinishedEpochs(resumption.state, resumption.is_new_launch)
-        self._link.end_checks[:] = [self._require_resumed]
+        self._link.end_checks.append(self._require_resumed)
         self._first_step = self.step = resumption.step
         self._link.page.set_step(self.step)
         if self.step in self._retry_plan.skip:  # the skipped step commits this state again
@@ -185,12 +186,18 @@ class TrainingLoop:
         checkpoints, retry_plan = self._checkpoints, self._retry_plan
         if checkpoints and "loss" in metrics:
             checkpoints.finite_check.note_loss(self.step, metrics["loss"])
+        if self._spikes:
+            self._spikes.add(self.step, metrics)
         previous = self._last_commit.step if self._last_commit else self._first_step
         self._last_commit = _LastCommit(self.step + 1, state, metrics)
         self._finish_step()
         every = self._run.checkpoint.every.steps
         save = passes(previous, self.step, every) or self.step == self.total
         save |= retry_plan.save_first and self.step == retry_plan.step
+        if self._spikes:
+            save |= self._spikes.wants_checkpoint(previous, self.step)
+            if Action.REPORT in self._actions:
+                self._spikes.report()
         if checkpoints:
             is_first = checkpoints.is_unchecked
             is_suspect = retry_plan.check and any(

@@ -1,7 +1,6 @@
 """Sampling the metrics passed to `job.commit`. Only the loop's last step waits for a device."""
 
 import collections
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -13,9 +12,11 @@ from elaunch.protocol.events import MetricsReport
 from elaunch.worker.link import AgentLink
 
 _INTERVAL = 0.1
+_POLL = 0.0002
 _MOST_PENDING = 32  # JAX's Python may run many steps ahead of the device
 
-Pending = Callable[[], float | None]  # returns None until the value has reached the host
+# Returns None until the value has reached the host, unless its argument tells it to wait.
+Pending = Callable[[bool], float | None]
 
 
 class MetricSampler:
@@ -64,7 +65,7 @@ def _arrived(fetches: dict[str, Pending]) -> dict[str, float] | None:
     values = {}
     for name, fetch in fetches.items():
         try:
-            value = fetch()
+            value = fetch(False)
         except RuntimeError:
             continue  # a JAX array that has been donated
         if value is None:
@@ -85,6 +86,17 @@ def keep(value: Any) -> Any:
     return value
 
 
+def fetch_later(value: Any) -> Pending | None:
+    """Start reading a scalar. Return None if it is not one, or if reading it would wait."""
+    kept = keep(value)
+    if isinstance(kept, float):
+        return lambda _: kept
+    if pending := _start_copy("", kept):
+        return pending
+    number = value_of(kept) if getattr(kept, "is_cpu", True) else None
+    return None if number is None else lambda _: number
+
+
 def value_of(kept: Any) -> float | None:
     try:
         return _number("", kept)
@@ -93,16 +105,28 @@ def value_of(kept: Any) -> float | None:
 
 
 def _wait_for(name: str, value: Any) -> Pending:
-    return functools.partial(_number, name, value)
+    return lambda _: _number(name, value)
 
 
 def _fetch(name: str, value: Any) -> Pending:
-    fetches = (framework.fetch_scalar(value) for framework in frameworks.imported())
-    if fetch := next(filter(None, fetches), None):
-        copy, has_arrived = fetch
-        return lambda: _number(name, copy) if has_arrived() else None
+    if pending := _start_copy(name, value):
+        return pending
     number = _number(name, value)
-    return lambda: number
+    return lambda _: number
+
+
+def _start_copy(name: str, value: Any) -> Pending | None:
+    fetches = (framework.fetch_scalar(value) for framework in frameworks.imported())
+    if (fetch := next(filter(None, fetches), None)) is None:
+        return None
+    copy, has_arrived = fetch
+
+    def pending(wait: bool) -> float | None:
+        while wait and not has_arrived():
+            time.sleep(_POLL)
+        return _number(name, copy) if has_arrived() else None
+
+    return pending
 
 
 def _number(name: str, value: Any) -> float:

@@ -33,6 +33,7 @@ T = TypeVar("T")
 class Resumption:
     state: Any
     step: int
+    manifest: Manifest
     streams: dict[str, Any] | None
     infinities: NonFiniteArrays | None
     skipped: frozenset[int]
@@ -86,6 +87,7 @@ class Restorer:
         self._claim, self._outage, self._snapshots = claim, outage, snapshots
         self._root, self._settings = claim.root, rank_context.run.checkpoint
         self._snapshot_step = rank_context.snapshot  # until it has been restored
+        self._stored_steps: list[int] = []  # as the leader last listed them
 
     def take_over(self) -> str | None:
         """Claim the folder. Return where a resume is possible, if anywhere."""
@@ -97,7 +99,8 @@ class Restorer:
             # A full store can still be resumed from, and the first save claims it again.
             with contextlib.suppress(errors.StorageError):
                 self._claim.make()
-            return max(step_folders.committed_steps(self._root), default=None)
+            self._stored_steps = step_folders.committed_steps(self._root)
+            return max(self._stored_steps, default=None)
 
         newest = self._group.lead(newest_step, int | None)
         _check_not_vanished(self._root, self._rank_context.stored_step, newest, self._link)
@@ -199,6 +202,7 @@ class Restorer:
             resumption = Resumption(
                 state=state,
                 step=step,
+                manifest=stored,
                 streams=found.builds.streams(),
                 infinities=found.builds.infinities(),
                 skipped=skipped,
@@ -215,8 +219,16 @@ class Restorer:
         if self._group.leads:
             own = found.is_stored or resumption.from_memory
             source = str(found.folder or FROM_MEMORY)
+            steps = tuple(each for each in self._stored_steps if found.is_stored and each <= step)
             self._link.send(
-                Restored(step, source, skipped, from_peers=found.from_peers, is_own=own)
+                Restored(
+                    step,
+                    source,
+                    skipped,
+                    from_peers=found.from_peers,
+                    is_own=own,
+                    stored_steps=steps,
+                )
             )
             if self._link.rank_context is None:
                 self._link.log(f"resumed from step {step} ({source})")

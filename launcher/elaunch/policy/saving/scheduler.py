@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.outbox import Outbox
+from elaunch.policy.saving.checkpoint_index import CheckpointIndex
 from elaunch.policy.saving.snapshot_index import IndexedSnapshot, SnapshotIndex
 from elaunch.policy.saving.upload_coordinator import UploadCoordinator
 from elaunch.policy.settings import PolicySettings
@@ -37,6 +38,10 @@ class SaveScheduler:
         self.failed_saves = 0
         self.keeps_snapshot_in_memory = False  # while a rewind changes the store
         self.uploads = UploadCoordinator(out)
+        rolls_back = settings.restart.on_spike == "rollback"
+        self.checkpoints = CheckpointIndex(
+            settings.checkpoint.keep, rolls_back, is_new_run=not settings.stored_step
+        )
         self._settings, self._out = settings, out
         self._snapshot_index = SnapshotIndex(out)
         self._short_of_memory: set[int] = set()  # the nodes that have no room for snapshots
@@ -100,6 +105,7 @@ class SaveScheduler:
     def rewind(self, step: int, stored_step: int) -> None:
         """The checkpoints past `step` have been set aside, which leaves that of `stored_step`."""
         self._snapshot_index.forget_past(step)
+        self.checkpoints.forget_past(step)
         self.stored_step = self.own_step = stored_step
 
     def remove_node(self, node: int) -> None:
@@ -184,6 +190,7 @@ class SaveScheduler:
             self.stored_step = restored.step
             if restored.is_own and not restored.by_framework:
                 self.own_step = restored.step
+                self.checkpoints.replace(restored.stored_steps)
 
     def on_checkpoint_stored(self, stored: entries.CheckpointStored, now: float) -> bool:
         """Whether the run had never stored that step."""
@@ -201,6 +208,7 @@ class SaveScheduler:
         self.schedule_save(now)
         if stored.place is None:
             self.own_step = max(self.own_step, stored.step)
+            self.checkpoints.add(stored.step)
         before, self.stored_step = self.stored_step, max(self.stored_step, stored.step)
         return stored.step > before
 
