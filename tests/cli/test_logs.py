@@ -83,7 +83,7 @@ def test_following_goes_through_a_restart_and_ends_with_the_run(run):
 @given(st.lists(st.integers(0, 10), max_size=30))
 def test_a_reader_that_keeps_up_loses_no_line_to_rotation(tmp_path_factory, bursts):
     run, written, read = tmp_path_factory.mktemp("run"), [], []
-    file, tail = LogFile(run_folder.log_of(run, 0, 0), 100), Tail(run, 0, 0)
+    file, tail = LogFile(run_folder.log_of(run, 0, 0), 100), Tail(run_folder.log_of(run, 0, 0))
     for burst in bursts:
         for _ in range(burst):
             written.append(f"{len(written):04d}")

@@ -79,7 +79,8 @@ def test_a_script_sees_the_same_and_its_output_goes_to_the_same_places(
             assert our[key] == their[key], key
         differing = {name for name, _ in our["env"].items() ^ their["env"].items()}
         random_id = set() if "--rdzv-id" in flags else {"TORCHELASTIC_RUN_ID"}
-        attaching = {"PYTHONPATH", "ELAUNCH_PROGRAM"} if "--no-python" in target else set()
+        of_programs = {"PYTHONPATH", "ELAUNCH_PROGRAM", "ELAUNCH_WORKER"}
+        attaching = of_programs if "--no-python" in target else set()
         assert differing <= OWN_VALUES | ADDED | random_id | attaching
         assert their["env"].keys() <= our["env"].keys()
 

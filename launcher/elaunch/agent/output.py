@@ -103,6 +103,19 @@ class RankLog:
         while self._unfinished:
             self._emit(*self._unfinished.popitem())
 
+    def note(self, text: str) -> None:
+        """Add text to the file alone."""
+        self._file.write(text.encode(errors="replace"))
+
+    def continue_in(self, file: LogFile, with_lines: bool) -> None:
+        """Write to another file from now on. `with_lines` moves the earlier lines there too."""
+        old, self._file, self.path = self._file, file, file.path
+        old.close()
+        for path in (Path(f"{old.path}.1"), old.path) if with_lines else ():
+            with contextlib.suppress(OSError):
+                file.write(path.read_bytes())
+                path.unlink()
+
     def close(self) -> None:
         self.flush()
         self._file.close()

@@ -11,6 +11,7 @@ from elaunch.agent import environment, inspection
 from elaunch.agent.health_check import NodeDevices
 from elaunch.agent.output import OutputRouter
 from elaunch.agent.resource_monitor import ResourceMonitor, WaitMeter
+from elaunch.agent.spawned.server import SpawnedServer
 from elaunch.agent.worker_handle import WorkerHandle, connect_worker
 from elaunch.forkserver import server
 from elaunch.forkserver.spawning import Spawn
@@ -57,6 +58,23 @@ class WorkerGroup:
         self._monitor = ResourceMonitor(
             node, self.attempt, plan, devices, snapshot_server, self._on_monitor_event
         )
+        self._context = RankContext(
+            run=plan.run,
+            attempt=start.attempt,
+            retry_plan=start.retry_plan,
+            snapshot_server=plan.snapshot_server_socket,
+            peers=plan.peers_socket,
+            snapshot=start.snapshot,
+            period=start.period,
+            stored_step=start.stored_step,
+            per_node=plan.workers.per_node,
+            on_spike=plan.restart.on_spike,
+            spawned=plan.spawned_socket,
+        )
+        world_size = start.nodes * plan.workers.per_node
+        self._spawned = SpawnedServer(
+            node, plan, self._context, world_size, self._workers, loop, emit, self._router.write
+        )
 
     def add_worker(self, local_rank: int) -> tuple[Spawn, list[int]]:
         """Return the `Spawn` request, and descriptors for the caller to send with it and close."""
@@ -71,22 +89,11 @@ class WorkerGroup:
         self._loop.add_reader(worker.channel.fileno(), functools.partial(self._read_messages, rank))
         for pipe in worker.pipes:
             self._loop.add_reader(pipe, functools.partial(worker.read_pipe, pipe))
-        rank_context = RankContext(
-            run=plan.run,
-            attempt=start.attempt,
-            retry_plan=start.retry_plan,
-            snapshot_server=plan.snapshot_server_socket,
-            peers=plan.peers_socket,
-            snapshot=start.snapshot,
-            period=start.period,
-            stored_step=start.stored_step,
-            per_node=plan.workers.per_node,
-            on_spike=plan.restart.on_spike,
-        )
-        return Spawn(rank, rank_context, variables, self._defaults), theirs
+        return Spawn(rank, self._context, variables, self._defaults), theirs
 
     def close(self) -> None:
         """Call this when every process is dead."""
+        self._spawned.close()
         for worker in self._workers.values():
             for descriptor in (worker.channel.fileno(), *worker.pipes):
                 self._loop.remove_reader(descriptor)
@@ -110,12 +117,12 @@ class WorkerGroup:
 
     def inspect(self, inspect: commands.Inspect) -> None:
         reply = functools.partial(events.InspectionReport, self._node, self.attempt, inspect.round)
-        live, ports = self._live(), self._start.ports
+        live, ports = self._inspected(), self._start.ports
         inspection.begin(live, inspect.native, ports, lambda found: self._emit(reply(found)))
 
     def interrupt_exit(self, command: commands.InterruptExit) -> None:
-        for rank, worker in self._live().items():
-            if rank in command.ranks:
+        for key, worker in self._inspected().items():
+            if self._spawned.ranks.get(key, key) in command.ranks:
                 worker.interrupt_exit(command.force)
 
     def set_snapshot_step(self, step: int) -> None:
@@ -123,6 +130,7 @@ class WorkerGroup:
             worker.page.set_snapshot_step(step)
 
     def begin_diagnostics(self) -> None:
+        self._spawned.begin_kill()
         self._monitor.begin_diagnostics()
 
     # The fork server's replies
@@ -140,42 +148,38 @@ class WorkerGroup:
         worker.exit_code = reply.code
         # Forward the worker's last messages before reporting its exit.
         self._read_messages(reply.rank)
+        if reply.code:
+            self._spawned.on_worker_failure(reply.rank, reply.code)
         if reply.code > 0 and (recorded := worker.recorded_error(reply.time)):
             self._forward(reply.rank, recorded)
         self._send_metrics()
         worker.drain_pipes()
         worker.log.flush()
-        exited = events.WorkerExited(
-            node=self._node,
-            attempt=self.attempt,
-            rank=reply.rank,
-            code=reply.code,
-            time=reply.time,
-            by_us=reply.by_us,
-            status=worker.page.status(),
-            last_lines=worker.log.last_lines(),
-            log=str(worker.log.path),
-            log_matches=worker.log.matcher.fresh(),
-            collectives=worker.page.counts().collectives,
-            attempt_times=self._attempt_times() if reply.rank == 0 else None,
+        exited = worker.exit_report(self._node, self.attempt, reply.rank, reply.time, reply.by_us)
+        self._emit(
+            replace(exited, attempt_times=self._attempt_times() if reply.rank == 0 else None)
         )
-        self._emit(exited)
 
     # Reports
 
     def tick(self) -> None:
         for worker in self._workers.values():
             worker.page.set_evicted_slots(self._snapshot_server.evicted_slots)
+        self._spawned.tick()
         self.report()
-        for worker in self._workers.values():
+        for worker in (self._workers | self._spawned.handles()).values():
             worker.log.flush_idle()
 
     def report(self) -> None:
         # Read the counters first, so that a heartbeat's statuses are never older than its counts.
-        counts = {rank: worker.page.counts() for rank, worker in self._workers.items()}
-        live = self._live()
+        spawned = self._spawned
+        handles = self._workers | spawned.handles()
+        counts = {key: each.page.counts() for key, each in handles.items()}
+        live = {key: each for key, each in handles.items() if each.exit_code is None}
         statuses = {rank: worker.status() for rank, worker in live.items()}
-        stepping = [rank for rank, status in statuses.items() if status.stepping]
+        # The ids of the ranks that train, by rank.
+        keys = {spawned.ranks.get(key, key): key for key in self._inspected()}
+        stepping = {rank: key for rank, key in keys.items() if statuses[key].stepping}
         self._router.tick(ranks_started=bool(stepping))
         groups: dict[RankStatus, list[int]] = {}
         for rank, status in statuses.items():
@@ -183,21 +187,24 @@ class WorkerGroup:
         self._send_metrics()
         memory, self._memory = self._memory, None
         if memory:
-            self._emit(replace(memory, work={rank: live[rank].step_count() for rank in stepping}))
+            self._emit(replace(memory, work={r: live[k].step_count() for r, k in stepping.items()}))
         heartbeat = events.Heartbeat(
             self._node,
             self.attempt,
             list(groups.items()),
-            moves=sum(each.moves for each in counts.values()),
-            activity=sum(each.activity for each in counts.values()),
+            moves=spawned.past_moves + sum(each.moves for each in counts.values()),
+            activity=spawned.past_activity + sum(each.activity for each in counts.values()),
             log_matches=tuple(
                 log_match for worker in live.values() for log_match in worker.log.matcher.fresh()
             ),
             attempt_times=self._attempt_times(),
+            has_spawned=spawned.has_spawned,
         )
         self._emit(heartbeat)
-        self._monitor.ranks = {r: (w.pid, statuses[r]) for r, w in live.items() if w.pid}
-        if shares := self._wait_meter.shares({rank: counts[rank] for rank in stepping}):
+        self._monitor.ranks = {
+            r: (pid, statuses[k]) for r, k in keys.items() if (pid := live[k].pid)
+        }
+        if shares := self._wait_meter.shares({rank: counts[key] for rank, key in stepping.items()}):
             self._emit(events.WaitReport(self._node, self.attempt, shares))
 
     def _read_messages(self, rank: int) -> bool:
@@ -212,6 +219,7 @@ class WorkerGroup:
             else:
                 if isinstance(message, events.ExceptionReport) and message.exit_code == BAD_INPUT:
                     self._router.note_bad_input(rank)
+                self._spawned.on_worker_message(rank, message)
                 self._forward(rank, message)
         return not worker.channel.closed
 
@@ -232,6 +240,12 @@ class WorkerGroup:
 
     def _live(self) -> dict[int, WorkerHandle]:
         return {rank: worker for rank, worker in self._workers.items() if worker.exit_code is None}
+
+    def _inspected(self) -> dict[int, WorkerHandle]:
+        """The live spawned ranks if there are any, and otherwise the live workers, by id."""
+        handles, ranks = self._workers | self._spawned.handles(), self._spawned.ranks
+        live = {key: it for key, it in handles.items() if key in ranks and it.exit_code is None}
+        return live or self._live()
 
     def _attempt_times(self) -> AttemptTimes | None:
         return self._workers[0].page.attempt_times(self._started_ns) if 0 in self._workers else None

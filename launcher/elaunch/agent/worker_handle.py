@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import select
 import signal
 import socket
 import time
@@ -21,6 +22,7 @@ from elaunch.protocol.events import (
     RankStatus,
     StepCount,
     Stream,
+    WorkerExited,
 )
 from elaunch.protocol.plan import LogConfig
 from elaunch.protocol.text import encodable
@@ -88,6 +90,30 @@ class WorkerHandle:
             return True
         self.log.write(self.pipes[descriptor], data)
         return bool(data)
+
+    def has_no_writers(self) -> bool:
+        closed = select.poll()
+        for descriptor in self.pipes:
+            closed.register(descriptor, select.POLLHUP)
+        return len(closed.poll(0)) == len(self.pipes)
+
+    def exit_report(
+        self, node: int, attempt: int, rank: int, when: float, by_us: bool
+    ) -> WorkerExited:
+        assert self.exit_code is not None
+        return WorkerExited(
+            node=node,
+            attempt=attempt,
+            rank=rank,
+            code=self.exit_code,
+            time=when,
+            by_us=by_us,
+            status=self.page.status(),
+            last_lines=self.log.last_lines(),
+            log=str(self.log.path),
+            log_matches=self.log.matcher.fresh(),
+            collectives=self.page.counts().collectives,
+        )
 
     def drain_pipes(self) -> None:
         for descriptor in self.pipes:

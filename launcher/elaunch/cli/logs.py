@@ -76,7 +76,7 @@ class _Reader:
 
     def __init__(self, run_dir: Path, attempt: int, wanted: list[range] | None) -> None:
         self._run_dir, self._attempt, self._wanted = run_dir, attempt, wanted
-        self._tails: dict[int, logs.Tail] = {}
+        self._tails: dict[str, logs.Tail] = {}
         self._begun = False
 
     def show(self, headed: bool, last: int | None, is_over: bool) -> None:
@@ -84,13 +84,21 @@ class _Reader:
             print(f"── attempt {self._attempt} ──")
         self._begun = True
         alone = self._wanted is not None and sum(map(len, self._wanted)) == 1
-        for rank in _among(logs.ranks(self._run_dir, self._attempt), self._wanted):
-            tail = self._tails.setdefault(rank, logs.Tail(self._run_dir, self._attempt, rank))
+        for name, path in self._files().items():
+            tail = self._tails.setdefault(name, logs.Tail(path))
             lines: Iterable[str] = itertools.chain(
                 tail.new_lines(), tail.last_words() if is_over else ()
             )
             for line in lines if last is None else collections.deque(lines, last):
-                print(line if alone else f"[rank {rank}] {line}")
+                print(line if alone else f"[{name}] {line}")
+
+    def _files(self) -> dict[str, Path]:
+        where = self._run_dir, self._attempt
+        ranks = _among(logs.ranks(*where), self._wanted)
+        files = {f"rank {rank}": run_folder.log_of(*where, rank) for rank in ranks}
+        for worker in logs.parents(*where) if self._wanted is None else ():
+            files[f"parent {worker}"] = run_folder.parent_log_of(*where, worker)
+        return files
 
 
 def _run_dir(place: str) -> Path:

@@ -15,7 +15,6 @@ import contextlib
 import os
 import signal
 import socket
-import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,10 +34,10 @@ from elaunch.system.redaction import quote
 from elaunch.worker.program import messages
 from elaunch.worker.program.messages import (
     PROGRAM_VARIABLE,
-    SITE_ALONE,
     SITE_FOLDER,
     ClaimAnswer,
     placement_of,
+    with_site_folder,
 )
 from elaunch.worker.program.page import ProgramPage
 
@@ -49,8 +48,6 @@ _SHELL_GRACE = 1.0  # time for the program to exit with the code of a Python tha
 _EXIT_GRACE = 5.0  # time for a Python to exit after an exception
 _RECENT = 30.0  # an older exception does not explain the program's end
 _LOSS = "it gets no hang detection, snapshots or checkpoints"
-
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 class ProgramTracker:
@@ -113,27 +110,21 @@ class ProgramTracker:
                 f"{hello.python} has elaunch {hello.version}, so if it trains, {_LOSS}; install "
                 f"elaunch {elaunch.__version__} for it"
             )
-        elif self._check_placement(hello.place):
+        elif hello.place == self._placement:  # otherwise it may become a spawned rank
             self._unfinished.add(pid)
             self._has_attached = True
             self._failure = self._failure if self._failed_in_training else None
             return True
         return False
 
-    def _check_placement(self, place: str) -> bool:
-        if place != self._placement:
-            self._warn(
-                "the program starts Python with another RANK or WORLD_SIZE, as a second launcher "
-                f"does, so {_LOSS}; have the program run the training script directly"
-            )
-        return place == self._placement
-
     def _is_ending(self) -> bool:
         self._check_holder()
         return bool(self._has_failed or self._died) or self._page.status().stage is Stage.PAUSED
 
     def _grant(self, claim: messages.RankClaim, pid: int) -> bool:
-        if not self._check_placement(claim.place):
+        if claim.place != self._placement:
+            if claim.firm:
+                self._warn(f"a Python in the program has changed RANK or WORLD_SIZE, so {_LOSS}")
             return False
         if self._holder not in (None, pid):
             assert self._holder
@@ -327,8 +318,7 @@ class ProgramServer:
 
     def variables(self, rank: int, environment: Mapping[str, str]) -> dict[str, str]:
         """The variables that make each Python of the rank's program connect to this server."""
-        users = environment.get("PYTHONPATH")
-        path = os.pathsep.join([SITE_FOLDER, users]) if users else SITE_ALONE
+        path = with_site_folder(environment.get("PYTHONPATH"))
         return {PROGRAM_VARIABLE: f"{rank}:{self._path}", "PYTHONPATH": path}
 
     def sources(self) -> list[socket.socket]:
@@ -358,7 +348,6 @@ def _answer(
     client: socket.socket, request: messages.ProgramRequest, programs: Mapping[int, ProgramTracker]
 ) -> None:
     if program := programs.get(request.rank):
-        # Ask the kernel for the pid, which is right even for a client in another pid namespace.
-        peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        channel: Channel[None] = Channel(client, None)
         with contextlib.suppress(BrokenPipeError):
-            Channel(client, None).send(*program.answer(request, _CREDENTIALS.unpack(peer)[0]))
+            channel.send(*program.answer(request, channel.peer_pid()))

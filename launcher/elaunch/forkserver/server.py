@@ -27,6 +27,7 @@ from elaunch.protocol.events import Message
 from elaunch.protocol.plan import JOB_VARIABLE, with_local_rank
 from elaunch.system import processes
 from elaunch.system.channel import Channel, readable
+from elaunch.worker.spawned.origin import origin_of
 
 _PROGRAM_INTERVAL = 0.1  # a program's Pythons are not children, so their exits must be polled
 
@@ -101,6 +102,8 @@ class _RankStarter:
                 for descriptor in descriptors[2:]:
                     os.close(descriptor)
                 environment |= self.server.variables(request.rank, environment)
+                origin = origin_of(request.rank_context.spawned, environment)
+                environment |= origin.variables(environment)
                 # Python has set these to be ignored.
                 for number in (signal.SIGPIPE, signal.SIGXFSZ):
                     signal.signal(number, signal.SIG_DFL)

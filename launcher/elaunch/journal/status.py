@@ -109,6 +109,10 @@ class Status:
                 self._begin_attempt(entry, when)
             case entries.RanksStarted():
                 self.state = "running"
+                if entry.world_size:
+                    self.world_size, self.workers = entry.world_size, {}
+                    if attempt := self.attempts.get(entry.attempt):
+                        attempt.world_size = max(attempt.world_size, entry.world_size)
                 self.workers |= {rank: (pid, entry.host) for rank, pid in entry.pids.items()}
                 if self.detailed and (attempt := self.attempts.get(entry.attempt)):
                     attempt.hosts |= dict.fromkeys(entry.pids, entry.host)

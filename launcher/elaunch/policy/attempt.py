@@ -1,7 +1,8 @@
 """What the policy knows about one attempt.
 
-An `Attempt` is a fixed layout of ranks on nodes, with four parts that change. Any code may read a
-part, but only the part's own methods write to it:
+An `Attempt` is a layout of ranks on nodes, which is fixed unless the workers start ranks of their
+own (`spawned_ranks`). It has four parts that change. Any code may read a part, but only the part's
+own methods write to it:
 
 - `workers` has what the agents have reported about the ranks.
 - `clock` says when the ranks last made progress.
@@ -46,8 +47,11 @@ class Attempt:
         self.is_first = is_first  # of its launch
         self.shares_store = shares_store  # All of its nodes have the same checkpoint.url.
         self._node_ranks = {node: node_rank for node_rank, node in enumerate(hosts)}
+        # While the ranks are spawned ones: their nodes, and the nodes that still have a worker.
+        self._spawned_on: dict[int, int] | None = None
+        self._busy_nodes: set[int] = set()
 
-        self.workers = WorkerReports(self.nodes, workers_per_node)
+        self.workers = WorkerReports(self.world_size)
         self.clock = ProgressClock(started)
         self.lifecycle = AttemptLifecycle()
         self.agreement = StepAgreement(number, frozenset(hosts))
@@ -62,11 +66,29 @@ class Attempt:
         return self.workers.times
 
     def node_of(self, rank: int) -> int:
-        return self.nodes[rank // self.workers_per_node]
+        if self._spawned_on and rank in self._spawned_on:
+            return self._spawned_on[rank]
+        return self.nodes[min(rank, self.world_size - 1) * len(self.nodes) // self.world_size]
 
     def ranks_of(self, node: int) -> list[int]:
+        if self._spawned_on is not None:
+            return [rank for rank in range(self.world_size) if self.node_of(rank) == node]
         first = self._node_ranks[node] * self.workers_per_node
         return list(range(first, first + self.workers_per_node))
+
+    def set_ranks(self, spawned: int | None, busy: Iterable[int] = ()) -> None:
+        """From now on the ranks are this many spawned ones, or with None the workers."""
+        self.world_size = spawned or len(self.nodes) * self.workers_per_node
+        self._spawned_on, self._busy_nodes = {} if spawned else None, set(busy)
+        self.workers.forget_ranks(self.world_size)
+        self.clock.first_arrival = None
+
+    def place_rank(self, rank: int, node: int) -> None:
+        assert self._spawned_on is not None
+        self._spawned_on[rank] = node
+
+    def finish_workers(self, node: int) -> None:
+        self._busy_nodes.discard(node)
 
     def describe_ranks(self, ranks: list[int]) -> str:
         """Returns text such as `rank 3 on gpu-07`."""
@@ -78,6 +100,8 @@ class Attempt:
 
     def has_finished(self, node: int) -> bool:
         """Whether the script has run to its end and succeeded on each of the node's ranks."""
+        if self._spawned_on is not None:
+            return node not in self._busy_nodes and not self.lifecycle.failure
         exits = [self.workers.exits.get(rank) for rank in self.ranks_of(node)]
         return all(it and it.code == 0 and it.status.stage not in _UNFINISHED for it in exits)
 
@@ -190,7 +214,7 @@ class ProgressClock:
 class WorkerReports:
     """The latest reports about an attempt's workers, and the questions that they answer."""
 
-    def __init__(self, nodes: tuple[int, ...], workers_per_node: int) -> None:
+    def __init__(self, world_size: int) -> None:
         # By node:
         self.heartbeats: dict[int, events.Heartbeat] = {}
         self.node_diagnostics: dict[int, events.NodeDiagnostics] = {}
@@ -201,16 +225,19 @@ class WorkerReports:
         self.rendezvous_addresses: dict[int, str] = {}
         self.batch_rows: dict[tuple[int, int], events.BatchRows] = {}  # by rank and dataset size
         # Of all ranks:
-        self.differences = RankDifferences(len(nodes) * workers_per_node)
+        self.differences = RankDifferences(world_size)
         self.metrics = events.MetricsReport(0, None, {})
         self.times: AttemptTimes | None = None
         self.restored: events.Restored | None = None
         self.first_step = 0  # the step that the ranks restored
         self.in_loop_since: float | None = None
 
-        self._per_node = workers_per_node
         self._exited_by_status: dict[RankStatus, list[int]] = {}
-        self._live_count = dict.fromkeys(nodes, workers_per_node)
+        self._nodes_with_exits: set[int] = set()
+
+    def forget_ranks(self, world_size: int) -> None:
+        """Drops all reports, because other processes have become the ranks."""
+        vars(self).update(vars(WorkerReports(world_size)))
 
     def record_heartbeat(self, heartbeat: events.Heartbeat, now: float) -> None:
         self.heartbeats[heartbeat.node] = heartbeat
@@ -228,7 +255,7 @@ class WorkerReports:
         if exited.rank not in self.exits:
             self.exits[exited.rank] = exited
             self._exited_by_status.setdefault(exited.status, []).append(exited.rank)
-            self._live_count[exited.node] -= 1
+            self._nodes_with_exits.add(exited.node)
 
     def record_message(self, rank: int, message: events.RankMessage, now: float) -> None:
         match message:
@@ -248,9 +275,8 @@ class WorkerReports:
     def live(self) -> Iterator[tuple[RankStatus, list[int]]]:
         """Yields the ranks that have not exited, grouped by their last known status."""
         for node, heartbeat in self.heartbeats.items():
-            alive = self._live_count[node]
-            for status, ranks in heartbeat.groups if alive else ():
-                if alive < self._per_node:
+            for status, ranks in heartbeat.groups:
+                if node in self._nodes_with_exits:
                     ranks = [rank for rank in ranks if rank not in self.exits]
                 if ranks:
                     yield status, ranks

@@ -16,6 +16,7 @@ from elaunch.policy.restarts import RestartPolicy, made_progress
 from elaunch.policy.saving.scheduler import SaveScheduler
 from elaunch.policy.saving.snapshot_index import backup_node_of
 from elaunch.policy.settings import PolicySettings
+from elaunch.policy.spawned_ranks import SpawnedRanks
 from elaunch.policy.states import AttemptState
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.events import Action, Stage
@@ -47,6 +48,7 @@ class AttemptController:
         self._settings, self._restarts, self._saves, self._out = settings, restarts, saves, out
         self._hangs = HangDetector(attempt, settings.timeouts, settings.logs.causes)
         self._health, self._history = AttemptHealth(attempt), HistoryRecorder(attempt)
+        self._spawned = SpawnedRanks(attempt, settings.timeouts.step, out)
         self._stored_before = saves.stored_step
         self._requested_save: float | None = None  # the due time of the last save requested
         self._suspected_since: float | None = None  # the start of the stall that was warned of
@@ -81,6 +83,12 @@ class AttemptController:
             saves.flush(now)
 
     def handle(self, event: events.AttemptEvent, now: float) -> None:
+        for shown in self._spawned.translate(event, now):
+            self._handle(shown, now)
+        if self._spawned.workers_have_exited:
+            self._kill(now)
+
+    def _handle(self, event: events.AttemptEvent, now: float) -> None:
         attempt = self.attempt
         match event:
             case events.WorkersStarted():
@@ -109,6 +117,8 @@ class AttemptController:
 
     def tick(self, now: float, elapsed: float) -> None:
         attempt, lifecycle = self.attempt, self._lifecycle
+        for shown in () if attempt.is_ending else self._spawned.tick(now):
+            self._handle(shown, now)
         if lifecycle.state is AttemptState.KILLING:
             since_kill = now - lifecycle.killed_at
             if since_kill - elapsed <= _SLOW_KILL < since_kill:
@@ -322,7 +332,7 @@ class AttemptController:
         if exit_blame.crashed_after_success(exited):
             how = describe_exit(exited.code)
             self._out.warn_once(f"rank {exited.rank} {how} after its script was done")
-        if len(workers.exits) == attempt.world_size:
+        if len(workers.exits) == attempt.world_size and not self._spawned.has_world:
             self._kill(now)
         # After a forwarded signal, each rank may take its own time to exit.
         elif exit_blame.exit_is_failure(exited) and lifecycle.state is not AttemptState.SIGNALLED:

@@ -55,6 +55,9 @@ class RanksStarted(_Entry, frozen=True, tag="RanksStarted"):
     attempt: int
     host: str
     pids: dict[int, int]
+    # If not 0, the attempt now has this many ranks in place of its earlier ones, because the
+    # workers have started ranks of their own, or those have ended.
+    world_size: int = 0
 
 
 class Resumed(_Entry, frozen=True, tag="Resumed"):

@@ -224,6 +224,7 @@ class RendezvousEntered(Message, frozen=True):
     """The rank has begun to wait for the other ranks at this address."""
 
     address: str
+    place: tuple[int, int] | None = None  # the rank and the world size that it joins with
 
 
 class RankFacts(Message, frozen=True):
@@ -321,6 +322,20 @@ class WorkersStarted(Message, frozen=True):
     pids: dict[int, int]
 
 
+class RanksSpawned(Message, frozen=True):
+    """These processes, which the node's workers have started, are ranks of one process group.
+
+    Every other report calls a process by its id, which is negative unless it is a worker.
+    """
+
+    node: int
+    attempt: int
+    round: int  # grows when the workers start another set of ranks
+    world_size: int
+    ranks: dict[int, int]  # by id; empty if they have turned out to be helpers
+    pids: dict[int, int]  # by rank
+
+
 class Heartbeat(Message, frozen=True):
     """The agent's periodic report of its live ranks, grouped by status.
 
@@ -334,6 +349,7 @@ class Heartbeat(Message, frozen=True):
     activity: int = 0  # grows with every collective, forward call and jitted call that is seen
     log_matches: tuple[LogMatch, ...] = ()
     attempt_times: AttemptTimes | None = None  # only from rank 0
+    has_spawned: bool = False  # some of its ranks are ids, as in `RanksSpawned`
 
 
 class StepCount(Struct, frozen=True, array_like=True):
@@ -501,6 +517,7 @@ SnapshotEvent: TypeAlias = SnapshotBudget | SnapshotsHeld | SnapshotFailed | Upl
 
 AttemptEvent: TypeAlias = (
     WorkersStarted
+    | RanksSpawned
     | Heartbeat
     | MemoryReport
     | WaitReport

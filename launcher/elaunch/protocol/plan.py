@@ -197,6 +197,7 @@ class RankContext(Struct, frozen=True):
     stored_step: int = 0  # the newest step that the run has stored at checkpoint.url
     per_node: int = 1  # ranks
     on_spike: OnSpike = "ignore"
+    spawned: str = ""  # the socket for the ranks that the worker starts itself
     page: int = -1  # file descriptors
     channel: int = -1
 
@@ -258,8 +259,21 @@ class LaunchPlan(Struct, frozen=True):
         return f"{self.node_dir}/peers" if self.identity and self.snapshot_server_socket else None
 
     @property
+    def spawned_socket(self) -> str:
+        return f"{self.node_dir}/spawned"
+
+    @property
     def control_socket(self) -> str:
         return f"{self.node_dir}/control"
+
+
+def mpi_place(environment: Mapping[str, str]) -> tuple[int, int] | None:
+    """The rank and the world size that an MPI launcher has set, if one has."""
+    for prefix in ("OMPI_COMM_WORLD", "PMI", "MV2_COMM_WORLD"):
+        rank, size = (environment.get(f"{prefix}_{name}", "") for name in ("RANK", "SIZE"))
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return None
 
 
 def with_local_rank(words: list[str], environment: Mapping[str, str]) -> list[str]:

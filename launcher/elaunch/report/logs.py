@@ -21,11 +21,16 @@ def ranks(run_dir: Path, attempt: int) -> list[int]:
     return _numbered(run_folder.logs_of(run_dir, attempt), r"rank-(\d+)\.log")
 
 
+def parents(run_dir: Path, attempt: int) -> list[int]:
+    """The workers that have started ranks of their own."""
+    return _numbered(run_folder.logs_of(run_dir, attempt), r"parent-(\d+)\.log")
+
+
 class Tail:
     """One rank's log in one attempt. It keeps no file open, so there can be thousands."""
 
-    def __init__(self, run_dir: Path, attempt: int, rank: int) -> None:
-        self._path = run_folder.log_of(run_dir, attempt, rank)
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._inode: int | None = None  # of the file that was read last
         self._offset = 0
         self._unfinished = b""

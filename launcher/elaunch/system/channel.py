@@ -5,6 +5,7 @@ import errno
 import os
 import select
 import socket
+import struct
 import threading
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 _LENGTH_BYTES = 4
 _MAX_DESCRIPTORS = 64
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 def readable(sources: Sequence[Any], timeout: float | None = None) -> list[Any]:
@@ -47,6 +49,16 @@ class Channel(Generic[T]):
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def peer_pid(self) -> int:
+        """The kernel's answer, which is right even for a peer in another pid namespace."""
+        peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        return int(_CREDENTIALS.unpack(peer)[0])
+
+    def receiving(self, incoming: Any) -> "Channel[Any]":
+        """Receive messages of another type from now on."""
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        return self
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """A message to a dead process is dropped. The caller notices the death when it reads."""

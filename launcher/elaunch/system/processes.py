@@ -19,6 +19,7 @@ _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _PF_EXITING = 0x4
+_EXIT_STATUS = 49  # among the fields of `_stat`
 _FUTEX_CALLS = {"x86_64": "202", "aarch64": "98"}
 _AMPLE_FILES = 1 << 16  # the hard limit may be a billion, and some programs loop up to the limit
 
@@ -96,6 +97,13 @@ def is_blocked(pid: int, thread: int) -> bool:
     except (OSError, ValueError):
         return False
     return call == _FUTEX_CALLS.get(os.uname().machine) and arguments[3] == "0x0"
+
+
+def exit_code_of(pid: int) -> int | None:
+    """How an exiting process has failed. None if it has not, or its parent has reaped it."""
+    fields = _stat(pid)
+    status = int(fields[_EXIT_STATUS]) if len(fields) > _EXIT_STATUS else 0
+    return os.waitstatus_to_exitcode(status) if status and int(fields[6]) & _PF_EXITING else None
 
 
 def ancestors_of(pid: int) -> list[int]:

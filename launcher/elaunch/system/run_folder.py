@@ -22,6 +22,11 @@ def log_of(run_dir: Path, attempt: int, rank: int) -> Path:
     return logs_of(run_dir, attempt) / f"rank-{rank}.log"
 
 
+def parent_log_of(run_dir: Path, attempt: int, worker: int) -> Path:
+    """The log of a worker from the time when it has started ranks of its own."""
+    return logs_of(run_dir, attempt) / f"parent-{worker}.log"
+
+
 def lock(run_dir: Path) -> int | None:
     """Lock the run folder until the returned descriptor is closed. None if it is already locked."""
     descriptor = os.open(run_dir / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)

@@ -59,6 +59,17 @@ class StatusPage:
         os.lseek(descriptor, mmap.PAGESIZE, os.SEEK_SET)
         return descriptor
 
+    def move_to(self, descriptor: int) -> None:
+        """Write to another page from now on. With -1, write to a private page."""
+        before = self.status()
+        StatusPage.__init__(self, descriptor)
+        self.note_group_timeout(before.group_timeout)
+        self.set_compiling(before.compiling)
+        if before.lifted_timeout:
+            self.note_lifted_timeout(before.lifted_timeout)
+        if before.blind:
+            self.set_blind()
+
     def close(self) -> None:
         self._words.release()
         self._memory.close()

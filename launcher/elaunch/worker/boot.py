@@ -6,6 +6,7 @@ Usage: boot SCRIPT ARGS... or boot -m MODULE ARGS...
 import atexit
 import builtins
 import contextlib
+import functools
 import gc
 import importlib.machinery
 import os
@@ -27,6 +28,8 @@ from elaunch.system.status_page import EXIT_SIGNAL, StatusPage
 from elaunch.worker import probe, rank_plugin
 from elaunch.worker.link import AgentLink, exit_code_for, this_rank
 from elaunch.worker.probe import ProbeThread
+from elaunch.worker.spawned.origin import origin_of
+from elaunch.worker.spawned.watching import SpawnWatcher
 
 
 @dataclass
@@ -63,6 +66,7 @@ def run(target: list[str], exit_plan: ExitPlan) -> None:
     exit_plan.rank_pid, exit_plan.probe_thread = rank_pid, probe.install(link)
     if plugin := rank_plugin.load():
         plugin.attach(link)
+    _watch_children(link, exit_plan.probe_thread)
     sys.argv[:] = with_local_rank(sys.argv, os.environ)
     try:
         _run_as_main(target)
@@ -87,6 +91,23 @@ def run(target: list[str], exit_plan: ExitPlan) -> None:
         return
     warn_if_in_loop(link, rank)
     begin_exit(link.page)
+
+
+def _watch_children(link: AgentLink, probe_thread: ProbeThread) -> None:
+    if link.rank_context and link.rank_context.spawned:
+        origin, pid = origin_of(link.rank_context.spawned, os.environ), os.getpid()
+        watcher = SpawnWatcher(origin, link, probe_thread, functools.partial(finish, link.page))
+        link.before_rendezvous.append(
+            lambda place: watcher.before_rendezvous(place, may_be_worker=os.getpid() == pid)
+        )
+
+
+def finish(page: StatusPage, code: int) -> None:
+    """The rank's work has ended with this code, and Python is about to exit by itself."""
+    if code:
+        exit_now_if_exit_would_block(code)
+    else:
+        begin_exit(page)
 
 
 def begin_exit(page: StatusPage) -> None:

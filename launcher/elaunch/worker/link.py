@@ -47,6 +47,11 @@ class AgentLink:
     channel: Channel[StepOrder] | None = None
     # These run once the script has succeeded, and may raise UsageError.
     end_checks: list[Callable[[], None]] = field(default_factory=list, compare=False)
+    # These get the rank and the world size with which the process is about to join a group.
+    before_rendezvous: list[Callable[[tuple[int, int] | None], None]] = field(
+        default_factory=list, compare=False
+    )
+    is_spawned: bool = False  # the process is a rank that a worker has started
 
     def send(self, message: RankMessage) -> None:
         if self.channel:
@@ -76,10 +81,14 @@ class AgentLink:
             self.page.set_phase(outer.phase, outer.timeout)
 
     @contextlib.contextmanager
-    def rendezvous(self, address: str, own_timeout: float) -> Iterator[None]:
+    def rendezvous(
+        self, address: str, own_timeout: float, place: tuple[int, int] | None = None
+    ) -> Iterator[None]:
         """Report that this rank has reached the rendezvous and is waiting for the others."""
+        for call in self.before_rendezvous:
+            call(place)
         before = self.page.status().stage
-        self.send(RendezvousEntered(redact(encodable(address))))
+        self.send(RendezvousEntered(redact(encodable(address)), place))
         self.page.set_stage(max(before, Stage.RENDEZVOUS))
         try:
             with self.phase("", own_timeout):

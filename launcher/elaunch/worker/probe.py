@@ -66,6 +66,15 @@ class ProbeThread:
             # A `threading` thread would block a script that joins all of its threads.
             _thread.start_new_thread(self._run, ())
 
+    def adopt(self) -> None:
+        """This process has become a spawned rank. If it is a fork, it has no thread yet."""
+        self._sent_versions = self._sent_settings = False
+        self._answered = 0
+        if os.getpid() != self._pid:
+            self._pid, self._polling = os.getpid(), threading.Lock()
+            if self._sensors:
+                _thread.start_new_thread(self._run, ())
+
     def stop(self) -> None:
         """Stop polling. A thread that is in a framework at shutdown would abort the process."""
         if os.getpid() == self._pid and self._polling.acquire(timeout=_STOP_TIMEOUT):

@@ -16,6 +16,7 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.config import parsing, settings
 from elaunch.frameworks import private_apis
 from elaunch.protocol.errors import UsageError
+from elaunch.protocol.events import Stage
 from elaunch.protocol.plan import (
     RECIPE_VARIABLE,
     RankContext,
@@ -26,7 +27,8 @@ from elaunch.system.packages import install_hint
 from elaunch.worker import rank_plugin
 from elaunch.worker.job import Job
 from elaunch.worker.link import AgentLink
-from elaunch.worker.program.attaching import link_for_api
+from elaunch.worker.program.attaching import link_for_api, spawned_link
+from elaunch.worker.spawned.origin import has_own_rank
 
 T = TypeVar("T")
 
@@ -48,6 +50,7 @@ def init(framework: Literal["torch", "jax"]) -> Job:
         raise UsageError(f'elaunch.init takes "torch" or "jax", not {framework!r}')
     if importlib.util.find_spec(framework) is None:
         raise UsageError(f"{framework} is not installed. {install_hint(framework)}")
+    _check_if_spawned(framework)
     link = link_for_api()
     # A notebook may start one job after another, but a launched rank has exactly one job.
     if link.rank_context and _jobs:
@@ -66,6 +69,23 @@ def init(framework: Literal["torch", "jax"]) -> Job:
     context = link.rank_context or _context_without_launcher(group, link, timeouts)
     _jobs[:] = [_new_job(context, group, device, link)]
     return _jobs[0]
+
+
+def _check_if_spawned(framework: str) -> None:
+    """Snapshots and agreed steps need ranks that elaunch has started."""
+    if not (watched := spawned_link()):
+        return
+    fix = "run the training function directly, with workers.per_node=N"
+    if watched.page.status().stage < Stage.JOINED and not has_own_rank():
+        raise UsageError(
+            "elaunch.init cannot tell the rank of a process that the script or mpirun has "
+            f"started; {fix}"
+        )
+    watched.warn_once(
+        "these ranks were not started by elaunch, so elaunch.init works as under torchrun: it "
+        f"takes no snapshots, and stores checkpoints only if {URL_VARIABLE} is set. To get "
+        f"both, {fix}"
+    )
 
 
 def job_for_adapter(link: AgentLink, group: Group, device: Any) -> Job:

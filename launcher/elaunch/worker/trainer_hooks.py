@@ -61,7 +61,7 @@ def _missing_callback(link: AgentLink, callbacks: Iterable[Any], adapter: str, n
     """Return a callback to attach, or None."""
     assert link.rank_context
     modules = (kind.__module__ for each in callbacks for kind in type(each).__mro__)
-    if any(each.startswith(_ADAPTERS) for each in modules):
+    if link.is_spawned or any(each.startswith(_ADAPTERS) for each in modules):
         return None
     if link.rank_context.run.adapters.auto:
         return importlib.import_module(f"{_ADAPTERS}.{adapter}").automatic_callback()

@@ -19,7 +19,7 @@ from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.jax import devices, gloo, xla_flags
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.private_apis import attach
-from elaunch.protocol.plan import TimeoutConfig
+from elaunch.protocol.plan import TimeoutConfig, mpi_place
 from elaunch.system.network import wait_for_listener
 
 # The supervisor's deadline comes first, because it can name the rank that never arrived.
@@ -48,11 +48,12 @@ def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
         if link.rank_context and not is_hard:
             defaults["initialization_timeout"] = math.ceil(timeouts.collective) + _RENDEZVOUS_MARGIN
         known = {name: value for name, value in defaults.items() if name in signature.parameters}
+        rank, size = (int((defaults | given)[name]) for name in ("process_id", "num_processes"))
         with link.rendezvous(
-            defaults["coordinator_address"], given.get("initialization_timeout", 0)
+            defaults["coordinator_address"], given.get("initialization_timeout", 0), (rank, size)
         ):
             host, _, port = defaults["coordinator_address"].rpartition(":")
-            if (defaults | given)["process_id"] and port.isdecimal():
+            if rank and port.isdecimal():
                 wait_for_listener(host.strip("[]"), int(port))
             with sigterm_on_demand():
                 original(**known | given)
@@ -90,6 +91,12 @@ def _default_arguments(timeouts: TimeoutConfig, address: str | None) -> dict[str
         defaults["coordinator_bind_address"] = address
     if int(env.get("LOCAL_WORLD_SIZE", "1")) > 1 and "JAX_LOCAL_DEVICE_IDS" not in env:
         defaults["local_device_ids"] = [int(env["LOCAL_RANK"])]
+    # The ranks of a worker's own mpirun have inherited the worker's RANK.
+    if (place := mpi_place(env)) and place[1] > int(env["WORLD_SIZE"]):
+        defaults["process_id"], defaults["num_processes"] = place
+        local_rank = env.get("OMPI_COMM_WORLD_LOCAL_RANK") or env.get("MPI_LOCALRANKID")
+        if local_rank and "JAX_LOCAL_DEVICE_IDS" not in env:
+            defaults["local_device_ids"] = [int(local_rank)]
     return defaults
 
 

@@ -7,6 +7,7 @@ import inspect
 import os
 import socket
 import sys
+import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import attach, version_of
 from elaunch.frameworks.torch import devices
 from elaunch.frameworks.torch import private_apis as apis
-from elaunch.protocol.plan import TimeoutConfig
+from elaunch.protocol.plan import TimeoutConfig, mpi_place
 from elaunch.system.network import wait_for_listener
 
 _LOOPBACK = "127.0.0.1"
@@ -34,7 +35,7 @@ def adapt(dist: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         link.page.note_group_timeout(_own_timeout(given))
         link.page.set_lifted_rendezvous(0 if _own_timeout(given) else _default_timeout(dist, given))
-        with link.rendezvous(_address(given), _own_timeout(given)):
+        with link.rendezvous(_address(given), _own_timeout(given), _place(given)):
             return original(*args, **kwargs)
 
     @functools.wraps(original_new)
@@ -59,6 +60,18 @@ def _default_timeout(dist: Any, given: Mapping[str, Any]) -> float:
         str(given.get("backend")).lower() == "nccl" and dist.constants.default_pg_nccl_timeout
     )
     return float((only_nccl or dist.constants.default_pg_timeout).total_seconds())
+
+
+def _place(given: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The rank and the world size, from the sources that torch uses, in its order."""
+    if str(given.get("backend")).lower() == "mpi":
+        return mpi_place(os.environ)
+    query = dict(urllib.parse.parse_qsl(str(given.get("init_method")).partition("?")[2]))
+    numbers = []
+    for name in ("rank", "world_size"):
+        sources = (given.get(name), query.get(name), os.environ.get(name.upper()))
+        numbers += [int(str(each)) for each in sources if str(each).isdecimal()][:1]
+    return (numbers[0], numbers[1]) if len(numbers) == 2 and numbers[0] < numbers[1] else None
 
 
 def _address(given: Mapping[str, Any]) -> str:

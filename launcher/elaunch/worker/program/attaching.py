@@ -5,7 +5,6 @@ This does what `boot` does for a script. Here Python itself runs the script, so 
 
 import atexit
 import collections
-import contextlib
 import faulthandler
 import functools
 import os
@@ -14,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -30,15 +29,18 @@ from elaunch.worker.link import AgentLink, this_rank
 from elaunch.worker.program import messages
 from elaunch.worker.program.messages import PROGRAM_VARIABLE, SITE_ALONE, SITE_FOLDER, placement_of
 from elaunch.worker.program.page import ProgramPage
+from elaunch.worker.spawned.origin import inherited_origin
+from elaunch.worker.spawned.watching import SpawnWatcher, request_context
 
 _MAX_BUFFERED = 100
+_MULTIPROCESSING = ("from multiprocessing.", "import sys; from multiprocessing.")
 
 
 @functools.cache
 def attach() -> "_AttachedProcess | None":
     """Attach to this process. Returns None unless it may become the rank of a program."""
     address = os.environ.get(PROGRAM_VARIABLE)
-    if not address or _is_helper():
+    if not address or _is_ours() or _is_multiprocessing():
         return None
     rank, _, path = address.partition(":")
     hello = messages.ProgramHello(
@@ -52,17 +54,41 @@ def attach() -> "_AttachedProcess | None":
     )
 
 
-def _is_helper() -> bool:
-    """Whether this is one of elaunch's own processes, or a child of multiprocessing."""
-    words, ours = sys.orig_argv[1:], processes.python_command("elaunch.")[1:]
-    is_ours = " ".join(words).startswith(" ".join(ours))
-    return is_ours or any(word.startswith("from multiprocessing.") for word in words)
+@functools.cache
+def attach_as_descendant() -> "_AttachedProcess | None":
+    """Attach to a process that cannot become the worker, but may become a spawned rank."""
+    origin = inherited_origin()
+    if origin is None or _is_ours() or attach():
+        return None
+    context = request_context(origin)
+    return _AttachedProcess(origin.rank, None, context, is_leader=False) if context else None
+
+
+def _is_ours() -> bool:
+    return " ".join(sys.orig_argv[1:]).startswith(
+        " ".join(processes.python_command("elaunch.")[1:])
+    )
+
+
+def _is_multiprocessing() -> bool:
+    return any(word.startswith(_MULTIPROCESSING) for word in sys.orig_argv[1:])
 
 
 def link_for_api() -> AgentLink:
-    """Return the rank's link. This attaches late if the program replaced our PYTHONPATH."""
+    """Return the rank's link. This attaches late if the program replaced our PYTHONPATH.
+
+    A spawned rank gets a link to no launcher. It is still watched, as an unchanged script is.
+    """
     process = attach()
-    return process.link if process and process.claim(firm=True) else this_rank()
+    link = process.link if process and process.claim(firm=True) else this_rank()
+    return AgentLink(StatusPage()) if link.is_spawned else link
+
+
+def spawned_link() -> AgentLink | None:
+    """Return the link on which this process is watched, if it is a spawned rank."""
+    process = attach() or (None if this_rank().rank_context else attach_as_descendant())
+    link = process.link if process else this_rank()
+    return link if link.is_spawned else None
 
 
 class _ClaimingPage(ProgramPage):
@@ -83,18 +109,6 @@ class _ClaimingPage(ProgramPage):
     def count_poll(self, waiting: bool) -> None:
         self._process.detach_if_replaced()
         super().count_poll(waiting)
-
-
-class _ClaimingLink(AgentLink):
-    """A link that claims the rank when the process joins a process group."""
-
-    claim: Callable[[], object]
-
-    @contextlib.contextmanager
-    def rendezvous(self, address: str, own_timeout: float) -> Iterator[None]:
-        self.claim()
-        with super().rendezvous(address, own_timeout):
-            yield
 
 
 class _DeferredChannel(Channel[StepOrder]):
@@ -132,11 +146,14 @@ class _DeferredChannel(Channel[StepOrder]):
 
 
 class _AttachedProcess:
-    def __init__(self, rank: int, path: str, rank_context: RankContext, is_leader: bool) -> None:
+    def __init__(
+        self, rank: int, path: str | None, rank_context: RankContext, is_leader: bool
+    ) -> None:
+        """Without the `path` of the fork server's socket, the process never claims the rank."""
         self._rank, self._path, self._pid, self._is_leader = rank, path, os.getpid(), is_leader
         self._page, self._channel = _ClaimingPage(self), _DeferredChannel()
-        self.link = _ClaimingLink(self._page, rank_context, self._channel)
-        self.link.claim = functools.partial(self.claim, firm=True)
+        self.link = AgentLink(self._page, rank_context, self._channel)
+        self.link.before_rendezvous.append(self._before_rendezvous)
         self._claiming = threading.RLock()
         self._claimed: set[bool] = set()  # the values of `firm` tried so far; each is tried once
         self._exit: tuple[int, FrameType, int] | None = None  # code, main frame, its instruction
@@ -148,10 +165,34 @@ class _AttachedProcess:
         self._show_error, sys.excepthook = sys.excepthook, self._on_error
         self._hook_sys_exit()
         self._probe_thread = probe.install(self.link)
-        if plugin := rank_plugin.load():
+        self._watcher: SpawnWatcher | None = None
+        if origin := inherited_origin():
+            finish = functools.partial(boot.finish, self._page)
+            self._watcher = SpawnWatcher(origin, self.link, self._probe_thread, finish)
+            self._watcher.on_connect = self._give_up_claims
+            # A child of multiprocessing has its parent's variables, and not a number of its own.
+            if not _is_multiprocessing() and (index := origin.index_in(os.environ)):
+                self._watcher.connect(index)
+        if path and (plugin := rank_plugin.load()):
             plugin.attach(self.link)
 
     # Claiming the rank
+
+    def _before_rendezvous(self, place: tuple[int, int] | None) -> None:
+        """A Python that joins another world than the worker's is a spawned rank."""
+        if watcher := self._watcher:
+            is_workers = place is None or place[1] in (1, watcher.origin.world_size)
+            may_claim = self._path is not None and os.getpid() == self._pid
+            watcher.before_rendezvous(None, may_claim and (is_workers or True in self._claimed))
+        self.claim(firm=True)
+
+    def _give_up_claims(self) -> None:
+        self._claiming, self._claimed = threading.RLock(), {False, True}
+        self._channel.is_open = False
+
+    @property
+    def _is_spawned(self) -> bool:
+        return self._watcher is not None and self._watcher.is_connected
 
     def claim(self, firm: bool) -> bool:
         """Try to become the rank, and return whether this process is the rank."""
@@ -163,6 +204,8 @@ class _AttachedProcess:
         return self._channel.is_open
 
     def _ask_for_rank(self, firm: bool) -> None:
+        if self._path is None:
+            return
         self.detach_if_replaced()
         claim = messages.RankClaim(self._rank, firm, placement_of(os.environ))
         answer, descriptors = messages.ask(self._path, claim, descriptors=2)
@@ -178,6 +221,8 @@ class _AttachedProcess:
         faulthandler.register(STACKS_SIGNAL, page, all_threads=True)
         if firm:
             _restore_environment()
+            if self._watcher:
+                self._watcher.leave_children_alone()
 
     def detach_if_replaced(self) -> None:
         with self._claiming:
@@ -211,7 +256,7 @@ class _AttachedProcess:
     def _on_error(
         self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
-        if not (self._reports_for_rank and boot.is_shown_by_launcher(error)):
+        if self._is_spawned or not (self._reports_for_rank and boot.is_shown_by_launcher(error)):
             self._show_error(kind, error, frames)
         # Report it now, since an executor's threads may delay `_on_main_thread_end`.
         if error is _uncaught_error():
@@ -224,15 +269,12 @@ class _AttachedProcess:
         return is_ours and (self._is_leader or self._page.status().uses_api)
 
     def _on_main_thread_end(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or (self._watcher and self._watcher.has_failed):
             return
         error = _uncaught_error()  # even if the script has its own excepthook
         code = 1 if error else self._exit_code()
         self._report_end(error, code)
-        if code:
-            boot.exit_now_if_exit_would_block(code)
-        else:
-            boot.begin_exit(self._page)
+        boot.finish(self._page, code)
 
     def _report_end(self, error: BaseException | None, code: int) -> None:
         if self._has_ended or os.getpid() != self._pid:
@@ -240,7 +282,7 @@ class _AttachedProcess:
         if isinstance(error, KeyboardInterrupt):
             error, code = None, 128 + signal.SIGINT
         self._has_ended, self._has_failed = True, bool(code)
-        link = self.link if self._reports_for_rank else AgentLink(StatusPage())
+        link = self.link if self._reports_for_rank or self._is_spawned else AgentLink(StatusPage())
         raised = link.report(error) if error else None
         if code and not raised:
             link.send(ExitCalled(time.time(), code))
@@ -249,7 +291,8 @@ class _AttachedProcess:
         if self._page.status().stage is Stage.PAUSED:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper may forward its own SIGTERM
         message = messages.ProgramExit(self._rank, code, raised, self._channel.all_orders())
-        messages.ask(self._path, message)
+        if self._path:
+            messages.ask(self._path, message)
 
     def _at_exit(self) -> None:
         self._probe_thread.stop()

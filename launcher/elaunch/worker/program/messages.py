@@ -67,6 +67,10 @@ class ClaimAnswer(msgspec.Struct, frozen=True):
 ProgramRequest: TypeAlias = ProgramHello | ElaunchMissing | RankClaim | ProgramExit
 
 
+def with_site_folder(python_path: str | None) -> str:
+    return os.pathsep.join([SITE_FOLDER, python_path]) if python_path else SITE_ALONE
+
+
 def placement_of(environment: Mapping[str, str]) -> str:
     """Describe the rank's placement. It changes if the program runs a launcher of its own."""
     return f"RANK={environment.get('RANK')} and WORLD_SIZE={environment.get('WORLD_SIZE')}"

@@ -44,14 +44,3 @@ class ProgramPage(StatusPage):
         self.set_phase("", 0)
         self.set_exiting(0)
         self.set_returned()
-
-    def move_to(self, descriptor: int) -> None:
-        """Write to another page from now on. With -1, write to a private page."""
-        before = self.status()
-        StatusPage.__init__(self, descriptor)
-        self.note_group_timeout(before.group_timeout)
-        self.set_compiling(before.compiling)
-        if before.lifted_timeout:
-            self.note_lifted_timeout(before.lifted_timeout)
-        if before.blind:
-            self.set_blind()

@@ -1,4 +1,4 @@
-"""Attaches elaunch to each Python that a rank's program starts. Its folder is on PYTHONPATH.
+"""Attaches elaunch to each Python that a worker starts. Its folder is on PYTHONPATH.
 
 Any Python may load this file, even an old one that has no elaunch, and must then run as it would
 without it. So it uses only the standard library and old syntax.
@@ -31,15 +31,41 @@ def _run_users_sitecustomize():
 
 
 def _attach(address):
-    # type: (str) -> None
+    # type: (str) -> bool
     try:
         from elaunch.worker.program import attaching
     except Exception as error:
         for name in [name for name in sys.modules if name.split(".")[0] == "elaunch"]:
             del sys.modules[name]
-        _report_missing_elaunch(address, str(error))
-    else:
-        attaching.attach()
+        if address:
+            _report_missing_elaunch(address, str(error))
+        return True
+    return bool(attaching.attach() if address else attaching.attach_as_descendant())
+
+
+class _AttachWithFramework:
+    """Attaches at the first import of a framework, so that a helper starts as fast as before."""
+
+    has_tried = False
+
+    def find_spec(self, name, *_):
+        # type: (str, object) -> object
+        if self.has_tried or name not in ("torch", "jax"):
+            return None
+        self.has_tried = True
+        _attach("")
+        import importlib.util
+
+        return importlib.util.find_spec(name)
+
+
+def _attach_now_or_later():
+    # type: () -> None
+    address = os.environ.get("ELAUNCH_PROGRAM")
+    if "ELAUNCH_JOB" in os.environ or (address and _attach(address)):
+        return
+    if os.environ.get("ELAUNCH_WORKER") and sys.version_info[0] > 2:
+        sys.meta_path.insert(0, _AttachWithFramework())  # type: ignore[arg-type]
 
 
 def _report_missing_elaunch(address, reason):
@@ -66,5 +92,4 @@ try:
     _restore_path()
     _run_users_sitecustomize()
 finally:
-    if os.environ.get("ELAUNCH_PROGRAM"):
-        _attach(os.environ["ELAUNCH_PROGRAM"])
+    _attach_now_or_later()
