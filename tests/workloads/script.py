@@ -54,6 +54,16 @@ def spin_for_good():
         pass
 
 
+def compute_for(seconds):
+    """Uses about a tenth of a core, so that the machine stays usable."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        burst = time.thread_time() + 0.02
+        while time.thread_time() < burst:
+            pass
+        time.sleep(0.18)
+
+
 def hold_the_gil():
     while True:
         ctypes.PyDLL(None).pause()
@@ -78,6 +88,8 @@ def happen(kind, job):
             sleep_for_good()
         case "spin":
             spin_for_good()
+        case "tokenise":
+            compute_for(360)
         case "gil":
             hold_the_gil()
         case "disk":

@@ -46,7 +46,9 @@ class AttemptController:
         self.attempt = attempt
         self._workers, self._lifecycle = attempt.workers, attempt.lifecycle
         self._settings, self._restarts, self._saves, self._out = settings, restarts, saves, out
-        self._hangs = HangDetector(attempt, settings.timeouts, settings.logs.causes)
+        self._hangs = HangDetector(
+            attempt, settings.timeouts, settings.logs.causes, restarts.stalls
+        )
         self._health, self._history = AttemptHealth(attempt), HistoryRecorder(attempt)
         self._spawned = SpawnedRanks(attempt, settings.timeouts.step, out)
         self._stored_before = saves.stored_step
@@ -341,7 +343,9 @@ class AttemptController:
 
     def _on_inspection(self, report: events.InspectionReport, now: float) -> None:
         attempt = self.attempt
-        decision = self._hangs.on_inspection(report, attempt.clock.read(now))
+        decision = self._hangs.on_inspection(
+            report, attempt.clock.read(now), self._saves.good_step()
+        )
         if decision.overview is not None:
             self._answer_stacks(decision.overview)
         # In the other states, a failure, a signal or the kill explains the stall better.
@@ -350,6 +354,12 @@ class AttemptController:
         if decision.kill:
             self._lifecycle.add_reason(states.RanksHung(decision.kill))
             self._kill(now)
+        elif decision.end_exit:
+            self._out.add(entries.Notice(decision.end_exit.notice, warning=True))
+            if decision.end_exit.interrupt:
+                self._out.send_to_all(attempt, decision.end_exit.interrupt)
+            else:
+                self._kill(now)
         elif decision.warning:
             self._suspected_since = attempt.clock.last_activity
             incident = incident_of(attempt, decision.warning, self._settings.logs.causes)

@@ -8,6 +8,7 @@ import msgspec
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.incidents import describe_rows, incident_of
+from elaunch.policy.diagnosis.learned_deadline import StallHistory
 from elaunch.policy.node_pool import DeviceUse
 from elaunch.policy.settings import PolicySettings
 from elaunch.protocol import entries
@@ -178,6 +179,7 @@ class RestartPolicy:
         self.devices = devices
         self.budget = RestartBudget(settings.restart)
         self.repeats = RepeatTracker(settings.restart)
+        self.stalls = StallHistory()
         self.not_before = 0.0
         self.reason = "the launch"  # why the next attempt starts
         self.previous_end: AttemptEnd | None = None

@@ -1,12 +1,17 @@
 """Works out which timeout applies to a stalled attempt, and whether it has expired."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from elaunch.policy.attempt import Attempt, reports_progress
+from elaunch.policy.diagnosis.work import Effort, WorkTracker
 from elaunch.protocol.diagnostics import Collective
 from elaunch.protocol.events import RESTORING, SAVING, RankStatus, Stage
 from elaunch.protocol.plan import TimeoutConfig
+
+_FRAMEWORK = "the framework's own timeout"
+_LONGEST_WORK = 1800.0  # gloo's timeout, for where no other is known
 
 
 @dataclass(frozen=True)
@@ -21,14 +26,57 @@ class Deadline:
         return self.since + self.seconds
 
 
-def expired(attempt: Attempt, timeouts: TimeoutConfig, clock: float) -> Deadline | None:
+def current(attempt: Attempt, timeouts: TimeoutConfig) -> Deadline | None:
     deadlines = _deadlines(attempt, timeouts)
     # The latest deadline wins, so that a declared phase also covers the ranks that wait for it.
     last = max(deadlines, key=lambda deadline: (deadline.end, deadline.source), default=None)
-    if last is None or clock <= last.end:
-        return None
-    needs_waiter = all(deadline.needs_waiter for deadline in deadlines)
-    return Deadline(last.since, last.seconds, last.source, needs_waiter)
+    return last and replace(last, needs_waiter=all(each.needs_waiter for each in deadlines))
+
+
+def expired(attempt: Attempt, timeouts: TimeoutConfig, clock: float) -> Deadline | None:
+    deadline = current(attempt, timeouts)
+    return deadline if deadline and clock > deadline.end else None
+
+
+def is_default(deadline: Deadline, timeouts: TimeoutConfig) -> bool:
+    """Whether neither the user nor the script has chosen it."""
+    group, _, name = deadline.source.partition(".")
+    return group == "timeouts" and name not in timeouts.chosen
+
+
+def extended(
+    deadline: Deadline, timeouts: TimeoutConfig, work: WorkTracker, lifted: float | None
+) -> Deadline:
+    """Counts a default deadline from the last sign of work, or of a debugger.
+
+    A busy loop looks like work, so work counts only until `lifted`, the framework's own timeout
+    for the ranks that wait. It is 0 if that is unknown, and None if no rank waits.
+    """
+    began = max(deadline.since, work.last_debugged)
+    worked = replace(deadline, since=max(began, work.last(Effort.COMPUTING)))
+    if "collective" in timeouts.chosen:
+        limit = Deadline(began, timeouts.collective, "timeouts.collective")
+    elif lifted:
+        limit = Deadline(began, lifted, _FRAMEWORK)
+    else:
+        seconds = min(max(_LONGEST_WORK, 2 * deadline.seconds), timeouts.collective)
+        since = max(began, work.last(Effort.BULK_IO))
+        limit = Deadline(since, seconds, "the limit for a busy rank")
+        if lifted is not None and limit.end > began + timeouts.collective:
+            limit = Deadline(began, timeouts.collective, "timeouts.collective")
+    first = worked if worked.end <= limit.end else limit
+    return first if first.end >= began + deadline.seconds else replace(deadline, since=began)
+
+
+def lifted_timeout(
+    attempt: Attempt, waits: dict[int, Collective], may_wait: Iterable[int]
+) -> float | None:
+    """Returns the `lifted` of `extended`."""
+    live = attempt.workers.live_by_rank()
+    known = [wait.timeout for wait in waits.values()]
+    known += [at.lifted_rendezvous for at in live.values() if at.stage is Stage.RENDEZVOUS]
+    known += [live[rank].lifted_timeout for rank in may_wait if rank in live]
+    return min(filter(None, known), default=0.0 if waits else None)
 
 
 def expired_framework_timeout(
@@ -59,7 +107,7 @@ def expired_framework_timeout(
     ]
     since, seconds = min(limits, key=sum, default=(clock, math.inf))
     passed = clock >= since + seconds
-    return Deadline(since, seconds, "the framework's own timeout") if passed else None
+    return Deadline(since, seconds, _FRAMEWORK) if passed else None
 
 
 def _deadlines(attempt: Attempt, timeouts: TimeoutConfig) -> list[Deadline]:

@@ -7,20 +7,33 @@ A false kill is worse than a slow one, so the detector suspects early and kills 
 - The attempt is killed on proof: a rank stays stopped, ranks are in different collectives, a rank
   that the others wait for has ended, or a rank logged a fatal error and has done nothing since.
 - Otherwise it is killed at its deadline, or when the framework's own timeout would have ended it.
+- A default deadline does not run while a rank works or is in a debugger (`work`). It needs a rank
+  that waits, or a deadlock (`deadlocks`). An idle rank may get a shorter one (`learned_deadline`).
+- Ranks whose scripts have finished are helped to exit, which is no failure (`blocked_exit`).
 - Every kill needs a fresh inspection, during which the attempt made no progress.
 - If a rank's own timeout ends the stall first, the last inspection still names the culprit.
 """
 
 import collections
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from elaunch.policy.attempt import Attempt, reports_progress
-from elaunch.policy.diagnosis import deadlines, desync, exit_blame, hang_blame
+from elaunch.policy.diagnosis import (
+    blocked_exit,
+    deadlines,
+    deadlocks,
+    desync,
+    exit_blame,
+    hang_blame,
+    learned_deadline,
+)
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
+from elaunch.policy.diagnosis.work import Effort, WorkTracker
 from elaunch.protocol.commands import Inspect
 from elaunch.protocol.diagnostics import XLA_WAITING, Cause, LogMatch
-from elaunch.protocol.events import RESTORING, SAVING, InspectionReport, Stage
+from elaunch.protocol.events import InspectionReport, Stage
 from elaunch.protocol.plan import TimeoutConfig
 from elaunch.protocol.text import format_duration
 
@@ -28,6 +41,7 @@ SUSPECT_AFTER = 10.0
 FROZEN_AFTER = 10.0
 _GAP_FACTOR, _GAPS_KEPT = 3, 40
 _MAX_INSPECTION_INTERVAL = 300.0
+_MEASURING_TIME = 3.0  # between two inspections, to see whether a rank works
 _FALSE_PROGRESS = 2.0  # A collective that fails looks like progress for up to this long.
 
 
@@ -36,6 +50,7 @@ class HangDecision:
     kill: Diagnosis | None = None
     warning: Diagnosis | None = None
     overview: str | None = None  # all stacks, if the user asked for them
+    end_exit: blocked_exit.ExitDecision | None = None
 
 
 @dataclass
@@ -60,9 +75,16 @@ class _BlamedStall:
 
 class HangDetector:
     def __init__(
-        self, attempt: Attempt, timeouts: TimeoutConfig, causes: tuple[Cause, ...]
+        self,
+        attempt: Attempt,
+        timeouts: TimeoutConfig,
+        causes: tuple[Cause, ...],
+        history: learned_deadline.StallHistory,
     ) -> None:
-        self._attempt, self._timeouts = attempt, timeouts
+        self._attempt, self._timeouts, self._history = attempt, timeouts, history
+        self._work = WorkTracker()
+        self._exit_deadline = blocked_exit.ExitDeadline(timeouts, self._work)
+        self._recheck = math.inf  # A deadline that the last inspection has moved ends then.
         self._causes = {cause.name: cause for cause in causes}
         self._gaps: collections.deque[float] = collections.deque(maxlen=_GAPS_KEPT)
         self._stopped_since: dict[int, float] = {}
@@ -73,7 +95,7 @@ class HangDetector:
         self._blamed: _BlamedStall | None = None
         # The current stall:
         self._last_activity = attempt.clock.last_activity
-        self._stepping = False
+        self._stepping = self._is_undeclared = False
         self._next_inspection = 0.0
         self._may_wait_since: dict[int, float] | None = None  # by rank; None before any inspection
         self._handled: set[str] = set()
@@ -105,6 +127,8 @@ class HangDetector:
         if self._pending:
             return None
         triggers = self._triggers(clock) - self._handled
+        if clock >= self._recheck:
+            triggers.add("recheck")
         idle = clock - self._last_activity
         if (
             idle >= max(self._suspect_after(), self._next_inspection)
@@ -123,7 +147,8 @@ class HangDetector:
         self._rounds += 1
         return Inspect(self._attempt.number, self._rounds, bool(native))
 
-    def on_inspection(self, answer: InspectionReport, clock: float) -> HangDecision:
+    def on_inspection(self, answer: InspectionReport, clock: float, good_step: int) -> HangDecision:
+        """A restart would resume from `good_step`."""
         pending = self._pending
         if pending is None or answer.round != self._rounds:
             return HangDecision()
@@ -131,7 +156,7 @@ class HangDetector:
         pending.inspections |= {inspection.rank: inspection for inspection in answer.inspections}
         if pending.waiting:
             return HangDecision()
-        self._pending = None
+        self._pending, self._recheck = None, math.inf
         self._update(clock)
         self._handled |= pending.triggers
         found = hang_blame.blame(self._attempt, pending.inspections)
@@ -144,13 +169,57 @@ class HangDetector:
         if idle and not exit_blame.has_logged_timeout(self._attempt):
             is_blamed = found.culprits and found.waits and not report.at_rendezvous
             self._blamed = _BlamedStall(report, self._last_activity) if is_blamed else None
-        if idle >= self._suspect_after() and (proven := self._proof(report)):
-            return HangDecision(proven, overview=overview)
+        deadline = deadlines.current(self._attempt, self._timeouts)
+        since = min(self._last_activity, deadline.since if deadline else clock)
+        self._work.record(list(pending.inspections.values()), set(found.waits), since, clock)
+        decision = self._decide(report, idle, clock, good_step, bool(pending.triggers))
+        return replace(decision, overview=overview)
+
+    def _decide(
+        self, report: HangReport, idle: float, clock: float, good_step: int, triggered: bool
+    ) -> HangDecision:
+        is_suspect = idle >= self._suspect_after() and not self._work.debugged
+        if is_suspect and (proven := self._proof(report)):
+            return HangDecision(proven)
+        if ranks := blocked_exit.blocked_ranks(report):
+            return self._decide_exit(report, ranks, idle, clock)
         if timed_out := self._timeout(report, clock, stalled=idle > 0):
             if self._timeouts.on_expiry == "kill":
-                return HangDecision(timed_out, overview=overview)
-            return HangDecision(warning=timed_out if pending.triggers else None, overview=overview)
-        return HangDecision(warning=self._suspicion(report, idle), overview=overview)
+                return HangDecision(self._explained(timed_out, report))
+            return HangDecision(warning=self._explained(timed_out, report) if triggered else None)
+        if idle and (since := self._work.idle_since) is not None:
+            learned = learned_deadline.find(report, self._timeouts, self._history, since, good_step)
+            if learned and self._has_passed(learned.end, clock):
+                early = learned_deadline.end_early(report, learned, self._history)
+                return HangDecision(self._explained(early, report))
+        return HangDecision(warning=self._suspicion(report, idle))
+
+    def _decide_exit(
+        self, report: HangReport, ranks: list[int], idle: float, clock: float
+    ) -> HangDecision:
+        if not idle:
+            return HangDecision()
+        due = self._exit_deadline.due(report, ranks)
+        if self._timeouts.on_expiry == "kill" and self._has_passed(due, clock):
+            self._recheck = clock + _MEASURING_TIME
+            return HangDecision(end_exit=self._exit_deadline.act(report, ranks, clock))
+        if idle < self._suspect_after():
+            return HangDecision()
+        warning = blocked_exit.warning(report, ranks, idle)
+        return HangDecision(warning=self._unless_warned(self._explained(warning, report), idle))
+
+    def _has_passed(self, end: float, clock: float) -> bool:
+        """For a deadline that work would move. If it has not, another inspection is planned."""
+        if self._work.is_early:
+            end = max(end, clock + _MEASURING_TIME)
+        if clock < end:
+            self._recheck = min(self._recheck, end)
+        return clock >= end
+
+    def _explained(self, diagnosis: Diagnosis, report: HangReport) -> Diagnosis:
+        if awaited := deadlocks.awaited_by_all(report):
+            diagnosis = deadlocks.explain(diagnosis, report, awaited)
+        return replace(diagnosis, details=(*diagnosis.details, *self._work.details()))
 
     def _update(self, clock: float) -> None:
         attempt = self._attempt
@@ -161,6 +230,9 @@ class HangDetector:
                     self._blamed = None
             if self._stepping:
                 self._gaps.append(attempt.clock.last_activity - self._last_activity)
+                if self._is_undeclared:
+                    self._history.longest_pause = max(self._history.longest_pause, self._gaps[-1])
+            self._is_undeclared = not learned_deadline.has_own_deadline(attempt)
             self._last_activity, self._next_inspection, self._may_wait_since = (
                 attempt.clock.last_activity,
                 0.0,
@@ -190,7 +262,7 @@ class HangDetector:
         return max(SUSPECT_AFTER, _GAP_FACTOR * self.usual_gap)
 
     def _progress_is_visible(self) -> bool:
-        return any(reports_progress(at) for at, _ in self._attempt.workers.live())
+        return any(reports_progress(at) or at.exiting for at, _ in self._attempt.workers.live())
 
     def _triggers(self, clock: float) -> set[str]:
         reasons = {
@@ -254,40 +326,63 @@ class HangDetector:
         if frozen := self._frozen(clock):
             return report.frozen(frozen, FROZEN_AFTER)
         # A device's thread is also late if it waits for another host, which may only be slow.
-        found = report.blame
-        for match in self._stuck(clock):
+        found, timeouts, work = report.blame, self._timeouts, self._work
+        is_busy = "stuck" not in timeouts.chosen and (
+            work.debugged or work.effort >= Effort.COMPUTING
+        )
+        for match in [] if is_busy else self._stuck(clock):
             if not found.awaited or match.rank in found.culprits:
                 then = (
                     f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) made no progress"
                 )
                 return self._proof(report, late=True) or report.logged(match, then)
-        deadline = deadlines.expired(self._attempt, self._timeouts, clock)
-        if deadline is None or (deadline.needs_waiter and not (stalled and report.blame.waits)):
+        if (deadline := self._expired(report, clock, stalled)) is None:
             waits = report.blame.waits, self._may_wait_since or {}
             deadline = deadlines.expired_framework_timeout(
                 self._attempt, self._timeouts, *waits, clock
             )
-            if deadline is None or not stalled:
+            if deadline is None or not stalled or work.last_debugged >= self._last_activity:
                 return None
         return (self._proof(report, late=True) if stalled else None) or report.past_deadline(
             deadline
         )
 
+    def _expired(
+        self, report: HangReport, clock: float, stalled: bool
+    ) -> deadlines.Deadline | None:
+        attempt, timeouts, waits = self._attempt, self._timeouts, report.blame.waits
+        if (deadline := deadlines.expired(attempt, timeouts, clock)) is None:
+            return None
+        if deadline.needs_waiter and not (stalled and waits):
+            if not (stalled and deadlocks.awaited_by_all(report)):
+                return None
+            # The framework would not end this stall, so any amount of work may go on.
+            since = max(deadline.since, self._work.last(Effort.COMPUTING), self._work.last_debugged)
+            deadline = replace(deadline, since=since)
+        elif deadlines.is_default(deadline, timeouts):
+            lifted = deadlines.lifted_timeout(attempt, waits, self._may_wait_since or ())
+            deadline = deadlines.extended(deadline, timeouts, self._work, lifted)
+        else:
+            return deadline
+        return deadline if self._has_passed(deadline.end, clock) else None
+
     def _suspicion(self, report: HangReport, idle: float) -> Diagnosis | None:
         live = [at for at, _ in self._attempt.workers.live() if not at.returned]
-        explained = any(at.compiling or at.phase not in ("", SAVING, RESTORING) for at in live)
-        explained |= bool(live) and all(at.phase for at in live)
+        is_idle = not self._work.is_early and self._work.effort < Effort.COMPUTING
+        is_deadlocked = is_idle and deadlocks.awaited_by_all(report)
         mid_run = not self._attempt.workers.ended_cleanly() and all(
             at.stepping and (at.stage is Stage.LOOP or not at.uses_api) for at in live
         )
         if (
             idle < self._suspect_after()
-            or explained
-            or not (report.blame.awaited or report.at_rendezvous or mid_run)
+            or learned_deadline.has_own_deadline(self._attempt)
+            or not (report.blame.awaited or report.at_rendezvous or mid_run or is_deadlocked)
         ):
             return None
-        diagnosis = report.suspicion(idle)
-        # A recurring pause, such as an evaluation, gets a new warning only if it is much longer.
+        return self._unless_warned(self._explained(report.suspicion(idle), report), idle)
+
+    def _unless_warned(self, diagnosis: Diagnosis, idle: float) -> Diagnosis | None:
+        """A recurring pause, such as an evaluation, gets a new warning only if much longer."""
         key = (diagnosis.kind, tuple(diagnosis.culprits))
         if idle < _GAP_FACTOR * self._warned.get(key, 0.0):
             return None

@@ -19,9 +19,17 @@ def main_frames(inspection: RankInspection | None) -> tuple[Frame, ...]:
 
 def place_of(inspection: RankInspection | None) -> str:
     """Returns the innermost frame in the user's code, such as `load_batch (data.py:88)`."""
-    frames = main_frames(inspection)
+    return place_in(main_frames(inspection))
+
+
+def is_users(frame: Frame) -> bool:
+    installed = _STANDARD.search(frame.file) or _LIBRARY.search(frame.file)
+    return frame.tag is FrameTag.NONE and not installed
+
+
+def place_in(frames: tuple[Frame, ...]) -> str:
     outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
-    own = [f for f in outside if f.tag is FrameTag.NONE and not _LIBRARY.search(f.file)]
+    own = list(filter(is_users, frames))
     frame = next(iter(own or outside or frames), None)
     return f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else ""
 
