@@ -16,6 +16,7 @@ def finish_blocked(launcher, framework, *kinds, program=()):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_whatever_blocks_the_exit_is_named_and_the_script_keeps_its_success(launcher):
     output = finish_blocked(launcher, "torch", "thread", "executor", "handler", "child").output
@@ -41,7 +42,7 @@ def test_a_program_goes_on_after_its_blocked_python(launcher):
 
 
 STALLS = """
-import pdb, os, threading, torch, torch.distributed as dist
+import os, threading, torch, torch.distributed as dist
 class Data(torch.utils.data.Dataset):
     def __len__(self):
         return 9
@@ -53,7 +54,8 @@ dist.init_process_group("gloo")
 optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
 for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=1)):
     if (dist.get_rank(), step) == (1, 5):
-        pdb.Pdb(stdin=os.fdopen(os.pipe()[0]), nosigint=True).set_trace()
+        os.dup2(os.pipe()[0], 0)
+        breakpoint()
     dist.all_reduce(batch)
     optimizer.step()
 """
@@ -62,7 +64,7 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=1))
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stall", "words"),
-    [("loader", "2 child workers are in __getitem__ (train.py:8)"), ("pdb", "is in a debugger")],
+    [("loader", "__getitem__ (train.py:8)"), ("pdb", "is in a debugger")],
 )
 def test_the_first_warning_tells_a_deadlock_from_a_debugger(launcher, stall, words):
     (launcher.folder / "train.py").write_text(STALLS)

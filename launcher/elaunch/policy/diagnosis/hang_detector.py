@@ -171,7 +171,8 @@ class HangDetector:
             self._blamed = _BlamedStall(report, self._last_activity) if is_blamed else None
         deadline = deadlines.current(self._attempt, self._timeouts)
         since = min(self._last_activity, deadline.since if deadline else clock)
-        self._work.record(list(pending.inspections.values()), set(found.waits), since, clock)
+        waiting = {rank for rank, wait in found.waits.items() if not wait.background}
+        self._work.record(list(pending.inspections.values()), waiting, since, clock)
         decision = self._decide(report, idle, clock, good_step, bool(pending.triggers))
         return replace(decision, overview=overview)
 

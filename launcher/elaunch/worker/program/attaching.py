@@ -160,8 +160,7 @@ class _AttachedProcess:
         self._has_ended = self._has_failed = False
         # The first exit handler registered runs last.
         atexit.register(self._at_exit)
-        # Python calls this before it waits for the script's threads or runs any exit handler.
-        vars(threading)["_register_atexit"](self._on_main_thread_end)
+        _before_shutdown(self._on_main_thread_end)
         self._show_error, sys.excepthook = sys.excepthook, self._on_error
         self._hook_sys_exit()
         self._probe_thread = probe.install(self.link)
@@ -258,7 +257,6 @@ class _AttachedProcess:
     ) -> None:
         if self._is_spawned or not (self._reports_for_rank and boot.is_shown_by_launcher(error)):
             self._show_error(kind, error, frames)
-        # Report it now, since an executor's threads may delay `_on_main_thread_end`.
         if error is _uncaught_error():
             self._report_end(error, 1)
 
@@ -298,6 +296,20 @@ class _AttachedProcess:
         self._probe_thread.stop()
         if self._is_leader and os.getpid() == self._pid and not self._has_failed:
             self._page.set_done()
+
+
+def _before_shutdown(call: Callable[[], None]) -> None:
+    """Call this before Python waits for any thread or executor, or runs any exit handler."""
+    shutdown = vars(threading)["_shutdown"]
+
+    def call_and_shut_down() -> None:
+        vars(threading)["_shutdown"] = shutdown  # multiprocessing's children shut down twice
+        try:
+            call()
+        finally:
+            shutdown()
+
+    vars(threading)["_shutdown"] = call_and_shut_down
 
 
 def _uncaught_error() -> BaseException | None:
