@@ -61,6 +61,7 @@ KINDS = [
     *_rank_faults("rendezvous", IN_STEP, "stuck"),
     *_rank_faults("desync", ("step",), "stray", only="torch"),
     *_rank_faults("non-finite", ("step", "overlap"), "nan", weight=2),
+    *_rank_faults("spike", ("step",), "miscalculate", weight=2),
     *_rank_faults("leak", ("step",), "leak"),
     Kind("absent", "trigger", "hang", ("start",), "rendezvous"),
     Kind("rank killed", "kill", "rank", ("any", "write"), "crash", weight=3),

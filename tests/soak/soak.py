@@ -30,6 +30,7 @@ SETTINGS = (
     "memory.limit=2GiB",
     "nodes.silence=25",
     "restart.max=100000",
+    "restart.on_spike=rollback",
     "timeouts.checkpoint=20",
     "timeouts.first_step=25",
     "timeouts.rendezvous=20",
@@ -101,6 +102,8 @@ def _await_recovery(job, struck, exits, totals):
     due = sum(bool(fault.kind.exit_code) for fault in struck)
     job.until(lambda: len(job.exit_codes) >= exits + due, "the launch to end")
     job.until(lambda: not job.has_chores, "the fault to pass")
+    if any(fault.incident == "spike" for fault in struck):
+        job.until(lambda: job.entries("Incident")[totals.incidents :], "the steps to run again")
     ends = [when for fault, when in struck.items() if fault.kind.ends_attempt]
     if ends:
         surely_ends = list(struck)[-1].moment not in ("overlap", "launch")

@@ -52,7 +52,7 @@ own = elaunch.PerRank({"digest": digest, "mean": mean})
 learner = job.restore({"learner": jax.jit(begin, out_shardings=layout)(), "own": own})["learner"]
 for step in job.steps(int(sys.argv[1]) or None):
     scale = np.nan if triggers.take("step", job) == "nan" else 1 + random.random()
-    rows = np.random.normal(size=(ROWS, WIDTH)) * scale
+    rows = np.random.normal(size=(ROWS, WIDTH)) * scale * triggers.error_factor()
     mean += 0.01 * (rows.mean(0) - mean)
     batch = jax.make_array_from_process_local_data(by_rows, (rows - mean).astype(np.float32))
     learner, losses = train(learner, batch)

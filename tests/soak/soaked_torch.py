@@ -42,7 +42,7 @@ def main(steps):
         scale = (
             np.nan if triggers.take("step", job) == "nan" else random.random() + np.random.rand()
         )
-        batch = torch.from_numpy(rows) * scale
+        batch = torch.from_numpy(rows) * scale * triggers.error_factor()
         mean.lerp_(batch.mean(0), 0.01)
         loss = (model(batch - mean) - batch).square().mean()
         optimizer.zero_grad()

@@ -13,7 +13,7 @@ PACE = float(os.environ.get("PACE", "0"))
 SAVE_EVERY = int(os.environ.get("SAVE_EVERY", "1"))
 LEAK_BYTES = 5 << 20  # in each step
 
-_leaked = []
+_leaked, _errors = [], []
 
 
 def take(moment, job=None):
@@ -39,8 +39,15 @@ def take(moment, job=None):
             raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")
         case "leak":
             _leaked.append(None)
+        case "miscalculate":
+            _errors.append(1e3)
     happen(rank_fault, job)
     return rank_fault
+
+
+def error_factor():
+    """Once a rank has begun to miscalculate, it does so until its process ends."""
+    return max(_errors, default=1.0)
 
 
 class LossDigest:
