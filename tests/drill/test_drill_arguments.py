@@ -17,6 +17,7 @@ SCRIPT = workload("momentum_job")
     ("words", "message"),
     [
         (["--steps=3"], "a drill needs 4"),
+        (["--faults=spike", "--steps=20"], "a spike needs 60"),
         (["--faults", "kill,hnag"], "Did you mean hang"),
         (["--stesp=5"], "Did you mean --steps"),
         (["--multirun", "restart.max=1,2"], "leave out --multirun"),

@@ -150,3 +150,12 @@ def test_an_unchanged_script_is_hit_and_blamed_but_its_state_is_not_judged(launc
     assert (hang["blamed"]["ranks"], preempt["blamed"]["kind"]) == ([hang["rank"]], "preempted")
     assert hang["recover_seconds"] > 0
     assert (results["verdict"], hang["matched"], preempt["matched"]) == ("unproven", None, None)
+
+
+@pytest.mark.drill
+def test_a_deadlock_and_a_spike_are_blamed_and_survived(launcher):
+    words = ("--faults=deadlock,spike", "--nproc-per-node=2", workload("spiky_job"), "torch", 100)
+    deadlock, spike = drill(launcher, *words, code=0)[0]["trials"]
+    assert (deadlock["blamed"]["ranks"], deadlock["matched"]) == ([0, 1], True)
+    assert (spike["blamed"]["ranks"], spike["matched"]) == ([spike["rank"]], True)
+    assert spike["resumed_step"] < spike["step"]

@@ -78,10 +78,10 @@ def test_an_incomplete_recovery_does_not_pass(changes, verdict, reason):
 @pytest.mark.parametrize("steps", [FEWEST_STEPS, 5, 9, 100])
 def test_a_fault_has_a_save_before_it_and_steps_after_it(steps):
     run = UndisturbedRun(20, 20 + steps, 1.0, uses_api=True)
-    faults = [choose_fault("kill", seed, 3, run, warm=True) for seed in range(50)]
+    faults = [choose_fault("kill", seed, range(3), run, warm=True) for seed in range(50)]
     assert all(20 <= fault.save_step < fault.step <= run.last_step - 2 for fault in faults)
     assert {fault.rank for fault in faults} == {0, 1, 2}
-    assert faults[7] == choose_fault("kill", 7, 3, run, warm=True)
+    assert faults[7] == choose_fault("kill", 7, range(3), run, warm=True)
 
 
 def test_a_runs_warnings_are_shown_once_in_a_drill():

@@ -12,8 +12,8 @@ from typing import NoReturn, get_args
 from elaunch.cli import run, torchrun
 from elaunch.cli.command_line import CommandLine, parse, take_out
 from elaunch.config.compose import compose
-from elaunch.drill.faults import FaultKind
-from elaunch.drill.runner import FEWEST_STEPS, Drill, DrillOptions
+from elaunch.drill.faults import HANGS, FaultKind
+from elaunch.drill.runner import FEWEST_FOR_SPIKE, FEWEST_STEPS, Drill, DrillOptions
 from elaunch.drill.table import DrillTable
 from elaunch.drill.workspace import DrillCommand
 from elaunch.protocol.errors import UsageError, did_you_mean
@@ -22,6 +22,7 @@ from elaunch.system.redaction import redact
 
 _OPTIONS = {"--steps": True, "--faults": True, "--seed": True, "--json": False}
 _FAULTS: tuple[FaultKind, ...] = get_args(FaultKind)
+_USUAL_FAULTS = "kill,freeze,hang,preempt"
 _HOW_IT_RUNS = {"script": [], "module": ["--module"], "program": ["--no-python"]}
 
 
@@ -34,15 +35,26 @@ def main(words: list[str]) -> int:
     given = parser.parse_args(own)
     if given.steps < FEWEST_STEPS:
         raise UsageError(f"--steps={given.steps} is too few: a drill needs {FEWEST_STEPS} or more")
-    options = DrillOptions(given.steps, _faults(given.faults), given.seed)
+    kinds = _faults(_USUAL_FAULTS if given.faults is None else given.faults)
+    if "spike" in kinds and given.steps < FEWEST_FOR_SPIKE:
+        raise UsageError(
+            f"--steps={given.steps} is too few: a spike needs {FEWEST_FOR_SPIKE} or more"
+        )
     command, notices = command_of(line)
     request = run.request_of(parse(command.words(Path("runs/drill"))))
-    if request.timeouts.on_expiry == "warn" and {"freeze", "hang"} & set(options.faults):
+    if (
+        given.faults is None
+        and request.restart.on_spike == "rollback"
+        and given.steps >= FEWEST_FOR_SPIKE
+    ):
+        kinds.append("spike")
+    options = DrillOptions(given.steps, kinds, given.seed)
+    if request.timeouts.on_expiry == "warn" and {"freeze", *HANGS} & set(options.faults):
         raise UsageError(
             "with timeouts.on_expiry=warn, a freeze or a hang would last forever; leave that "
             "out, or give --faults=kill,preempt"
         )
-    table = DrillTable(sys.stderr if given.json else sys.stdout)
+    table = DrillTable(sys.stderr if given.json else sys.stdout, kinds)
     workers = count(request.workers.per_node, "worker")
     table.print_line(
         f"▶ drill of {request.run.name}: {workers}, {options.steps} steps, seed {options.seed}"
@@ -72,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--steps", type=int, default=100, metavar="N", help="end each run after N steps (100)")
-    add("--faults", default=",".join(_FAULTS), metavar="LIST", help="some of %(default)s")
+    add("--faults", metavar="LIST", help=f"some of {','.join(_FAULTS)} ({_USUAL_FAULTS})")
     add("--seed", type=int, default=0, metavar="N", help="picks the steps and the ranks (0)")
     add("--json", action="store_true", help="print the results for a program")
     return parser

@@ -12,7 +12,14 @@ from elaunch.protocol import entries
 NO_API = "the script does not call elaunch.init, so its state cannot be judged"
 NOT_DETERMINISTIC = "the job is not deterministic, so its state cannot be judged"
 
-_INCIDENT_KINDS = {"kill": "crash", "freeze": "hang", "hang": "hang", "preempt": "preempted"}
+_INCIDENT_KINDS = {
+    "kill": "crash",
+    "freeze": "hang",
+    "hang": "hang",
+    "preempt": "preempted",
+    "deadlock": "hang",
+    "spike": "spike",
+}
 
 
 def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
@@ -21,13 +28,15 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Tr
     trial = Trial(fault.kind, rank, fault.step, warnings=record.warnings())
     fired = record.last_note(faults.FaultFired)
     if fired is None:
-        reason = f"the fault never fired: {_why_not_fired(record, undisturbed)}"
+        reason = f"the fault never fired: {_why_not_fired(fault, record, undisturbed)}"
         return replace(trial, verdict="unproven", reason=reason)
     trial = replace(trial, step=fired.step, fired=True)
     incidents = record.status.incidents
     if not incidents or incidents[0][1].kind == "preempted" != _INCIDENT_KINDS[fault.kind]:
         return replace(trial, verdict="failed", reason="the fault was not detected")
     detected, incident = incidents[0]
+    if record.status.rewinds:  # A spike has its incident only once its steps have run again.
+        detected = min(detected, record.status.rewinds[0][0])
     trial = replace(
         trial,
         blamed=TrialBlame(incident.kind, incident.ranks, incident.summary),
@@ -51,7 +60,10 @@ def trial_of(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> Tr
 def _with_verdict(trial: Trial, record: RunRecord, undisturbed: UndisturbedRun) -> Trial:
     assert trial.blamed
     culprits, ended = [] if trial.rank is None else [trial.rank], record.ended
-    if (trial.blamed.kind, trial.blamed.ranks) != (_INCIDENT_KINDS[trial.fault], culprits):
+    is_right = (trial.blamed.kind, trial.blamed.ranks) == (_INCIDENT_KINDS[trial.fault], culprits)
+    if trial.fault == "deadlock":  # Every rank of the cycle is a culprit.
+        is_right = trial.blamed.kind in ("hang", "desync") and trial.rank in trial.blamed.ranks
+    if not is_right:
         return replace(trial, verdict="failed", reason=f"wrongly blamed: {trial.blamed.summary}")
     incidents = record.status.incidents
     if ended is None or ended.state != "finished":
@@ -82,9 +94,11 @@ def with_same_state(trial: Trial, expected_loss: float | None, loss: float | Non
     return replace(trial, matched=True, verdict="unproven", reason=reason)
 
 
-def _why_not_fired(record: RunRecord, undisturbed: UndisturbedRun) -> str:
+def _why_not_fired(fault: Fault, record: RunRecord, undisturbed: UndisturbedRun) -> str:
     if incidents := record.status.incidents:
         return f"before it, {incidents[0][1].summary}"
+    if fault.kind == "deadlock":
+        return "a deadlock needs two or more torch ranks, and a few more steps"
     if undisturbed.uses_api:
         return "the run ended first, or committed too seldom; give more --steps"
     return "the run ended first. Did the script resume from a file that an earlier run wrote?"

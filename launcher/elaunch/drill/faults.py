@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-FaultKind: TypeAlias = Literal["kill", "freeze", "hang", "preempt"]
+FaultKind: TypeAlias = Literal["kill", "freeze", "hang", "preempt", "deadlock", "spike"]
+HANGS: frozenset[FaultKind] = frozenset({"hang", "deadlock"})  # Only a deadline ends these.
 
 _NOTES = "drill.jsonl"  # in the run folder
 
@@ -39,6 +40,12 @@ class FirstStepDone(Struct, frozen=True, tag="Stepped"):
     time: float
 
 
+class LossSeen(Struct, frozen=True, tag="Loss"):
+    """The rank has committed its first loss that is not 0."""
+
+    rank: int
+
+
 class RankSummary(Struct, frozen=True, tag="Ran"):
     """What rank 0 reports when it exits."""
 
@@ -48,7 +55,7 @@ class RankSummary(Struct, frozen=True, tag="Ran"):
     unsaved: list[str]  # variables that seem to hold state which is not committed
 
 
-Note: TypeAlias = FaultFired | FirstStepDone | RankSummary
+Note: TypeAlias = FaultFired | FirstStepDone | LossSeen | RankSummary
 
 
 def append_note(run_dir: Path, note: Note) -> None:

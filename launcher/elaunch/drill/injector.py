@@ -25,10 +25,12 @@ from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.group import Group
 from elaunch.checkpoint.storage import open_folder
 from elaunch.drill import faults
-from elaunch.drill.faults import DrillPlan, Fault, FaultFired, FirstStepDone, RankSummary
+from elaunch.drill.faults import DrillPlan, Fault, FaultFired, FirstStepDone, LossSeen, RankSummary
 from elaunch.protocol.events import Action
 from elaunch.protocol.plan import DRILL_VARIABLE, RankContext
+from elaunch.protocol.spikes import LOSS
 from elaunch.system import processes
+from elaunch.worker import metrics as metric_values
 from elaunch.worker.coordination import AgentCoordinator
 from elaunch.worker.job import Job
 from elaunch.worker.link import AgentLink
@@ -38,6 +40,7 @@ _POLL = 0.02
 _WARM_WORKERS_TIMEOUT = 30.0
 # The longest that SIGTERM takes to come back through the launcher to an unchanged script.
 _SIGNAL_DELAY = 5.0
+_MISCALCULATION = 1e6
 _MAX_DEPTH = 4  # of the search through a committed tree
 
 
@@ -56,6 +59,7 @@ class _Injector:
         self._pid = os.getpid()
         self._step_began: float | None = None
         self._longest_step = 0.0
+        self._seeks_loss, self._miscalculates = plan.fault is None, False
 
     def finish_step(self, step: int) -> None:
         self.step = step
@@ -66,8 +70,15 @@ class _Injector:
             self._time_step()
 
     def fire(self, fault: Fault, step: int) -> None:
+        receive = self._receiver() if fault.kind == "deadlock" else None
+        if fault.kind == "deadlock" and receive is None:
+            return
         self._note(FaultFired(time.time(), step))
         match fault.kind:
+            case "deadlock" if receive:
+                receive()
+            case "spike":
+                self._miscalculates = True
             case "kill":
                 os.kill(self._pid, signal.SIGKILL)
             case "freeze":
@@ -76,6 +87,24 @@ class _Injector:
                 threading.Event().wait()
             case "preempt":
                 os.kill(self._run.launcher_pid, signal.SIGTERM)
+
+    def committed_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Return the metrics as the rank has calculated them, which may be wrongly."""
+        if not (self._seeks_loss or self._miscalculates):
+            return metrics
+        loss = metric_values.value_of(metrics.get(LOSS))
+        if loss and self._seeks_loss:
+            self._seeks_loss = False
+            self._note(LossSeen(self.rank))
+        if loss is None or not self._miscalculates:
+            return metrics
+        return {**metrics, LOSS: _MISCALCULATION * (1 + abs(loss))}
+
+    def _receiver(self) -> Callable[[], object] | None:
+        """The next rank never sends, and soon waits for this one in a collective of its own."""
+        peer = (self.rank + 1) % int(os.environ["WORLD_SIZE"])
+        found = (framework.receiver(peer) for framework in frameworks.imported())
+        return next(filter(None, found), None) if peer != self.rank else None
 
     def _time_step(self) -> None:
         attempt_times = self._page.attempt_times(0)
@@ -117,7 +146,7 @@ class DrilledJob(Job):
         injector = self._injector
         if self.rank == 0 and not injector.step:
             injector.unsaved = unsaved_variables(sys._getframe(1), state)
-        super().commit(state, **metrics)
+        super().commit(state, **injector.committed_metrics(metrics))
         injector.finish_step(self.step)
 
     def _begin_step(self, step: int) -> int:

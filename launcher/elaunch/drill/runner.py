@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -19,9 +20,11 @@ from elaunch.forkserver.spawning import PROGRAM
 from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, format_duration
+from elaunch.worker.spike_detector import WARM_UP
 
 # A step to save, one for the fault, one that a preemption finishes, and one after that.
 FEWEST_STEPS = 4
+FEWEST_FOR_SPIKE = 3 * WARM_UP  # The fault comes after two fifths of them.
 _MIN_TIMEOUT, _STEPS_IN_TIMEOUT = 5, 5
 _TIME_TO_DETECT = 120.0  # in addition to timeouts.step
 
@@ -41,13 +44,13 @@ class DrillOptions:
 
 
 def choose_fault(
-    kind: FaultKind, seed: int, ranks: int, undisturbed: UndisturbedRun, warm: bool
+    kind: FaultKind, seed: int, ranks: Sequence[int], undisturbed: UndisturbedRun, warm: bool
 ) -> Fault:
     """Pick a step in the middle of the run, so there is state to lose and time to see the loss."""
     rng, first = random.Random(f"{seed} {kind}"), undisturbed.first_step
     steps = undisturbed.last_step - first
     hit = rng.randint(max(1, steps * 2 // 5), min(steps - 2, steps * 3 // 4))
-    return Fault(kind, rng.randrange(ranks), first + hit, first + (hit - 1) // 2, warm)
+    return Fault(kind, rng.choice(ranks), first + hit, first + (hit - 1) // 2, warm)
 
 
 class Drill:
@@ -87,16 +90,22 @@ class Drill:
         self._display.undisturbed(undisturbed)
         summary = reference.last_note(faults.RankSummary)
         assert summary
-        for_hang = (
-            self._hang_settings(summary.longest_step) if "hang" in self._options.faults else []
-        )
+        has_hang = faults.HANGS.intersection(self._options.faults)
+        for_hang = self._hang_settings(summary.longest_step) if has_hang else []
+        settings = {**dict.fromkeys(faults.HANGS, for_hang), "spike": ["restart.on_spike=rollback"]}
+        with_loss = sorted(it.rank for it in reference.notes if isinstance(it, faults.LossSeen))
         request = self._request
         warm = request.restart.warm and request.target[0] != PROGRAM
         for kind in self._options.faults:
-            fault = choose_fault(
-                kind, self._options.seed, request.workers.per_node, undisturbed, warm
-            )
-            found = self._launch(kind, fault, *for_hang * (kind == "hang"))
+            ranks = with_loss if kind == "spike" else range(request.workers.per_node)
+            fault = choose_fault(kind, self._options.seed, ranks or [0], undisturbed, warm)
+            if kind == "spike" and (reason := _why_no_spike(with_loss, undisturbed)):
+                results.trials.append(
+                    Trial(kind, fault.rank, fault.step, verdict="unproven", reason=reason)
+                )
+                self._display.trial(results.trials[-1])
+                continue
+            found = self._launch(kind, fault, *settings.get(kind, ()))
             trial = evaluation.trial_of(fault, found, undisturbed)
             if trial.verdict == "passed":
                 trial = self._compare_state(trial, reference, found)
@@ -111,7 +120,7 @@ class Drill:
 
         def keep_waiting() -> bool:
             self._display.progress(name, record.step_reached(run_dir))
-            return fault is None or not self._is_undetected(run_dir)
+            return fault is None or fault.kind == "spike" or not self._is_undetected(run_dir)
 
         if workspace.launch(words, run_dir, plan, keep_waiting) == 75 and name == "preempt":
             workspace.launch(words, run_dir, plan, keep_waiting)
@@ -193,6 +202,14 @@ class Drill:
     def _conclude(self, verdict: Verdict, reason: str, advice: list[str] | None = None) -> None:
         self._results.verdict, self._results.reason = verdict, reason
         self._results.advice += advice or []
+
+
+def _why_no_spike(with_loss: list[int], undisturbed: UndisturbedRun) -> str:
+    if not with_loss:
+        return "the job passes job.commit no loss, so a spike would not be seen"
+    if (steps := undisturbed.last_step - undisturbed.first_step) < FEWEST_FOR_SPIKE:
+        return f"the job ran {count(steps, 'step')}, and a spike needs {FEWEST_FOR_SPIKE}"
+    return ""
 
 
 def _difference(reference: RunRecord, other: RunRecord) -> StateDifference | None:

@@ -3,9 +3,11 @@
 import os
 import shlex
 import textwrap
+from collections.abc import Collection
 from typing import TextIO
 
 from elaunch.drill import evaluation
+from elaunch.drill.faults import FaultKind
 from elaunch.drill.results import DrillResults, Trial, UndisturbedRun
 from elaunch.protocol.text import count, encodable, format_duration, format_ranks, printable
 from elaunch.system.redaction import redact
@@ -20,6 +22,7 @@ _COLUMNS = {
     "lost": 4,
     "final state": 0,
 }
+_FOR_DEADLOCK = {"fault": 8, "blamed": 17}  # It has a longer name, and several culprits.
 _MARKS = {"passed": ("✓", "32"), "failed": ("✗", "31"), "unproven": ("?", "33")}
 # These apply to the whole drill, so the verdict gives them and the rows do not.
 _REASONS_IN_VERDICT = {"", evaluation.NO_API, evaluation.NOT_DETERMINISTIC}
@@ -28,7 +31,8 @@ _WIDTH = 100
 
 
 class DrillTable:
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, faults: Collection[FaultKind] = ()) -> None:
+        self._widths = _COLUMNS | (_FOR_DEADLOCK if "deadlock" in faults else {})
         self._stream = stream
         self._terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
         self._colour = self._terminal and not os.environ.get("NO_COLOR")
@@ -59,9 +63,9 @@ class DrillTable:
     def trial(self, trial: Trial) -> None:
         if not self._has_header:
             self._has_header = True
-            self.print_line(f"\n  {_row(list(_COLUMNS))}")
+            self.print_line(f"\n  {self._row(list(_COLUMNS))}")
         mark, colour = _MARKS[trial.verdict]
-        self.print_line(f"{mark} {_row(_cells(trial))}", colour)
+        self.print_line(f"{mark} {self._row(_cells(trial))}", colour)
         if trial.reason not in _REASONS_IN_VERDICT:
             self.print_line(f"  └ {trial.reason}")
         for warning in trial.warnings:
@@ -83,9 +87,8 @@ class DrillTable:
         run_dir = shlex.quote(f"{results.folder}/{faults[0] if faults else 'undisturbed'}")
         self.print_line(f"  logs and journals are in {results.folder}; try: elaunch why {run_dir}")
 
-
-def _row(cells: list[str]) -> str:
-    return "  ".join(map(str.ljust, cells, _COLUMNS.values()))
+    def _row(self, cells: list[str]) -> str:
+        return "  ".join(map(str.ljust, cells, self._widths.values()))
 
 
 def _cells(trial: Trial) -> list[str]:

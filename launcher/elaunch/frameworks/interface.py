@@ -154,6 +154,12 @@ class Framework(abc.ABC):
     def fetch_scalar(self, value: Any) -> tuple[Any, Callable[[], bool]] | None:
         """Start copying a value to the host. Returns it, and a test of whether it has arrived."""
 
+    # `elaunch drill`
+
+    def receiver(self, rank: int) -> Callable[[], object] | None:
+        """Return a call that waits for a message from `rank`, if ranks can send each other one."""
+        return None
+
     # `elaunch doctor`
 
     @abc.abstractmethod

@@ -118,6 +118,15 @@ class Torch(Framework):
         copy = self.local_scalar(value).to("cpu", non_blocking=True)
         return copy, torch.cuda.current_stream(value.device).record_event().query
 
+    def receiver(self, rank: int) -> Callable[[], object] | None:
+        torch = _torch()
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return None
+        device = "cpu" if "gloo" in torch.distributed.get_backend() else "cuda"
+        message = torch.zeros(1, device=device)
+        # NCCL only queues a receive, so the rank waits when it reads the result.
+        return lambda: (torch.distributed.recv(message, rank), message.item())
+
     def inspect_build(self) -> FrameworkBuild:
         import torch
 
