@@ -31,6 +31,7 @@ QUICK = (
     "monitoring/test_metrics.py",
     "monitoring/test_tracker_backlog.py",
     "monitoring/test_webhook.py",
+    "steering/test_rewind_records.py",
     "worker/test_sampler.py",
     "worker/test_spike_detector.py",
     "test_layers.py",

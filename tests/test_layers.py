@@ -23,6 +23,7 @@ LAYERS = [
     "doctor",
     "deploy",
     "convert",
+    "steering",
     "launcher",
     "monitoring",
     "report",

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from elaunch.checkpoint.registry import register_type
     from elaunch.checkpoint.tree_nodes import PerRank
     from elaunch.cli.api import launch
-    from elaunch.protocol.errors import UsageError
+    from elaunch.protocol.errors import SteeringError, UsageError
+    from elaunch.steering.commands import restart_run, rewind_run, save_run, stop_run
+    from elaunch.steering.listing import list_runs
     from elaunch.worker.job import Job
     from elaunch.worker.start import init, recipe_settings
 
@@ -37,26 +39,38 @@ __all__ = [
     "PerRank",
     "ReplicaMismatch",
     "StateMismatch",
+    "SteeringError",
     "StorageError",
     "UsageError",
     "init",
     "launch",
+    "list_runs",
     "load",
     "recipe_settings",
     "register_type",
+    "restart_run",
+    "rewind_run",
     "save",
+    "save_run",
+    "stop_run",
 ]
 
 _HOMES = {
     "Job": "worker.job",
     "PerRank": "checkpoint.tree_nodes",
+    "SteeringError": "protocol.errors",
     "UsageError": "protocol.errors",
     "init": "worker.start",
     "launch": "cli.api",
+    "list_runs": "steering.listing",
     "load": "checkpoint.api",
     "recipe_settings": "worker.start",
     "register_type": "checkpoint.registry",
+    "restart_run": "steering.commands",
+    "rewind_run": "steering.commands",
     "save": "checkpoint.api",
+    "save_run": "steering.commands",
+    "stop_run": "steering.commands",
 }
 
 

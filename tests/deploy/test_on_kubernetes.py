@@ -46,6 +46,26 @@ def test_giving_up_is_final(cluster, tmp_path):
 
 
 @pytest.mark.drill
+def test_stop_ends_the_job_and_a_new_job_resumes(cluster, tmp_path):
+    def steps():
+        return [note["step"] for note in notes(tmp_path, "step") if note["rank"] == 0]
+
+    text = manifests(tmp_path, "--nnodes=2", workload("counter_job"), 0)
+    for _ in range(2):
+        before = len(steps())
+        cluster.apply(text)
+        cluster.until(lambda before=before: len(steps()) > before + 5)
+        (store,) = tmp_path.glob("**/store/run/journal")
+        cluster.until(lambda store=store: elaunch.list_runs(store.parent)[0]["state"] == "running")
+        assert elaunch.stop_run(store.parent)["step"] == len(steps())
+        assert cluster.outcome("job") == ("Failed", "PodFailurePolicy")
+        cluster.kubectl("delete", "job/job", "--wait=false")
+        cluster.until(lambda: not cluster.kubectl("get", "pods", "--output=name").strip())
+    assert steps() == list(range(len(steps())))
+    assert [each.running.process.returncode for each in cluster.containers] == [130] * 4
+
+
+@pytest.mark.drill
 def test_the_recipe_comes_through_the_preemption_of_each_pod(cluster, launcher, tmp_path):
     recipe = ("+recipe=librispeech", "recipe.steps=120", "recipe.batch_size=4")
     recipe += ("recipe.eval_sample=2", "checkpoint.every=10")

@@ -117,3 +117,17 @@ def test_the_time_limit_and_preemption_requeue_and_scancel_does_not(slurm):
     assert steps() == list(range(len(steps()))), slurm.output
     assert (slurm.folder / f"runs/torch_job/checkpoints/step-{len(steps()):08}").exists()
     assert "Traceback" not in slurm.output
+
+
+@pytest.mark.parametrize("while_requeued", [False, True])
+def test_stop_ends_the_chain_of_requeues(slurm, while_requeued):
+    slurm.submit("--nnodes=2", "--time=1h", workload("counter_job"), 0)
+    slurm.until(lambda: notes(slurm.folder, "step"))
+    if while_requeued:
+        slurm.run("scontrol", "update", f"JobId={slurm.job}", "TimeLimit=2")
+        slurm.until(lambda: slurm.field("State") == "PENDING")
+    done = elaunch("stop", "runs/counter_job", cwd=slurm.folder)
+    assert done.returncode == 0, done.stderr
+    steps = len(notes(slurm.folder, "step"))
+    assert slurm.end() == ("FAILED", int(while_requeued)), slurm.output
+    assert len(notes(slurm.folder, "step")) == steps

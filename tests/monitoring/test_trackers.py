@@ -8,7 +8,7 @@ import signal
 import pytest
 from tracker_servers import QUIET, mlflow_server, offline_runs, proxy_to, wandb_stand_in
 
-from harness import ROOT, WORKLOADS, wait_for, workload
+from harness import ROOT, WORKLOADS, elaunch, wait_for, workload
 
 SCRIPT = workload("tracked_job")
 PASSWORD = "correct-horse"
@@ -45,6 +45,32 @@ def test_wandb_has_only_the_steps_that_a_rollback_kept(launcher, env):
     assert (logged.settings["snapshot.memory"], status["warnings"]) == (0, [])
     assert "wandb:" not in run.output
     assert wait_for(lambda: not run.alive())
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
+def test_each_branch_of_a_rewound_run_is_a_run_with_its_whole_curve(launcher, server, env):
+    def rewind(step):
+        done = elaunch("rewind", "run", f"--to={step}", cwd=launcher.folder)
+        assert done.returncode == 0, done.stderr
+
+    words = [f"monitor.mlflow=http://127.0.0.1:{server.port}", "monitor.wandb=demo"]
+    words += ["checkpoint.every=2", "checkpoint.keep=9", SCRIPT]
+    run = launcher.start(*words, STEPS=8, RANK_FAULTS="hang 0 6", **env)
+    run.until(lambda: run.notes("rank_fault") and run.status()["good_step"] == 6)
+    rewind(2)
+    run.finish()
+    rewind(4)
+    run = launcher.start(*words, STEPS=6, **env).finish()
+
+    in_wandb = offline_runs(launcher.folder / "run").values()
+    for runs in (server.runs(env["MLFLOW_EXPERIMENT_NAME"]), in_wandb):
+        old, first, second = sorted(runs, key=lambda it: it.name)
+        assert second.name.endswith("tracked_job (branch 2)")
+        assert [it.curves["loss"] for it in (old, first, second)] == [kept(6), kept(8), kept(6)]
+        assert "branch 1 goes on" in old.facts["elaunch/reason"]
+        assert second.facts["elaunch/rewind/2"].startswith("rewound to step 4")
+    assert run.status()["warnings"] == []
 
 
 @pytest.mark.slow

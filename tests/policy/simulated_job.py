@@ -29,6 +29,7 @@ class Job:
     def is_good(self, step):
         """A replica that differs is no flaw on a single node."""
         sound = self.flaw is None or step < self.flaw[2]
+        sound &= step <= self.simulator.abandoned.get(self.attempt, step)
         return sound and self.first_step is not None and self.first_step < step <= self.step
 
     def flaw_at(self, node_rank, step):

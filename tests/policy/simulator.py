@@ -5,6 +5,7 @@ is true, and asserts as it goes that the policy's decisions and journal entries 
 """
 
 import collections
+import functools
 import heapq
 import itertools
 import signal
@@ -19,6 +20,13 @@ from elaunch.policy.run import Policy
 from elaunch.protocol import entries, events
 from elaunch.protocol.plan import NodeIdentity
 from elaunch.protocol.reliable_link import ReliableLink
+from elaunch.protocol.steering import (
+    Rewind,
+    RewindStore,
+    SteeringReply,
+    SteeringRequest,
+    StoreRewound,
+)
 
 TICK = 0.25
 CALM_AFTER, STUCK_AFTER = 40.0, 600.0  # seconds; no new fault occurs after CALM_AFTER
@@ -39,6 +47,8 @@ class Simulator:
         self.journal, self.seen = [], collections.Counter()
         self.jobs = {}  # by attempt
         self.store = {0: None}  # the attempt that made it, by step
+        self.commands = {}  # the unanswered ones, by id
+        self.abandoned = {}  # the last step that rewinds have left of each attempt
         self.uploaded = collections.defaultdict(set)  # the parts, by upload id
         self.machines = [Machine(n, rng.random() * 8 * (n > 0)) for n in range(machines)]
         self.agents, self.links, self.gone = {}, {}, {}
@@ -61,6 +71,7 @@ class Simulator:
                     self._start_agent(machine)
             if self.now < CALM_AFTER:
                 self._inject_node_fault()
+                self._steer()
             self.tell(events.Tick())
         return self.journal[-1]
 
@@ -108,6 +119,10 @@ class Simulator:
                 agent = self.agents.get(output.node)
                 if agent and not self.is_cut_off(agent):
                     self.end_agent(agent, is_noticed=False)
+            elif isinstance(output, RewindStore):
+                self.later(self.rng.random() * 2, functools.partial(self._rewind_store, output))
+            elif isinstance(output, SteeringReply):
+                self._check_reply(output)
             elif not isinstance(output, events.Stacks):
                 self._record(output)
 
@@ -119,6 +134,34 @@ class Simulator:
             self.jobs[entry.attempt] = Job(self, entry.attempt, entry.world_size // WORKERS)
         elif isinstance(entry, entries.CheckpointStored):
             assert entry.step in self.store, "said to be stored, and is not"
+
+    # Steering
+
+    def _steer(self):
+        for command in filter(self.happens, ("save", "restart", "rewind")):
+            rewind = Rewind(self.rng.choice(list(self.store))) if command == "rewind" else None
+            request = SteeringRequest(str(next(self._serial)), command, rewind)
+            if not self.policy.ended:
+                self.commands[request.id] = request
+                self.tell(request)
+
+    def _rewind_store(self, order):
+        step = order.rewind.step
+        assert not any(agent.ranks for agent in self.agents.values()), "rewound under an attempt"
+        if step not in self.store:
+            self.tell(StoreRewound(None, "not stored"))
+            return
+        self.store = {each: attempt for each, attempt in self.store.items() if each <= step}
+        self.abandoned = {it: min(step, self.abandoned.get(it, step)) for it in self.jobs}
+        self.tell(StoreRewound(entries.Rewound(1, step, step, "command")))
+
+    def _check_reply(self, reply):
+        request = self.commands.pop(reply.id)
+        self.seen[f"{request.command} {reply.outcome}"] += 1
+        if reply.outcome == "done" and request.command == "save":
+            assert reply.step in self.store, "said to be saved, and is not"
+        elif reply.outcome == "done" and request.rewind:
+            assert reply.step == request.rewind.step, "rewound to another step"
 
     # Nodes and their faults
 

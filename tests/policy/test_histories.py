@@ -32,7 +32,10 @@ OUTCOMES = ("finished", "failed", "interrupted", "preempted", "crash", "non-fini
 OUTCOMES += ("resize", "memory", "peers", "lease ran out", "dropped", "stored from a backup")
 
 
-def simulate(seed):
+COMMANDS = {"save": 0.03, "restart": 0.02, "rewind": 0.02}
+
+
+def simulate(seed, steered=False):
     rng = random.Random(seed)
     least = rng.randint(1, 3)
     counts = sorted({least, *(n for n in range(least, 5) if rng.random() < 0.6)})
@@ -40,6 +43,7 @@ def simulate(seed):
     nodes = NodeConfig(tuple(counts), gather=rng.choice([0, 3]), silence=4)
     given = dataclasses.replace(given, nodes=nodes, clustered=True)
     hazards = {kind: rate for kind, rate in HAZARDS.items() if rng.random() < 0.6}
+    hazards |= COMMANDS if steered else {}
     simulator = Simulator(rng, given, counts[-1] + rng.randint(0, 1), hazards)
     simulator.run()
     return simulator
@@ -55,7 +59,8 @@ def require_true_journal(simulator):
         of_kind(simulator, entries.Incident),
         simulator.jobs,
     )
-    failures = [each for each in incidents if each.kind not in ("preempted", "resize")]
+    failures = [each for each in incidents if each.kind not in ("preempted", "resize", "steered")]
+    assert not simulator.commands, "a command got no reply"
     assert list(jobs) == list(range(len(jobs)))
     assert [incident.attempt for incident in incidents] == list(jobs)[: len(incidents)]
     assert len(incidents) >= len(jobs) - 1
@@ -75,15 +80,20 @@ def require_true_journal(simulator):
         elif incident.kind == "resize":
             assert job.pausing
         planned = job.paused or (incident.kind == "resize" and not simulator.gone)
-        if planned and following and following.first_step is not None:
+        if (
+            planned
+            and incident.attempt not in simulator.abandoned
+            and following
+            and following.first_step is not None
+        ):
             assert following.first_step == job.step, "a planned stop lost a step"
 
 
-def run_histories(seeds):
+def run_histories(seeds, steered=False):
     seen = collections.Counter()
     for seed in seeds:
         try:
-            simulator = simulate(seed)
+            simulator = simulate(seed, steered)
             require_true_journal(simulator)
         except Exception as error:
             error.add_note(f"with seed {seed}")
@@ -103,10 +113,16 @@ def test_every_history_ends_for_a_true_reason():
     assert min(seen[kind] for kind in (*OUTCOMES, *HAZARDS)) >= 3, seen
 
 
+def test_every_steering_command_gets_a_true_reply():
+    seen = run_histories(range(150), steered=True)
+    assert min(seen[f"{command} done"] for command in COMMANDS) >= 30, seen
+
+
 @pytest.mark.drill
 @pytest.mark.timeout(3600)
 def test_ten_thousand_more():
     print(dict(run_histories(range(300, 10_300))))
+    print(dict(run_histories(range(150, 3150), steered=True)))
 
 
 @pytest.mark.parametrize(

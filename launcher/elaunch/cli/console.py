@@ -9,6 +9,7 @@ import time
 
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.journal.wording import (
+    code_line,
     incident_line,
     initialized_line,
     membership_news,
@@ -68,6 +69,8 @@ class Console:
             case entries.AttemptStarted():
                 self._progress = None
                 self._pace.clear()
+            case entries.CodeLoaded() if entry.changed:
+                self._say(f"! {code_line(entry.attempt, entry.changed)}", _YELLOW)
             case entries.Progress():
                 self._note_progress(entry)
             case entries.CheckpointStored():

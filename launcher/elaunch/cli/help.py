@@ -16,8 +16,9 @@ elaunch runs a PyTorch or JAX job, and restarts it from the last good step.
   In place of SCRIPT, you can give -m MODULE or --no-python PROGRAM.
 
 Commands (each has its own --help):
-  status, why, logs, stacks   Show a run's state, last failure, logs or stacks.
-  report                      Write a run's history as an HTML page.
+  list, status, why, report   Show the runs, or one's state, failure or history.
+  logs, stacks                Show the logs or the stacks of a run's ranks.
+  save, stop, restart, rewind Steer a run.
   checkpoint                  List, verify, import or export checkpoints.
   doctor, drill               Check this node, or try a job against faults.
   k8s, slurm                  Print a Kubernetes manifest or an sbatch script.

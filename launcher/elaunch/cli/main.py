@@ -12,7 +12,9 @@ from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import encodable, printable
 from elaunch.system.redaction import redact
 
+_STEERING = ("save", "stop", "restart", "rewind")
 SUBCOMMANDS = (
+    *("list", *_STEERING),
     *("status", "why", "stacks", "logs", "report"),
     *("checkpoint", "k8s", "slurm", "drill", "doctor"),
 )
@@ -24,7 +26,7 @@ def main() -> int:
     words = sys.argv[1:]
     if words[:1] == [encoding.OPTION]:
         words = encoding.decode(words[1:])
-    name = words.pop(0) if words and words[0] in SUBCOMMANDS else "run"
+    name = _take_subcommand(words)
     if words[:1] == ["--help-settings"]:  # the subcommands that take settings take the same ones
         name = "run"
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -45,6 +47,15 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
         return 128 + signal.SIGPIPE
     return code
+
+
+def _take_subcommand(words: list[str]) -> str:
+    """Return the name of the module that handles the words."""
+    if not words or words[0] not in SUBCOMMANDS:
+        return "run"
+    if words[0] in ("list", *_STEERING) and os.path.isfile(words[0]):
+        return "run"  # A script of this name ran before there was such a command.
+    return "steer" if words[0] in _STEERING else words.pop(0)
 
 
 def print_error(text: str) -> None:

@@ -7,11 +7,13 @@ import time
 from elaunch.cli.watching import watch
 from elaunch.journal import status
 from elaunch.journal.wording import (
+    code_line,
     goodput_line,
     incident_line,
     initialized_line,
     membership_news,
     metrics_line,
+    rewind_line,
     short_path,
     snapshots_line,
 )
@@ -76,6 +78,9 @@ def _text(found: status.Status) -> str:
         if len(facts["ranks"]) > _MOST_RANKS:
             lines.append(f"  and {len(facts['ranks']) - _MOST_RANKS} more; --json lists all")
     lines += _section("incident", [f"✗ {incident_line(each)}" for _, each in found.incidents])
+    lines += _section("rewind", [f"· {rewind_line(each)}" for _, each in found.rewinds])
+    changes = [f"· {code_line(each.attempt, each.files)}" for each in found.code.changes]
+    lines += _section("code change", changes)
     lines += _section("warning", [f"! {text}" for _, text in found.warnings])
     return "\n".join(lines)
 

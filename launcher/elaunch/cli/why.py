@@ -3,6 +3,7 @@
 import argparse
 
 from elaunch.journal import status
+from elaunch.journal.goodput import ORDERED_KINDS
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, printable
 from elaunch.report import source
@@ -28,7 +29,7 @@ def main(words: list[str]) -> int:
         raise UsageError(f"attempt {wanted} had no incident; {hint}")
 
     # Prefer a failure to a later preemption, which says less.
-    failures = [number for number, each in incidents.items() if each.kind != "preempted"]
+    failures = [number for number, each in incidents.items() if each.kind not in ORDERED_KINDS]
     incident, mark = incidents.get(max(failures or incidents, default=0)), "✗"
     if wanted is not None:
         incident = incidents[wanted]

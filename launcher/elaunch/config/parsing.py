@@ -47,6 +47,8 @@ class ParsedSettings:
 def parse(settings: Settings, overridden: Collection[str] = ()) -> ParsedSettings:
     """`overridden` holds the keys that were given on the command line."""
     _one_of("run.resume", settings.run.resume, ("auto", "always", "never"))
+    if not 0 <= settings.run.stop_code <= 255:
+        raise invalid("run.stop_code", settings.run.stop_code)
     parsed = ParsedSettings(
         workers_per_node=_workers_per_node(settings),
         restart=_restart(settings),

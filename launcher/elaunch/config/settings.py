@@ -63,6 +63,11 @@ class RunSettings:
         "a list of signals, such as SIGUSR1",
         "Signals that stop the run. SIGTERM and SIGINT always do.",
     )
+    stop_code: int = _setting(
+        130,
+        "an exit code",
+        "The exit code after `elaunch stop` or Ctrl-C. Give 0 if a scheduler retries any other.",
+    )
 
 
 @dataclass

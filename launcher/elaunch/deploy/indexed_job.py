@@ -3,13 +3,15 @@
 from elaunch.deploy import pods
 from elaunch.deploy.pods import Manifest, Pod
 from elaunch.deploy.workload import Workload
+from elaunch.journal import stop_marker
 from elaunch.protocol import exit_codes
 from elaunch.system.accelerators import tpu
 
 _PORT = 29400
 _SPARE_FAILURES = 6
+_JOB_UID = "metadata.labels['batch.kubernetes.io/controller-uid']"
 _PREEMPTED = [exit_codes.PREEMPTED, 143]  # a SIGTERM may come before the launcher can catch it
-_FINAL = [exit_codes.GAVE_UP, exit_codes.BAD_INPUT]
+_FINAL = [exit_codes.GAVE_UP, exit_codes.BAD_INPUT, exit_codes.INTERRUPTED]
 
 
 def manifests(workload: Workload, pod: Pod, token_secret: str) -> list[Manifest]:
@@ -60,6 +62,8 @@ def _container_fields(workload: Workload, pod: Pod, token_secret: str) -> Manife
         "env": [
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": "ELAUNCH_TOKEN", "valueFrom": token},
+            {"name": "JOB_UID", "valueFrom": {"fieldRef": {"fieldPath": _JOB_UID}}},
+            {"name": stop_marker.JOB_VARIABLE, "value": "Kubernetes Job $(JOB_UID)"},
             *(_tpu_variables(pod, workload.tpus.hosts) if workload.tpus else ()),
         ],
     }

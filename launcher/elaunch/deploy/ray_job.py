@@ -19,7 +19,7 @@ def manifests(workload: Workload, pod: Pod, token_secret: str | None) -> list[Ma
     defaults = {"cluster.code": "none", "cluster.gpus": str(workload.gpus), "cluster.cpus": cores}
     if workload.tpus:
         defaults["cluster.tpus"] = str(workload.tpus.chips)
-    defaults |= pods.SETTINGS
+    defaults |= pods.SETTINGS | {"run.stop_code": "0"}  # KubeRay would retry any other code.
     words = ["cluster.address=auto", *workload.overrides(defaults), *workload.words]
     head = dataclasses.replace(pod, devices={}, node_selector={}, cpus=1, memory=8 << 30)
     submitter = dataclasses.replace(head, cpus=0.5, memory=1 << 30, volumes=[], env_from=[])

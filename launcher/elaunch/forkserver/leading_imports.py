@@ -3,19 +3,13 @@
 import ast
 import importlib.machinery
 import importlib.util
-import re
 import sys
-import sysconfig
 from collections.abc import Generator
 from pathlib import Path
 from typing import TypeAlias
 
-import elaunch
 from elaunch.protocol.plan import FUNCTION_TARGET
-
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
-_ELAUNCH = f"{Path(elaunch.__file__).parent}/"
-_STANDARD = f"{sysconfig.get_path('stdlib')}/"
+from elaunch.system.user_code import is_user_code
 
 
 def file_of(name: str) -> str | None:
@@ -40,13 +34,6 @@ def file_of(name: str) -> str | None:
 def is_standard(name: str) -> bool:
     file = file_of(top := name.partition(".")[0])
     return top in sys.stdlib_module_names and not (file and is_user_code(file))
-
-
-def is_user_code(file: str) -> bool:
-    """Whether the file is the user's, who may edit it between attempts. Recipes count as theirs."""
-    if file.startswith(_ELAUNCH):
-        return file.startswith(f"{_ELAUNCH}recipes/")
-    return not (_INSTALLED.search(file) or file.startswith(_STANDARD))
 
 
 # A walk yields module names, and returns whether the code had only imports and plain definitions.

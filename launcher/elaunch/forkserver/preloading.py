@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from elaunch import frameworks
-from elaunch.forkserver import leading_imports, reseeding
+from elaunch.forkserver import reseeding
 from elaunch.forkserver.import_recorder import ImportContext
+from elaunch.system.user_code import is_user_code
 
 _PER_RANK = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|JAX_COORDINATOR_ADDRESS"
@@ -68,7 +69,7 @@ def preload(name: str, context: ImportContext) -> None:
         if (
             isinstance(file, str)
             and os.path.isabs(file)
-            and leading_imports.is_user_code(file)
+            and is_user_code(file)
             and os.path.exists(file)
         ):
             raise UnsafeImport(f"imports {file}, which is not an installed module")

@@ -30,6 +30,7 @@ from elaunch.protocol.text import encodable
 from elaunch.system import processes
 from elaunch.system.channel import Channel
 from elaunch.system.memory import memfd_create
+from elaunch.system.user_code import is_user_code
 from elaunch.worker import boot
 
 _QUIET_PERIOD = 0.5  # preloading waits this long, since importing ranks need the processor more
@@ -62,7 +63,7 @@ class _Template:
         # Installing a package changes the modification time of the folder that it goes into.
         self._watch(
             *leading.files,
-            *(path for path in sys.path if not leading_imports.is_user_code(f"{path}/")),
+            *(path for path in sys.path if not is_user_code(f"{path}/")),
         )
         for name in names:
             self._preload(name, here)
@@ -108,7 +109,7 @@ class _Template:
                 continue
             path, sys.path = sys.path, context.absolute_path if context else sys.path
             file, sys.path = leading_imports.file_of(name), path
-            if file and leading_imports.is_user_code(file):
+            if file and is_user_code(file):
                 if os.path.isfile(file):  # a folder changes with any file in it
                     self._watch(file)
             elif (

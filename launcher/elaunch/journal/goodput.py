@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from elaunch.journal.summaries import AttemptSummary, LaunchSummary
 from elaunch.protocol.entries import AttemptTimes
 
-PLANNED_KINDS = ("leak", "preempted", "resize", "steered")  # incidents that are not failures
+ORDERED_KINDS = ("preempted", "steered")  # incidents that somebody asked for
+PLANNED_KINDS = ("leak", "resize", *ORDERED_KINDS)  # incidents that are not failures
 
 
 @dataclass

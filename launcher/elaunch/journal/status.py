@@ -13,7 +13,7 @@ import msgspec
 from elaunch.journal import goodput, jsonl
 from elaunch.journal.goodput import Goodput
 from elaunch.journal.jsonl import JournalRecord
-from elaunch.journal.summaries import AttemptSummary, LaunchSummary
+from elaunch.journal.summaries import AttemptSummary, CodeSummary, LaunchSummary
 from elaunch.journal.wording import incident_line, skip_line
 from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
@@ -41,6 +41,7 @@ class Status:
     notices: list[entries.Notice | entries.SnapshotModeChanged] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
     rewinds: list[tuple[float, entries.Rewound]] = field(default_factory=list)
+    code: CodeSummary = field(default_factory=CodeSummary)
     initialized: entries.Resumed | None = None  # from checkpoint.init_from
 
     # The latest launch.
@@ -77,6 +78,10 @@ class Status:
     def kept_step(self) -> int | None:
         """The step that a stopped run would resume from. None if it is alive or has finished."""
         return None if self.is_alive or self.state == "finished" else self.good_step or 0
+
+    @property
+    def last_rewind(self) -> int:
+        return self.rewinds[-1][1].number if self.rewinds else 0
 
     @property
     def seconds(self) -> float:
@@ -116,6 +121,8 @@ class Status:
                 self.workers |= {rank: (pid, entry.host) for rank, pid in entry.pids.items()}
                 if self.detailed and (attempt := self.attempts.get(entry.attempt)):
                     attempt.hosts |= dict.fromkeys(entry.pids, entry.host)
+            case entries.CodeLoaded():
+                self.code.add(entry)
             case entries.Resumed():
                 self.step = entry.step
                 if entry.init_keys:
@@ -179,6 +186,7 @@ class Status:
             self.launches, self.attempts, self.checkpoints, self.incidents = [], {}, [], []
             self.warnings, self.notices, self.skipped, self.rewinds = [], [], [], []
             self.framework_checkpoint = self.initialized = None
+            self.code = CodeSummary()
         self.launches.append(LaunchSummary(when, when))
         self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
         self.step, self.good_step, self.progressed = entry.step, entry.step or None, when
@@ -279,6 +287,7 @@ def as_json(status: Status) -> dict[str, Any]:
         "rewinds": [
             {**msgspec.structs.asdict(rewound), "time": when} for when, rewound in status.rewinds
         ],
+        "code": {"files": status.code.files, "changes": msgspec.to_builtins(status.code.changes)},
         "name": launch.name if launch else None,
         "run_id": launch.run_id if launch else None,
         "total_steps": progress.total if progress else None,

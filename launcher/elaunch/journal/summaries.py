@@ -46,3 +46,24 @@ class LaunchSummary:
     @property
     def seconds(self) -> float:
         return self.ended - self.began
+
+
+@dataclass
+class CodeChange:
+    attempt: int
+    files: dict[str, tuple[str, str]]  # the digests before and after, by path
+
+
+@dataclass
+class CodeSummary:
+    """The user's files that the run has loaded, and the attempts that found some changed."""
+
+    files: dict[str, str] = field(default_factory=dict)  # the latest digests, by path
+    changes: list[CodeChange] = field(default_factory=list)
+
+    def add(self, entry: entries.CodeLoaded) -> None:
+        if entry.changed and not (self.changes and self.changes[-1].attempt == entry.attempt):
+            self.changes.append(CodeChange(entry.attempt, {}))
+        for path in entry.changed:
+            self.changes[-1].files[path] = self.files.get(path, ""), entry.files.get(path, "")
+        self.files |= entry.files

@@ -1,12 +1,13 @@
 """The phrases that the console and `elaunch status` share."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from elaunch.journal.goodput import Goodput
 from elaunch.protocol.entries import Incident, Membership, Resumed, Rewound, SnapshotModeChanged
 from elaunch.protocol.text import count, format_duration, format_numbers
 
+_MOST_FILES = 5
 _MODES = {
     "memory": "snapshots are kept in memory",
     "background": "snapshots only serve to store checkpoints in the background",
@@ -21,6 +22,12 @@ def incident_line(incident: Incident) -> str:
 
 def skip_line(step: int) -> str:
     return f"step {step} is skipped (restart.on_repeat=skip)"
+
+
+def code_line(attempt: int, changed: Collection[str]) -> str:
+    named = ", ".join(short_path(path) for path in sorted(changed)[:_MOST_FILES])
+    more = f" and {len(changed) - _MOST_FILES} more" if len(changed) > _MOST_FILES else ""
+    return f"attempt {attempt} runs other code than the one before: {named}{more} changed"
 
 
 def rewind_line(entry: Rewound) -> str:

@@ -1,14 +1,14 @@
 """The head's launcher. It takes over the run, starts the supervisor, and records its entries.
 
-It also passes on the requests of `elaunch stacks`.
+It also passes on the requests of `elaunch stacks` and of the steering commands.
 """
 
 import contextlib
+import functools
 import os
-import queue
 import secrets
+import signal
 import socket
-import threading
 import time
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
@@ -21,20 +21,22 @@ from elaunch.checkpoint import fencing
 from elaunch.checkpoint.errors import CheckpointError
 from elaunch.checkpoint.storage import open_folder
 from elaunch.cluster import embedded
-from elaunch.journal import jsonl
-from elaunch.launcher import resume, rewinding
+from elaunch.journal import jsonl, stop_marker
+from elaunch.launcher import resume
 from elaunch.launcher.children import ChildProcesses
 from elaunch.launcher.context import LauncherContext, LaunchOver
 from elaunch.launcher.recorder import JournalRecorder
 from elaunch.launcher.rendezvous import HeadLock
+from elaunch.launcher.stack_requests import StacksServer
+from elaunch.launcher.steering import SteeringMessage, SteeringServer
 from elaunch.monitoring.dispatcher import Monitoring
 from elaunch.protocol import entries
 from elaunch.protocol.entries import Ended, Entry
-from elaunch.protocol.events import Output, Signalled, Stacks, StacksRequested
+from elaunch.protocol.events import Output, Signalled, Stacks
 from elaunch.protocol.exit_codes import BAD_INPUT, GAVE_UP, PREEMPTED, ending
 from elaunch.protocol.joining import HeadEndRecord, JobSpec, JoinRefused, SupervisorConfig
 from elaunch.protocol.plan import LOOPBACK, LaunchPlan, NodeIdentity, StandaloneConfig
-from elaunch.protocol.steering import RewindStore, SteeringReply
+from elaunch.protocol.steering import RewindStore, SteeringReply, SteeringRequest
 from elaunch.protocol.text import encodable
 from elaunch.system import run_folder
 from elaunch.system.channel import Channel
@@ -95,7 +97,6 @@ class _Head:
         except OSError as error:
             raise resume.unwritable(request.run.dir, error) from None
         self._has_attempt = False
-        self._from_threads: queue.SimpleQueue[Entry] = queue.SimpleQueue()
 
     def close(self) -> None:
         self._monitoring.close()
@@ -107,25 +108,30 @@ class _Head:
     def run(self) -> Ended:
         self._context.listen()
         config = self._supervisor_config()
-        plan = self._plan = config.plan
-        self._record_launch(plan)
+        plan = config.plan
+        launched = self._launched(plan)
+        self._steering = SteeringServer(plan.run, launched)
+        self._record_launch(launched)
         with listen(plan.control_socket) as requests:
             children = ChildProcesses(plan, self._request, self._log, self._monitoring.owns_process)
             try:
                 module, variables = "elaunch.supervisor.main", self._ray_environment(plan)
                 supervisor = children.start_ray(module, [], variables, _FromSupervisor)
                 supervisor.send(config)
-                self._serve(children, supervisor, _ControlServer(requests))
+                self._serve(children, supervisor, StacksServer(requests))
             except LaunchOver as over:
                 ended = over.ended
             finally:
                 children.end()
         self._relay(children.read_agents([]))
+        if self._steering.stops and ended.exit_code == PREEMPTED:  # It must not be requeued.
+            ended = ending("interrupted", ended.reason)
         self._record(ended)
         if self._lock and ended.exit_code != PREEMPTED:
             self._store_end_record(plan, ended)
         if self._request.run.resume == "never" and ended.state != "finished":
             self._record(entries.Notice("to resume, leave out run.resume=never: it starts over"))
+        self._steering.close(ended, _CLOSE_TIMEOUT)
         return ended
 
     def _supervisor_config(self) -> SupervisorConfig:
@@ -137,17 +143,18 @@ class _Head:
             plan = replace(
                 plan, restart=replace(plan.restart, skipped=skipped, chosen_skips=chosen)
             )
+        config = functools.partial(SupervisorConfig, code=takeover.code)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim, request.call)
             external_cluster = request.cluster, StandaloneConfig(elaunch.__version__, *facts)
-            return SupervisorConfig(
+            return config(
                 replace(plan, identity=NodeIdentity()),
                 request.needs_store,
                 external_cluster=external_cluster,
             )
         if lock is None:
-            return SupervisorConfig(plan)
+            return config(plan)
         assert request.join
         identity = NodeIdentity(f"{socket.gethostname()} 0", request.join.rank)
         # The other nodes have URLs of their own, and this one may hold a password.
@@ -156,7 +163,7 @@ class _Head:
         run = replace(plan.run, checkpoint=shown)
         job_spec = JobSpec(request.fixed, request.experiment, run, plan.nodes, takeover.claim)
         plan = replace(plan, identity=identity, address=lock.address)
-        return SupervisorConfig(plan, request.needs_store, hosting=(lock.port, job_spec))
+        return config(plan, request.needs_store, hosting=(lock.port, job_spec))
 
     def _ray_environment(self, plan: LaunchPlan) -> dict[str, str]:
         if self._request.cluster:
@@ -164,23 +171,25 @@ class _Head:
         token = self._lock.token if self._lock else secrets.token_hex(32)
         return embedded.environment(Path(plan.node_dir), token, alone=self._lock is None)
 
-    def _record_launch(self, plan: LaunchPlan) -> None:
-        run = plan.run
-        self._record(
-            entries.Launched(
-                run.id,
-                self._request.run.name,
-                socket.gethostname(),
-                os.getpid(),
-                run.generation,
-                self._request.experiment,
-                redact(run.checkpoint.url),
-                self._takeover.step,
-                plan.control_socket,
-                run.checkpoint.start_from and redact(run.checkpoint.start_from),
-                self._takeover.rewound.branch if self._takeover.rewound else 0,
-            )
+    def _launched(self, plan: LaunchPlan) -> entries.Launched:
+        run, rewound = plan.run, self._takeover.rewound
+        return entries.Launched(
+            run.id,
+            self._request.run.name,
+            socket.gethostname(),
+            os.getpid(),
+            run.generation,
+            self._request.experiment,
+            redact(run.checkpoint.url),
+            self._takeover.step,
+            plan.control_socket,
+            run.checkpoint.start_from and redact(run.checkpoint.start_from),
+            rewound.branch if rewound else 0,
+            stop_marker.scheduler_job(os.environ),
         )
+
+    def _record_launch(self, launched: entries.Launched) -> None:
+        self._record(launched)
         for rewound in self._takeover.unrecorded:
             self._record(rewound)
         notices = [*self._request.notices, *self._takeover.notices]
@@ -193,21 +202,21 @@ class _Head:
         self,
         children: ChildProcesses,
         supervisor: Channel[_FromSupervisor],
-        control: "_ControlServer",
+        control: StacksServer,
     ) -> NoReturn:
         context = self._context
         while True:
             self._poll_monitoring()
             sources: list[Any] = [supervisor, *children.sources(), *control.sources()]
-            ready, signals = context.wait(sources)
+            ready, signals = context.wait([*sources, self._steering])
             for wanted in control.requests(ready):
                 supervisor.send(wanted)
             # Relay output first, so that a rank's last lines appear before the report of its exit.
             self._relay(children.read_agents(ready))
             for message in supervisor.available():
-                self._handle(message, supervisor, control)
-            while not self._from_threads.empty():
-                self._handle(self._from_threads.get(), supervisor, control)
+                self._handle(message, control)
+            for steering in self._steering.messages():
+                signals += self._steer(steering, supervisor)
             if supervisor.closed:
                 # A scheduler that replaces nodes can fix this by starting a new head.
                 code = PREEMPTED if self._lock and self._has_attempt else GAVE_UP
@@ -220,22 +229,19 @@ class _Head:
                     raise context.stopped_at_once(number)
                 if notice := context.begin_stop(number):
                     supervisor.send(Signalled(number))
-                    self._record(notice)
+                    if not self._steering.stops:
+                        self._record(notice)
             for notice in children.continue_stopped():
                 self._record(notice)
             if not children.restart_fork_server_if_killed():
                 raise LaunchOver(ending("failed", children.death_message("the fork server")))
 
-    def _handle(
-        self, message: _FromSupervisor, supervisor: Channel[Any], control: "_ControlServer"
-    ) -> None:
+    def _handle(self, message: _FromSupervisor, control: StacksServer) -> None:
         match message:
             case RewindStore():
-                threading.Thread(
-                    target=self._rewind, args=(message, supervisor), daemon=True
-                ).start()
+                self._steering.rewind_store(message)
             case SteeringReply():
-                pass
+                self._steering.reply(message)
             case Ended():
                 raise LaunchOver(message)
             case JoinRefused():
@@ -249,15 +255,21 @@ class _Head:
             case _:
                 self._record(message)
 
-    def _rewind(self, order: RewindStore, supervisor: Channel[Any]) -> None:
-        def warn(text: str) -> None:
-            self._from_threads.put(entries.Notice(text, warning=True))
-
-        answer = rewinding.rewind_store(self._plan.run, order, warn)
-        if isinstance(answer, Ended):
-            self._from_threads.put(answer)
+    def _steer(self, message: SteeringMessage, supervisor: Channel[Any]) -> list[int]:
+        """Return the signals that a request to stop stands for."""
+        if isinstance(message, SteeringRequest) and message.command == "stop":
+            self._steering.stops.append(message.id)
+            self._record(entries.Notice("stopping, as `elaunch stop` asked"))
+            if message.now:
+                raise self._context.stopped_at_once(signal.SIGINT)
+            return [] if self._context.stopping or self._steering.stops[1:] else [signal.SIGINT]
+        if isinstance(message, Ended):
+            raise LaunchOver(message)
+        if isinstance(message, entries.Notice):
+            self._record(message)
         else:
-            supervisor.send(answer)
+            supervisor.send(message)
+        return []
 
     def _relay(self, messages: list[Output | Entry]) -> None:
         for message in messages:
@@ -284,6 +296,7 @@ class _Head:
         line = jsonl.record_of(entry)
         self._recorder.record(line)
         self._monitoring.observe(line)
+        self._steering.observe(entry)
 
     def _poll_monitoring(self) -> None:
         for notice in self._monitoring.poll():
@@ -291,42 +304,3 @@ class _Head:
 
     def _warn(self, text: str) -> None:
         self._display.show(entries.Notice(text, warning=True))
-
-
-class _ControlServer:
-    """Takes requests from `elaunch stacks`. Only the run's user can enter the socket's folder."""
-
-    def __init__(self, listener: socket.socket) -> None:
-        self._listener = listener
-        self._new: list[Channel[StacksRequested]] = []
-        self._waiting: list[Channel[StacksRequested]] = []
-
-    def sources(self) -> list[Any]:
-        return [self._listener, *self._new]
-
-    def requests(self, ready: list[Any]) -> list[StacksRequested]:
-        if self._listener in ready:
-            self._new.append(Channel(self._listener.accept()[0], StacksRequested))
-        requests: list[StacksRequested] = []
-        for client in [client for client in self._new if client in ready]:
-            try:
-                asked = client.available()
-            except msgspec.DecodeError:
-                asked, client.closed = [], True
-            if asked or client.closed:
-                self._new.remove(client)
-            if asked:
-                self._waiting.append(client)
-            elif client.closed:
-                client.close()
-            requests += asked
-        return requests
-
-    def answer(self, stacks: Stacks) -> None:
-        def send(client: Channel[StacksRequested]) -> None:
-            client.send(stacks)
-            client.close()
-
-        # A client that has stopped reading must not hold up the launcher.
-        while self._waiting:
-            threading.Thread(target=send, args=(self._waiting.pop(),), daemon=True).start()

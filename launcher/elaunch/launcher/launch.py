@@ -4,10 +4,16 @@ import contextlib
 import os
 import tempfile
 
+from msgspec.structs import replace
+
+from elaunch.checkpoint.errors import CheckpointError
+from elaunch.checkpoint.storage import open_folder
+from elaunch.journal import stop_marker
 from elaunch.launcher import follower, head, rendezvous
 from elaunch.launcher.context import Display, LauncherContext, LaunchOutcome, LaunchOver
 from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol.errors import UsageError
+from elaunch.protocol.exit_codes import ending
 
 
 def launch(request: LaunchRequest, display: Display) -> LaunchOutcome:
@@ -16,6 +22,7 @@ def launch(request: LaunchRequest, display: Display) -> LaunchOutcome:
     context = LauncherContext(request, display)
     try:
         with contextlib.ExitStack() as stack:
+            _end_if_stopped(request)
             lock, join = None, request.join
             while join and not (lock := rendezvous.claim_head(context, join, stack)):
                 follower.run_follower(context, join)
@@ -26,7 +33,16 @@ def launch(request: LaunchRequest, display: Display) -> LaunchOutcome:
     except UsageError:
         display.flush(None)
         raise
+    if ended.state == "interrupted":
+        ended = replace(ended, exit_code=request.run.stop_code)
     return context.finish(ended, was_head)
+
+
+def _end_if_stopped(request: LaunchRequest) -> None:
+    with contextlib.suppress(CheckpointError):  # The takeover deals with a store that fails.
+        if job := stop_marker.stopped_job(open_folder(request.checkpoint.url), os.environ):
+            reason = f"`elaunch stop` has ended {job}; to resume the run, submit a new job"
+            raise LaunchOver(ending("interrupted", reason))
 
 
 def _make_log_dir(folder: str) -> None:

@@ -13,7 +13,14 @@ from elaunch.protocol import entries, intervals
 from elaunch.system.redaction import redact
 
 _MOST_SHAPES = 1000
-_URGENT = entries.Incident | entries.HangSuspected | entries.Resumed | entries.RanksStarted
+_URGENT = (
+    entries.Incident
+    | entries.HangSuspected
+    | entries.Resumed
+    | entries.RanksStarted
+    | entries.Rewound
+    | entries.CodeLoaded
+)
 
 
 class JournalRecorder:

@@ -19,12 +19,14 @@ from elaunch.config.compose import Config, to_flat, to_yaml
 from elaunch.config.experiment import digest
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.journal import locating, status
+from elaunch.journal.goodput import ORDERED_KINDS
 from elaunch.launcher import placement, resources
 from elaunch.launcher.resources import allocator_variables
 from elaunch.launcher.targets import target_of
 from elaunch.monitoring.dispatcher import MonitoringConfig, TrackerConfig
 from elaunch.protocol import plan
 from elaunch.protocol.errors import UsageError
+from elaunch.protocol.exit_codes import INTERRUPTED
 from elaunch.protocol.joining import ExternalCluster
 from elaunch.protocol.text import encodable
 from elaunch.system import accelerators, run_folder
@@ -46,6 +48,7 @@ class RunOptions:
     replay: int | None
     signals: tuple[int, ...]
     may_change: tuple[str, ...] = ()
+    stop_code: int = INTERRUPTED
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,13 @@ def request_for(config: Config, options: list[str], script: list[str], runs: str
         raise UsageError("run.dir must be a folder; a URL for checkpoints goes in checkpoint.url")
     may_change = tuple(given.run.may_change)
     run = RunOptions(
-        name, run_dir, given.run.resume, given.run.replay, parsed.run_signals, may_change
+        name,
+        run_dir,
+        given.run.resume,
+        given.run.replay,
+        parsed.run_signals,
+        may_change,
+        given.run.stop_code,
     )
     checkpoint = _checkpoint(parsed.checkpoint, run_dir)
     prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LINE_PREFIX
@@ -292,7 +301,9 @@ def replay_of(request: LaunchRequest) -> LaunchRequest:
     except CheckpointError as error:
         raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
     before = status.read(request.run.dir)
-    failed_at = [incident.step for _, incident in before.incidents if incident.kind != "preempted"]
+    failed_at = [
+        incident.step for _, incident in before.incidents if incident.kind not in ORDERED_KINDS
+    ]
     # Otherwise the loop might end first, and what follows it would overwrite the run's results.
     if step not in failed_at and step >= max([before.step, *stored]):
         raise UsageError(

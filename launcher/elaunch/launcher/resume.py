@@ -32,6 +32,7 @@ class Takeover:
     claim: bytes  # on checkpoint.url
     rewound: entries.Rewound | None  # the run's newest rewind
     unrecorded: list[entries.Rewound]  # the rewinds that its journal lacks
+    code: dict[str, str]  # the digest of each file that the run's last attempts loaded
 
 
 class StoreUnavailable(UsageError):
@@ -135,8 +136,9 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
         )
     run_id, claim = run_id or secrets.token_hex(6), fencing.read_claim(root, generation) or b""
     step, rewound = max(steps, default=0), rewinds.latest(root, run_id)
+    code = before.code.files if is_same else {}
     return Takeover(
-        run_id, generation, before.next_attempt, step, notices, claim, rewound, unrecorded
+        run_id, generation, before.next_attempt, step, notices, claim, rewound, unrecorded, code
     )
 
 
@@ -144,8 +146,7 @@ def _unrecorded_rewinds(
     root: Folder, run_id: str | None, before: status.Status
 ) -> list[entries.Rewound]:
     """The journal lacks a rewind whose command or launcher was killed."""
-    known = before.rewinds[-1][1].number if before.rewinds else 0
-    return rewinds.history(root, run_id, known) if run_id else []
+    return rewinds.history(root, run_id, before.last_rewind) if run_id else []
 
 
 def _adopt_mirror(

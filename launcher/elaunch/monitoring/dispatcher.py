@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from elaunch.journal import jsonl, status
 from elaunch.journal.jsonl import JournalRecord
 from elaunch.monitoring.server import HttpResponse, MonitoringServer, check_health
@@ -18,6 +20,7 @@ from elaunch.monitoring.trackers.helper import TrackerHelper
 from elaunch.monitoring.trackers.interface import TrackerJob, TrackerKind
 from elaunch.monitoring.webhook import Webhook, message_of
 from elaunch.protocol import entries
+from elaunch.protocol.exit_codes import ending
 from elaunch.system import network
 
 _CLOSE_TIMEOUT = 3.0  # for the webhook and TensorBoard together
@@ -51,6 +54,8 @@ class MonitoringConfig:
 class Monitoring:
     """One launch's monitoring. After `load_journal`, only `close` waits for any I/O."""
 
+    _launch: entries.Launched  # with the branch that the trackers log to
+
     def __init__(self, config: MonitoringConfig, run_dir: Path, longest_deadline: float) -> None:
         """Raises UsageError if the port is taken. `longest_deadline` is timeouts.collective."""
         self._config, self._run_dir, self._longest_deadline = config, run_dir, longest_deadline
@@ -62,6 +67,7 @@ class Monitoring:
         self._webhook = Webhook(config.webhook, self._warn_once()) if config.webhook else None
         self._tensorboard: TensorBoardWriter | None = None
         self._trackers: list[TrackerHelper] = []
+        self._old_trackers: list[TrackerHelper] = []  # of abandoned branches
         self._tracker_timeout = _TRACKER_TIMEOUT
         self._earlier_segments: list[int] = []
 
@@ -77,12 +83,16 @@ class Monitoring:
         if self._server or self._webhook:
             with self._status_lock:
                 self._status.apply(record)
-        for tracker in self._trackers:
-            tracker.observe(record)
+        if isinstance(rewound := record.entry, entries.Rewound):
+            self._branch_trackers(record, rewound)
+        else:
+            for tracker in self._trackers:
+                tracker.observe(record)
         match record.entry:
             case entries.Launched():
                 self._on_launched(record.entry)
-                self._start_trackers(record, record.entry)
+                self._launch = record.entry
+                self._start_trackers(record, self._earlier_segments)
             case entries.Ended(state="preempted" | "interrupted"):
                 self._tracker_timeout = _TRACKER_TIMEOUT_AFTER_SIGNAL
         if self._tensorboard:
@@ -98,7 +108,7 @@ class Monitoring:
 
     def owns_process(self, pid: int) -> bool:
         """Whether this child of the launcher must outlive the job's processes."""
-        return any(tracker.pid == pid for tracker in self._trackers)
+        return any(tracker.pid == pid for tracker in (*self._old_trackers, *self._trackers))
 
     def close(self, timeout: float = _CLOSE_TIMEOUT) -> None:
         deadline = time.monotonic() + timeout
@@ -107,8 +117,9 @@ class Monitoring:
         for sender in senders:
             if sender:
                 sender.close(max(0.1, deadline - time.monotonic()))
-        while self._trackers:
-            self._trackers.pop().close(tracker_deadline)
+        trackers, self._old_trackers, self._trackers = self._old_trackers + self._trackers, [], []
+        for tracker in trackers:
+            tracker.close(tracker_deadline)
         server, self._server = self._server, None
         if server:
             server.close()
@@ -125,9 +136,21 @@ class Monitoring:
             # Each run id has its own folder, so no other run purges its points or adds to them.
             self._tensorboard = TensorBoardWriter(parent / launched.run_id, self._warn_once())
 
-    def _start_trackers(self, record: JournalRecord, launched: entries.Launched) -> None:
+    def _branch_trackers(self, record: JournalRecord, rewound: entries.Rewound) -> None:
+        is_new_branch = bool(self._trackers) and rewound.branch > self._launch.branch
+        reason = f"rewound to step {rewound.step}; branch {rewound.branch} goes on from there"
+        last = JournalRecord(record.time, ending("interrupted", reason))
+        for tracker in self._trackers:
+            tracker.observe(last if is_new_branch else record)
+        if is_new_branch:
+            self._old_trackers, self._trackers = self._old_trackers + self._trackers, []
+            self._launch = replace(self._launch, branch=rewound.branch)
+            self._start_trackers(record, jsonl.segments(self._run_dir))
+
+    def _start_trackers(self, record: JournalRecord, segments: list[int]) -> None:
         if not (config := self._config.trackers):
             return
+        launched = self._launch
         for kind, destination in self._config.destinations.items():
             job = TrackerJob(
                 kind,
@@ -136,8 +159,9 @@ class Monitoring:
                 launched.name,
                 launched.generation,
                 os.path.abspath(self._run_dir),
-                self._earlier_segments,
+                segments,
                 launched.experiment | config.settings,
+                launched.branch,
             )
             self._trackers.append(TrackerHelper(job, record, config.signals, self._notices.append))
 

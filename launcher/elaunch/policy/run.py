@@ -25,6 +25,7 @@ from typing import assert_never
 from elaunch.policy import run_outcome, states
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.attempt_controller import NO_RANKS, AttemptController
+from elaunch.policy.code_versions import CodeVersions
 from elaunch.policy.diagnosis import incidents
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.node_pool import DeviceUse, NodePool
@@ -66,6 +67,7 @@ class Policy:
         self._spikes = SpikePolicy(
             settings, self._saves, self._restarts, self._rewinds, self._pool, self._out
         )
+        self._code = CodeVersions(settings.code, self._out)
         self._attempts = 0
         self._last_tick = 0.0
         # Nodes:
@@ -203,6 +205,8 @@ class Policy:
                 self._drain(events.NodeDraining(event.node), now)
             case events.RankReport(message=events.WorldSizeBounds() as bounds):
                 self._out.warn_once(self._pool.restrict_counts(bounds, attempt.workers_per_node))
+            case events.RankReport(message=events.CodeReport(files=files)):
+                self._code.on_report(attempt, event.node, files)
             case events.RankReport(message=events.AcceleratorStarted(framework=framework)):
                 self._devices.on_accelerator_started(attempt, event.rank, framework)
         self._controller.handle(event, now)

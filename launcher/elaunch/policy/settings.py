@@ -1,6 +1,6 @@
 """The settings that the policy reads, under the names that they have on the command line."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elaunch.protocol.plan import (
     CheckpointConfig,
@@ -29,3 +29,4 @@ class PolicySettings:
     needs_store: bool = False  # it is known from the start that the ranks use checkpoint.url
     stored_step: int = 0  # see `LaunchPlan.stored_step`
     run: str = ""  # the run's folder or URL, as shell text for a steering command
+    code: dict[str, str] = field(default_factory=dict)  # see `SupervisorConfig.code`

@@ -149,7 +149,7 @@ class SteeringQueue:
             command.successor = command.successor or attempt
         if (successor := command.successor) is None:
             return
-        if successor.workers.step() > successor.workers.first_step:
+        if (times := successor.attempt_times) and times.steps:
             self._reply_under_way(command, successor)
         elif successor is not attempt and successor.lifecycle.failure:
             self._reply("failed", self._failure(command))
@@ -157,7 +157,8 @@ class SteeringQueue:
             command.successor = None  # It was replaced as planned.
 
     def _reply_under_way(self, command: _Command, successor: Attempt) -> None:
-        step, before = successor.workers.first_step, self._restarts.previous_end
+        times, before = successor.attempt_times, self._restarts.previous_end
+        step = times.step - times.steps if times else successor.workers.first_step
         text = f"attempt {successor.number} has gone on from step {step}"
         if before and not command.request.rewind:
             text += f", {count(max(0, before.step - step), 'step')} lost"

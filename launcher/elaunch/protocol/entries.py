@@ -39,6 +39,7 @@ class Launched(_Entry, frozen=True, tag="Launched"):
     control: str | None = None  # the socket at which the launcher takes requests
     start_from: str | None = None
     branch: int = 0  # as in `Rewound`
+    scheduler_job: str | None = None  # the job that would launch the run again
 
 
 class AttemptStarted(_Entry, frozen=True, tag="AttemptStarted"):
@@ -58,6 +59,14 @@ class RanksStarted(_Entry, frozen=True, tag="RanksStarted"):
     # If not 0, the attempt now has this many ranks in place of its earlier ones, because the
     # workers have started ranks of their own, or those have ended.
     world_size: int = 0
+
+
+class CodeLoaded(_Entry, frozen=True, tag="Code"):
+    """The attempt has loaded files of the user's that are new to the run, or have changed."""
+
+    attempt: int
+    files: dict[str, str]  # digests, by path
+    changed: tuple[str, ...] = ()  # those that an earlier attempt had with other contents
 
 
 class Resumed(_Entry, frozen=True, tag="Resumed"):
@@ -258,6 +267,7 @@ Entry: TypeAlias = (
     Launched
     | AttemptStarted
     | RanksStarted
+    | CodeLoaded
     | Resumed
     | CheckpointStored
     | SnapshotModeChanged

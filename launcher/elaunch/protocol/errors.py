@@ -12,6 +12,10 @@ class MissingPackage(UsageError, ModuleNotFoundError):
     """A module of elaunch needs an extra. The message has the command that installs it."""
 
 
+class SteeringError(RuntimeError):
+    """A run has taken a steering command, but has not completed it."""
+
+
 class DeviceError(RuntimeError):
     """A rank cannot use the accelerator that it should have. Another node might work."""
 

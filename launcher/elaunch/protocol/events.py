@@ -233,6 +233,12 @@ class RankFacts(Message, frozen=True):
     facts: dict[str, str]
 
 
+class CodeReport(Message, frozen=True):
+    """More files of the user's that a node's first rank has loaded, with their digests."""
+
+    files: dict[str, str]
+
+
 class AcceleratorStarted(Message, frozen=True):
     """The rank's framework has started on a GPU or a TPU."""
 
@@ -279,6 +285,7 @@ RankMessage: TypeAlias = (
     | LossCommitted
     | RendezvousEntered
     | RankFacts
+    | CodeReport
     | AcceleratorStarted
     | BatchRows
     | WorldSizeBounds

@@ -1,6 +1,6 @@
 """The messages between a launcher and its Ray process, and from the head to joining nodes."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from elaunch.protocol.entries import Ended
 from elaunch.protocol.events import Message
@@ -38,6 +38,7 @@ class SupervisorConfig(Message, frozen=True):
     needs_store: bool = False
     hosting: tuple[int, JobSpec] | None = None  # the port and the job, if followers may join
     external_cluster: tuple[ExternalCluster, StandaloneConfig] | None = None
+    code: dict[str, str] = field(default_factory=dict)  # earlier launches' digests, by path
 
 
 class HeadEndRecord(Struct, frozen=True):

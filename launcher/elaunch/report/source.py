@@ -22,6 +22,10 @@ class StoreUnreachable(UsageError):
     """The store failed, and may work again."""
 
 
+class NoRun(UsageError):
+    """The place can be read, but holds no journal."""
+
+
 class RunSource:
     """`folder` holds the journal. For a mirror it is a copy, which `status` brings up to date."""
 
@@ -33,6 +37,11 @@ class RunSource:
     @property
     def is_mirror(self) -> bool:
         return self._store is not None
+
+    @property
+    def store(self) -> Folder:
+        """The place that the user gave, where the run's launcher looks for requests."""
+        return self._store or open_folder(self.folder)
 
     def status(self) -> status.Status:
         if self._store is None:
@@ -47,7 +56,7 @@ class RunSource:
         """Update the copy of the mirror, and return whether the newest launcher is alive."""
         mirror, alive = Mirror(store), False
         if not mirror.generations:
-            raise UsageError(_no_run(self.place, store))
+            raise NoRun(_no_run(self.place, store))
         for generation in mirror.generations:
             if generation not in self._past:
                 alive = mirror.fetch(generation, self.folder, generation, self._history).is_fresh()

@@ -30,6 +30,7 @@ from elaunch.system import processes
 from elaunch.system.redaction import redact
 from elaunch.system.status_page import STACKS_SIGNAL
 from elaunch.worker import trainer_hooks
+from elaunch.worker.code_reporter import CodeReporter
 from elaunch.worker.link import AgentLink, active_exception
 
 # Variables that should be equal in all ranks.
@@ -58,6 +59,9 @@ class ProbeThread:
         self._failed: set[str] = set()
         self._polling = threading.Lock()
         self._answered = 0
+        context = link.rank_context
+        is_first = context and int(os.environ.get("RANK", 0)) % context.per_node == 0
+        self._code = CodeReporter(link) if is_first else None  # for its whole node
         self._sent_versions = self._sent_settings = os.environ.get("WORLD_SIZE") == "1"
 
     def add(self, framework: str, sensor: Sensor) -> None:
@@ -97,6 +101,9 @@ class ProbeThread:
         for framework, sensor in self._sensors:
             waiting |= bool(self._read(framework, sensor.poll))
         page.count_poll(waiting)
+        if self._code:
+            with contextlib.suppress(Exception):
+                self._code.poll()
         if not self._sent_settings:
             with contextlib.suppress(Exception):
                 self._send_facts()

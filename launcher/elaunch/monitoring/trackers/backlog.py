@@ -9,7 +9,7 @@ import math
 
 from elaunch.journal.jsonl import JournalRecord
 from elaunch.journal.status import MAX_METRIC_NAME_LENGTH
-from elaunch.journal.wording import incident_line
+from elaunch.journal.wording import incident_line, rewind_line
 from elaunch.monitoring.trackers.interface import MetricRow
 from elaunch.protocol import entries
 
@@ -60,6 +60,12 @@ class TrackerBacklog:
                 self.facts[f"elaunch/incident/{entry.attempt}"] = "\n".join(lines)
                 if entry.step is not None:
                     self._update_live(record.time, entry.step, {})
+            case entries.Rewound():
+                self.facts[f"elaunch/rewind/{entry.number}"] = rewind_line(entry)
+                self._rows = [row for row in self._rows if row.step <= entry.step]
+                self._stored, self._live = entry.stored_step, None
+                if entry.set_aside:  # The new branch's run has none of the old one's points.
+                    self._lowest_start = None
             case entries.Ended():
                 self.ended = entry
                 self.facts |= {"elaunch/state": entry.state, "elaunch/reason": entry.reason}

@@ -27,11 +27,14 @@ class TrackerHelper:
     def __init__(
         self,
         job: TrackerJob,
-        launched: JournalRecord,
+        opening: JournalRecord,
         signals: Iterable[int],
         tell: Callable[[entries.Notice], None],
     ) -> None:
-        """The helper blocks `signals`. Any thread may call `tell`."""
+        """`opening` begins the launch or a branch. The helper blocks `signals`.
+
+        Any thread may call `tell`.
+        """
         self._kind, self._tell = job.kind, tell
         ours, theirs = socket.socketpair()
         with theirs:
@@ -46,7 +49,7 @@ class TrackerHelper:
         self._queue = BackgroundQueue[TrackerInput](
             job.kind, self._deliver, _MOST_WAITING, lambda: self._warn("its process is stuck")
         )
-        self._queue.force_put(TrackerInput(launched, job))
+        self._queue.force_put(TrackerInput(opening, job))
         self._reader = threading.Thread(target=self._read, name=job.kind, daemon=True)
         self._reader.start()
 

@@ -24,6 +24,15 @@ class TrackerJob(Struct, frozen=True):
     run_dir: str
     segments: list[int]  # of the journal, from earlier launches
     settings: dict[str, Any]  # by dotted key
+    branch: int = 0  # as in `entries.Rewound`
+
+    @property
+    def key(self) -> str:
+        """No tracker can take a stored point back, so each branch is a run of its own there."""
+        return f"{self.run_id}-branch-{self.branch}" if self.branch else self.run_id
+
+    def titled(self, name: str) -> str:
+        return f"{name} (branch {self.branch})" if self.branch else name
 
 
 class TrackerInput(Struct, frozen=True):

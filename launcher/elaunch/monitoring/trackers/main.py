@@ -6,6 +6,7 @@ The clients import slowly, print, install handlers and block, so they stay out o
 import contextlib
 import fcntl
 import heapq
+import itertools
 import os
 import signal
 import socket
@@ -40,24 +41,25 @@ _SCRIPT_VARIABLES = (
 def main() -> None:
     launcher = Channel[TrackerInput](socket.socket(fileno=int(sys.argv[1])), TrackerInput)
     first = launcher.receive()
-    job, launched = first.job, first.record
+    job, opening = first.job, first.record
     assert job
-    assert launched
+    assert opening
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # wandb's stop button interrupts this thread
     processes.adopt_orphans()
     try:
-        _serve(job, launched, launcher)
+        _serve(job, opening, launcher)
     except Exception as error:
         _give_up(job, launcher, error)
     finally:
         _exit()
 
 
-def _serve(job: TrackerJob, launched: JournalRecord, launcher: Channel[TrackerInput]) -> None:
+def _serve(job: TrackerJob, opening: JournalRecord, launcher: Channel[TrackerInput]) -> None:
     backlog = TrackerBacklog()
-    for record in _earlier_records(job):
+    # After a rewind the segments include this launch's, whose later records are still to be sent.
+    for record in itertools.takewhile(opening.__ne__, _earlier_records(job)):
         backlog.apply(record)
-    backlog.apply(launched)
+    backlog.apply(opening)
     sender = TrackerSender(job.kind, backlog, launcher.send)
 
     def send() -> None:

@@ -28,9 +28,10 @@ class MlflowTracker:
         # With a database's URI, the constructor already connects.
         self._client = client = self._client or MlflowClient(job.destination)
         experiment = self._experiment()
-        found = client.search_runs([experiment], f"tags.`{_RUN_ID}` = '{job.run_id}'")
-        tags = {_RUN_ID: job.run_id}
-        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=job.name)
+        found = client.search_runs([experiment], f"tags.`{_RUN_ID}` = '{job.key}'")
+        tags = {_RUN_ID: job.key}
+        name = job.titled(job.name)
+        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
         self._id = run.info.run_id
         client.set_tag(self._id, _GENERATION, job.generation)
         client.update_run(self._id, "RUNNING")

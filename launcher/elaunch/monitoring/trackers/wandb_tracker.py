@@ -24,7 +24,7 @@ _CHECK_INTERVAL, _CHECK_TIMEOUT, _FAILURES_OF_AN_OUTAGE = 10.0, 10.0, 3
 class WandbTracker:
     def __init__(self, job: TrackerJob) -> None:
         # The prefix leaves the run's own id to a script that also logs to wandb.
-        self._job, self._id = job, f"elaunch-{job.run_id}"
+        self._job, self._id = job, f"elaunch-{job.key}"
         self._folder = Path(os.environ.get("WANDB_DIR") or job.run_dir)
         self._run: Any = None
         self._defined: set[str] = set()
@@ -40,7 +40,7 @@ class WandbTracker:
                 project=project,
                 id=self._id,
                 resume="allow",
-                name=os.environ.get("WANDB_NAME") or self._job.name,
+                name=self._job.titled(os.environ.get("WANDB_NAME") or self._job.name),
                 dir=self._folder,
                 config=self._job.settings,
                 allow_val_change=True,

@@ -39,6 +39,7 @@ def render(folder: Path, status: Status, place: str) -> str:
         "metrics": ("Metrics", metrics.render(status, curves)),
         "ranks": ("Ranks", ranks.render(status, curves.samples, compared)),
         "checkpoints": ("Checkpoints", records.checkpoints(status)),
+        "changes": ("Rewinds and code changes", records.changes(status)),
         "warnings": ("Warnings", records.warnings(status) if status.warnings else None),
         "incidents": ("Incidents", join(suspicion, listing.markup)),
     }

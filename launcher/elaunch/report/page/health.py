@@ -35,7 +35,8 @@ def _judge_live(status: Status, costs: list[IncidentCost]) -> tuple[str, str, st
         return "bad", "Standing still", _sentence(status.suspicion.summary)
     if status.nodes and status.nodes.waiting:
         return "warn", "Waiting", f"It is waiting for {status.nodes.waiting}."
-    ahead = _incidents_without_progress(status, costs)
+    rewound = status.rewinds[-1][0] if status.rewinds else 0.0  # Its old steps are no measure.
+    ahead = _incidents_without_progress(status, [c for c in costs if c.attempt.started > rewound])
     if ahead >= _CRASH_LOOP:
         return (
             "bad",

@@ -3,7 +3,7 @@
 import statistics
 
 from elaunch.journal.status import Status
-from elaunch.journal.wording import snapshots_line
+from elaunch.journal.wording import code_line, rewind_line, snapshots_line
 from elaunch.protocol.text import format_duration, format_size
 from elaunch.report.page.markup import Html, counted, join, long_table, moment, note, tag, text
 
@@ -17,7 +17,7 @@ def checkpoints(status: Status) -> Html:
         return join(note("No checkpoint has been stored through elaunch."), snapshots)
     rows = [
         [
-            f"{entry.step:,}",
+            f"{entry.step:,}" + " (set aside)" * _is_set_aside(status, time, entry.step),
             moment(time),
             str(entry.attempt),
             format_size(entry.size) if entry.size else "",
@@ -46,6 +46,25 @@ def checkpoints(status: Status) -> Html:
         note(f"These are the latest {_MOST}.") if len(stored) > _MOST else None,
         snapshots,
     )
+
+
+def _is_set_aside(status: Status, stored_at: float, step: int) -> bool:
+    return any(stored_at <= time and step in it.set_aside for time, it in status.rewinds)
+
+
+def changes(status: Status) -> Html | None:
+    """Each rewind that set checkpoints aside begins a branch."""
+    found = [
+        (time, f"branch {it.branch}: " * bool(it.set_aside) + f"{rewind_line(it)} ({it.cause})")
+        for time, it in status.rewinds
+    ]
+    found += [
+        (status.attempts[it.attempt].started, code_line(it.attempt, it.files))
+        for it in status.code.changes
+        if it.attempt in status.attempts
+    ]
+    rows = [[moment(time), text(words, 500)] for time, words in sorted(found)[::-1][:_MOST]]
+    return long_table(["When", "Change.fill.prose"], rows, _SHOWN) if rows else None
 
 
 def warnings(status: Status) -> Html:

@@ -1,0 +1,1 @@
+"""Listing runs, and steering one from outside: the commands' side."""
