@@ -11,6 +11,8 @@ import torch
 
 import elaunch
 from compare import bits
+from elaunch.checkpoint.storage import open_folder
+from elaunch.journal import rewinds
 from elaunch.protocol import entries
 from harness import ROOT, notes, run_ranks, workload
 from harness import elaunch as command
@@ -54,3 +56,9 @@ def test_the_tags_of_journal_entries_are_those_that_were_released():
         *("Membership", "Worked", "Incident", "Suspected", "Moved", "Skipped", "Restarting"),
         *("Notice", "Progress", "Measured", "Phased", "Sampled", "Ended"),
     }
+
+
+def test_a_version_1_rewind_is_read():
+    (rewound,) = rewinds.history(open_folder(STORED / "rewinds-v1"), "0123456789ab")
+    assert rewound == entries.Rewound(1, 2, 2, "command", 1, (3,), (5, 6), (5, 6))
+    assert rewinds.unfinished(open_folder(STORED / "rewinds-v1")) is None

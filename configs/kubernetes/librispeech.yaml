@@ -66,6 +66,7 @@ spec:
         values:
         - 1
         - 2
+        - 130
   successPolicy:
     rules:
     - succeededIndexes: "0"
@@ -120,6 +121,12 @@ spec:
             secretKeyRef:
               name: elaunch-token
               key: auth_token
+        - name: JOB_UID
+          valueFrom:
+            fieldRef:
+              fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"
+        - name: ELAUNCH_SCHEDULER_JOB
+          value: "Kubernetes Job $(JOB_UID)"
         envFrom:
         - secretRef:
             name: s3-keys

@@ -17,6 +17,7 @@ GROUPS = {key.partition(".")[0] for key, _ in settings.fields()}
 FOLDED = {"nodes.min", "nodes.max", "cluster.env"}
 # What a group holds besides its settings.
 DERIVED = {"timeouts.chosen", "restart.skipped", "logs.prefix", "workers.devices"}
+DERIVED |= {"restart.chosen_skips"}
 
 
 def keys_in(holder):
@@ -44,4 +45,4 @@ def test_a_resolved_group_has_the_fields_of_its_settings(holder):
 
 def test_the_run_config_has_the_run_settings_that_a_rank_needs():
     names = {field.name for field in dataclasses.fields(settings.RunSettings)}
-    assert names - set(RunConfig.__struct_fields__) == {"name"}
+    assert names - set(RunConfig.__struct_fields__) == {"name", "stop_code"}
