@@ -170,6 +170,7 @@
     failing GPU on that node, and for a peer that stopped first.
 
 - name: collective-mismatch
+  kind: desync
   contains: [Is there a distributed collective mismatch]
   advice: >-
     gloo received a message of another size than it expected. Every rank must make the same

@@ -28,8 +28,15 @@ def is_dealt_with(error: BaseException) -> bool:
     return bool(vars(error).get(_PROGRESS, 0) >= _ENOUGH)
 
 
+def in_this_thread() -> BaseException | None:
+    return _if_unwinding(sys.exception())
+
+
 def in_main_thread() -> BaseException | None:
-    error = thread_states.exception_of(threading.main_thread())
+    return _if_unwinding(thread_states.exception_of(threading.main_thread()))
+
+
+def _if_unwinding(error: BaseException | None) -> BaseException | None:
     if error is None or isinstance(error, StopIteration | GeneratorExit) or is_dealt_with(error):
         return None
     return error

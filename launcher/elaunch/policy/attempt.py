@@ -221,6 +221,7 @@ class WorkerReports:
         # By rank:
         self.exceptions: dict[int, events.ExceptionReport] = {}
         self.exit_calls: dict[int, tuple[events.ExitCalled, float]] = {}  # with the time received
+        self.unusual_calls: dict[int, events.UnusualCall] = {}
         self.exits: dict[int, events.WorkerExited] = {}
         self.rendezvous_addresses: dict[int, str] = {}
         self.batch_rows: dict[tuple[int, int], events.BatchRows] = {}  # by rank and dataset size
@@ -265,6 +266,8 @@ class WorkerReports:
                 self.restored, self.first_step = message, message.step
             case events.ExceptionReport():
                 self.exceptions.setdefault(rank, message)
+            case events.UnusualCall():
+                self.unusual_calls[rank] = message
             case events.ExitCalled():
                 self.exit_calls.setdefault(rank, (message, now))
             case events.RendezvousEntered():

@@ -24,7 +24,7 @@ class Cause(Struct, frozen=True, forbid_unknown_fields=True):
     name: Text
     contains: Annotated[tuple[Words, ...], Meta(max_length=50)]
     advice: Text
-    kind: Literal["crash", "device", "oom", "rendezvous"] = "crash"
+    kind: Literal["crash", "device", "oom", "rendezvous", "desync"] = "crash"
     fatal: bool = False  # a rank that logs it and then stalls will never recover
     secondary: bool = False  # it is often the result of another rank's failure
     cleared_by: Annotated[tuple[Words, ...], Meta(max_length=50)] = ()

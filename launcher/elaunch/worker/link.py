@@ -24,6 +24,7 @@ from elaunch.protocol.events import (
     RankMessage,
     RendezvousEntered,
     Stage,
+    UnusualCall,
 )
 from elaunch.protocol.plan import JOB_VARIABLE, RankContext
 from elaunch.protocol.text import encodable
@@ -97,6 +98,10 @@ class AgentLink:
             self.page.set_stage(before)  # the script may go on without a group
             raise
         self.page.set_stage(max(before, Stage.JOINED))
+
+    def report_unusual_call(self, name: str) -> None:
+        """An empty name says that the call has finished."""
+        self.send(UnusualCall(name, active_exception() if name else None))
 
     def report(self, error: BaseException) -> ExceptionReport:
         """Send the agent the error that is ending this rank."""

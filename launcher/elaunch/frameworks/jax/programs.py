@@ -13,6 +13,7 @@ from typing import Any
 from elaunch.frameworks import call_history
 from elaunch.frameworks.call_history import PastCall, Site
 from elaunch.frameworks.interface import fingerprint
+from elaunch.frameworks.unusual_calls import UnusualCalls
 from elaunch.protocol.diagnostics import Expectation, ProgramCall
 from elaunch.protocol.text import encodable
 
@@ -26,7 +27,8 @@ _BARRIER = "sync_global_devices"
 
 
 class ProgramLog:
-    def __init__(self) -> None:
+    def __init__(self, unusual: UnusualCalls) -> None:
+        self._unusual, self._unusual_until = unusual, 0
         # A later call shows only its function's name, and not which compiled version it ran. So
         # this has the collectives of every version, with "" for one that has none.
         self._versions: dict[str, frozenset[str]] = {}
@@ -41,6 +43,9 @@ class ProgramLog:
         everywhere = len({device.process_index for device in devices}) == process_count
         found = _collectives_of(executable) if everywhere else ""
         self._versions[name] = self._versions.get(name, frozenset()) | {found}
+        if found and all(device.platform == "cpu" for device in devices):
+            self._unusual.begin(encodable(name), found)
+            self._unusual_until = self._count + 1  # The call returns before the program has run.
 
     def record(self, name: str, caller: FrameType | None) -> None:
         versions = self._versions.get(name)
@@ -48,6 +53,8 @@ class ProgramLog:
             self._certain = False
         if versions and any(versions):
             self._count += 1
+            if self._count > self._unusual_until:
+                self._unusual.end()
             code, instruction = (caller.f_code, caller.f_lasti) if caller else (None, 0)
             self._calls.append((self._count, name, versions, code, instruction))
 

@@ -20,6 +20,7 @@ from elaunch.frameworks.interface import RankLink, fingerprint
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.jax.programs import ProgramLog
 from elaunch.frameworks.private_apis import attach, failed
+from elaunch.frameworks.unusual_calls import UnusualCalls
 from elaunch.protocol.diagnostics import Collective, ProgramCall
 from elaunch.protocol.events import RankFacts
 from elaunch.protocol.text import encodable
@@ -100,7 +101,7 @@ class JaxSensor:
         self._sites: dict[tuple[int, int], str] = {}
         self._first_call: Any = None  # The program that is in its first call, if any.
         self._programs: collections.Counter[str] = collections.Counter()
-        self._log = ProgramLog()
+        self._log = ProgramLog(UnusualCalls(link))
         self._examined: weakref.WeakSet[Any] = weakref.WeakSet()  # the programs in `_log`
         attach(apis.CALLS, self._watch_calls)
         attach(apis.FIRST_CALLS, self._watch_first_calls)

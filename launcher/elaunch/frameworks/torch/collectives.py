@@ -17,7 +17,8 @@ from msgspec.structs import replace
 
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import PrivateApi, attach, failed
-from elaunch.frameworks.torch import flight_recorder
+from elaunch.frameworks.torch import flight_recorder, gloo_sizes
+from elaunch.frameworks.unusual_calls import UnusualCalls
 from elaunch.frameworks.torch import private_apis as apis
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
 from elaunch.frameworks.torch.flight_recorder import NATIVE_NCCL, FlightRecord, FlightTrace
@@ -45,7 +46,9 @@ class CollectiveTracker:
     def __init__(self, link: RankLink, timeouts: TimeoutConfig, graphs: CudaGraphs) -> None:
         self._link, self._page, self._timeouts, self._graphs = link, link.page, timeouts, graphs
         self._batches = P2PBatches(graphs, functools.partial(self._mark_unobservable, apis.BATCHES))
-        self._transfers = TransferTracker(link.page)
+        self._unusual = UnusualCalls(link)
+        self._watches_sizes = False
+        self._transfers = TransferTracker(link.page, self._unusual)
         self.history = CollectiveHistory(graphs)
         self._torch: Any = None
         self._dumps: dict[str, Callable[[bool], FlightTrace]] = {}  # Keyed by back end.
@@ -65,12 +68,8 @@ class CollectiveTracker:
                 self._dumps[name] = functools.partial(_dump, generic, (name,))
         if nccl := getattr(native, "_dump_nccl_trace_json", None):
             self._dumps[NATIVE_NCCL] = functools.partial(_dump, nccl, ())
-        transfers = self._transfers
-        attach(apis.WORK_WAIT, lambda: transfers.watch_waits(native.Work))
-        attach(
-            apis.TRANSFERS,
-            lambda: transfers.watch_calls(native.ProcessGroup, torch._C._dynamo.eval_frame),
-        )
+        attach(apis.WORK_WAIT, lambda: self._transfers.watch_waits(torch))
+        attach(apis.TRANSFERS, lambda: self._transfers.watch_calls(torch))
         self.history.attach(native, self._hooked)
         attach(apis.NEW_GROUPS, self._watch_new_groups)
         attach(apis.BATCHES, lambda: self._batches.watch(native.ProcessGroup))
@@ -216,6 +215,9 @@ class CollectiveTracker:
         # A job with NCCL does not intercept, because that would slow each of its collectives.
         if "gloo" not in self._dumps and not on_gpus and not dist.is_initialized():
             attach(apis.DISPATCHER, self._record_gloo)
+        if not (on_gpus or dist.is_initialized() or self._watches_sizes):
+            watch = functools.partial(gloo_sizes.watch, self._torch, self._unusual)
+            self._watches_sizes = attach(apis.SIZED_CALLS, watch)
         readable = self._traces(with_records=False).keys()
         if not on_gpus:
             return "gloo" in readable or dist.is_initialized()

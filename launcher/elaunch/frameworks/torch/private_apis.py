@@ -118,7 +118,7 @@ CUDA_GRAPHS = PrivateApi(
 WORK_WAIT = PrivateApi(
     "the wait for a collective",
     "torch",
-    (f"{_C10D}:Work.wait",),
+    (f"{_C10D}:Work.wait", "_C._dynamo.eval_frame"),
     "a rank that waits for a send or a receive is not seen to wait",
     patched=True,
 )
@@ -132,6 +132,17 @@ TRANSFERS = PrivateApi(
         "_C._dynamo.eval_frame",
     ),
     "a hang between pipeline stages may name no culprit",
+    patched=True,
+)
+SIZED_CALLS = PrivateApi(
+    "the inputs of a collective",
+    "torch",
+    (
+        f"{_C10D}:ProcessGroup.allreduce",
+        f"{_C10D}:ProcessGroup.broadcast",
+        f"{_C10D}:ProcessGroup.allgather",
+    ),
+    "if gloo aborts on collectives of different sizes, the wrong rank may be blamed",
     patched=True,
 )
 OPTIMIZER_STEPS = PrivateApi(

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from elaunch.frameworks import unwinding
+from elaunch.frameworks.torch import untraced
+from elaunch.frameworks.unusual_calls import UnusualCalls
 from elaunch.system.status_page import StatusPage
 
 
@@ -21,9 +23,9 @@ class Transfer(NamedTuple):
 
 
 class TransferTracker:
-    def __init__(self, page: StatusPage) -> None:
+    def __init__(self, page: StatusPage, unusual: UnusualCalls) -> None:
         self.count = 0
-        self._page = page
+        self._page, self._unusual = page, unusual
         self._blocked: dict[int, Transfer] = {}  # by thread
         # By the id of the work object. It holds the tensors, so it must not be kept alive.
         self._unawaited: dict[int, tuple[Transfer, weakref.ref[Any]]] = {}
@@ -36,8 +38,9 @@ class TransferTracker:
         """Return the transfers that the script has started, and has not yet waited for."""
         return [transfer for transfer, _ in self._unawaited.copy().values()]
 
-    def watch_waits(self, work_class: Any) -> None:
-        original, page = work_class.wait, self._page
+    def watch_waits(self, torch: Any) -> None:
+        work_class = torch._C._distributed_c10d.Work
+        original, page, unusual = work_class.wait, self._page, self._unusual
         blocked, unawaited = self._blocked, self._unawaited
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,19 +53,20 @@ class TransferTracker:
                     blocked.pop(threading.get_ident(), None)
             page.beat()
             unwinding.note_collective()
+            unusual.end()
             return finished
 
-        work_class.wait = wait
+        untraced.replace(work_class, "wait", wait, torch)
 
-    def watch_calls(self, group_class: Any, eval_frame: Any) -> None:
+    def watch_calls(self, torch: Any) -> None:
+        group_class = torch._C._distributed_c10d.ProcessGroup
         calls = {
             "send": self._tracked(group_class.send, "send", "dstRank"),
             "recv": self._tracked(group_class.recv, "recv", "srcRank"),
             "recv_anysource": self._tracked(group_class.recv_anysource, "recv", None),
         }
         for name, call in calls.items():
-            _hide_from_compiler(call, eval_frame)
-            setattr(group_class, name, call)
+            untraced.replace(group_class, name, call, torch)
 
     def _tracked(
         self, original: Callable[..., Any], name: str, peer_argument: str | None
@@ -93,16 +97,3 @@ class TransferTracker:
             return work
 
         return issue
-
-
-def _hide_from_compiler(function: Callable[..., Any], eval_frame: Any) -> None:
-    """After a graph break at a send, the compiler would trace each frame that has a tensor.
-
-    `torch.compiler.disable` would do too, but it imports the compiler, which takes seconds.
-    """
-    if hasattr(eval_frame, "set_code_exec_strategy"):
-        skip = eval_frame._FrameAction.SKIP
-        strategy = eval_frame._FrameExecStrategy(skip, skip)
-        eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    else:  # torch 2.6
-        eval_frame.skip_code(function.__code__)

@@ -196,6 +196,8 @@ def _first_failure(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis:
     secondary = victim or (diagnosis.causes and all(cause.secondary for cause in diagnosis.causes))
     if secondary and (earlier := _device_error_before(attempt, first, causes)):
         return earlier
+    if diagnosis.kind == "desync":
+        return _mismatch(attempt, diagnosis)
     if victim and (hidden := _hidden_error(attempt, failures, causes)):
         return hidden
     if victim:
@@ -206,6 +208,37 @@ def _first_failure(attempt: Attempt, causes: tuple[Cause, ...]) -> Diagnosis:
             details=(UNDECIDED,),
         )
     return diagnosis
+
+
+def _mismatch(attempt: Attempt, failed: Diagnosis) -> Diagnosis:
+    """gloo fails the rank that expected the smaller message, whichever rank went astray."""
+    calls = {rank: call for rank, call in attempt.workers.unusual_calls.items() if call.name}
+    ending = (failed.summary, *failed.details)
+    for rank, call in sorted(calls.items()):
+        if error := call.exception:
+            return replace(
+                failed,
+                kind="crash",
+                culprits=[rank],
+                summary=f"{attempt.describe_ranks([rank])} raised {error.summary}",
+                details=(f"while it handled that, rank {rank} called {call.name}", *ending),
+                excerpt=tuple(error.traceback.splitlines()[-_EXCERPT_LINES:]),
+                evidence=(error.traceback, *failed.evidence),
+                log=failed.log if failed.culprits == [rank] else None,
+                signature=signature_of(error.summary),
+            )
+    is_telling = 0 < len(calls) <= attempt.world_size // 2
+    culprits = sorted(calls) if is_telling else failed.culprits
+    reason = "gloo fails the rank that expected less data, so its peer may be the one at fault"
+    if is_telling:
+        reason = f"rank {culprits[0]} had not called {calls[culprits[0]].name} before"
+    return replace(
+        failed,
+        culprits=culprits,
+        summary=f"{attempt.describe_ranks(culprits)} went into another collective than the rest",
+        details=(reason, *ending),
+        log=failed.log if failed.culprits == culprits else None,
+    )
 
 
 def _hidden_error(

@@ -1,0 +1,21 @@
+"""Keeps torch.compile out of the functions with which elaunch wraps torch's native ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def replace(owner: type, name: str, function: Callable[..., Any], torch: Any) -> None:
+    """Set a method. The compiler treats it as it did the native one: as a graph break.
+
+    `torch.compiler.disable` would do too, but it imports the compiler, which takes seconds.
+    """
+    eval_frame = torch._C._dynamo.eval_frame
+    vars(function)["_torchdynamo_disable"] = True  # It is not inlined into a caller.
+    # Nor is it compiled by itself, when it is called after the graph break.
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        skip = eval_frame._FrameAction.SKIP
+        strategy = eval_frame._FrameExecStrategy(skip, skip)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:  # torch 2.6
+        eval_frame.skip_code(function.__code__)
+    setattr(owner, name, function)
