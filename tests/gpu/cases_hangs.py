@@ -54,6 +54,19 @@ def hang_after_batched_sends(launch):
     assert "all_reduce" in waiting_line(the_incident(run, "hang", "hang"))
 
 
+@case()
+def hang_between_stages(launch):
+    run = launch.job("collectives", "stages", ranks=2, settings=[STEP], RANK_FAULTS="hang 1 15")
+    assert "recv from rank 1" in waiting_line(the_incident(run, "hang", "hang"))
+
+
+@case()
+def cycle_between_stages(launch):
+    run = launch.job("collectives", "stages", ranks=2, settings=[STEP], RANK_FAULTS="swap 1 15")
+    assert (fired(run.finish(1)), blame(run)) == ([("swap", 1)], [("hang", [0, 1])])
+    assert "waited for each other in recv" in incidents(run)[0].summary
+
+
 @case(each=["created", "connected"])
 def hang_as_nccl_is(launch, stage):
     """Rank 1 never comes to the first collective, which has that left to do."""

@@ -144,6 +144,41 @@ def test_a_stuck_stage_of_a_pipeline_is_named_and_an_idle_one_is_not(job):
     assert "rank 2 is waiting for it in recv from rank 1" in job.incident.details
 
 
+def test_a_chain_through_groups_with_their_own_ranks_is_followed_to_its_end(job):
+    job.train(job.new_group())
+    stages, replicas = job.new_group("1", (1, 3)), job.new_group("2", (0, 1))
+    replicas[0].collective().start()
+    stages[0].recv([], 1, 0).wait()
+    ends_in_time(job, "hang", [3])
+    assert job.incident.details[0] == "rank 1 is waiting for it in recv from rank 3"
+
+
+def test_a_stage_that_hangs_after_posting_a_receive_is_not_waiting(job):
+    world = job.new_group()
+    job.train(world)
+    posted = world[1].recv([], 0, 0)
+    world[0].recv([], 1, 0).wait()
+    ends_in_time(job, "hang", [1])
+    assert not posted.is_completed()
+
+
+def test_ranks_that_both_send_first_are_a_cycle(job):
+    world = job.new_group()
+    job.train(world)
+    world[1].send([], 2, 0).wait()
+    world[2].batch(send=1).start()
+    ends_in_time(job, "hang", [1, 2])
+    assert "waited for each other in send and batch_isend_irecv" in job.incident.summary
+
+
+def test_a_first_receive_that_waits_for_a_connection_names_its_peer(job):
+    world = job.new_group()
+    job.train(world)
+    world[3].while_connecting = lambda: ends_in_time(job, "hang", [2])
+    world[3].recv([], 2, 0)
+    assert job.incident.details[0] == "rank 3 is waiting for it in recv from rank 2"
+
+
 def exchange(groups):
     return [group.batch(send=(group.me + 1) % 4, recv=(group.me - 1) % 4) for group in groups]
 

@@ -22,7 +22,8 @@ KINDS = {
     "stray": "desync",
 }
 SCRIPTS = ("ddp_script", "jax_script", "torch_job", "jax_job")
-LAUNCHES, FAULTS_EACH = 24, 9
+PIPELINE_WAYS = ("blocking", "async", "batch", "objects", "any", "pairs", "gpipe")
+LAUNCHES, PIPELINE_LAUNCHES, FAULTS_EACH = 24, 6, 9
 SOAK_SECONDS = 30 * 60
 
 
@@ -30,10 +31,9 @@ def faults_of(seed):
     """The script, its ranks, and one (fault, rank, moment, expected incident) for each attempt."""
     rng, script = random.Random(seed), SCRIPTS[seed % len(SCRIPTS)]
     ranks = rng.choice([2, 3])
-    rank_faults = [kind for kind in KINDS if kind != "stray" or "jax" not in script]
     faults = []
     for attempt in range(FAULTS_EACH):
-        rank_fault, step = rng.choice(rank_faults), 6 * attempt + rng.randint(3, 5)
+        rank_fault, step = rng.choice(list(KINDS)), 6 * attempt + rng.randint(3, 5)
         moment = rng.choice([step, f"{step}-backward"]) if "script" in script else step
         kind = KINDS[rank_fault]
         if (
@@ -47,13 +47,37 @@ def faults_of(seed):
     return script, ranks, faults
 
 
+def pipeline_faults_of(seed):
+    """The stages, how they talk in each attempt, and the faults, as `faults_of` gives them."""
+    rng = random.Random(seed)
+    ranks, ways, faults = rng.choice([2, 3, 4]), rng.choices(PIPELINE_WAYS, k=FAULTS_EACH), []
+    for way in ways:
+        step = rng.randint(3, 5)
+        if way not in ("any", "gpipe") and rng.random() < 0.3:
+            faults.append(("swap", rng.randrange(ranks - 1), f"{step}-send", "hang"))
+        else:
+            moments = [step, f"{step}-send", *[f"{step}-backward"] * (way != "gpipe")]
+            rank_fault = rng.choice(["hang", "hang", "spin", "gil", "disk"])
+            faults.append((rank_fault, rng.randrange(ranks), rng.choice(moments), "hang"))
+    return ranks, ways, faults
+
+
+def culprits_of(fault):
+    """A stage that receives before it sends forms a cycle with the next one."""
+    return [fault[1], fault[1] + 1] if fault[0] == "swap" else [fault[1]]
+
+
 def drill(folder, seed):
-    script, ranks, faults = faults_of(seed)
+    if seed < LAUNCHES:
+        (script, ranks, faults), arguments = faults_of(seed), [6 * FAULTS_EACH + 3]
+    else:
+        ranks, ways, faults = pipeline_faults_of(seed)
+        script, arguments = "pipeline_script", [8, ",".join(ways)]
     rank_faults = ",".join(f"{m} {rank} {when} {n}" for n, (m, rank, when, _) in enumerate(faults))
     deadlines = ("timeouts.step=6", "timeouts.rendezvous=20", "timeouts.stuck=2")
     words = (f"workers.per_node={ranks}", "restart.max=99", "checkpoint.every=2", *deadlines)
     with Launcher(folder / f"seed-{seed}") as launcher:
-        run = launcher.start(*words, workload(script), 6 * FAULTS_EACH + 3, RANK_FAULTS=rank_faults)
+        run = launcher.start(*words, workload(script), *arguments, RANK_FAULTS=rank_faults)
         assert run.process.wait(1200) == 0, run.output
         assert len(run.notes("rank_fault")) == FAULTS_EACH, run.output
         blame = run.blame()
@@ -62,10 +86,11 @@ def drill(folder, seed):
 
 
 def test_seeded_faults_are_all_caught_and_blamed_on_the_right_rank(tmp_path):
+    seeds = range(LAUNCHES + PIPELINE_LAUNCHES)
     with ThreadPoolExecutor(2) as pool:
-        launches = [pool.submit(drill, tmp_path, seed) for seed in range(LAUNCHES)]
+        launches = [pool.submit(drill, tmp_path, seed) for seed in seeds]
     results = [result for launch in launches for result in launch.result()]
-    wrong_rank = [r for r in results if r[3][1] != [r[2][1]]]
+    wrong_rank = [r for r in results if r[3][1] != culprits_of(r[2])]
     wrong_kind = [r for r in results if r[3][0] != r[2][3]]
     print(dict(collections.Counter(fault[0] for _, _, fault, _ in results)))
     print(f"{len(results)} caught; wrong rank: {wrong_rank}; wrong kind: {wrong_kind}")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -38,34 +39,49 @@ def test_an_unchanged_torch_script(launcher):
     assert all(words in why for words in ("Cause:   desync", "Culprit: rank 0", "same order"))
 
 
-PIPELINE = """
-import os, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-rank, attempt = dist.get_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-ours, theirs = torch.ones(4), torch.empty(4)
-for step in range(6):
-    if (rank, step) == (1, 4) and attempt < 2:
-        time.sleep(999)
-    if attempt == 0:
-        dist.send(ours, 0) if rank else dist.recv(theirs, 1)
-    else:
-        batch = [dist.P2POp(dist.isend, ours, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
-        for request in dist.batch_isend_irecv(batch):
-            request.wait()
-    optimizer.step()
-"""
+@pytest.mark.slow
+@pytest.mark.core
+def test_a_pipeline_is_blamed_at_the_end_of_its_chain_or_as_a_cycle(launcher):
+    words = ("workers.per_node=3", "restart.max=3", "timeouts.step=3", workload("pipeline_script"))
+    rank_faults = "hang 2 3-send 0, swap 1 3-send 1, hang 1 3 2"
+    run = launcher.start(*words, 6, "pairs,batch,gpipe", RANK_FAULTS=rank_faults).finish()
+    assert len(run.notes("rank_fault")) == 3
+    assert run.blame() == [("hang", [2], None), ("hang", [1, 2], None), ("hang", [1], None)]
+    chain, cycle, _ = evidence(run)
+    assert "rank 1 is waiting for it in recv from rank 2\nrank 0 is waiting in recv from" in chain
+    assert "rank 2 is waiting for rank 1 in recv from rank 1, called from receive" in cycle
+    assert "may read TORCH_" not in run.output, "elaunch's own variables must not end warm starts"
 
 
 @pytest.mark.slow
 @pytest.mark.core
-def test_a_torch_rank_that_waits_to_receive_is_not_the_culprit(launcher):
-    (launcher.folder / "train.py").write_text(PIPELINE)
-    words = ("workers.per_node=2", "restart.max=2", "timeouts.step=2", "train.py")
-    run = launcher.start(*words).finish()
-    assert run.blame() == [("hang", [1], None)] * 2
-    assert all("rank 0 is waiting for it in" in each for each in evidence(run))
-    assert "may read TORCH_" not in run.output, "elaunch's own variables must not end warm starts"
+def test_of_two_ranks_the_stray_one_is_blamed_and_an_unwinding_exception_is_shown(launcher):
+    words = ("workers.per_node=2", "restart.max=3", "timeouts.step=2", workload("astray_script"))
+    rank_faults = "evaluate 0 12 0, raise 1 9-backward 1, oversized 1 9-backward 2"
+    run = launcher.start(*words, RANK_FAULTS=rank_faults).finish()
+    assert len(run.notes("rank_fault")) == 3
+    assert run.blame() == [("desync", [0], None), ("crash", [1], None), ("desync", [1], None)]
+    stray, hidden, _ = evidence(run)
+    assert "rank 1 is in barrier" in stray
+    assert "from scratch" not in stray, "training has gone on since that exception"
+    assert 'raise ValueError("a poisoned batch")' in hidden
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_jax_needs_no_host_name_that_resolves_and_its_desync_is_reported_as_one(launcher):
+    unshare = ["unshare", "--uts", "--net", *["--map-root-user"] * (os.getuid() != 0)]
+    set_up = ["sh", "-ec", 'hostname unknown.invalid; ip link set lo up; exec "$@"', "sh"]
+    if subprocess.run([*unshare, *set_up, "true"], capture_output=True).returncode:
+        pytest.skip("this machine allows no namespaces")
+    words = ("run.dir=run", "workers.per_node=2", "restart.max=1", "timeouts.step=3")
+    command = [*unshare, *set_up, ELAUNCH, *words, workload("jax_script"), 6]
+    run = launcher.run(command, RANK_FAULTS="stray 1 4").finish()
+    assert (run.blame(), len(run.notes("end"))) == ([("desync", [1], None)], 2)
+    assert "rank 0 is in train (all-reduce of " in evidence(run)[0]
+
+    refused = launcher.run(command, GLOO_SOCKET_IFNAME="eth9").finish(2)
+    assert "no such interface with an address. Set it to one of lo" in refused.output
 
 
 @pytest.mark.slow

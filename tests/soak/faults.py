@@ -12,6 +12,7 @@ KILLED = -signal.SIGKILL
 # within a snapshot, a save or a restore, and before `elaunch.init`.
 IN_STEP = ("step", "update")
 IN_RANK = (*IN_STEP, "snapshot", "save", "restore", "start")
+# In torch there is also "send", before a rank takes its turn in a chain of sends and receives.
 # The rest are the soak's: at any time; with a checkpoint half written; while Ray starts; between
 # two launches; in the same step as a fault of another rank; and just after another fault.
 RUNNING = ("any", "write", "save", "restore", "start", "overlap")
@@ -63,6 +64,7 @@ KINDS = [
     *_rank_faults("non-finite", ("step", "overlap"), "nan", weight=2),
     *_rank_faults("spike", ("step",), "miscalculate", weight=2),
     *_rank_faults("leak", ("step",), "leak"),
+    Kind("stage hung", "trigger", "hang", ("send",), "hang", only="torch", weight=2),
     Kind("absent", "trigger", "hang", ("start",), "rendezvous"),
     Kind("rank killed", "kill", "rank", ("any", "write"), "crash", weight=3),
     Kind("loader killed", "kill", "loader", ("any",), "crash", only="torch"),

@@ -18,6 +18,16 @@ class Noisy(torch.utils.data.Dataset):
         return np.random.default_rng([int(row), row.seed]).normal(size=WIDTH).astype(np.float32)
 
 
+def pass_along(job):
+    """As between the stages of a pipeline."""
+    token = torch.zeros(1)
+    triggers.take("send", job)
+    if job.rank > 0:
+        torch.distributed.recv(token, job.rank - 1)
+    if job.rank < job.world_size - 1:
+        torch.distributed.send(token, job.rank + 1)
+
+
 def main(steps):
     triggers.take("start")
     job = elaunch.init("torch")
@@ -47,6 +57,7 @@ def main(steps):
         loss = (model(batch - mean) - batch).square().mean()
         optimizer.zero_grad()
         loss.backward()
+        pass_along(job)
         triggers.take("update", job)
         optimizer.step()
         schedule.step()

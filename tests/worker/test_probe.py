@@ -29,10 +29,10 @@ def is_seen(work):
 """
 
 
-def run_script(tmp_path, text):
+def run_script(tmp_path, text, *settings):
     (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(text))
     with Launcher(tmp_path) as launcher:
-        launcher.start("script.py").finish()
+        launcher.start(*settings, "script.py").finish()
 
 
 def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
@@ -83,6 +83,34 @@ def test_calls_are_counted_and_neither_compiler_is_disturbed(tmp_path):
         assert not page.status().compiling
         """,
     )
+
+
+@pytest.mark.slow
+def test_tracking_sends_disturbs_neither_the_compiler_nor_a_group_written_in_python(tmp_path):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        warnings.simplefilter("error", UserWarning)
+
+        @torch.compile(backend="eager")
+        def relay(x):
+            y = x + 1
+            (dist.irecv(y, 0) if dist.get_rank() else dist.isend(y, 1)).wait()
+            return y * 2
+
+        assert relay(torch.ones(1) * dist.get_rank()) == 2
+
+        class Own(dist.ProcessGroup):
+            def send(self, *args):
+                return super().send(*args)
+
+        try:
+            Own(0, 1).send([torch.ones(1)], 0, 0)
+        except RuntimeError as error:
+            assert "No backend" in str(error), error
+        dist.barrier()
+        """
+    run_script(tmp_path, script, "workers.per_node=2")
 
 
 class Sensor:

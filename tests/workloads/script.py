@@ -109,6 +109,10 @@ def happen(kind, job):
         case "device" | "stuck":
             print(DEVICE_ERROR if kind == "device" else XLA_WARNING, file=sys.stderr)
             sleep_for_good()
+        case "stray" if "jax" in sys.modules:
+            from jax.experimental import multihost_utils
+
+            multihost_utils.process_allgather(sys.modules["numpy"].zeros(5))
         case "stray":
             torch = sys.modules["torch"]
             torch.distributed.broadcast(torch.zeros(5), src=0)

@@ -4,6 +4,7 @@ sums       all-reduces, on a communicator that is created as the group is joined
 lazy       the same, but the first all-reduce creates it
 impatient  the same as sums, with a timeout of the script's own
 batches    each all-reduce follows a batch of a send and a receive
+stages     each step is a send from rank 1, then one back, with no collective
 pipeline   many sends and receives, and then fewer all-reduces, slowly
 """
 
@@ -34,6 +35,14 @@ for _ in range(50 if MODE == "pipeline" else 0):
     time.sleep(0.02)
 
 for step in range(32 if MODE == "pipeline" else 20):
+    if MODE == "stages":
+        # Too large for NCCL's buffers, so a send lasts until it is received.
+        large = torch.zeros(1 << 24, device=DEVICE)
+        sends_first = (RANK == 1) != (rank_fault(step) == "swap")
+        for call in (dist.send, dist.recv) if sends_first else (dist.recv, dist.send):
+            call(large, PEER)
+        total = large[0].item()
+        continue
     if MODE == "batches":
         batch = [dist.P2POp(dist.isend, mine, PEER), dist.P2POp(dist.irecv, theirs, PEER)]
         for request in dist.batch_isend_irecv(batch):

@@ -58,7 +58,9 @@ class ProgramLog:
             code, instruction = (caller.f_code, caller.f_lasti) if caller else (None, 0)
             self._calls.append((self._count, name, versions, code, instruction))
 
-    def recent(self, calling: str, top: FrameType | None) -> tuple[ProgramCall, ...]:
+    def recent(
+        self, calling: str, top: FrameType | None, guessed: bool = False
+    ) -> tuple[ProgramCall, ...]:
         """Return the latest calls. `calling` names one that has not returned, if there is one."""
         calls = [(*call[:3], _site(*call[3:])) for call in self._calls.copy()]
         if any(versions := self._versions.get(calling, frozenset())):
@@ -72,8 +74,9 @@ class ProgramLog:
                 past = [PastCall(n, called, at, n) for n, called, _, at in calls[-2:-1]]
                 barrier = PastCall(number, name, site, number, is_barrier=True)
                 name, expectation = _BARRIER, call_history.fit_of([*past, barrier]).expectation
+            certain = self._certain and not (guessed and number > self._count)
             text = _describe(versions)
-            found.append(ProgramCall(number, encodable(name), text, expectation, self._certain))
+            found.append(ProgramCall(number, encodable(name), text, expectation, certain))
         return tuple(found)
 
 

@@ -99,6 +99,7 @@ class JaxSensor:
         # call site of such a program is recorded with the program's name, or with "" if the site
         # has also called other programs.
         self._sites: dict[tuple[int, int], str] = {}
+        self._shared_sites: set[tuple[int, int]] = set()  # These have called several programs.
         self._first_call: Any = None  # The program that is in its first call, if any.
         self._programs: collections.Counter[str] = collections.Counter()
         self._log = ProgramLog(UnusualCalls(link))
@@ -114,7 +115,9 @@ class JaxSensor:
     def collectives(self) -> tuple[Collective | None, Collective | None]:
         last = _collective(self._latest[0], self._calls) if self._latest else None
         if name := self._calling():
-            return _collective(name, self._calls + 1, self._log.recent(name, _main_frame())), last
+            top = _main_frame()
+            guessed = top is not None and (id(top.f_code), top.f_lasti) in self._shared_sites
+            return _collective(name, self._calls + 1, self._log.recent(name, top, guessed)), last
         if self._latest and self._unfinished():
             programs = self._log.recent("", _main_frame())
             return _collective(self._latest[0], self._calls, programs), last
@@ -156,7 +159,9 @@ class JaxSensor:
         name = self._record_call(function, result, caller)
         if self._calls and caller:
             site = id(caller.f_code), caller.f_lasti
-            if self._sites.get(site, name) or not name:
+            if (known := self._sites.get(site, name)) != name:
+                self._shared_sites.add(site)
+            if known or not name:
                 self._sites[site] = name
 
     def _record_call(self, function: Any, result: Any, caller: FrameType | None) -> str:

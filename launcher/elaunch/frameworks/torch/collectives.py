@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from elaunch.frameworks.interface import RankLink
 from elaunch.frameworks.private_apis import PrivateApi, attach, failed
 from elaunch.frameworks.torch import flight_recorder, gloo_sizes
-from elaunch.frameworks.unusual_calls import UnusualCalls
 from elaunch.frameworks.torch import private_apis as apis
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
 from elaunch.frameworks.torch.flight_recorder import NATIVE_NCCL, FlightRecord, FlightTrace
@@ -26,6 +25,7 @@ from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
 from elaunch.frameworks.torch.history import CollectiveHistory
 from elaunch.frameworks.torch.p2p_batches import P2PBatches
 from elaunch.frameworks.torch.transfers import Transfer, TransferTracker
+from elaunch.frameworks.unusual_calls import UnusualCalls
 from elaunch.protocol.diagnostics import Collective, Members, members_of
 from elaunch.protocol.plan import TimeoutConfig
 

@@ -21,7 +21,7 @@ def watch(torch: Any, unusual: UnusualCalls) -> None:
         def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
             inputs = args[place] if len(args) > place else None
             if isinstance(inputs, list) and inputs and isinstance(inputs[0], torch.Tensor):
-                unusual.begin(name, inputs[0].shape)
+                unusual.begin(name, f"size {inputs[0].numel()}")
             return original(group, *args, **kwargs)
 
         return issue

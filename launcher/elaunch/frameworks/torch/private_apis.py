@@ -143,7 +143,6 @@ SIZED_CALLS = PrivateApi(
         f"{_C10D}:ProcessGroup.allgather",
     ),
     "if gloo aborts on collectives of different sizes, the wrong rank may be blamed",
-    patched=True,
 )
 OPTIMIZER_STEPS = PrivateApi(
     "a hook after optimizer steps",

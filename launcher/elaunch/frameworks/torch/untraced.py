@@ -9,6 +9,8 @@ def replace(owner: type, name: str, function: Callable[..., Any], torch: Any) ->
 
     `torch.compiler.disable` would do too, but it imports the compiler, which takes seconds.
     """
+    # pybind11 tells a subclass's call of `super()` by the name of the calling frame.
+    function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
     eval_frame = torch._C._dynamo.eval_frame
     vars(function)["_torchdynamo_disable"] = True  # It is not inlined into a caller.
     # Nor is it compiled by itself, when it is called after the graph break.

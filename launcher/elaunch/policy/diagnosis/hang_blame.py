@@ -195,9 +195,7 @@ def _wait_of(
     on_kv_store = top is not None and top.tag is FrameTag.KV_STORE
     if on_kv_store or (at.phase in (SAVING, RESTORING) and not all_saving):
         return Collective("a restore" if at.phase == RESTORING else "a save", "", 0)
-    # py-spy gives a function's qualified name, and faulthandler its plain one.
-    name = top.function.rpartition(".")[2] if top else ""
-    in_work = top is not None and name in ("wait", "issue") and top.tag is FrameTag.TORCH_SENSOR
+    in_work = top is not None and top.tag is FrameTag.TORCH_SENSOR
     call = caller if in_work else top
     if call and call.file.endswith(_TORCH_GROUPS) and (in_work or _BLOCKING.search(call.function)):
         return Collective(call.function, "", 0)
