@@ -237,6 +237,8 @@ class CodeReport(Message, frozen=True):
     """More files of the user's that a node's first rank has loaded, with their digests."""
 
     files: dict[str, str]
+
+
 class UnusualCall(Message, frozen=True):
     """The rank is about to make a collective of a new kind, or while an exception unwinds."""
 

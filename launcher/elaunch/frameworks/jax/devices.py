@@ -38,7 +38,9 @@ def watch(jax: Any, link: RankLink) -> None:
             return original()
         try:
             started = original()
-        except RuntimeError:
+        except RuntimeError as error:
+            if isinstance(error.__context__, UsageError):  # JAX wraps a back end's every error.
+                raise error.__context__ from None
             _raise_if_short_of_gpus(jax)
             raise
         except AssertionError:  # With JAX_PLATFORMS=cuda and no device file, no back end is left.
