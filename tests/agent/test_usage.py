@@ -46,6 +46,7 @@ connection.send(b"."), connection.recv(1)
         ("open(os.devnull, 'wb').write(bytes(1 << 20))", True, Effort.BULK_IO),
         ("connection.recv(1 << 17, socket.MSG_WAITALL)", False, Effort.BULK_IO),
         ("connection.recv(1 << 17, socket.MSG_WAITALL)", True, Effort.IDLE),
+        ("time.sleep(0.1)", False, Effort.IDLE),  # with a few bytes on the connection
         ("in_thread('pt_nccl_watchdg')", True, Effort.IDLE),
         ("in_thread('elaunch-probe')", True, Effort.IDLE),
     ],

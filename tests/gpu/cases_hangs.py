@@ -34,6 +34,14 @@ def hung_kernel(launch):
     assert [note["step"] for note in run.notes("end")] == [10, 10]
 
 
+@case(limit=180)
+def idle_rank(launch):
+    """The background threads of NCCL and CUDA, and the rank that spins, must not pass for work."""
+    run = launch.job("torch_training", ranks=2, STEPS=10, RANK_FAULTS="hang 1 5").finish()
+    assert (fired(run), blame(run)) == ([("hang", 1)], [("hang", [1])])
+    assert "the learned deadline" in incidents(run)[0].summary
+
+
 @case()
 def hang_in_all_reduce(launch):
     run = launch.job("collectives", "sums", ranks=2, settings=[STEP], RANK_FAULTS="hang 1 15")

@@ -196,6 +196,7 @@ class Rank:
     def __init__(self, job, rank):
         self.rank, self.backend, self.recorder = rank, job.backend, Recorder()
         self.page, self.frame, self.holds_gil = StatusPage(), IN_SCRIPT, False
+        self.usage = None
         self.torch = self._torch(job)
         link = Namespace(page=self.page, warn_once=job.warnings.append)
         self.sensor = TorchSensor(link, job.timeouts)
@@ -214,7 +215,9 @@ class Rank:
             self.rank, "python", "", (ThreadStack("MainThread", (self.frame,)),)
         )
         counted = self.page.counts().collectives
-        return RankInspection(self.rank, (process,), self.holds_gil, waits_in, last, counted)
+        return RankInspection(
+            self.rank, (process,), self.holds_gil, waits_in, last, counted, usage=self.usage
+        )
 
     def _torch(self, job):
         # Classes of its own, since the sensor patches them.

@@ -245,6 +245,7 @@ WORKER = Frame("__getitem__", "/home/me/data.py", 4)
         (rank_in(LOCK, OWN, blocked=True, children=[WORKER]), RUNNING, 601),
         (rank_in(LOADER, OWN, usage=SPINNING), RUNNING, None),
         (rank_in(LOCK, OWN, blocked=True), RankStatus(Stage.AFTER_LOOP, 9, True), None),
+        (rank_in(blocked=True), RUNNING, None),  # in JAX's block_until_ready
         (rank_in(), RUNNING, None),  # a sleep, which torchrun would sit out
     ],
 )
@@ -254,6 +255,14 @@ def test_a_deadlock_in_every_rank_needs_no_rank_that_waits(each, at, seconds):
     if seconds:
         for incident in (warnings(scenario)[0], scenario.incident):
             assert "2 child workers are in __getitem__ (data.py:4)" in incident.details
+
+
+@pytest.mark.parametrize(("holds_gil", "seconds"), [(True, 601), (False, None)])
+def test_so_does_the_last_rank_if_it_waits_for_a_lock_with_the_gil(holds_gil, seconds):
+    last = replace(rank_in(blocked=True), unresponsive=holds_gil, optimizer_steps=9)
+    scenario = stalled(last)
+    scenario.exits(1, 0, at=RUNNING)
+    assert scenario.killed_after(4000) == seconds
 
 
 # Blocked exits

@@ -9,6 +9,7 @@ import pytest
 from simulated_nccl import Job, in_torch
 
 from elaunch.protocol import commands, entries
+from elaunch.protocol.diagnostics import Usage
 
 TORCHS_TIMEOUT = 600
 LONG = 700  # seconds; past timeouts.step and torch's timeout
@@ -62,6 +63,23 @@ def test_a_longer_wait_that_the_user_asked_for_wins(start, settings, timeout, se
     for group in leave_out(world, 2):
         group.collective().start()
     assert job.killed_after(2100) == seconds
+
+
+@pytest.mark.parametrize(
+    ("settings", "culprits_cpu", "seconds"),
+    [({}, 10, TORCHS_TIMEOUT), ({"collective": 2000}, 0, 610), ({"collective": 2000}, 10, 2000)],
+)
+def test_only_the_culprits_work_counts_and_never_past_torchs_timeout(
+    start, settings, culprits_cpu, seconds
+):
+    job = start(**settings)
+    world = job.new_group()
+    job.train(world)
+    for group in leave_out(world, 2):
+        group.collective().start()
+    for rank in job.ranks:
+        rank.usage = Usage(10, culprits_cpu if rank.rank == 2 else 10)  # those that wait spin
+    assert (job.killed_after(2100), job.blame()) == (seconds, [("hang", [2])])
 
 
 def test_a_desync_needs_no_deadline(job):

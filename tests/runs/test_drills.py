@@ -147,4 +147,5 @@ def test_healthy_irregular_work_on_overloaded_cores_is_never_killed(tmp_path):
                 "warnings",
             )
             assert (status["attempt"], status["incidents"]) == (0, [])
-            assert longest > 30
+            assert longest > 300
+            assert counts["upload"] == 1

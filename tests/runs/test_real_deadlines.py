@@ -1,8 +1,10 @@
 """Real ranks that block their exit, deadlock, work for long, or sit in a debugger."""
 
+import contextlib
+
 import pytest
 
-from harness import workload
+from harness import Launcher, workload
 
 SHORT = ("timeouts.step=4", "restart.max=3")
 
@@ -16,7 +18,6 @@ def finish_blocked(launcher, framework, *kinds, program=()):
     return run
 
 
-@pytest.mark.slow
 @pytest.mark.core
 def test_whatever_blocks_the_exit_is_named_and_the_script_keeps_its_success(launcher):
     output = finish_blocked(launcher, "torch", "thread", "executor", "handler", "child").output
@@ -41,6 +42,28 @@ def test_a_program_goes_on_after_its_blocked_python(launcher):
     assert run.output.count("went on") == 2
 
 
+SPAWNS = """
+import sys, threading, torch, torch.distributed as dist
+def feed():
+    threading.Event().wait()
+def train(rank):
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    threading.Thread(target=feed).start()
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(train, nprocs=2, start_method=sys.argv[1])
+    print("went on")
+"""
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_script_goes_on_after_its_blocked_ranks(launcher, method):
+    (launcher.folder / "train.py").write_text(SPAWNS)
+    run = launcher.start(*SHORT, "train.py", method).finish()
+    assert (run.blame(), run.output.count("went on")) == ([], 1)
+    assert "is in feed (train.py:4)" in run.output
+
+
 STALLS = """
 import os, threading, torch, torch.distributed as dist
 class Data(torch.utils.data.Dataset):
@@ -52,7 +75,7 @@ class Data(torch.utils.data.Dataset):
         return torch.ones(1)
 dist.init_process_group("gloo")
 optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=1)):
+for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=2)):
     if (dist.get_rank(), step) == (1, 5):
         os.dup2(os.pipe()[0], 0)
         breakpoint()
@@ -70,6 +93,7 @@ def test_the_first_warning_tells_a_deadlock_from_a_debugger(launcher, stall, wor
     (launcher.folder / "train.py").write_text(STALLS)
     run = launcher.start("workers.per_node=2", "train.py", STALL=stall)
     run.until(lambda: words in run.output)
+    assert "are in <module>" not in run.output, "an idle worker has that frame from its parent"
 
 
 @pytest.mark.drill
@@ -87,6 +111,22 @@ def test_a_sleeping_rank_is_back_in_training_within_90_s_on_default_settings(lau
     assert steps[0]["time"] - fault["time"] < 90
     assert run.blame() == [("hang", [1], 20)]
     assert "this does not count as a failure" in run.output
+
+
+@pytest.mark.drill
+@pytest.mark.timeout(600)
+def test_the_learned_deadline_spares_a_rank_that_works_or_is_debugged_for_90_s(tmp_path):
+    pauses = ("in_thread", "in_child", "write_slowly", "download_slowly", "sit_at_a_prompt")
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for pause, script in zip(pauses, ["torch_job", "jax_job"] * 3, strict=False):
+            words = ("workers.per_node=2", workload(script), 30)
+            launcher = stack.enter_context(Launcher(tmp_path / pause))
+            runs.append(launcher.start(*words, RANK_FAULTS="pause 1 20", PAUSE=pause))
+            runs[-1].until(lambda: runs[-1].notes("rank_fault"))
+        for run in runs:
+            assert run.finish().blame() == []
+            assert "rank 1 is busy" in run.output or "rank 1 is in a debugger" in run.output
 
 
 @pytest.mark.drill

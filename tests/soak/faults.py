@@ -65,6 +65,9 @@ KINDS = [
     *_rank_faults("spike", ("step",), "miscalculate", weight=2),
     *_rank_faults("leak", ("step",), "leak"),
     Kind("stage hung", "trigger", "hang", ("send",), "hang", only="torch", weight=2),
+    # The soak sets its deadlines, so they hold for a rank that is busy or in a debugger too.
+    *_rank_faults("hang", IN_STEP, "debugger"),
+    Kind("absent and busy", "trigger", "spin", ("start",), "rendezvous"),
     Kind("absent", "trigger", "hang", ("start",), "rendezvous"),
     Kind("rank killed", "kill", "rank", ("any", "write"), "crash", weight=3),
     Kind("loader killed", "kill", "loader", ("any",), "crash", only="torch"),

@@ -1,5 +1,7 @@
 """Healthy and uneven: compiles, lone evaluations, slow saves, stalls and alarming log lines.
 
+Rank 0 also works for a fifth of the time before it joins, and rank 1 uploads after its script ends.
+
 Usage: irregular.py torch|jax|api END_TIME. The first two never import elaunch.
 """
 
@@ -7,10 +9,12 @@ import contextlib
 import itertools
 import random
 import sys
+import threading
 import time
 
 import numpy as np
-from script import DEVICE_ERROR, RANK, XLA_WARNING, note
+from pauses import PAUSES, write_slowly
+from script import DEVICE_ERROR, RANK, XLA_WARNING, compute_for, note
 
 FLAVOUR, END = sys.argv[1], float(sys.argv[2])
 
@@ -74,7 +78,15 @@ def spell(kind):
     note("spell", kind=kind, seconds=time.monotonic() - began)
 
 
-job = None
+def upload():
+    with spell("upload"):
+        write_slowly(90)
+
+
+if RANK == 0:
+    with spell("tokenising"):
+        compute_for((END - time.time()) / 5)
+job, longest_stall = None, 0.0
 if FLAVOUR == "api":
     import elaunch
 
@@ -82,6 +94,7 @@ if FLAVOUR == "api":
     state = job.restore({"slow": SlowToSave()})
 train, forward, compile_anew = jax_steps() if FLAVOUR == "jax" else torch_steps()
 chance = random.Random(FLAVOUR)  # the same on every rank
+pauses = itertools.cycle(PAUSES)
 for _step in job.steps(None) if job else itertools.count():
     kind, rank, seconds = chance.randrange(120), chance.randrange(2), chance.uniform(5, 90)
     if rank == RANK and kind == 0:
@@ -92,9 +105,18 @@ for _step in job.steps(None) if job else itertools.count():
             for _ in range(int(seconds)):
                 forward()
                 time.sleep(1)
-    elif rank == RANK and kind == 2:
-        with spell("stall"):
-            time.sleep(seconds)
+    elif kind == 2:
+        # A longer sleep would rightly meet the learned deadline.
+        seconds = min(seconds, max(50, 4 * longest_stall)) if job else seconds
+        longest_stall = max(longest_stall, seconds)
+        if rank == RANK:
+            with spell("stall"):
+                time.sleep(seconds)
+    elif kind == 4:
+        name = next(pauses)
+        if rank == RANK:
+            with spell(name):
+                PAUSES[name](seconds + 30)
     stop = train(time.time() > END)
     if rank == RANK and kind == 3:
         print(f"retried after: {DEVICE_ERROR}\nretried after: {XLA_WARNING}")
@@ -105,3 +127,5 @@ for _step in job.steps(None) if job else itertools.count():
         job.commit(state)
     if stop:
         break
+if RANK == 1:
+    threading.Thread(target=upload).start()

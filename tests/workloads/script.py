@@ -90,6 +90,13 @@ def happen(kind, job):
             spin_for_good()
         case "tokenise":
             compute_for(360)
+        case "pause":
+            import pauses
+
+            pauses.PAUSES[os.environ["PAUSE"]](90)
+        case "debugger":
+            os.dup2(os.pipe()[0], 0)
+            breakpoint()
         case "gil":
             hold_the_gil()
         case "disk":

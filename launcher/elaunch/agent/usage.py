@@ -22,6 +22,7 @@ _BACKGROUND_THREAD = re.compile(
     r"|grpc|event_engine|lifeguard|default-executo|resolver-execut|timer_manager"
 )
 _POLLING_CPU = 0.02  # the share of a core below which a thread is taken to be only polling
+_KEEP_ALIVE = 256  # bytes a second on one connection; NCCL's RAS threads exchange fewer
 # wandb's helpers sample the machine all the time, but they also upload.
 _TRACKER = re.compile(r"wandb|gpu_stats")
 _TRACKER_CPU, _TRACKER_IO = 0.05, 64 << 10  # for each second
@@ -73,7 +74,8 @@ def _used(
             cpu, io = cpu - (thread.cpu - earlier.cpu), io - (thread.io - earlier.io)
         elif number != main_thread and thread.cpu - earlier.cpu < _POLLING_CPU * seconds:
             cpu -= thread.cpu - earlier.cpu
-    io += sum(size - before.connections.get(inode, 0) for inode, size in now.connections.items())
+    traffic = (size - before.connections.get(inode, 0) for inode, size in now.connections.items())
+    io += sum(size for size in traffic if size > _KEEP_ALIVE * seconds)
     if _TRACKER.match(now.total.name):
         cpu, io = cpu - _TRACKER_CPU * seconds, io - round(_TRACKER_IO * seconds)
     return max(0.0, cpu), max(0, io)

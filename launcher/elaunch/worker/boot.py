@@ -13,6 +13,7 @@ import os
 import runpy
 import signal
 import sys
+import threading
 import time
 import types
 from dataclasses import dataclass
@@ -112,14 +113,28 @@ def finish(page: StatusPage, code: int) -> None:
 
 def begin_exit(page: StatusPage) -> None:
     """The script has succeeded. Python now waits for its threads, and runs its exit handlers."""
+    wait_for_threads = vars(threading)["_shutdown"]
+
+    def wait_unless_interrupted() -> None:
+        # In a child of multiprocessing, an error here would change the exit code.
+        with contextlib.suppress(_ExitInterrupted):
+            wait_for_threads()
+
+    vars(threading)["_shutdown"] = wait_unless_interrupted
     signal.signal(EXIT_SIGNAL, _stop_waiting)
     page.set_exiting(os.getpid())
     atexit.register(page.set_returned)  # it runs once the script's threads have ended
 
 
+class _ExitInterrupted(SystemExit):
+    """Ends one of the waits of Python's exit, which then goes on with its next part."""
+
+    def __str__(self) -> str:
+        return "elaunch has interrupted this wait, because it blocked the exit"
+
+
 def _stop_waiting(*_: object) -> NoReturn:
-    """Python prints this error, and goes on with the next part of its exit."""
-    raise KeyboardInterrupt("elaunch has interrupted this wait, because it blocked the exit")
+    raise _ExitInterrupted(0)
 
 
 def warn_if_in_loop(link: AgentLink, rank: str) -> None:

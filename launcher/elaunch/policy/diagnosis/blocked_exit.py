@@ -138,9 +138,8 @@ def _describe(inspection: RankInspection | None, threads_have_ended: bool) -> li
         ]
     elif not frames[-1].file.endswith("multiprocessing/util.py"):
         lines = [f"an exit handler is in {stacks.place_in(frames)}"]
-    children = [process for process in inspection.processes[1:] if process.threads]
-    own = [child for child in children if any(map(stacks.is_users, child.threads[0].frames))]
+    children = stacks.child_stacks(inspection)
     return lines + [
-        f"a child process is in {stacks.place_in(child.threads[0].frames)}"
-        for child in own or ([] if lines else children)
+        f"a child process is in {stacks.place_in(child)}"
+        for child in stacks.users_only(children) or ([] if lines else children)
     ]

@@ -30,6 +30,8 @@ def awaited_by_all(report: HangReport) -> str | None:
         return None
     if all(map(_in_loader, inspections)):
         return "its data loader"
+    if all(each and each.unresponsive and _is_blocked(each) for each in inspections):
+        return "a lock, while it holds the GIL"
     # Before and after training, a script may well wait a long time for other work.
     mid_run = len(running) == report.attempt.world_size and all(
         at.stepping and (at.stage is Stage.LOOP or not at.uses_api) for at in running.values()
@@ -40,12 +42,10 @@ def awaited_by_all(report: HangReport) -> str | None:
 
 
 def explain(diagnosis: Diagnosis, report: HangReport, awaited: str) -> Diagnosis:
-    places = collections.Counter(
-        stacks.place_in(process.threads[0].frames)
-        for inspection in report.inspections.values()
-        for process in inspection.processes[1:]
-        if process.threads
-    )
+    children = [
+        child for each in report.inspections.values() for child in stacks.child_stacks(each)
+    ]
+    places = collections.Counter(map(stacks.place_in, stacks.users_only(children) or children))
     details = (
         f"no rank waits in a collective: each waits for {awaited}",
         *(
@@ -63,7 +63,9 @@ def _in_loader(inspection: RankInspection | None) -> bool:
 
 def _is_blocked(inspection: RankInspection | None) -> bool:
     frames = stacks.main_frames(inspection)
-    if not (inspection and frames) or "/jax/_src/" in frames[0].file:  # It awaits its device.
+    if not (inspection and frames):
         return False
-    is_main_blocked = inspection.processes[0].threads[0].blocked
+    # JAX waits for a long program on a native lock. Only torch counts optimizer steps.
+    is_no_device = frames[0].file.endswith("/threading.py") or inspection.optimizer_steps > 0
+    is_main_blocked = is_no_device and inspection.processes[0].threads[0].blocked
     return is_main_blocked or any(_QUEUES.search(frame.file) for frame in frames)

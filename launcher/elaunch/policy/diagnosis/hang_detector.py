@@ -204,7 +204,8 @@ class HangDetector:
         if self._timeouts.on_expiry == "kill" and self._has_passed(due, clock):
             self._recheck = clock + _MEASURING_TIME
             return HangDecision(end_exit=self._exit_deadline.act(report, ranks, clock))
-        if idle < self._suspect_after():
+        # The warning waits until it can say whether the ranks are working.
+        if idle < self._suspect_after() or not self._has_passed(clock, clock):
             return HangDecision()
         warning = blocked_exit.warning(report, ranks, idle)
         return HangDecision(warning=self._unless_warned(self._explained(warning, report), idle))

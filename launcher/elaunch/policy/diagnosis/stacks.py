@@ -1,5 +1,6 @@
 """Formats stacks as text. Equal stacks are shown once, with all the ranks that have them."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable
 
@@ -9,12 +10,22 @@ from elaunch.protocol.text import count, format_ranks
 _LIBRARY = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python[\d.t]+/(?!(site|dist)-packages/)|^<|\.so\b")
 _INSTALLED_AT = re.compile(r".*/lib(64)?/python[\d.t]+/((site|dist)-packages/)?")
+_CHILD_START = "/multiprocessing/process.py"
 _RANK, _CHILD, _OTHER_THREAD = range(3)  # the order in which their stacks are shown
 
 
 def main_frames(inspection: RankInspection | None) -> tuple[Frame, ...]:
     threads = inspection.processes[0].threads if inspection and inspection.processes else ()
     return threads[0].frames if threads else ()
+
+
+def child_stacks(inspection: RankInspection) -> list[tuple[Frame, ...]]:
+    """Returns each child's main stack, without the frames that a forked one has from its parent."""
+    mains = (process.threads[0].frames for process in inspection.processes[1:] if process.threads)
+    return [
+        tuple(itertools.takewhile(lambda f: not f.file.endswith(_CHILD_START), main)) or main
+        for main in mains
+    ]
 
 
 def place_of(inspection: RankInspection | None) -> str:
@@ -25,6 +36,11 @@ def place_of(inspection: RankInspection | None) -> str:
 def is_users(frame: Frame) -> bool:
     installed = _STANDARD.search(frame.file) or _LIBRARY.search(frame.file)
     return frame.tag is FrameTag.NONE and not installed
+
+
+def users_only(all_stacks: list[tuple[Frame, ...]]) -> list[tuple[Frame, ...]]:
+    """Returns the stacks that are in the user's code."""
+    return [frames for frames in all_stacks if any(map(is_users, frames))]
 
 
 def place_in(frames: tuple[Frame, ...]) -> str:

@@ -307,7 +307,7 @@ def _before_shutdown(call: Callable[[], None]) -> None:
         try:
             call()
         finally:
-            shutdown()
+            vars(threading)["_shutdown"]()  # `call` may have wrapped it
 
     vars(threading)["_shutdown"] = call_and_shut_down
 
