@@ -349,6 +349,18 @@ def test_a_module_whose_hooks_need_each_other_goes_on_and_is_warned_about(tmp_pa
     assert "an on_train_end hook needs a step to have run" in run.messages
 
 
+class MisspellsAtTheEnd(CollectsLosses):
+    def on_train_end(self):
+        self.extra = self.lsat_loss.item()
+
+
+def test_a_mistake_in_the_last_hook_fails_each_attempt(tmp_path):
+    run, options = Run(tmp_path, "lightning"), saving_every(3, "lightning", mixin=MisspellsAtTheEnd)
+    for _ in range(2):
+        with pytest.raises(AttributeError, match="lsat_loss"):
+            run.attempt(options)
+
+
 def test_a_replay_leaves_the_frameworks_folder_alone(run, framework):
     with pytest.raises(SystemExit):
         run.attempt(saving_every(1, framework), replay=2)

@@ -1,7 +1,9 @@
 """Changes an object of a framework for the length of one training."""
 
 import contextlib
+import dis
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,3 +39,15 @@ def overrides(instance: Any, method: str, packages: tuple[str, ...]) -> bool:
     """Whether code from outside `packages` defines this method of the instance."""
     module = getattr(getattr(instance, method, None), "__module__", None)
     return module is not None and not module.startswith(packages)
+
+
+def assigns(instance: Any, name: str | None) -> bool:
+    """Whether a method of the instance sets an attribute of this name, on any object."""
+    methods = (
+        inspect.unwrap(it) for _, it in inspect.getmembers(type(instance), inspect.isfunction)
+    )
+    return any(
+        (each.opname, each.argval) == ("STORE_ATTR", name)
+        for method in filter(inspect.isfunction, methods)
+        for each in dis.get_instructions(method)
+    )

@@ -16,18 +16,15 @@ from elaunch.adapters import loaders
 from elaunch.adapters.lightning import state
 from elaunch.adapters.lightning.data import FitLoaders
 from elaunch.adapters.lightning.savers import Savers
-from elaunch.adapters.patching import overrides, replaced, wrapped
+from elaunch.adapters.patching import assigns, overrides, replaced, wrapped
 from elaunch.adapters.training import FrameworkState, Training, Unsupported
 from elaunch.worker.link import AgentLink
 
 # The hooks of these classes change nothing that a job stores.
-_HARMLESS = tuple(
-    f"{package}.{module}"
+_HARMLESS = state.DEFAULT_HOOKS + tuple(
+    f"{package}.callbacks.{module}"
     for package in ("lightning.pytorch", "pytorch_lightning")
-    for module in (
-        *("core.", "callbacks.callback", "callbacks.progress.", "callbacks.model_checkpoint"),
-        *("callbacks.timer", "callbacks.lr_monitor"),
-    )
+    for module in ("progress.", "model_checkpoint", "timer", "lr_monitor")
 )
 
 Method = Callable[..., Any]
@@ -161,6 +158,9 @@ class FitHooks:
         try:
             fit.on_run_end()
         except AttributeError as error:  # Lightning's own resume would not have called them.
+            owners = [self._trainer.lightning_module, *self._trainer.callbacks]
+            if error.obj is not None and not any(assigns(it, error.name) for it in owners):
+                raise  # No step would have set it, so the hook has a mistake.
             self._training.warn_inexact(f"an on_train_end hook needs a step to have run: {error}")
 
     def _begin(self) -> None:
