@@ -51,16 +51,16 @@ def test_stop_ends_the_job_and_a_new_job_resumes(cluster, tmp_path):
         return [note["step"] for note in notes(tmp_path, "step") if note["rank"] == 0]
 
     text = manifests(tmp_path, "--nnodes=2", workload("counter_job"), 0)
+    volume = cluster.claim("store")
     for _ in range(2):
         before = len(steps())
         cluster.apply(text)
         cluster.until(lambda before=before: len(steps()) > before + 5)
-        (store,) = tmp_path.glob("**/store/run/journal")
-        cluster.until(lambda store=store: elaunch.list_runs(store.parent)[0]["state"] == "running")
-        assert elaunch.stop_run(store.parent)["step"] == len(steps())
+        cluster.until(lambda: [it["state"] for it in elaunch.list_runs(volume)] == ["running"])
+        assert elaunch.stop_run(volume / "run")["step"] == len(steps())
         assert cluster.outcome("job") == ("Failed", "PodFailurePolicy")
-        cluster.kubectl("delete", "job/job", "--wait=false")
-        cluster.until(lambda: not cluster.kubectl("get", "pods", "--output=name").strip())
+        cluster.kubectl("delete", "job/job", "secret/elaunch-token", "--wait=false")
+        cluster.kubectl("delete", "pods", "--all", "--force", "--wait=false")
     assert steps() == list(range(len(steps())))
     assert [each.running.process.returncode for each in cluster.containers] == [130] * 4
 

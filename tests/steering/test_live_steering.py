@@ -100,6 +100,29 @@ def test_a_restart_moves_onto_edited_code_and_survives_a_bad_edit(launcher):
 
 
 @pytest.mark.slow
+def test_a_step_that_a_rewind_waits_for_is_not_pruned(launcher):
+    words = (
+        "checkpoint.every=2",
+        "checkpoint.keep=1",
+        "snapshot.memory=0",
+        workload("counter_job"),
+        0,
+    )
+    run, folder = launcher.start(*words, RANK_FAULTS="wait 0 3"), launcher.folder / "run"
+    run.until(lambda: run.notes("rank_fault") and run.status()["good_step"] == 2)
+    (supervisor,) = run.named("elaunch.supervisor.main")
+    supervisor.suspend()  # The rank goes on to store later steps, and is not told to stop.
+    with ThreadPoolExecutor() as pool:
+        rewound = pool.submit(elaunch.rewind_run, folder, 2)
+        run.until(lambda: [*folder.glob("checkpoints/step-00000002/reserved-*")])
+        (launcher.folder / "notes/go").touch()
+        run.until(lambda: max(steps(run)) > 8)
+        supervisor.resume()
+        assert rewound.result()["step"] == 2
+    run.until(lambda: not (folder / "checkpoints/step-00000002").exists())
+
+
+@pytest.mark.slow
 def test_a_script_without_the_api_can_only_be_stopped(launcher):
     script = "import torch, time\np = torch.nn.Parameter(torch.ones(1))\no = torch.optim.SGD([p])\n"
     (launcher.folder / "loop.py").write_text(

@@ -18,6 +18,7 @@ KEEP = "keep_steps"
 
 _SPAN = re.compile(r"(\d{1,18})-(\d{1,18})", re.ASCII)
 _DRAFT = re.compile(r"(manifest|finished)\.json\.[0-9a-f]{8}\.draft")
+_MARKER = re.compile(r"finished\.json|reserved-g\d+")
 
 Metrics = dict[str, float | None]
 
@@ -112,7 +113,8 @@ class Pruner:
             s: info.metrics for s in present if s <= step and (info := self._checkpoints.get(s))
         }
         for old in sorted(ours.keys() - steps_to_keep(ours, self._keep) - self._pinned(ours, step)):
-            self._remove(old, save_id)
+            if not self._is_reserved(old, save_id):
+                self._remove(old, save_id)
 
     def make_room(self, save_id: SaveId, step: int, attempt: int) -> bool:
         """Free some space for the save `save_id` of `step`. Return False if none can be freed.
@@ -130,7 +132,8 @@ class Pruner:
         chosen, newest = _chosen_steps(ours, self._keep), max(ours, default=0)
         # A span that reaches its own checkpoint is only a precaution, and gives way.
         pinned = self._pinned(ours, newest, before=newest)
-        oldest = min(ours.keys() - chosen - pinned, default=step)
+        removable = (s for s in ours.keys() - chosen - pinned if not self._is_reserved(s, save_id))
+        oldest = min(removable, default=step)
         if not any(self._is_good(s) for s in sorted(ours, reverse=True) if s > oldest):
             if step_folders.committed_steps(self._root) != present:
                 return True
@@ -187,6 +190,10 @@ class Pruner:
                     found = True
         return found
 
+    def _is_reserved(self, step: int, save_id: SaveId) -> bool:
+        name = step_folders.reservation_name(save_id.generation)
+        return self._folder(step).size(name) is not None
+
     def _is_good(self, step: int) -> bool:
         try:
             reader.verify(self._folder(step))
@@ -229,7 +236,7 @@ class Pruner:
         for name in folder.entries():
             written_by = step_folders.save_id_of(name)
             abandoned = written_by and written_by < save_id and not (info and name in info.files)
-            if abandoned or _DRAFT.fullmatch(name) or (name == step_folders.FINISHED and not info):
+            if abandoned or _DRAFT.fullmatch(name) or (_MARKER.fullmatch(name) and not info):
                 folder.remove(name)
         if not info:
             folder.remove_if_empty()

@@ -99,6 +99,11 @@ def read_finish_marker(folder: Folder) -> FinishMarker | None:
         return FinishMarker(None)  # The file's presence matters more than its content.
 
 
+def reservation_name(generation: int) -> str:
+    """A file of this name keeps the launch from pruning a step that it is about to go back to."""
+    return f"reserved-g{generation}"
+
+
 def set_aside_damaged(root: Folder, checkpoint: Folder) -> Folder:
     """Move a damaged checkpoint out of the way of a new one, and keep it for inspection."""
     taken, number = root.entries(), 1

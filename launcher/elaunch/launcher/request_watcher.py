@@ -23,9 +23,14 @@ class RequestWatcher:
         requests: RequestFolder,
         prepare: Callable[[SteeringRequest], None],
         deliver: Callable[[SteeringRequest], None],
+        clean_up: Callable[[str], None],
     ) -> None:
-        """The thread calls both functions. `prepare` may raise UsageError to refuse a request."""
+        """The thread calls these functions. `prepare` may raise UsageError to refuse a request.
+
+        `clean_up` gets the id of each request that is answered.
+        """
         self._requests, self._prepare, self._deliver = requests, prepare, deliver
+        self._clean_up = clean_up
         self._seen: set[str] = set()
         self._unanswered: set[str] = set()
         self._replies: queue.SimpleQueue[SteeringReply | None] = queue.SimpleQueue()
@@ -83,6 +88,7 @@ class RequestWatcher:
 
     def _answer(self, reply: SteeringReply) -> None:
         if reply.id in self._unanswered:
+            self._writes.append(functools.partial(self._clean_up, reply.id))
             self._writes.append(functools.partial(self._requests.reply, reply))
             self._unanswered.remove(reply.id)
 

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from typing import TypeAlias
 
-from elaunch.checkpoint import fencing
+from elaunch.checkpoint import fencing, step_folders
 from elaunch.checkpoint.errors import CheckpointError, StorageError
-from elaunch.checkpoint.storage import open_folder
+from elaunch.checkpoint.storage import Folder, open_folder
 from elaunch.journal import mirror_writer, requests, rewinds, stop_marker
 from elaunch.journal.requests import RequestFolder
 from elaunch.launcher import code_check
@@ -36,6 +36,8 @@ class SteeringServer:
         self.stops: list[str] = []  # the ids of the requests to stop
         self._run, self._launch, self._root = run, launch, open_folder(run.checkpoint.url)
         self._code_files: set[str] = set()
+        self._reserved: dict[str, Folder] = {}  # the steps that rewinds go back to, by request
+        self._reservation = step_folders.reservation_name(run.generation)
         self._messages: queue.SimpleQueue[SteeringMessage] = queue.SimpleQueue()
         self._woken, self._waker = socket.socketpair()
         with contextlib.suppress(OSError):  # It must belong to the run's user.
@@ -44,7 +46,7 @@ class SteeringServer:
         if mirror_writer.is_needed(Path(run.dir), run.checkpoint.url):
             places.append(self._root)
         self._watchers = [
-            RequestWatcher(RequestFolder(place, launch), self._prepare, self._put)
+            RequestWatcher(RequestFolder(place, launch), self._prepare, self._put, self._release)
             for place in places
         ]
 
@@ -93,6 +95,14 @@ class SteeringServer:
             if request.rewind is None:
                 raise UsageError("the request names no step to go back to")
             rewinds.check(self._root, self._run.id, request.rewind)
+            if step := request.rewind.step:  # An upload that is under way could prune it.
+                self._reserved[request.id] = folder = self._root / step_folders.step_name(step)
+                folder.replace(self._reservation, b"")
+
+    def _release(self, request_id: str) -> None:
+        folder = self._reserved.pop(request_id, None)
+        if folder and folder not in self._reserved.values():
+            folder.remove(self._reservation)
 
     def _rewind(self, order: RewindStore) -> StoreRewound | Ended:
         """Wait out a store outage, as a save does. If the run cannot go on, return its end."""
