@@ -171,7 +171,7 @@
 
 - name: collective-mismatch
   kind: desync
-  contains: [Is there a distributed collective mismatch]
+  contains: [Is there a distributed collective mismatch, op.preamble.length <= op.nbytes]
   advice: >-
     gloo received a message of another size than it expected. Every rank must make the same
     collectives in the same order, with the same shapes.

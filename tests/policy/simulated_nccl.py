@@ -264,6 +264,7 @@ class Rank:
         )
         torch = Namespace(
             __version__=job.version,
+            __file__="/site-packages/torch/__init__.py",
             _C=Namespace(
                 _distributed_c10d=native, _dynamo=Namespace(eval_frame=Namespace(skip_code=id))
             ),

@@ -7,6 +7,7 @@ import ast
 import itertools
 import linecache
 from collections.abc import Hashable, Sequence
+from types import CodeType
 from typing import NamedTuple, TypeAlias
 
 from elaunch.protocol.diagnostics import CallFit, Expectation
@@ -43,6 +44,12 @@ def fit_of(calls: Sequence[PastCall]) -> CallFit:
     else:
         expectation = Expectation.NEW_OPERATION
     return CallFit(expectation, period, *_firsts(calls))
+
+
+def place_of(code: CodeType, instruction: int) -> tuple[str, int]:
+    """Return a frame's file and line. Its `f_lasti` is much cheaper to record than its line."""
+    line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
+    return code.co_filename, line or 0
 
 
 def _firsts(calls: Sequence[PastCall]) -> tuple[int, tuple[int, ...]]:

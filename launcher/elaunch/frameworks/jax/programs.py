@@ -62,7 +62,10 @@ class ProgramLog:
         self, calling: str, top: FrameType | None, guessed: bool = False
     ) -> tuple[ProgramCall, ...]:
         """Return the latest calls. `calling` names one that has not returned, if there is one."""
-        calls = [(*call[:3], _site(*call[3:])) for call in self._calls.copy()]
+        calls: list[tuple[int, str, frozenset[str], Site]] = [
+            (number, name, versions, (call_history.place_of(code, instruction),) if code else ())
+            for number, name, versions, code, instruction in self._calls.copy()
+        ]
         if any(versions := self._versions.get(calling, frozenset())):
             calls.append((self._count + 1, calling, versions, ()))
         first_numbers = {(name, versions): n for n, name, versions, _ in reversed(calls)}
@@ -101,13 +104,6 @@ def _describe(versions: frozenset[str]) -> str:
     if len(versions) == 1:
         return min(versions)
     return f"{len(versions)} compiled versions, {fingerprint(repr(sorted(versions)).encode())}"
-
-
-def _site(code: CodeType | None, instruction: int) -> Site:
-    if code is None:
-        return ()
-    line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
-    return ((code.co_filename, line or 0),)
 
 
 def _site_of_barrier(top: FrameType | None) -> Site:

@@ -225,7 +225,8 @@ class CollectiveTracker:
         return bool(needed) and needed <= readable
 
     def _record_gloo(self) -> None:
-        self._dumps["gloo"] = GlooRecorder(self._torch).trace
+        self.history.own_recorder = recorder = GlooRecorder(self._torch)
+        self._dumps["gloo"] = recorder.trace
 
     def _timeout_of(self, group: str, backend: str, lifted: Any, visible: bool) -> Any:
         defaults, timeouts = self._torch.distributed.constants, self._timeouts

@@ -5,10 +5,14 @@ kernel that is registered there records the collective and redispatches it.
 """
 
 import collections
+import functools
+import sys
 import threading
 import time
+from types import CodeType, FrameType
 from typing import Any
 
+from elaunch.frameworks.call_history import Site, place_of
 from elaunch.frameworks.torch.flight_recorder import (
     DEFAULT_SIZE,
     FlightRecord,
@@ -16,7 +20,7 @@ from elaunch.frameworks.torch.flight_recorder import (
     GroupStatus,
 )
 
-# Sends and receives are left out: gloo finishes them only in `Work.wait`, which a stack shows.
+# Sends and receives are left out: `TransferTracker` follows them.
 _NAMES = {
     "allreduce_": "all_reduce",
     "allreduce_coalesced_": "allreduce_coalesced",
@@ -43,6 +47,9 @@ class GlooRecorder:
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()  # by group
         self._records: collections.deque[FlightRecord] = collections.deque(maxlen=DEFAULT_SIZE)
+        # For each record, the code and the instruction of each frame that led to it.
+        self._stacks: collections.deque[list[tuple[CodeType, int]]]
+        self._stacks = collections.deque(maxlen=DEFAULT_SIZE)
         self._unfinished: list[tuple[FlightRecord, Any]] = []  # Each record has its future.
         # The kernels stay registered while this object lives.
         self._library = torch.library.Library("c10d", "IMPL")
@@ -55,6 +62,17 @@ class GlooRecorder:
             behind = collections.Counter(record.group for record, _ in self._unfinished)
             status = {group: GroupStatus(n, n - behind[group]) for group, n in self._counts.items()}
             return FlightTrace(status, entries=list(self._records) if with_records else [])
+
+    def sites(self, group: str) -> dict[int, Site]:
+        """Return where the group's collectives were called, by number."""
+        with self._lock:
+            recorded = list(zip(self._records, self._stacks, strict=True))
+        place = functools.cache(place_of)
+        return {
+            record.collective_seq_id: tuple(place(*frame) for frame in reversed(stack))
+            for record, stack in recorded
+            if record.group == group
+        }
 
     def _intercept(self, operator: str, name: str) -> None:
         native, original = self._torch._C, getattr(self._torch.ops.c10d, operator).default
@@ -88,9 +106,18 @@ class GlooRecorder:
             record.input_sizes, record.input_dtypes = sizes, dtypes
             record.time_created_ns = time.time_ns()
             self._records.append(record)
+            self._stacks.append(_stack(sys._getframe()))
             self._unfinished.append((record, future))
 
     def _retire(self) -> None:
         for record, future in self._unfinished:
             record.retired = future.done()
         self._unfinished = [each for each in self._unfinished if not each[0].retired]
+
+
+def _stack(frame: FrameType | None) -> list[tuple[CodeType, int]]:
+    stack = []
+    while frame:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return stack

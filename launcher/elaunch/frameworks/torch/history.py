@@ -17,12 +17,14 @@ from elaunch.frameworks.torch import flight_recorder
 from elaunch.frameworks.torch import private_apis as apis
 from elaunch.frameworks.torch.cuda_graphs import CudaGraphs
 from elaunch.frameworks.torch.flight_recorder import FlightRecord
+from elaunch.frameworks.torch.gloo_recorder import GlooRecorder
 from elaunch.protocol.diagnostics import CallFit
 
 
 class CollectiveHistory:
     def __init__(self, graphs: CudaGraphs) -> None:
         self._graphs = graphs
+        self.own_recorder: GlooRecorder | None = None  # if this torch has none for gloo
         self._steps = 0
         self._step_times: collections.deque[int] = collections.deque(
             maxlen=flight_recorder.DEFAULT_SIZE
@@ -50,7 +52,7 @@ class CollectiveHistory:
             PastCall(
                 number := record.collective_seq_id,
                 record.signature_key(),
-                sites.get(number, ()),
+                _outside_torch(sites.get(number, ())),
                 forgotten + bisect.bisect(times, record.time_created_ns) if times else number,
                 "barrier" in record.name,
             )
@@ -63,6 +65,8 @@ class CollectiveHistory:
 
     def _sites(self, current: FlightRecord) -> dict[int, Site]:
         """Return where the group's collectives were called, by number."""
+        if self.own_recorder and current.backend == "gloo":
+            return self.own_recorder.sites(current.group)
         dump = self._dumps.get(current.backend)
         # The dump would import Inductor, which takes too long. Creating an optimizer imports it.
         if dump is None or "torch._inductor" not in sys.modules:
@@ -72,7 +76,10 @@ class CollectiveHistory:
                 data = None if self._graphs.is_capturing else dump()
             entries = pickle.loads(data).get("entries", ()) if data else ()
             return {
-                entry["collective_seq_id"]: _site(entry.get("frames", []))
+                entry["collective_seq_id"]: tuple(
+                    (frame["filename"], frame["line"])
+                    for frame in reversed(entry.get("frames", []))
+                )
                 for entry in entries
                 if entry["process_group"][0] == current.group and not entry["is_p2p"]
             }
@@ -81,8 +88,8 @@ class CollectiveHistory:
             return {}
 
 
-def _site(frames: list[dict[str, Any]]) -> Site:
+@functools.lru_cache(maxsize=256)
+def _outside_torch(site: Site) -> Site:
     """torch's own frames are left out, because they vary, for example with a module's hooks."""
     own = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
-    places = ((frame["filename"], frame["line"]) for frame in reversed(frames))
-    return tuple(place for place in places if not place[0].startswith(own))
+    return tuple(place for place in site if not place[0].startswith(own))
