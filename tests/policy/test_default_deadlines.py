@@ -8,6 +8,7 @@ from elaunch.protocol import commands, entries, events
 from elaunch.protocol.diagnostics import (
     Collective,
     Frame,
+    LogMatch,
     ProcessStacks,
     RankInspection,
     ThreadStack,
@@ -74,6 +75,13 @@ def test_work_extends_a_default_deadline_up_to_the_frameworks(at, wait, usage, s
     assert scenario.blame() == [("hang", [1])]
     is_busy = any("rank 1 is busy" in line for line in scenario.incident.details)
     assert is_busy == (usage not in (IDLE, POLLING))
+
+
+@pytest.mark.parametrize(("usage", "seconds"), [(IDLE, 120), (SPINNING, 601)])
+def test_work_postpones_xlas_warning_only_until_the_steps_deadline(usage, seconds):
+    scenario = stalled(rank_in(), rank_in(usage=usage))
+    scenario.stand(RUNNING, RUNNING, log_matches=[LogMatch(1, "xla-rendezvous", "stuck", 0.0)])
+    assert (scenario.killed_after(4000), scenario.blame()) == (seconds, [("rendezvous", [1])])
 
 
 def test_the_deadline_counts_from_the_last_work():

@@ -329,10 +329,10 @@ class HangDetector:
             return report.frozen(frozen, FROZEN_AFTER)
         # A device's thread is also late if it waits for another host, which may only be slow.
         found, timeouts, work = report.blame, self._timeouts, self._work
-        is_busy = "stuck" not in timeouts.chosen and (
-            work.debugged or work.effort >= Effort.COMPUTING
-        )
-        for match in [] if is_busy else self._stuck(clock):
+        # A thread that waits for a hung device may spin, so work postpones this only so long.
+        works = work.effort >= Effort.COMPUTING and clock - self._last_activity < timeouts.step
+        is_postponed = "stuck" not in timeouts.chosen and (works or work.debugged)
+        for match in [] if is_postponed else self._stuck(clock):
             if not found.awaited or match.rank in found.culprits:
                 then = (
                     f"for {format_duration(self._timeouts.stuck)} (timeouts.stuck) made no progress"

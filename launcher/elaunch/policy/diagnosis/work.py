@@ -15,10 +15,8 @@ _CLOCK_ERROR = 0.05  # The kernel reports CPU time in ticks.
 _IDLE_CPU, _WORKING_CPU = 0.002, 0.02  # shares of a core
 _WORKING_IO, _BULK_IO = 64, 64 << 10  # bytes a second; a retry loop's log lines are less
 # The files and functions in which pdb and its relatives, debugpy and Python's consoles wait.
-_PROMPTS = re.compile(
-    r"(/pdb|/pdbpp|/IPython/.*|/pudb/debugger)\.py:(interaction|interact)"
-    r"|/code\.py:interact|/pydevd\.py:_?do_wait_suspend|/debugpy/.*:wait_for_client"
-)
+_PROMPT_FILES = re.compile(r"/(pdb|pdbpp|code|pydevd)\.py$|/(IPython|pudb|debugpy)/")
+_PROMPT_FUNCTIONS = ("interaction", "interact", "do_wait_suspend", "wait_for_client")
 
 
 class Effort(enum.IntEnum):
@@ -47,7 +45,7 @@ def is_debugged(inspection: RankInspection) -> bool:
 
 
 def _is_prompt(frame: Frame) -> bool:
-    return bool(_PROMPTS.search(f"{frame.file}:{frame.function.rpartition('.')[2]}"))
+    return frame.function.endswith(_PROMPT_FUNCTIONS) and bool(_PROMPT_FILES.search(frame.file))
 
 
 class WorkTracker:
