@@ -210,6 +210,13 @@ def test_any_sign_of_life_gets_the_full_deadline(culprit):
     assert sleeping(culprit).killed_after(700) == 601
 
 
+@pytest.mark.parametrize(("place", "seconds"), [(None, 70), ("out/checkpoint-5", 601)])
+def test_so_does_a_job_that_resumes_from_its_frameworks_checkpoint(place, seconds):
+    scenario = sleeping()
+    scenario.says(0, events.Saved(5, 1.0, 100, place))
+    assert scenario.killed_after(700) == seconds
+
+
 def test_so_does_a_stack_that_changes():
     scenario = sleeping()
     for line in range(100):

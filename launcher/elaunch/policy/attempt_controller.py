@@ -344,7 +344,7 @@ class AttemptController:
     def _on_inspection(self, report: events.InspectionReport, now: float) -> None:
         attempt = self.attempt
         decision = self._hangs.on_inspection(
-            report, attempt.clock.read(now), self._saves.good_step()
+            report, attempt.clock.read(now), self._saves.exact_step()
         )
         if decision.overview is not None:
             self._answer_stacks(decision.overview)

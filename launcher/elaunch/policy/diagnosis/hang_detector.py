@@ -147,8 +147,10 @@ class HangDetector:
         self._rounds += 1
         return Inspect(self._attempt.number, self._rounds, bool(native))
 
-    def on_inspection(self, answer: InspectionReport, clock: float, good_step: int) -> HangDecision:
-        """A restart would resume from `good_step`."""
+    def on_inspection(
+        self, answer: InspectionReport, clock: float, good_step: int | None
+    ) -> HangDecision:
+        """A restart would resume exactly from `good_step`, unless that is None."""
         pending = self._pending
         if pending is None or answer.round != self._rounds:
             return HangDecision()
@@ -177,7 +179,7 @@ class HangDetector:
         return replace(decision, overview=overview)
 
     def _decide(
-        self, report: HangReport, idle: float, clock: float, good_step: int, triggered: bool
+        self, report: HangReport, idle: float, clock: float, good_step: int | None, triggered: bool
     ) -> HangDecision:
         is_suspect = idle >= self._suspect_after() and not self._work.debugged
         if is_suspect and (proven := self._proof(report)):
@@ -188,7 +190,7 @@ class HangDetector:
             if self._timeouts.on_expiry == "kill":
                 return HangDecision(self._explained(timed_out, report))
             return HangDecision(warning=self._explained(timed_out, report) if triggered else None)
-        if idle and (since := self._work.idle_since) is not None:
+        if idle and good_step is not None and (since := self._work.idle_since) is not None:
             learned = learned_deadline.find(report, self._timeouts, self._history, since, good_step)
             if learned and self._has_passed(learned.end, clock):
                 early = learned_deadline.end_early(report, learned, self._history)

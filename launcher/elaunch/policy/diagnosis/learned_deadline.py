@@ -50,7 +50,6 @@ def find(
     attempt, found = report.attempt, report.blame
     workers, live = attempt.workers, attempt.workers.live_by_rank()
     commits = good_step or workers.metrics.step
-    resumes_exactly = commits and not (workers.restored and workers.restored.by_framework)
     in_step = all(
         at.stage is Stage.LOOP and at.step > workers.first_step and not at.phase
         for rank, at in live.items()
@@ -59,7 +58,7 @@ def find(
     if (
         "step" in timeouts.chosen
         or timeouts.on_expiry != "kill"
-        or not (resumes_exactly and in_step)
+        or not (commits and in_step)
         or (found.waits and not found.awaited)
         or workers.exits
         or has_own_deadline(attempt)

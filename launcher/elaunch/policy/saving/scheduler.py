@@ -71,6 +71,11 @@ class SaveScheduler:
     def good_step(self) -> int:
         return self.snapshot_step() or self.stored_step
 
+    def exact_step(self) -> int | None:
+        """Return the good step, or None if it is only in another's checkpoint, as a framework's."""
+        is_own = self.snapshot_step() or self.stored_step == self.own_step
+        return self.good_step() if is_own else None
+
     def flush(self, now: float, again: bool = False) -> int | None:
         """Store the newest snapshot. Return its step if this call asked for the upload."""
         found = None if self.keeps_snapshot_in_memory else self._snapshot_index.settled
