@@ -52,9 +52,9 @@ def test_mpirun_as_one_worker_is_restarted_and_leaves_nothing_behind(launcher):
     run = launcher.start(
         "--max-restarts=1", "--no-python", *mpirun, sys.executable, "part.py", **ENV
     )
-    run.until(lambda: len(run.notes("up")) == 2 and run.status()["ranks"])
-    os.kill(run.status()["ranks"][0]["pid"], signal.SIGKILL)
-    assert run.finish().blame() == [("crash", [0], None)]
+    run.until(lambda: len(run.notes("up")) == 2 and len(run.status()["ranks"]) == 2)
+    os.kill(run.status()["ranks"][1]["pid"], signal.SIGKILL)
+    assert run.finish().blame() == [("crash", [1], None)]
     assert [(n["attempt"], n["size"]) for n in run.notes("up")] == [(0, "2")] * 2 + [(1, "2")] * 2
     assert not run.alive()
 

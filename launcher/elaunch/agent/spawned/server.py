@@ -22,6 +22,7 @@ from elaunch.system.event_loop import EventLoop
 from elaunch.system.helper_processes import listen
 from elaunch.worker.spawned import messages
 
+_TERMINATION_DELAY = 5.0  # a launcher terminates its children this soon after one has failed
 _TWO_GROUPS = (
     "the script runs the ranks of two process groups at once, and only the earlier ones are watched"
 )
@@ -266,6 +267,7 @@ class SpawnedServer:
         if code is None and not process.by_us:
             self._forward(key, events.ExceptionReport(process.died, _UNEXPLAINED, ""))
         handle.exit_code = (-signal.SIGKILL if process.by_us else 1) if code is None else code
+        process.by_us |= code == -signal.SIGTERM and self._has_unwatched_failure(process)
         handle.drain_pipes()
         handle.log.flush()
         # `mp.spawn` gives a traceback only to the parent.
@@ -277,6 +279,17 @@ class SpawnedServer:
             self._node, self._attempt, key, process.died, process.by_us
         )
         self._send_exit(key, process)
+
+    def _has_unwatched_failure(self, terminated: SpawnedProcess) -> bool:
+        """Whether the parent has terminated this process because one that is not a rank failed."""
+        return any(
+            other is not terminated
+            and other.worker == terminated.worker
+            and key not in self.ranks
+            and (other.said or other.code not in (None, -signal.SIGTERM))
+            and 0 <= (terminated.died or 0) - (other.died or 0) < _TERMINATION_DELAY
+            for key, other in self._processes.items()
+        )
 
     def _send_exit(self, key: int, process: SpawnedProcess) -> None:
         """The exit of a process that is not a rank is kept, since it may yet get a number."""

@@ -43,6 +43,8 @@ def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
         if warning := xla_flags.lift_timeouts(math.ceil(timeouts.collective)):
             link.warn_once(warning)
         defaults = _default_arguments(timeouts, given.get("coordinator_address"))
+        if link.is_spawned and "process_id" not in given:
+            defaults |= _arguments_under_mpirun()
         # The supervisor's default deadline does not run while a missing rank works.
         is_hard = "rendezvous" in timeouts.chosen and timeouts.on_expiry == "kill"
         if link.rank_context and not is_hard:
@@ -91,13 +93,19 @@ def _default_arguments(timeouts: TimeoutConfig, address: str | None) -> dict[str
         defaults["coordinator_bind_address"] = address
     if int(env.get("LOCAL_WORLD_SIZE", "1")) > 1 and "JAX_LOCAL_DEVICE_IDS" not in env:
         defaults["local_device_ids"] = [int(env["LOCAL_RANK"])]
-    # The ranks of a worker's own mpirun have inherited the worker's RANK.
-    if (place := mpi_place(env)) and place[1] > int(env["WORLD_SIZE"]):
-        defaults["process_id"], defaults["num_processes"] = place
-        local_rank = env.get("OMPI_COMM_WORLD_LOCAL_RANK") or env.get("MPI_LOCALRANKID")
-        if local_rank and "JAX_LOCAL_DEVICE_IDS" not in env:
-            defaults["local_device_ids"] = [int(local_rank)]
     return defaults
+
+
+def _arguments_under_mpirun() -> dict[str, Any]:
+    """The ranks of a worker's own mpirun have inherited the worker's RANK."""
+    env, place = os.environ, mpi_place(os.environ)
+    if place is None or place[1] <= int(env["WORLD_SIZE"]):
+        return {}
+    arguments: dict[str, Any] = {"process_id": place[0], "num_processes": place[1]}
+    local_rank = env.get("OMPI_COMM_WORLD_LOCAL_RANK") or env.get("MPI_LOCALRANKID")
+    if local_rank and "JAX_LOCAL_DEVICE_IDS" not in env:
+        arguments["local_device_ids"] = [int(local_rank)]
+    return arguments
 
 
 def _address_under_torchrun(timeouts: TimeoutConfig) -> str:

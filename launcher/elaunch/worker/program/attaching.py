@@ -267,7 +267,10 @@ class _AttachedProcess:
         return is_ours and (self._is_leader or self._page.status().uses_api)
 
     def _on_main_thread_end(self) -> None:
-        if os.getpid() != self._pid or (self._watcher and self._watcher.has_failed):
+        if os.getpid() != self._pid:
+            return
+        if self._watcher and self._watcher.failure_code:
+            boot.finish(self._page, self._watcher.failure_code)
             return
         error = _uncaught_error()  # even if the script has its own excepthook
         code = 1 if error else self._exit_code()

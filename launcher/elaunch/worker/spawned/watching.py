@@ -39,7 +39,7 @@ class SpawnWatcher:
         self.origin, self._link, self._probe_thread = origin, link, probe_thread
         self._finish = finish
         self.on_connect: Callable[[], None] = lambda: None
-        self.has_failed = False
+        self.failure_code = 0  # of a failure that has been reported
         self._connected_pid = 0
         self._may_have_ranks = True  # False once this process trains, so its children are helpers
         self._own_channel: Channel[Any] | None = None
@@ -73,6 +73,7 @@ class SpawnWatcher:
             return
         self._connected_pid, self._own_channel = os.getpid(), channel
         self.on_connect()
+        os.environ[WORKER_VARIABLE] = self.origin.variables({})[WORKER_VARIABLE]  # a fork lacks it
         *outputs, page = channel.take_descriptors(3)
         for number, descriptor in enumerate(outputs, 1):
             os.dup2(descriptor, number)
@@ -110,7 +111,7 @@ class SpawnWatcher:
         if self._own_channel:
             self._own_channel.close()
             self._own_channel = vars(self._link)["channel"] = None
-        self.has_failed = False
+        self.failure_code = 0
 
     # Starting children
 
@@ -128,7 +129,7 @@ class SpawnWatcher:
             self._export()
             # An environment with no rank in it was made from scratch, and is left as it is.
             given = kwargs.get("env")
-            if self._may_have_ranks and given and ("RANK" in given or "LOCAL_RANK" in given):
+            if self._may_have_ranks and given and {"RANK", "LOCAL_RANK"} & set(given):
                 path = os.fsdecode(given.get("PYTHONPATH", ""))
                 kwargs["env"] = {**given, **self.origin.variables({"PYTHONPATH": path})}
             start(popen, *args, **kwargs)
@@ -184,6 +185,20 @@ class SpawnWatcher:
 
         module.BaseProcess.start = exporting_start
         module.BaseProcess._bootstrap = watched_bootstrap
+        if module.parent_process():
+            self._hook_printed_error()
+
+    def _hook_printed_error(self) -> None:
+        """This child's target is already running: it has only now imported its framework."""
+        original = traceback.print_exc
+
+        @functools.wraps(original)
+        def print_exc(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if sys._getframe(1).f_code.co_name == "_bootstrap":
+                self._report_end(sys.exc_info()[1], 1)
+
+        traceback.print_exc = print_exc
 
     def _run(self, run: Callable[[], None], is_torchs: bool) -> None:
         """multiprocessing catches every error, so no excepthook would see it."""
@@ -214,9 +229,9 @@ class SpawnWatcher:
         os._exit = reporting_exit
 
     def _report_end(self, error: BaseException | None, code: int) -> None:
-        if not self.is_connected or self.has_failed:
+        if not self.is_connected or self.failure_code:
             return
-        self.has_failed = bool(code)
+        self.failure_code = code
         if error and code:
             self._link.report(error)
         elif code:
