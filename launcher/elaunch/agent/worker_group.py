@@ -123,7 +123,7 @@ class WorkerGroup:
     def interrupt_exit(self, command: commands.InterruptExit) -> None:
         for key, worker in self._inspected().items():
             if self._spawned.ranks.get(key, key) in command.ranks:
-                worker.interrupt_exit(command.force)
+                worker.interrupt_exit(command.force, is_spawned=key < 0)
 
     def set_snapshot_step(self, step: int) -> None:
         for worker in self._workers.values():

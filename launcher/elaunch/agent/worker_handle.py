@@ -58,7 +58,8 @@ class WorkerHandle:
             return StepCount(attempt_times.steps, attempt_times.first + attempt_times.rest)
         return StepCount(self.page.counts().optimizer_steps, time.monotonic())
 
-    def interrupt_exit(self, force: bool) -> None:
+    def interrupt_exit(self, force: bool, is_spawned: bool) -> None:
+        """`force` kills a process that has a parent to go on, instead of the whole attempt."""
         # A program may run its Python in another pid namespace.
         if not (pid := self.page.exiting_pid) or self.pid not in (
             pid,
@@ -66,7 +67,7 @@ class WorkerHandle:
         ):
             return
         with contextlib.suppress(ProcessLookupError):
-            if force and pid != self.pid:
+            if force and (is_spawned or pid != self.pid):
                 os.kill(pid, signal.SIGKILL)
             elif processes.has_handler(pid, EXIT_SIGNAL):
                 os.kill(pid, EXIT_SIGNAL)
