@@ -37,8 +37,8 @@ def hung_kernel(launch):
 @case(limit=180)
 def idle_rank(launch):
     """The background threads of NCCL and CUDA, and the rank that spins, must not pass for work."""
-    run = launch.job("torch_training", ranks=2, STEPS=10, RANK_FAULTS="hang 1 5").finish()
-    assert (fired(run), blame(run)) == ([("hang", 1)], [("hang", [1])])
+    run = launch.job("torch_training", ranks=2, STEPS=10, RANK_FAULTS="hang 1 5", NO_RECORDS=1)
+    assert (fired(run.finish()), blame(run)) == ([("hang", 1)], [("hang", [1])])
     assert "the learned deadline" in incidents(run)[0].summary
 
 

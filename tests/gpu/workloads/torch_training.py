@@ -24,7 +24,8 @@ copy_as_from_a_device("torch")
 torch.use_deterministic_algorithms("CUBLAS_WORKSPACE_CONFIG" in os.environ)
 job = elaunch.init("torch")
 assert job.device == device.DEVICE, job.device
-device.keep_flight_records()
+if "NO_RECORDS" not in os.environ:  # A rank that writes them is never idle.
+    device.keep_flight_records()
 torch.manual_seed(job.rank)
 layers = [nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2), nn.Linear(WIDTH, WIDTH)]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(job.device))
