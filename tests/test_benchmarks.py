@@ -20,10 +20,11 @@ BENCHMARKS = {
     "monitoring": ([], r"hanging median step [\d.]+ ms"),
     "recovery": (["torch"], r"elaunch \| [\d.]+ s"),
     "reports": ([], r"page: [\d.]+ MB"),
+    "spikes": (["criteo"], r"criteo .* 0 \| .* same"),
     "stalls": ([], r"torch \| 1 \| 16 \| \d+ ms"),
     "supervision": ([], r"8( +[\d.]+){5}"),
 }
-SUPPORT = {"contenders", "detection_subject", "launches", "sizes", "training"}
+SUPPORT = {"contenders", "detection_subject", "launches", "sizes", "spike_injector", "training"}
 SUPPORT |= {"train_jax", "train_lightning", "train_torch", "train_trainer"}
 
 
