@@ -33,7 +33,7 @@ QUICK = (
     "monitoring/test_webhook.py",
     "steering/test_rewind_records.py",
     "worker/test_sampler.py",
-    "worker/test_spike_detector.py",
+    "worker/test_spike_",
     "test_layers.py",
 )
 

@@ -218,3 +218,12 @@ def test_an_unchanged_script_passes_a_drill_that_leaves_its_folders_alone(launch
     drill = launcher.run([ELAUNCH, *words, SCRIPT, framework, json.dumps(options)], **ENV).finish()
     assert "identical" in drill.output
     assert not [*launcher.folder.glob("out/*"), *launcher.folder.glob("checkpoints")]
+
+
+@both
+@pytest.mark.drill
+def test_a_miscalculation_is_blamed_and_changes_nothing(launcher, framework):
+    words = (framework, {"max_steps": 80}, "restart.on_spike=rollback", "checkpoint.every=20")
+    run = start(launcher, *words, RANK_FAULTS="miscalculate 1 50").finish()
+    assert run.blame() == [("spike", [1], 50)]
+    assert digests(run) == digests(undisturbed(launcher, *words))

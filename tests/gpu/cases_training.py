@@ -84,6 +84,17 @@ def exact_resume(launch, framework):
     assert digests(extended, 20) != digests(undisturbed, 30)
 
 
+@case(limit=150)
+def loss_spike(launch):
+    def train(folder, **env):
+        env |= DETERMINISTIC | {"STEPS": 80, "folder": folder}
+        return launch.job("torch_training", ranks=2, settings=["restart.on_spike=rollback"], **env)
+
+    undisturbed, spiked = train("undisturbed"), train("spiked", RANK_FAULTS="miscalculate 1 40")
+    assert (blame(undisturbed.finish()), blame(spiked.finish())) == ([], [("spike", [1])])
+    assert digests(spiked, 80) == digests(undisturbed, 80)
+
+
 @case(limit=120)
 def jax_mesh_and_transfer_guard(launch):
     def train(folder, **env):

@@ -100,3 +100,10 @@ def test_a_receiver_that_hangs_loses_incidents_but_not_the_end(tmp_path):
         hook.wake.set()
         wait_for(lambda: hook.posts[-1]["event"] == "end")
     assert len(hook.posts) == webhook.MOST_WAITING + 2
+
+
+def test_a_spike_is_the_only_warning_that_is_posted(tmp_path):
+    spike = entries.Notice("elaunch rewind run --to 40", warning=True, spike_step=57)
+    with receiver(204) as hook:
+        post(tmp_path, hook.url, entries.Notice("a straggler", warning=True), spike)
+    assert [message["spike"] for message in hook.posts] == [{"step": 57, "warning": spike.text}]

@@ -15,6 +15,7 @@ from elaunch.protocol.events import Action, RankStatus, Stage
 from elaunch.protocol.plan import NodeConfig, RankContext
 from elaunch.protocol.retention import steps_covering
 from elaunch.protocol.steering import RewindStore, StoreRewound
+from elaunch.system.status_page import StatusPage
 from elaunch.worker.spike_watch import SpikeWatch
 
 
@@ -67,9 +68,11 @@ class SpikingJob(Scenario):
         step, plan = max(self.store, default=0), start.retry_plan
         self._damage, self.is_spoilt, stored = self.store.get(step, (0.0, False, None))
         context = RankContext(None, start.attempt, plan, on_spike=self.settings.restart.on_spike)
-        sent = []
+        sent, page = [], StatusPage()
         links = [
-            types.SimpleNamespace(send=lambda it, rank=rank: sent.append((rank, it)), end_checks=[])
+            types.SimpleNamespace(
+                send=lambda it, rank=rank: sent.append((rank, it)), end_reports=[], page=page
+            )
             for rank in self.ranks
         ]
         watches = [SpikeWatch(context, rank, links[rank]) for rank in self.ranks]
@@ -109,9 +112,10 @@ class SpikingJob(Scenario):
             if any(Action.REPORT in getattr(each, "actions", ()) for each in new):
                 for watch in watches:
                     watch.report()
+        page.set_step(step)
+        page.set_stage(Stage.AFTER_LOOP)
         for rank, link in enumerate(links):
-            for check in link.end_checks:
-                check()
+            link.end_reports.pop()()
             while sent:
                 self.says(*sent.pop(0))
             self.exits(rank, 0, at=RankStatus(Stage.AFTER_LOOP, step, uses_api=True, done=True))

@@ -239,11 +239,15 @@ def fsdp2_for_lightning():
 def main(framework, options):
     from script import note, rank_fault
 
+    errors = []
+
     def observe(step, rows):
         note("step", step=step, rows=rows, world=int(os.environ["WORLD_SIZE"]))
         if os.environ["WORLD_SIZE"] == "1":
             time.sleep(float(os.environ.get("PACE_ALONE", "0")))
-        return float("nan") if rank_fault(step) == "nan" else None
+        kind = rank_fault(step)
+        errors.extend([1e3] * (kind == "miscalculate"))  # It lasts as long as the process.
+        return float("nan") if kind == "nan" else max(errors, default=None)
 
     def load(row):
         if str(row) == os.environ.get("BAD_ROW"):

@@ -37,6 +37,9 @@ def message_of(line: JournalRecord, status: Status) -> dict[str, Any] | None:
             quoted = [incident_line(entry), *entry.details, *entry.advice]
             names = ("kind", "attempt", "step", "ranks", "summary", "advice")
             facts = {name: getattr(entry, name) for name in names}
+        case entries.Notice(spike_step=int(step)):
+            event, headline, quoted = "spike", f"has a spike at step {step}", [entry.text]
+            facts = {"step": step, "warning": entry.text}
         case entries.Ended():
             event, seconds = "end", status.goodput()
             verb = "has" if entry.state in ("finished", "failed") else "was"

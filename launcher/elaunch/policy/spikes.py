@@ -246,7 +246,7 @@ class SpikePolicy:
             f"spike at step {spike.noticed}: {describe(spike)}{where}. To go back and leave out "
             f"those steps: {command}"
         )
-        self._out.add(entries.Notice(text, warning=True))
+        self._out.add(entries.Notice(text, warning=True, spike_step=spike.noticed))
 
     def _no_skips_left(self, case: _Investigation | None = None) -> str:
         limit = f"restart.max_skips={self._settings.restart.max_skips}"

@@ -206,6 +206,7 @@ class Notice(_Entry, frozen=True, tag="Notice"):
 
     text: str
     warning: bool = False
+    spike_step: int | None = None  # set if it warns of a spike that the run trains through
 
 
 class RankGroup(Struct, frozen=True):

@@ -87,6 +87,8 @@ def run(target: list[str], exit_plan: ExitPlan) -> None:
             check()
         except UsageError as error:
             _fail(link, error)
+    if os.getpid() == rank_pid:
+        link.report_success()
     exit_plan.succeeded = True
     if os.getpid() != rank_pid:
         return

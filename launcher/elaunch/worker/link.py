@@ -53,6 +53,12 @@ class AgentLink:
         default_factory=list, compare=False
     )
     is_spawned: bool = False  # the process is a rank that a worker has started
+    # These follow them, also in a program. They only send messages.
+    end_reports: list[Callable[[], None]] = field(default_factory=list, compare=False)
+
+    def report_success(self) -> None:
+        while self.end_reports:
+            self.end_reports.pop()()
 
     def send(self, message: RankMessage) -> None:
         if self.channel:

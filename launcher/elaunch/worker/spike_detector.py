@@ -47,7 +47,9 @@ class SpikeDetector(Struct):
         """Non-finite values are left to the check of the state, since a scaler may skip them."""
         if not math.isfinite(value):
             return None
-        baseline = self._baseline()
+        # Most values are below the lowest possible threshold, which needs no sort.
+        is_low = bool(self.values) and 0 < value <= (1 + _LEAST_RISE) * min(self.values)
+        baseline = None if is_low else self._baseline()
         is_raised = baseline is not None and value - baseline.level > baseline.margin
         self.steps.append(step)
         self.values.append(value)

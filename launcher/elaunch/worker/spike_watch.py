@@ -7,6 +7,7 @@ the watch's history, and the steps that the pruner has to keep because of a spik
 import collections
 import contextlib
 import functools
+import math
 import re
 from typing import Any
 
@@ -17,7 +18,7 @@ from elaunch.checkpoint.errors import DamagedCheckpoint
 from elaunch.checkpoint.manifest import Manifest
 from elaunch.checkpoint.tree_nodes import PerRank, ValueNode
 from elaunch.protocol.errors import UsageError
-from elaunch.protocol.events import LossCommitted, RecentMetrics, SpikeFound
+from elaunch.protocol.events import LossCommitted, RecentMetrics, SpikeFound, Stage
 from elaunch.protocol.plan import RankContext
 from elaunch.protocol.spikes import LOSS, MARGIN, Spike, safe_step_before
 from elaunch.worker import metrics as metric_values
@@ -51,7 +52,7 @@ class SpikeWatch:
         )
         self._commits = 0
         self._has_loss = False
-        link.end_checks.append(self._finish)
+        link.end_reports.append(self._finish)
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         """Take the metrics of the running step, and judge those that have reached the host."""
@@ -73,15 +74,17 @@ class SpikeWatch:
         history = self._history
         while self._pending:
             step, name, fetch = self._pending[0]
-            # The value may be no scalar, or a JAX array that has been donated.
-            with contextlib.suppress(UsageError, RuntimeError):
-                if (value := fetch(wait)) is None:
-                    return
-                if name not in history.detectors:
-                    history.detectors[name] = SpikeDetector(name)
-                if spike := history.detectors[name].add(step, value):
-                    self._on_spike(spike)
+            try:
+                value = fetch(wait)
+            except (UsageError, RuntimeError):  # not a scalar, or a JAX array that has been donated
+                value = math.nan
+            if value is None:
+                return
             self._pending.popleft()
+            if name not in history.detectors:
+                history.detectors[name] = SpikeDetector(name)
+            if spike := history.detectors[name].add(step, value):
+                self._on_spike(spike)
 
     def report(self, is_past: bool = False) -> None:
         """Send the newest values, so that the policy can compare two runs of the same steps."""
@@ -148,7 +151,11 @@ class SpikeWatch:
             self._send_series(is_past=False)
 
     def _finish(self) -> None:
-        """Only the script's end shows that a loop was its last."""
+        """Only the script's end shows that a loop was its last. A pause is not its end."""
+        status = self._link.page.status()
+        is_cut_short = self._rerun is not None and status.step <= self._rerun.noticed
+        if status.stage in (Stage.LOOP, Stage.PAUSED) or is_cut_short:
+            return
         self.judge_arrived(wait=True)
         for detector in self._history.detectors.values():
             if spike := detector.at_end():

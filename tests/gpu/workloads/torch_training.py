@@ -31,11 +31,14 @@ layers = [nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2), nn.Li
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(job.device))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 state = job.restore({"model": model, "optimizer": optimizer})
+error = 1.0
 
 for step in job.steps(int(os.environ["STEPS"])):
+    kind = rank_fault(step)
+    error = 1e3 if kind == "miscalculate" else error
     rows = torch.randn(16, WIDTH, device=job.device)
-    loss = (model(rows) - rows).square().mean()
-    if fault := FAULTS.get(rank_fault(step)):
+    loss = (model(rows) - error * rows).square().mean()
+    if fault := FAULTS.get(kind):
         fault()
     optimizer.zero_grad()
     loss.backward()

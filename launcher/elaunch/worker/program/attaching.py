@@ -288,6 +288,7 @@ class _AttachedProcess:
         if code and not raised:
             link.send(ExitCalled(time.time(), code))
         if not code:
+            self.link.report_success()
             boot.warn_if_in_loop(self.link, str(self._rank))
         if self._page.status().stage is Stage.PAUSED:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper may forward its own SIGTERM
