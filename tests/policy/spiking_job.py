@@ -12,6 +12,7 @@ from elaunch.checkpoint.tree_nodes import KeyedNode, PerRankNode
 from elaunch.policy.run import Policy
 from elaunch.protocol import commands, entries, events
 from elaunch.protocol.events import Action, RankStatus, Stage
+from elaunch.protocol.intervals import passes
 from elaunch.protocol.plan import NodeConfig, RankContext
 from elaunch.protocol.retention import steps_covering
 from elaunch.protocol.steering import RewindStore, StoreRewound
@@ -32,6 +33,9 @@ class Faults:
 
 
 class SpikingJob(Scenario):
+    snapshot_period = 0  # steps
+    pace = 0.0  # the seconds of a step
+
     def __init__(self, faults, steps=200, nodes=1, every=20, keep=3, fewest_nodes=None, **restart):
         super().__init__(nodes)
         settings = rules(nodes, every=every, max_restarts=100)
@@ -47,7 +51,8 @@ class SpikingJob(Scenario):
         self.faults, self.steps, self.ranks = faults, steps, range(nodes * WORKERS)
         self.store = {}  # by step: the damage, whether there ever was any, and the ranks' extras
         self.skipped, self.is_spoilt = frozenset(), False
-        self._rewinds = 0
+        self.starts = []  # the step of each attempt
+        self._snapshots, self._rewinds = {}, 0
         self.tell(*map(ready, self.nodes))
 
     def run(self):
@@ -65,8 +70,10 @@ class SpikingJob(Scenario):
         self.wait(6)
 
     def _run_ranks(self, start):
-        step, plan = max(self.store, default=0), start.retry_plan
-        self._damage, self.is_spoilt, stored = self.store.get(step, (0.0, False, None))
+        step, plan = start.snapshot or max(self.store, default=0), start.retry_plan
+        source = self._snapshots if start.snapshot else self.store
+        self._damage, self.is_spoilt, stored = source.get(step, (0.0, False, None))
+        self.starts.append(step)
         context = RankContext(None, start.attempt, plan, on_spike=self.settings.restart.on_spike)
         sent, page = [], StatusPage()
         links = [
@@ -79,7 +86,14 @@ class SpikingJob(Scenario):
         if stored:
             for watch in watches:
                 watch.restore(stored)
-            self.says(0, events.Restored(step, "url", stored_steps=tuple(sorted(self.store))))
+            self.says(
+                0,
+                events.Restored(
+                    step,
+                    entries.FROM_MEMORY if start.snapshot else "url",
+                    stored_steps=tuple(sorted(self.store)),
+                ),
+            )
         seen = len(self.outputs)
         while step < self.steps:
             if step in self.faults.crashes:
@@ -94,8 +108,17 @@ class SpikingJob(Scenario):
                 watches[rank].add(step, {"loss": loss} if rank in self.faults.with_loss else {})
             step += 1
             is_due = step % self.settings.checkpoint.every.steps == 0
-            if is_due or watches[0].wants_checkpoint(step - 1, step):
+            if is_due or step == self.steps or watches[0].wants_checkpoint(step - 1, step):
                 self._save(step, watches)
+            elif passes(step - 1, step, self.snapshot_period) and not any(
+                watch.holds_snapshot(step) for watch in watches
+            ):
+                self._snapshots[step], held = (
+                    self._state(step, watches),
+                    (events.HeldSnapshot(step),),
+                )
+                self.tell(*(events.SnapshotsHeld(node, start.attempt, held) for node in self.nodes))
+            self.now += self.pace
             self.stand(*[looping(step)] * len(watches))
             while sent:
                 self.says(*sent.pop(0))
@@ -133,16 +156,18 @@ class SpikingJob(Scenario):
             self._damage, self.is_spoilt = 1e4, True
         return [sum(losses) / len(losses)] * len(losses) if faults.averaged else losses
 
-    def _save(self, step, watches):
+    def _state(self, step, watches):
         by_rank = [watch.extras(step) for watch in watches]
         items = [
             (key, PerRankNode([values.encode(extras[key].value) for extras in by_rank]))
             for key in by_rank[0]
         ]
-        stored = types.SimpleNamespace(extras=KeyedNode("dict", items))
-        self.store[step] = self._damage, self.is_spoilt, stored
+        return self._damage, self.is_spoilt, types.SimpleNamespace(extras=KeyedNode("dict", items))
+
+    def _save(self, step, watches):
+        self.store[step] = self._state(step, watches)
         kept = set(sorted(self.store)[-self.settings.checkpoint.keep :])
-        for span in pruning.spans_of(stored):
+        for span in pruning.spans_of(self.store[step][2]):
             kept |= steps_covering(self.store, *span)
         self.store = {each: self.store[each] for each in kept}
         self.says(0, events.Saved(step, 0.1, 100))

@@ -11,8 +11,10 @@ from elaunch.protocol import entries, events
 from elaunch.protocol.events import RankStatus, Stage
 
 
-def finished(faults, **settings):
-    job = SpikingJob(faults, **settings).run()
+def finished(faults, snapshot_period=0, pace=0.0, **settings):
+    job = SpikingJob(faults, **settings)
+    job.snapshot_period, job.pace = snapshot_period, pace
+    job.run()
     assert job.all(entries.Ended)[-1].state == "finished"
     assert not faults.miscalculations
     assert not faults.crashes
@@ -28,6 +30,8 @@ def random_settings(rng):
         "nodes": rng.randint(1, 3),
         "every": rng.choice([1, 3, 20, 500]),
         "keep": rng.randint(1, 3),
+        "snapshot_period": rng.choice([0, 1, 3, 10]),
+        "pace": rng.choice([0, 5]),
     }
 
 
@@ -65,6 +69,7 @@ def test_bad_data_is_skipped_despite_crashes_around_it(seed):
     assert set(bad) <= job.skipped
     assert len(job.skipped) <= 10
     assert all(each.ranks == [] for each in spikes(job))
+    assert min(job.starts[1:]) >= step - 10 - job.settings.checkpoint.every.steps
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -87,6 +92,22 @@ def test_one_bad_batch_costs_one_skip_and_its_rows_are_listed():
     assert [each.attempt for each in spikes(job)] == [0, 1]
     assert "rank 1 had rows 111 (of 1000)" in job.incident.rows
     assert [each.stored_step for each in job.all(entries.Rewound)] == [100, 106]
+
+
+@pytest.mark.parametrize(
+    ("faults", "period", "starts", "skipped"),
+    [
+        (Faults({110: 1}), 15, [105], set()),
+        (Faults({110: 1}), 1, [110], set()),
+        (Faults(bad_batches=(110,)), 1, [110, 110], {110}),
+        (Faults(bad_gradients=(109,)), 1, [110, 110, 80, 106, 106], {109, 110, 111, 112}),
+    ],
+)
+def test_a_slow_job_goes_back_to_memory_unless_that_state_is_damaged(
+    faults, period, starts, skipped
+):
+    job = finished(faults, snapshot_period=period, pace=5, every=80)
+    assert (job.starts[1:], job.skipped, job.is_spoilt) == (starts, skipped, False)
 
 
 def test_skips_that_do_not_help_are_undone():

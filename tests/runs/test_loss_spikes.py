@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from cluster.nodes import LONG_SILENCE, Nodes
 from elaunch.checkpoint import step_folders
 from elaunch.checkpoint.storage import open_folder
 from harness import Launcher, workload
@@ -42,3 +43,11 @@ def test_a_spike_just_after_a_restart_is_warned_of_and_its_step_outlasts_the_lau
     assert [kind for kind, _, _ in run.blame()] == ["crash"]
     assert re.findall(r"elaunch rewind \S*run (.*)", run.output) == ["--to 50 --skip 56:60"]
     assert stored_steps(launcher.start(*words, 140, 57).finish()) == [50, 140]
+
+
+@pytest.mark.drill
+def test_a_miscalculation_on_another_node_is_blamed(launcher):
+    job = Nodes(launcher, "--nnodes=2", LONG_SILENCE, ROLLBACK, SCRIPT, "torch", 150)
+    head, follower = job.start(0), job.start(1, RANK_FAULTS="miscalculate 1 70")
+    assert head.finish().blame() == [("spike", [1], 70)]
+    assert follower.finish().notes("end")[-1]["size"] < 2

@@ -9,6 +9,9 @@ With restart.on_spike=rollback:
 4. If restart.max_skips allows no wider range, the skips have not helped. They are undone, and the
    run trains through the spike, as it would without elaunch.
 
+The run goes back to a step that is trusted. If that is far, it first tries a snapshot from just
+before the spike. That state may be damaged already, which shows if skipping one step does not help.
+
 None of this counts against restart.max.
 """
 
@@ -35,6 +38,7 @@ from elaunch.protocol.steering import Rewind
 from elaunch.protocol.text import format_numbers
 
 _MAX_RERUNS = 3  # of one spike, with nothing skipped
+_FAR = 60.0  # seconds of training to repeat
 _WIDENING = 4  # Each range of skipped steps is this many times as long as the one before.
 _UNWATCHED = "restart.on_spike=rollback has no effect, since the script passes job.commit no loss"
 _LOOK_AT_DATA = (
@@ -45,10 +49,17 @@ _LOOK_AT_DATA = (
 @dataclass
 class _Investigation:
     spike: Spike
-    unexplained: Observation | None  # the attempt with the spike, until it has its incident
+    first: Observation
     reruns: int = 1
+    is_near: bool = False  # The reruns start from a snapshot that is not trusted.
+    has_recurred: bool = False
     skip: range = range(0)  # the steps that are being tried without
     added: frozenset[int] = frozenset()  # those of them that were not skipped anyway
+
+    @property
+    def unexplained(self) -> Observation | None:
+        """The attempt with the spike, until it has its incident."""
+        return None if self.has_recurred else self.first
 
     @property
     def rerun(self) -> Spike:
@@ -100,12 +111,12 @@ class SpikePolicy:
         self._begin_attempt()
         if spike is None:
             return
-        if isinstance(reason, states.LossSpiked):
-            self._out.add(self._restarts.after_spike(attempt, describe(spike)))
         before = self._open.added if self._open else frozenset()
         if self._open and self._open.skip:  # The spike moves on as steps are skipped.
             spike = self._open.spike
         self._judge(spike, seen)
+        if isinstance(reason, states.LossSpiked):
+            self._out.add(self._restarts.after_spike(attempt, describe(spike)))
         added: frozenset[int] = frozenset()
         if case := self._open:
             spike, added, self._restarts.rerun = case.spike, case.added, case.rerun
@@ -140,7 +151,9 @@ class SpikePolicy:
             self._warn(spike, where)
         elif self._step_before(spike) is None:
             self._warn(spike, f"{where}, and no step from before it is stored")
-        elif self._open and not self._open.skip and not self._next_skip(self._open):
+        elif self._open and not (
+            self._open.is_near or self._open.skip or self._next_skip(self._open)
+        ):
             # Going back once more would change nothing.
             self._record_recurrence(self._open, attempt, self._no_skips_left())
             self._close_investigation()
@@ -184,9 +197,15 @@ class SpikePolicy:
         """Decides how the steps run next."""
         case, attempt = self._open, seen.attempt
         if case is None:
-            self._open = _Investigation(spike, seen)
+            is_far = self._saves.unstored_seconds(attempt.lifecycle.killed_at) > _FAR
+            self._open = _Investigation(spike, seen, is_near=is_far and self._has_near(spike))
         elif case.unexplained and case.reruns < _MAX_RERUNS and self._is_new(case, spike, seen):
             self._open = _Investigation(spike, seen, case.reruns + 1)
+        elif case.is_near and (case.skip or not (self._has_near(spike) and self._next_skip(case))):
+            further = "going further back, since the snapshot may have been damaged already"
+            self._record_recurrence(case, attempt, further)
+            self._open = _Investigation(case.spike, case.first)
+            return
         elif skip := self._next_skip(case):
             self._record_recurrence(case, attempt, f"skipping {format_numbers(skip, 'step')}")
             others = self._restarts.repeats.skipped - case.added
@@ -227,11 +246,16 @@ class SpikePolicy:
         )
         return range(start, start + length)
 
+    def _has_near(self, spike: Spike) -> bool:
+        """Whether the newest snapshot is from before the spike, but too new to be trusted."""
+        return spike.safe_step < (self._saves.snapshot_step() or 0) <= spike.onset
+
     def _step_before(self, spike: Spike) -> int | None:
         """Returns the step to go back to, or None if no state from before the spike is left."""
         snapshot = self._saves.snapshot_step()
-        if snapshot is not None and snapshot <= spike.safe_step:
-            return spike.safe_step
+        is_near = self._open and self._open.is_near and self._has_near(spike)
+        if snapshot is not None and (snapshot <= spike.safe_step or is_near):
+            return max(snapshot, spike.safe_step)
         stored = self._saves.checkpoints.step_before(spike, self._saves.uploads.pending)
         return None if stored is None else max(stored, spike.safe_step)
 
@@ -265,7 +289,7 @@ class SpikePolicy:
         diagnosis = Diagnosis("spike", [], spike.noticed, describe(spike), advice=(_LOOK_AT_DATA,))
         if case.unexplained:
             self._out.add(incident_of(case.unexplained.attempt, diagnosis, causes))
-            case.unexplained = None
+            case.has_recurred = True
         how = f"without {format_numbers(case.skip, 'step')}" if case.skip else "on the same data"
         rows = describe_rows(attempt, diagnosis)
         diagnosis = replace(

@@ -44,7 +44,8 @@ class SpikeWatch:
     def __init__(self, rank_context: RankContext, rank: int, link: AgentLink) -> None:
         self._rank, self._link = rank, link
         self._rolls_back = rank_context.on_spike == "rollback"
-        self._rerun = rank_context.retry_plan.rerun  # until the rank is past it
+        self._gone_back_for = rank_context.retry_plan.rerun
+        self._rerun = self._gone_back_for  # until the rank is past it
         self._skipped = rank_context.retry_plan.skip
         self._history = _History()
         self._pending = collections.deque[tuple[int, str, metric_values.Pending]](
@@ -115,6 +116,9 @@ class SpikeWatch:
         if history.unanswered and step - history.unanswered.noticed > _LONGEST_HOLD:
             history.unanswered = None
         spans = [(it.safe_step, it.noticed) for it in (*history.spikes, *self._suspected())]
+        # With steps skipped, the spike may recur later, but the run goes back to the same step.
+        if (first := self._gone_back_for) and (self._rerun or history.unanswered):
+            spans.append((first.safe_step, first.noticed))
         if self._rolls_back:  # The next step's loss may show that this state is not good.
             spans.append((safe_step_before(step), step))
         return {

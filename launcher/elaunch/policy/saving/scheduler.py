@@ -50,6 +50,7 @@ class SaveScheduler:
         self._first_stall = 0.0  # the first commits' mean stall, if they stalled for long
         self._save_cost = 0.0
         self._began: float | None = None
+        self._stored_at: float | None = None
         self._failures = self._cold_restarts = 0
         # The rest belongs to the current attempt.
         self._short_in_attempt: set[int] = set()
@@ -75,6 +76,10 @@ class SaveScheduler:
         """Return the good step, or None if it is only in another's checkpoint, as a framework's."""
         is_own = self.snapshot_step() or self.stored_step == self.own_step
         return self.good_step() if is_own else None
+
+    def unstored_seconds(self, now: float) -> float:
+        """About how much training a restart from storage would repeat."""
+        return self._age(now) if self._stored_at is None else now - self._stored_at
 
     def flush(self, now: float, again: bool = False) -> int | None:
         """Store the newest snapshot. Return its step if this call asked for the upload."""
@@ -200,7 +205,7 @@ class SaveScheduler:
     def on_checkpoint_stored(self, stored: entries.CheckpointStored, now: float) -> bool:
         """Whether the run had never stored that step."""
         self._out.add(stored)
-        self.store_is_failing = False
+        self.store_is_failing, self._stored_at = False, now
         if stored.seconds > self._settings.timeouts.shutdown >= self.save_seconds:
             text = (
                 f"a save took {format_duration(stored.seconds)}, longer than timeouts.shutdown: "
