@@ -82,6 +82,13 @@ def test_a_change_of_data_mix_is_left_alone(shape, factor):
         assert not spikes_in(values), seed
 
 
+def test_new_data_that_is_soon_learned_is_left_alone():
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        values = [(0.02 + 0.8 ** (step % AT)) * rng.gammavariate(8, 1 / 8) for step in range(STEPS)]
+        assert not spikes_in(values), seed
+
+
 def test_a_steady_loss_as_bad_as_the_untrained_one_is_a_spike():
     values = curve(falling, 0)
     values[AT:] = [value + 7.5 for value in values[AT:]]

@@ -1,9 +1,9 @@
 """Finds a spike in one metric of one rank. This module does no I/O.
 
 A value is *raised* if it is far above the recent values, by their own spread and by their size. A
-spike is a run of raised values. A shorter run is a blip, and one that has moved to a new, steady
-and moderate level is a change of data. Only medians and quantiles are used, so that blips and
-heavy tails do not move the threshold much.
+spike is a run of raised values. A shorter run is a blip. A moderate one is a change of data if it
+is steady, or if the model has soon learned most of it. The threshold comes from quantiles, so that
+blips and heavy tails do not move it much.
 """
 
 import math
@@ -22,6 +22,7 @@ _SPREADS = 5.0  # about 6.4 standard deviations of normal noise
 _LEAST_RISE, _LEAST_NORM_RISE = 0.5, 9.0  # as multiples of the usual value
 _LEAST_SETBACK = 0.01  # of all progress so far, for a loss that has converged to nearly 0
 _LARGEST_SHIFT = 4.0  # the rise that a change of data may cause, as a multiple of the usual value
+_COLLAPSE, _LARGEST_RELEARNED = 0.75, 3.0  # rises, as multiples of all progress so far
 _MAX_RAMP = 16
 _CONFIRM_AT_END, _FAR_AT_END = 3, 10.0
 
@@ -108,6 +109,12 @@ class SpikeDetector(Struct):
         rise = statistics.median(raised) - level
         # Noise usually grows with the level.
         is_steady = max(raised) - min(raised) <= max(rise / 2, 4 * spread * (1 + rise / size))
-        is_moderate = rise <= max(_LARGEST_SHIFT * size, progress / 2)
-        has_collapsed = progress > max(3 * spread, size / 10) and rise > max(size, 0.75 * progress)
-        return is_steady and is_moderate and not has_collapsed
+        lost = _COLLAPSE * progress
+        is_moderate = rise <= max(_LARGEST_SHIFT * size, lost)
+        has_collapsed = progress > max(3 * spread, size / 10) and rise > max(size, lost)
+        # The highest value may be a blip of its own, such as the loss of one odd batch.
+        height = sorted(raised)[-2] - level
+        is_relearned = (
+            height <= _LARGEST_RELEARNED * progress and min(raised[-2:]) - level < height / 3
+        )
+        return is_relearned or (is_steady and is_moderate and not has_collapsed)
