@@ -4,6 +4,7 @@ import collections
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -359,6 +360,15 @@ def test_a_mistake_in_the_last_hook_fails_each_attempt(tmp_path):
     for _ in range(2):
         with pytest.raises(AttributeError, match="lsat_loss"):
             run.attempt(options)
+
+
+def test_a_rewind_to_the_start_passes_over_the_frameworks_checkpoints(run, framework):
+    began = time.time()
+    run.crash(saving_every(2, framework), 5)
+    shutil.rmtree(run.folder / "store")
+    run.batches.clear()
+    run.attempt(saving_every(2, framework), plan=RetryPlan(is_rewound=True), began=began)
+    assert run.batches[0][0] == 0
 
 
 def test_a_replay_leaves_the_frameworks_folder_alone(run, framework):

@@ -59,11 +59,12 @@ def require_true_journal(simulator):
         of_kind(simulator, entries.Incident),
         simulator.jobs,
     )
-    failures = [each for each in incidents if each.kind not in ("preempted", "resize", "steered")]
+    failures = [each for each in incidents if each.kind not in ("preempted", "resize")]
     assert not simulator.commands, "a command got no reply"
     assert list(jobs) == list(range(len(jobs)))
-    assert [incident.attempt for incident in incidents] == list(jobs)[: len(incidents)]
-    assert len(incidents) >= len(jobs) - 1
+    ends = of_kind(simulator, entries.Incident | entries.Steered)
+    assert [end.attempt for end in ends] == list(jobs)[: len(ends)]
+    assert len(ends) >= len(jobs) - 1
     assert all(0 <= each.delay <= 5 for each in of_kind(simulator, entries.Restarting))
     if ended.state == "finished":
         assert max(simulator.store) == simulator.steps
@@ -73,6 +74,11 @@ def require_true_journal(simulator):
         assert len(failures) == simulator.rules.restart.max + 1, "a planned restart was counted"
     else:
         assert simulator.seen["signal"]
+    for end in ends:
+        following = jobs.get(end.attempt + 1)
+        is_kept = isinstance(end, entries.Steered) and end.attempt not in simulator.abandoned
+        if is_kept and not simulator.gone and following and following.first_step is not None:
+            assert following.first_step >= jobs[end.attempt].step or "rewind" in end.summary
     for incident in incidents:
         job, following = jobs[incident.attempt], jobs.get(incident.attempt + 1)
         if incident.kind in ("crash", "non-finite"):

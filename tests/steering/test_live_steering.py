@@ -66,7 +66,7 @@ def test_a_run_is_saved_rewound_restarted_and_stopped(launcher):
     again = done[done.index(first, first + 1) :]
     assert again == [step for step in range(first, last) if step not in skipped]
     assert elaunch.load(folder / "checkpoints")["count"][0] == last - len(skipped)
-    assert [it["kind"] for it in status["incidents"]] == ["steered"] * 2
+    assert (status["attempt"], status["incidents"]) == (2, [])
     assert not [*folder.glob("requests/*")]
     tell(run, "report", "run", "--output=page.html")
     page = (launcher.folder / "page.html").read_text()
@@ -98,6 +98,14 @@ def test_a_restart_moves_onto_edited_code_and_survives_a_bad_edit(launcher):
     run.until(lambda: len(steps(run)) > before and "runs other code" in run.output)
     assert (done := steps(run)) == list(range(len(done)))
 
+    # The new rate is in no checkpoint yet when the launcher dies.
+    tuning.write_text("RATE = 0.125")
+    tell(run, "restart", "run")
+    run.kill_all()
+    run, before = launcher.start("workers.per_node=2", "train.py"), len(steps(run))
+    run.until(lambda: len(steps(run)) > before)
+    assert run.notes("step")[-1]["rate"] == 0.125
+
 
 @pytest.mark.slow
 def test_a_step_that_a_rewind_waits_for_is_not_pruned(launcher):
@@ -120,6 +128,20 @@ def test_a_step_that_a_rewind_waits_for_is_not_pruned(launcher):
         supervisor.resume()
         assert rewound.result()["step"] == 2
     run.until(lambda: not (folder / "checkpoints/step-00000002").exists())
+
+
+@pytest.mark.slow
+def test_a_rewind_is_made_although_the_launcher_dies_during_it(launcher):
+    words = ("checkpoint.every=2", workload("counter_job"), 0)
+    run, folder = launcher.start(*words, RANK_FAULTS="wait 0 5"), launcher.folder / "run"
+    run.until(lambda: run.notes("rank_fault") and run.status()["good_step"] == 4)
+    run.named("elaunch.supervisor.main")[0].suspend()
+    with ThreadPoolExecutor() as pool:
+        rewound = pool.submit(elaunch.rewind_run, folder, 2, 3)
+        run.until(lambda: [*folder.glob("checkpoints/*/reserved-*")])
+        run.kill_all()
+        assert "run the same command" in rewound.result()["message"]
+    assert (run.status()["good_step"], run.status()["skipped"]) == (2, [3])
 
 
 @pytest.mark.slow
@@ -190,7 +212,7 @@ def test_a_job_of_two_nodes_is_steered_through_its_bucket(launcher, tmp_path_fac
         assert (done := steps(head)) == list(range(len(done)))
         assert steer("rewind", f"--to={second}")["step"] == second
         steer("stop")
-        assert {it["kind"] for it in head.finish(130).status()["incidents"]} == {"steered"}
+        assert head.finish(130).status()["incidents"] == []
         other.finish(130)
 
         # A new pod has no run folder, and learns from the bucket what has happened.

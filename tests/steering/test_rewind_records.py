@@ -65,7 +65,7 @@ def test_skips_add_up_until_they_are_cleared(run):
         ("rewind --to 7", "The stored steps are 1, 2, 3, 4"),
         ("rewind --to 1.5", "a step's number"),
         ("rewind --to=-1", "a step's number"),
-        ("rewind --to 2 --skip 1:3", "already includes it"),
+        ("rewind --to 2 --skip 0:1", "already includes it"),
         ("rewind --to 2 --skip 5:5", "A to B-1"),
         ("rewind --to 2 --skip 5-9", "A to B-1"),
         ("rewind --to 2 --skip 2:999999999999999", "at most 5000"),

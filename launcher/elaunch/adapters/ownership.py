@@ -1,6 +1,7 @@
 """Marks a framework's checkpoint folder with its run, so that no other run resumes from it."""
 
 import contextlib
+import math
 import os
 
 import msgspec
@@ -9,7 +10,7 @@ from elaunch.checkpoint.storage import open_folder
 from elaunch.config import may_change
 from elaunch.config.experiment import differences
 from elaunch.protocol.errors import UsageError
-from elaunch.protocol.plan import RunConfig
+from elaunch.protocol.plan import RankContext, RunConfig
 
 _FILE = ".elaunch-owner.json"
 _used: set[str] = set()  # the folders that this process has claimed
@@ -48,6 +49,14 @@ def claim(run: RunConfig | None, url: str, newest: float | None) -> None:
         _require_same_run(run, owner, str(folder))
     if owner != ours and os.environ["RANK"] == "0":
         folder.replace(_FILE, msgspec.json.encode(ours))
+
+
+def abandoned_since(context: RankContext | None) -> float:
+    """Return the time after which the framework's checkpoints are no place to start a job from.
+
+    A rewound job that has no step of its own went back to its start, and so past all that it saved.
+    """
+    return context.run.began if context and context.retry_plan.is_rewound else math.inf
 
 
 def _require_same_run(run: RunConfig, owner: _FolderOwner, folder: str) -> None:

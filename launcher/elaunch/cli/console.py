@@ -88,8 +88,8 @@ class Console:
             case entries.Incident(kind="preempted" | "resize"):
                 if self._request.join or self._request.cluster:
                     self._say(f"· {incident_line(entry)}")
-            case entries.Incident(kind="steered"):
-                self._say(f"· {incident_line(entry)}")
+            case entries.Steered():
+                self._say(f"· attempt {entry.attempt}, step {entry.step}: {entry.summary}")
             case entries.Rewound():
                 self._good_step = entry.stored_step
                 self._say(f"· {rewind_line(entry)}")
@@ -160,6 +160,7 @@ class Console:
         good = max(self._good_step, progress.snapshot or 0)
         # A save can be reported before the steps that precede it.
         step, total = max(progress.step, good), progress.total
+        total = total if total and step <= total else None  # The next epoch's is yet to come.
         parts = [
             f"step {step}/{total}" if total else f"step {step}",
             metrics_line(progress.metrics, 2),

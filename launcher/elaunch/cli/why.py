@@ -3,7 +3,6 @@
 import argparse
 
 from elaunch.journal import status
-from elaunch.journal.goodput import ORDERED_KINDS
 from elaunch.protocol.errors import UsageError
 from elaunch.protocol.text import count, printable
 from elaunch.report import source
@@ -29,7 +28,7 @@ def main(words: list[str]) -> int:
         raise UsageError(f"attempt {wanted} had no incident; {hint}")
 
     # Prefer a failure to a later preemption, which says less.
-    failures = [number for number, each in incidents.items() if each.kind not in ORDERED_KINDS]
+    failures = [number for number, each in incidents.items() if each.kind != "preempted"]
     incident, mark = incidents.get(max(failures or incidents, default=0)), "✗"
     if wanted is not None:
         incident = incidents[wanted]

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from elaunch.journal.summaries import AttemptSummary, LaunchSummary
 from elaunch.protocol.entries import AttemptTimes
 
-ORDERED_KINDS = ("preempted", "steered")  # incidents that somebody asked for
-PLANNED_KINDS = ("leak", "resize", *ORDERED_KINDS)  # incidents that are not failures
+PLANNED_KINDS = ("leak", "preempted", "resize")  # incidents that are not failures
 
 
 @dataclass

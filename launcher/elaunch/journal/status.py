@@ -41,6 +41,7 @@ class Status:
     notices: list[entries.Notice | entries.SnapshotModeChanged] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
     rewinds: list[tuple[float, entries.Rewound]] = field(default_factory=list)
+    steered_step: int | None = None  # where the last restart or rewind by a command went on from
     code: CodeSummary = field(default_factory=CodeSummary)
     initialized: entries.Resumed | None = None  # from checkpoint.init_from
 
@@ -162,6 +163,10 @@ class Status:
             case entries.StepSkipped():
                 self.skipped.append(entry.step)
                 self.warnings.append((when, skip_line(entry.step)))
+            case entries.Steered():
+                self.steered_step = entry.step
+                if attempt := self.attempts.get(entry.attempt):
+                    attempt.ended = attempt.ended or when
             case entries.Rewound():
                 self._rewind(entry, when)
             case entries.Notice(warning=True):
@@ -186,7 +191,7 @@ class Status:
             self.launches, self.attempts, self.checkpoints, self.incidents = [], {}, [], []
             self.warnings, self.notices, self.skipped, self.rewinds = [], [], [], []
             self.framework_checkpoint = self.initialized = None
-            self.code = CodeSummary()
+            self.code, self.steered_step = CodeSummary(), None
         self.launches.append(LaunchSummary(when, when))
         self.launch, self.state, self.reason, self.exit_code = entry, "starting", "", None
         self.step, self.good_step, self.progressed = entry.step, entry.step or None, when
@@ -206,6 +211,7 @@ class Status:
     def _rewind(self, entry: entries.Rewound, when: float) -> None:
         forgotten = set(self.rewinds[-1][1].skipped if self.rewinds else ())
         self.skipped = sorted({*self.skipped} - forgotten | {*entry.skipped})
+        self.steered_step = entry.step if entry.cause == "command" else self.steered_step
         self.rewinds.append((when, entry))
         self.step, self.progress, self.metrics = entry.step, None, {}
         self.good_step, self.own_step = entry.stored_step or None, entry.stored_step

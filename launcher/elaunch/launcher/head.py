@@ -137,13 +137,13 @@ class _Head:
     def _supervisor_config(self) -> SupervisorConfig:
         request, takeover, lock = self._request, self._takeover, self._lock
         plan = self._context.plan(takeover.run_id, takeover.generation, takeover.first_attempt)
-        plan = replace(plan, stored_step=takeover.step)
+        plan = replace(plan, stored_step=takeover.step, run=replace(plan.run, began=takeover.began))
         if rewound := takeover.rewound:
             skipped, chosen = frozenset(rewound.skipped), frozenset(rewound.chosen)
             plan = replace(
                 plan, restart=replace(plan.restart, skipped=skipped, chosen_skips=chosen)
             )
-        config = functools.partial(SupervisorConfig, code=takeover.code)
+        config = functools.partial(SupervisorConfig, past=takeover.past)
         if request.cluster:
             folder = None if request.cluster.code else encodable(os.getcwd())
             facts = (request.target, request.variables, folder, takeover.claim, request.call)

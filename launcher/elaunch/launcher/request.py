@@ -19,7 +19,6 @@ from elaunch.config.compose import Config, to_flat, to_yaml
 from elaunch.config.experiment import digest
 from elaunch.forkserver.spawning import PROGRAM
 from elaunch.journal import locating, status
-from elaunch.journal.goodput import ORDERED_KINDS
 from elaunch.launcher import placement, resources
 from elaunch.launcher.resources import allocator_variables
 from elaunch.launcher.targets import target_of
@@ -301,9 +300,7 @@ def replay_of(request: LaunchRequest) -> LaunchRequest:
     except CheckpointError as error:
         raise UsageError(f"{error}. Check checkpoint.url, and your access to it") from None
     before = status.read(request.run.dir)
-    failed_at = [
-        incident.step for _, incident in before.incidents if incident.kind not in ORDERED_KINDS
-    ]
+    failed_at = [incident.step for _, incident in before.incidents if incident.kind != "preempted"]
     # Otherwise the loop might end first, and what follows it would overwrite the run's results.
     if step not in failed_at and step >= max([before.step, *stored]):
         raise UsageError(

@@ -43,9 +43,9 @@ class RequestWatcher:
         """A reply to another watcher's request is ignored."""
         self._replies.put(reply)
 
-    def close(self, why: str, timeout: float) -> None:
-        """Fail the requests that are still unanswered."""
-        self._why, self._closing = why, True
+    def close(self, timeout: float) -> None:
+        """Give back the requests that are still unanswered."""
+        self._closing = True
         self._replies.put(None)
         self._thread.join(timeout if self._unanswered or self._writes else 0)
 
@@ -67,7 +67,7 @@ class RequestWatcher:
                 self._answer(reply)
             self._write()
         for request_id in list(self._unanswered):
-            self._answer(SteeringReply(request_id, "failed", self._why))
+            self._answer(SteeringReply(request_id, "withdrawn"))
         self._write()
 
     def _poll(self) -> None:

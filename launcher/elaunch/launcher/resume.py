@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import secrets
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from elaunch.journal.mirror import Mirror
 from elaunch.launcher.request import LaunchRequest
 from elaunch.protocol import entries
 from elaunch.protocol.errors import UsageError
+from elaunch.protocol.plan import RunPast
 from elaunch.report import logs
 from elaunch.system import run_folder
 from elaunch.system.redaction import redact
@@ -32,7 +34,8 @@ class Takeover:
     claim: bytes  # on checkpoint.url
     rewound: entries.Rewound | None  # the run's newest rewind
     unrecorded: list[entries.Rewound]  # the rewinds that its journal lacks
-    code: dict[str, str]  # the digest of each file that the run's last attempts loaded
+    past: RunPast
+    began: float  # when the run was first launched
 
 
 class StoreUnavailable(UsageError):
@@ -128,7 +131,8 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
             if not (steps or step_folders.committed_steps(root)):
                 _refuse_to_start_over(request, before, root)
     is_same = before.launch and before.launch.run_id == run_id
-    unrecorded = _unrecorded_rewinds(root, run_id, before if is_same else status.Status())
+    own = before if is_same else status.Status()
+    unrecorded = _unrecorded_rewinds(root, run_id, own)
     if steps and is_same and not unrecorded and steps[-1] < before.own_step:
         notices.append(
             f"the run had stored step {before.own_step}, but the newest checkpoint in {root} is "
@@ -136,9 +140,20 @@ def _take_over(request: LaunchRequest, root: Folder) -> Takeover:
         )
     run_id, claim = run_id or secrets.token_hex(6), fencing.read_claim(root, generation) or b""
     step, rewound = max(steps, default=0), rewinds.latest(root, run_id)
-    code = before.code.files if is_same else {}
+    steered = [own.steered_step, *(it.step for it in unrecorded if it.cause == "command")]
+    past = RunPast(own.code.files, rewound is not None, steered[-1])
+    began = own.launches[0].began if own.launches else time.time()
     return Takeover(
-        run_id, generation, before.next_attempt, step, notices, claim, rewound, unrecorded, code
+        run_id,
+        generation,
+        before.next_attempt,
+        step,
+        notices,
+        claim,
+        rewound,
+        unrecorded,
+        past,
+        began,
     )
 
 

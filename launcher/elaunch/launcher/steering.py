@@ -75,7 +75,7 @@ class SteeringServer:
         for request_id in [*self.stops, *(it.id for it in late if it.command == "stop")]:
             self.reply(SteeringReply(request_id, "done", outcome))
         for watcher in self._watchers:
-            watcher.close(f"the run ended first ({outcome})", timeout)
+            watcher.close(timeout)
 
     def _put(self, message: SteeringMessage) -> None:
         self._messages.put(message)

@@ -32,7 +32,7 @@ def message_of(line: JournalRecord, status: Status) -> dict[str, Any] | None:
     """Return the message for a record that `status` has applied, or None if it needs none."""
     facts: dict[str, Any]
     match entry := line.entry:
-        case entries.Incident() if entry.kind != "steered":
+        case entries.Incident():
             event, headline = "incident", f"has an incident ({entry.kind})"
             quoted = [incident_line(entry), *entry.details, *entry.advice]
             names = ("kind", "attempt", "step", "ranks", "summary", "advice")

@@ -193,12 +193,12 @@ class AttemptController:
             self.request(Action.PAUSE)
 
     def end_to_restart(self) -> None:
-        self._lifecycle.add_reason(states.Steered("restarting, as `elaunch restart` asked"))
+        self._lifecycle.add_reason(states.EndedByCommand("restarting, as `elaunch restart` asked"))
         self.request(Action.PAUSE)
 
     def end_to_rewind(self, step: int, now: float) -> None:
         summary = f"going back to step {step}, as `elaunch rewind` asked"
-        self._lifecycle.add_reason(states.Steered(summary))
+        self._lifecycle.add_reason(states.EndedByCommand(summary))
         self._kill(now)
 
     def end_for_spike(self, has_metrics: bool, now: float) -> None:
@@ -270,7 +270,7 @@ class AttemptController:
         for rank, (_, since) in workers.exit_calls.items():
             if rank not in workers.exits:
                 lifecycle.kill_by(since + _EXIT_GRACE)
-        steered = lifecycle.reason(states.Steered)
+        steered = lifecycle.reason(states.EndedByCommand)
         replaced = steered or lifecycle.reason(states.Resized)
         # Nodes answer a hold with fresh statuses, so no rank has a step to lose.
         is_starting = workers.in_loop_since is None and not attempt.agreement.holding

@@ -93,8 +93,8 @@ def made_progress(attempt: Attempt, now: float) -> bool:
 class RepeatTracker:
     """Recognises a failure that recurs at the same step, and tracks the skipped steps."""
 
-    def __init__(self, settings: RestartConfig) -> None:
-        self.count = 0
+    def __init__(self, settings: RestartConfig, is_rewound: bool = False) -> None:
+        self.count, self.is_rewound = 0, is_rewound
         self.skipped = settings.skipped
         self._chosen = settings.chosen_skips
         self._max_skips = settings.max_skips if settings.on_repeat == "skip" else None
@@ -127,6 +127,7 @@ class RepeatTracker:
         self.skipped |= steps
 
     def rewind(self, rewind: Rewind, rewound: entries.Rewound) -> None:
+        self.is_rewound = True
         skipped = self.skipped - rewind.unskip
         kept = (step for step in skipped if step < rewind.step or not rewind.clear_skips)
         self.skipped, self._chosen = frozenset({*kept, *rewound.skipped}), frozenset(rewound.chosen)
@@ -149,10 +150,14 @@ class RepeatTracker:
 
     def retry_plan(self) -> RetryPlan:
         if self._last is None:
-            return RetryPlan(self.skipped)
+            return RetryPlan(self.skipped, is_rewound=self.is_rewound)
         diagnosis = self._last[0]
         return RetryPlan(
-            self.skipped, diagnosis.step, self.count >= _MAX_REPEATS - 1, diagnosis.probes
+            self.skipped,
+            diagnosis.step,
+            self.count >= _MAX_REPEATS - 1,
+            diagnosis.probes,
+            self.is_rewound,
         )
 
 
@@ -178,13 +183,13 @@ class RestartPolicy:
     def __init__(self, settings: PolicySettings, devices: DeviceUse) -> None:
         self.devices = devices
         self.budget = RestartBudget(settings.restart)
-        self.repeats = RepeatTracker(settings.restart)
+        self.repeats = RepeatTracker(settings.restart, settings.past.is_rewound)
         self.stalls = StallHistory()
         self.not_before = 0.0
         self.reason = "the launch"  # why the next attempt starts
         self.previous_end: AttemptEnd | None = None
         self.after_oom = False  # In the last failure, the host ran out of memory.
-        self.steered = 0  # this and the next are as in `RetryPlan`
+        self.steered_step = settings.past.steered_step  # this and the next are as in `RetryPlan`
         self.rerun: Spike | None = None
         self._logs, self._command, self._replay = settings.logs, settings.command, settings.replay
 
@@ -192,7 +197,9 @@ class RestartPolicy:
         if self._replay is None:
             plan, rerun = self.repeats.retry_plan(), self.rerun
             step = rerun.noticed if rerun and plan.step is None else plan.step
-            return msgspec.structs.replace(plan, step=step, steered=self.steered, rerun=rerun)
+            return msgspec.structs.replace(
+                plan, step=step, steered_step=self.steered_step, rerun=rerun
+            )
         return RetryPlan(self.repeats.skipped - {self._replay}, self._replay, check=(self._replay,))
 
     def after_failure(
@@ -200,7 +207,7 @@ class RestartPolicy:
     ) -> list[Entry]:
         """Returns journal entries. The last one is `Ended` if no attempt is to follow."""
         incident = incident_of(attempt, diagnosis, self._logs.causes)
-        self._record_end(attempt, incident)
+        self._record_end(attempt, incident.summary, incident.causes)
         if diagnosis.exit_code is not None:
             return [
                 incident,
@@ -225,16 +232,16 @@ class RestartPolicy:
 
     def after_planned_end(self, attempt: Attempt, incident: entries.Incident) -> list[Entry]:
         """A command or a change of nodes ended the attempt. That does not count as a failure."""
-        self._record_end(attempt, incident)
+        self._record_end(attempt, incident.summary, incident.causes)
         return [incident, self._restarting(0.0, planned=True)]
 
-    def after_spike(self, attempt: Attempt, summary: str) -> entries.Restarting:
-        """A spike's incident is recorded later, when the steps have run again."""
-        self._record_end(attempt, entries.Incident(attempt.number, "spike", [], None, summary, ""))
+    def without_incident(self, attempt: Attempt, summary: str) -> entries.Restarting:
+        """A command is no incident, and a spike's is recorded when the steps have run again."""
+        self._record_end(attempt, summary)
         return self._restarting(0.0, planned=True)
 
-    def _record_end(self, attempt: Attempt, incident: entries.Incident) -> None:
-        self.reason, self.after_oom = incident.summary, HOST_OOM in incident.causes
+    def _record_end(self, attempt: Attempt, summary: str, causes: tuple[str, ...] = ()) -> None:
+        self.reason, self.after_oom = summary, HOST_OOM in causes
         self.previous_end = AttemptEnd(attempt.workers.step(), attempt.lifecycle.killed_at)
 
     def _after_repeat(

@@ -67,7 +67,7 @@ class Policy:
         self._spikes = SpikePolicy(
             settings, self._saves, self._restarts, self._rewinds, self._pool, self._out
         )
-        self._code = CodeVersions(settings.code, self._out)
+        self._code = CodeVersions(settings.past.code, self._out)
         self._attempts = 0
         self._last_tick = 0.0
         # Nodes:
@@ -322,7 +322,7 @@ class Policy:
     def _grow_if_possible(self, now: float) -> None:
         attempt, pool = self._controller.attempt, self._pool
         lifecycle = attempt.lifecycle
-        is_replaced = lifecycle.reason(states.Resized) or lifecycle.reason(states.Steered)
+        is_replaced = lifecycle.reason(states.Resized) or lifecycle.reason(states.EndedByCommand)
         if attempt.is_ending or lifecycle.stop_signal or is_replaced:
             return
         if pool.healthy > len(attempt.hosts):
@@ -439,8 +439,14 @@ class Policy:
                 self._machine.fire(RunTrigger.RESTART)
             case states.MemoryLeaked():
                 self._recover(replace(reason.diagnosis, step=attempt.workers.step()), now)
-            case states.Steered() | states.Resized():
-                self._restart_as_planned(incidents.replacement(attempt, reason))
+            case states.EndedByCommand():
+                self._machine.fire(RunTrigger.RESTART)
+                self._out.add(
+                    entries.Steered(attempt.number, attempt.workers.step(), reason.summary)
+                )
+                self._out.add(self._restarts.without_incident(attempt, reason.summary))
+            case states.Resized():
+                self._restart_as_planned(incidents.resize(attempt, reason))
             case states.ScriptFinished():
                 knows_step = self._restarts.budget.resumes_itself
                 at_step = f"at step {attempt.workers.step()}" if knows_step else ""

@@ -7,6 +7,7 @@ from elaunch.protocol.plan import (
     LogConfig,
     NodeConfig,
     RestartConfig,
+    RunPast,
     SnapshotConfig,
     TimeoutConfig,
     WorkerConfig,
@@ -29,4 +30,4 @@ class PolicySettings:
     needs_store: bool = False  # it is known from the start that the ranks use checkpoint.url
     stored_step: int = 0  # see `LaunchPlan.stored_step`
     run: str = ""  # the run's folder or URL, as shell text for a steering command
-    code: dict[str, str] = field(default_factory=dict)  # see `SupervisorConfig.code`
+    past: RunPast = field(default_factory=RunPast)

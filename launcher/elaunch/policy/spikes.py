@@ -116,7 +116,7 @@ class SpikePolicy:
             spike = self._open.spike
         self._judge(spike, seen)
         if isinstance(reason, states.LossSpiked):
-            self._out.add(self._restarts.after_spike(attempt, describe(spike)))
+            self._out.add(self._restarts.without_incident(attempt, describe(spike)))
         added: frozenset[int] = frozenset()
         if case := self._open:
             spike, added, self._restarts.rerun = case.spike, case.added, case.rerun

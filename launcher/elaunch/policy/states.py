@@ -175,7 +175,7 @@ class Resized:
 
 
 @dataclass(frozen=True)
-class Steered:
+class EndedByCommand:
     """`elaunch restart` or `elaunch rewind` replaces this attempt."""
 
     summary: str
@@ -186,7 +186,9 @@ class ScriptFinished:
     """No other reason took effect."""
 
 
-PlannedEnd: TypeAlias = RunStopped | NodesDrained | LossSpiked | MemoryLeaked | Steered | Resized
+PlannedEnd: TypeAlias = (
+    RunStopped | NodesDrained | LossSpiked | MemoryLeaked | EndedByCommand | Resized
+)
 AttemptFailure: TypeAlias = NodesLost | RanksHung | TurnedNonFinite | RankFailed
 EndReason: TypeAlias = PlannedEnd | AttemptFailure | ScriptFinished
 
@@ -199,7 +201,7 @@ PRECEDENCE: tuple[type[EndReason], ...] = (
     RankFailed,
     LossSpiked,
     MemoryLeaked,
-    Steered,
+    EndedByCommand,
     Resized,
     ScriptFinished,
 )
@@ -226,7 +228,7 @@ def deciding_reason(
                 return True
             case MemoryLeaked():
                 return paused
-            case Steered() | Resized():
+            case EndedByCommand() | Resized():
                 return cut_short
             case _:
                 return reason is failure

@@ -19,10 +19,10 @@ from elaunch.protocol.steering import SteeringReply, SteeringRequest, StoreRewou
 from elaunch.protocol.text import count
 
 _INTERVAL = 0.05  # A look at the ranks takes longer the more nodes there are.
-_START_UP = 120.0  # A script that has not called elaunch.init by then is taken not to use it.
+_START_UP = 30.0  # A script that has not called elaunch.init by then is taken not to use it.
 _NEEDS_API = (
     "`elaunch {}` needs a script that uses elaunch.init or a callback, and this one has not done "
-    "so. `elaunch stop` works for any script"
+    "so yet. `elaunch stop` works for any script"
 )
 
 
@@ -71,9 +71,10 @@ class SteeringQueue:
     def on_store_rewound(self, answer: StoreRewound) -> None:
         command = self._commands[0] if self._commands else None
         if command and command.has_begun and command.request.rewind and not command.is_rewound:
-            command.is_rewound = answer.entry is not None
             if answer.entry is None:
                 self._reply("failed", answer.error)
+            else:
+                command.is_rewound, self._restarts.steered_step = True, answer.entry.step
 
     def close(self, ended: Ended, latest: Attempt | None) -> None:
         """Answer every command that is left, because the run has ended."""
@@ -91,8 +92,7 @@ class SteeringQueue:
                 step = command.request.rewind.step
                 self._reply("done", f"rewound to step {step}, and then {how}", step)
             else:
-                outcome: Literal["failed", "refused"] = "failed" if command.has_begun else "refused"
-                self._reply(outcome, f"the {command.request.command} was not made: {how}")
+                self._reply("withdrawn", how)
 
     def _may_begin(self, command: _Command, attempt: Attempt | None, now: float) -> bool:
         """Refuses the command once it is clear that the script cannot do it."""
@@ -137,17 +137,21 @@ class SteeringQueue:
         elif self._saves.store_is_failing:
             self._reply("refused", "the store is failing, so a restart could lose steps")
             return
-        command.awaited = self._restarts.steered = next_attempt
+        command.awaited = next_attempt
         if controller and rewind:
             controller.end_to_rewind(rewind.step, now)
         elif controller:
             controller.end_to_restart()
+        elif not rewind:
+            self._restarts.steered_step = self._saves.good_step()
 
     def _await_successor(self, command: _Command, attempt: Attempt | None) -> None:
         """The command is done when the new attempt has finished a step."""
         if attempt and command.awaited is not None and attempt.number >= command.awaited:
             command.successor = command.successor or attempt
         if (successor := command.successor) is None:
+            if attempt is None and not command.request.rewind:
+                self._restarts.steered_step = self._saves.good_step()
             return
         if (times := successor.attempt_times) and times.steps:
             self._reply_under_way(command, successor)
@@ -169,6 +173,9 @@ class SteeringQueue:
         return f"the run was {done}, but its new attempt failed: {self._restarts.reason}"
 
     def _reply(
-        self, outcome: Literal["done", "refused", "failed"], text: str, step: int | None = None
+        self,
+        outcome: Literal["done", "refused", "failed", "withdrawn"],
+        text: str,
+        step: int | None = None,
     ) -> None:
         self._out.add(SteeringReply(self._commands.popleft().request.id, outcome, text, step))

@@ -174,6 +174,14 @@ class StepSkipped(_Entry, frozen=True, tag="Skipped"):
     step: int
 
 
+class Steered(_Entry, frozen=True, tag="Steered"):
+    """`elaunch restart` or `elaunch rewind` has ended the attempt at this step."""
+
+    attempt: int
+    step: int
+    summary: str
+
+
 class Rewound(_Entry, frozen=True, tag="Rewound"):
     """The run has gone back to its newest good step at or before `step`. It is also stored."""
 
@@ -278,6 +286,7 @@ Entry: TypeAlias = (
     | HangSuspected
     | HangResolved
     | StepSkipped
+    | Steered
     | Rewound
     | Restarting
     | Notice

@@ -35,7 +35,6 @@ IncidentKind: TypeAlias = Literal[
     "storage",
     "node-lost",
     "resize",
-    "steered",
     "preempted",
 ]
 Stream: TypeAlias = Literal[1, 2]

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from elaunch.protocol.entries import Ended
 from elaunch.protocol.events import Message
-from elaunch.protocol.plan import LaunchPlan, NodeConfig, RunConfig, StandaloneConfig
+from elaunch.protocol.plan import LaunchPlan, NodeConfig, RunConfig, RunPast, StandaloneConfig
 
 
 class JobSpec(Message, frozen=True):
@@ -38,7 +38,7 @@ class SupervisorConfig(Message, frozen=True):
     needs_store: bool = False
     hosting: tuple[int, JobSpec] | None = None  # the port and the job, if followers may join
     external_cluster: tuple[ExternalCluster, StandaloneConfig] | None = None
-    code: dict[str, str] = field(default_factory=dict)  # earlier launches' digests, by path
+    past: RunPast = field(default_factory=RunPast)
 
 
 class HeadEndRecord(Struct, frozen=True):

@@ -158,8 +158,17 @@ class RetryPlan(Struct, frozen=True):
     step: int | None = None  # the step whose batch rows the ranks report
     save_first: bool = False  # store the starting state, for a replay
     check: tuple[int, ...] = ()  # look for NaN after each of these
-    steered: int = 0  # the first attempt after the last `elaunch restart` or `rewind`
+    is_rewound: bool = False  # The run has been, at some time.
+    steered_step: int | None = None  # where the last `elaunch restart` or `rewind` went on from
     rerun: Spike | None = None  # the run has gone back, to see whether this spike recurs
+
+
+class RunPast(Struct, frozen=True):
+    """What a launch needs to know of the run's earlier launches."""
+
+    code: dict[str, str] = {}  # the latest digest of each of the user's files
+    is_rewound: bool = False  # this and the next are as in `RetryPlan`
+    steered_step: int | None = None
 
 
 class RunConfig(Struct, frozen=True):
@@ -182,6 +191,7 @@ class RunConfig(Struct, frozen=True):
     defaults: dict[str, str] = {}  # recipe defaults for settings that an older run lacks
     may_change: tuple[str, ...] = ()
     adapters: AdapterConfig = AdapterConfig()
+    began: float = 0.0  # when the run was first launched
 
 
 class RankContext(Struct, frozen=True):

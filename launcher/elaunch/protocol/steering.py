@@ -33,7 +33,10 @@ class SteeringRequest(Struct, frozen=True, tag=True):
 
 
 class SteeringReply(Struct, frozen=True, tag=True):
-    """After `refused`, nothing has changed. `accepted` is followed by another reply."""
+    """After `refused`, nothing has changed. `accepted` is followed by another reply.
+
+    A launch that ends first gives the request back as `withdrawn`.
+    """
 
     id: str
     outcome: Literal["accepted", "withdrawn", "done", "refused", "failed"]

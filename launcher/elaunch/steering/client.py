@@ -45,7 +45,7 @@ class SteeringClient:
             self._pause("waiting for the launcher that holds the run folder")
 
     def send(self, status: Status, request: SteeringRequest) -> SteeringReply | None:
-        """Return None if the launch has ended without taking the request."""
+        """Return None if the launch has ended without carrying out the request."""
         assert status.launch
         self._before, requests = status, RequestFolder(self._run.store, status.launch)
         requests.submit(request)
@@ -58,8 +58,10 @@ class SteeringClient:
         if reply:
             with contextlib.suppress(CheckpointError):
                 requests.remove_reply(request.id)
-        else:
+        if reply is None or reply.outcome == "withdrawn":
             self._before = None
+            self._status_once(lambda it: not it.is_alive or it.launch != status.launch, _CATCH_UP)
+            return None
         return reply
 
     def conclude(self, request: SteeringRequest, reply: SteeringReply) -> tuple[str, int | None]:
@@ -115,9 +117,8 @@ class SteeringClient:
                         "launcher may be suspended, cut off, or of an older elaunch"
                     )
                 if is_accepted and is_gone:
-                    raise SteeringError(
-                        f"the launcher vanished during the {command}; run its command to resume"
-                    )
+                    self._tell(f"the launcher has vanished during the {command}")
+                    return None
                 if is_accepted:
                     raise SteeringError(f"the {command} is not done after {waited}, but goes on")
             self._pause(f"waiting for the {command}" if is_accepted else "waiting for the launcher")

@@ -47,7 +47,7 @@ def restart_run(run: Run, *, timeout: float | None = None) -> Result:
 def rewind_run(
     run: Run,
     to: int,
-    skip: Iterable[int | range] = (),
+    skip: int | Iterable[int | range] = (),
     *,
     clear_skips: bool = False,
     timeout: float | None = None,
@@ -60,11 +60,13 @@ def rewind_run(
     return steer(run, request_for("rewind", rewind_of(to, skip, clear_skips)), timeout)
 
 
-def rewind_of(to: int, skip: Iterable[int | range], clear_skips: bool) -> Rewind:
+def rewind_of(to: int, skip: int | Iterable[int | range], clear_skips: bool) -> Rewind:
     steps: set[int] = set()
+    if isinstance(skip, tuple) and [*map(type, skip)] == [int, int]:
+        raise UsageError(f"skip={skip} is ambiguous; give range{skip}, or the list {[*skip]}")
     try:
         to = operator.index(to)
-        for part in skip:
+        for part in skip if isinstance(skip, Iterable) else [skip]:
             steps.update(
                 part[: MAX_SKIPPED + 1] if isinstance(part, range) else [operator.index(part)]
             )
@@ -74,8 +76,8 @@ def rewind_of(to: int, skip: Iterable[int | range], clear_skips: bool) -> Rewind
                 )
     except TypeError:
         raise UsageError("give steps as whole numbers, as in to=40, skip=range(50, 60)") from None
-    if not 0 <= to <= max(steps, default=to) < 10**18:
-        raise UsageError(f"cannot go back to step {to}" + " and skip those steps" * bool(steps))
+    if wrong := [step for step in (to, *steps) if not 0 <= step < 10**18]:
+        raise UsageError(f"there is no step {wrong[0]}; steps count from 0")
     if min(steps, default=to) < to:
         raise UsageError(
             f"step {min(steps)} cannot be skipped, because the state after {to} steps already "

@@ -44,6 +44,8 @@ def rewind(run: RunSource, root: Folder, status: Status, wanted: Rewind) -> str 
                 "that uses elaunch.init or a callback stores its steps there"
             )
         rewinds.check(root, status.launch.run_id, wanted)
+        if not os.access(run.folder / jsonl.FOLDER, os.W_OK):
+            raise UsageError(f"cannot write to the journal in {run.place}; check its permissions")
         generation = fencing.claim_generation(root)
         try:
             made = _rewind_store(root, status, wanted, generation)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -255,7 +256,15 @@ class TrainingLoop:
         if self._is_over() and resumed.from_memory and self._checkpoints:
             self._checkpoints.store_restored(self.step, resumed.state)
         if self._is_over() and self._leads:
-            self._link.log(f"the loop already finished at step {self.step}; more steps extend it")
+            say = functools.partial(self._say_if_still_at, self.step)
+            if self._link.rank_context:  # Another epoch's loop may follow.
+                self._link.end_checks.append(say)
+            else:
+                say()
+
+    def _say_if_still_at(self, step: int) -> None:
+        if self.step == step:
+            self._link.log(f"the loop already finished at step {step}; more steps extend it")
 
     def _is_over(self) -> bool:
         return self._stopped or (self.total is not None and self.step >= self.total)

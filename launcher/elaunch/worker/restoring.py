@@ -245,17 +245,17 @@ class Restorer:
         if origin is None:
             return False
         is_changed = run.resume == "always" or origin.experiment != run.experiment
-        return self._is_steered_since(origin) or (is_changed and self._is_new_launch(stored))
+        return self._precedes_steering(stored) or (is_changed and self._is_new_launch(stored))
 
     def _is_new_launch(self, stored: Manifest) -> bool:
         run, origin = self._rank_context.run, stored.origin
-        if origin is None or self._is_steered_since(origin):
+        if origin is None or self._precedes_steering(stored):
             return True
         return (origin.run_id, origin.generation) != (run.id, run.generation)
 
-    def _is_steered_since(self, origin: Origin) -> bool:
-        steered, run = self._rank_context.retry_plan.steered, self._rank_context.run
-        return bool(steered) and (origin.generation != run.generation or origin.attempt < steered)
+    def _precedes_steering(self, stored: Manifest) -> bool:
+        steered = self._rank_context.retry_plan.steered_step
+        return steered is not None and (stored.step or 0) <= steered
 
     def _reload(
         self, folder: Folder | None, stored: Manifest, state: Any, resume: Resume, more: Overrides

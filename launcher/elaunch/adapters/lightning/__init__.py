@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ _PACKAGES = tuple(
 if not _PACKAGES:
     raise MissingPackage(f"Lightning is not installed. {install_hint('lightning')}")
 
-from elaunch.adapters import reporting, tracker_runs
+from elaunch.adapters import ownership, reporting, tracker_runs
 from elaunch.adapters.lightning import own_checkpoints
 from elaunch.adapters.lightning.hooks import FitHooks
 from elaunch.adapters.patching import wrapped
@@ -132,7 +133,12 @@ class _Fit:
         replayed = self._run.replay if self._run else None
         is_drill = reporting.is_rehearsal(self._run) and replayed is None
         is_restored = self._hooks is not None and self._hooks.resumes
-        resume(None if is_drill or is_restored else self._newest or given, **options)
+        source = None if is_drill or is_restored else self._newest or given
+        since = ownership.abandoned_since(self._link.rank_context)
+        if source and self._hooks and since < math.inf:
+            trainer = self._connector.trainer
+            source = own_checkpoints.checkpoint_before(since, trainer, self._folder, given)
+        resume(source, **options)
         connector = self._connector
         if replayed is not None and connector._loaded_checkpoint.get("global_step", 0) > replayed:
             connector._ckpt_path, connector._loaded_checkpoint = None, {}  # The run wrote it later.

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 import zipfile
 from typing import Any
@@ -24,18 +25,37 @@ def new_fit_folder(run: RunConfig | None) -> str:
 
 def checkpoint_to_resume(run: RunConfig | None, trainer: Any, fit_folder: str) -> str | None:
     """Claim the trainer's checkpoint folders, and return their newest complete checkpoint."""
+    found = []
+    for folder, depth in _folders(trainer, fit_folder).items():
+        newest = _newest(folder, depth, math.inf)
+        ownership.claim(run, folder, newest[0] if newest else None)
+        found += [newest] if newest else []
+    return max(found)[1] if found else None
+
+
+def checkpoint_before(until: float, trainer: Any, fit_folder: str, given: Any) -> Any:
+    """Return the newest checkpoint that was written by that time, or else the script's own."""
+    folders = _folders(trainer, fit_folder)
+    if found := [*filter(None, (_newest(*each, until) for each in folders.items()))]:
+        return max(found)[1]
+    files, path = fsspec.url_to_fs(str(given))
+    is_older = given and files.exists(path) and files.modified(path).timestamp() <= until
+    return given if is_older else None
+
+
+def _folders(trainer: Any, fit_folder: str) -> dict[str, int]:
+    """Return how deep the checkpoints lie in each folder."""
     depths = {fit_folder: 1} if fit_folder else {}
     for saver in trainer.checkpoint_callbacks:
         if folder := getattr(saver, "dirpath", None):
             name = getattr(saver, "filename", None) or ""
             depths[str(folder)] = max(depths.get(str(folder), 1), 1 + name.count("/"))
-    found = []
-    for folder, depth in depths.items():
-        complete = (it for it in _checkpoints(folder, depth) if _can_be_resumed(it[1]))
-        newest = next(complete, None)
-        ownership.claim(run, folder, newest[0] if newest else None)
-        found += [newest] if newest else []
-    return max(found)[1] if found else None
+    return depths
+
+
+def _newest(folder: str, depth: int, until: float) -> tuple[float, str] | None:
+    older = (it for it in _checkpoints(folder, depth) if it[0] <= until)
+    return next((it for it in older if _can_be_resumed(it[1])), None)
 
 
 class FitReporter:

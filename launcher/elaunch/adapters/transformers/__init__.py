@@ -115,7 +115,9 @@ def _train(
             fall_back(error)
             return run(source)
         stack.enter_context(hooks.installed())
-        return run(None if hooks.resumes else source)
+        if hooks.resumes:
+            return run(None)
+        return run(own_checkpoints.unless_abandoned(link, trainer.args, source, given))
 
 
 def _keep_outputs_in(folder: str, args: Any) -> None:

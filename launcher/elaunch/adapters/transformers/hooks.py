@@ -103,6 +103,12 @@ class TrainerHooks:
             training.warn_inexact("with ignore_data_skip, its stream starts again")
         if self._stored:
             state.load_loop_state(trainer, self._stored.loop)
+            best = self._stored.loop["state"]["best_model_checkpoint"]
+            if best and not trainer.state.best_model_checkpoint:
+                training.link.warn_once(
+                    f"the best checkpoint as of this step, {best}, has since been removed; the "
+                    "Trainer has no best model until an evaluation beats its metric"
+                )
             self._epoch = self._stored.loop["epoch"]
             self._started -= self._stored.loop["seconds"]
             self._patches.enter_context(replaced(trainer.args, "eval_on_start", False))

@@ -1,6 +1,7 @@
 """Finds the `Trainer`'s own checkpoints, and reports a loop that resumes only from those."""
 
 import json
+import math
 import re
 import time
 import zipfile
@@ -25,9 +26,22 @@ def checkpoint_to_resume(link: AgentLink, args: Any, given: Any) -> str | None:
     found: str | None = joined_group().lead(lambda: _newest(link, folder), str | None)
     written = Path(found, _STATE).stat().st_mtime if found else None
     ownership.claim(link.rank_context.run if link.rank_context else None, str(folder), written)
-    # If a given path inside the folder were resumable, `_newest` would have found it.
-    elsewhere = not isinstance(given, bool | None) and Path(given).absolute().parent != folder
-    return found or (str(given) if elsewhere else None)
+    return found or _if_elsewhere(given, folder)
+
+
+def unless_abandoned(link: AgentLink, args: Any, source: Any, given: Any) -> Any:
+    """Return where a job starts that has no step of its own, in place of `source`."""
+    since, folder = ownership.abandoned_since(link.rank_context), Path(args.output_dir).absolute()
+    if not source or since == math.inf:
+        return source
+    found = joined_group().lead(lambda: _newest(link, folder, since), str | None)
+    return found or _if_elsewhere(given, folder)
+
+
+def _if_elsewhere(given: Any, folder: Path) -> str | None:
+    """If a given path inside the folder were resumable, `_newest` would have found it."""
+    is_elsewhere = not isinstance(given, bool | None) and Path(given).absolute().parent != folder
+    return str(given) if is_elsewhere else None
 
 
 def if_before(given: Any, replayed: int | None) -> Any:
@@ -86,7 +100,7 @@ class ReportingCallback(transformers.TrainerCallback):
             self._loop.enter_phase("save" if control.should_save else "")
 
 
-def _newest(link: AgentLink, folder: Path) -> str | None:
+def _newest(link: AgentLink, folder: Path, until: float = math.inf) -> str | None:
     paths = folder.iterdir() if folder.is_dir() else ()
     steps = {int(m[1]): path for path in paths if (m := _CHECKPOINT.fullmatch(path.name))}
     for _, path in sorted(steps.items(), reverse=True):
@@ -94,6 +108,8 @@ def _newest(link: AgentLink, folder: Path) -> str | None:
             # Its files would otherwise mix with those of that step's next save.
             aside = path.rename(path.with_name(f"unfinished-{path.name}-{time.time_ns()}"))
             link.log(f"passed over {path}, which is half written; see {aside.name}", warning=True)
+        elif (path / _STATE).stat().st_mtime > until:
+            continue
         elif _has_optimizer(path):
             return str(path)
         else:

@@ -2,7 +2,7 @@
 
 from elaunch.policy.attempt import Attempt
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
-from elaunch.policy.states import NodesDrained, Resized, RunStopped, Steered
+from elaunch.policy.states import NodesDrained, Resized, RunStopped
 from elaunch.protocol import entries
 from elaunch.protocol.diagnostics import Cause, matching
 from elaunch.protocol.events import IncidentKind
@@ -69,10 +69,9 @@ def preemption(
     return entries.Incident(attempt.number, "preempted", [], step, summary, evidence)
 
 
-def replacement(attempt: Attempt, reason: Resized | Steered) -> entries.Incident:
-    kind = "resize" if isinstance(reason, Resized) else "steered"
+def resize(attempt: Attempt, reason: Resized) -> entries.Incident:
     step = attempt.workers.step() or None
-    return entries.Incident(attempt.number, kind, [], step, reason.summary, "")
+    return entries.Incident(attempt.number, "resize", [], step, reason.summary, "")
 
 
 def describe_rows(attempt: Attempt, diagnosis: Diagnosis) -> str | None:

@@ -89,7 +89,7 @@ def _count_downtime(status: Status, history: History, costs: dict[int, IncidentC
 def problems_of(status: Status, costs: list[IncidentCost]) -> list[IncidentGroup]:
     """Order the problems by cost, but put first the one that ended a failed run."""
     alike: dict[object, list[IncidentCost]] = defaultdict(list)
-    for cost in (it for it in costs if it.incident.kind != "steered"):
+    for cost in costs:
         incident = cost.incident
         symptom = _SYMPTOM.search(incident.summary)
         alike[incident.kind, incident.causes or (symptom and symptom[0])].append(cost)
