@@ -25,6 +25,10 @@ class CheckpointIndex:
         known, self._steps = self._steps, sorted(steps)
         self._has_all &= known == self._steps
 
+    def forget_start(self) -> None:
+        """The run began at a framework's checkpoint, which may since have been removed."""
+        self._has_all = False
+
     def forget_past(self, step: int) -> None:
         self._steps = [each for each in self._steps if each <= step]
         self._has_all |= step == 0

@@ -201,6 +201,8 @@ class SaveScheduler:
             if restored.is_own and not restored.by_framework:
                 self.own_step = restored.step
                 self.checkpoints.replace(restored.stored_steps)
+            elif restored.by_framework:
+                self.checkpoints.forget_start()
 
     def on_checkpoint_stored(self, stored: entries.CheckpointStored, now: float) -> bool:
         """Whether the run had never stored that step."""
