@@ -20,10 +20,15 @@ def compute():
     while time.thread_time() < end:
         pass
 
-def in_thread(name):
+null = os.open(os.devnull, os.O_WRONLY)
+
+def beat():
+    os.write(null, b'.'), time.sleep(0.5)
+
+def in_thread(name, work=compute):
     done = threading.Event()
     def run():
-        name_this_thread(name), compute(), done.set(), threading.Event().wait()
+        name_this_thread(name), work(), done.set(), threading.Event().wait()
     threading.Thread(target=run, daemon=True).start(), done.wait()
 
 def in_child():
@@ -47,6 +52,8 @@ connection.send(b"."), connection.recv(1)
         ("connection.recv(1 << 17, socket.MSG_WAITALL)", False, Effort.BULK_IO),
         ("connection.recv(1 << 17, socket.MSG_WAITALL)", True, Effort.IDLE),
         ("time.sleep(0.1)", False, Effort.IDLE),  # with a few bytes on the connection
+        ("beat()", True, Effort.LIGHT),
+        ("in_thread('heartbeat', beat)", True, Effort.IDLE),
         ("in_thread('pt_nccl_watchdg')", True, Effort.IDLE),
         ("in_thread('elaunch-probe')", True, Effort.IDLE),
     ],

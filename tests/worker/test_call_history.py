@@ -54,6 +54,12 @@ def test_an_extra_call_and_a_skipped_one_are_remembered():
     assert fit_of(history(*steps(0, 10), *steps(11, 20))).firsts == (2, 11)
 
 
+def test_a_call_is_unexpected_if_the_one_before_it_was_left_out():
+    order = [(name, line, step) for step in range(9) for line, name in enumerate("abc")]
+    assert fit_of(history(*order, ("a", 0, 9))).expectation is Expectation.ON_TIME
+    assert fit_of(history(*order[:-1], ("a", 0, 9))).expectation is Expectation.OFF_TIME
+
+
 def test_the_oldest_calls_of_a_full_recorder_are_not_new():
     assert fit_of(history(*steps(500, 600), first=500)).firsts == ()
 

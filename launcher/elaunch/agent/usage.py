@@ -22,6 +22,7 @@ _BACKGROUND_THREAD = re.compile(
     r"|grpc|event_engine|lifeguard|default-executo|resolver-execut|timer_manager"
 )
 _POLLING_CPU = 0.02  # the share of a core below which a thread is taken to be only polling
+_LOGGING = 64  # bytes a second below which a thread of the rank is taken to be only a heartbeat
 _KEEP_ALIVE = 256  # bytes a second on one connection; NCCL's RAS threads exchange fewer
 # wandb's helpers sample the machine all the time, but they also upload.
 _TRACKER = re.compile(r"wandb|gpu_stats")
@@ -74,6 +75,8 @@ def _used(
             cpu, io = cpu - (thread.cpu - earlier.cpu), io - (thread.io - earlier.io)
         elif number != main_thread and thread.cpu - earlier.cpu < _POLLING_CPU * seconds:
             cpu -= thread.cpu - earlier.cpu
+            if main_thread in now.threads and thread.io - earlier.io < _LOGGING * seconds:
+                io -= thread.io - earlier.io
     traffic = (size - before.connections.get(inode, 0) for inode, size in now.connections.items())
     io += sum(size for size in traffic if size > _KEEP_ALIVE * seconds)
     if _TRACKER.match(now.total.name):

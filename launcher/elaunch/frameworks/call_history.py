@@ -35,6 +35,7 @@ def fit_of(calls: Sequence[PastCall]) -> CallFit:
         period = call.step - steps[-1]
         # One earlier call shows an interval only if the count began with the loop.
         on_time = period in {after - before for before, after in itertools.pairwise(steps)}
+        on_time &= not _is_out_of_order(calls)
         expectation = Expectation.ON_TIME if on_time else Expectation.OFF_TIME
     elif call.is_barrier:
         ended = bool(earlier) and _has_ended_loop(earlier[-1].site, call.site)
@@ -50,6 +51,13 @@ def place_of(code: CodeType, instruction: int) -> tuple[str, int]:
     """Return a frame's file and line. Its `f_lasti` is much cheaper to record than its line."""
     line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
     return code.co_filename, line or 0
+
+
+def _is_out_of_order(calls: Sequence[PastCall]) -> bool:
+    """Whether the call before the current one has always been followed by others."""
+    *earlier, (before, call) = itertools.pairwise((each.operation, each.site) for each in calls)
+    sequels = [then for first, then in earlier if first == before]
+    return len(sequels) > 1 and call not in sequels
 
 
 def _firsts(calls: Sequence[PastCall]) -> tuple[int, tuple[int, ...]]:

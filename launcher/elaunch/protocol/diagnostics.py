@@ -94,7 +94,7 @@ class Expectation(enum.IntEnum):
 
     NEW_OPERATION = 0
     NEW_SITE = 1  # a known operation, called from another place
-    OFF_TIME = 2  # a known call, after an unknown interval
+    OFF_TIME = 2  # a known call, after an unknown interval or out of its order
     FIRST_BARRIER = 3
     ON_TIME = 4
     AFTER_LOOP = 5  # a first barrier, after a loop that has run to its end

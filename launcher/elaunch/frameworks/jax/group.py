@@ -55,6 +55,7 @@ def adapt(jax: Any, link: RankLink, timeouts: TimeoutConfig) -> None:
             defaults["coordinator_address"], given.get("initialization_timeout", 0), (rank, size)
         ):
             host, _, port = defaults["coordinator_address"].rpartition(":")
+            _warn_if_unknown(host.strip("[]"), link)
             if rank and port.isdecimal():
                 wait_for_listener(host.strip("[]"), int(port))
             with sigterm_on_demand():
@@ -74,6 +75,17 @@ def join(link: RankLink, timeouts: TimeoutConfig) -> Any:
             adapt(jax, link, timeouts)
         jax.distributed.initialize()
     return devices.first_device(jax, link)
+
+
+def _warn_if_unknown(host: str, link: RankLink) -> None:
+    """JAX would silently keep trying, which is right only if the name is about to appear."""
+    try:
+        socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        link.warn_once(
+            f"the name of JAX's coordinator, {host}, does not resolve; check coordinator_address, "
+            "or leave it out and let elaunch give it"
+        )
 
 
 def _default_arguments(timeouts: TimeoutConfig, address: str | None) -> dict[str, Any]:

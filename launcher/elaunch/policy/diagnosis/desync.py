@@ -11,9 +11,9 @@ _SETTLED = 4  # This many calls in a row with nothing new show that the ranks ha
 _REASONS = {
     Expectation.NEW_OPERATION: "it has not made such a call before",
     Expectation.NEW_SITE: "it has not made that call from there before",
-    Expectation.OFF_TIME: "it has not made that call after such an interval before",
+    Expectation.OFF_TIME: "it has not made that call in this order, or after this interval",
     Expectation.FIRST_BARRIER: "it has not been at that barrier before",
-    Expectation.ON_TIME: "it is still in a loop that the others have finished",
+    Expectation.ON_TIME: "it seems to be still in a loop that the others have finished",
 }
 
 
