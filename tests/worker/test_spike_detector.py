@@ -102,6 +102,22 @@ def test_a_spike_that_builds_up_is_traced_back_to_its_start():
     assert first.safe_step < AT < first.noticed - 4
 
 
+def test_a_spike_is_traced_back_to_the_outlier_that_an_accumulated_update_took_in():
+    values = curve(falling, 0)
+    values[AT], values[AT + 8 :] = 1e5, [1e4] * 50
+    assert [(it.onset, it.noticed) for it in spikes_in(values)] == [(AT, AT)]
+
+
+def test_with_a_value_every_fourth_step_the_last_two_updates_are_suspects():
+    detector, values = SpikeDetector("loss"), curve(falling, 0)[:AT] + [1e4] * CONFIRM
+    *_, spike = (detector.add(4 * number + 3, value) for number, value in enumerate(values))
+    assert (spike.onset, spike.noticed) == (4 * AT - 4, 4 * AT + 3)
+
+
+def test_harder_data_is_left_alone_in_a_fine_tuning_that_has_gained_little():
+    assert not spikes_in([0.9 + 0.3 * math.exp(-n / 30) for n in range(AT)] + [2.1] * 50)
+
+
 def test_a_gradient_norm_has_to_rise_further_than_a_loss():
     values = [1.0] * AT + [2.0 + i % 6 for i in range(20)]
     assert spikes_in(values)

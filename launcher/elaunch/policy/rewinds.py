@@ -4,6 +4,8 @@ The launcher sets the later checkpoints aside. No upload may be under way then, 
 starts until it has answered.
 """
 
+from msgspec.structs import replace
+
 from elaunch.policy.outbox import Outbox
 from elaunch.policy.restarts import RepeatTracker
 from elaunch.policy.saving.scheduler import SaveScheduler
@@ -43,4 +45,4 @@ class RewindCoordinator:
             return
         self._saves.rewind(rewind.step, answer.entry.stored_step)
         self._repeats.rewind(rewind, answer.entry)
-        self._out.add(answer.entry)
+        self._out.add(replace(answer.entry, step=self._saves.good_step()))

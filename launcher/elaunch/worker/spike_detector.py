@@ -23,8 +23,9 @@ _LEAST_RISE, _LEAST_NORM_RISE = 0.5, 9.0  # as multiples of the usual value
 _LEAST_SETBACK = 0.01  # of all progress so far, for a loss that has converged to nearly 0
 _LARGEST_SHIFT = 4.0  # the rise that a change of data may cause, as a multiple of the usual value
 _COLLAPSE, _LARGEST_RELEARNED = 0.75, 3.0  # rises, as multiples of all progress so far
-_MAX_RAMP = 16
-_CONFIRM_AT_END, _FAR_AT_END = 3, 10.0
+_MAX_RAMP, _MAX_LAG = 16, 32  # values, and steps
+_CONFIRM_AT_END = 3
+_FAR = 10.0  # times the margin
 
 
 class _Baseline(NamedTuple):
@@ -69,24 +70,41 @@ class SpikeDetector(Struct):
         """The spike that the newest values may turn out to be."""
         if not self.raised or (baseline := self._baseline()) is None:
             return None
-        noticed = onset = len(self.values) - self.raised
+        first = len(self.values) - self.raised
+        noticed = onset = self._precursor(first, baseline)
         calm = self._baseline(without=_MAX_RAMP) or baseline  # A slow rise widens the spread.
         unusual = baseline.level + max(2 * calm.spread, calm.margin / 10)
-        while noticed - onset < _MAX_RAMP and self.values[onset - 1] > unusual:
+        while noticed - onset < _MAX_RAMP and onset and self.values[onset - 1] > unusual:
             onset -= 1
-        steps, peak = self.steps, max(self.values[noticed:])
-        return Spike(self.metric, steps[onset], steps[noticed], steps[-1], baseline.level, peak)
+        steps, peak = self.steps, max(self.values[first:])
+        began = steps[onset]
+        # If only some steps have a value, the update before the last good one may be at fault.
+        if onset > 1 and began - steps[onset - 1] > 1 and steps[onset - 1] - steps[onset - 2] > 1:
+            began = max(steps[onset - 2] + 1, began - _MAX_LAG)
+        return Spike(self.metric, began, steps[noticed], steps[-1], baseline.level, peak)
 
     def at_end(self) -> Spike | None:
         """No later value will show whether the newest ones are a blip, so fewer are enough."""
         if not self.raised or (baseline := self._baseline()) is None:
             return None
-        is_far = self.values[-1] - baseline.level > _FAR_AT_END * baseline.margin
+        is_far = self.values[-1] - baseline.level > _FAR * baseline.margin
         is_spike = self.raised >= _CONFIRM_AT_END and not self._is_shift(baseline)
         return self.suspected() if is_far or is_spike else None
 
     def series(self) -> Series:
         return list(zip(self.steps, self.values, strict=True))
+
+    def _precursor(self, first: int, baseline: _Baseline) -> int:
+        """Return the index of an outlier shortly before the raised values, or else `first`.
+
+        With gradient accumulation, a bad batch harms the weights only some steps later.
+        """
+        least = max(_FAR * baseline.margin, (self.values[first] - baseline.level) / _FAR)
+        oldest = max(0, len(self.values) - self.comparable)
+        recent = (
+            it for it in range(oldest, first) if self.steps[first] - self.steps[it] <= _MAX_LAG
+        )
+        return next((it for it in recent if self.values[it] - baseline.level > least), first)
 
     def _baseline(self, without: int = 0) -> _Baseline | None:
         """It leaves out the raised values, and `without` more."""
@@ -111,7 +129,7 @@ class SpikeDetector(Struct):
         is_steady = max(raised) - min(raised) <= max(rise / 2, 4 * spread * (1 + rise / size))
         lost = _COLLAPSE * progress
         is_moderate = rise <= max(_LARGEST_SHIFT * size, lost)
-        has_collapsed = progress > max(3 * spread, size / 10) and rise > max(size, lost)
+        has_collapsed = progress > max(3 * spread, size / 2) and rise > max(size, lost)
         # The highest value may be a blip of its own, such as the loss of one odd batch.
         height = sorted(raised)[-2] - level
         is_relearned = (
