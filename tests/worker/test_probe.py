@@ -133,7 +133,7 @@ def test_a_sensor_that_keeps_failing_is_warned_of_once(monkeypatch, failures, wa
     monkeypatch.setattr(private_apis, "_problems", {})
     monkeypatch.setattr(private_apis, "_listeners", [warnings.append])
     monkeypatch.setitem(sys.modules, "framework", SimpleNamespace(__version__="1.0"))
-    probe_thread = ProbeThread(SimpleNamespace(page=page, send=answers.put))
+    probe_thread = ProbeThread(SimpleNamespace(rank_context=None, page=page, send=answers.put))
     probe_thread.add("framework", Sensor(failures))
     for _ in range(2):
         question = page.add_question()

@@ -16,12 +16,11 @@ elaunch runs a PyTorch or JAX job, and restarts it from the last good step.
   In place of SCRIPT, you can give -m MODULE or --no-python PROGRAM.
 
 Commands (each has its own --help):
-  list, status, why, report   Show the runs, or one's state, failure or history.
-  logs, stacks                Show the logs or the stacks of a run's ranks.
-  save, stop, restart, rewind Steer a run.
-  checkpoint                  List, verify, import or export checkpoints.
-  doctor, drill               Check this node, or try a job against faults.
-  k8s, slurm                  Print a Kubernetes manifest or an sbatch script.
+  status, why, logs, stacks, report    Show what is happening in a run.
+  list, save, stop, restart, rewind    List the runs, or steer one.
+  checkpoint                           List, verify or convert checkpoints.
+  doctor, drill                        Check this node, or rehearse faults.
+  k8s, slurm                           Print a manifest or an sbatch script.
 
 Options:
   --help-settings    List every setting, recipe and torchrun flag.
