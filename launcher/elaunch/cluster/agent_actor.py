@@ -23,6 +23,7 @@ from elaunch.system.redaction import redact
 # Ray's concurrency group for other agents' calls, so they never delay a report.
 PEER_CALLS = "peers"
 _PING_TIMEOUT, _BACKUP_TIMEOUT, _READ_TIMEOUT = 10.0, 5.0, 60.0
+_SPARE_FILES = 8
 
 FromAgent: TypeAlias = AgentEvent | Output | Notice
 
@@ -41,6 +42,8 @@ class AgentActor:
         self._link: ReliableLink[FromAgent, AgentCommand] = ReliableLink(_now())
         self._failure: AgentFailed | None = None
         self._name = f"the agent on {socket.gethostname()}"
+        # Ray's worker dies if it cannot open a file while it returns the agent's error.
+        self._spare_files = [os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_FILES)]
         internal_errors.report_failed_threads(self._name, self._warn)
         try:
             self._start(node, plan, standalone)
@@ -109,6 +112,8 @@ class AgentActor:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
+        while self._spare_files:
+            os.close(self._spare_files.pop())
         text = f"{self._name} failed: {internal_errors.describe_error(error)}"
         host = getattr(self, "_host", None)
         if isinstance(host, StandaloneHost) and isinstance(error, ConnectionError):
