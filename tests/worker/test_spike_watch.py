@@ -3,6 +3,7 @@
 import dataclasses
 import types
 
+import numpy as np
 import pytest
 
 from elaunch import frameworks
@@ -98,3 +99,10 @@ def test_an_open_suspicion_counts_at_the_runs_end_but_not_at_a_pause(stage, spik
     link.page.set_stage(stage)
     link.report_success()
     assert len(sent) == spikes
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.asarray, int, bool])
+def test_any_kind_of_number_can_be_stored_with_the_history(kind):
+    watch, _ = watch_for("warn")
+    watch.add(0, {"loss": kind(1.0)})
+    assert b"loss" in watch.extras(1)["spike_history"].value

@@ -90,7 +90,7 @@ def fetch_later(value: Any) -> Pending | None:
     """Start reading a scalar. Return None if it is not one, or if reading it would wait."""
     kept = keep(value)
     if isinstance(kept, float):
-        return lambda _: kept
+        return lambda _: float(kept)  # NumPy's float64 is a subclass, which cannot be encoded.
     if pending := _start_copy("", kept):
         return pending
     number = value_of(kept) if getattr(kept, "is_cpu", True) else None
