@@ -1,6 +1,7 @@
 """Real ranks that block their exit, deadlock, work for long, or sit in a debugger."""
 
 import contextlib
+import sys
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_an_upload_is_left_to_finish_and_a_rank_that_waits_for_its_peers_is_not_
 
 @pytest.mark.slow
 def test_a_program_goes_on_after_its_blocked_python(launcher):
-    (launcher.folder / "run.sh").write_text('set -e\npython "$@"\necho went on\n')
+    (launcher.folder / "run.sh").write_text(f'set -e\n{sys.executable} "$@"\necho went on\n')
     run = finish_blocked(launcher, "torch", "thread", "executor", program=["run.sh"])
     assert run.output.count("went on") == 2
 

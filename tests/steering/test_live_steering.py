@@ -187,7 +187,7 @@ def test_the_next_launch_completes_a_rewind_that_was_killed(launcher):
     assert "rewound to step 4" in run.output
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_job_of_two_nodes_is_steered_through_its_bucket(launcher, tmp_path_factory):
     def start():
         words = ["--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "nodes.silence=60s"]

@@ -89,7 +89,7 @@ def test_a_stop_ends_the_ranks_and_blames_none(launcher):
     assert not run.alive()
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_ranks_on_two_nodes_are_blamed_and_restarted(launcher):
     common = ("--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--max-restarts=1")
     head, other = (
