@@ -110,6 +110,22 @@ def gradients_of_zeros_that_keep_an_unused_layer_moving():
 
 
 @loop
+def gradients_that_are_views_of_one_buffer():
+    model, flat = nn.Linear(4, 1), torch.zeros(5)
+    model.weight.grad, model.bias.grad = flat[:4].view(1, 4), flat[4:]
+    state, _ = trained(model)
+
+    def train(step):
+        flat.zero_()
+        model(batch(step)).square().sum().backward()
+        flat.div_(flat.norm())
+        state["optimizer"].step()
+        return model.weight
+
+    return state, train
+
+
+@loop
 def a_loss_scaler_that_skips_steps():
     model, scaler = mlp(), torch.amp.GradScaler("cpu")
     state, _ = trained(model, scaler=scaler)

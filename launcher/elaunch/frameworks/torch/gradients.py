@@ -134,7 +134,17 @@ def load(parameters: Mapping[Any, Any], stored: Mapping[str, Any]) -> str | None
         if name in pending:
             parameter.grad = pending[name]
         elif bits >> position & 1:
-            parameter.grad = torch.zeros_like(parameter, requires_grad=False)
+            _clear(parameter)
         elif parameter.grad is not None:
             parameter.grad = None
     return warning
+
+
+def _clear(parameter: Any) -> None:
+    """Reuse the gradient's memory. It may be a view of a buffer, and new memory is slow to fill."""
+    gradient = parameter.grad
+    is_plain = type(gradient) is torch.Tensor and not (gradient.is_sparse or gradient.requires_grad)
+    if is_plain and not gradient.is_inference():
+        gradient.zero_()
+    else:
+        parameter.grad = torch.zeros_like(parameter, requires_grad=False)
