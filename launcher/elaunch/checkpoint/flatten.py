@@ -9,7 +9,7 @@ from elaunch.checkpoint.arrays import Adapter, adapter_of
 from elaunch.checkpoint.finite import path_of
 from elaunch.checkpoint.flat_tree import EXTRAS, UNNAMED, Copies, FlatTree, Leaf
 from elaunch.checkpoint.plugins import Groups, Runtime, Stateful
-from elaunch.checkpoint.tree_cache import MIN_ARRAYS, Run, TreeCache, WalkedRun
+from elaunch.checkpoint.tree_cache import Run, TreeCache, WalkedRun
 from elaunch.checkpoint.tree_nodes import (
     KeyedNode,
     LaidOutLike,
@@ -84,7 +84,7 @@ def flatten_tree(
         walker.reserved.update(key for key in tree if isinstance(key, str))
     walker.flat.tree = walker.walk(tree, "", 0, _Nesting())
     walker.finish()
-    walker.flat.needs_same_world_size = walker.needs_same_world_size
+    walker.flat.needs_same_world_size = walker.needs_same_world_size  # The extras do not count.
     walker.flat.extras = walker.walk(extras, EXTRAS, 0, _Nesting(in_object=True))
     return walker.flat
 
@@ -123,11 +123,11 @@ class _TreeWalker:
             return plain
         if type(value) in (dict, list, tuple) and (container := containers.take_apart(value)):
             return self._container(container, path, depth + 1, scope)
-        if adapter := adapter_of(value):
-            return self._array(adapter, value, path, depth, Copies.REPLICATED, scope.private)
         if isinstance(value, PerRank):
             self.needs_same_world_size |= not (value.reset or scope.private)
             return self._per_rank(value.value, path, depth, scope, buffer=False)
+        if adapter := adapter_of(value):
+            return self._array(adapter, value, path, depth, Copies.REPLICATED, scope.private)
         if isinstance(value, ModuleBuffer):
             return self._buffer(value, path, depth, scope)
         if isinstance(value, LaidOutLike):  # It has no data yet, but an optimizer needs its name.
@@ -168,14 +168,14 @@ class _TreeWalker:
             self.flat.instances[path] = name
 
     def _container(self, of: containers.Container, path: str, depth: int, scope: _Nesting) -> Node:
-        if self._cache is None or self._run_names is not None:
-            self._children(of, of.children, path, depth, scope)
-            return of.node
-        for run in self._cache.runs_of(of.children):
-            if len(run.arrays) >= MIN_ARRAYS and (signature := self._cache.signature_of(run)):
-                self._run(run, signature, of, path, depth, scope)
-            else:
-                self._children(of, run.keys, path, depth, scope)
+        keys, walked = [*of.children], 0
+        if self._cache and self._run_names is None:
+            for start, run in self._cache.runs_of(of.children):
+                if signature := self._cache.signature_of(run):
+                    self._children(of, keys[walked:start], path, depth, scope)
+                    self._run(run, signature, of, path, depth, scope)
+                    walked = start + len(run.keys)
+        self._children(of, keys[walked:], path, depth, scope)
         return of.node
 
     def _children(

@@ -10,22 +10,23 @@ look their arrays up by name when they are read.
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from elaunch.checkpoint.arrays import Adapter, AddressGetter, Block, Raw, Summary, adapter_of
 from elaunch.checkpoint.boxes import Box
 from elaunch.checkpoint.flat_tree import Leaf
-from elaunch.checkpoint.tree_nodes import MAX_DEPTH, ModuleBuffer, Node
+from elaunch.checkpoint.tree_nodes import MAX_DEPTH, ModuleBuffer, Node, PerRank
 
-MIN_ARRAYS = 4  # A shorter run is walked as quickly as it is checked.
+_MIN_ARRAYS = 4  # A shorter run is walked as quickly as it is checked.
+_NEVER_ARRAYS = frozenset([str, int, float, bool, type(None), PerRank])  # Common, so tested first.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
-    keys: list[Any] = field(default_factory=list)
-    skeleton: list[Any] = field(default_factory=list)  # Everything below the keys but the arrays.
-    arrays: list[Any] = field(default_factory=list)
+    keys: list[Any]
+    skeleton: list[Any]  # Everything below the keys but the arrays.
+    arrays: list[Any]
 
 
 @dataclass(frozen=True)
@@ -57,24 +58,26 @@ class TreeCache:
             self.arrays, self._blocks = {}, {}
             self._runs, self._leaves = [self._runs[1], {}], [self._leaves[1], {}]
 
-    def runs_of(self, children: Mapping[Any, Any]) -> Iterator[Run]:
-        """Split the children into runs. A child that cannot be part of one has no arrays."""
-        run, adapters = Run(), self._adapters
-        keys, skeleton, arrays = run.keys, run.skeleton, run.arrays
-        for key, child in children.items():
-            if type(child) in adapters:
+    def runs_of(self, children: Mapping[Any, Any]) -> Iterator[tuple[int, Run]]:
+        """Yield each run that is worth caching, with the position of its first child."""
+        keys: list[Any] = []
+        skeleton: list[Any] = []
+        arrays: list[Any] = []
+        for position, (key, child) in enumerate(children.items()):
+            if type(child) in self._adapters:
                 skeleton.append(None)
                 arrays.append(child)
             else:
                 marks = len(skeleton), len(arrays)
                 if not self._gather(child, skeleton, arrays, 0):
-                    del skeleton[marks[0] :], arrays[marks[1] :]
-                    yield from (run, Run([key]))
-                    run = Run()
-                    keys, skeleton, arrays = run.keys, run.skeleton, run.arrays
+                    if marks[1] >= _MIN_ARRAYS:
+                        run = Run(keys, skeleton[: marks[0]], arrays[: marks[1]])
+                        yield position - len(keys), run
+                    keys, skeleton, arrays = [], [], []
                     continue
             keys.append(key)
-        yield run
+        if len(arrays) >= _MIN_ARRAYS:
+            yield len(children) - len(keys), Run(keys, skeleton, arrays)
 
     def _gather(self, value: Any, skeleton: list[Any], arrays: list[Any], depth: int) -> bool:
         kind = type(value)
@@ -91,7 +94,7 @@ class TreeCache:
             skeleton.append(value.by_rank)
             return self._gather(value.value, skeleton, arrays, depth + 1)
         if kind not in self._adapters:
-            if isinstance(value, str | int | float | None) or not (adapter := adapter_of(value)):
+            if kind in _NEVER_ARRAYS or not (adapter := adapter_of(value)):
                 return False
             self._adapters[kind] = adapter
         skeleton.append(None)
