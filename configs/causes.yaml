@@ -1,4 +1,4 @@
-# The known causes. Where several match, the first one gives the incident its kind.
+# Known causes of failure. If several match, the first one sets the incident's kind.
 - name: device-assert
   kind: device
   fatal: true

@@ -10,14 +10,14 @@ steps: 800              # raise it to extend a finished run
 size: tiny              # tiny (for CPUs), or reference (ALBERT-base)
 framework: torch        # torch
 optimizer: lamb         # lamb
-precision: auto         # fp32, bf16 or fp16; auto: bf16 on a GPU that has it, else fp16; fp32 on a CPU
+precision: auto         # fp32, bf16 or fp16; auto: fp32 on a CPU, bf16 if supported, else fp16
 
 batch_size: null        # sentence pairs per step, over all ranks; null: set by size
-micro_batch_size: null  # the most that a rank runs at once, accumulating; null: set by size
+micro_batch_size: null  # the most pairs per rank at once; more are accumulated; null: set by size
 learning_rate: null     # the peak, reached at the end of the warm-up; null: set by size
 warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
 weight_decay: 0.01      # on the matrices
-max_gradient_norm: 1.0  # longer gradients are scaled down to this
+max_gradient_norm: 1.0  # gradients are clipped to this norm
 seed: 0                 # for the weights, the order of the data, the masks and the swaps
 
 eval_every: 200         # steps between evaluations

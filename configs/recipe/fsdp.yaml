@@ -19,8 +19,8 @@ micro_batch_size: 16    # the most windows that a device takes at once; more are
 learning_rate: null     # the peak, reached at the end of the warm-up; null: set by size
 warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
 weight_decay: 0.1       # AdamW's, on matrices only
-max_gradient_norm: 1.0  # longer gradients are scaled down to this
-ema_decay: null         # the share of the averaged weights that a step keeps; null: set by size
+max_gradient_norm: 1.0  # gradients are clipped to this norm
+ema_decay: null         # the decay per step of the weights' moving average; null: set by size
 seed: 0                 # for the weights and the order of the data
 
 eval_every: 100         # steps between evaluations

@@ -13,8 +13,8 @@ batch_size: null        # utterances per step, over all ranks; null: set by size
 learning_rate: null     # the peak, reached at the end of the warm-up; null: set by size
 warmup_steps: null      # then the rate falls as 1 / sqrt(step); null: set by size
 weight_decay: 0.01      # decoupled, as in AdamW, on every weight
-max_gradient_norm: 1.0  # longer gradients are scaled down to this
-spec_augment: true      # mask random bands and stretches of the training features
+max_gradient_norm: 1.0  # gradients are clipped to this norm
+spec_augment: true      # mask random frequency bands and time spans of the training features
 seed: 0                 # for the weights, the order of the data, SpecAugment and dropout
 
 eval_every: 200         # steps between evaluations

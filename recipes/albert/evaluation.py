@@ -21,7 +21,7 @@ def evaluate(
 ) -> None:
     """Score `sample` evenly spaced pairs, with the same masks and swaps every time.
 
-    `model` is the bare module: ranks run unequal numbers of batches, which DDP does not allow.
+    `model` has no DDP wrapper: ranks run unequal numbers of batches, which DDP does not allow.
     """
     sample = min(sample, len(examples))
     if not sample:

@@ -14,16 +14,16 @@ from elaunch.recipes.common.text.vocabulary import END, MASK, PAD, SPECIAL, STAR
 
 HIDDEN_SHARE = 0.15  # of a row's tokens
 NO_TARGET = -1
-_SPANS = (1, 2, 3)  # words hidden together; n are chosen in proportion to 1 / n
+_SPANS = (1, 2, 3)  # words hidden together; a span of n words has weight 1 / n
 
 
 class Batch(NamedTuple):
-    """NumPy arrays: tensors would leave a worker through /dev/shm, which is small in containers."""
+    """NumPy arrays: a DataLoader sends tensors through /dev/shm, which is small in containers."""
 
     tokens: NDArray[Any]  # [rows, length]: START, a segment, END, the other, END, then PAD
     segments: NDArray[Any]  # [rows, length]: 1 in the second segment
     places: NDArray[Any]  # [rows, most hidden]: where tokens are hidden
-    targets: NDArray[Any]  # [rows, most hidden]: what they were, then NO_TARGET
+    targets: NDArray[Any]  # [rows, most hidden]: the original tokens, then NO_TARGET
     swapped: NDArray[Any]  # [rows]: 1 if the later segment comes first
 
     @property
@@ -52,22 +52,21 @@ class Examples:
         made = [self._row(row, random.Random(seed)) for row, seed in zip(rows, seeds, strict=True)]
         return Batch(*(np.array(part, np.int64) for part in zip(*made, strict=True)))
 
-    def _row(self, row: int, chance: random.Random) -> tuple[Any, ...]:
+    def _row(self, row: int, rng: random.Random) -> tuple[Any, ...]:
         first, second = self.text.pair(row, longest=(self.length - 3) // 2)
-        if swapped := chance.random() < 0.5:
+        if swapped := rng.random() < 0.5:
             first, second = second, first
         tokens = [START, *first.tolist(), END, *second.tolist(), END]
         segments = [0] * (len(first) + 2) + [1] * (len(second) + 1)
 
-        places = self._places_to_hide(tokens, chance)
+        places = self._places_to_hide(tokens, rng)
         targets = [tokens[place] for place in places]
         for place in places:
-            # Some tokens are kept or replaced at random, so that the model cannot trust visible
-            # ones.
-            if (draw := chance.random()) < 0.8:
+            # As in BERT: 80% become MASK, 10% become a random token, and 10% are unchanged.
+            if (draw := rng.random()) < 0.8:
                 tokens[place] = MASK
             elif draw < 0.9:
-                tokens[place] = chance.randrange(len(SPECIAL), len(self.vocabulary))
+                tokens[place] = rng.randrange(len(SPECIAL), len(self.vocabulary))
 
         most_hidden = _to_hide(self.length)
         return (
@@ -78,20 +77,20 @@ class Examples:
             swapped,
         )
 
-    def _places_to_hide(self, tokens: list[int], chance: random.Random) -> list[int]:
-        """Short runs of whole words, since the rest of a word would give a hidden piece away."""
+    def _places_to_hide(self, tokens: list[int], rng: random.Random) -> list[int]:
+        """Short spans of whole words, because the rest of a word would reveal a hidden piece."""
         wanted, words = _to_hide(len(tokens)), self._words(tokens)
         hidden: set[int] = set()
-        for start in chance.sample(range(len(words)), len(words)):
-            (span,) = chance.choices(_SPANS, weights=[1 / n for n in _SPANS])
+        for start in rng.sample(range(len(words)), len(words)):
+            (span,) = rng.choices(_SPANS, weights=[1 / n for n in _SPANS])
             for word in words[start : start + span]:
                 if len(hidden) + len(word) > wanted:
                     break
                 hidden.update(word)
             if len(hidden) == wanted:
                 break
-        # No word fits in a script that is written without spaces.
-        return sorted(hidden or chance.sample([place for word in words for place in word], wanted))
+        # In a language written without spaces, every word may be too long. Hide single tokens then.
+        return sorted(hidden or rng.sample([place for word in words for place in word], wanted))
 
     def _words(self, tokens: list[int]) -> list[range]:
         pieces = self.vocabulary.pieces

@@ -30,8 +30,9 @@ class Lamb(torch.optim.Optimizer):
                 update = self._adam_update(weights, weights.grad, group)
                 update.add_(weights, alpha=group["weight_decay"])
                 if group["rescale"]:
-                    have, change = weights.norm(), update.norm()
-                    update.mul_(torch.where((have > 0) & (change > 0), have / change, 1.0))
+                    weight_norm, update_norm = weights.norm(), update.norm()
+                    both_positive = (weight_norm > 0) & (update_norm > 0)
+                    update.mul_(torch.where(both_positive, weight_norm / update_norm, 1.0))
                 weights.sub_(update, alpha=group["lr"])
 
     def _adam_update(
@@ -49,7 +50,7 @@ class Lamb(torch.optim.Optimizer):
 
 
 def lamb_for(model: nn.Module, learning_rate: float, weight_decay: float) -> Lamb:
-    """Biases and LayerNorms are neither decayed nor rescaled: from zero they would barely move."""
+    """Vectors are neither decayed nor rescaled: a rescaled bias would barely move from zero."""
     matrices = [weights for weights in model.parameters() if weights.ndim > 1]
     vectors = [weights for weights in model.parameters() if weights.ndim == 1]
     groups: list[dict[str, Any]] = [

@@ -16,7 +16,7 @@ class _Pairs(Dataset[Any]):
     examples: Examples
 
     def __getitems__(self, rows: list[Any]) -> Batch:
-        # The sampler's rows are ints that carry a seed, the same on whichever rank draws them.
+        # The sampler's rows are ints with a `seed`, which does not depend on the rank.
         return self.examples.batch(rows, [row.seed for row in rows])
 
 

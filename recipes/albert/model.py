@@ -1,4 +1,4 @@
-"""ALBERT: a BERT with narrow embeddings, whose layers are all one layer. It has no dropout."""
+"""ALBERT: a BERT with narrow embeddings, whose layers share their weights. It has no dropout."""
 
 import math
 
@@ -49,10 +49,10 @@ class Albert(nn.Module):
         self.word_head = nn.Linear(narrow, size.vocabulary)
         self.order_head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
 
-        spread = 0.02 * math.sqrt(768 / width)  # ALBERT-base's, and more for a narrower model
+        std = 0.02 * math.sqrt(768 / width)  # as in ALBERT-base, and larger for a narrower model
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=spread)
+                nn.init.normal_(module.weight, std=std)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
         self.word_head.weight = self.words.weight

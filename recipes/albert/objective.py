@@ -44,7 +44,7 @@ def accumulate_gradient(
     precision: torch.dtype,
     scaler: torch.amp.GradScaler,
 ) -> Tensor:
-    """Add the global batch's scaled gradient to the model's. Returns this rank's view of the loss.
+    """Accumulate the global batch's scaled gradient. Returns this rank's estimate of the loss.
 
     Rows hide unequal numbers of tokens, so a mean of each micro-batch's mean would depend on how
     the batch is divided. Each sum is divided by the count over all ranks instead.
@@ -56,7 +56,7 @@ def accumulate_gradient(
     losses = []
     micro_batches = share.split(micro_batch_size)
     for batch in micro_batches:
-        # Only the last one all-reduces, so ranks need not have equally many.
+        # Only the last micro-batch all-reduces, so ranks may have different numbers of them.
         with contextlib.nullcontext() if batch is micro_batches[-1] else model.no_sync():
             scores = score(model, batch, precision)
             loss = scores.word_loss / targets + scores.order_loss / rows

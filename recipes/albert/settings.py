@@ -38,7 +38,7 @@ class Settings:
         return with_settings(SIZES[self.size], self)
 
     def check(self) -> None:
-        """Raise UsageError for what can be seen to be wrong without reading the text."""
+        """Raise UsageError for mistakes that can be found without reading the text."""
         checks.positive(self, "steps", "batch_size", "micro_batch_size", "learning_rate")
         checks.positive(self, "warmup_steps", "max_gradient_norm", "eval_every", "eval_sample")
         checks.zero_or_more(self, "weight_decay", "seed", "loader_workers")

@@ -42,7 +42,7 @@ def main() -> None:
         {"model": model, "optimizer": optimizer, "scaler": scaler, **corpus.identity}
     )
     corpus.require_same(state)
-    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # not the stored one
+    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # overrides the restored one
 
     workers = settings.loader_workers
     if workers is None:

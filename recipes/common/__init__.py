@@ -1,1 +1,1 @@
-"""What the recipes share. Like them, it uses only the public API."""
+"""Code that the recipes share. Like the recipes, it uses only elaunch's public API."""

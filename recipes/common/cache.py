@@ -1,4 +1,4 @@
-"""A folder of things that are made once, shared by all ranks and runs, and safe against a kill."""
+"""A cache of folders that are made once and shared by all ranks and runs. It is kill-safe."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ _ADVICE = "Choose another place with recipe.cache=FOLDER."
 
 
 def cache_folder(chosen: str | None, name: str) -> Path:
-    """The folder `name` in `recipe.cache`, or with none chosen, in the user's cache."""
+    """The folder `name` in `recipe.cache`, or in the user's cache if that is not set."""
     if chosen:
         return Path(chosen).expanduser() / name
     user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -29,9 +29,9 @@ def check_writable(cache: Path) -> None:
 
 
 def make_once(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Return `folder`, first making it with `fill` unless some process already has.
+    """Return `folder`, first making it with `fill` if it does not exist.
 
-    `fill` writes into a draft that is then renamed, so the folder is either whole or absent.
+    `fill` writes into a draft folder that is then renamed, so `folder` is complete or absent.
     The kernel frees the lock of a killed process, and the next caller starts a new draft.
     """
     if folder.is_dir():

@@ -21,7 +21,7 @@ def fraction(settings: object, *names: str) -> None:
 
 
 def installed(needed_by: str, *packages: str, extra: str) -> None:
-    """For packages that only one choice needs; `entry.requires` lists those that all do.
+    """Check the packages that one choice of settings needs. `entry.requires` lists the rest.
 
     `needed_by` is that choice, such as "recipe.framework=jax".
     """

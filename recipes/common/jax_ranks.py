@@ -22,7 +22,7 @@ Tree = TypeVar("Tree")
 def device_mesh() -> Mesh:
     """Every device of every rank along the one axis `AXIS`, process by process.
 
-    On TPUs that is the order of the slice's wiring, which need not be that of the ranks.
+    On TPUs, JAX numbers the processes by the slice's topology, which may differ from rank order.
     """
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(devices), (AXIS,))
@@ -31,8 +31,8 @@ def device_mesh() -> Mesh:
 def shard_mesh(mesh: Mesh, length: int) -> Mesh:
     """The same devices as `COPIES` by `SHARDS`, for splitting an axis of this length.
 
-    JAX has no uneven shards. Where the devices do not divide the length, groups of them do, and
-    each group holds a copy.
+    JAX has no uneven shards. If the device count does not divide the length, the devices form
+    groups of a size that does, and each group holds a copy.
     """
     return Mesh(mesh.devices.reshape(-1, math.gcd(mesh.size, length)), (COPIES, SHARDS))
 
@@ -50,9 +50,10 @@ def global_batch(mesh: Mesh, share: Tree, batch_size: int) -> tuple[Tree, jax.Ar
     """One batch split `by_rows`, from each rank's share of it, and a weight for each row.
 
     `share` is a tree of NumPy arrays with at most ceil(batch_size / ranks) rows, as `job.indices`
-    and `job.shard` give them, or with none. Rows of zeros fill it up, so that the shapes depend
-    only on `batch_size` and the mesh. They weigh 0 and real rows 1: the mean loss at any world
-    size is `(losses * weights).sum() / batch_size`, provided that a row of zeros has a finite one.
+    and `job.shard` give them. It may be empty. It is padded with rows of zeros, so that the shapes
+    depend only on `batch_size` and the mesh. Padding has weight 0 and real rows have weight 1.
+    So the mean loss at any world size is `(losses * weights).sum() / batch_size`, provided that
+    the loss of a row of zeros is finite.
     """
     devices_of_rank = Counter(device.process_index for device in mesh.devices.flat)
     longest_share = math.ceil(batch_size / len(devices_of_rank))
@@ -78,7 +79,7 @@ def own_rows(array: jax.Array) -> NDArray[Any]:
 def gather_over_ranks(values: ArrayLike) -> NDArray[Any]:
     """Each rank's host values, of one shape and type, stacked in the order of `device_mesh`."""
     values = np.asarray(values)
-    # As bytes, because JAX would cut 64-bit numbers down to 32.
+    # As bytes, because JAX would truncate 64-bit numbers to 32 bits.
     gathered = multihost_utils.process_allgather(np.frombuffer(values.tobytes(), np.uint8))
     return np.frombuffer(gathered.tobytes(), values.dtype).reshape(-1, *values.shape)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def learning_rate(step: Any, peak: float, warmup_steps: int) -> Any:
-    """A linear warm-up, then an inverse square root, which more steps can simply continue.
+    """A linear warm-up, then an inverse square root. It has no end, so a run can be extended.
 
     `step` counts from 0. An int gives a float; an array, traced by jit or not, gives an array.
     """

@@ -8,12 +8,12 @@ from torch.utils.data import DataLoader, Dataset
 
 
 def has_bf16(device_type: str) -> bool:
-    """In hardware. Emulating it is slower than fp32."""
+    """Whether the device has bf16 in hardware. Emulated bf16 is slower than fp32."""
     return device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def loader(batches: Dataset[Any], sampler: Any, workers: int) -> Iterable[Any]:
-    """What `batches.__getitems__` makes of the rows that a `job.sampler` picks."""
+    """Yields `batches.__getitems__(rows)` for each list of rows that a `job.sampler` picks."""
     return DataLoader(
         batches,
         batch_sampler=sampler,

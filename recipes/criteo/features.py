@@ -16,7 +16,7 @@ from .stream import Batch, rows_in
 
 
 class Features(NamedTuple):
-    """NumPy's arrays for a rank's share, and JAX's for the global batch."""
+    """NumPy arrays for a rank's share, or JAX arrays for the global batch."""
 
     labels: Any  # [rows]
     dense: Any  # [rows, 13]
@@ -29,7 +29,7 @@ def load(job: elaunch.Job, mesh: Mesh, size: Size, batch: Batch) -> tuple[Featur
         clicks = parse(rows_in(batch, job.shard(sum(map(len, batch)))))
     except elaunch.UsageError:
         clicks = None
-    # All ranks refuse a malformed row together, or the others would die noisily in a collective.
+    # All ranks refuse a malformed row together, or the others would fail in a collective.
     if sum_over_ranks(int(clicks is None)) or clicks is None:
         parse(batch)  # raises, naming the row
         raise elaunch.UsageError("the nodes' data files differ. Copy the same ones to each.")
@@ -47,7 +47,7 @@ def features_of(clicks: Clicks, table_rows: int) -> Features:
 
 
 def _scramble(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser. A checkpoint's table means nothing under another hash."""
+    """SplitMix64's finaliser. Changing the hash makes the tables in checkpoints useless."""
     keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return keys ^ keys >> np.uint64(31)

@@ -1,4 +1,4 @@
-"""What a file's first line says about it: its compression, its delimiter and its columns."""
+"""Detect a file's compression, delimiter and columns from its first line."""
 
 import codecs
 import contextlib
@@ -21,7 +21,7 @@ COLUMNS = (
 )
 ROW_FORMAT = f"A row is a 0/1 label, {INTEGERS} integers and {CATEGORIES} hexadecimal categories."
 LONGEST_LINE = 1 << 16
-HELD_OUT_EVERY = 16  # where one file has to serve for both
+HELD_OUT_EVERY = 16  # with only one file, one row in this many is held out
 
 _ARCHIVES = {
     "zip": rb"PK\x03\x04",
@@ -102,7 +102,7 @@ def bare(line: bytes) -> bytes:
 
 
 def trimmed(line: bytes) -> bytes:
-    """Without its last empty fields."""
+    """The line without its trailing empty fields."""
     return line.rstrip(b' \t,;"\r\x1a')
 
 
@@ -112,7 +112,7 @@ def is_blank(line: bytes) -> bool:
 
 
 def _is_header(names: list[str]) -> bool:
-    numbered = [str(number) for number in range(len(names))]  # as pandas names bare columns
+    numbered = [str(number) for number in range(len(names))]  # pandas's default column names
     return names == numbered or all(re.search("[a-z]", name) for name in names)
 
 

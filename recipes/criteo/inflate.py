@@ -1,13 +1,13 @@
 """Read gzip from the middle, with nothing but Python's zlib.
 
-A deflate stream can be entered where a block begins, given the 32 KiB of text before it. zlib's C
+Inflating can start where a deflate block begins, given the 32 KiB of text before it. zlib's C
 interface reports those places and can start at any bit; Python's does neither. So:
 
 - A block is found by its header, a Huffman table of dozens of bytes that yields no text. Each bit
-  shortly before such a silence is tried, and accepted only if it yields the very text that follows.
-- To start within a byte, empty blocks are put in front, so many that they end on the right bit.
+  shortly before such bytes is tried, and accepted only if it yields exactly the text that follows.
+- To start within a byte, empty blocks are put in front until they end on the right bit.
 
-The CRC is carried along, so a file that was entered in the middle is still checked at its end.
+An entry holds the CRC so far, so a file that is read from the middle is still checked at its end.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _WINDOW = 32 << 10
 _STRIDE = 8  # bytes; a symbol takes 6 at most, so only a header can be this long and yield nothing
 _LANDMARK = 32
 
-# Each field's value and width in bits. 93 in all: since that is odd, some copies reach any bit.
+# Each field's value and width in bits. The total, 93, is odd, so 0 to 7 copies can end on any bit.
 _EMPTY_BLOCK = (
     (0b100, 3),  # not the last block; it has its own Huffman table
     (0, 10),  # 257 literal codes and 1 distance code
@@ -52,7 +52,7 @@ START = Entry()
 def inflate(file: BinaryIO, entry: Entry) -> Iterator[tuple[Entry, int, bytes]]:
     """The text from `entry` on, in pieces, each with the last entry before it and its offset.
 
-    A file that was compressed anew since `entry` was noted is read from its start.
+    A file that was recompressed since `entry` was recorded is read from its start.
     """
     if _peek(file, entry.bit // 8, len(entry.landmark)) != entry.landmark:
         entry = START
@@ -80,9 +80,9 @@ def _inflate_member(
         packed = _peek(file, at, _CHUNK - at % _CHUNK)
         if not packed:
             raise EOFError("it ends within its compressed data")
-        scout = inflater.copy() if window and at % SPACING == 0 else None
+        searcher = inflater.copy() if window and at % SPACING == 0 else None
         text = inflater.decompress(packed)
-        if scout and (found := _find_block(scout, window, packed, text)):
+        if searcher and (found := _find_block(searcher, window, packed, text)):
             bit, length = found
             before, text = text[:length], text[length:]
             yield entry, offset, before
@@ -105,14 +105,14 @@ def _advance(offset: int, window: bytes, crc: int, text: bytes) -> tuple[int, by
 
 
 def _find_block(
-    scout: "zlib._Decompress", window: bytes, packed: bytes, text: bytes
+    searcher: "zlib._Decompress", window: bytes, packed: bytes, text: bytes
 ) -> tuple[int, int] | None:
     """The bit of `packed` where a block begins, and how much of `text` comes before it."""
     length = 0
     for start in range(0, len(packed), _STRIDE):
-        more = len(scout.decompress(packed[start : start + _STRIDE]))
+        more = len(searcher.decompress(packed[start : start + _STRIDE]))
         length += more
-        if len(text) - length < _WINDOW:  # too little is left to prove a candidate
+        if len(text) - length < _WINDOW:  # too little text is left to verify a candidate
             break
         if more:
             continue

@@ -1,4 +1,4 @@
-"""The trained state, where it lies on the devices, and the compiled programs that use it."""
+"""The trained state, its sharding over the devices, and the compiled programs that use it."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,11 +32,11 @@ class Learner:
         self._adam = optax.adam(rate)
 
         everywhere = replicated(mesh)
-        places: Any = (table.sharding(mesh, size.table_rows), everywhere, everywhere)
-        self.create = jax.jit(self._create, out_shardings=Weights(*places))
+        shardings: Any = (table.sharding(mesh, size.table_rows), everywhere, everywhere)
+        self.create = jax.jit(self._create, out_shardings=Weights(*shardings))
         # Donating the weights lets the table be updated in place.
         self.train = jax.jit(
-            self._train, donate_argnums=0, out_shardings=(Weights(*places), everywhere)
+            self._train, donate_argnums=0, out_shardings=(Weights(*shardings), everywhere)
         )
         self.predict = jax.jit(self._predict, out_shardings=by_rows(mesh))
 

@@ -24,16 +24,16 @@ class Clicks(NamedTuple):
 
 
 class _Malformed(Exception):
-    """Its message holds only where a single row was parsed."""
+    """The message is accurate only if a single row was parsed."""
 
 
 def parse(pieces: list[Rows]) -> Clicks:
     none = Clicks(np.zeros(0), np.zeros((0, INTEGERS)), np.zeros((0, CATEGORIES), np.uint64))
-    parsed = [_parse_or_blame(rows) for rows in pieces if len(rows)]
+    parsed = [_parse_or_bisect(rows) for rows in pieces if len(rows)]
     return Clicks(*map(np.concatenate, zip(none, *parsed, strict=True)))
 
 
-def _parse_or_blame(rows: Rows) -> Clicks:
+def _parse_or_bisect(rows: Rows) -> Clicks:
     try:
         return _parse(rows.lines(), rows.file)
     except _Malformed as error:
@@ -63,7 +63,7 @@ def _parse(lines: list[bytes], file: DataFile) -> Clicks:
 
 
 def _columns(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
-    """In the order of COLUMNS. NumPy splits rows together only if they have as many fields."""
+    """In the order of COLUMNS. One NumPy call can split only rows of equal field count."""
     delimiter = file.delimiter.encode()
     widths = np.array([line.count(delimiter) for line in lines])
     columns = np.empty((len(lines), len(COLUMNS)), f"S{_LONGEST_FIELD}")
@@ -82,7 +82,7 @@ def _split(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
             comments=None,
             quotechar='"',
             ndmin=2,
-            encoding="latin-1",  # any byte passes, to be refused with its column's name
+            encoding="latin-1",  # accepts any byte, so that a later error can name the column
         )
     except ValueError:
         raise _Malformed("it holds a stray line break") from None
@@ -90,7 +90,7 @@ def _split(lines: list[bytes], file: DataFile) -> NDArray[np.bytes_]:
     if len(fields) != len(lines) or fields.shape[1] < file.fields or (extra != b"").any():
         raise _Malformed(f"expected {file.fields} fields, found {fields.shape[1]}")
     fields = fields[:, file.order]
-    if (np.strings.str_len(fields) == _LONGEST_FIELD).any():  # so it may be cut
+    if (np.strings.str_len(fields) == _LONGEST_FIELD).any():  # it may have been truncated
         raise _Malformed(f"a field has {_LONGEST_FIELD} characters or more")
     return np.strings.strip(fields)
 

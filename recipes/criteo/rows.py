@@ -21,10 +21,10 @@ class Bookmark:
     """The end of a row, just before its newline."""
 
     offset: int = 0  # in the text, which for gzip is not the file
-    line: int = 1  # the one that holds `offset`
+    line: int = 1  # the number of the line that holds `offset`
     rows: int = 0  # before `offset`
-    tail: bytes = b""  # the text just before it, which shows that the file is the same
-    entry: Entry = START  # for gzip, the last one before it
+    tail: bytes = b""  # the text just before `offset`, to check that the file is the same
+    entry: Entry = START  # for gzip, the last entry before `offset`
 
 
 BEGINNING = Bookmark()
@@ -96,7 +96,7 @@ def _find_lines(
 
 
 def _text_after(file: DataFile, after: Bookmark) -> Iterator[tuple[Entry, bytes]]:
-    """Ends with a newline of its own, since the file's last may be missing."""
+    """Adds a newline at the end, because the file's last line may have none."""
     entry, start, seen = START, after.offset - len(after.tail), b""
     with reading(file.path), file.path.open("rb") as opened:
         pieces = inflate(opened, after.entry) if file.gzipped else _plain(opened, start)

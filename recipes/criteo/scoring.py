@@ -20,7 +20,7 @@ class ScoreSums:
     def add(self, labels: NDArray[Any], logits: NDArray[Any]) -> None:
         logits = logits.astype(np.float64)
         self.loss += float(np.logaddexp(0, np.where(labels == 1, -logits, logits)).sum())
-        # A NaN has to land somewhere; the loss shows it.
+        # A NaN is binned as logit 0. It still shows in the loss.
         places = np.nan_to_num(logits).clip(-_FARTHEST_LOGIT, _FARTHEST_LOGIT) / _FARTHEST_LOGIT
         bins = np.minimum((places + 1) / 2 * _BINS, _BINS - 1).astype(np.intp)
         np.add.at(self.counts, (labels.astype(np.intp), bins), 1)
@@ -35,7 +35,7 @@ class ScoreSums:
 
     @property
     def auc(self) -> float | None:
-        """How often a click outranks a row without; in one bin, they tie. None without both."""
+        """Rows in the same bin count as ties. None unless both labels occur."""
         others, clicks = self.counts.astype(np.float64)
         if not (pairs := others.sum() * clicks.sum()):
             return None

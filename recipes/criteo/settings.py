@@ -40,7 +40,7 @@ class Settings:
         return cache_folder(self.cache, "criteo")
 
     def check(self) -> None:
-        """Raise UsageError for what can be seen to be wrong from each file's first line."""
+        """Raise UsageError for mistakes that can be found from each file's first line."""
         checks.positive(self, "steps", "batch_size", "eval_every", "eval_sample")
         checks.positive(self, "learning_rate", "warmup_steps", "table_learning_rate")
         checks.zero_or_more(self, "seed")

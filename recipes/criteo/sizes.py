@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Size:
     table_rows: int
     bottom: tuple[int, ...]  # the widths of the MLP that reads the integers
-    top: tuple[int, ...]  # and of the one that predicts, before its single output
+    top: tuple[int, ...]  # the widths of the MLP that predicts, without its output layer
     batch_size: int
     learning_rate: float
     warmup_steps: int
@@ -15,7 +15,7 @@ class Size:
 
     @property
     def width(self) -> int:
-        """Of a row of the table, which is multiplied with the bottom MLP's output."""
+        """The width of a table row. It equals that of the bottom MLP's output, for dot products."""
         return self.bottom[-1]
 
 

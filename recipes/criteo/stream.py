@@ -1,7 +1,7 @@
-"""Cut the files' rows into global batches, and know the position after each.
+"""Cut the files' rows into global batches, and track the position after each.
 
 Every rank finds every row, which is cheap, and parses only its share. So all ranks hold the same
-position, and neither it nor the order of the rows depends on their number.
+position, and neither the position nor the order of the rows depends on the world size.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ Batch = list[Rows]  # it may span pieces of a file, files and epochs
 class Position:
     """All that a checkpoint needs to hold of the stream."""
 
-    step: int = 0  # whose batch comes next
+    step: int = 0  # the step of the next batch
     file: str | None = None  # by name, so that the folder may move or gain files
     bookmark: Bookmark = BEGINNING
 
@@ -50,7 +50,7 @@ def one_pass(files: list[DataFile], limit: int | None = None) -> Iterator[Rows]:
 
 
 def in_batches(pieces: Iterable[Rows], batch_size: int) -> Iterator[Batch]:
-    """The last one may be short."""
+    """The last batch may be short."""
     batch: Batch = []
     room = batch_size
     for rows in pieces:

@@ -9,7 +9,7 @@ from elaunch.recipes.common.cache import make_once
 
 from .files import CATEGORIES, INTEGERS
 
-# Caches outlive upgrades: change this name whenever the generated rows change.
+# The cache survives upgrades, so change this name whenever the generated rows change.
 FOLDER_NAME = "synthetic-1"
 DAYS, ROWS_PER_DAY = 8, 40_000
 
@@ -30,14 +30,14 @@ def _generate(folder: Path) -> None:
 
 def day_of_clicks(day: int, rows: int) -> bytes:
     """Each field has a hidden effect on the odds of a click, which is the same on all days."""
-    world, today = np.random.default_rng(0), np.random.default_rng(day + 1)
+    all_days_rng, day_rng = np.random.default_rng(0), np.random.default_rng(day + 1)
     logits = np.full(rows, -1.6)
     columns: list[NDArray[np.bytes_]] = []
 
     def add_column(
         texts: list[bytes], effects: NDArray[np.float64], picks: NDArray[np.int64]
     ) -> None:
-        is_empty = today.random(rows) < _EMPTY_SHARE
+        is_empty = day_rng.random(rows) < _EMPTY_SHARE
         logits[~is_empty] += (effects[picks] - effects[picks].mean())[~is_empty]
         columns.append(
             np.array([b"\t" + text for text in (*texts, b"")])[np.where(is_empty, -1, picks)]
@@ -46,13 +46,14 @@ def day_of_clicks(day: int, rows: int) -> bytes:
     counts = np.arange(-2, _LARGEST_COUNT)
     count_texts = [b"%d" % count for count in counts]
     for _ in range(INTEGERS):
-        effects = world.normal(0, 0.1) * np.log(counts + 3)
-        add_column(count_texts, effects, _mostly_low(today, len(counts), rows))
+        effects = all_days_rng.normal(0, 0.1) * np.log(counts + 3)
+        add_column(count_texts, effects, _mostly_low(day_rng, len(counts), rows))
     for vocabulary in _VOCABULARIES:
-        texts = [b"%08x" % code for code in world.integers(1 << 32, size=vocabulary)]
-        add_column(texts, world.normal(0, 0.35, vocabulary), _mostly_low(today, vocabulary, rows))
+        texts = [b"%08x" % code for code in all_days_rng.integers(1 << 32, size=vocabulary)]
+        effects = all_days_rng.normal(0, 0.35, vocabulary)
+        add_column(texts, effects, _mostly_low(day_rng, vocabulary, rows))
 
-    labels = np.where(today.logistic(size=rows) < logits, b"1", b"0")
+    labels = np.where(day_rng.logistic(size=rows) < logits, b"1", b"0")
     fields = [labels, *columns, np.full(rows, b"\n")]
     padded = np.hstack([column.view(np.uint8).reshape(rows, -1) for column in fields])
     return padded.tobytes().replace(b"\0", b"")

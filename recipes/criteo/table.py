@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 
 def shard_count(mesh: Mesh, rows: int) -> int:
-    """One for each device, or if that does not divide the rows, a copy for each group that does."""
+    """The largest factor of the device count that divides the padded number of rows."""
     return int(_grid(mesh, rows).shape[SHARDS])
 
 
@@ -40,8 +40,8 @@ def sharding(mesh: Mesh, rows: int) -> NamedSharding:
 def create(rows: int, width: int, key: jax.Array) -> Table:
     """Uniform in ±0.05, and the same however it is split.
 
-    A hash of each place is written straight into the table, whereas `jax.random` on a CPU needs
-    several times its size.
+    Each value is a hash of its position. `jax.random` on a CPU would need several times the
+    table's memory.
     """
     shape = (_padded(rows), width)
     row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
@@ -53,7 +53,7 @@ def create(rows: int, width: int, key: jax.Array) -> Table:
 
 
 def look_up(mesh: Mesh, table: Table, ids: jax.Array) -> jax.Array:
-    """The vectors of `ids`, split over the devices as those are."""
+    """The vectors of `ids`, split over the devices in the same way as `ids`."""
     grid = _grid(mesh, len(table.vectors))
 
     @partial(jax.shard_map, mesh=grid, in_specs=(_TABLE, _BATCH), out_specs=_BATCH)
@@ -67,16 +67,16 @@ def look_up(mesh: Mesh, table: Table, ids: jax.Array) -> jax.Array:
 
 
 def update(mesh: Mesh, table: Table, ids: jax.Array, gradients: jax.Array, rate: float) -> Table:
-    """Apply the gradients of what `look_up` gave. Those for the same row are summed first."""
+    """Apply the gradients of `look_up`'s result. Gradients for the same row are summed first."""
     grid = _grid(mesh, len(table.vectors))
     specs = (_TABLE, _BATCH, _BATCH)
 
     @partial(jax.shard_map, mesh=grid, in_specs=specs, out_specs=_TABLE, check_vma=False)
     def on_each_device(shard: Table, ids: jax.Array, gradients: jax.Array) -> Table:
         ids, gradients = lax.all_gather((ids.ravel(), gradients), grid.axis_names, tiled=True)
-        nowhere = len(shard.vectors)
+        past_end = len(shard.vectors)
         rows, places = jnp.unique(
-            _own_rows(ids, nowhere), return_inverse=True, size=len(ids), fill_value=nowhere
+            _own_rows(ids, past_end), return_inverse=True, size=len(ids), fill_value=past_end
         )
         sums = jax.ops.segment_sum(gradients.reshape(len(ids), -1), places, len(ids))
         if grid.shape[COPIES] > 1:
@@ -90,7 +90,7 @@ def update(mesh: Mesh, table: Table, ids: jax.Array, gradients: jax.Array, rate:
 
 
 def _own_rows(ids: jax.Array, shard_rows: int) -> jax.Array:
-    """Each id's row in this device's shard, or for another's, the one past its end."""
+    """Each id's row in this device's shard, or `shard_rows` for an id in another shard."""
     rows = ids - lax.axis_index(SHARDS) * shard_rows
     return jnp.where((rows >= 0) & (rows < shard_rows), rows, shard_rows)
 

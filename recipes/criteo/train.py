@@ -29,7 +29,7 @@ def main() -> None:
         first = TrainingStream(splits.train, size.batch_size, Position()).batch(0)
         return learner.train(learner.create(), *load(job, mesh, size, first))
 
-    # Restoring into shapes, not arrays, keeps a fresh table from lying beside the stored one.
+    # Restoring into shapes, not arrays, avoids holding a fresh table and the stored one at once.
     shapes = {"weights": learner.create.eval_shape(), "position": Position()}
     state = job.restore(shapes, warm_up=warm_up)
     is_restored = isinstance(jax.tree.leaves(state["weights"])[0], jax.Array)

@@ -1,4 +1,4 @@
-"""Windows of text, cut into passes that keep the ranks in step.
+"""Windows of text, cut into the same number of passes (micro-batches) on every rank.
 
 Every pass through a sharded model is a series of collectives. So a rank whose share is shorter than
 the others', or empty, must still make as many passes as they do.
@@ -17,7 +17,7 @@ from elaunch.recipes.common.text.tokens import Text, Tokens
 
 from .settings import Settings
 
-# Windows, and each one's part in the mean loss over all ranks and passes: 0 for padding.
+# Windows, and each one's weight in the mean loss over all ranks and passes: 0 for padding.
 Pass = tuple[Tokens, NDArray[np.float32]]
 
 
@@ -73,5 +73,6 @@ class Batches:
         count = max(at_least, math.ceil(longest_share / most_rows))
         for rows in np.array_split(share, count):
             padding = (0, math.ceil(longest_share / count) - len(rows))
-            parts = np.full(len(rows), 1 / total, np.float32)
-            yield np.pad(text.windows(rows, context), (padding, (0, 0))), np.pad(parts, padding)
+            row_weights = np.full(len(rows), 1 / total, np.float32)
+            windows = np.pad(text.windows(rows, context), (padding, (0, 0)))
+            yield windows, np.pad(row_weights, padding)

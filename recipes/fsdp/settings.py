@@ -49,7 +49,7 @@ class Settings:
         return steps % self.eval_every == 0 or steps == self.steps
 
     def check(self) -> None:
-        """Raise UsageError for what can be seen to be wrong without reading the text."""
+        """Raise UsageError for mistakes that can be found without reading the text."""
         if self.framework == "jax":
             checks.installed("recipe.framework=jax", "jax", "optax", extra="jax-recipes")
         else:

@@ -1,4 +1,4 @@
-"""What both frameworks know about the weights: how they start, and how they are averaged."""
+"""The weights' initial values and their moving average, for both frameworks."""
 
 import math
 import zlib
@@ -12,9 +12,9 @@ Shape = tuple[int, ...]
 
 
 def initial_value(name: str, shape: Shape, size: Size, seed: int) -> NDArray[np.float32]:
-    """GPT-2's start for one weight, by its name in the torch model.
+    """GPT-2's initial value for one weight, by its name in the torch model.
 
-    Each has a random stream of its own, so a rank needs only one of them whole at a time, and
+    Each weight has its own random stream, so a rank can make the weights one at a time, and
     the model is the same in either framework and at any world size.
     """
     if name.endswith("bias"):
@@ -22,11 +22,11 @@ def initial_value(name: str, shape: Shape, size: Size, seed: int) -> NDArray[np.
     if name.endswith("norm.weight"):
         return np.ones(shape, np.float32)
     # Each layer adds twice to the residual stream, which should not grow with the depth.
-    spread = 0.02 / math.sqrt(2 * size.layers) if name.endswith("_out.weight") else 0.02
+    std = 0.02 / math.sqrt(2 * size.layers) if name.endswith("_out.weight") else 0.02
     stream = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    return stream.standard_normal(shape, np.float32) * np.float32(spread)
+    return stream.standard_normal(shape, np.float32) * np.float32(std)
 
 
 def ema_pull(step: int, decay: float) -> float:
-    """How far the average moves to the weights: more at first, to forget the random start."""
+    """The EMA's update rate. It is higher at first, so that the initial weights fade quickly."""
     return 1 - min(decay, (1 + step) / (10 + step))

@@ -17,7 +17,7 @@ from .transcripts import read_transcript
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
-    path: str  # not a Path, of which the full corpus's 281,241 would take seconds to make
+    path: str  # not a Path: making one for each of the corpus's 281,241 files takes seconds
     text: str
     samples: int
 
@@ -38,23 +38,23 @@ def read_corpus(splits: Splits, cache: Path) -> Corpus:
 def read_split(split: Path, cache: Path) -> list[Utterance]:
     """The split's utterances, sorted by path so that the order of lines does not matter."""
     texts: dict[str, str] = {}
-    fingerprint = hashlib.sha256()
+    digest = hashlib.sha256()
     try:
         for chapter in chapters(split):
             texts |= _read_chapter(chapter)
-            fingerprint.update(str(chapter.stat().st_mtime_ns).encode())
+            digest.update(str(chapter.stat().st_mtime_ns).encode())
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
     if not texts:
         raise UsageError(f"{split} holds no utterances. Restore its files, or remove it.")
     paths = sorted(texts)
-    fingerprint.update(os.fsencode("\n".join(paths)))
+    digest.update(os.fsencode("\n".join(paths)))
 
-    # Opening every file of a large corpus takes minutes, which no restart should pay again.
+    # Opening every file of a large corpus takes minutes, so the lengths are cached.
     def measure(folder: Path) -> None:
         np.save(folder / "samples.npy", [count_samples(path) for path in paths])
 
-    index = make_once(cache / "lengths" / fingerprint.hexdigest()[:32], measure)
+    index = make_once(cache / "lengths" / digest.hexdigest()[:32], measure)
     lengths = np.load(index / "samples.npy").tolist()
     return [Utterance(path, texts[path], n) for path, n in zip(paths, lengths, strict=True)]
 

@@ -45,7 +45,7 @@ def fetch(archive: Archive, mirror: str, cache: Path) -> Path:
 def _download(url: str, archive: Archive, partial: Path) -> None:
     partial.touch()
     furthest = partial.stat().st_size
-    fruitless_tries = 0
+    failed_tries = 0
     while furthest < archive.size:
         try:
             _transfer(url, archive, partial)
@@ -53,9 +53,9 @@ def _download(url: str, archive: Archive, partial: Path) -> None:
         except _TransferError as error:
             reason = str(error)
         reached = partial.stat().st_size
-        fruitless_tries = 0 if reached > furthest else fruitless_tries + 1
+        failed_tries = 0 if reached > furthest else failed_tries + 1
         furthest = max(furthest, reached)
-        if fruitless_tries == TRIES_WITHOUT_PROGRESS:
+        if failed_tries == TRIES_WITHOUT_PROGRESS:
             raise UsageError(
                 f"cannot download {url}: {reason}. The same command continues where this stopped. "
                 "Or choose another recipe.mirror, or give a copy with recipe.data=FOLDER."
@@ -63,7 +63,7 @@ def _download(url: str, archive: Archive, partial: Path) -> None:
 
 
 def _transfer(url: str, archive: Archive, partial: Path) -> None:
-    """Add to the partial file all that one connection yields."""
+    """Append everything that one connection delivers to the partial file."""
     next_report = time.monotonic()
     with partial.open("ab") as file:
         for offset, chunk in _receive(url, start=file.tell()):

@@ -45,7 +45,7 @@ def mel_filters() -> NDArray[np.float32]:
 
 
 def spec_augment(features: NDArray[np.float32], masking: Masking, seed: int) -> NDArray[np.float32]:
-    """A copy with some bands and stretches set to the mean. Only `seed` decides which."""
+    """A copy with some frequency bands and time spans set to the mean. `seed` chooses them."""
     random = np.random.default_rng(seed)
 
     def span(extent: int, widest: int) -> slice:

@@ -1,7 +1,7 @@
 """A small formant synthesiser that gives each letter one sound.
 
 A buzz at the voice's pitch and a hiss are shaped, frame by frame, by resonances that glide from
-one letter's to the next. It has the texture of speech, but nobody would understand it.
+one letter to the next. The result resembles speech, but nobody would understand it.
 """
 
 from dataclasses import dataclass

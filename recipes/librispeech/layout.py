@@ -47,7 +47,7 @@ def chapters(split: Path) -> Iterator[Path]:
 
 
 def files_ending(suffix: str, folder: Path) -> list[Path]:
-    # Hidden files are left out: macOS puts a "._" twin beside each file that it copies.
+    # Hidden files are left out: macOS puts a "._" file beside each file that it copies.
     names = (name for name in os.listdir(folder) if not name.startswith("."))
     return [folder / name for name in sorted(names) if name.endswith(suffix)]
 

@@ -56,7 +56,7 @@ class Settings:
         return cache_folder(self.cache, "librispeech")
 
     def check(self) -> None:
-        """Raise UsageError for what can be seen to be wrong without reading the corpus."""
+        """Raise UsageError for mistakes that can be found without reading the corpus."""
         if self.optimizer == "shampoo" and self.framework != "jax":
             raise UsageError("recipe.optimizer=shampoo is only in JAX. Add recipe.framework=jax.")
         packages, extra = _NEEDS[self.framework]

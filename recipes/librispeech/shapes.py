@@ -1,4 +1,4 @@
-"""The shapes that batches are padded to. JAX compiles the model anew for each."""
+"""The shapes that batches are padded to. JAX compiles the model once for each shape."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from .corpus import Utterance
 from .features import count_frames
 
-# Convolution libraries also plan anew for each input shape, so torch too gets fewer of them.
+# Convolution libraries make a plan for each input shape, so fewer shapes help torch too.
 PAD_TO_MULTIPLE = 32
-LEAST_SAVING = 0.1  # the share of all padded frames that makes one more compile worth it
+LEAST_SAVING = 0.1  # one more shape must save this share of all frames, to be worth a compile
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,6 @@ def choose_shapes(utterances: Sequence[Utterance], at_most: int) -> list[Shape]:
 
 
 def smallest_fit(shapes: list[Shape], utterances: Iterable[Utterance]) -> Shape:
-    """For any of the utterances that the shapes were chosen from."""
+    """The utterances must be among those that `shapes` was chosen from."""
     frames = count_frames(max(utterance.samples for utterance in utterances))
     return next(shape for shape in shapes if shape.frames >= frames)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-BETAS = (0.9, 0.98)  # how slowly every optimizer forgets gradients, and their squares
+BETAS = (0.9, 0.98)  # decay rates of the first and second moments, for both optimizers
 
 
 @dataclass(frozen=True)
 class Masking:
-    """How hard SpecAugment hides the features."""
+    """How much SpecAugment masks: bands of frequency, and stretches of time."""
 
     bands: int
     widest_band: int  # in mel bins

@@ -11,14 +11,14 @@ from elaunch.recipes.common.cache import make_once
 from .audio import SAMPLE_RATE
 from .formants import random_voice, speak
 
-# Caches outlive upgrades: change this name whenever the generated audio or text changes.
+# The cache survives upgrades, so change this name whenever the generated audio or text changes.
 FOLDER_NAME = "synthetic-1"
 
 SPEAKERS = {"train-synthetic": range(1, 41), "dev-synthetic": range(41, 49)}
 UTTERANCES_PER_SPEAKER = {"train-synthetic": 15, "dev-synthetic": 8}
 
-# A sentence takes one choice from each slot.
-_SLOTS = (
+# A sentence takes one word from each list.
+_WORD_LISTS = (
     "THE A ONE MY YOUR HIS HER THAT THIS EVERY OUR NO",
     "OLD YOUNG QUICK LAZY BROWN SMALL TALL QUIET BRAVE HAPPY WISE POOR KIND PROUD GREY WILD",
     "FOX DOG KING QUEEN GIRL BOY SAILOR JUDGE HORSE BIRD DOCTOR FARMER CHILD WOLF MAID UNCLE",
@@ -48,7 +48,7 @@ def write_speaker(split: Path, speaker: int, utterances: int) -> None:
     lines = []
     for number in range(utterances):
         name = f"{speaker}-1-{number:04}"
-        text = " ".join(random.choice(slot.split()) for slot in _SLOTS)
+        text = " ".join(random.choice(words.split()) for words in _WORD_LISTS)
         # Through memory, because libsndfile would report a full disk only as "System error".
         flac = io.BytesIO()
         soundfile.write(flac, speak(text, voice, random), SAMPLE_RATE, format="FLAC")

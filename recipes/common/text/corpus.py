@@ -21,7 +21,7 @@ _FORMAT = 2  # raise it when the same files would give other tokens, or the samp
 _LEARNING_CHARACTERS = 16_000_000
 _LEARNING_FILES = 256
 _HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT = 1_000_000  # tokens, where the end of the training text is held out
+_MOST_HELD_OUT = 1_000_000  # in tokens; applies only if there are no held-out files
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Corpus:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """For the job's state, where it also shows whether all nodes have the same text."""
+        """Goes into the job's state, to detect text that changed or that differs between nodes."""
         tokens = len(self.train), len(self.held_out)
         return {"vocabulary": self.vocabulary.learnt, "tokens": tokens}
 
@@ -48,8 +48,8 @@ class Corpus:
 def open_corpus(data: str | None, vocabulary_size: int, cache: str | None) -> Corpus:
     """`data` and `cache` are the recipe's settings. The same text gives the same tokens anywhere.
 
-    Every rank calls this, before it joins the group. On each node one tokenises while the others
-    wait. Tokens are below `vocabulary_size`, which must be from 260 to 65,536.
+    Every rank calls this, before it joins the group. On each node, one rank tokenises while the
+    others wait. Tokens are below `vocabulary_size`, which must be from 260 to 65,536.
     """
     home = cache_folder(cache, "text")
     if data is None:
@@ -92,7 +92,7 @@ def _cache_key(files: Files, vocabulary_size: int) -> str:
 def _tokenise(files: Files, vocabulary_size: int, folder: Path) -> None:
     size = sum(file.stat().st_size for file in (*files.train, *files.held_out))
     print(f"tokenising {size / 1e6:,.1f} MB of text, once for this node", flush=True)
-    vocabulary = learn_vocabulary(_beginnings(files.train), vocabulary_size)
+    vocabulary = learn_vocabulary(_vocabulary_sample(files.train), vocabulary_size)
     with (folder / TOKENS_FILE).open("wb") as tokens, (folder / PAIRS_FILE).open("wb") as pairs:
         writer = Writer(tokens, pairs, vocabulary.encoder())
         cut = writer.write(text for file in files.train for text in sentences(file))
@@ -105,8 +105,8 @@ def _tokenise(files: Files, vocabulary_size: int, folder: Path) -> None:
     (folder / "split.json").write_text(json.dumps([cut, total]))
 
 
-def _beginnings(files: list[Path]) -> Iterator[str]:
-    """A bounded amount of text to learn from, off the start of evenly spaced files."""
+def _vocabulary_sample(files: list[Path]) -> Iterator[str]:
+    """A bounded amount of text to learn from, taken from the start of evenly spaced files."""
     chosen = files[:: math.ceil(len(files) / _LEARNING_FILES)]
     taken = 0
     for place, file in enumerate(chosen, start=1):

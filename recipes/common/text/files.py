@@ -9,7 +9,7 @@ from typing import NoReturn
 from elaunch import UsageError
 
 _SUFFIXES = (".txt", ".text", ".md", ".tokens", ".raw", "")
-_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
+_README_OR_LICENSE = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 # valid.txt, wiki.valid.tokens, stories-valid.txt and valid/1.txt, but not valid-reasons.txt.
 _SPLIT = r"(^|[/._-])({})([-_]?\d+(-of-\d+)?)?([./]|$)"  # perhaps with a shard's number
 _VALIDATION = re.compile(_SPLIT.format("valid|validation|val|dev"), re.IGNORECASE)
@@ -20,7 +20,7 @@ _CHOICES = "Give a UTF-8 text file or a folder of them, or leave it out for a ge
 @dataclass(frozen=True)
 class Files:
     train: list[Path]
-    held_out: list[Path]  # with none, the end of the training text is held out
+    held_out: list[Path]  # if empty, the end of the training text is held out
     unused: list[Path]
 
 
@@ -66,4 +66,4 @@ def _visible_files(root: Path) -> list[Path]:
 
 def _is_text(file: Path) -> bool:
     name = file.name.lower().removesuffix(".gz")
-    return Path(name).suffix in _SUFFIXES and not _PAPERWORK.match(name)
+    return Path(name).suffix in _SUFFIXES and not _README_OR_LICENSE.match(name)

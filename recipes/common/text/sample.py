@@ -1,4 +1,4 @@
-"""Generated text, for trying a recipe with no data: short errands told from a template.
+"""Generated text, for trying a recipe with no data: short stories from a template.
 
 A model can learn its grammar, which tools go with which trade, and the order of a day.
 """
@@ -35,18 +35,18 @@ _DAY = (
 
 
 def write_sample(file: Path) -> None:
-    chance = random.Random(0)
-    file.write_text("\n\n".join(_document(chance) for _ in range(_DOCUMENTS)), encoding="utf-8")
+    rng = random.Random(0)
+    file.write_text("\n\n".join(_document(rng) for _ in range(_DOCUMENTS)), encoding="utf-8")
 
 
-def _document(chance: random.Random) -> str:
-    they = chance.choice(list(_PEOPLE))
-    facts = dict(
-        zip(("trade", "place", "stuff", "tool", "goods"), chance.choice(_TRADES), strict=True),
+def _document(rng: random.Random) -> str:
+    they = rng.choice(list(_PEOPLE))
+    fillers = dict(
+        zip(("trade", "place", "stuff", "tool", "goods"), rng.choice(_TRADES), strict=True),
         they=they,
-        name=chance.choice(_PEOPLE[they]),
-        town=chance.choice(_TOWNS),
-        quality=chance.choice(_QUALITIES),
-        number=chance.choice(_NUMBERS),
+        name=rng.choice(_PEOPLE[they]),
+        town=rng.choice(_TOWNS),
+        quality=rng.choice(_QUALITIES),
+        number=rng.choice(_NUMBERS),
     )
-    return " ".join(chance.choice(wordings).format(**facts) for wordings in _DAY)
+    return " ".join(rng.choice(wordings).format(**fillers) for wordings in _DAY)

@@ -16,7 +16,7 @@ from .vocabulary import END
 Tokens = NDArray[np.int32]
 
 TOKENS_FILE = "tokens.uint16"
-# For each two sentences in a row in one document: where they start, meet and stop.
+# For each pair of consecutive sentences in a document: the offsets of its start, middle and end.
 PAIRS_FILE = "pairs.int64"
 
 
@@ -27,7 +27,7 @@ class Writer:
     encode: Callable[[str], list[int]]
 
     def write(self, sentences: Iterable[str]) -> int:
-        """Append sentences, of which "" ends a document. Returns the tokens written so far."""
+        """Append sentences; "" ends a document. Returns the number of tokens written so far."""
         start, previous = self.tokens.tell() // 2, None
         for sentence in sentences:
             if not sentence and previous is None:
@@ -42,7 +42,7 @@ class Writer:
 
 @dataclass(frozen=True)
 class Text:
-    """A stretch of the tokens in a folder. It holds none, so it is cheap to send to a worker."""
+    """A range of the tokens in a folder. It holds no data, so it is cheap to pickle."""
 
     folder: Path
     start: int
@@ -55,9 +55,9 @@ class Text:
         return max(len(self) - 1, 0) // length
 
     def windows(self, rows: ArrayLike, length: int) -> Tokens:
-        """For each row below `window_count`, `length + 1` tokens: inputs, and shifted, targets.
+        """`length + 1` tokens for each row: `[:-1]` are the inputs and `[1:]` the targets.
 
-        Windows run across documents. Each token but the text's first is a target in one of them.
+        Rows must be below `window_count`. Windows cross documents. Their targets do not overlap.
         """
         places = np.asarray(rows, np.int64)[:, None] * length + np.arange(length + 1)
         return np.asarray(self._tokens(self.start, self.stop)[places], np.int32)
@@ -97,6 +97,6 @@ class Text:
 
 @functools.cache
 def _mapped(file: Path, dtype: str) -> NDArray[Any]:
-    if not file.stat().st_size:  # which cannot be mapped
+    if not file.stat().st_size:  # an empty file cannot be mapped
         return np.empty(0, dtype)
     return np.asarray(np.memmap(file, dtype, mode="r"))

@@ -1,6 +1,6 @@
 """A vocabulary of word pieces, learnt from the text by byte-pair encoding.
 
-Every byte is a piece, so any text can be spelt. A word's first piece starts with a space.
+Every byte is a piece, so any text can be encoded. A word's first piece starts with a space.
 """
 
 import functools
@@ -16,7 +16,7 @@ SPECIAL = (b"[PAD]", b"[START]", b"[END]", b"[MASK]")
 SMALLEST = len(SPECIAL) + 256
 LARGEST = 1 << 16  # tokens are stored in 16 bits
 
-_MOST_WORDS = 100_000  # distinct ones to learn from
+_MOST_WORDS = 100_000  # distinct words to learn from
 _LONGEST_PIECE = 24  # in bytes
 _LETTERS_OR_MARKS = re.compile(r" ?(?:\w{1,24}|[^\w ]{1,24})")  # no piece mixes the two
 
@@ -25,11 +25,11 @@ Pair = tuple[bytes, bytes]
 
 @dataclass(frozen=True)
 class Vocabulary:
-    learnt: bytes  # the pieces longer than a byte, one to a line: all there is to store
+    learnt: bytes  # the pieces longer than a byte, one per line; the others are fixed
 
     @functools.cached_property
     def pieces(self) -> list[bytes]:
-        """By token."""
+        """Indexed by token."""
         return [*SPECIAL, *(bytes([byte]) for byte in range(256)), *self.learnt.splitlines()]
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class Vocabulary:
         token_of = {piece: n for n, piece in enumerate(self.pieces) if n >= len(SPECIAL)}
 
         @functools.lru_cache(maxsize=1 << 17)
-        def spell(word: str) -> list[int]:
+        def encode_word(word: str) -> list[int]:
             letters, start, tokens = f" {word}".encode(), 0, []
             while start < len(letters):
                 piece = letters[start : start + _LONGEST_PIECE]
@@ -50,19 +50,19 @@ class Vocabulary:
                 start += len(piece)
             return tokens
 
-        return lambda text: list(chain.from_iterable(map(spell, text.split())))
+        return lambda text: list(chain.from_iterable(map(encode_word, text.split())))
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """A model may have more tokens than the text gave pieces; those are left out."""
+        """Skips tokens beyond the vocabulary, since a model's embedding table may be larger."""
         known = (self.pieces[token] for token in tokens if token < len(self))
         return b"".join(known).decode(errors="replace").strip()
 
 
 def learn_vocabulary(sentences: Iterable[str], size: int) -> Vocabulary:
     """At most `size` pieces. Ties go by byte order, so every node learns the same ones."""
-    runs = Counter(run for text in sentences for run in _LETTERS_OR_MARKS.findall(f" {text}"))
-    common = runs.most_common(_MOST_WORDS)
-    words = [[bytes([byte]) for byte in run.encode()] for run, _ in common]
+    found = Counter(word for text in sentences for word in _LETTERS_OR_MARKS.findall(f" {text}"))
+    common = found.most_common(_MOST_WORDS)
+    words = [[bytes([byte]) for byte in word.encode()] for word, _ in common]
     counts: Counter[Pair] = Counter()
     holders: defaultdict[Pair, set[int]] = defaultdict(set)  # the words that a pair was seen in
 

@@ -1,6 +1,6 @@
 """GPT-2's architecture in JAX, with no dropout. with_torch/model.py computes the same.
 
-Weights have the names and shapes of the torch model's, except that the blocks' are stacked.
+Weights have the same names and shapes as in the torch model, but are stacked over the blocks.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Weights = dict[str, Layer]  # "ends" and "blocks"
 
 
 def shapes(size: Size) -> dict[str, dict[str, Shape]]:
-    """The last axis of each is a multiple of the width. The blocks' are those of one layer."""
+    """Each last axis is a multiple of the width. "blocks" has the shapes of one layer."""
     width = size.width
     matrices = {
         "attention_norm": (width,),
@@ -52,13 +52,13 @@ def losses(
 
     # The backward pass gathers each layer again, so that only one is whole at a time.
     keep_products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    forgetful_block = jax.checkpoint(block, policy=keep_products, prevent_cse=False)
+    remat_block = jax.checkpoint(block, policy=keep_products, prevent_cse=False)
 
     ends = gather(weights["ends"])
     inputs, targets = windows[:, :-1], windows[:, 1:]
     tokens, places = ends["tokens.weight"], ends["places.weight"]
     x = tokens[inputs].astype(places.dtype) + places
-    x, _ = jax.lax.scan(forgetful_block, x, weights["blocks"])
+    x, _ = jax.lax.scan(remat_block, x, weights["blocks"])
     logits = (_norm(ends, "final_norm", x) @ tokens.astype(x.dtype).T).astype(jnp.float32)
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets), axis=1)
 

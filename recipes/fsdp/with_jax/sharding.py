@@ -1,6 +1,6 @@
 """The decoder fully sharded in JAX: each device keeps some columns of each weight.
 
-The collectives are written out under `shard_map`. Left to itself, the compiler may choose to
+The collectives are written out under `shard_map`. Otherwise the compiler may choose to
 move the activations instead of the weights.
 """
 
@@ -69,12 +69,12 @@ class ShardedDecoder:
         placed, _ = jax_ranks.global_batch(self._devices, one, len(one[0]) * jax.process_count())
         return placed
 
-    def _pass_loss(self, weights: Weights, windows: jax.Array, parts: jax.Array) -> Any:
-        def on_each_device(shards: Weights, windows: jax.Array, parts: jax.Array) -> Any:
-            # Backwards, this sums the copies' gradients, here where they are still in shards.
+    def _pass_loss(self, weights: Weights, windows: jax.Array, row_weights: jax.Array) -> Any:
+        def on_each_device(shards: Weights, windows: jax.Array, row_weights: jax.Array) -> Any:
+            # In the backward pass, this sums the copies' gradients while they are still sharded.
             shards = _varying(shards, COPIES)
             losses = model.losses(shards, windows, self._size.heads, self._gather)
-            return jax.lax.psum((losses * parts).sum(), AXES)
+            return jax.lax.psum((losses * row_weights).sum(), AXES)
 
         columns = jax.tree.map(lambda weight: self.sharding(weight).spec, weights)
         rows = PartitionSpec(AXES)
@@ -83,17 +83,17 @@ class ShardedDecoder:
             mesh=self.mesh,
             in_specs=(columns, rows, rows),
             out_specs=PartitionSpec(),
-        )(weights, windows, parts)
+        )(weights, windows, row_weights)
 
     def _gather(self, shards: Layer) -> Layer:
-        """One all-gather for the layer. Backwards it is one reduce-scatter, in float32."""
+        """One all-gather for the layer, and in the backward pass one reduce-scatter in float32."""
         flat, unflatten = ravel_pytree(shards)
         by_device = jax.vmap(unflatten)(jax.lax.all_gather(flat, SHARDS))
         whole = {
             name: jnp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)
             for name, pieces in by_device.items()
         }
-        # Backwards, looking up tokens is a long sum, which bf16 would not hold.
+        # The gradient of the token lookup is a long sum, for which bf16 is too imprecise.
         return {n: w if n == "tokens.weight" else w.astype(self._dtype) for n, w in whole.items()}
 
 

@@ -1,4 +1,4 @@
-"""What the stages must do together with their gradients before the optimizer's step."""
+"""Sum tied gradients and clip gradients across ranks, before the optimizer's step."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .model import Decoder
 
 
 def sum_tied_gradients(model: Decoder, layout: Layout) -> None:
-    """The first and the last stage both have `tokens`. The same sum keeps their copies equal."""
+    """The first and the last stage both have `tokens`. Both get the sum, so they stay equal."""
     if model.is_first == model.is_last:
         return
     gradient: Any = model.tokens.weight.grad

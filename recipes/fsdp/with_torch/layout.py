@@ -1,4 +1,4 @@
-"""The ranks as one device mesh: pipeline stages, by FSDP's shards, by tensor ranks."""
+"""The ranks as one device mesh, with the axes: pipeline stages, FSDP shards, tensor ranks."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ class Layout:
         return ", ".join(f"{name}: {mesh.size()}" for name, mesh in axes.items() if mesh)
 
     def rank_of(self, stage: int) -> int:
-        """The rank that has this rank's place in another stage."""
+        """The rank in `stage` that has the same shard and tensor rank as this one."""
         assert self.stages
         return int(self.stages.mesh[stage])
 

@@ -8,10 +8,10 @@ from ..sizes import Size
 
 
 class Attention(nn.Module):
-    """It has no weights. It is a module so that tensor parallelism can give it some heads only."""
+    """It has no weights. It is a module so that tensor parallelism can split its heads."""
 
     def forward(self, mixed: Tensor) -> Tensor:
-        query, key, value = mixed.permute(2, 0, 3, 1, 4)  # each by row, head and place
+        query, key, value = mixed.permute(2, 0, 3, 1, 4)  # each (rows, heads, tokens, depth)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         return attended.transpose(1, 2).flatten(2)
 
@@ -46,7 +46,7 @@ class Decoder(nn.Module):
             self.tokens = nn.Embedding(size.vocabulary, size.width)  # also the output layer
         if self.is_first:
             self.places = nn.Embedding(size.context, size.width)
-        # The input layer and the output layer each take the place of one block.
+        # In dividing the layers among stages, the input and output layers each count as a block.
         own = np.array_split(np.arange(-1, size.layers + 1), stages)[stage]
         self.blocks = nn.Sequential()
         for number in own[(own >= 0) & (own < size.layers)]:

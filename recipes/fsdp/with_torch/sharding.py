@@ -28,8 +28,8 @@ def sharded_decoder(settings: Settings, layout: Layout) -> Decoder:
             parallelize_module(block, layout.tensor, _tensor_plan())
     policy = MixedPrecisionPolicy(param_dtype=layout.dtype, reduce_dtype=torch.float32)
     for part in (*model.blocks, model):
-        # Unless told, the root keeps its gathered weights until a backward pass, and after an
-        # evaluation there is none: `job.commit` would get those in place of the shards.
+        # By default the root keeps its gathered weights until a backward pass. An evaluation has
+        # none, so `job.commit` would get the gathered weights instead of the shards.
         fully_shard(part, mesh=layout.shards, mp_policy=policy, reshard_after_forward=True)
     model.to_empty(device=layout.device)
     with torch.no_grad():

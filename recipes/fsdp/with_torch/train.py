@@ -28,7 +28,7 @@ def main() -> None:
     if job.rank == 0:
         print(f"{corpus.description}\n{layout.description}", flush=True)
 
-    # Each is this rank's stage, under the whole model's names. So any other split can load it.
+    # Both hold only this rank's stage, but use the whole model's names, so any split can load them.
     model = sharded_decoder(settings, layout)
     ema = sharded_decoder(settings, layout).requires_grad_(False)
     passes = Passes(model, layout)
@@ -41,7 +41,7 @@ def main() -> None:
     state: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer}
     state = job.restore(state | corpus.identity)
     corpus.require_same(state)
-    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # not the stored one
+    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # overrides the restored one
 
     if job.step == 0:
         evaluate(batches, 0, state, passes.held_out_loss)

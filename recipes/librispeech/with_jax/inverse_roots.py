@@ -1,4 +1,4 @@
-"""Inverse fourth roots of Shampoo's statistics: its costly part, so the devices share it."""
+"""Inverse fourth roots of Shampoo's statistics. They are costly, so the devices split the work."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from elaunch.recipes.common.jax_ranks import AXIS
 
 DAMPING = 1e-6  # added to each eigenvalue, as a share of their sum
-# A small eigenvalue grows (5 / 4) ** 4 times in each, so DAMPING takes 16 to come near 1.
+# An iteration multiplies a small eigenvalue by (5 / 4) ** 4, so DAMPING needs 16 to come near 1.
 ITERATIONS = 22
 TOLERANCE = 1e-3
 
@@ -21,8 +21,8 @@ TOLERANCE = 1e-3
 def inverse_fourth_root(matrix: Array) -> Array:
     """(matrix + DAMPING * trace * I) ** (-1 / 4), or NaNs if the iteration does not converge.
 
-    The coupled Newton iteration takes only products, which accelerators are good at. It keeps
-    `rest` equal to root ** 4 @ the matrix, and drives it to the identity.
+    The coupled Newton iteration needs only matrix products, which are fast on accelerators. It
+    keeps `rest` equal to root ** 4 @ the matrix, and drives `rest` to the identity.
     """
     identity, trace = jnp.eye(len(matrix)), jnp.trace(matrix)
 
@@ -47,12 +47,12 @@ def inverse_fourth_roots(mesh: Mesh, tree: Any) -> Any:
     roots: dict[int, Array] = {}
     for places in places_by_size.values():
         alike = [stacks[place] for place in places]
-        together = _shared_out(mesh, jnp.concatenate(alike))
+        together = _distributed_roots(mesh, jnp.concatenate(alike))
         roots |= zip(places, jax.lax.split(together, [len(each) for each in alike]), strict=True)
     return jax.tree.unflatten(structure, [roots[place] for place in range(len(stacks))])
 
 
-def _shared_out(mesh: Mesh, matrices: Array) -> Array:
+def _distributed_roots(mesh: Mesh, matrices: Array) -> Array:
     each = math.ceil(len(matrices) / mesh.size)
     whole = PartitionSpec()
 

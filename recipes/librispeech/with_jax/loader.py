@@ -30,7 +30,7 @@ def training_batches(
     sampler = partial(job.sampler, len(lengths), batch_size, lengths=lengths, seed=seed)
 
     def load(own_rows: list[Any], all_rows: list[Any]) -> Batch:
-        # Each rank can work out the whole batch, so they agree on its shape without talking.
+        # Each rank can work out the whole batch, so they agree on its shape with no collective.
         shape = smallest_fit(shapes, (utterances[row] for row in all_rows))
         seeds = [row.seed for row in own_rows]
         return load_batch([utterances[row] for row in own_rows], masking, seeds, shape)

@@ -127,7 +127,7 @@ def sinusoids(frames: int, width: int) -> Array:
 
 
 def initial_weights(model: Conformer, seed: int) -> Weights:
-    """Kernels as torch draws them. In NumPy, because `model.init` takes long to compile."""
+    """Initialise kernels as torch does. Uses NumPy, because `model.init` is slow to compile."""
     random = np.random.default_rng(seed)
 
     def draw(path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> Any:
@@ -153,7 +153,7 @@ def predict(
 def ctc_losses(
     model: Conformer, weights: Weights, batch: Batch, dropout_key: Array | None = None
 ) -> Array:
-    """Each row's loss per character. A row of padding has none."""
+    """Each row's loss per character. It is 0 for a row of padding."""
     logits, counts = predict(model, weights, batch, dropout_key)
     real_frames = is_real(counts, logits.shape[1])
     real_labels = is_real(batch.label_counts, batch.labels.shape[1])
@@ -161,7 +161,7 @@ def ctc_losses(
         losses = optax.ctc_loss(
             logits, 1.0 - real_frames, batch.labels, 1.0 - real_labels, blank_id=BLANK
         )
-    # Each letter needs a frame, and a doubled one a blank between. With fewer, the row is left out.
+    # CTC needs a frame per letter, and one more per doubled letter. Shorter rows get a loss of 0.
     doubled = (real_labels[:, 1:] & (batch.labels[:, 1:] == batch.labels[:, :-1])).sum(axis=1)
     fits = counts >= doubled + batch.label_counts
     return jnp.where(fits, losses / jnp.maximum(batch.label_counts, 1), 0)

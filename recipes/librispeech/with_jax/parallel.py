@@ -14,7 +14,7 @@ def summed_over_devices(mesh: Mesh, function: Callable[..., Any]) -> Callable[..
     """`function` takes the weights, the step, a batch and its row weights, and returns a tree."""
 
     def on_each_device(*arguments: Any) -> Any:
-        # As one vector. Left to itself, XLA on CPUs sends each weight's gradient on its own.
+        # Sum one flat vector. Otherwise XLA on CPUs sends each weight's gradient separately.
         vector, to_tree = ravel_pytree(function(*arguments))
         return to_tree(jax.lax.psum(vector, AXIS))
 

@@ -5,7 +5,7 @@ L ** (-1/4) @ G @ R ** (-1/4), where L and R are running means of G @ G.T and G.
 the step's direction, and another optimizer, the graft, gives its length. Vectors take the graft's
 step as it is, and so do all weights until the first roots are computed.
 
-The state is replicated, and no shape in it depends on the mesh, so it resumes on any other.
+The state is replicated, and no shape in it depends on the mesh, so it resumes on any mesh.
 """
 
 import math
@@ -69,7 +69,7 @@ def scale_by_shampoo(
     def update(gradients: Any, state: ShampooState, weights: Any = None) -> tuple[Any, Any]:
         steps = state.steps + 1
         grafted, graft_state = graft.update(gradients, state.graft, weights)
-        with jax.default_matmul_precision("highest"):  # a GPU's default is coarser than DAMPING
+        with jax.default_matmul_precision("highest"):  # a GPU's default error exceeds DAMPING
             statistics = jax.tree.map(observe, gradients, state.statistics)
         due = steps % roots_every == 0
         roots = jax.lax.cond(due, refresh, lambda _, roots: roots, statistics, state.roots)

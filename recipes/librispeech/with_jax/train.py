@@ -51,7 +51,7 @@ def main() -> None:
 
     loss_and_gradients = jit(summed_over_devices(mesh, jax.value_and_grad(loss_of_own_rows)))
 
-    # Apart from the gradients, so that it is compiled once and not for each shape of batch.
+    # Separate from the gradients, so that it is compiled once and not for each batch shape.
     @partial(jit, donate_argnums=0)
     def update(state: State, gradients: Weights) -> State:
         updates, optimizer_state = optimizer.update(gradients, state["optimizer"], state["model"])

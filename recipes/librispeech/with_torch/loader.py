@@ -20,12 +20,12 @@ class _Speech(Dataset[Any]):
     masking: Masking | None
 
     def __getitems__(self, rows: list[Any]) -> Batch | UsageError:
-        # The sampler's rows are ints that carry a seed, which a resumed run draws again.
+        # The sampler's rows are ints with a `seed`, which is the same after a resume.
         seeds = [row.seed for row in rows]
         try:
             return load_batch([self.utterances[row] for row in rows], self.masking, seeds)
         except UsageError as error:
-            # Returned, because DataLoader would rewrite a raised one around its traceback.
+            # Not raised, because DataLoader would put a traceback into the error's message.
             return error
 
 

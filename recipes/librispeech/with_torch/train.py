@@ -33,7 +33,7 @@ def main() -> None:
         model.parameters(), betas=BETAS, weight_decay=settings.weight_decay, fused=True
     )
     state = job.restore({"model": model, "optimizer": optimizer})
-    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # not the stored one
+    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # overrides the restored one
 
     lengths = [utterance.samples for utterance in corpus.train]
     sampler = job.sampler(len(lengths), size.batch_size, lengths=lengths, seed=settings.seed)

@@ -17,11 +17,11 @@ from .model import Conformer, predict
 @dataclass(frozen=True)
 class Transcriber:
     job: elaunch.Job
-    model: Conformer  # bare: ranks run unequal numbers of batches, which DDP does not allow
+    model: Conformer  # not wrapped in DDP, because ranks run unequal numbers of batches
 
     @torch.no_grad()
     def transcribe(self, utterances: list[Utterance]) -> list[tuple[str, str]]:
-        """Draws no random numbers, so training goes on as it would have."""
+        """Draws no random numbers, so evaluation does not change the training."""
         share = [utterances[row] for row in self.job.shard(len(utterances))]
         pairs = []
         self.model.eval()
