@@ -115,6 +115,8 @@ def with_trainer(
     }
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         defaults["ddp_backend"] = "gloo"
+    if "deepspeed" in arguments:  # This op is optional, and slow to build.
+        importlib.import_module("deepspeed").ops.__compatible_ops__["deepspeed_shm_comm"] = False
     callbacks = list(callbacks)
     if callback:
         callbacks.append(importlib.import_module("elaunch.adapters.transformers").ElaunchCallback())
