@@ -60,7 +60,7 @@
   contains: [Core halted unexpectedly, Accelerator device halted prematurely]
   advice: >-
     A TPU core stopped. Look for a failed on-device check, or for ranks that run different programs.
-    If it follows one host, create the slice again.
+    If it always happens on one host, create the slice again.
 
 - name: device-error
   kind: device
@@ -92,7 +92,8 @@
     - hipErrorLaunchFailure
   advice: >-
     A kernel failed on the device. If it recurs, suspect device memory first: try a smaller batch or
-    model, or in JAX a lower XLA_PYTHON_CLIENT_MEM_FRACTION. If it follows one GPU, suspect that GPU.
+    model, or in JAX a lower XLA_PYTHON_CLIENT_MEM_FRACTION. If it always happens on one GPU,
+    suspect that GPU.
 
 - name: device-out-of-memory
   kind: oom

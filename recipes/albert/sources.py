@@ -13,7 +13,8 @@ def prepare_corpus(settings: Settings) -> Corpus:
     if not pairs:
         raise UsageError(
             "recipe.data: no document of the training text has two sentences, so there is no "
-            "order to learn. A blank line ends a document: remove those between its sentences."
+            "order to learn. A blank line ends a document, so remove the blank lines between "
+            "the sentences of one document."
         )
     if pairs < size.batch_size:
         raise UsageError(

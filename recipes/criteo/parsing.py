@@ -40,7 +40,7 @@ def _parse_or_bisect(rows: Rows) -> Clicks:
         if len(rows) == 1:
             raise UsageError(
                 f"{rows.file.path}, line {rows.line_numbers()[0]}: {error}. {ROW_FORMAT} "
-                "Mend or remove that line, then run the same command."
+                "Fix or remove that line, then run the same command."
             ) from None
     return parse([rows[: len(rows) // 2], rows[len(rows) // 2 :]])
 

@@ -76,7 +76,7 @@ def read_rows(file: DataFile, after: Bookmark = BEGINNING) -> Iterator[Rows]:
         unfinished = text[text.rfind(b"\n") + 1 :]
         offset, line = offset + len(text) - len(unfinished), line + len(ends)
         if len(unfinished) > LONGEST_LINE:
-            raise UsageError(f"{file.path}, line {line}: too long for a row. Mend or remove it.")
+            raise UsageError(f"{file.path}, line {line}: too long for a row. Fix or remove it.")
 
 
 def _find_lines(
@@ -108,8 +108,8 @@ def _text_after(file: DataFile, after: Bookmark) -> Iterator[tuple[Entry, bytes]
                 yield entry, piece[max(0, after.offset - offset) :]
     if seen != after.tail:
         raise UsageError(
-            f"{file.path} has changed at or before line {after.line}, where this run had got to. "
-            "Put the old file back, or start over with another run.name."
+            f"{file.path} has changed at or before line {after.line}, the last that this run read."
+            " Put the old file back, or start over with another run.name."
         )
     yield entry, b"\n"
 

@@ -31,7 +31,7 @@ def find_splits(data: str, held_out: str | None) -> Splits:
     scored_paths = {file.path.resolve() for file in scored}
     train = [file for file in files if file.path.resolve() not in scored_paths]
     if not train:
-        raise UsageError("recipe.held_out leaves nothing of recipe.data to train on. Leave it out.")
+        raise UsageError("recipe.held_out leaves nothing of recipe.data to train on. Remove it.")
     return Splits(train, scored)
 
 

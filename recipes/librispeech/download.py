@@ -103,8 +103,8 @@ def _verify(url: str, archive: Archive, partial: Path) -> None:
     if digest.hexdigest() != archive.md5:
         partial.unlink()
         raise UsageError(
-            f"{url} has the MD5 checksum {digest.hexdigest()}, not {archive.md5}, so it was "
-            "deleted. Run the command again, or choose another recipe.mirror."
+            f"the download from {url} has the MD5 checksum {digest.hexdigest()}, not {archive.md5},"
+            " so it was deleted. Run the command again, or choose another recipe.mirror."
         )
 
 

@@ -77,7 +77,7 @@ def learn_vocabulary(sentences: Iterable[str], size: int) -> Vocabulary:
         count_pairs(word, +1)
     queue = sorted((-count, pair) for pair, count in counts.items())
     learnt: dict[bytes, None] = {}
-    while queue and SMALLEST + len(learnt) < size:
+    while queue and SMALLEST + len(learnt) < min(size, LARGEST):
         negated, best = heapq.heappop(queue)
         piece = b"".join(best)
         outdated = -negated != counts[best]

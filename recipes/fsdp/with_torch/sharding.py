@@ -19,7 +19,8 @@ from .layout import Layout
 from .model import Decoder
 
 
-def sharded_decoder(settings: Settings, layout: Layout) -> Decoder:
+def sharded_decoder(settings: Settings, layout: Layout, source: Decoder | None = None) -> Decoder:
+    """The weights are copies of those of `source`, or else the initial values."""
     size = settings.resolved_size()
     with torch.device("meta"):  # so that no rank ever holds the whole model
         model = Decoder(size, *layout.stage)
@@ -32,6 +33,9 @@ def sharded_decoder(settings: Settings, layout: Layout) -> Decoder:
         # none, so `job.commit` would get the gathered weights instead of the shards.
         fully_shard(part, mesh=layout.shards, mp_policy=policy, reshard_after_forward=True)
     model.to_empty(device=layout.device)
+    if source is not None:
+        model.load_state_dict(source.state_dict())
+        return model
     with torch.no_grad():
         for name, weight in model.named_parameters():
             whole = torch.from_numpy(initial_value(name, weight.shape, size, settings.seed))

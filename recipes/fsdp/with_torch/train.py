@@ -30,7 +30,7 @@ def main() -> None:
 
     # Both hold only this rank's stage, but use the whole model's names, so any split can load them.
     model = sharded_decoder(settings, layout)
-    ema = sharded_decoder(settings, layout).requires_grad_(False)
+    ema = sharded_decoder(settings, layout, source=model).requires_grad_(False)
     passes = Passes(model, layout)
     weights, averages = list(model.parameters()), list(ema.parameters())
     groups: list[dict[str, Any]] = [
