@@ -74,6 +74,13 @@ def children_receive_signals():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def drills_wait_longer(request, monkeypatch):
+    """Several share the cores, and some of them compile or keep the cores busy on purpose."""
+    if request.node.get_closest_marker("drill"):
+        monkeypatch.setattr("harness.PATIENCE", 500)
+
+
 @pytest.fixture
 def launcher(tmp_path):
     with Launcher(tmp_path) as started:

@@ -40,11 +40,12 @@ def test_a_throttled_process_takes_a_small_share_of_a_busy_core():
     ]
     front, back = both = [psutil.Popen(command, start_new_session=True) for _ in range(2)]
     try:
-        throttle = priority.CpuThrottle(lambda: [front.pid])
+        throttle, began = priority.CpuThrottle(lambda: [front.pid]), time.monotonic()
         while sum(front.cpu_times()[:2]) < 4:
             time.sleep(0.1)
             throttle.pause_if_needed([back.pid], time.sleep)
-        assert 0.1 < sum(back.cpu_times()[:2]) < 2
+        # Unthrottled, it takes half of the time. Beside other work, it may take up to a quarter.
+        assert 0.1 < sum(back.cpu_times()[:2]) < (time.monotonic() - began) / 3
     finally:
         for each in both:
             each.kill()

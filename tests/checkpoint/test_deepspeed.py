@@ -86,8 +86,7 @@ def test_loads_outside_a_job_and_refusals(tmp_path):
 
 @pytest.mark.drill
 @pytest.mark.parametrize(("cases", "steps"), [("rare", 8), ("compiled", 152)])
-def test_other_settings_and_optimizers_resume_exactly(launcher, monkeypatch, cases, steps):
-    monkeypatch.setattr("harness.PATIENCE", 500)  # DeepSpeed first compiles its own optimizers.
+def test_other_settings_and_optimizers_resume_exactly(launcher, cases, steps):
     start(launcher, 2, cases, STEPS=steps).finish()
     run = start(launcher, 2, cases, STEPS=steps + 10, SEED=5, COMPARE=1).finish()
     require_undisturbed(run, 2)
