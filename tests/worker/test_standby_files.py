@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from multiprocessing import shared_memory
 from pathlib import Path
@@ -126,6 +127,30 @@ def test_a_change_of_what_the_set_up_has_read_is_noticed(name, monkeypatch):
             Path("missing.yaml").read_text()
     assert files.changed_file() is None
     Path(name).write_text("b = 22")
+    assert files.changed_file() == os.path.abspath(name)
+
+
+@pytest.mark.parametrize("change", ["ln -sfn b link.yaml", "sleep 0.02; cp -p b a"])
+def test_a_file_of_the_same_size_and_time_counts_as_changed(change):
+    os.system("echo 1 > a; echo 2 > b; touch -r a b; ln -s a link.yaml")
+    with as_a_standby() as files:
+        Path("link.yaml").read_text()
+    assert files.changed_file() is None
+    os.system(change)
+    assert files.changed_file() == os.path.abspath("link.yaml")
+
+
+@pytest.mark.parametrize("name", ["local_options.py", "local_options/__init__.py", "out/more.py"])
+def test_a_new_module_that_the_set_up_could_not_import_is_noticed(name, monkeypatch):
+    monkeypatch.syspath_prepend(os.getcwd())
+    with as_a_standby() as files:
+        for module in ("local_options", "out.more"):
+            with contextlib.suppress(ImportError):
+                __import__(module)
+    del sys.modules["out"]
+    assert files.changed_file() is None
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).touch()
     assert files.changed_file() == os.path.abspath(name)
 
 

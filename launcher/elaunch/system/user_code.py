@@ -12,7 +12,7 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _ELAUNCH = f"{Path(elaunch.__file__).parent}/"
 _STANDARD = f"{sysconfig.get_path('stdlib')}/"
 
-FileStamp = tuple[int, int] | None  # a file's time and size; None if it is missing
+FileStamp = tuple[int, ...] | None  # None if the file is missing
 
 
 def is_user_code(file: str) -> bool:
@@ -28,8 +28,9 @@ def installed_folders() -> list[str]:
 
 
 def stamp_of(file: str) -> FileStamp:
+    """The time and size alone would miss a `cp -p`, and a link that now leads to a similar file."""
     try:
         status = os.stat(file)
     except OSError:
         return None
-    return status.st_mtime_ns, status.st_size
+    return status.st_mtime_ns, status.st_size, status.st_ctime_ns, status.st_ino

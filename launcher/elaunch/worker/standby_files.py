@@ -14,7 +14,7 @@ import stat
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -52,6 +52,7 @@ class SetUpFiles:
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
             "exec": lambda code: self._note_code(getattr(code, "co_filename", "")),
+            "find_spec": self._on_import,
             "os.mkdir": lambda path, _, folder: self._note_if_new(_resolve(path, folder)),
             "os.truncate": self._on_truncate,
             "os.remove": lambda *place: self._protect("delete", _resolve(*place)),
@@ -65,10 +66,15 @@ class SetUpFiles:
         self._temporary = re.compile(rf"{re.escape(tempfile.gettempdir())}/tmp\w{{8}}")
         self._hook = functools.partial(self._on_event)
         sys.addaudithook(self._hook)
+        sys.meta_path.insert(0, self)
         after_imports([(it[0], functools.partial(self._wrap, *it[1:])) for it in _NATIVE_WRITERS])
 
     def changed_file(self) -> str | None:
         return next((it for it, stamp in list(self._stamps.items()) if stamp_of(it) != stamp), None)
+
+    def find_spec(self, name: str, path: Iterable[str] | None, target: Any = None) -> None:
+        """As a finder that finds nothing, this sees every import. The audit event misses some."""
+        self._on_event("find_spec", (name, sys.path if path is None else path))
 
     def stop(self) -> None:
         """An audit hook cannot be removed, so it becomes a call that runs no Python code."""
@@ -103,6 +109,13 @@ class SetUpFiles:
             self._note_if_new(file)
         elif len(self._stamps) < _MOST_DATA_FILES:
             self._note_read(file)
+
+    def _on_import(self, name: str, folders: Iterable[str]) -> None:
+        """Note where a module could be, since a new file there would change what is imported."""
+        for folder in folders:
+            stem = os.path.abspath(os.path.join(folder, name.rpartition(".")[2]))
+            self._note_read(f"{stem}.py")
+            self._note_read(f"{stem}/__init__.py")
 
     def _on_truncate(self, path: Any, _: int) -> None:
         if os.stat(path).st_size:  # New shared memory gets its size in this way.
