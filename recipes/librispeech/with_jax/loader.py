@@ -39,6 +39,13 @@ def training_batches(
     return in_order((partial(load, *rows) for rows in steps), threads)
 
 
+def batch_of_each_shape(utterances: list[Utterance]) -> list[Batch]:
+    """For compiling in advance. Each has only the shortest utterance, which fits every shape."""
+    shortest = min(utterances, key=lambda utterance: utterance.samples)
+    shapes = choose_shapes(utterances, MOST_SHAPES)
+    return [load_batch([shortest], shape=shape) for shape in shapes]
+
+
 def in_order(loads: Iterable[Callable[[], Batch]], threads: int) -> Iterator[Batch]:
     """Run the loads ahead in threads: a process that has started JAX must not fork."""
     if not threads:

@@ -15,7 +15,7 @@ from ..batches import Batch
 from ..evaluation import evaluate
 from ..settings import Settings
 from ..sources import introduce, prepare_corpus
-from .loader import training_batches
+from .loader import batch_of_each_shape, training_batches
 from .model import Conformer, Weights, ctc_losses, initial_weights
 from .optimizers import make_optimizer
 from .parallel import summed_over_devices
@@ -62,12 +62,17 @@ def main() -> None:
         loss, gradients = loss_and_gradients(state["model"], step, batch, row_weights)
         return update(state, gradients), loss
 
-    masking = size.masking if settings.spec_augment else None
-    batches = partial(training_batches, job, corpus.train, size.batch_size, settings.seed, masking)
-    state = initial_state(initial_weights(model, settings.seed))
-    state = job.restore(state, warm_up=lambda: train(state, 0, next(batches(0))))
+    def warm_up(state: State) -> State:
+        for share in batch_of_each_shape(corpus.train):
+            state, _ = train(state, 0, share)
+        return state
 
-    shares = batches(settings.resolved_loader_workers(on_cpu))
+    state = initial_state(initial_weights(model, settings.seed))
+    state = job.restore(state, warm_up=partial(warm_up, state))
+
+    masking = size.masking if settings.spec_augment else None
+    threads = settings.resolved_loader_workers(on_cpu)
+    shares = training_batches(job, corpus.train, size.batch_size, settings.seed, masking, threads)
     transcriber = partial(Transcriber, job, mesh, evaluation_shapes(corpus), model)
 
     for step, share in zip(job.steps(settings.steps), shares, strict=False):
