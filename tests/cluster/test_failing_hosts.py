@@ -99,7 +99,10 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     site.network.heal(site.hosts["c"])
     goes_on(2)
     assert "out of touch with the head" in nodes["c"].output
-    assert resumptions(run_dir) == ["peers", "peers"]
+    # The node has kept its snapshots. It needs its peers only if they have a newer one.
+    first, second = resumptions(run_dir)
+    assert first == "peers"
+    assert second in ("memory", "peers")
     for when, resumed in zip(figures.copy(), recorded(run_dir, entries.Resumed), strict=True):
         figures[f"steps lost to the {when}"] = resumed.steps_lost
     figures["to resume on the spare"] = recorded(run_dir, entries.Resumed)[0].seconds
@@ -114,8 +117,8 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
         nodes[name].finish()
     # The new head adopts the mirrored journal, whose last seconds may be lost in the power cut.
     assert resumptions(site.hosts["b"].disk / "new") in (
-        ["peers", "peers", "store"],
-        ["peers", "store"],
+        [first, second, "store"],
+        [first, "store"],
     )
     assert site.server.run(ELAUNCH, "checkpoint", "verify", "s3://bucket/job").returncode == 0
 

@@ -67,10 +67,12 @@ class Hosts:
 
     def cut(self, name, seconds, head):
         """Returns once the job has made steps after the cut."""
+        began = time.monotonic()
         self.network.partition(self.hosts[name])
+        overhead = 2 * (time.monotonic() - began)  # Healing takes as long, and both count.
         time.sleep(0.3)  # for the steps that were under way
         steps = len(head.notes("step"))
-        time.sleep(seconds - 0.3)
+        time.sleep(max(seconds - overhead - 0.3, 0))
         assert len(head.notes("step")) <= steps + 3, "the cut did not stop the job"
         self.network.heal(self.hosts[name])
         head.until(lambda: len(head.notes("step")) > steps + 30)
