@@ -133,7 +133,7 @@ class Agent:
             case commands.PrepareStandby():
                 self._prepare_standby(command)
             case commands.DiscardStandby():
-                self._discard_standby()
+                self._discard_standby(command)
             case commands.CheckHealth():
                 threading.Thread(target=self._check_health, args=(command,), daemon=True).start()
             case commands.ShowEntry():
@@ -241,10 +241,13 @@ class Agent:
         )
         self._spawn(standby.starter, standby.watch)
 
-    def _discard_standby(self) -> None:
+    def _discard_standby(self, discard: commands.DiscardStandby) -> None:
         if self._standby:
             self._discards += 1
-            self._standby.kill()
+            if discard.is_stuck:
+                self._standby.log_stacks_and_kill()
+            else:
+                self._standby.kill()
         else:
             self._emit(events.StandbyStopped(self._node))
 

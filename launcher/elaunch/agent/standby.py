@@ -11,12 +11,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from elaunch.agent import inspection
 from elaunch.agent.output import OutputRouter
 from elaunch.agent.standby_monitor import NodeResources, StandbyMonitor
 from elaunch.agent.worker_group import WorkerGroup
 from elaunch.agent.worker_starter import WorkerStarter
 from elaunch.forkserver import server
 from elaunch.protocol import commands, events
+from elaunch.protocol.diagnostics import RankInspection
 from elaunch.protocol.events import AgentEvent, DropCause, Output, RankMessage
 from elaunch.protocol.exit_codes import describe_exit
 from elaunch.system import memory, priority, processes, run_folder
@@ -150,6 +152,21 @@ class StandbyGroup:
             self._fork_server(server.KillStandby())
             self._end_check()
 
+    def log_stacks_and_kill(self) -> None:
+        def finish(found: list[RankInspection]) -> None:
+            if not self.is_dropped:
+                for each in found:
+                    self._write_log(each.rank, _format_stacks(each).encode(errors="replace"))
+                self.kill()
+
+        if self.is_dropped:
+            return
+        self._monitor.stop_throttling()
+        stuck = {rank: it for rank, it in self._workers.items() if rank not in self._waiting}
+        inspection.begin(
+            stuck, False, (), lambda found: self._loop.call_soon(lambda: finish(found))
+        )
+
     def close(self) -> None:
         """Call this when every process is dead."""
         self.starter.close()
@@ -193,13 +210,19 @@ class StandbyGroup:
     def _fail(self, rank: int, how: str, traceback: str = "") -> None:
         if self.is_dropped:
             return
+        path = self._write_log(rank, traceback.encode(), unless_printed=b"Traceback")
+        self.drop("failed", f"its rank {rank} {how.splitlines()[0]}; see {path}")
+
+    def _write_log(self, rank: int, ending: bytes, unless_printed: bytes | None = None) -> Path:
         worker = self._workers[rank]
         worker.drain_pipes()
         worker.log.flush()
         path = run_folder.standby_log_of(Path(self._plan.run.dir), rank)
-        output, error = self._output.written_to(worker.log.path), traceback.encode()
-        self._write_file(ReplaceFile(str(path), output + error * (b"Traceback" not in output)))
-        self.drop("failed", f"its rank {rank} {how.splitlines()[0]}; see {path}")
+        output = self._output.written_to(worker.log.path)
+        if not (unless_printed and unless_printed in output):
+            output += ending
+        self._write_file(ReplaceFile(str(path), output))
+        return path
 
     def _drop_unless_promoted(self, cause: DropCause, reason: str) -> None:
         if not self._is_promoted:
@@ -219,3 +242,15 @@ class StandbyGroup:
         if report.state != self._reported:
             self._reported = report.state
             self._emit(report)
+
+
+def _format_stacks(found: RankInspection) -> str:
+    lines = []
+    for process in found.processes:
+        lines.append(f"Process {process.pid} {process.name} {process.state} {process.note}".strip())
+        for thread in process.threads:
+            lines.append(f"Thread {thread.name or 'with no name'} (most recent call first):")
+            lines += (
+                f'  File "{it.file}", line {it.line}, in {it.function}' for it in thread.frames
+            )
+    return "".join(f"{line}\n" for line in lines)

@@ -129,13 +129,13 @@ class StandbyCoordinator:
             self.discard()
         self._stopping.discard(node)
 
-    def discard(self, reason: str = "") -> None:
+    def discard(self, reason: str = "", is_stuck: bool = False) -> None:
         standby, self._standby = self._standby, None
         if standby is None:
             return
         if standby.state is not _StandbyState.CHECKING:
             self._stopping = set(standby.nodes) - self._out.lost
-            self._out.send(standby.nodes, commands.DiscardStandby())
+            self._out.send(standby.nodes, commands.DiscardStandby(is_stuck))
         if reason or standby.state is not _StandbyState.CHECKING:
             self._out.add(entries.StandbyChanged(standby.start.attempt, "none", reason))
 
@@ -179,11 +179,15 @@ class StandbyCoordinator:
             standby.worked_at = now
         idle, busy = (least + times * self._set_up for least, times in (_IDLE_LIMIT, _BUSY_LIMIT))
         if now - standby.worked_at > idle:
-            self._drop("failed", f"its set-up hung for {format_duration(round(idle))}", now)
+            how = f"hung for {format_duration(round(idle))}"
         elif now - standby.began > busy:
-            self._drop("failed", f"its set-up took over {format_duration(round(busy))}", now)
+            how = f"took over {format_duration(round(busy))}"
+        else:
+            return
+        reason = f"its set-up {how}; see its stacks in logs/standby in the run folder"
+        self._drop("failed", reason, now, is_stuck=True)
 
-    def _drop(self, cause: DropCause, reason: str, now: float) -> None:
+    def _drop(self, cause: DropCause, reason: str, now: float, is_stuck: bool = False) -> None:
         delay = _RETRY_AFTER.get(cause, math.inf) * 2 ** min(self._drops, 20)
         self._not_before = now + (min(delay, _LONGEST_RETRY) if cause in _RETRY_AFTER else delay)
         self._drops += 1
@@ -196,7 +200,7 @@ class StandbyCoordinator:
             self._out.add(entries.Notice(f"the standby is replaced, since {reason}"))
         elif cause != "ended":
             self._out.warn_once(f"no standby is waiting: {reason}")
-        self.discard("" if cause == "ended" else reason)
+        self.discard("" if cause == "ended" else reason, is_stuck)
 
 
 def _what_is_left(limits: StandbyLimits) -> str:

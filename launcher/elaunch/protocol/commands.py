@@ -49,6 +49,8 @@ class PrepareStandby(Message, frozen=True):
 class DiscardStandby(Message, frozen=True):
     """Kill the standby, if there still is one. The reply is `StandbyStopped`."""
 
+    is_stuck: bool = False  # If so, first write its stacks to its logs.
+
 
 class CheckFiles(Message, frozen=True):
     """From an agent to a standby's rank. The reply is `StandbyWaiting` or `StandbyRefusal`."""
