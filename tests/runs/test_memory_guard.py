@@ -50,7 +50,9 @@ def test_a_job_that_fills_the_page_cache_and_nearly_the_limit_lives_and_saves(la
 
 @pytest.mark.drill
 def test_a_job_that_stops_just_short_of_a_small_limit_lives(launcher, container):
-    assert start(launcher, container, *JOB, GREED=60).finish().blame() == []
+    """What is left is too little for the uploader, so the ranks store the last step."""
+    run = start(launcher, container, *JOB, GREED=60).finish()
+    assert (run.blame(), "the uploader cannot start" in run.output) == ([], True)
 
 
 @pytest.mark.drill

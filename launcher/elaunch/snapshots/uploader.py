@@ -17,14 +17,16 @@ from typing import TYPE_CHECKING
 from elaunch.protocol.commands import Commit
 from elaunch.protocol.events import Message
 from elaunch.protocol.plan import CheckpointConfig, RunConfig
-from elaunch.protocol.text import encodable, format_duration
+from elaunch.protocol.text import encodable, format_duration, format_size
 from elaunch.snapshots.messages import RankEnvironment
-from elaunch.system import processes
+from elaunch.system import memory, processes
 from elaunch.system.channel import Channel
 from elaunch.system.redaction import redact
 
 if TYPE_CHECKING:
     from elaunch.snapshots.storing import SnapshotWriter
+
+_ROOM_TO_START = 96 << 20  # The process takes about 60 MiB, which could be the last of a cgroup's.
 
 
 class WriteFiles(Message, frozen=True):
@@ -86,6 +88,9 @@ class Uploader:
         return result
 
     def _request(self, task: UploadTask, descriptors: Sequence[int]) -> UploadResult:
+        if not self._running and (free := memory.headroom().free) < _ROOM_TO_START:
+            left = format_size(max(0, free))
+            return UploadResult(f"the uploader cannot start: only {left} of memory is free")
         self._running = self._running or _start(self.rank_environment)
         channel, limit = self._running[1], self._run.timeouts.checkpoint
         channel.send(task, descriptors)
