@@ -159,6 +159,7 @@ def test_the_recipe_comes_through_the_preemption_of_each_pod(cluster, launcher, 
     cluster.evict(evicted)
     step = replaced(evicted, step)
     assert (evicted.running.process.returncode, head.running.process.poll()) == (75, None)
+    cluster.until(lambda: "resumed from step" in head.running.output)
     assert "0 steps lost" in head.running.output
 
     survivor = cluster.newest(1)

@@ -98,8 +98,14 @@ def require_true_journal(simulator):
         elif incident.kind == "resize":
             assert job.pausing
         planned = job.paused or (incident.kind == "resize" and not simulator.gone)
+        # The report of a save can be lost with the agent of rank 0.
+        stored = {each.step for each in of_kind(simulator, entries.CheckpointStored)}
+        is_unreported = (
+            job.paused and job.step not in stored and job.agents[0].node in simulator.gone
+        )
         if (
             planned
+            and not is_unreported
             and incident.attempt not in simulator.abandoned
             and following
             and following.first_step is not None

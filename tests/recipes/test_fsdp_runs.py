@@ -31,8 +31,8 @@ import elaunch
 
 restore, commit = elaunch.Job.restore, elaunch.Job.commit
 
-def restore_and_copy(job, like):
-    state = restore(job, like)
+def restore_and_copy(job, like, **options):
+    state = restore(job, like, **options)
     if job.step:
         elaunch.save(state, "restored", collective=True)
     return state
