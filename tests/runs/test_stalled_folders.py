@@ -9,11 +9,14 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from elaunch.frameworks.jax import compile_caches
 from elaunch.journal import jsonl
+from elaunch.system.blocking import RepeatedCall
 from harness import ELAUNCH, Launcher, elaunch, environment, free_port, notes, wait_for, workload
 from stalling import NetworkMount
 
@@ -92,6 +95,22 @@ def test_checkpoints_in_a_stalled_run_folder_stop_neither_steps_nor_a_restart(
     assert [it["kind"] for it in status["incidents"]] == ["crash"]
     assert "until the store catches up" in run.output
     assert elaunch("checkpoint", "verify", "nfs/run", cwd=run.folder).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_stall_that_begins_during_a_read_of_jaxs_cache_makes_it_a_miss(mount):
+    def read(*_):
+        mount.stall()
+        return os.listdir(mount.path)
+
+    cache = SimpleNamespace(get_executable_and_time=read)
+    folder = RepeatedCall(lambda: os.statvfs(mount.path))
+    compile_caches._skip_reads_in_a_stall(SimpleNamespace(default_backend=str), cache, folder)
+    try:
+        assert cache.get_executable_and_time("key") == (None, None)
+    finally:
+        mount.resume()
+    assert mount.blocked_calls
 
 
 @pytest.mark.drill

@@ -10,11 +10,13 @@ import inspect
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Any
 
 from elaunch.frameworks.jax import private_apis as apis
 from elaunch.frameworks.private_apis import attach, failed
-from elaunch.system.blocking import RepeatedCall
+from elaunch.system.blocking import RepeatedCall, in_thread
 
 _FOLDER_WAIT = 2.0
 
@@ -35,16 +37,25 @@ def _wait_for_file_system(path: str | None) -> bool:
     return True
 
 
+def _unless_stalled(call: Callable[[], Any], folder: RepeatedCall[bool], default: Any) -> Any:
+    """Wait for `call` for as long as the folder answers. A stall may begin in the middle of it."""
+    running = None
+    while folder.within(_FOLDER_WAIT, False):
+        running = running or in_thread(call)
+        if wait([running], _FOLDER_WAIT).done:
+            return running.result()
+    return default
+
+
 def _skip_reads_in_a_stall(jax: Any, cache: Any, folder: RepeatedCall[bool]) -> None:
     read = cache.get_executable_and_time
 
     @functools.wraps(read)
     def read_or_miss(*args: Any, **kwargs: Any) -> Any:
         # GPU ranks autotune together, so a rank that compiled alone would wait forever.
-        must_agree = jax.default_backend() == "gpu" and jax.process_count() > 1
-        if must_agree or folder.within(_FOLDER_WAIT, False):
+        if jax.default_backend() == "gpu" and jax.process_count() > 1:
             return read(*args, **kwargs)
-        return None, None
+        return _unless_stalled(lambda: read(*args, **kwargs), folder, (None, None))
 
     cache.get_executable_and_time = read_or_miss
 
@@ -54,8 +65,7 @@ def _skip_writes_in_a_stall(cache: Any, folder: RepeatedCall[bool]) -> None:
 
     @functools.wraps(write)
     def write_or_skip(*args: Any, **kwargs: Any) -> None:
-        if folder.within(_FOLDER_WAIT, False):
-            write(*args, **kwargs)
+        _unless_stalled(lambda: write(*args, **kwargs), folder, None)
 
     cache.put_executable_and_time = write_or_skip
 
