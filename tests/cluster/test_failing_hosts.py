@@ -116,10 +116,9 @@ def test_three_hosts_end_with_the_same_bits_whatever_happens_to_them(site, job):
     for name in "bcd":
         nodes[name].finish()
     # The new head adopts the mirrored journal, whose last seconds may be lost in the power cut.
-    assert resumptions(site.hosts["b"].disk / "new") in (
-        [first, second, "store"],
-        [first, "store"],
-    )
+    *earlier, last = resumptions(site.hosts["b"].disk / "new")
+    assert earlier in ([first, second], [first])
+    assert last in ("peers", "store")  # The checkpoint may be newer than the head's last backup.
     assert site.server.run(ELAUNCH, "checkpoint", "verify", "s3://bucket/job").returncode == 0
 
     with Launcher(head.folder / "calm") as other:

@@ -40,7 +40,8 @@ note("set up", attempt=ATTEMPT, **scheduling())
 
 
 def train(batch):
-    loss = forward(batch).square().mean()
+    # The noise keeps the loss from reaching 0, after which no step would change the weights.
+    loss = (forward(batch) - torch.randn(len(batch), 1)).square().mean()
     loss.backward()
     optimizer.step()
     schedule.step()
