@@ -143,8 +143,12 @@ def load(parameters: Mapping[Any, Any], stored: Mapping[str, Any]) -> str | None
 def _clear(parameter: Any) -> None:
     """Reuse the gradient's memory. It may be a view of a buffer, and new memory is slow to fill."""
     gradient = parameter.grad
-    is_plain = type(gradient) is torch.Tensor and not (gradient.is_sparse or gradient.requires_grad)
-    if is_plain and not gradient.is_inference():
+    if (
+        type(gradient) is torch.Tensor
+        and not (gradient.requires_grad or gradient.is_inference())
+        and gradient.layout == torch.strided
+        and (gradient.shape, gradient.dtype) == (parameter.shape, parameter.dtype)
+    ):
         gradient.zero_()
     else:
         parameter.grad = torch.zeros_like(parameter, requires_grad=False)
