@@ -91,6 +91,7 @@ def require_true_journal(simulator):
         is_kept = isinstance(end, entries.Steered) and end.attempt not in simulator.abandoned
         if is_kept and not simulator.gone and following and following.first_step is not None:
             assert following.first_step >= jobs[end.attempt].step or "rewind" in end.summary
+    stored = {each.step for each in of_kind(simulator, entries.CheckpointStored)}
     for incident in incidents:
         job, following = jobs[incident.attempt], jobs.get(incident.attempt + 1)
         if incident.kind in ("crash", "non-finite"):
@@ -99,7 +100,6 @@ def require_true_journal(simulator):
             assert job.pausing
         planned = job.paused or (incident.kind == "resize" and not simulator.gone)
         # The report of a save can be lost with the agent of rank 0.
-        stored = {each.step for each in of_kind(simulator, entries.CheckpointStored)}
         is_unreported = (
             job.paused and job.step not in stored and job.agents[0].node in simulator.gone
         )

@@ -109,8 +109,10 @@ def test_it_hangs_only_when_no_node_works_on_it():
     job.wait(19)
     assert not job.all(commands.DiscardStandby)
     job.wait(2)
-    (warning,) = job.warnings()
-    assert warning.startswith("no standby is waiting: its set-up hung for 20 s; see its stacks")
+    assert job.warnings() == [
+        "no standby is waiting: its set-up hung for 20 s; "
+        "see its stacks in logs/standby in the run folder"
+    ]
 
 
 def test_a_refusal_after_the_promotion_costs_no_restart():
