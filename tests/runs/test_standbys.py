@@ -124,7 +124,7 @@ def test_a_standby_that_hangs_is_dropped_with_all_that_it_started(launcher):
     run.until(lambda: "no standby is waiting: its set-up hung" in run.output)
     run.until(lambda: not is_alive(orphan))
     log = run.folder / "run/logs/standby/rank-0.log"
-    run.until(lambda: log.exists() and 'set_up.py", line 2' in log.read_text())
+    run.until(lambda: log.exists() and "set_up.py:2" in log.read_text())
     assert end(run)["attempt"] == 0
 
 

@@ -17,7 +17,7 @@ from elaunch.agent.standby_monitor import NodeResources, StandbyMonitor
 from elaunch.agent.worker_group import WorkerGroup
 from elaunch.agent.worker_starter import WorkerStarter
 from elaunch.forkserver import server
-from elaunch.protocol import commands, events
+from elaunch.protocol import commands, events, stacks
 from elaunch.protocol.diagnostics import RankInspection
 from elaunch.protocol.events import AgentEvent, DropCause, Output, RankMessage
 from elaunch.protocol.exit_codes import describe_exit
@@ -156,7 +156,8 @@ class StandbyGroup:
         def finish(found: list[RankInspection]) -> None:
             if not self.is_dropped:
                 for each in found:
-                    self._write_log(each.rank, _format_stacks(each).encode(errors="replace"))
+                    text = "".join(f"{paragraph}\n" for paragraph in stacks.grouped([each]))
+                    self._write_log(each.rank, text.encode(errors="replace"))
                 self.kill()
 
         if self.is_dropped:
@@ -242,15 +243,3 @@ class StandbyGroup:
         if report.state != self._reported:
             self._reported = report.state
             self._emit(report)
-
-
-def _format_stacks(found: RankInspection) -> str:
-    lines = []
-    for process in found.processes:
-        lines.append(f"Process {process.pid} {process.name} {process.state} {process.note}".strip())
-        for thread in process.threads:
-            lines.append(f"Thread {thread.name or 'with no name'} (most recent call first):")
-            lines += (
-                f'  File "{it.file}", line {it.line}, in {it.function}' for it in thread.frames
-            )
-    return "".join(f"{line}\n" for line in lines)

@@ -9,10 +9,10 @@ import math
 from dataclasses import dataclass, replace
 
 from elaunch.policy.attempt import reports_progress
-from elaunch.policy.diagnosis import stacks
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
 from elaunch.policy.diagnosis.work import Effort, WorkTracker
+from elaunch.protocol import stacks
 from elaunch.protocol.commands import InterruptExit
 from elaunch.protocol.diagnostics import RankInspection, ThreadStack
 from elaunch.protocol.plan import TimeoutConfig

@@ -4,9 +4,9 @@ import collections
 import re
 from dataclasses import replace
 
-from elaunch.policy.diagnosis import stacks
 from elaunch.policy.diagnosis.diagnosis import UNDECIDED, Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
+from elaunch.protocol import stacks
 from elaunch.protocol.diagnostics import RankInspection
 from elaunch.protocol.events import Stage
 from elaunch.protocol.text import count

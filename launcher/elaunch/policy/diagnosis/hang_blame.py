@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from elaunch.policy.attempt import Attempt
-from elaunch.policy.diagnosis import exit_blame, stacks, wait_graph
+from elaunch.policy.diagnosis import exit_blame, wait_graph
 from elaunch.policy.diagnosis.rank_differences import minority
+from elaunch.protocol import stacks
 from elaunch.protocol.diagnostics import XLA_WAITING, Collective, FrameTag, RankInspection
 from elaunch.protocol.events import RESTORING, SAVING, RankStatus, Stage
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 
 from elaunch.policy.attempt import Attempt, step_of
-from elaunch.policy.diagnosis import exit_blame, stacks, wait_text
+from elaunch.policy.diagnosis import exit_blame, wait_text
 from elaunch.policy.diagnosis.deadlines import Deadline
 from elaunch.policy.diagnosis.desync import Desync
 from elaunch.policy.diagnosis.diagnosis import UNDECIDED, Diagnosis, last_logged
 from elaunch.policy.diagnosis.hang_blame import HangBlame, Inspections
 from elaunch.policy.diagnosis.rank_differences import minority
+from elaunch.protocol import stacks
 from elaunch.protocol.diagnostics import ActiveException, Cause, LogMatch, matching
 from elaunch.protocol.events import IncidentKind, Stage
 from elaunch.protocol.exit_codes import describe_exit

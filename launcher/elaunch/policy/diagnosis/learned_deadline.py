@@ -7,10 +7,10 @@ cannot repeat for ever: each place in the code gets one, and each needs a later 
 from dataclasses import dataclass, field, replace
 
 from elaunch.policy.attempt import Attempt
-from elaunch.policy.diagnosis import stacks
 from elaunch.policy.diagnosis.deadlines import Deadline
 from elaunch.policy.diagnosis.diagnosis import Diagnosis
 from elaunch.policy.diagnosis.hang_report import HangReport
+from elaunch.protocol import stacks
 from elaunch.protocol.events import RESTORING, SAVING, Stage
 from elaunch.protocol.plan import TimeoutConfig
 from elaunch.protocol.text import format_duration

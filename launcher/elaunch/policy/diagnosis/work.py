@@ -7,7 +7,7 @@ import enum
 import math
 import re
 
-from elaunch.policy.diagnosis import stacks
+from elaunch.protocol import stacks
 from elaunch.protocol.diagnostics import Frame, RankInspection, Usage
 from elaunch.protocol.text import format_size
 
