@@ -170,6 +170,11 @@ def test_the_commonest_pairs_are_merged_first():
     assert spelt == [b" low", b"est"]
 
 
+def test_tokens_fit_in_16_bits_however_large_the_models_vocabulary():
+    words = " ".join(map(chr, range(0x20000, 0x20000 + 70_000)))  # each could be its own piece
+    assert len(learn_vocabulary([words] * 2, 128_000)) == 65_536
+
+
 VOCABULARY = learn_vocabulary(CLEAN.splitlines() * 2, 400)
 
 

@@ -49,7 +49,7 @@ def open_corpus(data: str | None, vocabulary_size: int, cache: str | None) -> Co
     """`data` and `cache` are the recipe's settings. The same text gives the same tokens anywhere.
 
     Every rank calls this, before it joins the group. On each node, one rank tokenises while the
-    others wait. Tokens are below `vocabulary_size`, which must be from 260 to 65,536.
+    others wait. Tokens are below 65,536, and below `vocabulary_size`, which must be at least 260.
     """
     home = cache_folder(cache, "text")
     if data is None:
